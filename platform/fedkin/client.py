@@ -1,0 +1,182 @@
+"""What a method's client code works with."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, MutableMapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkin import seeding, trees
+from fedkin.architecture import tensors_of
+from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
+from fedkin.errors import RunError
+from fedkin.rows import Rows
+from fedkin.task import Task
+from fedkin.weights import Weights
+
+if TYPE_CHECKING:
+    from fedkin.messages import Answer
+    from fedkin.run_setup import Setup
+
+NON_FINITE = "the update is not finite; a lower train.lr may help"
+
+
+class Trainer:
+    """Trains and applies models. A client is one, and `Federation.trainer` gives the server one."""
+
+    def __init__(self, setup: Setup, round: int, name: object) -> None:
+        self._setup, self._round, self._name = setup, round, name
+        self.public = Rows(setup.population.pool)
+        """The unlabelled pool that everyone holds."""
+        self.batch, self.classes = setup.train.batch, setup.task.classes
+        self._latest: tuple[Train, Trained] | None = None
+        self._steps = 0
+        self._loss: float | None = None
+
+    @cached_property
+    def rows(self) -> Rows:
+        raise TypeError("The server has no rows of its own; pass `rows`.")
+
+    def rng(self, purpose: str, *, fixed: bool = False) -> np.random.Generator:
+        """The stream of this trainer, round and purpose, from its start. A `fixed` one is the same in every round."""
+        return seeding.rng(self._setup.seed, "fixed" if fixed else self._round, self._name, purpose)
+
+    async def train(
+        self,
+        weights: Weights | tuple[Weights, ...],
+        *,
+        rows: Rows | None = None,
+        epochs: int | None = None,
+        first_epoch: int = 0,
+        stream: str = "train",
+        mu: float = 0.0,
+        anchor: Weights | None = None,
+        frozen: Iterable[str] = (),
+        loss: Loss | None = None,
+        step: Step | None = None,
+        extra: Rows | None = None,
+    ) -> Trained:
+        """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
+
+        Calls with the same `stream` in one round see the same batches. `mu` and `anchor` add (μ/2)‖w − anchor‖².
+        `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives each row's
+        loss, or a tuple of terms. `step(weights, batch, ops)` replaces the optimiser, and may carry a tuple of weights.
+        """
+        count = self._setup.train.epochs if epochs is None else epochs
+        request = Train(
+            weights,
+            self.rows if rows is None else rows,
+            (self._setup.seed, self._round, self._name, stream),
+            range(first_epoch, first_epoch + count),
+            mu,
+            anchor if mu else None,
+            frozenset(frozen),
+            loss,
+            step,
+            extra,
+        )
+        if step and (mu or request.frozen):
+            raise TypeError("A custom step applies its own proximal term and frozen layers.")
+        if mu and anchor is None:
+            raise TypeError("`mu` needs an `anchor`.")
+        self._require_whole(*request.carry)
+        if not count or not len(request.rows) or request.frozen.issuperset(request.carry[0].parameters() or [""]):
+            return Trained(request.carry, ())
+        trained: Trained = await request
+        if not trees.is_finite(trained):
+            raise RunError(NON_FINITE)
+        self._latest = request, trained
+        self._steps += count * -(-len(request.rows) // self.batch)
+        if stream == "train":
+            self._loss = trained.loss
+        return trained
+
+    def _require_whole(self, *parts: Weights) -> None:
+        model = self._setup.models[parts[0].layout.model]
+        if missing := model.initial._tensors.keys() - set().union(*parts):
+            raise ValueError(f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`.")
+
+    async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
+        """Logits [rows, classes, ...] in eval mode."""
+        rows = self.rows if rows is None else rows
+        self._require_whole(weights)
+        if not len(rows):
+            return torch.zeros(0, *self._setup.models[weights.layout.model].output_shape)
+        return await Predict(weights, rows)
+
+    async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
+        """The mean loss in eval mode."""
+        rows = self.rows if rows is None else rows
+        return float(self._setup.task.criterion(await self.predict(weights, rows), rows.labels).mean())
+
+    async def grad(self, weights: Weights, rows: Rows | None = None) -> Weights:
+        """The gradient of the mean loss in eval mode, on `rows` as one batch."""
+        rows = self.rows if rows is None else rows
+        self._require_whole(weights)
+        function = partial(_gradient, self._setup.task, weights.parameters(), rows.labels)
+        return await Inspect(weights, (rows,), function)
+
+
+def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x: Tensor) -> Weights:
+    tensors = tensors_of(module)
+    loss = task.criterion(module(x), labels.to(x.device)).mean()
+    gradients = torch.autograd.grad(loss, [tensors[key] for key in weights], materialize_grads=True)
+    return Weights({key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout)
+
+
+class Client(Trainer):
+    """One client during one call."""
+
+    def __init__(self, setup: Setup, round: int, id: int, state: MutableMapping[str, Any], answer: Answer) -> None:
+        # The central trainer shares client 0's streams, so that with one client it is `local`.
+        super().__init__(setup, round, max(id, 0))
+        self.id = id
+        self.state = state
+        """What this client keeps between rounds. Read-only while it is scored."""
+        self.initial = setup.model_of(id).initial
+        """θ_0 of this client's architecture."""
+        self._answer = answer
+        self._sent: dict[int, Tensor] = {}
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The client's labelled training rows."""
+        return self._setup.population.at(self._round).rows(self.id, "train")
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def some(self, count: int, purpose: str) -> Rows:
+        """A random `count` of the training rows, or all if there are fewer."""
+        return self.rows[self.rng(purpose).permutation(self.size)[:count]]
+
+    def send(self, weights: Weights, *, to: Hashable = None, weight: float | None = None) -> None:
+        """Add to the server's weighted mean named `to`. The weight is the client's size unless given."""
+        self._upload(weights)
+        self._answer.add(self.id, to, weights, self.size if weight is None else weight)
+
+    def log(self, **values: float) -> None:
+        """Diagnostics, which are not traffic. The round's row gets each one's mean over the clients."""
+        for name, value in values.items():
+            self._answer.notes.setdefault(name, {})[self.id] = float(value)
+
+    def _upload(self, value: Any) -> None:
+        """Check and count what leaves the client. A tensor that is both sent and returned counts once."""
+        trained = set(map(id, trees.leaves(self._latest[1].carry))) if self._latest else set()
+        if not trees.is_finite(value, skip=trained):
+            raise RunError(NON_FINITE)
+        self._answer.bytes_up += trees.nbytes(value, skip=self._sent)
+        self._sent |= {id(leaf): leaf for leaf in trees.leaves(value) if isinstance(leaf, Tensor)}
+
+    def _drift(self) -> float | None:
+        """How far the latest training moved the parameters that were uploaded."""
+        if self._latest is None:
+            return None
+        request, trained = self._latest
+        shared = trained.weights.only(key for key, value in trained.weights.items() if id(value) in self._sent)
+        return (shared - request.carry[0]).norm() if shared else None

@@ -1,0 +1,88 @@
+"""Labelled rows before they are dealt to clients."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedkin import packs
+from fedkin.data.columns import Column
+from fedkin.errors import InputError
+from fedkin.rows import Kind
+
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    inputs: np.ndarray | list[Column]
+    """An array [rows, ...], or a table whose preprocessing is yet to be fitted."""
+    kind: Kind
+    labels: np.ndarray
+    """Class numbers [rows], or masks [rows, height, width]."""
+    label_names: list[str]
+    clients: np.ndarray | None = None
+    client_names: list[str] = field(default_factory=list)
+    own_test: int = 0
+    """The last so many rows are the source's own test set."""
+    notices: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.label_names) <= MAX_CLASSES:
+            count = len(self.label_names)
+            raise InputError(f"The labels have {count} different value(s); fedkin takes 2 to {MAX_CLASSES:,} classes.")
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content, so that the same table saved in another way is the same data."""
+        inputs = self.inputs if isinstance(self.inputs, np.ndarray) else [column.content() for column in self.inputs]
+        return packs.digest([inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test])
+
+
+def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
+    """Each value's number among the sorted distinct values, and those as text."""
+    array = np.asarray(values)
+    if array.dtype.kind == "f":
+        if not np.isfinite(array).all() or (array != array.round()).any():
+            raise InputError("Labels and client names must be whole numbers or text; regression is not supported.")
+        array = array.astype(np.int64)
+    distinct, numbers = np.unique(array.astype(str) if array.dtype.kind in "OS" else array, return_inverse=True)
+    small = np.uint8 if array.ndim > 1 and len(distinct) <= 256 else np.int64
+    return numbers.reshape(array.shape).astype(small), [str(value) for value in distinct]
+
+
+def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
+    """An array as fedkin stores it: images channels-first, and bytes left as bytes."""
+    x = np.asarray(values)
+    if x.dtype.kind not in "biuf" or x.ndim < 1 or not x.size:
+        raise InputError(f"Inputs must be a non-empty array of numbers, not {x.dtype} of shape {x.shape}.")
+    if tokens:
+        if x.dtype.kind not in "iu" or x.ndim != 2:
+            raise InputError("Token ids must be whole numbers [rows, length], or come from a table's text column.")
+        return x.astype(np.int32), "tokens"
+    if x.dtype != np.uint8:
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if not np.isfinite(x).all():
+            row, *place = map(int, np.argwhere(~np.isfinite(x))[0])
+            raise InputError(f"The inputs have a value that is not finite in row {row}, at {place}.")
+    if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
+        x = x[:, None]
+    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
+        x = x.transpose(0, 3, 1, 2)
+    return np.require(x, requirements="CW"), "image" if x.ndim == 4 else "features"
+
+
+def from_arrays(x: Any, y: Any, client: Any = None, own_test: int = 0, tokens: bool = False) -> Dataset:
+    y = np.asarray(y)
+    y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
+    x = np.asarray(x)
+    inputs, kind = as_inputs(x[:, None] if y.ndim == x.ndim == 3 else x, tokens)
+    if y.ndim not in (1, 3) or (y.ndim == 3 and y.shape[1:] != inputs.shape[2:]):
+        raise InputError(f"Labels must be a class for each row, or a mask for each image, not of shape {y.shape}.")
+    if len(y) != len(inputs) or (client is not None and len(client) != len(y) - own_test):
+        given = "" if client is None else f" and {len(client)} client names"
+        raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{given}.")
+    clients, names = (None, []) if client is None else numbered(client)
+    return Dataset(inputs, kind, *numbered(y), clients, names, own_test)

@@ -1,0 +1,109 @@
+"""Whatever `data.source` is, as a `Dataset`."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from fedkin.data import images, sheets, sniffing, tables
+from fedkin.data.dataset import Dataset, from_arrays
+from fedkin.data.settings import Data
+from fedkin.data.sources import SOURCES
+from fedkin.errors import InputError, unknown
+
+
+def load(settings: Data) -> Dataset:
+    source = settings.source
+    if isinstance(source, str) and source in SOURCES:
+        return SOURCES[source](settings)
+    if isinstance(source, str | Path):
+        return _from_path(Path(source), settings)
+    if is_table(source):
+        return tables.to_dataset(sheet_of(source), settings)
+    tokens = bool(settings.tokens)
+    if isinstance(source, Mapping) and "x" in source:
+        return _from_named_arrays(source, "The mapping of arrays", tokens)
+    if isinstance(source, Mapping) and source:
+        parts = [_pair(part) for part in source.values()]
+        clients = np.repeat(list(source), [len(y) for _, y in parts])
+        return from_arrays(*(np.concatenate(column) for column in zip(*parts)), clients, tokens=tokens)  # type: ignore[misc]
+    if isinstance(source, tuple) and len(source) == 3:
+        return from_arrays(source[0], source[1], source[2], tokens=tokens)
+    return from_arrays(*_pair(source), tokens=tokens)
+
+
+def is_table(source: object) -> bool:
+    return hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns")
+
+
+def sheet_of(table: Any) -> sheets.Sheet:
+    """A DataFrame of pandas or Polars, or an Arrow table."""
+    try:
+        arrow = pa.Table.from_pandas(table, preserve_index=False) if hasattr(table, "iloc") else pa.table(table)
+    except (pa.ArrowException, ValueError) as error:
+        raise InputError(f"Cannot read the table: {error}") from error
+    return sheets.from_arrow(arrow, "the table")
+
+
+def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(source, torch.utils.data.Dataset):
+        indexed = not isinstance(source, torch.utils.data.IterableDataset)
+        items = [source[i] for i in range(len(source))] if indexed else list(source)  # type: ignore[arg-type,call-overload]
+        try:
+            x, y = (np.stack([np.asarray(value) for value in column]) for column in zip(*items))
+        except ValueError as error:
+            raise InputError(f"A Dataset must give (input, label) pairs of one shape: {error}") from error
+        return x, y
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return np.asarray(source[0]), np.asarray(source[1])
+    raise InputError(
+        f"data.source cannot be {source!r:.60}. It takes a name, a path, a DataFrame, (x, y), (x, y, clients),"
+        " a torch Dataset, or a mapping from clients' names to (x, y) or to Datasets."
+    )
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    sniffing.require(path, "an .npz file")
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return dict(archive)
+    except (ValueError, OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path}: {error}. Arrays of Python objects are never loaded.") from error
+
+
+def _from_named_arrays(arrays: Mapping[str, Any], what: str, tokens: bool) -> Dataset:
+    arrays = {name.lower().removesuffix("_train"): value for name, value in arrays.items()}
+    if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
+        raise InputError(f"{what} needs x and y, and may have client, x_test and y_test. It has {', '.join(arrays)}.")
+    x, y, own_test = arrays["x"], arrays["y"], len(arrays.get("y_test", ()))
+    if own_test:
+        if np.shape(x)[1:] != np.shape(arrays["x_test"])[1:]:
+            raise InputError(f"{what} has x and x_test of different shapes.")
+        x, y = np.concatenate([x, arrays["x_test"]]), np.concatenate([y, arrays["y_test"]])
+    return from_arrays(x, y, arrays.get("client", arrays.get("clients")), own_test, tokens)
+
+
+def _from_path(path: Path, settings: Data) -> Dataset:
+    wanted = [name for name in (settings.label, settings.client, settings.text) if name]
+    if not path.exists():
+        if path.suffix:
+            raise InputError(f"data.source {path} does not exist.")
+        raise InputError(f"{unknown('data.source', path.name, SOURCES)} Nor is there a file or folder {path}.")
+    if path.is_file():
+        if path.suffix.lower() == ".npz":
+            return _from_named_arrays(read_arrays(path), str(path), bool(settings.tokens))
+        return tables.to_dataset(sheets.read(path, wanted, settings), settings)
+    if settings.label is None and images.visible_files(path, images.SUFFIXES):
+        return images.read_folder(path, settings.size)
+    found = images.visible_files(path, sheets.SUFFIXES)
+    found = [file for file in found if file.suffix.lower() != ".txt"] or found  # notes beside tables are not clients
+    if not found:
+        raise InputError(f"{path} holds no table" + (" and no image." if settings.label is None else "."))
+    names = [file.relative_to(path).with_suffix("").as_posix() for file in found]
+    if twice := [name for name in set(names) if names.count(name) > 1]:
+        raise InputError(f"{path} has more than one file for the client {twice[0]!r}.")
+    return tables.to_dataset(sheets.join([sheets.read(file, wanted, settings) for file in found]), settings, names)

@@ -1,0 +1,63 @@
+"""The `data`, `partition` and `split` sections of a config."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fedkin.options import option
+
+
+@dataclass(frozen=True)
+class Data:
+    source: Any = option("digits", "A built-in name, or a file or folder (relative to the config file).")
+    label: str | None = option(None, "Tables: the column to predict.")
+    client: str | None = option(None, "Tables: the column that names the client.")
+    drop: tuple[str, ...] = option((), "Tables: columns to ignore.")
+    categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
+    text: str | None = option(None, "Tables: a column of free text.")
+    tokens: int | None = option(None, "Rows become this many token ids; null is 48 for `transformer`.", least=1)
+    decimal: Literal[".", ","] | None = option(None, "Tables: the decimal mark; null finds it.")
+    encoding: str | None = option(None, "Text files: the character encoding; null finds it.")
+    sheet: str | None = option(None, "Excel: the sheet; null takes the first that has the label column.")
+    size: int | None = option(None, "Image folders: the side to resize to; null keeps equal sizes, else 64.", least=4)
+    folder: str | None = option(None, "Built-in sources: where the publisher's files are.")
+    mirror: str | None = option(None, "Built-in sources: a URL to download from in place of the publisher's.")
+    limit: int | None = option(None, "Use a seeded sample of this many rows.", least=1)
+    merge_test: bool = option(False, "Deal a source's own test set to the clients too.")
+
+
+@dataclass(frozen=True)
+class Drift:
+    kind: Literal["rotate", "relabel", "swap"] = option("swap", "Turn images, shift labels, or pass data round.")
+    at: int = option(10, "The round at whose start it happens.", least=1)
+    fraction: float = option(0.5, "The share of clients it happens to.", above=0, most=1)
+
+
+@dataclass(frozen=True)
+class Partition:
+    kind: Literal["iid", "dirichlet", "pathological", "quantity", "groups", "natural"] | None = option(
+        None, "null is `natural` if the data names its clients, else `dirichlet`."
+    )
+    clients: int = option(20, "How many clients to generate (N).", least=1, most=10_000_000)
+    alpha: float | None = option(None, "Concentration; null is 0.1 for `dirichlet` and 1 for `quantity`.", above=0)
+    balance: bool = option(False, "`dirichlet`: clients that hold 1/N of the rows get no later classes.")
+    min_size: int = option(10, "`dirichlet`, `quantity`: the fewest rows of a client.", least=1)
+    classes: int = option(2, "`pathological`: the classes of each client (k).", least=1)
+    groups: int = option(3, "`groups`: the planted groups (K).", least=1)
+    by: Literal["labels", "rotation"] = option("labels", "`groups`: what sets the groups apart.")
+    sample: int | None = option(None, "`natural`: keep a seeded sample of this many clients.", least=1)
+    drift: Drift | None = option(None, "Concept drift.")
+
+
+@dataclass(frozen=True)
+class Split:
+    test: float = option(0.25, "Of each client's rows; 0 leaves only the source's own test set.", least=0, below=1)
+    validation: float = option(0.0, "Of each client's rows. All selection uses these.", least=0, below=1)
+    public: int | Literal["auto"] = option(
+        "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0
+    )
+    newcomers: float = option(0, "Clients held out of training: a count, or a share below 1.", least=0)
+    newcomer_rounds: int = option(5, "Rounds in which newcomers personalise afterwards.", least=1)
+
+    def __post_init__(self) -> None:
+        if self.test + self.validation >= 1:
+            raise ValueError("test and validation together must leave rows to train on")

@@ -1,0 +1,1 @@
+"""Runs many clients' training and prediction at once: eagerly, one by one, or stacked into one computation."""

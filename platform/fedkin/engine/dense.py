@@ -1,0 +1,97 @@
+"""Stacked dense layers under plain SGD, whose weight gradient is never formed."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x [rows, in] times the transpose of weight [out, in], outside autograd.
+
+    oneDNN uses AVX-512 on every processor that has it, where MKL does so only on Intel's.
+    """
+    if _ONEDNN and x.device.type == "cpu" and x.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return x @ weight.T
+
+
+class Dense:
+    """Every client's own matrix, [clients, out, in], updated inside the product that would give its gradient."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """x is [clients, rows, in]. The trainer takes the gradient at each of `outputs`, and passes it to `descend`."""
+        y = self._apply(x, bias).requires_grad_()
+        self.inputs.append(x.detach())
+        self.outputs.append(y)
+        return y
+
+    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.weight[: len(x)].mT
+        return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight)
+
+    def descend(self, deltas: list[Tensor | None], lr: float, keep: float) -> None:
+        """W ← keep·W − lr·δᵀx."""
+        for x, delta in zip(self.inputs, deltas):
+            if delta is not None:
+                self._update(x, delta, lr, keep)
+                keep = 1.0
+        self.inputs, self.outputs = [], []
+
+    def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
+        self.weight[: len(x)].baddbmm_(delta.mT.float(), x.float(), beta=keep, alpha=-lr)
+
+
+class LowRank(Dense):
+    """The matrix that all clients started from, [out, in], plus each client's few updates: W_i = W + U_iᵀ·X_i.
+
+    The shared part is then one large product over all clients, which runs near the processor's peak.
+    """
+
+    def __init__(self, shared: Tensor, width: int, rank: int) -> None:
+        super().__init__(shared)
+        self.seen = shared.new_empty(width, rank, shared.shape[1])
+        self.steps = shared.new_empty(width, rank, shared.shape[0])
+        self.ranks = [0] * width
+
+    @staticmethod
+    def pays(shape: torch.Size, rank: int) -> bool:
+        return rank * sum(shape) <= 0.75 * shape.numel()
+
+    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = _SharedProduct.apply(x, self.weight)
+        if rank := self.ranks[0]:
+            y = y.baddbmm_(torch.bmm(x, self.seen[: len(x), :rank].mT), self.steps[: len(x), :rank])
+        return y if bias is None else y.add_(bias.unsqueeze(1))
+
+    def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
+        width, rank = len(x), self.ranks[0] + x.shape[1]
+        self.seen[:width, self.ranks[0] : rank] = x
+        torch.mul(delta, -lr, out=self.steps[:width, self.ranks[0] : rank])
+        self.ranks[:width] = [rank] * width
+
+    def of(self, slot: int) -> Tensor:
+        """One client's matrix."""
+        rank = self.ranks[slot]
+        if not rank:
+            return self.weight
+        return product(self.steps[slot, :rank].T, self.seen[slot, :rank].T).add_(self.weight)
+
+
+class _SharedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return product(x, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
+        return product(delta, ctx.weight.T), None

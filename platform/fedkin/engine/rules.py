@@ -1,0 +1,164 @@
+"""How each ATen operation runs on a stack of clients.
+
+A stacked value has one of two forms. ROWS is [clients, *one client's shape]. MAPS is [rows, clients × channels, ...]
+in channels-last memory, where a convolution of all clients is one grouped convolution. A rule takes the `Pass` and the
+operation's own arguments. What has no rule here runs under `torch.vmap`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedkin.engine.dense import Dense, product
+
+
+@dataclass
+class Pass:
+    """The clients of one step: how many of its `batch` rows are real for each, and each one's random stream."""
+
+    lengths: Sequence[int]
+    batch: int
+    device: torch.device
+    generators: list[torch.Generator] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return torch.tensor(self.lengths).to(self.device, non_blocking=True)
+
+
+def to_maps(x: Tensor) -> Tensor:
+    if x.dim() == 3:
+        return x.transpose(0, 1).flatten(1)
+    return x.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
+
+
+def to_rows(x: Tensor, width: int) -> Tensor:
+    return x.unflatten(1, (width, -1)).transpose(0, 1)
+
+
+def _flat(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.flatten()
+
+
+def linear(step: Pass, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -> Tensor:
+    rows = (x if x.dim() == 3 else x.reshape(step.width, -1, x.shape[-1])).contiguous()
+    if isinstance(weight, Dense):
+        y = weight(rows, bias)
+    elif step.width == 1 and not torch.is_grad_enabled():
+        y = product(rows, weight[0]) if bias is None else product(rows, weight[0]).add_(bias)
+    else:
+        # Written as W·xᵀ, autograd gives the weight's gradient in the weight's own memory order.
+        y = torch.bmm(weight, rows.mT).mT
+        y = y.contiguous() if bias is None else y.contiguous().add_(bias.unsqueeze(1))
+    return y if x.dim() == 3 else y.view(*x.shape[:-1], -1)
+
+
+def convolution(operation: Callable[..., Tensor], groups_at: int) -> Callable[..., Tensor]:
+    def rule(step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        options = list(rest)
+        options[groups_at] *= step.width
+        weight = weight.flatten(0, 1)
+        if x.dim() == 4 and x.shape[1] == 1:
+            weight = weight.to(memory_format=torch.channels_last)  # one channel leaves the layout ambiguous
+        return operation(x, weight, _flat(bias), *options)
+
+    return rule
+
+
+def batch_norm(
+    step: Pass,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _cudnn: bool,
+) -> Tensor:
+    """Masked rows stay out of the statistics. A client with one row uses its running statistics instead."""
+    weight, bias, running_mean, running_var = map(_flat, (weight, bias, running_mean, running_var))
+    if not training or min(step.lengths) == step.batch > 1:
+        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+    x = x.float()
+    axes, spread = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
+    rows = step.counts[:, None].expand(-1, x.shape[1] // step.width).flatten()
+    real = (torch.arange(len(x), device=x.device)[:, None] < rows).view(len(x), *spread)
+    count = rows * x[0, 0].numel()
+    mean = (x * real).sum(axes) / count
+    var = ((x - mean.view(spread)).square() * real).sum(axes) / count
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            moving = momentum * (rows > 1)
+            running_mean.lerp_(mean, moving)
+            running_var.lerp_(var * count / (count - 1).clamp_min(1), moving)
+        mean, var = torch.where(rows > 1, mean, running_mean), torch.where(rows > 1, var, running_var)
+    scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
+    y = (x - mean.view(spread)) * scale.view(spread)
+    return y if bias is None else y + bias.view(spread)
+
+
+def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor:
+    return counter.add_(step.counts > 1, alpha=amount)
+
+
+def group_norm(step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool) -> Tensor:
+    return F.group_norm(x.contiguous(), groups * step.width, _flat(weight), _flat(bias), eps)
+
+
+def concatenate_channels(step: Pass, parts: list[Tensor], _dim: int) -> Tensor:
+    apart = [part.movedim(1, -1).unflatten(-1, (step.width, -1)) for part in parts]
+    return torch.cat(apart, -1).flatten(-2).movedim(-1, 1)
+
+
+def flatten(_step: Pass, x: Tensor, start: int, end: int) -> Tensor:
+    return x.flatten(start + (start >= 0), end + (end >= 0))
+
+
+def embedding(step: Pass, weight: Tensor, ids: Tensor, padding: int, _scale: bool, _sparse: bool) -> Tensor:
+    offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * weight.shape[1]
+    y = F.embedding(ids + offsets, weight.flatten(0, 1))
+    return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
+
+
+def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, whole_channels: bool = False) -> Tensor:
+    """Each client draws from its own generator, for its real rows alone, as it would on the eager path."""
+    noise = torch.zeros((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape, device=x.device)
+    for mine, length, generator in zip(noise, step.lengths, step.generators):
+        if row_axis is not None and length < step.batch:
+            mine = mine.narrow(row_axis, 0, mine.shape[row_axis] // step.batch * length)
+        mine.bernoulli_(1 - p, generator=generator)
+    return x * (noise.div_(1 - p) if p < 1 else noise)
+
+
+def attention(
+    step: Pass,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    _grouped: bool,
+    *,
+    row_axis: int | None,
+) -> Tensor:
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
+    if causal:
+        mask = torch.ones(1, *scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        mask = mask.reshape(len(mask), *[1] * (scores.dim() - mask.dim()), *mask.shape[1:])
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    shares = torch.ops.aten._safe_softmax(scores, -1)
+    return (dropout(step, shares, p, row_axis=row_axis) if p else shares) @ value

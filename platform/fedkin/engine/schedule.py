@@ -1,0 +1,44 @@
+"""One client's batches and random draws, the same on either path of the engine."""
+
+from functools import cached_property
+
+import numpy as np
+
+from fedkin.engine.requests import Train
+from fedkin.seeding import rng, seed_of
+
+
+class Schedule:
+    """`order[step, :lengths[step]]` are the positions in the request's rows of that step's batch.
+
+    The rest of a short batch repeats one of the client's own rows, and must be masked.
+    """
+
+    def __init__(self, request: Train, batch: int) -> None:
+        self.request = request
+        count = len(request.rows)
+        batch = min(batch, count)
+        self._per_epoch = -(-count // batch)
+        order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
+        for row, epoch in zip(order, request.epochs):
+            row[:count] = rng(*request.stream, "order", epoch).permutation(count)
+        self.order = order.reshape(-1, batch)
+        self.lengths = ([batch] * (self._per_epoch - 1) + [count - (self._per_epoch - 1) * batch]) * len(order)
+
+    def seed(self, step: int) -> int:
+        """For the model's own randomness, such as dropout."""
+        epoch, within = divmod(step, self._per_epoch)
+        return seed_of(*self.request.stream, "model", self.request.epochs[epoch], within)
+
+    @cached_property
+    def noise(self) -> np.random.Generator:
+        return rng(*self.request.stream, "noise", self.request.epochs.start)
+
+    @cached_property
+    def _draws(self) -> np.random.Generator:
+        return rng(*self.request.stream, "draws", self.request.epochs.start)
+
+    def draw(self, count: int) -> np.ndarray:
+        """Positions of another batch, in the extra rows if there are any."""
+        available = len(self.request.extra or self.request.rows)
+        return self._draws.choice(available, count, replace=count > available)

@@ -1,0 +1,50 @@
+"""Clients' tensors side by side along a first axis, and how many belong in one stack."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedkin.engine.plan import Plan
+from fedkin.engine.requests import Unstackable
+from fedkin.weights import Weights
+
+T = TypeVar("T")
+
+# Bytes that a step may touch, and the widest stack. A CPU's stack should stay in cache; a GPU's should fill it.
+CPU_BUDGET, CPU_WIDTH = 12 << 20, 64
+GPU_BUDGET, GPU_WIDTH = 512 << 20, 512
+
+
+def width_for(bytes_per_client: int, device: torch.device) -> int:
+    """A rule of sizes alone: a width chosen by timing would change a run's bits from one day to the next."""
+    budget, widest = (CPU_BUDGET, CPU_WIDTH) if device.type == "cpu" else (GPU_BUDGET, GPU_WIDTH)
+    return max(1, min(widest, budget // max(bytes_per_client, 1)))
+
+
+def split_evenly(items: Sequence[T], width: int) -> list[Sequence[T]]:
+    count = -(-len(items) // width)
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+
+
+def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> Tensor:
+    """A new tensor [clients, ...] of each model's `key`. Convolution kernels are laid out channels-last."""
+    if key in plan.kernels and models[0][key].dim() == 4:
+        return torch.stack([model[key].movedim(1, -1) for model in models]).to(device).movedim(-1, 2)
+    return torch.stack([model[key] for model in models]).to(device)
+
+
+class Stacked(Weights):
+    """Many clients' weights, as a custom step sees them. What would mix the clients sends the step to the eager path."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: str) -> Tensor:
+        raise Unstackable("its step looks at whole tensors or their norm")
+
+    def map(self, function: Callable[..., Tensor], *others: Weights) -> Self:
+        return super().map(torch.vmap(function), *others)
+
+    def narrow(self, width: int) -> "Stacked":
+        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout)

@@ -1,0 +1,179 @@
+"""The home of some clients: their rows, their private state and the engine that runs them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from fedkin import packs, trees
+from fedkin.client import Client, Trainer
+from fedkin.engine.runner import Failure
+from fedkin.errors import RunError
+from fedkin.layer_study import study
+from fedkin.messages import Answer, Order
+from fedkin.metrics import Marks
+from fedkin.population import Part
+from fedkin.predictor import Predictor
+from fedkin.rows import Rows
+from fedkin.run_setup import Setup
+from fedkin.states import Scratch, States
+from fedkin.task import Tally
+from fedkin.weights import Weights
+
+Clients = Mapping[int, tuple[Any, ...]]
+"""The clients of one call, each with its own arguments."""
+
+
+class Host:
+    """Every operation takes what is common to all hosts and what is this host's own, and gives an `Answer`."""
+
+    def __init__(self, setup: Setup, device: str = "cpu") -> None:
+        self.setup = setup
+        self._inputs = setup.population.inputs
+        self.engine = setup.engine(self._inputs, device)
+        self.states = States(setup.state_bytes, setup.unpacker())
+        self._kept = Scratch()
+        self._kept_ids: list[list[int]] = []
+        self._packer = packs.Packer()
+
+    def call(self, order: Order, clients: Clients) -> Answer:
+        async def act(client: Client, result: Any) -> Any:
+            client._upload(result)
+            if client.state or had_state[client.id]:
+                self.states.put(client.id, dict(client.state))
+                client._answer.stateful.append(client.id)
+            drift = client._drift() if order.evaluating else None
+            notes = {"client_steps": client._steps, "train_loss": client._loss, "client_drift": drift}
+            client.log(**{name: value for name, value in notes.items() if value is not None})
+            return trees.owned(result)
+
+        def state(client: int) -> dict[str, Any]:
+            found = self.states.get(client)
+            had_state[client] = bool(found)
+            return found
+
+        had_state: dict[int, bool] = {}
+        return self._run(order, clients, act, state)
+
+    def score(self, order: Order, clients: Clients) -> Answer:
+        async def act(client: Client, predictor: Predictor) -> Marks:
+            if not isinstance(predictor, Predictor):
+                raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
+            if order.final and self.setup.train.keep_predictors:
+                self._keep(client.id, predictor)
+            return await self._marks(client, predictor, order)
+
+        answer = self._run(order, clients, act, self._read_only)
+        self._seal()
+        return answer
+
+    def study(self, order: Order, clients: Clients) -> Answer:
+        return self._run(order, clients, study, self._read_only)
+
+    def mark(self, common: tuple[int, Weights], rows: np.ndarray) -> Answer:
+        """Tally a shared model on some of the common test rows."""
+        round, weights = common
+        labelled = self._enter(round).labelled(rows)
+        ((_, logits),) = self.engine.run([(None, Trainer(self.setup, round, "shared").predict(weights, labelled))])
+        return Answer(values={int(rows[0]): self.setup.task.mark(logits.softmax(1), labelled.labels)[0]})
+
+    def dump(self, _: None, clients: list[int]) -> Answer:
+        """One pack with the state of the first so many of `clients`, and their ids."""
+        packer = packs.Packer()
+        for client in clients:
+            packer.add(client, self.states.get(client))
+            if packer.nbytes > packs.PACK_BYTES:
+                break
+        return Answer(values={0: (packer.pack(), clients[: len(packer.entries)])})
+
+    def load(self, pack: bytes, clients: list[int]) -> Answer:
+        states = self.states.unpack(pack)
+        for client in clients:
+            self.states.put(client, states[str(client)])
+        return Answer()
+
+    def digests(self, _: None, clients: list[int]) -> Answer:
+        return Answer(values={client: packs.digest(self.states.get(client)) for client in clients})
+
+    def hand_over(self, _: None, __: None) -> Answer:
+        """One pack of final predictors and their clients' ids, while any is left."""
+        if not self._kept_ids:
+            return Answer()
+        ids = self._kept_ids.pop()
+        return Answer(values={0: (self._kept.get(len(self._kept_ids)), ids)})
+
+    def _keep(self, client: int, predictor: Predictor) -> None:
+        self._packer.add(client, predictor)
+        if self._packer.nbytes > packs.PACK_BYTES and len(self._packer.entries) > 1:
+            self._seal()
+
+    def _seal(self) -> None:
+        if self._packer.entries:
+            self._kept.put(len(self._kept_ids), self._packer.pack())
+            self._kept_ids.append(list(map(int, self._packer.entries)))
+            self._packer = packs.Packer()
+
+    def _read_only(self, client: int) -> Any:
+        return MappingProxyType(self.states.get(client))
+
+    def _enter(self, round: int) -> Any:
+        population = self.setup.population.at(round)
+        if population.inputs is not self._inputs:
+            self._inputs = population.inputs
+            self.engine.space.inputs = self._inputs.to(self.engine.space.device)
+        return population
+
+    def _run(
+        self, order: Order, clients: Clients, then: Callable[[Client, Any], Awaitable[Any]], state: Callable[[int], Any]
+    ) -> Answer:
+        answer = Answer(exact=self.setup.train.engine == "eager")
+        sizes = self._enter(order.round).shares["train"].sizes
+
+        async def work(id: int) -> Any:
+            client, args = Client(self.setup, order.round, id, state(id), answer), list(order.args)
+            for position, value in zip(order.each, clients[id]):
+                args[position] = value
+            result = order.function(client, *args)
+            return await then(client, await result if isinstance(result, Awaitable) else result)
+
+        try:
+            answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
+        except Failure as failure:
+            raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
+        return answer
+
+    async def _marks(self, client: Client, predictor: Predictor, order: Order) -> Marks:
+        population, task = self.setup.population.at(order.round), self.setup.task
+        parts: tuple[Part, ...] = ("test", "validation")
+        sets = [population.rows(client.id, part) for part in parts]
+        if order.final and self.setup.train.transfer:
+            sets.append(population.labelled(population.common()))
+        joined, lengths = Rows(np.concatenate([rows.index for rows in sets])), [len(rows) for rows in sets]
+        logits = [await client.predict(model, joined) for model in predictor.models]
+        marked = [task.mark(p, rows.labels) for p, rows in zip(predictor.probabilities(logits).split(lengths), sets)]
+        if predictor.expert is not None and lengths[0]:
+            alone = [task.mark(x[: lengths[0]].softmax(1), sets[0].labels)[0] for x in logits]
+            client.log(
+                backbone_score=getattr(alone[0], task.metric),
+                expert_score=getattr(alone[1], task.metric),
+                expert_confidence=float(predictor.confidence(logits[1][: lengths[0]]).mean()),
+            )
+        transfer = marked[2][0] if len(marked) > 2 else Tally()
+        return Marks(marked[0][0], marked[1][0], transfer, marked[0][1], predictor.cluster)
+
+
+class LocalHosts:
+    """Hosts in this process, for debuggers and quick tests."""
+
+    def __init__(self, setup: Setup, count: int = 1, device: str = "cpu") -> None:
+        self.hosts = [Host(setup, device) for _ in range(count)]
+
+    def __len__(self) -> int:
+        return len(self.hosts)
+
+    def ask(self, operation: str, common: Any, own: Mapping[int, Any]) -> Answer:
+        answers = [getattr(self.hosts[host], operation)(common, mine) for host, mine in own.items()]
+        return reduce(Answer.merge, answers) if answers else Answer()

@@ -1,0 +1,23 @@
+"""The common part of methods that share some layers and keep the rest on the client."""
+
+from fedkin import Client, Predictor, Weights
+
+
+def joined(client: Client, shared: Weights) -> Weights:
+    """The shared layers with the client's own, which are θ_0's until it has trained."""
+    return client.initial | client.state.get("private", shared) | shared
+
+
+def divide(client: Client, trained: Weights, shared: Weights) -> None:
+    """Upload the layers that `shared` has, and keep the others."""
+    client.send(trained.only(shared))
+    if private := trained.without(shared):
+        client.state["private"] = private
+
+
+async def update(client: Client, shared: Weights) -> None:
+    divide(client, (await client.train(joined(client, shared))).weights, shared)
+
+
+async def personal(client: Client, shared: Weights) -> Predictor:
+    return Predictor(joined(client, shared))

@@ -1,0 +1,126 @@
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Trained, Trainer, Weights, option
+from fedkin.methods import _pool
+from fedkin.methods._neighbours import auto_radius, greedy_clusters
+from fedkin.methods.local import Local, own
+
+LOGGED_CLIENTS = 300
+
+
+@dataclass(frozen=True)
+class State:
+    members: dict[int, int]
+    teachers: list[Weights]
+    latest: dict[int, Tensor]
+
+
+def distances(rows: list[Tensor], columns: list[Tensor], classes: int) -> Tensor:
+    """d_ij = ‖Q_i − Q_j‖_F / √|U|."""
+    a, b = (torch.stack([_pool.decode(q, classes).flatten() for q in side]).double() for side in (rows, columns))
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist") / len(rows[0]) ** 0.5
+
+
+@dataclass(frozen=True)
+class Cosmos(_pool.PoolMethod):
+    """Clients of any architecture are clustered by their predictions, and each cluster gets a teacher on the server."""
+
+    paper = "Rachmut, Ge, Yeoh, Zhang and Vorobeychik, 2026: COSMOS"
+    stages = ("ptc", "ifft")
+    after_start = ("ft_epochs",)
+
+    radius: float | Literal["auto"] = option("auto", "B0: the distance within which clients are neighbours.", least=0)
+    labels: Literal["soft", "hard"] = option("soft", "Send probabilities, or only the likeliest class.")
+    soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
+    teacher_epochs: int = option(2, "A teacher's epochs on the pool in each round.", least=0)
+    distill_epochs: int = option(1, "A client's epochs on its teacher's labels in each round.", least=0)
+    consistency: float = option(1.0, "λ: the weight of a teacher's agreement on augmented rows.", least=0)
+    teacher_model: str | None = option(None, "The teachers' model; null is the clients' largest.", names="model")
+    ft_epochs: int = option(0, "Epochs on private rows for a copy that is scored in the model's place.", least=0)
+
+    @property
+    def encoding(self) -> _pool.Encoding:
+        return "hard" if self.labels == "hard" else self.soft_dtype
+
+    def start(self, fed: Federation) -> State:
+        """PTC: pre-training and clustering."""
+        latest = fed.call(self.introduce, fed.clients)
+        d = distances(list(latest.values()), list(latest.values()), fed.classes).numpy()
+        radius = auto_radius(d) if self.radius == "auto" else self.radius
+        labels = greedy_clusters(d, radius)
+        shown = d[:LOGGED_CLIENTS, :LOGGED_CLIENTS].round(4)
+        fed.log(distances=shown, radius=radius, clusters=max(labels) + 1, membership=labels)
+        teachers = [fed.initial_weights(self.teacher_model)] * (max(labels) + 1)
+        return self.teach(fed, State(dict(zip(latest, labels)), teachers, dict(latest)), fed.clients)
+
+    def round(self, fed: Federation, state: State) -> State:
+        """IFFT: one round of iterative federated fine-tuning."""
+        latest = state.latest | fed.call(self.update, fed.sample())
+        return self.teach(fed, replace(state, latest=latest), fed.sample())
+
+    async def introduce(self, client: Client) -> Tensor:
+        return await self.predictions(client, self.encoding)
+
+    async def update(self, client: Client) -> Tensor:
+        await self.pretrain(client)
+        await Local().update(client)
+        return await self.introduce(client)
+
+    def teach(self, fed: Federation, state: State, present: list[int]) -> State:
+        active = sorted({state.members[client] for client in present})
+        trained = dict(zip(active, fed.run(self.train_teacher(fed.trainer(k), state, k) for k in active)))
+        if terms := [result.terms for result in trained.values() if result.terms]:
+            fed.log(dict(zip(("teacher_loss", "teacher_consistency"), torch.tensor(terms).mean(0))))
+        teachers = [trained[k].weights if k in trained else teacher for k, teacher in enumerate(state.teachers)]
+        if fed.evaluating:
+            theirs = Each({client: teachers[cluster] for client, cluster in state.members.items()})
+            fed.log(
+                teacher_accuracy=fed.measure(self.as_given, theirs),
+                undistilled_accuracy=fed.measure(Local().personal),
+            )
+        return self.hand_down(fed, replace(state, teachers=teachers), present)
+
+    async def train_teacher(self, server: Trainer, state: State, cluster: int) -> Trained:
+        target = _pool.mean_of([q for i, q in state.latest.items() if state.members[i] == cluster], server.classes)
+        rows = server.public.labelled(target)
+        return await server.train(state.teachers[cluster], rows=rows, epochs=self.teacher_epochs, loss=self.loss)
+
+    def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        """CE(Q̄, h(x)) and λ·KL(stopgrad h(x) ‖ h(aug x))."""
+        clean = ops.forward(batch.x).log_softmax(1)
+        fit = -(batch.y * clean).sum(1)
+        if not self.consistency:
+            return fit, torch.zeros_like(fit)
+        varied, fixed = ops.forward(ops.augment(batch.x)).log_softmax(1), clean.detach()
+        return fit, self.consistency * (fixed.exp() * (fixed - varied)).sum(1)
+
+    def hand_down(self, fed: Federation, state: State, present: list[int]) -> State:
+        active = sorted({state.members[client] for client in present})
+        logits = fed.run(fed.trainer(k).predict(state.teachers[k], fed.public) for k in active)
+        messages = {k: _pool.encode(x.softmax(1), self.encoding) for k, x in zip(active, logits)}
+        fed.call(self.distil, present, Each({client: messages[state.members[client]] for client in present}))
+        return state
+
+    async def distil(self, client: Client, message: Tensor) -> None:
+        await _pool.distil(client, message, self.distill_epochs)
+
+    def admit(self, fed: Federation, state: State) -> State:
+        """A newcomer joins the cluster of the member who predicts most like it, and learns from that teacher."""
+        new, known = fed.call(self.update, fed.clients), list(state.latest)
+        nearest = distances(list(new.values()), list(state.latest.values()), fed.classes).argmin(1)
+        members = {client: state.members[known[place]] for client, place in zip(new, nearest)} | state.members
+        return self.hand_down(fed, replace(state, members=members), fed.clients)
+
+    def evaluate(self, fed: Federation, state: State) -> Scores:
+        return fed.score(self.personal, Each(state.members))
+
+    async def personal(self, client: Client, cluster: int) -> Predictor:
+        tuned = await client.train(own(client), epochs=self.ft_epochs, stream="tune")
+        return Predictor(tuned.weights, cluster=cluster)
+
+    async def as_given(self, client: Client, weights: Weights) -> Predictor:
+        return Predictor(weights)

@@ -1,0 +1,20 @@
+from dataclasses import dataclass
+
+from fedkin import Client, Federation, Weights, option
+from fedkin.methods.fedavg import FedAvg
+
+
+@dataclass(frozen=True)
+class FedLP(FedAvg):
+    """FedAvg in which each client uploads a random choice of its layers."""
+
+    paper = "Zhu et al., 2023: FedLP: Layer-wise Pruning Mechanism for Communication-Computation Efficient FL"
+
+    keep: float = option(0.7, "The chance that a layer is uploaded.", above=0, most=1)
+
+    def round(self, fed: Federation, shared: Weights) -> Weights:
+        return shared | fed.call(self.update, fed.sample(), shared).mean()
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        trained, rng = (await client.train(shared)).weights, client.rng("layers")
+        client.send(trained.of(layer for layer in shared.layout.layers if rng.random() < self.keep))

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+from fedkin import Client, Weights, option
+from fedkin.methods import _split
+from fedkin.methods.fedper import FedPer
+
+
+@dataclass(frozen=True)
+class FedRep(FedPer):
+    """A shared body and a private head, trained in turn."""
+
+    paper = "Collins et al., 2021: Exploiting Shared Representations for Personalized Federated Learning"
+
+    head_epochs: int = option(1, "Epochs on the head before the body is trained.", least=0)
+
+    async def update(self, client: Client, body: Weights) -> None:
+        start = _split.joined(client, body)
+        fitted = (await client.train(start, epochs=self.head_epochs, frozen=body, stream="head")).weights
+        _split.divide(client, (await client.train(fitted, frozen=start.without(body))).weights, body)

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from fedkin import Batch, Client, Ops, Predictor, Weights, option
+from fedkin.methods.fedavg import FedAvg
+
+
+@dataclass(frozen=True)
+class PerFedAvg(FedAvg):
+    """A shared model that is trained to be good after one step on a client's rows."""
+
+    paper = "Fallah, Mokhtari and Ozdaglar, 2020: Personalized Federated Learning: A Meta-Learning Approach"
+
+    variant: Literal["fo", "hf"] = option("fo", "First-order, or with a finite-difference Hessian product.")
+    alpha: float | None = option(None, "α: the size of the personal step; null is `train.lr`.", least=0)
+    epsilon: float = option(1e-3, "ε of the finite difference, in `hf`.", above=0)
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        client.send((await client.train(shared, step=self.step)).weights)
+
+    def rate(self, ops: Ops) -> float:
+        return ops.lr if self.alpha is None else self.alpha
+
+    def adapt(self, w: Weights, batch: Batch, ops: Ops) -> Weights:
+        return w - self.rate(ops) * ops.grad(w, batch)
+
+    def step(self, w: Weights, batch: Batch, ops: Ops) -> Weights:
+        g = ops.grad(self.adapt(w, ops.draw(), ops), batch)
+        if self.variant == "hf":
+            third, nudge = ops.draw(), self.epsilon * g
+            g = g - self.rate(ops) * (ops.grad(w + nudge, third) - ops.grad(w - nudge, third)) / (2 * self.epsilon)
+        return w - ops.lr * g
+
+    async def personal(self, client: Client, shared: Weights) -> Predictor:
+        rows = client.some(client.batch, "adapt")
+        adapted = await client.train(shared, rows=rows, epochs=1, step=self.adapt, stream="tune")
+        return Predictor(shared | adapted.weights.parameters())

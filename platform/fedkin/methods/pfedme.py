@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+
+from fedkin import Batch, Client, Federation, Ops, Predictor, Weights, option
+from fedkin.methods.fedavg import FedAvg
+
+
+@dataclass(frozen=True)
+class PFedMe(FedAvg):
+    """Personal models that solve a proximal problem around a local copy of the shared one."""
+
+    paper = "Dinh, Tran and Nguyen, 2020: Personalized Federated Learning with Moreau Envelopes"
+
+    lam: float = option(15.0, "λ: how tightly the personal model is tied to the local one.", least=0)
+    inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
+    personal_lr: float = option(0.01, "η_p: their learning rate.", above=0)
+    beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
+
+    def round(self, fed: Federation, shared: Weights) -> Weights:
+        average = fed.call(self.update, fed.sample(), shared).mean()
+        return average + (1 - self.beta) * (shared - average)
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        local, client.state["own"] = (await client.train((shared, shared), step=self.step)).carry
+        client.send(local)
+
+    def step(self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops) -> tuple[Weights, Weights]:
+        local, personal = carry
+        for _ in range(self.inner_steps):
+            personal = personal - self.personal_lr * (ops.grad(personal, batch) + self.lam * (personal - local))
+        return local - ops.lr * self.lam * (local - personal), personal
+
+    async def personal(self, client: Client, shared: Weights) -> Predictor:
+        return Predictor(client.state.get("own", shared))

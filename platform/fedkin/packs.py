@@ -1,0 +1,144 @@
+"""Trees as safetensors with their structure in JSON. Reading one never imports or runs anything."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedkin import trees
+from fedkin.errors import InputError, RunError
+from fedkin.predictor import Blend, Predictor
+from fedkin.weights import Layout, Weights
+
+FORMAT = 1
+PACK_BYTES = 32 << 20
+
+
+def check_format(found: object, what: str, supported: int = FORMAT) -> None:
+    if found != supported:
+        raise InputError(f"{what} has format {found!r}, and this fedkin reads format {supported}. Upgrade fedkin.")
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _encode(tree: Any, name: Callable[[Tensor], str]) -> Any:
+    if isinstance(tree, np.generic):
+        tree = tree.item()
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return tree
+    if isinstance(tree, Tensor):
+        return {"tensor": name(tree)}
+    if isinstance(tree, np.ndarray):
+        return {"array": name(torch.tensor(tree))}
+    if isinstance(tree, Weights):
+        return {"weights": {key: name(value) for key, value in tree.items()}, "model": tree.layout.model}
+    if isinstance(tree, dict):
+        return {"dict": [[_encode(key, name), _encode(value, name)] for key, value in tree.items()]}
+    if trees.is_record(tree) or hasattr(tree, "_asdict"):
+        fields = trees.fields_of(tree) if trees.is_record(tree) else tree._asdict()
+        return {"record": type(tree).__name__, "fields": {key: _encode(value, name) for key, value in fields.items()}}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [_encode(item, name) for item in tree]}
+    raise RunError(
+        f"State cannot hold a {type(tree).__name__}: use Weights, tensors, numbers and strings,"
+        " in dataclasses, lists and dicts."
+    )
+
+
+def digest(tree: Any) -> str:
+    """SHA-256 of a tree's values and shape."""
+
+    def name(tensor: Tensor) -> str:
+        return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
+
+    return hashlib.sha256(json.dumps(_encode(tree, name), sort_keys=True).encode()).hexdigest()
+
+
+class Packer:
+    """Gathers named trees into one pack. A tensor that several of them share is stored once."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Any] = {}
+        self.nbytes = 0
+        self._tensors: dict[int, tuple[str, Tensor]] = {}
+
+    def add(self, key: object, tree: Any) -> None:
+        self.entries[str(key)] = _encode(tree, self._name)
+
+    def _name(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._tensors:
+            self._tensors[id(tensor)] = str(len(self._tensors)), tensor
+            self.nbytes += tensor.nbytes
+        return self._tensors[id(tensor)][0]
+
+    def pack(self) -> bytes:
+        tensors = {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in self._tensors.values()}
+        # The structure is a tensor because safetensors caps the size of its header.
+        structure = json.dumps({"format": FORMAT, "entries": self.entries}).encode()
+        tensors["structure"] = torch.frombuffer(bytearray(structure), dtype=torch.uint8)
+        return safetensors.torch.save(tensors)
+
+
+def pack(**entries: Any) -> bytes:
+    packer = Packer()
+    for key, tree in entries.items():
+        packer.add(key, tree)
+    return packer.pack()
+
+
+class Unpacker:
+    """Reads packs, given the layouts of the models in them and the method whose dataclasses they may hold."""
+
+    def __init__(self, layouts: Mapping[str, Layout], method: object = None) -> None:
+        self.layouts = layouts
+        self.records = {"Predictor": Predictor, "Blend": Blend} | _records_near(method)
+
+    def __call__(self, data: bytes) -> dict[str, Any]:
+        tensors = safetensors.torch.load(data)
+        structure = json.loads(bytes(raw_bytes(tensors["structure"])))
+        check_format(structure["format"], "This pack of weights")
+        return {key: self._decode(node, tensors) for key, node in structure["entries"].items()}
+
+    def _decode(self, node: Any, tensors: dict[str, Tensor]) -> Any:
+        match node:
+            case {"tensor": name}:
+                return tensors[name]
+            case {"array": name}:
+                return tensors[name].numpy()
+            case {"weights": names, "model": model}:
+                return Weights({key: tensors[name] for key, name in names.items()}, self.layouts[model])
+            case {"dict": pairs}:
+                return {self._decode(key, tensors): self._decode(value, tensors) for key, value in pairs}
+            case {"list": items}:
+                return [self._decode(item, tensors) for item in items]
+            case {"tuple": items}:
+                return tuple(self._decode(item, tensors) for item in items)
+            case {"record": name, "fields": fields}:
+                if name not in self.records:
+                    raise RunError(f"The state holds a {name}, which the method's own code does not name.")
+                kind, values = self.records[name], {key: self._decode(value, tensors) for key, value in fields.items()}
+                return kind(**values) if issubclass(kind, tuple) else trees.record_of(kind, values)
+        return node
+
+
+def _records_near(method: object) -> dict[str, type]:
+    """The dataclasses and named tuples that a method's code can name. Its module may not be importable here."""
+    values: list[Any] = []
+    for kind in reversed(type(method).__mro__[:-1]):
+        values += getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()
+        for member in vars(kind).values():
+            values.append(member)
+            if inspect.isfunction(member):
+                values += [*member.__globals__.values(), *(cell.cell_contents for cell in member.__closure__ or ())]
+    kinds = (value for value in values if isinstance(value, type))
+    return {kind.__name__: kind for kind in kinds if dataclasses.is_dataclass(kind) or hasattr(kind, "_asdict")}

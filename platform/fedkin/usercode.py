@@ -1,0 +1,41 @@
+"""Users' own models and methods, named as `file.py:name`."""
+
+import hashlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from fedkin.errors import InputError, unknown
+
+
+def split_reference(text: str) -> tuple[Path, str] | None:
+    file, _, name = text.rpartition(":")
+    if text.endswith(".py"):
+        raise InputError(f"{text} names a file, but not what to take from it: write {text}:name.")
+    return (Path(file), name) if file.endswith(".py") else None
+
+
+def load(path: Path, name: str) -> Any:
+    """Run the file, once for each content, with its folder on the path so that it can import its neighbours."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    module_name = f"fedkin_user_{hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        sys.path.insert(0, str(path.parent))
+        try:
+            exec(compile(source, path, "exec"), vars(module))  # not the loader, whose bytecode cache can be stale
+        except Exception as error:
+            del sys.modules[module_name]
+            raise InputError(f"{path} fails to load: {error!r}") from error
+        finally:
+            sys.path.remove(str(path.parent))
+    found = vars(sys.modules[module_name])
+    if name not in found:
+        raise unknown(f"name in {path.name}", name, (key for key in found if not key.startswith("_")))
+    return found[name]
