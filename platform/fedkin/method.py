@@ -34,6 +34,8 @@ class Traits:
     """The fewest public rows that it can work with; None if it uses no pool."""
     min_layers: int = 1
     tasks: tuple[str, ...] = ("classification", "segmentation")
+    trains_on_server: bool = False
+    """Whether it calls `Federation.run`, for which the server is placed beside the clients and may get a GPU."""
     stages: tuple[str, str] | None = None
     """Names for `start` and for the rounds, which make `start` a cached stage of its own."""
     after_start: tuple[str, ...] = ()
@@ -41,4 +43,5 @@ class Traits:
 
 
 def traits_of(method: object) -> Traits:
-    return Traits(**{field.name: getattr(method, field.name, field.default) for field in dataclasses.fields(Traits)})
+    names = (field.name for field in dataclasses.fields(Traits))
+    return Traits(**{name: getattr(method, name) for name in names if hasattr(method, name)})

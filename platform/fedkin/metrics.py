@@ -54,7 +54,8 @@ class Scores:
     shared_model: Weights | None = None
 
     def figures(self) -> dict[str, float | None]:
-        test, validation, transfer = ([marks[part] for marks in self.marks.values()] for part in (0, 1, 2))
+        parts = ("test", "validation", "transfer")
+        test, validation, transfer = ([getattr(marks, part) for marks in self.marks.values()] for part in parts)
         figures = {"loss": pooled(test, "loss"), "validation_loss": pooled(validation, "loss")}
         for name in dict.fromkeys(["accuracy", self.task.metric]):
             values = _values(test, name)

@@ -33,6 +33,7 @@ class Outcome:
             "clients": len(population.names),
             "rows": sum(len(shares.index) for shares in population.shares.values()),
             "classes": population.classes,
+            "common_test_rows": len(population.common()),
             "metric": metric,
             **{name: last.get(name) for name in ALWAYS},
             **{name: value for name, value in last.items() if name in _scored_names(metric)},

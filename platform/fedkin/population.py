@@ -91,7 +91,7 @@ class Population:
         if self.change.kind == "swap":
             source = np.arange(len(self.names))
             source[chosen] = np.roll(chosen, 1)
-            shares = {part: Shares.of([old[i] for i in source]) for part, old in self.shares.items()}
+            shares = {part: Shares.of([old[i] for i in source.tolist()]) for part, old in self.shares.items()}
             return replace(
                 self, shares=shares, groups=None if self.groups is None else self.groups[source], change=None
             )

@@ -87,7 +87,7 @@ class Server:
         scores = self._evaluate()
         digests = self.hosts.ask("digests", None, self._by_home(list(fed._dealer.homes))).values
         digest = packs.digest([self.state, sorted(digests.items())])
-        clients, figures = client_rows(self.setup, fed.round, scores), {}
+        clients, figures = client_rows(self.setup, fed.round, scores), Row()
         if self.setup.population.newcomers:
             clients_new, figures = self._admit()
             clients = sorted(clients + clients_new, key=lambda row: row["id"])

@@ -1,12 +1,17 @@
 """Users' own models and methods, named as `file.py:name`."""
 
+import functools
 import hashlib
 import importlib.util
+import site
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
 from fedkin.errors import InputError, unknown
+
+OUR_PACKAGES = ("fedkin", "fedkin_actors", "fedkin_pipelines")
 
 
 def split_reference(text: str) -> tuple[Path, str] | None:
@@ -39,3 +44,19 @@ def load(path: Path, name: str) -> Any:
     if name not in found:
         raise unknown(f"name in {path.name}", name, (key for key in found if not key.startswith("_")))
     return found[name]
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    return (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, site.getusersitepackages())
+
+
+def is_users(module: object) -> bool:
+    """Whether a module is a user's own file or notebook, rather than fedkin or something installed."""
+    about = getattr(module, "__dict__", {})
+    name, file = str(about.get("__name__")), about.get("__file__")
+    if name == "__main__":
+        return True
+    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str) or not Path(file).is_absolute():
+        return False
+    return file.endswith(".py") and not file.startswith(_installed()) and "-packages" not in file

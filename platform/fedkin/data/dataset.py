@@ -71,7 +71,7 @@ def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
         x = x[:, None]
     if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
         x = x.transpose(0, 3, 1, 2)
-    return np.require(x, requirements="CW"), "image" if x.ndim == 4 else "features"
+    return np.require(x, requirements=["C", "W"]), "image" if x.ndim == 4 else "features"
 
 
 def from_arrays(x: Any, y: Any, client: Any = None, own_test: int = 0, tokens: bool = False) -> Dataset:

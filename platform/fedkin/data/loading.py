@@ -30,7 +30,8 @@ def load(settings: Data) -> Dataset:
     if isinstance(source, Mapping) and source:
         parts = [_pair(part) for part in source.values()]
         clients = np.repeat(list(source), [len(y) for _, y in parts])
-        return from_arrays(*(np.concatenate(column) for column in zip(*parts)), clients, tokens=tokens)  # type: ignore[misc]
+        x, y = map(np.concatenate, zip(*parts))
+        return from_arrays(x, y, clients, tokens=tokens)
     if isinstance(source, tuple) and len(source) == 3:
         return from_arrays(source[0], source[1], source[2], tokens=tokens)
     return from_arrays(*_pair(source), tokens=tokens)

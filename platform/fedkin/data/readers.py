@@ -103,7 +103,8 @@ def _pictures(bundle: Bundle, pattern: str, side: int) -> list[np.ndarray]:
 
 
 def cinic(bundle: Bundle) -> Dataset:
-    return _with_test(*(_pictures(bundle, rf"{part}/([^/]+)/[^/.][^/]*\.png", 32) for part in ("train", "test")))
+    train, test = (_pictures(bundle, rf"{part}/([^/]+)/[^/.][^/]*\.png", 32) for part in ("train", "test"))
+    return _with_test(train, test)
 
 
 def tiny_imagenet(bundle: Bundle) -> Dataset:

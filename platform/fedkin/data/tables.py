@@ -1,5 +1,6 @@
 """A sheet as a `Dataset`: its label, its clients, and a warning for each column that looks like a mistake."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data
 from fedkin.data.sheets import Cells, Sheet, fold
 from fedkin.errors import InputError
+from fedkin.rows import Kind
 
 NO_LABEL = MISSING - {"none", "nil", "missing", "-"}  # those four can be the name of a class
 
@@ -44,8 +46,8 @@ def to_dataset(sheet: Sheet, settings: Data, client_of_file: list[str] | None = 
         columns.append(parser.column(sheet.column(settings.text), "text"))
     if not columns:
         raise InputError(f"{sheet.files[0]} has no column left to predict from.")
-    kind = "tokens" if settings.tokens else "features"
-    return Dataset(columns, kind, labels, label_names, clients, client_names, notices=notices)  # type: ignore[arg-type]
+    kind: Kind = "tokens" if settings.tokens else "features"
+    return Dataset(columns, kind, labels, label_names, clients, client_names, notices=notices)
 
 
 def _labelled(sheet: Sheet, cells: Cells, notices: list[str]) -> Sheet:
@@ -61,7 +63,8 @@ def _labelled(sheet: Sheet, cells: Cells, notices: list[str]) -> Sheet:
 
 def _labels(parser: Parser, cells: Cells, notices: list[str]) -> tuple[np.ndarray, list[str]]:
     values = parser.numbers(cells)
-    if None in values or any(text.lower() in BOOLEANS or text[:2].isdigit() and text[0] == "0" for text in cells.texts):
+    coded = any(text.lower() in BOOLEANS or re.match(r"0\d", text) for text in cells.texts)  # 007 is a name
+    if coded or None in values:
         return _names(cells, notices)
     distinct, codes = np.unique(np.array(values, float), return_inverse=True)
     if len(distinct) > 20 and (distinct != distinct.round()).any():

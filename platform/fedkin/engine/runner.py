@@ -69,12 +69,12 @@ class Engine:
             ready = itertools.chain.from_iterable(map(self._serve, waiting.values()))
 
     def _serve(self, group: dict[Any, tuple[Any, Work]]) -> Iterator[tuple[tuple[Any, Work], Any]]:
-        """Answer requests of one kind. What stacking leaves, for any reason, runs eagerly, where errors have an owner."""
+        """Answer requests of one kind. Whatever stacking leaves runs eagerly, where an error has an owner."""
         first = next(iter(group))
         if isinstance(first, Train | Predict) and self.space.settings.engine != "eager":
             model = first.model if isinstance(first, Train) else first.weights.layout.model
             code = [getattr(f, "__code__", f) for f in (first.loss, first.step)] if isinstance(first, Train) else []
-            subject = (type(first), model, *code)
+            subject: Any = (type(first), model, *code)
             try:
                 for request, answer in () if subject in self._declined else self._stacked(list(group)):
                     yield group.pop(request), answer

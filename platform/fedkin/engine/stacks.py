@@ -36,7 +36,7 @@ def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: 
 
 
 class Stacked(Weights):
-    """Many clients' weights, as a custom step sees them. What would mix the clients sends the step to the eager path."""
+    """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
 
     __slots__ = ()
 

@@ -63,7 +63,7 @@ def _make_functional(graph: fx.Graph) -> None:
 def _aliases(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
     def storage(other: fx.Node) -> object:
         value = other.meta.get("val")
-        return StorageWeakRef(value.untyped_storage()) if isinstance(value, Tensor) else other
+        return StorageWeakRef(value.untyped_storage()).cdata if isinstance(value, Tensor) else other
 
     return [other for other in graph.nodes if other is not node and storage(other) == storage(node)]
 

@@ -30,6 +30,7 @@ class Cosmos(_pool.PoolMethod):
     """Clients of any architecture are clustered by their predictions, and each cluster gets a teacher on the server."""
 
     paper = "Rachmut, Ge, Yeoh, Zhang and Vorobeychik, 2026: COSMOS"
+    trains_on_server = True
     stages = ("ptc", "ifft")
     after_start = ("ft_epochs",)
 

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from fedkin.methods import _split
 
 def ratios_of(total: Tensor) -> list[float | None]:
     """F_{l+1} / F_l for l = 1..L−1, undefined while F_l is 0."""
-    return [float(after / before) if before > 0 else None for before, after in zip(total, total[1:])]
+    return [float(after / before) if before > 0 else None for before, after in pairwise(total)]
 
 
 def first_jump(total: Tensor, threshold: float) -> int | None:

@@ -20,7 +20,7 @@ def dense(*sizes: int, dropout: float = 0.0) -> list[nn.Module]:
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
-    return [*layers, nn.Linear(*sizes[-2:])]
+    return [*layers, nn.Linear(sizes[-2], sizes[-1])]
 
 
 def normed(inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1) -> list[nn.Module]:

@@ -1,0 +1,119 @@
+"""The client actor and the server actor. Ray's own retries are off: a repeated call would train a client twice."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import ray
+import torch
+
+from fedkin.errors import InputError, RunError
+from fedkin.host import Host
+from fedkin.messages import Answer
+from fedkin.run_setup import Setup
+from fedkin.server import Server
+from fedkin.threads import keep_freed_memory
+from fedkin_actors import wire
+
+FAN_IN = 8
+"""The most answers that one process merges. More actors than this reduce theirs in a tree."""
+
+
+class Lost(ConnectionError):
+    """An actor or a node is gone. The run can go on from its last checkpoint."""
+
+
+def reply(function: Callable[[], Any]) -> bytes:
+    """A result, or the error in its place, so that errors in code are never taken for lost actors."""
+    try:
+        return wire.dumps(function())
+    except (RunError, InputError, Lost) as error:
+        return wire.dumps(type(error)(str(error)))
+    except Exception as error:
+        return wire.dumps(RunError(f"{type(error).__name__}: {error}"))
+
+
+def opened(message: bytes) -> Any:
+    if isinstance(value := wire.loads(message), Exception):
+        raise value
+    return value
+
+
+def fetch(references: Sequence[Any]) -> list[Any]:
+    try:
+        return list(map(opened, ray.get(list(references))))
+    except ray.exceptions.RayError as error:
+        raise Lost(str(error).strip().splitlines()[0]) from error
+
+
+class _Actor:
+    def __init__(self, cpus: float, gpus: float) -> None:
+        keep_freed_memory()
+        self.cores = max(1, int(cpus))
+        self.device = "cuda" if gpus and torch.cuda.is_available() else "cpu"
+        if self.device == "cuda":
+            torch.cuda.set_per_process_memory_fraction(float(gpus))  # Ray's fraction is only bookkeeping
+            torch.backends.cudnn.deterministic = True
+            torch.backends.cudnn.allow_tf32 = False
+
+    def place(self) -> bytes:
+        return reply(lambda: (ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids())), self.device))
+
+    @staticmethod
+    def _setup(setup: bytes, population: Any) -> Setup:
+        return replace(wire.loads(setup), population=wire.shared(population))
+
+
+@ray.remote(max_restarts=0, max_task_retries=0)
+class ClientActor(_Actor):
+    def open(self, setup: bytes, population: Any) -> bytes:
+        def start() -> None:
+            self.host = None  # the last run's state goes before the next one's comes
+            whole = self._setup(setup, population)
+            torch.set_num_threads(1 if whole.train.engine == "eager" else self.cores)
+            self.host = Host(whole, self.device)
+
+        return reply(start)
+
+    def ask(self, operation: str, common: bytes, own: bytes) -> bytes:
+        return reply(lambda: getattr(self.host, operation)(wire.loads(common), wire.loads(own)))
+
+    def merge(self, *answers: bytes) -> bytes:
+        return reply(lambda: reduce(Answer.merge, map(opened, answers)))
+
+
+class RayHosts:
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self.actors = actors
+
+    def __len__(self) -> int:
+        return len(self.actors)
+
+    def ask(self, operation: str, common: Any, own: Mapping[int, Any]) -> Answer:
+        if not own:
+            return Answer()
+        message = wire.dumps(common)
+        broadcast = ray.put(message) if len(own) > 2 else message  # for two, the store costs more than a copy
+        asked = [self.actors[host] for host in own]
+        pending = [actor.ask.remote(operation, broadcast, wire.dumps(mine)) for actor, mine in zip(asked, own.values())]
+        while len(pending) > FAN_IN:
+            asked = asked[::FAN_IN]
+            pending = [actor.merge.remote(*pending[i * FAN_IN : (i + 1) * FAN_IN]) for i, actor in enumerate(asked)]
+        return reduce(Answer.merge, fetch(pending))
+
+
+@ray.remote(max_restarts=0, max_task_retries=0)
+class ServerActor(_Actor):
+    def open(self, setup: bytes, population: Any, clients: list[Any]) -> bytes:
+        def start() -> None:
+            whole = self._setup(setup, population)
+            torch.set_num_threads(1)
+            # Clients wait while teachers train, so the server may use their cores.
+            threads = 1 if whole.train.engine == "eager" else self.cores
+            self.server = Server(whole, RayHosts(clients), self.device, threads)
+
+        return reply(start)
+
+    def call(self, name: str, args: bytes) -> bytes:
+        return reply(lambda: getattr(self.server, name)(*wire.loads(args)))

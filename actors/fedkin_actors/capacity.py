@@ -1,0 +1,109 @@
+"""What a run asks of a cluster, and whether that fits. Nothing here talks to Ray."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fedkin.errors import InputError
+from fedkin_actors.settings import Cluster
+
+CPU_SHARES = (1.0, 0.5, 0.25, 0.2, 0.125, 0.1)
+MOST_PER_GPU, AUTO_PER_GPU = 16, 4
+
+
+@dataclass(frozen=True)
+class Nodes:
+    name: str
+    cpus: float
+    gpus: int
+    count: int = 1
+
+    def slots(self, cpus: float, gpus: float) -> int:
+        """Actors on one node. A fraction never spans two devices."""
+        by_cpu = int(self.cpus / cpus + 1e-9)
+        return min(by_cpu, self.gpus * int(1 / gpus + 1e-9)) if gpus else by_cpu
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: Sequence[Nodes]
+    limit: float = math.inf
+    """The most nodes that may be up at once."""
+
+    def _usable(self, cpus: float, gpus: float) -> list[Nodes]:
+        """One entry for each node, the roomiest first. Work that needs no GPU leaves GPU nodes alone if it can."""
+        every = [kind for kind in self.nodes if kind.slots(cpus, gpus) for _ in range(kind.count)]
+        every.sort(key=lambda kind: (bool(kind.gpus and not gpus), -kind.slots(cpus, gpus)))
+        return every[: int(min(self.limit, len(every)))]
+
+    def slots(self, cpus: float, gpus: float) -> int:
+        return sum(kind.slots(cpus, gpus) for kind in self._usable(cpus, gpus))
+
+    def nodes_for(self, request: "Request") -> list[str]:
+        names, left = [], request.slots
+        for kind in self._usable(request.cpus, request.gpus):
+            if left > 0:
+                names.append(kind.name)
+                left -= kind.slots(request.cpus, request.gpus)
+        return names
+
+    def copies(self, request: "Request") -> int:
+        """How many runs with this request fit side by side."""
+        if request.server_gpus and not request.gpus:
+            servers = sum(kind.count * kind.gpus for kind in self.nodes) * int(1 / request.server_gpus + 1e-9)
+            return min(servers, self.slots(request.cpus, 0) // request.slots)
+        return self.slots(request.cpus, request.gpus) // request.slots
+
+    def __str__(self) -> str:
+        return ", ".join(f"{kind.count} × ({kind.cpus:g} CPU, {kind.gpus} GPU)" for kind in self.nodes) or "no node"
+
+
+@dataclass(frozen=True)
+class Request:
+    actors: int
+    cpus: float
+    gpus: float
+    server_gpus: float
+    teachers: bool
+
+    @property
+    def slots(self) -> int:
+        """The server's share of a GPU displaces actors."""
+        return self.actors + (math.ceil(self.server_gpus / self.gpus - 1e-9) if self.gpus else 0)
+
+    def __str__(self) -> str:
+        server = f", and a server with {self.server_gpus:g} GPU" if self.server_gpus else ""
+        return f"{self.actors} client actor(s) with {self.cpus:g} CPU and {self.gpus:g} GPU each{server}"
+
+
+def request_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bool, before: int | None) -> Request:
+    """The first choice that fits, else the plainest, which does not. `before` is a resumed run's number of actors."""
+    asked = clients if settings.actors == "per-client" else settings.actors
+    cpu_shares = CPU_SHARES if settings.cpus_per_actor == "auto" else (settings.cpus_per_actor,)
+    has_gpus = any(kind.gpus and kind.count for kind in capacity.nodes)
+    fractions = [math.floor(1e4 / k) / 1e4 for k in range(1, MOST_PER_GPU + 1)] if has_gpus else [0.0]
+    gpu_shares = fractions if settings.gpus_per_actor == "auto" else [settings.gpus_per_actor]
+
+    def choices(actors: int, cpus: Sequence[float], gpus: Sequence[float]) -> list[Request]:
+        found = [Request(actors, c, g, 0, teachers) for c in cpus for g in gpus]
+        if settings.server_gpus != "auto":
+            return [replace(request, server_gpus=settings.server_gpus) for request in found]
+        return [replace(request, server_gpus=request.gpus) for request in found if teachers] + found
+
+    if asked != "auto":
+        tried = choices(min(asked, clients), cpu_shares, gpu_shares)
+    else:
+        tried = choices(before, cpu_shares, gpu_shares) if before else []
+        tried += choices(clients, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU])
+        # One actor a slot. On GPUs the largest fraction is best, as stacks are then widest.
+        for one in choices(1, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU]):
+            tried.append(replace(one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1))))
+    return next((request for request in tried if capacity.copies(request)), tried[-1 if asked == "auto" else 0])
+
+
+def never_fits(request: Request, capacity: Capacity) -> InputError:
+    return InputError(
+        f"The run asks for {request}. The cluster has at most {capacity}, with room for"
+        f" {capacity.slots(request.cpus, request.gpus)} such actor(s)."
+        " Change cluster.actors, cluster.cpus_per_actor, cluster.gpus_per_actor or cluster.server_gpus."
+    )

@@ -1,0 +1,20 @@
+"""The `cluster` section of a config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedkin.options import option
+
+
+@dataclass(frozen=True)
+class Cluster:
+    backend: Literal["ray", "inprocess"] = option("ray", "`inprocess` needs no Ray, and suits debuggers.")
+    address: str | None = option(None, "A running Ray; null takes RAY_ADDRESS, else starts one on loopback.")
+    file: str | None = option(None, "The cluster.yaml that says what the cluster at `address` can grow to.")
+    actors: int | Literal["auto", "per-client"] = option("auto", "Client actors of one run.", least=1)
+    cpus_per_actor: float | Literal["auto"] = option("auto", "`auto` is 1, or down to 0.1 to fit `actors`.", least=0.01)
+    gpus_per_actor: float | Literal["auto"] = option("auto", "A fraction of one GPU; 0 for none.", least=0, most=1)
+    server_gpus: float | Literal["auto"] = option("auto", "`auto`: a share if it trains teachers.", least=0, most=1)
+    wait: float = option(600, "Seconds to wait for resources.", least=0)
+    retries: int = option(5, "How often in a row a run may lose an actor without getting further.", least=0)
+    state_mb: float = option(512, "Private state that an actor keeps in memory; the rest spills to disk.", least=0)

@@ -1,0 +1,59 @@
+"""Time a FedAvg round of every built-in model, stacked against eager, on one core. Usage: models.py [MODEL ...]"""
+
+import sys
+import time
+
+import numpy as np
+import torch
+
+from fedkin import models
+from fedkin.architecture import Architecture
+from fedkin.data.dataset import from_arrays
+from fedkin.data.federate import federate
+from fedkin.data.settings import Data, Partition, Split
+from fedkin.host import LocalHosts
+from fedkin.methods.fedavg import FedAvg
+from fedkin.run_setup import Setup
+from fedkin.server import Server
+from fedkin.settings import Training
+from fedkin.task import Task
+from fedkin.threads import keep_freed_memory
+
+CLIENTS, ROWS, REPEATS = 8, 360, 4
+
+
+def server(model: str, engine: str) -> Server:
+    """Random rows do as well as real ones for timing. Clients differ in size, so batches are ragged."""
+    rng = np.random.default_rng(0)
+    tokens, masks = model == "transformer", model == "unet"
+    x = rng.integers(0, 256, (ROWS, 48) if tokens else (ROWS, 1, 28, 28), np.uint8)
+    dataset = from_arrays(x, rng.integers(0, 10, (ROWS, 28, 28) if masks else ROWS), tokens=tokens)
+    partition = Partition("quantity", CLIENTS, alpha=5.0)
+    population = federate(dataset, Data(), partition, Split(test=0, public=0), 0).population
+    built = Architecture(model, models.find(model), population.inputs.take(np.arange(4)), 10, 0)
+    task = Task("segmentation" if masks else "classification", 10)
+    train = Training(rounds=REPEATS + 2, lr=0.001, eval_every=0, engine=engine)
+    setup = Setup(FedAvg(), population, task, {model: built}, (model,), train, 0)
+    started = Server(setup, LocalHosts(setup))
+    started.begin()
+    return started
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    print("| model | eager, s | auto, s | speed-up |\n|---|---|---|---|")
+    for model in sys.argv[1:] or models.BUILT_IN:
+        servers = {engine: server(model, engine) for engine in ("eager", "auto")}
+        seconds = {engine: [] for engine in servers}
+        for round in range(1, REPEATS + 2):
+            for engine, running in servers.items():
+                began = time.process_time()
+                notices = running.advance(round, 0).notices
+                seconds[engine].append(time.process_time() - began)
+        eager, auto = (min(times[1:]) for times in seconds.values())
+        print(f"| `{model}` | {eager:.3f} | {auto:.3f} | {eager / auto:.2f}× |", *notices, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from fedkin_pipelines.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""The stage of `pick`: it reads finished runs' predictors, and trains nothing."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedkin import packs
+from fedkin.client import Trainer
+from fedkin.errors import RunError
+from fedkin.metrics import Marks, Scores
+from fedkin.outcome import Outcome, client_rows
+from fedkin.pick import Pick
+from fedkin.predictor import Blend, Predictor
+from fedkin.rows import Rows
+from fedkin.task import Tally, chance_of
+from fedkin_pipelines.jobs import Job
+from fedkin_pipelines.predictors import Predictors, PredictorWriter
+
+COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
+
+
+def _held_out(job: Job, stored: Predictors) -> dict[int, torch.Tensor]:
+    """Each client's probabilities on its validation rows and then its test rows."""
+    population = job.setup.population.at(job.config.train.rounds)
+
+    async def apply(client: int) -> torch.Tensor:
+        predictor, trainer = stored[client], Trainer(job.setup, 0, client)
+        rows = Rows(np.concatenate([population.index(client, "validation"), population.index(client, "test")]))
+        return predictor.probabilities([await trainer.predict(model, rows) for model in predictor.models])
+
+    return dict(job.setup.engine(population.inputs, "cpu").run((client, apply(client)) for client in stored))
+
+
+def blend(job: Job, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcome:
+    members = [member for member in job.members if done[member.id]["status"] == "finished"]
+    if len(members) < len(job.members):
+        raise RunError("A run that it blends has failed.")
+    setup, rounds, pick = job.setup, members[0].config.train.rounds, job.setup.method
+    assert isinstance(pick, Pick)
+    population = setup.population.at(rounds)
+    stores = [Predictors(runs / member.id) for member in members]
+    found = list(map(_held_out, members, stores))
+    chances = {}
+    for client in range(len(population.names)):
+        truth = population.rows(client, "validation").labels.numpy()
+        chances[client] = np.stack([chance_of(p[client][: len(truth)].numpy(), truth).ravel() for p in found], 1)
+    shares = pick.shares(chances, population.members)
+
+    marks, packer, writer = {}, packs.Packer(), PredictorWriter(runs / job.id, job)
+    for count, client in enumerate(stores[0], 1):
+        weights = shares[client].tolist()
+        blended = torch.stack([share * p[client] for share, p in zip(weights, found)]).sum(0)
+        validation, test = (population.rows(client, part).labels for part in ("validation", "test"))
+        tally, by_class = setup.task.mark(blended[len(validation) :], test)
+        marks[client] = Marks(
+            tally, setup.task.mark(blended[: len(validation)], validation)[0], Tally(), by_class, None
+        )
+        packer.add(client, Blend([p for store in stores if isinstance(p := store[client], Predictor)], weights))
+        if packer.nbytes > packs.PACK_BYTES or count == len(chances):
+            writer.add(packer.pack(), list(map(int, packer.entries)))
+            packer = packs.Packer()
+    writer.close()
+
+    scores = Scores(setup.task, {client: marks[client] for client in population.members})
+    row = {"round": rounds, "timestamp": time.time()} | scores.figures()
+    row |= {cost: sum(done[member.id][cost] for member in members) for cost in COSTS}
+    clients = client_rows(setup, rounds, Scores(setup.task, dict(sorted(marks.items()))))
+    figures = {
+        "engine": done[members[0].id]["engine"],
+        "actors": 0,
+        "seconds_per_round": None,
+        "digest": packs.digest([[done[member.id]["digest"] for member in members], sorted(shares.items())]),
+        "blends": [member.id for member in members],
+    }
+    if population.newcomers:
+        newcomers = Scores(setup.task, {client: marks[client] for client in population.newcomers}).figures()
+        figures |= {f"newcomer_{name}": newcomers[name] for name in ("accuracy", setup.task.metric, "macro_f1")}
+    return Outcome.of(setup, [row], [c | {"blend": shares[c["id"]].tolist()} for c in clients], [], figures, [])

@@ -1,0 +1,1 @@
+"""The comparison of a results folder: as tables, and as one offline page."""

@@ -1,0 +1,35 @@
+"""report.html: one file that needs no network."""
+
+import jinja2
+import matplotlib
+
+from fedkin import files
+from fedkin_pipelines.report import comparison, drawing, overview, tables, verdict, views
+from fedkin_pipelines.results import Results
+
+DRAWN_FEDERATIONS = 12
+
+
+def write(results: Results) -> None:
+    every = comparison.federations(results)
+    with matplotlib.rc_context(drawing.STYLE):
+        sections = [
+            {
+                "title": federation.title,
+                "verdict": verdict.verdict(federation),
+                "cells": tables.cells(federation),
+                "seeds": max(len(contender.runs) for contender in federation.contenders),
+                "on_validation": federation.on_validation,
+                "pictures": [*overview.pictures(federation), *views.pictures(federation)] if drawn else [],
+            }
+            for drawn, federation in ((place < DRAWN_FEDERATIONS, found) for place, found in enumerate(every))
+        ]
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    page = environment.get_template("page.html").render(
+        name=results.summary["name"],
+        sections=sections,
+        ranks=tables.rank_table(every),
+        failed=[run for run in results.runs if run["status"] != "finished"],
+        tuning=results.summary["tuning"],
+    )
+    files.write(results.folder / "report.html", page)
