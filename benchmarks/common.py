@@ -1,9 +1,12 @@
 """Runs a command as its own process tree, and measures it."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -24,16 +27,22 @@ def _memory(process: psutil.Process) -> int:
     return total
 
 
+def _sample(process: psutil.Popen, samples: list[int]) -> None:
+    if sys.platform == "linux":  # this thread alone: reading memory maps must not take a core from what is timed
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            samples.append(_memory(process))
+        time.sleep(SAMPLE_SECONDS)
+
+
 def measured(command: list[str], folder: Path) -> tuple[str, list[int]]:
     """The command's output, and its processes' memory each second."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         process, samples = psutil.Popen(command, cwd=folder, stdout=out, stderr=log), []
-        while process.poll() is None:
-            try:
-                samples.append(_memory(process))
-            except psutil.Error:
-                continue
-            time.sleep(SAMPLE_SECONDS)
+        sampler = threading.Thread(target=_sample, args=(process, samples))
+        sampler.start()
+        sampler.join()
         out.seek(0)
         log.seek(0)
         if process.returncode:

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 import torch
-from common import fedkin, measured
 from torch.utils.flop_counter import FlopCounterMode
 
+from common import fedkin, measured
 from fedkin.engine.dense import product
 
 ROOT = Path(__file__).parents[1]
@@ -89,7 +89,9 @@ def main() -> None:
             cells = [f"`{name}`", tool, f"{seconds:.3f}", f"{fastest / seconds:.2f}×", f"{accuracy:.3f}"]
             print("|", " | ".join(cells), f"| {memory / 1e9:.1f} GB |", flush=True)
         count = flops(workloads, work)
-        limits.append(f"| `{name}` | {count / 1e9:.1f} | {count / rate:.3f} | {count / rate / medians['fedkin'][0]:.0%} |")
+        limits.append(
+            f"| `{name}` | {count / 1e9:.1f} | {count / rate:.3f} | {count / rate / medians['fedkin'][0]:.0%} |"
+        )
     print(f"\nA large product runs at {rate / 1e9:.0f} GFLOP/s here.\n")
     print("| workload | GFLOP a round | limit, s | fedkin's share of the limit |", "|---" * 4 + "|", *limits, sep="\n")
 

@@ -16,6 +16,7 @@ from fedkin.server import Server
 from fedkin.threads import keep_freed_memory
 from fedkin_actors import wire
 
+INLINE_BYTES = 100_000
 FAN_IN = 8
 """The most answers that one process merges. More actors than this reduce theirs in a tree."""
 
@@ -94,7 +95,7 @@ class RayHosts:
         if not own:
             return Answer()
         message = wire.dumps(common)
-        broadcast = ray.put(message) if len(own) > 2 else message  # for two, the store costs more than a copy
+        broadcast = ray.put(message) if len(message) > INLINE_BYTES else message
         asked = [self.actors[host] for host in own]
         pending = [actor.ask.remote(operation, broadcast, wire.dumps(mine)) for actor, mine in zip(asked, own.values())]
         while len(pending) > FAN_IN:

@@ -16,7 +16,6 @@ from urllib.parse import urlsplit
 from fedkin.errors import InputError
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
-INLINE_BYTES = 4 << 20  # replies up to this size skip the object store, which saves a small model a hop each round
 
 
 @contextmanager
@@ -104,5 +103,5 @@ def _start(stack: ExitStack) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": home}},
-            _system_config={"max_direct_call_object_size": INLINE_BYTES},
+            _system_config={"worker_niceness": 0},  # else Ray's own housekeeping preempts the training
         )

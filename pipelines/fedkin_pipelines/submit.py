@@ -38,7 +38,7 @@ def bundle(raw: config.Raw, experiment: Experiment, folder: Path) -> dict[str, s
         inside = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
         if sum(file.stat().st_size for file in inside) > MAX_UPLOAD_BYTES:
             raise InputError(
-                f"{path} is over the {MAX_UPLOAD_BYTES >> 20} MB that a job carries. Copy it to the head, and run there."
+                f"{path} is over the {MAX_UPLOAD_BYTES >> 20} MB that a job carries. Copy it to the head and run there."
             )
         for file in (*inside, *near):
             target = folder / home / file.relative_to(path.parent)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedkin import seeding, trees
 from fedkin.architecture import tensors_of
 from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
+from fedkin.engine.slots import Slot
 from fedkin.errors import RunError
 from fedkin.rows import Rows
 from fedkin.task import Task
@@ -84,10 +85,11 @@ class Trainer:
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
         self._require_whole(*request.carry)
-        if not count or not len(request.rows) or request.frozen.issuperset(request.carry[0].parameters() or [""]):
+        all_frozen = request.frozen and request.frozen.issuperset(request.carry[0].parameters())
+        if not count or not len(request.rows) or all_frozen:
             return Trained(request.carry, ())
         trained: Trained = await request
-        if not trees.is_finite(trained):
+        if not trees.is_finite(trained.terms if trained._checked else trained):
             raise RunError(NON_FINITE)
         self._latest = request, trained
         self._steps += count * -(-len(request.rows) // self.batch)
@@ -128,6 +130,10 @@ def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x
     return Weights({key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout)
 
 
+def _tensor_ids(tree: Any) -> set[int]:
+    return {id(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
+
+
 class Client(Trainer):
     """One client during one call."""
 
@@ -140,7 +146,7 @@ class Client(Trainer):
         self.initial = setup.model_of(id).initial
         """θ_0 of this client's architecture."""
         self._answer = answer
-        self._sent: dict[int, Tensor] = {}
+        self._uploaded: list[Any] = []
 
     @cached_property
     def rows(self) -> Rows:
@@ -167,16 +173,23 @@ class Client(Trainer):
 
     def _upload(self, value: Any) -> None:
         """Check and count what leaves the client. A tensor that is both sent and returned counts once."""
-        trained = set(map(id, trees.leaves(self._latest[1].carry))) if self._latest else set()
-        if not trees.is_finite(value, skip=trained):
-            raise RunError(NON_FINITE)
-        self._answer.bytes_up += trees.nbytes(value, skip=self._sent)
-        self._sent |= {id(leaf): leaf for leaf in trees.leaves(value) if isinstance(leaf, Tensor)}
+        if value is None:
+            return
+        if isinstance(value, Slot) and not self._uploaded:  # `train` has checked it, and it stays in its stack
+            self._answer.bytes_up += value.ends.nbytes
+        else:
+            known = _tensor_ids(value) and _tensor_ids(self._uploaded)
+            trained = _tensor_ids(value) and self._latest and _tensor_ids(self._latest[1].carry)
+            if not trees.is_finite(value, skip=trained or ()):
+                raise RunError(NON_FINITE)
+            self._answer.bytes_up += trees.nbytes(value, skip=known)
+        self._uploaded.append(value)
 
     def _drift(self) -> float | None:
         """How far the latest training moved the parameters that were uploaded."""
-        if self._latest is None:
+        if self._latest is None or not self._uploaded:
             return None
         request, trained = self._latest
-        shared = trained.weights.only(key for key, value in trained.weights.items() if id(value) in self._sent)
+        uploaded = _tensor_ids(self._uploaded)
+        shared = trained.weights.only(key for key, value in trained.weights.items() if id(value) in uploaded)
         return (shared - request.carry[0]).norm() if shared else None

@@ -142,6 +142,8 @@ class Host:
             answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
         except Failure as failure:
             raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        for total in answer.sums.values():
+            total.settle()
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
 

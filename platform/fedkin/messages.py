@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from fedkin import trees
-from fedkin.weights import WeightedSum, Weights
+from fedkin.engine.slots import SlotSum
+from fedkin.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Answer:
     exact: bool = False
     """Keep uploads apart, so that the server can add them in the order of ids."""
     values: dict[int, Any] = field(default_factory=dict)
-    sums: dict[Hashable, WeightedSum] = field(default_factory=dict)
+    sums: dict[Hashable, SlotSum] = field(default_factory=dict)
     uploads: list[tuple[int, Hashable, Weights, float]] = field(default_factory=list)
     notes: dict[str, dict[int, float]] = field(default_factory=dict)
     bytes_up: int = 0
@@ -42,13 +43,13 @@ class Answer:
         if self.exact:
             self.uploads.append((client, to, trees.owned(weights), share))
         else:
-            self.sums.setdefault(to, WeightedSum(weights.layout)).add(weights, share)
+            self.sums.setdefault(to, SlotSum(weights.layout)).add(weights, share)
 
     def merge(self, other: Answer) -> Answer:
         """Take `other` in, and return self."""
         self.values |= other.values
         for key, total in other.sums.items():
-            self.sums.setdefault(key, WeightedSum(total.layout)).merge(total)
+            self.sums.setdefault(key, SlotSum(total.layout)).merge(total)
         for name, values in other.notes.items():
             self.notes.setdefault(name, {}).update(values)
         self.uploads += other.uploads

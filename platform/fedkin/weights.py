@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,31 +76,34 @@ class Weights(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"Weights({self.layout.model}: {', '.join(self)})"
 
-    def __or__(self, other: Weights) -> Self:
-        return type(self)(self._tensors | other._tensors, self.layout)
+    def _with(self, tensors: dict[str, Tensor]) -> Weights:
+        return type(self)(tensors, self.layout)
 
-    def only(self, keys: Iterable[str]) -> Self:
+    def __or__(self, other: Weights) -> Weights:
+        return self._with(self._tensors | other._tensors)
+
+    def only(self, keys: Iterable[str]) -> Weights:
         wanted = set(keys)
-        return type(self)({key: value for key, value in self._tensors.items() if key in wanted}, self.layout)
+        return self._with({key: value for key, value in self._tensors.items() if key in wanted})
 
-    def without(self, keys: Iterable[str]) -> Self:
+    def without(self, keys: Iterable[str]) -> Weights:
         return self.only(self._tensors.keys() - set(keys))
 
-    def of(self, layers: Iterable[Layer]) -> Self:
+    def of(self, layers: Iterable[Layer]) -> Weights:
         return self.only(key for layer in layers for key in layer.keys)
 
-    def first(self, count: int) -> Self:
+    def first(self, count: int) -> Weights:
         """Layers 1 to `count`."""
         return self.of(self.layout.layers[:count])
 
-    def head(self, choice: LayerChoice = 1) -> Self:
+    def head(self, choice: LayerChoice = 1) -> Weights:
         return self.of(self.layout.choose(choice))
 
-    def body(self, choice: LayerChoice = 1) -> Self:
+    def body(self, choice: LayerChoice = 1) -> Weights:
         """All but `head(choice)`."""
         return self.without(self.head(choice))
 
-    def parameters(self) -> Self:
+    def parameters(self) -> Weights:
         return self.without(self.layout.buffers)
 
     def vector(self) -> Tensor:
@@ -111,34 +114,34 @@ class Weights(Mapping[str, Tensor]):
     def norm(self) -> float:
         return float(self.vector().norm())
 
-    def map(self, function: Callable[..., Tensor], *others: Weights) -> Self:
+    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         """Apply `function` to each parameter, together with its namesakes in `others`."""
         return self._update(lambda *columns: list(map(function, *columns)), *others)
 
-    def __add__(self, other: Weights | float) -> Self:
+    def __add__(self, other: Weights | float) -> Weights:
         return self._update(torch._foreach_add, other)
 
-    def __sub__(self, other: Weights | float) -> Self:
+    def __sub__(self, other: Weights | float) -> Weights:
         return self._update(torch._foreach_sub, other)
 
-    def __mul__(self, other: Weights | float) -> Self:
+    def __mul__(self, other: Weights | float) -> Weights:
         return self._update(torch._foreach_mul, other)
 
-    def __truediv__(self, other: Weights | float) -> Self:
+    def __truediv__(self, other: Weights | float) -> Weights:
         return self._update(torch._foreach_div, other)
 
-    def __neg__(self) -> Self:
+    def __neg__(self) -> Weights:
         return self * -1.0
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that a numpy number on the left defers to __rmul__
 
-    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Self:
+    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
         keys = [key for key in self._tensors if key not in self.layout.buffers]
         if not keys:
             return self
         columns = [[x._tensors[key] for key in keys] if isinstance(x, Weights) else float(x) for x in (self, *others)]
-        return type(self)(self._tensors | dict(zip(keys, operation(*columns))), self.layout)
+        return self._with(self._tensors | dict(zip(keys, operation(*columns))))
 
 
 class WeightedSum:

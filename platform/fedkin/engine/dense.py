@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+LARGE_MATRIX = 1 << 18  # elements from which a call of oneDNN for each client beats one batched call
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -16,7 +17,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     """
     if _ONEDNN and x.device.type == "cpu" and x.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return x @ weight.T
+    return x @ weight.T.to(x.dtype)
 
 
 class Dense:
@@ -35,6 +36,10 @@ class Dense:
         return y
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        large = self.weight[0].numel() >= LARGE_MATRIX and not torch.is_autocast_enabled("cpu")
+        if large and _ONEDNN and x.device.type == "cpu":
+            y = _Product.apply(x, self.weight[: len(x)])
+            return y if bias is None else y.add_(bias.unsqueeze(1))
         weight = self.weight[: len(x)].mT
         return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight)
 
@@ -67,7 +72,7 @@ class LowRank(Dense):
         return rank * sum(shape) <= 0.75 * shape.numel()
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = _SharedProduct.apply(x, self.weight)
+        y = _Product.apply(x, self.weight)
         if rank := self.ranks[0]:
             y = y.baddbmm_(torch.bmm(x, self.seen[: len(x), :rank].mT), self.steps[: len(x), :rank])
         return y if bias is None else y.add_(bias.unsqueeze(1))
@@ -78,6 +83,20 @@ class LowRank(Dense):
         torch.mul(delta, -lr, out=self.steps[:width, self.ranks[0] : rank])
         self.ranks[:width] = [rank] * width
 
+    def close(self) -> None:
+        """Blank the places of the steps that shorter clients never took."""
+        for slot, rank in enumerate(self.ranks):
+            if rank < self.seen.shape[1]:
+                self.seen[slot, rank:] = self.steps[slot, rank:] = 0
+
+    def bounds(self) -> Tensor:
+        """For each client, more than any element of its update."""
+        return self.seen.flatten(1).norm(dim=1) * self.steps.flatten(1).norm(dim=1) * 2
+
+    def weighted_sum(self, factors: Tensor) -> Tensor:
+        steps = (self.steps * factors[:, None, None]).flatten(0, 1)
+        return product(steps.T, self.seen.flatten(0, 1).T).add_(self.weight, alpha=float(factors.sum()))
+
     def of(self, slot: int) -> Tensor:
         """One client's matrix."""
         rank = self.ranks[slot]
@@ -86,12 +105,18 @@ class LowRank(Dense):
         return product(self.steps[slot, :rank].T, self.seen[slot, :rank].T).add_(self.weight)
 
 
-class _SharedProduct(torch.autograd.Function):
+class _Product(torch.autograd.Function):
+    """`product` with a gradient for x alone. The weight is shared, or has a matrix for each client."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
-        return product(x, weight).detach()
+        return _products(x, weight).detach()
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
-        return product(delta, ctx.weight.T), None
+        return _products(delta, ctx.weight.mT), None
+
+
+def _products(x: Tensor, weight: Tensor) -> Tensor:
+    return product(x, weight) if weight.dim() == 2 else torch.stack(list(map(product, x, weight)))

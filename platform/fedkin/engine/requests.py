@@ -49,6 +49,8 @@ class Trained:
     carry: tuple[Weights, ...]
     terms: tuple[float, ...]
     """The mean over all rows seen of each term of the loss."""
+    _checked: bool = False
+    """Whether the engine has already found the weights finite."""
 
     @property
     def weights(self) -> Weights:

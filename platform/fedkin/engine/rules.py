@@ -8,6 +8,7 @@ operation's own arguments. What has no rule here runs under `torch.vmap`.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -87,25 +88,18 @@ def batch_norm(
     _cudnn: bool,
 ) -> Tensor:
     """Masked rows stay out of the statistics. A client with one row uses its running statistics instead."""
-    weight, bias, running_mean, running_var = map(_flat, (weight, bias, running_mean, running_var))
+    tensors = list(map(_flat, (running_mean, running_var, weight, bias)))
     if not training or min(step.lengths) == step.batch > 1:
-        return F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
-    x = x.float()
-    axes, spread = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
-    rows = step.counts[:, None].expand(-1, x.shape[1] // step.width).flatten()
-    real = (torch.arange(len(x), device=x.device)[:, None] < rows).view(len(x), *spread)
-    count = rows * x[0, 0].numel()
-    mean = (x * real).sum(axes) / count
-    var = ((x - mean.view(spread)).square() * real).sum(axes) / count
-    if running_mean is not None and running_var is not None:
-        with torch.no_grad():
-            moving = momentum * (rows > 1)
-            running_mean.lerp_(mean, moving)
-            running_var.lerp_(var * count / (count - 1).clamp_min(1), moving)
-        mean, var = torch.where(rows > 1, mean, running_mean), torch.where(rows > 1, var, running_var)
-    scale = (var + eps).rsqrt() if weight is None else (var + eps).rsqrt() * weight
-    y = (x - mean.view(spread)) * scale.view(spread)
-    return y if bias is None else y + bias.view(spread)
+        return F.batch_norm(x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps)
+    runs = [(length, len(list(same)) * x.shape[1] // step.width) for length, same in groupby(step.lengths)]
+    parts, start = [], 0
+    for (length, channels), maps in zip(runs, x.split([channels for _, channels in runs], 1)):
+        mean, var, scale, shift = (None if whole is None else whole[start : start + channels] for whole in tensors)
+        real = maps[:length].movedim(1, -1).contiguous().movedim(-1, 1)
+        y = F.batch_norm(real, mean, var, scale, shift, length > 1 or mean is None, momentum, eps).movedim(1, -1)
+        parts.append(y if length == len(x) else torch.cat([y, y.new_zeros(len(x) - length, *y.shape[1:])]))
+        start += channels
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).movedim(-1, 1)
 
 
 def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor:

@@ -11,8 +11,9 @@ from fedkin.engine.feed import Feed
 from fedkin.engine.optimizers import StackedOptimizer
 from fedkin.engine.plan import Plan
 from fedkin.engine.planner import Planner
-from fedkin.engine.requests import Batch, Train, Trained
-from fedkin.engine.stacks import Stacked, split_evenly, stack, width_for
+from fedkin.engine.requests import Batch, Train, Trained, Unstackable
+from fedkin.engine.slots import Ends, Slot
+from fedkin.engine.stacks import CPU_BUDGET, Stacked, split_evenly, stack, width_for
 from fedkin.engine.workspace import Workspace
 from fedkin.weights import Weights
 
@@ -26,6 +27,9 @@ def _steps(request: Train, batch: int) -> int:
 def stacks(planner: Planner, requests: Sequence[Train]) -> Iterator["Stack"]:
     """Divide requests of one kind into stacks of similar length."""
     space, first = planner.space, requests[0]
+    too_large = space.models[first.model].nbytes > CPU_BUDGET // 2 and space.device.type == "cpu"
+    if too_large and space.settings.engine == "auto":
+        raise Unstackable("it is too large for a CPU to gain from stacking")
     requests = sorted(requests, key=lambda request: -_steps(request, space.settings.batch))
     longest = max(len(request.rows) for request in requests)
     plan = planner.plan(first.model, True, min(space.settings.batch, 1 << (longest - 1).bit_length()))
@@ -69,12 +73,12 @@ class Stack:
         """Take every step, without once waiting for the device."""
         raise NotImplementedError
 
-    def _ends(self) -> Iterator[tuple[Weights, ...]]:
+    def _results(self) -> Iterator[Trained]:
         raise NotImplementedError
 
     def results(self) -> Iterator[tuple[Train, Trained]]:
         """Each client's result, on the CPU. Its tensors may be slices of the stack."""
-        return zip(self.requests, map(Trained, self._ends(), self.feed.mean_losses()))
+        return zip(self.requests, self._results())
 
     def forward(self, x: Tensor) -> Tensor:
         with self.space.precision():
@@ -139,13 +143,15 @@ class OptimisedStack(Stack):
                     if pull:
                         dense.weight[:width].add_(self.anchors[key][:width], alpha=pull)
 
-    def _ends(self) -> Iterator[tuple[Weights, ...]]:
+    def _results(self) -> Iterator[Trained]:
         frozen = self.requests[0].frozen - self.layout.buffers
-        slices = {key: value.cpu().unbind() for key, value in self.tensors.items() if key not in frozen}
         low_rank = {key: dense for key, dense in self.dense.items() if isinstance(dense, LowRank)}
-        for slot, request in enumerate(self.requests):
-            ends = {key: parts[slot] for key, parts in slices.items()} | {k: v.of(slot) for k, v in low_rank.items()}
-            yield (request.carry[0] | Weights(ends, self.layout),)
+        for matrix in low_rank.values():
+            matrix.close()
+        changed = {key: value for key, value in self.tensors.items() if key not in frozen}
+        ends = Ends([request.carry[0] for request in self.requests], changed, low_rank)
+        for slot, (terms, finite) in enumerate(zip(self.feed.mean_losses(), ends.surely_finite())):
+            yield Trained((Slot(ends, slot),), terms, finite)
 
 
 class CustomStack(Stack):
@@ -186,9 +192,8 @@ class CustomStack(Stack):
         gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values())))
         return weights | Stacked({k: torch.zeros_like(v) if g is None else g for (k, v), g in gradients}, self.layout)
 
-    def _ends(self) -> Iterator[tuple[Weights, ...]]:
-        for slot in range(len(self.requests)):
-            yield tuple(
-                Weights({k: self.buffers.get(k, v)[slot].cpu() for k, v in part._tensors.items()}, self.layout)
-                for part in self.finished.get(slot, self.parts)
-            )
+    def _results(self) -> Iterator[Trained]:
+        for slot, terms in enumerate(self.feed.mean_losses()):
+            parts = (part._tensors.items() for part in self.finished.get(slot, self.parts))
+            ends = ({key: self.buffers.get(key, value)[slot].cpu() for key, value in part} for part in parts)
+            yield Trained(tuple(Weights(tensors, self.layout) for tensors in ends), terms)

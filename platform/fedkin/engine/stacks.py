@@ -1,7 +1,7 @@
 """Clients' tensors side by side along a first axis, and how many belong in one stack."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class Stacked(Weights):
     def __getitem__(self, key: str) -> Tensor:
         raise Unstackable("its step looks at whole tensors or their norm")
 
-    def map(self, function: Callable[..., Tensor], *others: Weights) -> Self:
+    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         return super().map(torch.vmap(function), *others)
 
     def narrow(self, width: int) -> "Stacked":
