@@ -83,7 +83,7 @@ def serve(store: Folder = None) -> None:
 
     from fedkin_pipelines import command, schedules
 
-    with contextlib.suppress(KeyboardInterrupt), command.sigterm_interrupts():
+    with contextlib.suppress(KeyboardInterrupt, SystemExit), command.sigterm_interrupts():
         schedules.serve(schedules.Store(store), lambda text: print(text, file=sys.stderr))
 
 

@@ -25,10 +25,6 @@ from fedkin_pipelines.stages import Stages
 from fedkin_pipelines.tracking import Tracker
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which ends a command as Ctrl-C does."""
-
-
 def run(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -81,8 +77,10 @@ def locked(out: Path) -> Iterator[None]:
 
 @contextmanager
 def sigterm_interrupts() -> Iterator[None]:
+    """SIGTERM unwinds the command, as Ctrl-C does."""
+
     def interrupt(*_: Any) -> None:
-        raise Terminated
+        raise SystemExit(128 + signal.SIGTERM)
 
     main = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, interrupt) if main else None

@@ -163,6 +163,12 @@ class Results:
         """The layer study, if `train.layer_study` asked for it."""
         return self._read(run, "layers")
 
+    def export(self, to: str | os.PathLike[str], run: str | None = None, client: str | None = None) -> dict[str, Path]:
+        """Write one client's predictor, or all of them, as `fedkin export` does. Returns each client's folder."""
+        from fedkin_pipelines import exporting
+
+        return exporting.export(self.folder, run, None if client is None else str(client), Path(to))
+
     def __repr__(self) -> str:
         from fedkin_pipelines.report import tables
 

@@ -92,7 +92,7 @@ class Jobs:
                         show(f"{info.message}\n")
                     return 1 if info.driver_exit_code is None else info.driver_exit_code, log
                 time.sleep(POLL_SECONDS)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             self.client.stop_job(job)
             raise
 

@@ -49,6 +49,13 @@ def _drawn_shape(node: fx.Node) -> tuple[int, ...] | None:
     return None
 
 
+def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape, strides = shape_of(node), node.all_input_nodes[0].meta["val"].stride()
+    if _name(node) == "dropout":
+        return shape, tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    return (*shape[:2], *[1] * (len(shape) - 2)), tuple(range(len(shape)))
+
+
 class Plan:
     """One architecture, mode and batch size. Call it with a `Pass`, inputs and weights, all in ROWS form."""
 
@@ -139,7 +146,7 @@ class Plan:
         if name in DROPOUTS:
             if node not in self._row_axis:
                 return forms[0], self._as(sources[0], forms[0])
-            options = {"row_axis": self._row_axis[node], "whole_channels": name != "dropout"}
+            options = {"row_axis": self._row_axis[node], "mask": _mask_of(node)}
             x = self._as(sources[0], Form.ROWS)
             return Form.ROWS, self._emit(rules.dropout, self._step, x, node.args[1], **options)
         if name == ATTENTION:

@@ -125,9 +125,13 @@ def embedding(step: Pass, weight: Tensor, ids: Tensor, padding: int, _scale: boo
     return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
 
 
-def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, whole_channels: bool = False) -> Tensor:
-    """Each client draws from its own generator, for its real rows alone, as it would on the eager path."""
-    noise = torch.zeros((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape, device=x.device)
+def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None) -> Tensor:
+    """Each client draws from its own generator, for its real rows alone, as it would on the eager path.
+
+    torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory.
+    """
+    shape, order = mask or (x.shape[1:], range(x.dim() - 1))
+    noise = torch.empty_permuted((len(x), *shape), (0, *(axis + 1 for axis in order)), device=x.device).zero_()
     for mine, length, generator in zip(noise, step.lengths, step.generators):
         if row_axis is not None and length < step.batch:
             mine = mine.narrow(row_axis, 0, mine.shape[row_axis] // step.batch * length)

@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from clusters import Cluster
+
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true")
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Every test has a working folder and a cache of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEDKIN_SCHEDULES", str(tmp_path / "schedules"))
+
+
+@pytest.fixture(scope="session")
+def head():
+    """The Ray that the tests share. It declares more CPUs than it has, so that runs can go side by side."""
+    with Cluster() as cluster:
+        cluster.start_head(cpus=4, dashboard=True)
+        yield cluster
+
+
+@pytest.fixture
+def heart():
+    path = Path(__file__).parents[2] / "shared/data/heart_disease_uci.csv"
+    if not path.exists():
+        pytest.skip("../shared/data/heart_disease_uci.csv is absent")
+    return path
+
+
+@pytest.fixture
+def fashion():
+    if not Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist")).exists():
+        pytest.skip("Fashion-MNIST is not installed (Debian: dataset-fashion-mnist), and tests download nothing")
+    return "fashion-mnist"

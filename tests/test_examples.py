@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+import yaml
+
+from fedkin import methods, models
+from fedkin_pipelines import Results
+from helpers import HERE, ROOT, TINY, fedkin, keys, run
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_custom_model_is_stacked_and_learns():
+    (found,) = run(
+        {"model": {"name": f"{EXAMPLES}/custom_model.py:residual", "width": 4}, "method": "fedper", "train.rounds": 8}
+    ).runs
+    assert found["engine"] == "stacked"
+    assert found["accuracy"] > 0.7
+
+
+def test_the_custom_method_keeps_the_whole_contract(head):
+    code = (
+        f"from fedkin_pipelines import check_method; check_method({str(EXAMPLES / 'custom_method.py:Interpolate')!r})"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", code], env=head.env | {"RAY_ADDRESS": head.address}, capture_output=True
+    )
+    assert ended.returncode == 0, ended.stderr.decode()
+
+
+def test_the_notebook(head):
+    notebook = nbformat.read(EXAMPLES / "notebook.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=300).execute(env=head.env | {"RAY_ADDRESS": head.address})
+    assert [found["accuracy"] > 0.85 and found["actors"] for found in Results("results/notebook").runs] == [3] * 3
+    assert notebook.cells[-1].outputs[0]["data"]["text/plain"].startswith("array([[")
+
+
+def test_the_pretrained_backbone(fashion):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_files_only=True)
+    except OSError:
+        pytest.skip("timm/resnet18.a1_in1k is not in the Hugging Face cache, and tests download nothing; .ci/run does")
+    line = [sys.executable, "-m", "fedkin_pipelines", "run", EXAMPLES / "pretrained.yaml", "--out", "out"]
+    smaller = {"data": {"limit": 300, "merge_test": True}, "partition.clients": 2, "train.rounds": 3}
+    subprocess.run([*line, *keys(HERE, smaller)], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    (found,) = Results("out").runs
+    assert found["accuracy"] > 0.6
+    last_block = 4 * (2 * 512 * 512 * 9 + 8 * 512) + 2 * 8
+    assert found["bytes_up"] == 3 * 2 * last_block
+
+
+def test_entry_points_add_methods_and_models(monkeypatch):
+    Path("plugin-1.dist-info").mkdir()
+    Path("plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
+    points = "[fedkin.methods]\nmine = custom_method:Interpolate\n[fedkin.models]\nnet = custom_model:residual\n"
+    Path("plugin-1.dist-info/entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.syspath_prepend(EXAMPLES)
+    methods.names.cache_clear()
+    try:
+        assert "net" in models.names()
+        assert "own_share" in fedkin("methods", "mine").out
+        assert run(TINY, {"method": "mine", "model": "net"}).ok
+    finally:
+        methods.names.cache_clear()
+
+
+def test_the_deployment_files_hold_valid_commands():
+    job, cron = (yaml.safe_load((EXAMPLES / "deploy" / name).read_text()) for name in ("rayjob.yaml", "cronjob.yaml"))
+    Path("experiment.yaml").write_text("seed: 1")
+    container = cron["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]
+    for line in (job["spec"]["entrypoint"].replace(" /work/", " ").split(), container["command"]):
+        assert fedkin(*line[1:], "--dry-run").status == 0
