@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from fedkin_pipelines import Results
+
 SAMPLE_SECONDS = 1.0
 
 
@@ -56,4 +58,5 @@ def fedkin(settings: dict[str, object]) -> tuple[list[dict], list[int]]:
         overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         command = [sys.executable, "-m", "fedkin_pipelines", "run", *overrides, "--out", "out"]
         _, memory = measured(command, Path(scratch))
-        return json.loads((Path(scratch) / "out/summary.json").read_text())["runs"], memory
+        results = Results(Path(scratch) / "out")
+        return [run | {"history": results.rounds(run["id"]).to_pylist()} for run in results.runs], memory

@@ -17,6 +17,16 @@ import psutil
 BIN = Path(sys.executable).parent
 HEAD_ID = "f" * 51 + "00000"
 STORE_BYTES = 300_000_000
+WORKER = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address, cpus, store, folder = sys.argv[1:]
+size = {"num_cpus": int(cpus), "num_gpus": 0, "object_store_memory": int(store)}
+node = Node(RayParams(gcs_address=address, temp_dir=folder, dashboard_agent_listen_port=0, **size), head=False)
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
 
 
 def free_port():
@@ -80,11 +90,9 @@ class Cluster:
             node.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, arguments, env=None):
+    def _start(self, command, env=None):
         folder = self.folder / f"node{len(self.nodes)}"
         folder.mkdir()
-        ports = ["--dashboard-agent-listen-port", free_port(), "--min-worker-port", 0, "--max-worker-port", 0]
-        command = [BIN / "ray", "start", "--block", "--object-store-memory", STORE_BYTES, *ports, *arguments]
         with (folder / "log").open("w") as log:
             node = subprocess.Popen(
                 list(map(str, command)), cwd=folder, env=self.env | (env or {}), stdout=log, stderr=log
@@ -94,7 +102,7 @@ class Cluster:
         assert node.poll() is None, (folder / "log").read_text()
         return node
 
-    def start_head(self, cpus, gpus=0, dashboard=False, more=(), env=None):
+    def start_head(self, cpus, dashboard=False, more=(), env=None):
         own = [
             "--head",
             "--port",
@@ -105,10 +113,13 @@ class Cluster:
             free_port(),
         ]
         shown = [f"--include-dashboard={dashboard}", *(["--dashboard-port", self.dashboard_port] if dashboard else [])]
-        return self._start([*own, *shown, "--num-cpus", cpus, "--num-gpus", gpus, *more], env)
+        ports = ["--dashboard-agent-listen-port", free_port(), "--min-worker-port", 0, "--max-worker-port", 0]
+        size = ["--num-cpus", cpus, "--num-gpus", 0, "--object-store-memory", STORE_BYTES]
+        return self._start([BIN / "ray", "start", "--block", *own, *shown, *ports, *size, *more], env)
 
     def start_worker(self, cpus):
-        return self._start(["--address", self.address, "--num-cpus", cpus])
+        """`ray start --address` would refuse to stay on loopback."""
+        return self._start([sys.executable, "-c", WORKER, self.address, cpus, STORE_BYTES, self.folder / "tmp"])
 
     def start_autoscaling(self, resources, most):
         """Ray's own autoscaler, with a provider that starts its nodes on this machine. Returns the cluster file."""

@@ -83,7 +83,7 @@ def spawn(*arguments, env=None, log="log"):
 
 def finish(process, status=0, log="log", seconds=400):
     try:
-        assert process.wait(seconds) == status, Path(log).read_text()
+        assert process.wait(seconds) == status, f"exit {process.returncode}: {Path(log).read_text()}"
     finally:
         process.kill()
     return Path(log).read_text()

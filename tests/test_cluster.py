@@ -112,7 +112,7 @@ def test_an_exception_is_not_retried_and_a_crash_only_so_often(head):
     sweep = {"method": "faulty.py:Faulty", "sweep.method.crash": [False, True], "cluster": {"actors": 1, "retries": 1}}
     log = finish(on(head, TINY, UNTRACKED, sweep), 1)
     raised, crashed = Results("out").runs
-    assert raised["error"] == "In round 2, client 1: ZeroDivisionError: division by zero (at faulty.py:15)"
+    assert raised["error"] == "In round 2, client 1: ZeroDivisionError: division by zero (in update, line 15)"
     assert f"{raised['id']} lost" not in log
     assert "lost 2 time(s)" in crashed["error"]
 
@@ -180,7 +180,8 @@ def test_a_job_takes_data_and_code_along_and_brings_results_back(head):
     Path("my study").mkdir()
     Path("my study/rows.csv").write_text("x,y\n" + "1,a\n2,b\n" * 20)
     Path("my study/sizes.py").write_text("WIDTH = 5\n")
-    model = "from torch import nn\nfrom sizes import WIDTH\ndef net(shape, classes):\n    return nn.Sequential(nn.Linear(1, WIDTH), nn.Linear(WIDTH, classes))\n"
+    model = "from torch import nn\nfrom sizes import WIDTH\ndef net(shape, classes):\n"
+    model += "    return nn.Sequential(nn.Linear(1, WIDTH), nn.Linear(WIDTH, classes))\n"
     Path("my study/net.py").write_text(model)
     config = """
         data: {source: rows.csv, label: y}

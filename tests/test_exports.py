@@ -35,7 +35,7 @@ def test_every_client_gets_a_safe_folder_of_safetensors_and_json(trained):
 def test_predict_in_a_fresh_process_without_ray(trained):
     fedkin("export", trained, "--run", "fedprism", "--client", "a b", "--to", "model")
     Path("new.csv").write_text("Kind;other;level\nx;1;4,5\nunseen;2;-4,5\n;3;\n")
-    code = "import sys; from fedkin_pipelines import cli; assert not cli.status_of(sys.argv[1:]); assert 'ray' not in sys.modules"
+    code = "import sys; from fedkin_pipelines import cli; sys.exit(cli.status_of() or 'ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, "predict", "model", "new.csv", "--to", "p.csv"], check=True)
     predicted = pd.read_csv("p.csv")
     assert predicted["prediction"].tolist()[:2] == ["'=1+1", "well"]

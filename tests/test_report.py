@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+from fedkin_pipelines import Results
 from fedkin_pipelines.report import comparison, page, tables
 from helpers import NARROW, TINY, fedkin, fedkin_run, run
 
@@ -44,8 +45,10 @@ def test_the_table_holds_the_runs_figures(results):
 
 
 def test_noise_is_a_paired_test_against_the_best(results):
-    standings = set()
-    for federation in comparison.federations(results):
+    standings, shifted = set(), Results(results.folder)
+    for found in shifted.runs:  # so that there are close contenders as well as far ones
+        found["accuracy"] += (found["method"] == "fedprism") * (found["seed"] - 1.2) * 0.2
+    for federation in comparison.federations(results) + comparison.federations(shifted):
         best, *others = federation.contenders
         for other in others:
             p = stats.ttest_rel(best.values("accuracy"), other.values("accuracy")).pvalue

@@ -17,4 +17,4 @@ class Cluster:
     server_gpus: float | Literal["auto"] = option("auto", "`auto`: a share if it trains teachers.", least=0, most=1)
     wait: float = option(600, "Seconds to wait for resources.", least=0)
     retries: int = option(5, "How often in a row a run may lose an actor without getting further.", least=0)
-    state_mb: float = option(512, "Private state that an actor keeps in memory; the rest spills to disk.", least=0)
+    state_mb: float = option(256, "Private state that an actor keeps in memory; the rest spills to disk.", least=0)

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that help is quick."""
 
+import contextlib
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -59,7 +60,8 @@ def run(
     if dry_run:
         print(command.dry_run(experiment, out or command.default_out(experiment.config.name)))
         return
-    results = command.execute(experiment, out)
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
+        results = command.execute(experiment, out)
     if table:
         _show(results, experiment)
     raise typer.Exit(0 if results.ok else 1)

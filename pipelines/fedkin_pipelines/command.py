@@ -80,12 +80,18 @@ def sigterm_interrupts() -> Iterator[None]:
     """SIGTERM unwinds the command, as Ctrl-C does."""
 
     def interrupt(*_: Any) -> None:
-        raise SystemExit(128 + signal.SIGTERM)
+        received.append(signal.SIGTERM)
+        raise KeyboardInterrupt  # the one exception that Ray's blocking calls pass on as it is
 
+    received: list[int] = []
     main = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, interrupt) if main else None
     try:
         yield
+    except KeyboardInterrupt:
+        if received:
+            raise SystemExit(128 + received[0]) from None
+        raise
     finally:
         if main:
             signal.signal(signal.SIGTERM, before)

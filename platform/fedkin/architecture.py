@@ -53,6 +53,7 @@ class Architecture:
             raise InputError(f"The model {name} fails on inputs of shape {shape}: {error!r}") from error
         self.layout = _layout(name, self.module, list(use.order))
         self.initial = self._weights(self.module)
+        self.batch_norm = any(isinstance(part, BatchNorm) and not is_frozen(part) for part in self.module.modules())
         self.nbytes = sum(tensor.nbytes for tensor in self.initial.values())
 
     def draw(self, number: int) -> Weights:

@@ -12,7 +12,7 @@ class Training:
     per_round: int | None = option(None, "Clients drawn for each round; null takes all.", least=1)
     dropout: float = option(0.0, "Chance that a drawn client misses the round.", least=0, below=1)
     epochs: int = option(1, "Passes over a client's rows in a round (E).", least=1)
-    batch: int = option(10, "Rows in a batch. A short last batch is used as it is.", least=1)
+    batch: int = option(10, "Rows in a batch. A short last batch is used too.", least=1)
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option("sgd", "The clients' optimiser, fresh in each round.")
     momentum: float = option(0.0, "Momentum of `sgd`.", least=0, below=1)

@@ -59,7 +59,7 @@ class _Training:
     def __init__(self, space: Workspace, request: Train) -> None:
         self.space, self.request = space, request
         self.lr, self.criterion = space.settings.lr, space.task.criterion
-        self.schedule = Schedule(request, space.settings.batch)
+        self.schedule = Schedule(request, space)
         self.module = space.module(request.model)
         self.layout = request.carry[0].layout
         self.tensors = load(self.module, {k: v for part in reversed(request.carry) for k, v in part.items()})

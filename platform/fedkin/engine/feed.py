@@ -31,7 +31,7 @@ class Feed:
 
     def __init__(self, space: Workspace, plan: Plan, requests: Sequence[Train]) -> None:
         self.space, self.plan, self.requests = space, plan, requests
-        self.schedules = [Schedule(request, space.settings.batch) for request in requests]
+        self.schedules = [Schedule(request, space) for request in requests]
         self._rows = _Joined([request.rows for request in requests], space.device)
         self._extra: _Joined | None = None
         steps = len(self.schedules[0].lengths)

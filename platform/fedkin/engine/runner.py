@@ -24,7 +24,7 @@ class Failure(Exception):
         theirs = [
             f for f in frames if "site-packages" not in f.filename and not Path(f.filename).is_relative_to(library)
         ]
-        where = f" (at {Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else ""
+        where = f" (in {theirs[-1].name}, line {theirs[-1].lineno})" if theirs else ""
         super().__init__(f"{type(error).__name__}: {error}{where}")
         self.owner = owner
 

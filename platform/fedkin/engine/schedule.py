@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from fedkin.engine.requests import Train
+from fedkin.engine.workspace import Workspace
 from fedkin.seeding import rng, seed_of
 
 
@@ -14,16 +15,20 @@ class Schedule:
     The rest of a short batch repeats one of the client's own rows, and must be masked.
     """
 
-    def __init__(self, request: Train, batch: int) -> None:
+    def __init__(self, request: Train, space: Workspace) -> None:
         self.request = request
         count = len(request.rows)
-        batch = min(batch, count)
+        batch = min(space.settings.batch, count)
         self._per_epoch = -(-count // batch)
         order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
+        lengths = [batch] * (self._per_epoch - 1) + [count - (self._per_epoch - 1) * batch]
+        if lengths[-1] == 1 < batch and space.models[request.model].batch_norm:
+            # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
+            lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
+        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel()
         for row, epoch in zip(order, request.epochs):
-            row[:count] = rng(*request.stream, "order", epoch).permutation(count)
-        self.order = order.reshape(-1, batch)
-        self.lengths = ([batch] * (self._per_epoch - 1) + [count - (self._per_epoch - 1) * batch]) * len(order)
+            row[real] = rng(*request.stream, "order", epoch).permutation(count)
+        self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
 
     def seed(self, step: int) -> int:
         """For the model's own randomness, such as dropout."""
