@@ -15,8 +15,8 @@ from fedkin.run_setup import Setup
 from fedkin.server import Server
 from fedkin.threads import keep_freed_memory
 from fedkin_actors import wire
+from fedkin_actors.outbox import INLINE_BYTES, Note, Outbox, collect
 
-INLINE_BYTES = 100_000
 FAN_IN = 8
 """The most answers that one process merges. More actors than this reduce theirs in a tree."""
 
@@ -35,7 +35,11 @@ def reply(function: Callable[[], Any]) -> bytes:
         return wire.dumps(RunError(f"{type(error).__name__}: {error}"))
 
 
-def opened(message: bytes) -> Any:
+def opened(posted: bytes | Note) -> Any:
+    try:
+        message = collect(posted)
+    except OSError as error:
+        raise Lost(f"An actor was gone before its message was read: {error}") from error
     if isinstance(value := wire.loads(message), Exception):
         raise value
     return value
@@ -51,6 +55,7 @@ def fetch(references: Sequence[Any]) -> list[Any]:
 class _Actor:
     def __init__(self, cpus: float, gpus: float) -> None:
         keep_freed_memory()
+        self.outbox = Outbox()
         self.cores = max(1, int(cpus))
         self.device = "cuda" if gpus and torch.cuda.is_available() else "cpu"
         if self.device == "cuda":
@@ -77,16 +82,25 @@ class ClientActor(_Actor):
 
         return reply(start)
 
-    def ask(self, operation: str, common: bytes, own: bytes) -> bytes:
-        return reply(lambda: getattr(self.host, operation)(wire.loads(common), wire.loads(own)))
+    def can_read(self, probe: Note) -> bytes:
+        try:
+            return wire.dumps(probe.read() == b"")
+        except OSError:
+            return wire.dumps(False)
+
+    def ask(self, operation: str, common: bytes | Note, own: bytes, nearby: bool) -> bytes | Note:
+        answer = reply(lambda: getattr(self.host, operation)(opened(common), wire.loads(own)))
+        return self.outbox.post(answer) if nearby else answer
 
     def merge(self, *answers: bytes) -> bytes:
         return reply(lambda: reduce(Answer.merge, map(opened, answers)))
 
 
 class RayHosts:
-    def __init__(self, actors: Sequence[Any]) -> None:
-        self.actors = actors
+    def __init__(self, actors: Sequence[Any], outbox: Outbox) -> None:
+        self.actors, self.outbox = actors, outbox
+        probe = outbox.note(b"") if len(actors) <= FAN_IN else None
+        self.nearby = bool(probe) and all(fetch([actor.can_read.remote(probe) for actor in actors]))
 
     def __len__(self) -> int:
         return len(self.actors)
@@ -94,10 +108,13 @@ class RayHosts:
     def ask(self, operation: str, common: Any, own: Mapping[int, Any]) -> Answer:
         if not own:
             return Answer()
-        message = wire.dumps(common)
-        broadcast = ray.put(message) if len(message) > INLINE_BYTES else message
+        message = self.outbox.post(wire.dumps(common)) if self.nearby else wire.dumps(common)
+        broadcast = ray.put(message) if isinstance(message, bytes) and len(message) > INLINE_BYTES else message
         asked = [self.actors[host] for host in own]
-        pending = [actor.ask.remote(operation, broadcast, wire.dumps(mine)) for actor, mine in zip(asked, own.values())]
+        pending = [
+            actor.ask.remote(operation, broadcast, wire.dumps(mine), self.nearby)
+            for actor, mine in zip(asked, own.values())
+        ]
         while len(pending) > FAN_IN:
             asked = asked[::FAN_IN]
             pending = [actor.merge.remote(*pending[i * FAN_IN : (i + 1) * FAN_IN]) for i, actor in enumerate(asked)]
@@ -112,7 +129,7 @@ class ServerActor(_Actor):
             torch.set_num_threads(1)
             # Clients wait while teachers train, so the server may use their cores.
             threads = 1 if whole.train.engine == "eager" else self.cores
-            self.server = Server(whole, RayHosts(clients), self.device, threads)
+            self.server = Server(whole, RayHosts(clients, self.outbox), self.device, threads)
 
         return reply(start)
 

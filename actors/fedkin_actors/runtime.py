@@ -16,6 +16,8 @@ from urllib.parse import urlsplit
 from fedkin.errors import InputError
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
+# With no dashboard to show them, metrics and task events would only take cores from training.
+LITTLE_HOUSEKEEPING = {"worker_niceness": 0, "enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 
 @contextmanager
@@ -103,5 +105,5 @@ def _start(stack: ExitStack) -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
             runtime_env={"env_vars": {"HOME": home}},
-            _system_config={"worker_niceness": 0},  # else Ray's own housekeeping preempts the training
+            _system_config=dict(LITTLE_HOUSEKEEPING),
         )

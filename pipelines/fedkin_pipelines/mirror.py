@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import tempfile
 import threading
 import time
@@ -122,6 +123,8 @@ class Mirror:
         self._wake.set()
 
     def _loop(self) -> None:
+        if sys.platform == "linux":  # where a thread has a priority of its own, training goes first
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(10, os.nice(0)))
         while not self._closed:
             self._wake.clear()
             try:

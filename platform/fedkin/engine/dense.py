@@ -1,4 +1,4 @@
-"""Stacked dense layers under plain SGD, whose weight gradient is never formed."""
+"""Stacked dense layers. Under plain SGD their weight gradient is never formed."""
 
 import platform
 from typing import Any
@@ -116,6 +116,21 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
         return _products(delta, ctx.weight.mT), None
+
+
+class OwnProduct(torch.autograd.Function):
+    """x·Wᵀ for each client. Autograd's own gradient of W would be transposed in memory, and slow to apply."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.bmm(x, weight.mT)
+
+    @staticmethod
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), delta = ctx.saved_tensors, delta.contiguous().float()
+        below = torch.bmm(delta, weight) if ctx.needs_input_grad[0] else None
+        return below, torch.bmm(delta.mT, x.float()) if ctx.needs_input_grad[1] else None
 
 
 def _products(x: Tensor, weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedkin.engine.dense import Dense, product
+from fedkin.engine.dense import Dense, OwnProduct, product
 
 
 @dataclass
@@ -57,9 +57,8 @@ def linear(step: Pass, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -
     elif step.width == 1 and not torch.is_grad_enabled():
         y = product(rows, weight[0]) if bias is None else product(rows, weight[0]).add_(bias)
     else:
-        # Written as W·xᵀ, autograd gives the weight's gradient in the weight's own memory order.
-        y = torch.bmm(weight, rows.mT).mT
-        y = y.contiguous() if bias is None else y.contiguous().add_(bias.unsqueeze(1))
+        y = OwnProduct.apply(rows, weight)
+        y = y if bias is None else y.add_(bias.unsqueeze(1))
     return y if x.dim() == 3 else y.view(*x.shape[:-1], -1)
 
 

@@ -25,7 +25,7 @@ class Schedule:
         if lengths[-1] == 1 < batch and space.models[request.model].batch_norm:
             # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
             lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
-        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel()
+        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if count % batch else slice(None)
         for row, epoch in zip(order, request.epochs):
             row[real] = rng(*request.stream, "order", epoch).permutation(count)
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
