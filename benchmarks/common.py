@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -18,33 +16,23 @@ SAMPLE_SECONDS = 1.0
 
 
 def _memory(process: psutil.Process) -> int:
-    """Proportional set size, so that pages shared between processes count once."""
-    total = 0
+    """Every process's own pages, and the shared ones once. Walking page tables for more would slow what is timed."""
+    found = []
     for member in [process, *process.children(recursive=True)]:
-        try:
-            found = member.memory_full_info()
-            total += getattr(found, "pss", found.rss)
-        except psutil.Error:
-            continue
-    return total
-
-
-def _sample(process: psutil.Popen, samples: list[int]) -> None:
-    if sys.platform == "linux":  # this thread alone: reading memory maps must not take a core from what is timed
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-    while process.poll() is None:
         with contextlib.suppress(psutil.Error):
-            samples.append(_memory(process))
-        time.sleep(SAMPLE_SECONDS)
+            found.append(member.memory_info())
+    shared = [getattr(info, "shared", 0) for info in found]
+    return sum(info.rss for info in found) - sum(shared) + max(shared, default=0)
 
 
 def measured(command: list[str], folder: Path) -> tuple[str, list[int]]:
     """The command's output, and its processes' memory each second."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         process, samples = psutil.Popen(command, cwd=folder, stdout=out, stderr=log), []
-        sampler = threading.Thread(target=_sample, args=(process, samples))
-        sampler.start()
-        sampler.join()
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                samples.append(_memory(process))
+            time.sleep(SAMPLE_SECONDS)
         out.seek(0)
         log.seek(0)
         if process.returncode:

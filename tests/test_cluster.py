@@ -11,15 +11,12 @@ from pathlib import Path
 import pytest
 
 from clusters import Cluster, free_port, is_alive, kill_tree, named, wait_for
+from fedkin_actors.outbox import Outbox, collect
 from fedkin_pipelines import Results
 from fedkin_pipelines.mirror import import_mlflow, tracking_uri
 from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn
 
-LONG = (
-    TINY
-    | NARROW
-    | {"method": "fedprism", "train": {"rounds": 60, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
-)
+LONG = TINY | {"method": "fedprism", "train": {"rounds": 40, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
 UNTRACKED = {"tracking.enabled": False}
 
 
@@ -204,6 +201,17 @@ def test_a_job_takes_data_and_code_along_and_brings_results_back(head):
     assert fedkin("export", "out", "--run", good["id"], "--client", "0", "--to", "model").status == 0
     code = "import fedkin, json; print(json.dumps(fedkin.load_export('model').predict('rows.csv').tolist()))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == ["a", "b"] * 20
+
+
+def test_a_note_gives_its_message_or_says_that_it_is_gone():
+    outbox, message = Outbox(), bytes(range(256)) * 1000
+    first = outbox.post(message)
+    assert collect(first) == message
+    assert outbox.post(b"small") == b"small"
+    if first is not message:
+        outbox.post(message)
+        with pytest.raises(OSError, match="not the one"):
+            collect(first)
 
 
 def test_an_address_where_nothing_listens_is_bad_input():

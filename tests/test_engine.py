@@ -251,6 +251,12 @@ def test_what_cannot_stack_runs_eagerly_and_says_why_once(name):
         answers(found["stacked"], requests(found["stacked"].space, RAGGED))
 
 
+def test_auto_leaves_a_model_that_fills_the_cache_to_the_eager_path():
+    engine = Engine(workspace(FLAT, lambda: seq(nn.Linear(6, 1400), nn.Linear(1400, 1400)), "auto"))
+    answers(engine, requests(engine.space, [2, 2]))
+    assert (engine.used, "too large" in engine.notices[0]) == ({"eager"}, True)
+
+
 def test_a_step_that_takes_a_norm_is_not_given_other_clients_weights():
     def clipped(weights, batch, ops):
         gradient = ops.grad(weights, batch)

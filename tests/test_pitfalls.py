@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from fedkin import Predictor, packs, trees
+from fedkin.engine.requests import Train
+from fedkin.engine.schedule import Schedule
 from fedkin.methods.fedavg import FedAvg
 from fedkin.methods.local import Local
 from fedkin.metrics import Marks, Scores
 from fedkin.task import Tally, Task
-from helpers import HERE, NARROW, TINY, fedkin, keys, run, served, state_of, vector
+from helpers import HERE, NARROW, TINY, fedkin, keys, plan, run, served, state_of, vector
 
 ENGINES = pytest.mark.parametrize("engine", ["eager", "stacked"])
 
@@ -74,6 +76,15 @@ def test_tiny_clients_and_a_batch_of_one(engine):
     assert results.runs[0]["client_steps"] == 20 * 4
 
 
+@pytest.mark.parametrize(("model", "expected"), [(normed, [32, 17, 16]), ("mlp", [32, 32, 1])])
+def test_batch_norm_never_steps_on_a_lone_last_row(model, expected):
+    setup = plan(natural([65]), {"model": model, "split.test": 0, "train.batch": 32}).jobs[0].setup
+    request = Train(setup.model_of(0).initial, setup.population.rows(0, "train"), (0,), range(1))
+    schedule = Schedule(request, setup.engine(setup.population.inputs, "cpu").space)
+    assert schedule.lengths == expected
+    assert sorted(row for rows, length in zip(schedule.order, expected) for row in rows[:length]) == list(range(65))
+
+
 @pytest.mark.parametrize("method", ["fedavg", "local", "pfedme", "cosmos"])
 def test_a_non_finite_update_names_round_and_client(method):
     ended = fedkin("run", *keys(HERE, TINY, {"train.lr": 1e30, "method": method}))
@@ -95,6 +106,20 @@ def test_a_corrupt_upload_is_caught_before_merging_and_the_checkpoint_survives()
     results = run(TINY, {"method": Corrupt, "train.checkpoint_every": 1})
     assert results.runs[0]["error"].startswith("In round 3, client 2")
     assert list(results.folder.glob("runs/*/checkpoint/round-00000002.json"))
+
+
+def test_a_server_step_that_overflows_in_the_last_round_gives_no_score():
+    (found,) = run(TINY, {"method": {"name": "fedopt", "server_lr": 1e38}, "train.rounds": 1}).runs
+    assert (found["accuracy"], "predictions are not finite" in found["error"]) == (None, True)
+
+
+def test_a_connection_error_of_the_methods_own_is_not_a_lost_actor():
+    @dataclass(frozen=True)
+    class Calls(FedAvg):
+        def round(self, fed, shared):
+            raise ConnectionError("mine")
+
+    assert run(TINY, {"method": Calls}).runs[0]["error"].startswith("In round 1, the server: ConnectionError: mine")
 
 
 def test_the_seed_fixes_the_result_on_any_number_of_hosts():

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import torch
 
-from fedkin.errors import InputError, RunError
+from fedkin.errors import InputError, Lost, RunError
 from fedkin.host import Host
 from fedkin.messages import Answer
 from fedkin.run_setup import Setup
@@ -19,10 +19,6 @@ from fedkin_actors.outbox import INLINE_BYTES, Note, Outbox, collect
 
 FAN_IN = 8
 """The most answers that one process merges. More actors than this reduce theirs in a tree."""
-
-
-class Lost(ConnectionError):
-    """An actor or a node is gone. The run can go on from its last checkpoint."""
 
 
 def reply(function: Callable[[], Any]) -> bytes:

@@ -10,8 +10,9 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from fedkin.errors import Lost
 from fedkin_actors import wire
-from fedkin_actors.actors import ClientActor, Lost, ServerActor, fetch
+from fedkin_actors.actors import ClientActor, ServerActor, fetch
 from fedkin_actors.capacity import Request
 
 POLL_SECONDS, SERVER_THREADS = 0.2, 4

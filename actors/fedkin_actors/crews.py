@@ -19,7 +19,7 @@ from fedkin_actors.crew import Crew
 from fedkin_actors.runtime import BOOTSTRAP
 from fedkin_actors.settings import Cluster
 
-AUTOSCALER_SECONDS = 15  # an autoscaler looks at the demand every five
+AUTOSCALER_SECONDS = 12  # an autoscaler looks at the demand every five
 START_SECONDS = 120
 
 

@@ -65,7 +65,11 @@ def connected(address: str | None) -> Iterator[None]:
         elif address != "auto":
             require_listener(address, 6379)
         import ray
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+        # If Ray was imported or used before, it has read the environment already.
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
         stack.callback(ray.shutdown)
         main, handler = threading.current_thread() is threading.main_thread(), signal.getsignal(signal.SIGTERM)
         try:
@@ -88,13 +92,9 @@ def _join(address: str) -> None:
 def _start(stack: ExitStack) -> None:
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-    # If Ray was imported or used before, it has read the environment already.
     stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
     # A head that finds no launcher file in its home asks three clouds' metadata addresses who it is.
     home, scratch = str(Path.home()), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-")))
     (scratch / BOOTSTRAP).write_text("{}")

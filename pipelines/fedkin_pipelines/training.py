@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.checkpoint import Checkpoints
-from fedkin.errors import RunError
+from fedkin.errors import Lost, RunError
 from fedkin.outcome import Outcome
 from fedkin_pipelines.backends import Backend
 from fedkin_pipelines.jobs import Job
@@ -50,7 +50,7 @@ class Driver:
                         checkpoints.restore(manifest, server)
                         self._tell_resumed(manifest.round, manifest.hosts)
                     return work(server, checkpoints)
-            except ConnectionError as error:
+            except Lost as error:
                 losses, reached = (1 if self.saved > reached else losses + 1), self.saved
                 if losses > settings.retries:
                     raise RunError(f"Actors were lost {losses} time(s) without progress. The last: {error}") from error

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that began and cannot go on. The command line prints it and exits with 1."""
 
 
+class Lost(Exception):
+    """An actor or a node is gone. The run can go on from its last checkpoint."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
     names = list(known)

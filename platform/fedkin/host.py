@@ -155,6 +155,8 @@ class Host:
             sets.append(population.labelled(population.common()))
         joined, lengths = Rows(np.concatenate([rows.index for rows in sets])), [len(rows) for rows in sets]
         logits = [await client.predict(model, joined) for model in predictor.models]
+        if not trees.is_finite(logits):
+            raise RunError("the predictions are not finite; a lower train.lr may help")
         marked = [task.mark(p, rows.labels) for p, rows in zip(predictor.probabilities(logits).split(lengths), sets)]
         if predictor.expert is not None and lengths[0]:
             alone = [task.mark(x[: lengths[0]].softmax(1), sets[0].labels)[0] for x in logits]

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedkin import layer_study, metrics, packs, trees
 from fedkin.engine.runner import Failure
-from fedkin.errors import RunError
+from fedkin.errors import Lost, RunError
 from fedkin.federation import Federation
 from fedkin.messages import Hosts
 from fedkin.metrics import Scores
@@ -116,7 +116,7 @@ class Server:
     def _blame(self) -> Iterator[None]:
         try:
             yield
-        except (RunError, ConnectionError):
+        except (RunError, Lost):
             raise
         except Exception as error:
             raise RunError(f"In round {self.fed.round}, the server: {Failure(None, error)}") from error

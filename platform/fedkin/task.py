@@ -35,7 +35,9 @@ class Task:
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row, from logits [rows, classes, ...] and class numbers or probabilities."""
-        weight = None if self.class_weights is None else torch.tensor(self.class_weights).to(logits.device)
+        weight = None
+        if self.class_weights is not None:
+            weight = torch.tensor(self.class_weights).to(logits.device, non_blocking=True)
         loss = F.cross_entropy(logits, targets, weight, reduction="none")
         if self.focal and not targets.is_floating_point():
             missed = -torch.expm1(-F.cross_entropy(logits, targets, reduction="none"))

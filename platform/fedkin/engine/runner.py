@@ -10,6 +10,7 @@ from fedkin.engine import eager, inference, stacked
 from fedkin.engine.planner import Planner
 from fedkin.engine.requests import Inspect, Predict, Request, Train, Unstackable
 from fedkin.engine.workspace import Workspace
+from fedkin.errors import RunError
 
 WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
 Work = Coroutine[Any, Any, Any]
@@ -25,7 +26,7 @@ class Failure(Exception):
             f for f in frames if "site-packages" not in f.filename and not Path(f.filename).is_relative_to(library)
         ]
         where = f" (in {theirs[-1].name}, line {theirs[-1].lineno})" if theirs else ""
-        super().__init__(f"{type(error).__name__}: {error}{where}")
+        super().__init__(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}{where}")
         self.owner = owner
 
 

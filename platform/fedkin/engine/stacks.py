@@ -30,9 +30,12 @@ def split_evenly(items: Sequence[T], width: int) -> list[Sequence[T]]:
 
 def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> Tensor:
     """A new tensor [clients, ...] of each model's `key`. Convolution kernels are laid out channels-last."""
-    if key in plan.kernels and models[0][key].dim() == 4:
-        return torch.stack([model[key].movedim(1, -1) for model in models]).to(device).movedim(-1, 2)
-    return torch.stack([model[key] for model in models]).to(device)
+    tensors = [model[key] for model in models]
+    if all(tensor is tensors[0] for tensor in tensors):  # one copy crosses to the device
+        tensors = [tensors[0].to(device)] * len(tensors)
+    if key in plan.kernels and tensors[0].dim() == 4:
+        return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).to(device).movedim(-1, 2)
+    return torch.stack(tensors).to(device)
 
 
 class Stacked(Weights):

@@ -1,0 +1,54 @@
+"""The manual's commands run, and its reference is the schema's."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedkin import methods
+from fedkin_pipelines import backends, config, grids, schema
+from fedkin_pipelines.jobs import Planner
+from helpers import ROOT, fedkin
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"```(sh|python|yaml)\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_commands(page, monkeypatch):
+    monkeypatch.setattr(backends, "connect", lambda *_: backends.InProcess())  # Ray has tests of its own
+    monkeypatch.setattr("fedkin_pipelines.tracking.Mirror", lambda *_: None)
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copy(ROOT / "cluster.yaml", ".")
+    rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{int(i % 23 > 11)}\n" for i in range(80))
+    Path("patients.csv").write_text("id,hospital,age,num\n" + "".join(rows))
+    for kind, text in BLOCK.findall(page.read_text()):
+        if kind == "python":
+            exec(text, {})
+        elif kind == "yaml":
+            Path("block.yaml").write_text(text)
+        for line in {"sh": text, "yaml": "fedkin run block.yaml --dry-run"}.get(kind, "").splitlines():
+            program, *arguments = shlex.split(line)
+            ended = fedkin(*arguments)
+            assert (program, ended.status) == ("fedkin", 0), (line, ended.err)
+
+
+def test_the_reference_is_current():
+    assert (ROOT / "docs/config.md").read_text() == fedkin("config").out, "run: fedkin config > docs/config.md"
+
+
+def test_every_method_is_described_and_every_link_leads_somewhere():
+    described = (ROOT / "docs/methods.md").read_text()
+    assert [name for name in methods.built_in() if f"`{name}`" not in described] == []
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "examples/papers").glob("*.yaml")), ids=lambda file: file.name)
+def test_the_papers_configs_are_valid(file):
+    """As far as that can be known without their data."""
+    raws = [raw for candidates in grids.expand(config.read(file)) for raw, _ in candidates]
+    Planner(raws)
+    assert len({str(schema.plain(raw)) for raw in raws}) > 5

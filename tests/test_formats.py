@@ -1,0 +1,48 @@
+"""Files of every released format open whole. Those in formats/ are never regenerated."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedkin import load_export
+from fedkin.checkpoint import Checkpoints
+from fedkin.host import LocalHosts
+from fedkin.server import Server
+from fedkin_pipelines import Results, config
+from helpers import ROOT, fedkin, plan
+
+
+@pytest.fixture(autouse=True, params=sorted((ROOT / "tests/formats").iterdir()), ids=lambda folder: folder.name)
+def released(request, scratch):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+
+
+def test_results():
+    assert "fedprism" in fedkin("report", "results").out
+    assert Results("results").clients()["client"].to_pylist() == ["east", "north", "west"]
+    assert Results("results").rounds()["round"].to_pylist() == [1, 2, 3]
+
+
+def test_checkpoint():
+    (run,) = Results("results").runs
+    setup = plan(config.read("study.yaml")).jobs[0].setup
+    checkpoints, server = Checkpoints(Path("results/runs", run["id"], "checkpoint")), Server(setup, LocalHosts(setup))
+    checkpoints.restore(checkpoints.newest(), server)
+    figures = server.conclude().figures
+    assert figures["digest"] == run["digest"]
+    assert figures["loss"] == pytest.approx(run["loss"], abs=1e-5)
+
+
+def test_export_and_stored_predictors():
+    Results("results").export("again", client="east")
+    for folder in ("export", "again"):
+        assert load_export(folder).probabilities("rows.csv")[:2, 0].tolist() == pytest.approx(
+            [0.643321, 0.641535], abs=1e-5
+        )
+
+
+def test_schedule():
+    listed = fedkin("schedule", "list", "--store", "schedules").out
+    assert listed.startswith("nightly\t0 2 * * *\tEurope/Berlin\tnext 2026-12-26 02:00 CET")
+    assert "last finished" in listed
