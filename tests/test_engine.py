@@ -1,5 +1,7 @@
 """Every stacked path against the eager one."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.nn import functional as F
 
 from fedkin import models
 from fedkin.architecture import Architecture
-from fedkin.engine import stacked
+from fedkin.engine import native, stacked
 from fedkin.engine.dense import LowRank
 from fedkin.engine.requests import Predict, Train
 from fedkin.engine.runner import Engine, Failure
@@ -198,6 +200,31 @@ def test_any_shape_and_ragged_clients(sizes, batch, channels, stride):
     assert_engines_agree((channels, 7, 9), build, sizes, {"batch": batch})
 
 
+@settings(max_examples=12)
+@given(st.integers(1, 21), st.integers(1, 5), st.integers(1, 2), st.integers(0, 2), st.booleans(), st.booleans())
+def test_pooled_convolutions(channels, size, stride, padding, overlapping, bias):
+    def build():
+        pool = nn.MaxPool2d(3, 2, ceil_mode=True) if overlapping else nn.MaxPool2d(2)
+        middle = nn.Conv2d(channels, 3, (size, 3), stride, (padding, 1), bias=bias)
+        return seq(nn.Conv2d(1, channels, 3), nn.MaxPool2d(2), nn.Tanh(), middle, nn.ReLU(), pool)
+
+    assert_engines_agree((1, 22, 18), build, (7, 3))
+
+
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", ""])
+def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monkeypatch):
+    found, kernel = {}, native.kernel
+    monkeypatch.setenv("FEDKIN_CC", compiler)
+    monkeypatch.setattr(
+        native, "kernel", lambda name, *a, **k: found.update({name: kernel(name, *a, **k)}) or found[name]
+    )
+    assert_engines_agree(*ZOO["strided, padded"])
+    assert_engines_agree((100,), wide, [10, 7, 3] * 10)
+    assert {name: bool(x) for name, x in found.items()} == dict.fromkeys(
+        ["pooled", "low_rank"], bool(shutil.which(compiler))
+    )
+
+
 def wide():
     return seq(nn.Linear(100, 90), nn.Tanh(), nn.Linear(90, 90), nn.Tanh())
 
@@ -230,7 +257,13 @@ def test_bfloat16_stays_near_float32():
     assert 0 < (found[0] - found[1]).norm() < 0.05 * (found[0] - engine.space.models["net"].initial).norm()
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, slope: -slope)
+
+
 UNSTACKABLE = {
+    "has its own backward pass": (lambda x, a: Reversed.apply(a(x)), "gradients are not"),
     "mixes rows": (lambda x, a: a(x - x.mean(0)), "depends on more than that row"),
     "branches on data": (lambda x, a: a(x) if x.sum() > 0 else -a(x), "cannot be traced"),
     "draws noise": (lambda x, a: a(x + torch.randn_like(x)), "random numbers"),

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from fedkin import methods, models
+from fedkin.data import loading
 from fedkin_pipelines import Results
 from helpers import HERE, ROOT, TINY, fedkin, keys, run
 
@@ -56,20 +57,24 @@ def test_the_pretrained_backbone(fashion):
     assert found["bytes_up"] == 3 * 2 * last_block
 
 
-def test_entry_points_add_methods_and_models(monkeypatch):
+def test_entry_points_add_methods_models_and_data(monkeypatch):
     Path("plugin-1.dist-info").mkdir()
     Path("plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
     points = "[fedkin.methods]\nmine = custom_method:Interpolate\n[fedkin.models]\nnet = custom_model:residual\n"
-    Path("plugin-1.dist-info/entry_points.txt").write_text(points)
+    Path("plugin-1.dist-info/entry_points.txt").write_text(f"{points}[fedkin.sources]\nours = plugin_rows:ROWS\n")
+    Path("plugin_rows.py").write_text("ROWS = [[0.0], [1.0]] * 30, [0, 1] * 30")
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.syspath_prepend(EXAMPLES)
     methods.names.cache_clear()
+    loading.source_names.cache_clear()
     try:
+        assert run(TINY, {"data.source": "ours"}).runs[0]["rows"] == 60
         assert "net" in models.names()
         assert "own_share" in fedkin("methods", "mine").out
         assert run(TINY, {"method": "mine", "model": "net"}).ok
     finally:
         methods.names.cache_clear()
+        loading.source_names.cache_clear()
 
 
 def test_the_deployment_files_hold_valid_commands():

@@ -12,6 +12,7 @@ from PIL import Image
 from fedkin import InputError
 from fedkin.data.loading import load
 from fedkin.data.settings import Data
+from fedkin_pipelines import config
 from helpers import fedkin, run
 
 
@@ -74,6 +75,14 @@ def test_arrays_in_every_form_are_one_dataset():
     assert len({load(Data(source)).digest for source in ("a.npz", (x, y, client), by_client)}) == 1
     assert load(Data(tensors(torch.tensor(x), torch.tensor(y)))).digest == load(Data((x, y))).digest
     assert load(Data((np.zeros((8, 9, 9, 3), np.uint8), y))).inputs.shape == (8, 3, 9, 9)
+
+
+def test_a_python_file_can_be_the_source():
+    Path("there").mkdir()
+    Path("there/mine.py").write_text("def rows():\n    return [[0.0], [1.0]] * 20, ['a', 'b'] * 20\n")
+    Path("there/c.yaml").write_text("data: mine.py:rows\npartition: {kind: iid, clients: 2}\n")
+    (found,) = run(config.read("there/c.yaml")).runs
+    assert (found["rows"], found["labels"]) == (40, ["a", "b"])
 
 
 def test_bad_arrays_are_refused():

@@ -38,19 +38,6 @@ class Component:
     def identity(self) -> list[Any]:
         return [self.name, schema.plain(self.options), self.code]
 
-    def files(self) -> list[Path]:
-        """The user's file, and the files beside or below it that are imported."""
-        reference = usercode.split_reference(self.source) if isinstance(self.source, str) else None
-        if not reference:
-            return []
-        loaded = {
-            Path(str(m.__file__))
-            for m in list(sys.modules.values())
-            if usercode.is_users(m) and m.__name__ != "__main__"
-        }
-        near = {path for path in loaded if path.is_relative_to(reference[0].parent)}
-        return sorted(near | {reference[0]})
-
 
 def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any, str | None]:
     if not isinstance(source, str):

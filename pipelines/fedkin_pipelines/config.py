@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from fedkin.data.loading import source_names
 from fedkin.data.settings import Data, Partition, Split
 from fedkin.data.sniffing import read_text
-from fedkin.data.sources import SOURCES
 from fedkin.errors import InputError
 from fedkin.options import option
 from fedkin.settings import Training
@@ -145,10 +145,11 @@ def map_paths(key: str, value: Any, change: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)
-    if key in ("data.folder", "cluster.file") or (key in ("data", "data.source") and text not in SOURCES):
-        return str(change(Path(text)))
-    file, _, name = text.rpartition(":")
-    return f"{change(Path(file))}:{name}" if key.startswith(("model", "method")) and file.endswith(".py") else text
+    (file, _, name), is_source = text.rpartition(":"), key in ("data", "data.source")
+    if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
+        return f"{change(Path(file))}:{name}"
+    is_path = key in ("data.folder", "cluster.file") or (is_source and text not in source_names())
+    return str(change(Path(text))) if is_path else text
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:

@@ -26,7 +26,11 @@ def hash_of(*parts: Any) -> str:
 def library() -> str:
     """The source of everything that computes a run."""
     root, here = Path(fedkin.__file__).parent, Path(__file__).parent
-    paths = [*sorted(root.rglob("*.py")), here / "jobs.py", here / "blending.py"]
+    paths = [
+        *sorted(path for path in root.rglob("*") if path.suffix in (".py", ".c", ".h")),
+        here / "jobs.py",
+        here / "blending.py",
+    ]
     return hash_of([(path.name, path.read_text("utf-8")) for path in paths])
 
 

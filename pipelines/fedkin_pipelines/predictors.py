@@ -39,7 +39,7 @@ class PredictorWriter:
                 source = model.source if isinstance(model.source, str) else None
                 if source and (reference := usercode.split_reference(source)):
                     home = Path("code") / str(model.code)[:8]
-                    for file in model.files():
+                    for file in usercode.files_of(reference[0]):
                         files.write(self.folder / home / file.relative_to(reference[0].parent), file.read_bytes())
                     source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
                 recipes[name] = {"name": source, "options": schema.plain(model.options)}

@@ -17,7 +17,7 @@ from typing import Any
 
 import yaml
 
-from fedkin import files
+from fedkin import files, usercode
 from fedkin.errors import InputError, RunError
 from fedkin_actors import runtime
 from fedkin_pipelines import components, config, fingerprint, remote, schema
@@ -28,13 +28,12 @@ POLL_SECONDS, MAX_UPLOAD_BYTES = 0.5, 500 << 20
 
 def bundle(raw: config.Raw, experiment: Experiment, folder: Path) -> dict[str, str]:
     """Copy what the config names into `folder`, beside a config that names the copies. Returns where each came from."""
-    jobs, origins = experiment.jobs, dict[str, str]()
-    code = {file for job in jobs for part in (job.method, *job.models.values()) for file in part.files()}
+    origins: dict[str, str] = {}
 
     def copy(path: Path) -> str:
         home = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
         origins[home.name] = str(path.parent)
-        near = [file for file in code if file.is_relative_to(path.parent)] if path.suffix == ".py" else []
+        near = usercode.files_of(path) if path.suffix == ".py" else []
         inside = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
         if sum(file.stat().st_size for file in inside) > MAX_UPLOAD_BYTES:
             raise InputError(

@@ -60,3 +60,10 @@ def is_users(module: object) -> bool:
     if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str) or not Path(file).is_absolute():
         return False
     return file.endswith(".py") and not file.startswith(_installed()) and "-packages" not in file
+
+
+def files_of(path: Path) -> list[Path]:
+    """A user's file, and the files beside or below it that have been imported."""
+    modules = [module for name, module in list(sys.modules.items()) if name != "__main__" and is_users(module)]
+    loaded = {Path(file) for module in modules if (file := vars(module).get("__file__"))}
+    return sorted({path, *(file for file in loaded if file.is_relative_to(path.parent) and file.is_file())})

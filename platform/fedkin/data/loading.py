@@ -1,7 +1,9 @@
 """Whatever `data.source` is, as a `Dataset`."""
 
+import functools
 import zipfile
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,34 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from fedkin import usercode
 from fedkin.data import images, sheets, sniffing, tables
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import SOURCES
 from fedkin.errors import InputError, unknown
 
+ENTRY_POINTS = "fedkin.sources"
+
+
+@functools.cache
+def source_names() -> list[str]:
+    return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
+
 
 def load(settings: Data) -> Dataset:
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
+    if isinstance(source, str) and (reference := usercode.split_reference(source)):
+        source = usercode.load(*reference)
+    elif isinstance(source, str) and source in entry_points(group=ENTRY_POINTS).names:
+        source = entry_points(group=ENTRY_POINTS)[source].load()
+    if callable(source):
+        try:
+            source = source()
+        except Exception as error:
+            raise InputError(f"data.source {settings.source} fails: {error!r}") from error
     if isinstance(source, str | Path):
         return _from_path(Path(source), settings)
     if is_table(source):
@@ -93,7 +112,7 @@ def _from_path(path: Path, settings: Data) -> Dataset:
     if not path.exists():
         if path.suffix:
             raise InputError(f"data.source {path} does not exist.")
-        raise InputError(f"{unknown('data.source', path.name, SOURCES)} Nor is there a file or folder {path}.")
+        raise InputError(f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}.")
     if path.is_file():
         if path.suffix.lower() == ".npz":
             return _from_named_arrays(read_arrays(path), str(path), bool(settings.tokens))

@@ -8,7 +8,7 @@ from fedkin.options import option
 
 @dataclass(frozen=True)
 class Data:
-    source: Any = option("digits", "A built-in name, or a file or folder (relative to the config file).")
+    source: Any = option("digits", "A built-in name; a file or folder, relative to the config file; or file.py:name.")
     label: str | None = option(None, "Tables: the column to predict.")
     client: str | None = option(None, "Tables: the column that names the client.")
     drop: tuple[str, ...] = option((), "Tables: columns to ignore.")

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedkin.engine import native
+
 LARGE_MATRIX = 1 << 18  # elements from which a call of oneDNN for each client beats one batched call
+SMALL_GRAM = 1 << 13  # elements up to which the C kernel beats BLAS; they lie on its stack
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -38,7 +41,7 @@ class Dense:
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         large = self.weight[0].numel() >= LARGE_MATRIX and not torch.is_autocast_enabled("cpu")
         if large and _ONEDNN and x.device.type == "cpu":
-            y = _Product.apply(x, self.weight[: len(x)])
+            y = _Product.apply(x, self.weight[: len(x)], None, None, 0)
             return y if bias is None else y.add_(bias.unsqueeze(1))
         weight = self.weight[: len(x)].mT
         return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight)
@@ -72,9 +75,7 @@ class LowRank(Dense):
         return rank * sum(shape) <= 0.75 * shape.numel()
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = _Product.apply(x, self.weight)
-        if rank := self.ranks[0]:
-            y = y.baddbmm_(torch.bmm(x, self.seen[: len(x), :rank].mT), self.steps[: len(x), :rank])
+        y = _Product.apply(x, self.weight, self.seen, self.steps, self.ranks[0])
         return y if bias is None else y.add_(bias.unsqueeze(1))
 
     def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
@@ -106,16 +107,16 @@ class LowRank(Dense):
 
 
 class _Product(torch.autograd.Function):
-    """`product` with a gradient for x alone. The weight is shared, or has a matrix for each client."""
+    """`product`, plus a low-rank term, with a gradient for x alone. The weight is shared, or one for each client."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        return _products(x, weight).detach()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, seen: Tensor, steps: Tensor, rank: int) -> Tensor:
+        ctx.transposed = weight.mT, steps, seen, rank
+        return _products(x, weight, seen, steps, rank).detach()
 
     @staticmethod
-    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor, None]:
-        return _products(delta, ctx.weight.mT), None
+    def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, ...]:
+        return _products(delta.contiguous(), *ctx.transposed), None, None, None, None
 
 
 class OwnProduct(torch.autograd.Function):
@@ -133,5 +134,16 @@ class OwnProduct(torch.autograd.Function):
         return below, torch.bmm(delta.mT, x.float()) if ctx.needs_input_grad[1] else None
 
 
-def _products(x: Tensor, weight: Tensor) -> Tensor:
-    return product(x, weight) if weight.dim() == 2 else torch.stack(list(map(product, x, weight)))
+def _products(x: Tensor, weight: Tensor, left: Tensor, right: Tensor, rank: int) -> Tensor:
+    """x·weightᵀ + (x·leftᵀ)·right, over the first `rank` rows of each client's `left` and `right`."""
+    y = product(x, weight) if weight.dim() == 2 else torch.stack(list(map(product, x, weight)))
+    if not rank:
+        return y
+    (width, rows, inputs), outputs = x.shape, y.shape[2]
+    tile, block = (max(size for size in range(1, most + 1) if rows % size == 0) for most in (5, 12))
+    fits = min(inputs, outputs) >= 16 and rank % tile == 0 and rank * rows <= SMALL_GRAM
+    if kernel := fits and native.kernel("low_rank", x, ROWS=rows, K=inputs, N=outputs, TILE=tile, BLOCK=block):
+        y = y.contiguous()
+        kernel(y, x.contiguous(), left, right, width, rank, left.shape[1])
+        return y
+    return y.baddbmm_(torch.bmm(x, left[:width, :rank].mT), right[:width, :rank])

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from fedkin.engine import rules
+from fedkin.engine.pooled import pooled_convolution
 from fedkin.engine.requests import Unstackable
 from fedkin.engine.tracing import is_counter, shape_of, trace
 
@@ -49,6 +50,14 @@ def _drawn_shape(node: fx.Node) -> tuple[int, ...] | None:
     return None
 
 
+def _only_pooled(node: fx.Node) -> fx.Node | None:
+    """The max-pooling that is all that uses a convolution of images, if it leaves well under half of the positions."""
+    if node.target != torch.ops.aten.conv2d.default or len(node.users) != 1 or len(shape_of(node)) != 4:
+        return None
+    (pool,) = node.users
+    return pool if _name(pool) == "max_pool2d" and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node)) else None
+
+
 def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape, strides = shape_of(node), node.all_input_nodes[0].meta["val"].stride()
     if _name(node) == "dropout":
@@ -84,10 +93,11 @@ class Plan:
         self._graph = fx.Graph()
         self._step = self._graph.placeholder("step")
         self._values: dict[fx.Node, dict[Form, fx.Node]] = {}
+        self._pooled: set[fx.Node] = set()
         for node in nodes:
             self._translate(node)
         self._program = fx.GraphModule(traced, self._graph).forward
-        del self._values, self._row_axis
+        del self._values, self._row_axis, self._pooled
 
     def __call__(self, step: rules.Pass, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
         return self._program(step, x, *(weights[key] for key in self.keys))
@@ -167,6 +177,12 @@ class Plan:
         if name in ACTIVATIONS or torch.Tag.pointwise in node.target.tags:
             if all(shape_of(source) == shape for source in sources):
                 return self._unchanged(node, Form.MAPS if Form.MAPS in forms else Form.ROWS)
+        elif sources[0] in self._pooled:
+            return Form.MAPS, self._as(sources[0], Form.MAPS)
+        elif pool := _only_pooled(node):
+            self._pooled.add(node)
+            options = {"pool": tuple(_arguments(pool)[1:]), "positions": math.prod(shape_of(pool)[2:])}
+            return self._rule(pooled_convolution, node, Form.MAPS, **options)
         elif name in POOLS and len(shape) == POOLS[name] + 2:
             return self._unchanged(node, Form.MAPS)
         elif name in CONVOLUTIONS and len(shape) == CONVOLUTIONS[name] + 2:

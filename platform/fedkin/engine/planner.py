@@ -13,26 +13,35 @@ from fedkin.engine.rules import Pass
 from fedkin.engine.workspace import Workspace
 
 CHECK_LENGTHS = (7, 4)
-CHECK_TOLERANCE = 2e-3  # of the largest value: well above float32 rounding in a deep network
+# Well above float32 rounding in a deep network, which may also flip a ReLU and with it a little of the gradient.
+VALUE_TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 5e-2
 
 
 def check(model: Architecture, training: bool) -> None:
-    """Raise `Unstackable` unless two clients, one with a short batch, get the module's own outputs and buffers.
+    """Raise `Unstackable` unless two clients, one with a short batch, get the module's outputs, buffers and gradients.
 
-    This catches what a trace cannot show, such as a model that mixes the rows of a batch.
+    This catches what a trace cannot show, such as a model that mixes rows or has a backward pass of its own.
     """
     batch, generator = CHECK_LENGTHS[0], torch.Generator().manual_seed(0)
     x = model.example[torch.randint(len(model.example), (2, batch), generator=generator)]
     if x.is_floating_point():
         x = x + 0.1 * torch.randn(x.shape, generator=generator)
-    stack = {key: torch.stack([value, value]) for key, value in model.initial.items()}
+    keys = list(model.initial.parameters())
+    stack = {key: torch.stack([value, value]).requires_grad_(key in keys) for key, value in model.initial.items()}
     generators = [torch.Generator().manual_seed(slot) for slot in range(2)]
     module = copy.deepcopy(model.module)
     set_mode(module, training)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    pull = torch.randn(CHECK_LENGTHS[1], *model.output_shape, generator=generator)
+
+    def slopes(outputs: Tensor, weights: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        leaves = [weights[key] for key in keys]
+        return torch.autograd.grad(outputs, leaves, pull, materialize_grads=True) if training else ()
+
+    with torch.set_grad_enabled(training), torch.random.fork_rng(devices=[]):
         try:
             plan = Plan(model.module, list(stack), model.example, batch, training)
             outputs = plan(Pass(CHECK_LENGTHS, batch, x.device, generators), x, stack)
+            found = [slope[1] for slope in slopes(outputs[1, : len(pull)], stack)]
         except Unstackable:
             raise
         except Exception as error:
@@ -40,15 +49,19 @@ def check(model: Architecture, training: bool) -> None:
         for slot, length in enumerate(CHECK_LENGTHS):
             tensors = eager.load(module, model.initial)
             torch.default_generator.manual_seed(slot)
-            pairs = [(module(x[slot, :length].clone()), outputs[slot, :length])]
-            pairs += [(tensors[key], stack[key][slot]) for key in model.layout.buffers]
+            own = module(x[slot, :length].clone())
+            pairs = [(own, outputs[slot, :length]), *((tensors[k], stack[k][slot]) for k in model.layout.buffers)]
             if not all(_close(*pair) for pair in pairs):
                 raise Unstackable("its output for a row depends on more than that row and the weights")
+        expected = slopes(own, tensors)
+    floor = 1e-4 * sum(slope.norm() for slope in expected)
+    if not all((a - b).norm() <= GRADIENT_TOLERANCE * a.norm() + floor for a, b in zip(expected, found)):
+        raise Unstackable("its gradients are not those of its forward pass")
 
 
 def _close(expected: Tensor, found: Tensor) -> bool:
-    expected, found = expected.float(), found.float()
-    return bool((expected - found).abs().max() <= CHECK_TOLERANCE * expected.abs().max() + 1e-6)
+    expected, found = expected.detach().float(), found.detach().float()
+    return bool((expected - found).abs().max() <= VALUE_TOLERANCE * expected.abs().max() + 1e-6)
 
 
 class Planner:

@@ -1,0 +1,44 @@
+"""Small C kernels, compiled on first use for this processor and these sizes. Each has a twin in torch."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Kernel = Callable[..., None]
+
+
+def kernel(name: str, like: Tensor, **sizes: int) -> Kernel | None:
+    """None where the twin must serve: off the CPU, in lower precision, with several threads, or without a compiler.
+
+    FEDKIN_CC names the compiler, and turns the kernels off if it is empty.
+    """
+    plain = like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    compiler = os.environ.get("FEDKIN_CC", "cc")
+    return _compiled(compiler, name, *sizes.items()) if plain and compiler and torch.get_num_threads() == 1 else None
+
+
+@functools.cache
+def _compiled(compiler: str, name: str, *sizes: tuple[str, int]) -> Kernel | None:
+    source = Path(__file__).with_name("kernels") / f"{name}.c"
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in sizes)]
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            library = f"{scratch}/{name}.so"
+            subprocess.run([compiler, *flags, "-o", library, source], check=True, capture_output=True, timeout=60)
+            run = ctypes.CDLL(library).run
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+    def call(*arguments: Tensor | int | None) -> None:
+        """Tensors must be contiguous."""
+        if run(*(ctypes.c_void_p(x.data_ptr() if isinstance(x, Tensor) else x) for x in arguments)):
+            raise MemoryError(f"The kernel {name} ran out of memory.")
+
+    return call
