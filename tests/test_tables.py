@@ -57,6 +57,8 @@ SAVED = {
     "empty rows": text().replace("\nOslo", "\n\n,,,,,\n  \nOslo"),
     "spaces": text(quoting=csv.QUOTE_ALL).replace('","', ' ", " '),
     "case": text([[name.upper() for name in HEADER], *changed(str.upper, [2, 3])[1:]]),
+    "full stops": text().replace("red,", "red.,", 3),
+    "full-width characters": text().replace("red", "ｒｅｄ", 3).replace("37.25", "３７.２５"),
     "missing": text(changed(lambda cell: cell or "N/A")),
     "yes and no": text(changed(lambda cell: {"True": "yes", "False": "no"}[cell], [3])),
     "columns in another order": text([row[::-1] for row in [HEADER, *ROWS]]),

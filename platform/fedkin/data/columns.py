@@ -1,6 +1,7 @@
 """From a sheet's text to numbers, categories and free text."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ NUMBERS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def _bare(text: str) -> str:
-    text = text.lower().replace("−", "-").lstrip("'")
+    text = unicodedata.normalize("NFKC", text).lower().replace("−", "-").lstrip("'")
     text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
     return re.sub(r"^(-?)[$€£¥] ?| ?[$€£¥%]$", lambda found: found[1] or "", text)
 

@@ -29,7 +29,7 @@ def tidy(text: str) -> str:
 
 def fold(text: str) -> str:
     """What two spellings of one name have in common."""
-    return tidy(text).casefold()
+    return tidy(unicodedata.normalize("NFKC", text)).casefold().removesuffix(".")
 
 
 @dataclass(frozen=True)

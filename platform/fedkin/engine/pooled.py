@@ -17,7 +17,7 @@ _convolve = convolution(aten.conv2d.default, 3)
 def pooled_convolution(
     step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any, pool: Sequence[Any], positions: int
 ) -> Tensor:
-    """`options` are conv2d's stride, padding, dilation and groups; `pool` are max_pool2d's, which leaves `positions`."""
+    """`options` are conv2d's from the stride on, and `pool` are max_pool2d's, which leaves `positions`."""
     (stride, padding, dilation, groups), (_, outputs, inputs, rows, columns) = options, weight.shape
     kernel = None
     if weight[0].numel() <= MOST_WEIGHTS and set(dilation) == {1} and groups == 1 and weight.requires_grad:
