@@ -27,7 +27,7 @@ enum {
    slope, winner: [rows, P, clients, CO]. dx may be NULL. */
 int run(const float *x, const float *kernel, const float *slope, const int64_t *winner, float *dx, float *dkernel,
         float *dbias, int64_t rows, int64_t clients) {
-    size_t padded = (size_t)CO * PATCH * LANES, whole = (IMAGE + 15) / 16 * 16;
+    size_t padded = clients * CO * PATCH * LANES, whole = (IMAGE + 15) / 16 * 16;
     float *memory = calloc(2 * padded + 2 * whole + 16 + 2 * P + OH * OW, 4);
     if (!memory) return 1;
     float *weights = (float *)(((uintptr_t)memory + 63) & ~(uintptr_t)63), *sums = weights + padded;
@@ -35,12 +35,11 @@ int run(const float *x, const float *kernel, const float *slope, const int64_t *
     int *starts = (int *)(values + P), *corner = starts + P;
     for (int place = 0; place < OH * OW; place++) corner[place] = place / OW * SH * LINE + place % OW * SW * CI;
 
-    for (int64_t client = 0; client < clients; client++) {
-        memset(sums, 0, 4 * padded);
-        memset(dbias + client * CO, 0, 4 * CO);
-        for (int r = 0; dx && r < CO * KH; r++)
-            memcpy(weights + r * SPAN * LANES, kernel + (client * CO * KH + r) * ROW, 4 * ROW);
-        for (int64_t row = 0; row < rows; row++) {
+    memset(dbias, 0, 4 * clients * CO);
+    for (int64_t r = 0; dx && r < clients * CO * KH; r++) memcpy(weights + r * SPAN * LANES, kernel + r * ROW, 4 * ROW);
+
+    for (int64_t row = 0; row < rows; row++) { /* outermost, since the clients of a row share its cache lines */
+        for (int64_t client = 0; client < clients; client++) {
             for (int y = 0; y < H; y++)
                 for (int i = 0; i < W; i++)
                     memcpy(image + (y + PH) * LINE + (i + PW) * CI,
@@ -60,17 +59,17 @@ int run(const float *x, const float *kernel, const float *slope, const int64_t *
                 for (int first = 0; count && first < PATCH; first += PART) {
                     vector held[PART];
                     int offset[PART];
-                    float *own = sums + (out * PATCH + first) * LANES;
+                    size_t part = ((client * CO + out) * PATCH + first) * LANES;
                     UNROLLED for (int v = 0; v < PART; v++) {
                         offset[v] = (first + v) / SPAN * LINE + (first + v) % SPAN * LANES;
-                        held[v] = AT(own + v * LANES);
+                        held[v] = AT(sums + part + v * LANES);
                     }
                     for (int n = 0; n < count; n++) {
                         UNROLLED for (int v = 0; v < PART; v++) held[v] += values[n] * AT(image + starts[n] + offset[v]);
                     }
-                    UNROLLED for (int v = 0; v < PART; v++) AT(own + v * LANES) = held[v];
+                    UNROLLED for (int v = 0; v < PART; v++) AT(sums + part + v * LANES) = held[v];
                     if (!dx) continue;
-                    UNROLLED for (int v = 0; v < PART; v++) held[v] = AT(weights + (out * PATCH + first + v) * LANES);
+                    UNROLLED for (int v = 0; v < PART; v++) held[v] = AT(weights + part + v * LANES);
                     for (int n = 0; n < count; n++) {
                         float value = values[n], *patch = dimage + starts[n];
                         UNROLLED for (int v = 0; v < PART; v++) AT(patch + offset[v]) += value * held[v];
@@ -82,9 +81,8 @@ int run(const float *x, const float *kernel, const float *slope, const int64_t *
                     memcpy(dx + (((row * H + y) * W + i) * clients + client) * CI,
                            dimage + (y + PH) * LINE + (i + PW) * CI, 4 * CI);
         }
-        for (int r = 0; r < CO * KH; r++)
-            memcpy(dkernel + (client * CO * KH + r) * ROW, sums + r * SPAN * LANES, 4 * ROW);
     }
+    for (int64_t r = 0; r < clients * CO * KH; r++) memcpy(dkernel + r * ROW, sums + r * SPAN * LANES, 4 * ROW);
     free(memory);
     return 0;
 }
