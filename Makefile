@@ -15,7 +15,7 @@ run: install
 	$(BIN)/fedkin run
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
