@@ -220,8 +220,9 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     )
     assert_engines_agree(*ZOO["strided, padded"])
     assert_engines_agree((100,), wide, [10, 7, 3] * 10)
+    assert_engines_agree(*ZOO["large dense"], train={"batch": 10})
     assert {name: bool(x) for name, x in found.items()} == dict.fromkeys(
-        ["pooled", "low_rank"], bool(shutil.which(compiler))
+        ["pooled", "low_rank", "dots", "accumulate"], bool(shutil.which(compiler))
     )
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedkin.engine import native
+from fedkin.engine import native, thin
 
-LARGE_MATRIX = 1 << 18  # elements from which a call of oneDNN for each client beats one batched call
 SMALL_GRAM = 1 << 13  # elements up to which the C kernel beats BLAS; they lie on its stack
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
@@ -39,12 +38,8 @@ class Dense:
         return y
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        large = self.weight[0].numel() >= LARGE_MATRIX and not torch.is_autocast_enabled("cpu")
-        if large and _ONEDNN and x.device.type == "cpu":
-            y = _Product.apply(x, self.weight[: len(x)], None, None, 0)
-            return y if bias is None else y.add_(bias.unsqueeze(1))
-        weight = self.weight[: len(x)].mT
-        return torch.bmm(x, weight) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight)
+        y = OwnProduct.apply(x, self.weight[: len(x)])
+        return y if bias is None else y.add_(bias.unsqueeze(1))
 
     def descend(self, deltas: list[Tensor | None], lr: float, keep: float) -> None:
         """W ← keep·W − lr·δᵀx."""
@@ -55,7 +50,7 @@ class Dense:
         self.inputs, self.outputs = [], []
 
     def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
-        self.weight[: len(x)].baddbmm_(delta.mT.float(), x.float(), beta=keep, alpha=-lr)
+        thin.descend(self.weight[: len(x)], x.float(), delta.float(), lr, keep)
 
 
 class LowRank(Dense):
@@ -107,7 +102,7 @@ class LowRank(Dense):
 
 
 class _Product(torch.autograd.Function):
-    """`product`, plus a low-rank term, with a gradient for x alone. The weight is shared, or one for each client."""
+    """`product`, plus a low-rank term, with a gradient for x alone."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, seen: Tensor, steps: Tensor, rank: int) -> Tensor:
@@ -125,22 +120,22 @@ class OwnProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return torch.bmm(x, weight.mT)
+        return thin.forward(x, weight)
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (x, weight), delta = ctx.saved_tensors, delta.contiguous().float()
-        below = torch.bmm(delta, weight) if ctx.needs_input_grad[0] else None
+        below = thin.backward(delta, weight) if ctx.needs_input_grad[0] else None
         return below, torch.bmm(delta.mT, x.float()) if ctx.needs_input_grad[1] else None
 
 
 def _products(x: Tensor, weight: Tensor, left: Tensor, right: Tensor, rank: int) -> Tensor:
     """x·weightᵀ + (x·leftᵀ)·right, over the first `rank` rows of each client's `left` and `right`."""
-    y = product(x, weight) if weight.dim() == 2 else torch.stack(list(map(product, x, weight)))
+    y = product(x, weight)
     if not rank:
         return y
     (width, rows, inputs), outputs = x.shape, y.shape[2]
-    tile, block = (max(size for size in range(1, most + 1) if rows % size == 0) for most in (5, 12))
+    tile, block = thin.block(rows, 5), thin.block(rows, 12)
     fits = min(inputs, outputs) >= 16 and rank % tile == 0 and rank * rows <= SMALL_GRAM
     if kernel := fits and native.kernel("low_rank", x, ROWS=rows, K=inputs, N=outputs, TILE=tile, BLOCK=block):
         y = y.contiguous()

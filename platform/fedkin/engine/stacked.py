@@ -13,10 +13,11 @@ from fedkin.engine.plan import Plan
 from fedkin.engine.planner import Planner
 from fedkin.engine.requests import Batch, Train, Trained, Unstackable
 from fedkin.engine.slots import Ends, Slot
-from fedkin.engine.stacks import CPU_BUDGET, Stacked, split_evenly, stack, width_for
+from fedkin.engine.stacks import Stacked, split_evenly, stack, width_for
 from fedkin.engine.workspace import Workspace
 from fedkin.weights import Weights
 
+LARGE_MODEL = 6 << 20  # bytes from which one client alone keeps a core busy
 LOW_RANK_ROWS = 128  # below this many rows a step, the shared product is no faster than each client's own
 
 
@@ -27,7 +28,7 @@ def _steps(request: Train, batch: int) -> int:
 def stacks(planner: Planner, requests: Sequence[Train]) -> Iterator["Stack"]:
     """Divide requests of one kind into stacks of similar length."""
     space, first = planner.space, requests[0]
-    too_large = space.models[first.model].nbytes > CPU_BUDGET // 2 and space.device.type == "cpu"
+    too_large = space.models[first.model].nbytes > LARGE_MODEL and space.device.type == "cpu"
     if too_large and space.settings.engine == "auto":
         raise Unstackable("it is too large for a CPU to gain from stacking")
     requests = sorted(requests, key=lambda request: -_steps(request, space.settings.batch))

@@ -13,7 +13,7 @@ from fedkin.weights import Weights
 T = TypeVar("T")
 
 # Bytes that a step may touch, and the widest stack. A CPU's stack should stay in cache; a GPU's should fill it.
-CPU_BUDGET, CPU_WIDTH = 12 << 20, 64
+CPU_BUDGET, CPU_WIDTH = 18 << 20, 64
 GPU_BUDGET, GPU_WIDTH = 512 << 20, 512
 
 

@@ -5,15 +5,6 @@
 #include "vector.h"
 #include <stdint.h>
 
-typedef float four __attribute__((vector_size(16)));
-
-static inline float total(vector v) {
-    union { vector whole; four parts[LANES / 4]; } split = {v};
-    four sum = split.parts[0];
-    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
 /* A row that is no multiple of LANES ends in a vector that overlaps the one before; this is 0 where it does. */
 static inline vector tail(int length) {
     vector mask;
