@@ -13,6 +13,7 @@ from fedkin.engine.runner import Failure
 from fedkin.errors import Lost, RunError
 from fedkin.federation import Federation
 from fedkin.messages import Hosts
+from fedkin.method import traits_of
 from fedkin.metrics import Scores
 from fedkin.outcome import Outcome, client_rows
 from fedkin.run_setup import Setup
@@ -51,6 +52,8 @@ class Server:
     def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
         self.setup, self.hosts = setup, hosts
         self.fed = Federation(setup, hosts, device, threads)
+        if traits_of(setup.method).trains_on_server:
+            self.fed.run([])  # starts its engine outside the timed rounds
         self.state: Any = None
         self.record = Record()
         self._told = 0

@@ -1,5 +1,6 @@
 """Steps coroutines by hand, and serves the requests that fit together as one computation."""
 
+import importlib
 import itertools
 import traceback
 from collections.abc import Coroutine, Hashable, Iterable, Iterator
@@ -32,6 +33,8 @@ class Failure(Exception):
 
 class Engine:
     def __init__(self, space: Workspace) -> None:
+        # Tracing and torch.optim both load this. Its two seconds must not be charged to some method's first round.
+        importlib.import_module("torch._dynamo")
         self.space = space
         self.planner = Planner(space)
         self.used: set[str] = set()
