@@ -1,4 +1,4 @@
-# Whether `pick` keeps up with the best single method, on a sample of Fashion-MNIST.
+# Whether `pick` keeps up with the best single method, on a sample of Fashion-MNIST. Not run.
 data: {source: fashion-mnist, limit: 8000}
 split: {validation: 0.15}
 train: {rounds: 20, eval_every: 0}

@@ -1,4 +1,4 @@
-# PLayer-FL on UCI Heart Disease in its one-file form. Give the file: data.source=heart_disease_uci.csv
+# PLayer-FL on UCI Heart Disease in its one-file form. Not run. Give the file: data.source=heart_disease_uci.csv
 # The paper drops incomplete rows, keeps Adam's state across rounds, and tests each client's best validation checkpoint.
 data: {source: heart_disease_uci.csv, label: num, client: dataset, drop: [id, slope, ca, thal]}
 split: {test: 0.2, validation: 0.16}
