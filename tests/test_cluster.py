@@ -16,7 +16,7 @@ from fedkin_pipelines import Results
 from fedkin_pipelines.mirror import import_mlflow, tracking_uri
 from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn
 
-LONG = TINY | {"method": "fedprism", "train": {"rounds": 40, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
+LONG = TINY | {"method": "fedprism", "train": {"rounds": 70, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
 UNTRACKED = {"tracking.enabled": False}
 
 
