@@ -13,6 +13,7 @@ import psutil
 from fedkin_pipelines import Results
 
 SAMPLE_SECONDS = 1.0
+DRIVERS_FOLDER = Path(__file__).parents[2] / "shared/peers"
 
 
 def _memory(process: psutil.Process) -> int:
@@ -38,6 +39,19 @@ def measured(command: list[str], folder: Path) -> tuple[str, list[int]]:
         if process.returncode:
             raise subprocess.SubprocessError(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
         return out.read(), samples
+
+
+def settings_for(work) -> dict[str, object]:
+    """One of the peers' workloads as a config."""
+    train = {"rounds": work.rounds, "per_round": work.per_round, "batch": work.batch, "lr": work.lr, "eval_every": 0}
+    partition = {"kind": "iid", "clients": work.clients}
+    return {
+        "data.source": "fashion-mnist",
+        "partition": partition,
+        "split.test": 0,
+        "model": work.model,
+        "train": train,
+    }
 
 
 def fedkin(settings: dict[str, object]) -> tuple[list[dict], list[int]]:

@@ -1,4 +1,7 @@
-"""Time a FedAvg round of every built-in model, stacked against eager, on one core. Usage: models.py [MODEL ...]"""
+"""Time a FedAvg round of every built-in model, stacked against eager, on one core, with a GPU if there is one.
+
+Usage: models.py [MODEL ...]
+"""
 
 import sys
 import time
@@ -20,6 +23,8 @@ from fedkin.task import Task
 from fedkin.threads import keep_freed_memory
 
 CLIENTS, ROWS, REPEATS = 8, 360, 4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CLOCK = time.process_time if DEVICE == "cpu" else time.perf_counter
 
 
 def server(model: str, engine: str) -> Server:
@@ -34,7 +39,7 @@ def server(model: str, engine: str) -> Server:
     task = Task("segmentation" if masks else "classification", 10)
     train = Training(rounds=REPEATS + 2, lr=0.001, eval_every=0, engine=engine)
     setup = Setup(FedAvg(), population, task, {model: built}, (model,), train, 0)
-    started = Server(setup, LocalHosts(setup))
+    started = Server(setup, LocalHosts(setup, device=DEVICE))
     started.begin()
     return started
 
@@ -48,9 +53,9 @@ def main() -> None:
         seconds = {engine: [] for engine in servers}
         for round in range(1, REPEATS + 2):
             for engine, running in servers.items():
-                began = time.process_time()
+                began = CLOCK()
                 notices = running.advance(round, 0).notices
-                seconds[engine].append(time.process_time() - began)
+                seconds[engine].append(CLOCK() - began)
         eager, auto = (min(times[1:]) for times in seconds.values())
         print(f"| `{model}` | {eager:.3f} | {auto:.3f} | {eager / auto:.2f}× |", *notices, flush=True)
 

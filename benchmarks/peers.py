@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import fedkin, measured
+from common import DRIVERS_FOLDER, fedkin, measured, settings_for
 from fedkin.engine.dense import product
 
 ROOT = Path(__file__).parents[1]
@@ -30,9 +30,7 @@ def peers_python(folder: Path) -> str:
 
 
 def ours(work, precision: str) -> tuple[float, float, int]:
-    train = {"rounds": work.rounds, "per_round": work.per_round, "batch": work.batch, "lr": work.lr, "eval_every": 0}
-    settings = {"data.source": "fashion-mnist", "partition": {"kind": "iid", "clients": work.clients}, "split.test": 0}
-    (run,), memory = fedkin(settings | {"model": work.model, "train": train | {"precision": precision}})
+    (run,), memory = fedkin(settings_for(work) | {"train.precision": precision, "cluster.gpus_per_actor": 0})
     return run["seconds_per_round"], run["global_accuracy"], max(memory)
 
 
@@ -63,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--peers", nargs="*", default=list(DRIVERS), choices=DRIVERS)
-    parser.add_argument("--drivers", type=Path, default=ROOT.parent / "shared/peers", help="the peers' drivers")
+    parser.add_argument("--drivers", type=Path, default=DRIVERS_FOLDER, help="the peers' drivers")
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv-peers", help="where the peers are installed")
     parser.add_argument("--repeats", type=int, default=1, help="turns; the median is reported")
     parser.add_argument("--bfloat16", action="store_true", help="also run fedkin in lower precision")

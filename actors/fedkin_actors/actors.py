@@ -56,8 +56,6 @@ class _Actor:
         self.device = "cuda" if gpus and torch.cuda.is_available() else "cpu"
         if self.device == "cuda":
             torch.cuda.set_per_process_memory_fraction(float(gpus))  # Ray's fraction is only bookkeeping
-            torch.backends.cudnn.deterministic = True
-            torch.backends.cudnn.allow_tf32 = False
 
     def place(self) -> bytes:
         return reply(lambda: (ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids())), self.device))

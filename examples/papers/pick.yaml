@@ -1,7 +1,9 @@
-# Whether `pick` keeps up with the best single method, on a sample of Fashion-MNIST. Not run.
-data: {source: fashion-mnist, limit: 8000}
+# Whether `pick` keeps up with the best single method, on a sample of Fashion-MNIST.
+data: {source: fashion-mnist, limit: 20000, merge_test: true}
 split: {validation: 0.15}
-train: {rounds: 20, eval_every: 0}
+train: {rounds: 20, batch: 20, eval_every: 0}
+cluster: {actors: 1}
+tune: {train.lr: [0.03, 0.1]}
 sweep:
   partition:
     - {kind: iid, clients: 21}

@@ -1,5 +1,6 @@
 """The loss and the measures of classification and segmentation. Methods do not know which they serve."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -35,9 +36,7 @@ class Task:
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The loss of each row, from logits [rows, classes, ...] and class numbers or probabilities."""
-        weight = None
-        if self.class_weights is not None:
-            weight = torch.tensor(self.class_weights).to(logits.device, non_blocking=True)
+        weight = None if self.class_weights is None else _on_device(self.class_weights, logits.device)
         loss = F.cross_entropy(logits, targets, weight, reduction="none")
         if self.focal and not targets.is_floating_point():
             missed = -torch.expm1(-F.cross_entropy(logits, targets, reduction="none"))
@@ -62,6 +61,11 @@ class Task:
             dice=dice(guess, truth, self.classes) if self.name == "segmentation" else np.nan,
         )
         return tally, np.stack([hits, size])
+
+
+@functools.cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values).to(device, non_blocking=True)
 
 
 def chance_of(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ def predict(planner: Planner, requests: Sequence[Predict]) -> list[Tensor]:
             chunk = (slice(active), slice(start, start + plan.batch))
             x = space.inputs.take(on_device[chunk].flatten()).unflatten(0, (active, -1))
             with torch.no_grad():
-                step = Pass([plan.batch] * active, plan.batch, space.device)
+                step = Pass([plan.batch] * active, plan.batch)
                 logits[chunk] = plan(step, x, {key: value[:active] for key, value in weights.items()})
         for mine, (group, rows) in zip(logits.cpu(), part):
             found |= dict(zip(group, mine[: len(rows)].split([len(request.rows) for request in group])))

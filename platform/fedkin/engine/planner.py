@@ -40,7 +40,7 @@ def check(model: Architecture, training: bool) -> None:
     with torch.set_grad_enabled(training), torch.random.fork_rng(devices=[]):
         try:
             plan = Plan(model.module, list(stack), model.example, batch, training)
-            outputs = plan(Pass(CHECK_LENGTHS, batch, x.device, generators), x, stack)
+            outputs = plan(Pass(CHECK_LENGTHS, batch, generators), x, stack)
             found = [slope[1] for slope in slopes(outputs[1, : len(pull)], stack)]
         except Unstackable:
             raise

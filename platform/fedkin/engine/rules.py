@@ -7,7 +7,6 @@ operation's own arguments. What has no rule here runs under `torch.vmap`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -24,16 +23,11 @@ class Pass:
 
     lengths: Sequence[int]
     batch: int
-    device: torch.device
     generators: list[torch.Generator] = field(default_factory=list)
 
     @property
     def width(self) -> int:
         return len(self.lengths)
-
-    @cached_property
-    def counts(self) -> Tensor:
-        return torch.tensor(self.lengths).to(self.device, non_blocking=True)
 
 
 def to_maps(x: Tensor) -> Tensor:
@@ -102,7 +96,10 @@ def batch_norm(
 
 
 def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor:
-    return counter.add_(step.counts > 1, alpha=amount)
+    for slot, length in enumerate(step.lengths):
+        if length == 1:
+            counter[slot].sub_(amount)
+    return counter.add_(amount)
 
 
 def group_norm(step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool) -> Tensor:

@@ -49,7 +49,8 @@ class Engine:
         work = iter(work)
         while wave := list(itertools.islice(work, size)):
             try:
-                yield from self._run_wave(wave)
+                with self.space.repeatable():
+                    yield from self._run_wave(wave)
             finally:
                 for _, coroutine in wave:
                     coroutine.close()

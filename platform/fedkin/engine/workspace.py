@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +33,12 @@ class Workspace:
         if model not in self._modules:
             self._modules[model] = copy.deepcopy(self.models[model].module).to(self.device)
         return self._modules[model]
+
+    def repeatable(self) -> AbstractContextManager[None]:
+        """Left to itself, cuDNN rounds float32 to TF32 and may add in another order each time."""
+        if self.device.type != "cuda":
+            return nullcontext()
+        return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
 
     def precision(self) -> torch.autocast:
         lower = self.settings.precision == "bfloat16"
