@@ -50,8 +50,9 @@ def blend(job: Job, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcom
         chances[client] = np.stack([chance_of(p[client][: len(truth)].numpy(), truth).ravel() for p in found], 1)
     shares = pick.shares(chances, population.members)
 
-    marks, packer, writer = {}, packs.Packer(), PredictorWriter(runs / job.id, job)
-    for count, client in enumerate(stores[0], 1):
+    marks, writer = {}, PredictorWriter(runs / job.id, job)
+    shelf = packs.Shelf(writer.add)
+    for client in stores[0]:
         weights = shares[client].tolist()
         blended = torch.stack([share * p[client] for share, p in zip(weights, found)]).sum(0)
         validation, test = (population.rows(client, part).labels for part in ("validation", "test"))
@@ -59,10 +60,8 @@ def blend(job: Job, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcom
         marks[client] = Marks(
             tally, setup.task.mark(blended[: len(validation)], validation)[0], Tally(), by_class, None
         )
-        packer.add(client, Blend([p for store in stores if isinstance(p := store[client], Predictor)], weights))
-        if packer.nbytes > packs.PACK_BYTES or count == len(chances):
-            writer.add(packer.pack(), list(map(int, packer.entries)))
-            packer = packs.Packer()
+        shelf.add(client, Blend([p for store in stores if isinstance(p := store[client], Predictor)], weights))
+    shelf.flush()
     writer.close()
 
     scores = Scores(setup.task, {client: marks[client] for client in population.members})

@@ -8,8 +8,7 @@ from fedkin.errors import InputError
 from fedkin_pipelines import components, fingerprint, grids, schema
 from fedkin_pipelines.config import Config, Raw
 from fedkin_pipelines.jobs import Job, Planner
-
-Summary = dict[str, Any]
+from fedkin_pipelines.results import Summary
 
 
 @dataclass(frozen=True)

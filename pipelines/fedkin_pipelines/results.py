@@ -55,6 +55,14 @@ def _write_table(path: Path, table: pa.Table) -> None:
     files.write(path, sink.getvalue().to_pybytes())
 
 
+def read_table(path: Path) -> pa.Table:
+    try:
+        with path.open("rb") as file:
+            return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {error}. Run the command again to make it anew.") from error
+
+
 def describe(job: Job) -> Summary:
     """What is known of a run before it has run."""
     return {
@@ -125,6 +133,7 @@ class Results:
         self.summary = files.read_versioned(self.folder / SUMMARY)
         self.runs: list[Summary] = self.summary["runs"]
         """As in summary.json."""
+        self._tables: dict[Path, pa.Table] = {}
 
     @property
     def ok(self) -> bool:
@@ -147,11 +156,9 @@ class Results:
 
     def _read(self, run: str | None, name: str) -> pa.Table:
         path = self.folder / "runs" / self.find(run)["id"] / f"{name}.parquet"
-        try:
-            with path.open("rb") as file:
-                return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"Cannot read {path}: {error}. Run the command again to make it anew.") from error
+        if path not in self._tables:
+            self._tables[path] = read_table(path)
+        return self._tables[path]
 
     def rounds(self, run: str | None = None) -> pa.Table:
         return self._read(run, "rounds")

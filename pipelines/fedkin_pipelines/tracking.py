@@ -7,16 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet
-
 from fedkin import files
 from fedkin.packs import FORMAT
 from fedkin_pipelines import fingerprint, schema
 from fedkin_pipelines.config import Tracking
 from fedkin_pipelines.jobs import without_password
 from fedkin_pipelines.mirror import Entry, Mirror, tracking_uri
+from fedkin_pipelines.results import Summary, read_table
 
-Summary = dict[str, Any]
 TOTALS = ("bytes_up", "bytes_down", "seconds", "client_steps")
 
 
@@ -57,8 +55,7 @@ class Tracker:
         if run["status"] != "finished":
             self._update(self._child(run), status="FAILED", artifacts=[folder / "config.yaml"])
             return
-        with (folder / "rounds.parquet").open("rb") as file:
-            rows = pyarrow.parquet.ParquetFile(file).read(use_threads=False).to_pylist()
+        rows = read_table(folder / "rounds.parquet").to_pylist()
         final = {f"total_{name}" if name in TOTALS else name: value for name, value in run.items()}
         for row in rows:
             for name in TOTALS if "stage" in row else ():

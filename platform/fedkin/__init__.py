@@ -4,7 +4,8 @@ from fedkin.client import Client, Trainer
 from fedkin.engine.requests import Batch, Ops, Trained
 from fedkin.errors import InputError, RunError
 from fedkin.exports import Export, load_export
-from fedkin.federation import Each, Federation, Replies
+from fedkin.federation import Federation, Replies
+from fedkin.messages import Each
 from fedkin.metrics import Scores
 from fedkin.options import option
 from fedkin.predictor import Predictor

@@ -36,7 +36,6 @@ class Host:
         self.states = States(setup.state_bytes, setup.unpacker())
         self._kept = Scratch()
         self._kept_ids: list[list[int]] = []
-        self._packer = packs.Packer()
 
     def call(self, order: Order, clients: Clients) -> Answer:
         async def act(client: Client, result: Any) -> Any:
@@ -62,11 +61,12 @@ class Host:
             if not isinstance(predictor, Predictor):
                 raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
             if order.final and self.setup.train.keep_predictors:
-                self._keep(client.id, predictor)
+                shelf.add(client.id, predictor)
             return await self._marks(client, predictor, order)
 
+        shelf = packs.Shelf(self._keep)
         answer = self._run(order, clients, act, self._read_only)
-        self._seal()
+        shelf.flush()
         return answer
 
     def study(self, order: Order, clients: Clients) -> Answer:
@@ -104,16 +104,9 @@ class Host:
         ids = self._kept_ids.pop()
         return Answer(values={0: (self._kept.get(len(self._kept_ids)), ids)})
 
-    def _keep(self, client: int, predictor: Predictor) -> None:
-        self._packer.add(client, predictor)
-        if self._packer.nbytes > packs.PACK_BYTES and len(self._packer.entries) > 1:
-            self._seal()
-
-    def _seal(self) -> None:
-        if self._packer.entries:
-            self._kept.put(len(self._kept_ids), self._packer.pack())
-            self._kept_ids.append(list(map(int, self._packer.entries)))
-            self._packer = packs.Packer()
+    def _keep(self, pack: bytes, clients: list[int]) -> None:
+        self._kept.put(len(self._kept_ids), pack)
+        self._kept_ids.append(clients)
 
     def _read_only(self, client: int) -> Any:
         return MappingProxyType(self.states.get(client))

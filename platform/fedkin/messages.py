@@ -11,6 +11,10 @@ from fedkin.engine.slots import SlotSum
 from fedkin.weights import Weights
 
 
+class Each(dict[int, Any]):
+    """An argument of which each client gets its own: `Each({client: value})`."""
+
+
 @dataclass(frozen=True)
 class Order:
     """A function for clients to run. Where `each` names a position, every client brings its own argument."""

@@ -89,6 +89,24 @@ class Packer:
         return safetensors.torch.save(tensors)
 
 
+class Shelf:
+    """Packs clients' trees as they come, and hands each full pack to `store` with the ids in it."""
+
+    def __init__(self, store: Callable[[bytes, list[int]], None]) -> None:
+        self._store, self._packer = store, Packer()
+
+    def add(self, client: int, tree: Any) -> None:
+        self._packer.add(client, tree)
+        # One tree alone never fills a pack: the next may share all of its tensors.
+        if self._packer.nbytes > PACK_BYTES and len(self._packer.entries) > 1:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._packer.entries:
+            self._store(self._packer.pack(), list(map(int, self._packer.entries)))
+            self._packer = Packer()
+
+
 def pack(**entries: Any) -> bytes:
     packer = Packer()
     for key, tree in entries.items():

@@ -52,6 +52,7 @@ class Server:
     def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
         self.setup, self.hosts = setup, hosts
         self.fed = Federation(setup, hosts, device, threads)
+        self.link = self.fed._link
         if traits_of(setup.method).trains_on_server:
             self.fed.run([])  # starts its engine outside the timed rounds
         self.state: Any = None
@@ -80,28 +81,28 @@ class Server:
                 break
         finished = [row for row in self.record.rows[self._told :] if row["round"] < self.setup.train.rounds]
         self._told += len(finished)
-        return Progress(fed.round, finished, list(fed._notices))
+        return Progress(fed.round, finished, list(self.link.notices))
 
     def conclude(self) -> Outcome:
         fed = self.fed
         if not self.record.rows:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
-        fed._final = fed.evaluating = True
+        self.link.final = fed.evaluating = True
         scores = self._evaluate()
-        digests = self.hosts.ask("digests", None, self._by_home(list(fed._dealer.homes))).values
+        digests = self.hosts.ask("digests", None, self.link.deal(self.link.dealer.homes, fed.round)).values
         digest = packs.digest([self.state, sorted(digests.items())])
         clients, figures = client_rows(self.setup, fed.round, scores), Row()
         if self.setup.population.newcomers:
             clients_new, figures = self._admit()
             clients = sorted(clients + clients_new, key=lambda row: row["id"])
-        engines = fed._engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
+        engines = self.link.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
-        return Outcome.of(self.setup, self.record.rows, clients, self.record.layers, figures, list(fed._notices))
+        return Outcome.of(self.setup, self.record.rows, clients, self.record.layers, figures, list(self.link.notices))
 
     def _admit(self) -> tuple[list[Row], Row]:
         """Newcomers personalise by the method's own rule, and change nothing that the members share."""
         fed, method, state = self.fed, self.setup.method, self.state
-        fed.clients, fed._admitting, fed._row = self.setup.population.newcomers, True, {}
+        fed.clients, self.link.admitting, self.link.row = self.setup.population.newcomers, True, {}
         fed.evaluating = False
         with self._blame():
             for _ in range(self.setup.newcomer_rounds):
@@ -111,7 +112,7 @@ class Server:
                 else:
                     method.round(fed, state)
             scores = method.evaluate(fed, state)
-        figures = scores.figures() | {name: fed._row.get(name, 0) for name in ("bytes_up", "bytes_down")}
+        figures = scores.figures() | {name: self.link.row.get(name, 0) for name in ("bytes_up", "bytes_down")}
         names = {"accuracy", self.setup.task.metric, "macro_f1", "bytes_up", "bytes_down"}
         return client_rows(self.setup, fed.round, scores), {f"newcomer_{k}": figures[k] for k in sorted(names)}
 
@@ -127,12 +128,12 @@ class Server:
     @contextmanager
     def _round(self) -> Iterator[None]:
         fed = self.fed
-        fed._row, fed._scoring_seconds = {"bytes_up": 0, "bytes_down": 0}, 0.0
+        self.link.row, self.link.scoring_seconds = {"bytes_up": 0, "bytes_down": 0}, 0.0
         began = time.perf_counter()
         with self._blame():
             yield
-        seconds = time.perf_counter() - began - fed._scoring_seconds
-        self.record.rows.append(fed._row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()})
+        seconds = time.perf_counter() - began - self.link.scoring_seconds
+        self.record.rows.append(self.link.row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()})
 
     def _due(self) -> bool:
         train, round = self.setup.train, self.fed.round
@@ -144,7 +145,7 @@ class Server:
 
     def _evaluate(self) -> Scores:
         fed, record = self.fed, self.record
-        fed._row = row = record.rows[-1]
+        self.link.row = row = record.rows[-1]
         with self._blame():
             scores = self.setup.method.evaluate(fed, self.state)
             if not isinstance(scores, Scores):
@@ -162,9 +163,9 @@ class Server:
             clients, recalls = np.fmax(record.best_clients, clients), np.fmax(record.best_recalls, recalls)
         record.best_clients, record.best_recalls = clients, recalls
         record.evaluated, record.shared_model = fed.round, scores.shared_model
-        if fed.round in self.setup.train.layer_study and fed._scored:
-            function, args = fed._scored
-            studies = fed._ask("study", function, fed.clients, args).values
+        if fed.round in self.setup.train.layer_study and self.link.scored:
+            function, args = self.link.scored
+            studies = self.link.ask("study", function, fed.clients, args, fed.round, fed.evaluating).values
             layouts = {name: model.layout for name, model in self.setup.models.items()}
             record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.clients], layouts)
         return scores
@@ -187,36 +188,33 @@ class Server:
     def snapshot(self) -> tuple[int, bytes, list[int]]:
         """The round, the server's pack, and the clients whose state changed since the last snapshot."""
         fed = self.fed
-        changed, fed._changed = sorted(fed._changed), set()
-        layout = {"hosts": len(self.hosts), "homes": np.array(list(fed._dealer.homes.items()), np.int64)}
+        changed, self.link.changed = sorted(self.link.changed), set()
+        layout = {"hosts": len(self.hosts), "homes": np.array(list(self.link.dealer.homes.items()), np.int64)}
         record = trees.fields_of(self.record)
         return (
             fed.round,
-            packs.pack(state=self.state, record=record, layout=layout, engines=sorted(fed._engines)),
+            packs.pack(state=self.state, record=record, layout=layout, engines=sorted(self.link.engines)),
             changed,
         )
 
     def restore(self, round: int, pack: bytes) -> None:
         found, fed = self.setup.unpacker()(pack), self.fed
-        fed.round, fed._engines = round, set(found["engines"])
+        fed.round, self.link.engines = round, set(found["engines"])
         self.state, self.record = found["state"], Record(**found["record"])
         homes = dict(found["layout"]["homes"].tolist())
         if found["layout"]["hosts"] == len(self.hosts):
-            fed._dealer.homes = homes
+            self.link.dealer.homes = homes
         else:
-            fed._dealer.settle(fed._dealer.deal(homes, fed._sizes("train")), homes)
+            self.link.dealer.settle(self.link.deal(homes, round), homes)
 
     def dump_clients(self, clients: list[int]) -> tuple[bytes, list[int]]:
         """A pack with the state of some of `clients`, and their ids."""
-        host, mine = next(iter(self._by_home(clients).items()))
+        host, mine = next(iter(self.link.deal(clients, self.fed.round).items()))
         return self.hosts.ask("dump", None, {host: mine}).values[0]
 
     def load_clients(self, pack: bytes, clients: list[int]) -> None:
-        self.hosts.ask("load", pack, self._by_home(clients))
+        self.hosts.ask("load", pack, self.link.deal(clients, self.fed.round))
 
     def predictors(self, host: int) -> tuple[bytes, list[int]] | None:
         """The next pack of one host's final predictors."""
         return self.hosts.ask("hand_over", None, {host: None}).values.get(0)
-
-    def _by_home(self, clients: list[int]) -> dict[int, list[int]]:
-        return self.fed._dealer.deal(clients, self.fed._sizes("train"))

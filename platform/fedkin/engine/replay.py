@@ -48,7 +48,7 @@ class _Recorder:
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
-            graph.capture_begin(self.graph and self.graph.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
