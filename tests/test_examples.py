@@ -1,10 +1,12 @@
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 import yaml
 
@@ -83,3 +85,11 @@ def test_the_deployment_files_hold_valid_commands():
     container = cron["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]
     for line in (job["spec"]["entrypoint"].replace(" /work/", " ").split(), container["command"]):
         assert fedkin(*line[1:], "--dry-run").status == 0
+
+
+def test_pfllibs_draw_gives_the_clients_that_its_readme_lists_for_mnist():
+    totals = [6903, 7877, 6990, 7141, 6824, 6313, 6876, 7293, 6825, 6958]
+    labels = np.repeat(range(10), totals)
+    owners = runpy.run_path(str(EXAMPLES / "papers/pfllib_clients.py"))["owners_of"](labels)
+    assert np.bincount(owners)[:4].tolist() == [2630, 499, 1630, 2541]
+    assert np.bincount(labels[owners == 0]).tolist() == [140, 890, 0, 0, 1, 319, 0, 29, 1067, 184]

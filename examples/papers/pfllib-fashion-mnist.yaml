@@ -1,9 +1,9 @@
-# PFLlib's Fashion-MNIST table. Not run: it needs 2,000 rounds of each method.
-# PFLlib reports the best round on test rows, drops short batches, and redraws the partition; fedkin does none of these.
-data: {source: fashion-mnist, merge_test: true}
-partition: {kind: dirichlet, clients: 20, alpha: 0.1, balance: true, min_size: 40}
+# PFLlib's Fashion-MNIST table, on its own draw of clients. It has no validation rows, so nothing is tuned:
+# pFedMe's λ and FedBABU's epochs are PFLlib's defaults, and the other options are fedkin's. PFLlib trains 2,000 rounds.
+data: {source: "pfllib_clients.py:federation"}
 model: cnn
-train: {rounds: 2000, batch: 10, lr: 0.005, eval_every: 10}
+train: {rounds: 50, batch: 10, lr: 0.005, eval_every: 0, keep_predictors: false}
+cluster: {actors: 1}
 sweep:
-  method: [local, fedavg, fedprox, perfedavg, fedper, fedrep, {name: fedbabu, ft_epochs: 10}, ditto, pfedme, fedamp, fedala]
+  method: [{name: pfedme, lam: 1}, fedala, ditto, fedrep, {name: fedbabu, ft_epochs: 10}, fedamp, fedper, fedavg, local]
   seed: [0, 1, 2]
