@@ -10,6 +10,7 @@ import pytest
 
 from fedkin import load_export
 from fedkin_pipelines import Results, dag
+from fedkin_pipelines.report import comparison
 from helpers import HERE, NARROW, TINY, fedkin, fedkin_run, keys, plan, run
 
 
@@ -148,6 +149,15 @@ def test_tuning_chooses_on_validation_rows_alone():
     assert [trial["chosen"] for trial in honest.summary["tuning"]].count(True) == 2
     assert len(honest.summary["tuning"]) == 3 + 6
     assert len(list(Path("False/runs").iterdir())) == 9 + 2
+
+
+def test_with_retune_each_seed_chooses_as_it_would_alone_and_they_stay_one_contender():
+    tune = {"split.validation": 0.2, "train.rounds": 1, "tune": {"train.lr": [0.2, 0.21, 0.9, 1.0]}}
+    together = run(TINY, tune, {"sweep.seed": [0, 1, 2, 3], "retune": True})
+    (contender,) = comparison.federations(together)[0].contenders
+    choices = [found["tuned"]["train.lr"] for found in contender.runs]
+    assert len(set(choices)) > 1
+    assert choices == [run(TINY, tune, {"seed": seed}).runs[0]["tuned"]["train.lr"] for seed in range(4)]
 
 
 def test_pick_blends_on_validation_rows_and_is_exported_like_a_method():

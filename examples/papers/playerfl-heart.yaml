@@ -12,7 +12,8 @@ train:
   class_weights: [0.129, 0.181, 0.223, 0.224, 0.243]
   eval_every: 0
 cluster: {actors: 1}
-tune: {train.lr: [0.001, 0.003, 0.01], train.rounds: [10, 20, 50]}
+tune: {train.lr: [0.003, 0.01, 0.05], train.rounds: [20, 50]}
+retune: true
 sweep:
-  method: [local, fedavg, fedavg-ft, playerfl, {name: playerfl, split: 1}, playerfl-random, pick]
-  seed: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
+  method: [local, fedavg, fedavg-ft, playerfl, playerfl-random, pick]
+  seed: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

@@ -47,6 +47,9 @@ class Config:
     tracking: Tracking = option(Tracking(), "")
     sweep: Any = option(None, "Dotted key → list of values, crossed. `runs` lists sets of keys that go together.")
     tune: Any = option(None, "Dotted key → list of values, chosen for each method on validation rows.")
+    retune: bool = option(
+        False, "Every seed chooses on its own validation rows, where otherwise the first does for all."
+    )
 
 
 class _Loader(yaml.SafeLoader):

@@ -17,7 +17,7 @@ class Point:
 
     candidates: list[Job]
     trials: list[Job]
-    """The same candidates under the sweep's first seed; empty if there is nothing to choose."""
+    """The same candidates under the seed that chooses; empty if there is nothing to choose."""
 
     def choose(self, done: Mapping[str, Summary]) -> Job:
         """By the validation score, then the validation loss. If every trial failed, the first fails again."""
@@ -49,7 +49,8 @@ class Experiment:
             if jobs[0].method.name == components.PICK and not jobs[0].method.code:
                 self._picks += jobs
                 continue
-            cell = fingerprint.hash_of([(job.resolved() | {"seed": 0}, job.method.code) for job in jobs])
+            any_seed = {} if jobs[0].config.retune else {"seed": 0}
+            cell = fingerprint.hash_of([(job.resolved() | any_seed, job.method.code) for job in jobs])
             trials = first_seed.setdefault(cell, jobs) if len(jobs) > 1 else []
             self.points.append(Point(jobs, trials))
         self.notices = list(planner.notices)
@@ -87,6 +88,7 @@ class Experiment:
                 rows[job.id] = {
                     "id": job.id,
                     "method": job.method.name,
+                    "seed": job.config.seed,
                     "values": schema.plain(job.tuned),
                     "validation": run.get(f"validation_{job.setup.task.metric}"),
                     "error": run["error"],

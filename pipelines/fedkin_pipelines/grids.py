@@ -11,7 +11,7 @@ from fedkin_pipelines import components
 from fedkin_pipelines.config import GRIDS, Raw, as_named, put
 
 MAX_RUNS = 10_000
-ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "tune")
+ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "tune", "retune")
 NOT_TUNED = ("seed", "data", "partition", "split", "cluster")
 
 

@@ -90,7 +90,7 @@ class Job:
         dealt = [self.models[name].described() for name in self.setup.dealt]
         config |= {"model": dealt if len(dealt) > 1 else dealt[0], "method": self.method.described()}
         config["tracking"]["uri"] = self.config.tracking.uri and without_password(self.config.tracking.uri)
-        del config["sweep"], config["tune"]
+        del config["sweep"], config["tune"], config["retune"]
         return config
 
 

@@ -18,7 +18,9 @@ LEVEL = 0.95
 
 
 def _settings(run: Summary, federation: bool) -> dict[str, Any]:
-    flat = schema.flatten(run["config"])
+    """What the user fixed. Tuned values are left out, since seeds of one contender may choose differently."""
+    tuned = tuple(f"{key}." for key in schema.flatten(run["tuned"]))
+    flat = {k: v for k, v in schema.flatten(run["config"]).items() if not f"{k}.".startswith(tuned)}
     return {k: v for k, v in flat.items() if k.startswith(FEDERATION) == federation and not k.startswith(IGNORED)}
 
 
