@@ -67,6 +67,16 @@ def test_cosmos_radius_and_clusters():
     assert set(_neighbours.greedy_clusters(even, _neighbours.auto_radius(even))) == {0}
 
 
+def test_cosmos_groups_a_timid_model_with_the_sure_one_that_it_agrees_with():
+    votes = torch.eye(4)[tensor([[0, 1, 0, 1], [2, 3, 2, 3]])]
+    q = [sure * vote + (1 - sure) / 4 for vote in votes for sure in (1.0, 0.1)]
+    assert cosmos.distances(q, q, 4)[1].argsort()[1] == 3
+    d = cosmos.distances(q, q, 4, cosmos.Cosmos().cosine).numpy()
+    assert d[1].tolist() == near([0, 0, (4 / 3) ** 0.5, (4 / 3) ** 0.5])
+    assert _neighbours.greedy_clusters(d, _neighbours.auto_radius(d)) == [0, 0, 1, 1]
+    assert not cosmos.Cosmos(radius=0.2).cosine
+
+
 @pytest.mark.parametrize(("shift", "moves"), [(0.5, True), (0.0, False)])
 def test_cosmos_consistency_has_a_gradient_only_under_augmentation(shift, moves):
     model = nn.Linear(4, 3)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Trained, Trainer, Weights, option
 from fedkin.methods import _pool
+from fedkin.methods._clusters import unit
 from fedkin.methods._neighbours import auto_radius, greedy_clusters
 from fedkin.methods.local import Local, own
 
@@ -19,10 +20,12 @@ class State:
     latest: dict[int, Tensor]
 
 
-def distances(rows: list[Tensor], columns: list[Tensor], classes: int) -> Tensor:
-    """d_ij = ‖Q_i − Q_j‖_F / √|U|."""
+def distances(rows: list[Tensor], columns: list[Tensor], classes: int, cosine: bool = False) -> Tensor:
+    """d_ij = ‖Q_i − Q_j‖_F / √|U|, or √(1 − cos(Q_i − 1/C, Q_j − 1/C)), which ignores how sure a model is."""
     a, b = (torch.stack([_pool.decode(q, classes).flatten() for q in side]).double() for side in (rows, columns))
-    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist") / len(rows[0]) ** 0.5
+    if cosine:
+        a, b = unit(a - 1 / classes), unit(b - 1 / classes)
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist") / (2 if cosine else len(rows[0])) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -42,15 +45,20 @@ class Cosmos(_pool.PoolMethod):
     consistency: float = option(1.0, "λ: the weight of a teacher's agreement on augmented rows.", least=0)
     teacher_model: str | None = option(None, "The teachers' model; null is the clients' largest.", names="model")
     ft_epochs: int = option(0, "Epochs on private rows for a copy that is scored in the model's place.", least=0)
+    distance: Literal["cosine", "euclidean"] | None = option(None, "null is `cosine` if the radius is `auto`.")
 
     @property
     def encoding(self) -> _pool.Encoding:
         return "hard" if self.labels == "hard" else self.soft_dtype
 
+    @property
+    def cosine(self) -> bool:
+        return self.distance == "cosine" if self.distance else self.radius == "auto"
+
     def start(self, fed: Federation) -> State:
         """PTC: pre-training and clustering."""
         latest = fed.call(self.introduce, fed.clients)
-        d = distances(list(latest.values()), list(latest.values()), fed.classes).numpy()
+        d = distances(list(latest.values()), list(latest.values()), fed.classes, self.cosine).numpy()
         radius = auto_radius(d) if self.radius == "auto" else self.radius
         labels = greedy_clusters(d, radius)
         shown = d[:LOGGED_CLIENTS, :LOGGED_CLIENTS].round(4)
@@ -112,7 +120,7 @@ class Cosmos(_pool.PoolMethod):
     def admit(self, fed: Federation, state: State) -> State:
         """A newcomer joins the cluster of the member who predicts most like it, and learns from that teacher."""
         new, known = fed.call(self.update, fed.clients), list(state.latest)
-        nearest = distances(list(new.values()), list(state.latest.values()), fed.classes).argmin(1)
+        nearest = distances(list(new.values()), list(state.latest.values()), fed.classes, self.cosine).argmin(1)
         members = {client: state.members[known[place]] for client, place in zip(new, nearest)} | state.members
         return self.hand_down(fed, replace(state, members=members), fed.clients)
 
