@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedkin import models
-from fedkin.engine import native, stacked
+from fedkin.engine import native, pooled, rules, stacked
 from fedkin.engine.dense import LowRank
 from fedkin.engine.runner import Engine, Failure
 from fedkin.engine.slots import SlotSum
@@ -71,6 +71,18 @@ def test_pooled_convolutions(channels, size, stride, padding, overlapping, bias)
     assert_engines_agree((1, 22, 18), build, (7, 3))
 
 
+@settings(max_examples=10)
+@given(st.sampled_from([3, 9, 32, 50]), st.sampled_from([(2, 2), (1, 3), (3, 2), (4, 4)]), st.integers(1, 9))
+def test_the_fused_forward_pass_has_torchs_values_and_nans(outputs, window, clients):
+    torch.manual_seed(0)
+    x, weight = rules.to_maps(torch.randn(clients, 2, 11, 11, 14)), torch.randn(clients, outputs, 11, 3, 3)
+    x[0, 0, 4, 5] = torch.nan
+    given = rules.Pass([2] * clients, 2), x, weight, torch.randn(clients, outputs), [1, 1], [1, 0], [1, 1], 1
+    expected = nn.functional.max_pool2d(rules.convolution(torch.conv2d, 3)(*given), window)
+    found = pooled.pooled_convolution(*given, pool=(window, [], [0], [1], False), shape=expected.shape[2:])
+    torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", ""])
 def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monkeypatch):
     found, kernel = {}, native.kernel
@@ -82,7 +94,7 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     assert_engines_agree((100,), wide, [10, 7, 3] * 10)
     assert_engines_agree(*ZOO["large dense"], train={"batch": 10})
     assert {name: bool(x) for name, x in found.items()} == dict.fromkeys(
-        ["pooled", "low_rank", "dots", "accumulate"], bool(shutil.which(compiler))
+        ["pooled_forward", "pooled_backward", "low_rank", "dots", "accumulate"], bool(shutil.which(compiler))
     )
 
 

@@ -1,4 +1,4 @@
-# FedPrism, its ablations and its baselines, on a sample of Fashion-MNIST. The protocol is ours.
+# FedPrism and its baselines, on a sample of Fashion-MNIST. The protocol is ours.
 data: {source: fashion-mnist, limit: 10000, merge_test: true}
 partition: {kind: dirichlet, clients: 20}
 split: {validation: 0.15}
@@ -8,5 +8,4 @@ tune: {train.lr: [0.03, 0.1]}
 sweep:
   partition.alpha: [0.1, 0.3, 0.5]
   method: [local, fedavg, ifca, fedclust, fedamp, fedprism]
-  method.ablation: [none, no-global, no-cluster, no-private, no-routing]
   seed: [0, 1, 2]

@@ -181,7 +181,7 @@ class Plan:
             return Form.MAPS, self._as(sources[0], Form.MAPS)
         elif pool := _only_pooled(node):
             self._pooled.add(node)
-            options = {"pool": tuple(_arguments(pool)[1:]), "positions": math.prod(shape_of(pool)[2:])}
+            options = {"pool": tuple(_arguments(pool)[1:]), "shape": shape_of(pool)[2:]}
             return self._rule(pooled_convolution, node, Form.MAPS, **options)
         elif name in POOLS and len(shape) == POOLS[name] + 2:
             return self._unchanged(node, Form.MAPS)
