@@ -3,14 +3,9 @@ data: {source: fashion-masks, limit: 1000, merge_test: true}
 partition: {kind: dirichlet, clients: 20, alpha: 0.3}
 split: {validation: 0.15}
 model: unet
-train: {rounds: 30, per_round: 5, keep_predictors: false}
+train: {rounds: 30, per_round: 5, eval_every: 2, keep_predictors: false}
 cluster: {actors: 1}
-tune:
-  train.lr: [0.03, 0.1]
-  method.mu: [0.01, 0.1]
-  method.server_lr: [0.003, 0.01]
-  method.lambda_ref: [0.1, 1]
-  method.kappa: [0.2, 0.5]
+tune: {train.lr: [0.03, 0.1]}
 sweep:
   method: [fedavg, fedprox, fedopt, fedref, {name: fedref, mode: trend}]
   seed: [0, 1, 2]
