@@ -1,7 +1,6 @@
 """The batches of a stack of clients, step by step."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -49,21 +48,18 @@ class Feed:
         self._losses: Tensor | None = None
         self._number = 0
         self.step: Pass
+        self.shares: Tensor
+        """Each row's part in its client's mean loss; 0 for padding."""
 
-    def stretches(self) -> Iterator[range]:
-        """The numbers of steps in a row that have the same clients and batch lengths, which `step` then holds."""
-        start = 0
-        for lengths, same in groupby(self._lengths.tolist()):
-            self.step = Pass([length for length in lengths if length], self.plan.batch, self._generators)
-            yield (numbers := range(start, start + len(list(same))))
-            start = numbers.stop
-
-    def enter(self, number: int) -> tuple[Tensor, Tensor, Tensor]:
-        """A step's inputs and targets, and each row's part in its client's mean loss, which is 0 for padding."""
-        for generator, schedule in zip(self._generators[: self.step.width], self.schedules):
-            generator.manual_seed(schedule.seed(number))
-        self._number, count = number, self.step.width * self.plan.batch
-        return *self._take(self._rows, self._order[number, :count]), self._shares[number, :count]
+    def __iter__(self) -> Iterator[Batch]:
+        for number, lengths in enumerate(self._lengths.tolist()):
+            active = [length for length in lengths if length]
+            for generator, schedule in zip(self._generators[: len(active)], self.schedules):
+                generator.manual_seed(schedule.seed(number))
+            self._number, self.step = number, Pass(active, self.plan.batch, self._generators)
+            count = len(active) * self.plan.batch
+            self.shares = self._shares[number, :count]
+            yield self._take(self._rows, self._order[number, :count])
 
     def _take(self, rows: _Joined, positions: Tensor) -> Batch:
         x, y = self.space.inputs.take(rows.index.index_select(0, positions)), rows.targets.index_select(0, positions)
@@ -90,10 +86,10 @@ class Feed:
 
     def record(self, terms: Sequence[Tensor]) -> None:
         """Keep this step's loss of each row, on the device."""
+        if self._losses is None:
+            self._losses = self._shares.new_zeros(len(terms), *self._shares.shape)
         for position, term in enumerate(terms):
-            if self._losses is None:
-                self._losses = self._shares.new_zeros(len(terms), *self._shares.shape)
-            self._losses[position, self._number, : len(term)] = term
+            self._losses[position, self._number, : len(term)] = term.detach()
 
     def mean_losses(self) -> list[tuple[float, ...]]:
         if self._losses is None:

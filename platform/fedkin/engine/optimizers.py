@@ -1,5 +1,6 @@
 """torch's optimisers on stacked tensors. They work element by element, and all clients of a stack start together."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -13,7 +14,7 @@ class StackedOptimizer:
     def __init__(self, settings: Training, mu: float, anchors: Mapping[str, Tensor]) -> None:
         self.settings, self.mu, self.anchors = settings, mu, anchors
         self._moments: dict[tuple[str, str], Tensor] = {}
-        self._steps: dict[str, Tensor] = {}
+        self._steps: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def _moment(self, name: str, weights: Mapping[str, Tensor]) -> list[Tensor]:
         for key, weight in weights.items():
@@ -31,9 +32,6 @@ class StackedOptimizer:
                 pull = weight - self.anchors[key][: len(weight)]
                 gradients[position] = gradients[position].add(pull, alpha=self.mu)
         if settings.optimizer != "sgd":
-            on_gpu = values[0].is_cuda  # there the steps are counted on the device, so that they can be replayed
-            for key in weights.keys() - self._steps.keys():
-                self._steps[key] = torch.zeros((), device=values[0].device if on_gpu else "cpu")
             adam(
                 values,
                 gradients,
@@ -41,7 +39,6 @@ class StackedOptimizer:
                 self._moment("second", weights),
                 self._moment("largest", weights) if settings.amsgrad else [],
                 [self._steps[key] for key in weights],
-                capturable=on_gpu,
                 decoupled_weight_decay=settings.optimizer == "adamw",
                 amsgrad=settings.amsgrad,
                 beta1=0.9,

@@ -11,7 +11,6 @@ from fedkin.engine.feed import Feed
 from fedkin.engine.optimizers import StackedOptimizer
 from fedkin.engine.plan import Plan
 from fedkin.engine.planner import Planner
-from fedkin.engine.replay import Carry, Repeater, is_stateless
 from fedkin.engine.requests import Batch, Train, Trained, Unstackable
 from fedkin.engine.slots import Ends, Slot
 from fedkin.engine.stacks import Stacked, split_evenly, stack, width_for
@@ -70,26 +69,9 @@ class Stack:
         self.layout = requests[0].carry[0].layout
         self.feed = Feed(space, plan, requests)
         self.model: dict[str, Any] = {}
-        self.carry: Carry = ()
 
     def train(self) -> None:
         """Take every step, without once waiting for the device."""
-        feed, first, width = self.feed, self.requests[0], 0
-        recordable = self.space.device.type == "cuda" and is_stateless(first.loss) and is_stateless(first.step)
-        steps = Repeater(self._step, self.carry, recordable)
-        for numbers in feed.stretches():
-            if width != feed.step.width:
-                width = feed.step.width
-                steps.carry = self._narrow(steps.carry, width)
-            for terms in steps.repeat(map(feed.enter, numbers), len(numbers)):
-                feed.record(terms)
-        self.carry = steps.carry
-
-    def _narrow(self, carry: Carry, width: int) -> Carry:
-        """From here on, only the first `width` clients train."""
-        raise NotImplementedError
-
-    def _step(self, carry: Carry, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Carry, Sequence[Tensor]]:
         raise NotImplementedError
 
     def _results(self) -> Iterator[Trained]:
@@ -118,9 +100,8 @@ class Stack:
         loss = custom(batch, self) if custom else self.criterion(self.forward(batch.x), batch.y)
         return loss if isinstance(loss, tuple) else (loss,)
 
-    @staticmethod
-    def _gradients(terms: Sequence[Tensor], at: list[Tensor], shares: Tensor) -> tuple[Any, ...]:
-        return torch.autograd.grad(sum(terms[1:], terms[0]), at, shares, allow_unused=True)
+    def _gradients(self, terms: Sequence[Tensor], at: list[Tensor]) -> tuple[Any, ...]:
+        return torch.autograd.grad(sum(terms[1:], terms[0]), at, self.feed.shares, allow_unused=True)
 
 
 class OptimisedStack(Stack):
@@ -141,28 +122,27 @@ class OptimisedStack(Stack):
         if all(anchor is anchors[0] for anchor in anchors):
             anchors = anchors[:1]
         self.anchors = {key: stack(plan, key, anchors, space.device) for key in first.anchor or () if key in trained}
-        self.optimizer = StackedOptimizer(space.settings, first.mu, self.anchors)
 
-    def _narrow(self, carry: Carry, width: int) -> Carry:
-        self.model = {key: value[:width].detach() for key, value in self.tensors.items()} | self.dense
-        for key in self.leaves:
-            self.model[key].requires_grad_()
-        return carry
-
-    def _step(self, carry: Carry, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Carry, Sequence[Tensor]]:
-        terms, width = self._terms(Batch(x, y)), self.feed.step.width
-        at = [self.model[key] for key in self.leaves] + [out for dense in self.dense.values() for out in dense.outputs]
-        gradients = iter(self._gradients(terms, at, shares))
-        with torch.no_grad():
-            reached = {key: gradient for key, gradient in zip(self.leaves, gradients) if gradient is not None}
-            self.optimizer.step({key: self.model[key] for key in reached}, list(reached.values()))
-            for key, dense in self.dense.items():
-                pull = self.lr * self.optimizer.mu if key in self.anchors else 0.0
-                keep = 1 - self.lr * self.space.settings.weight_decay - pull
-                dense.descend([next(gradients) for _ in dense.outputs], self.lr, keep)
-                if pull:
-                    dense.weight[:width].add_(self.anchors[key][:width], alpha=pull)
-        return carry, [term.detach() for term in terms]
+    def train(self) -> None:
+        settings, mu, width = self.space.settings, self.requests[0].mu, 0
+        optimizer = StackedOptimizer(settings, mu, self.anchors)
+        for batch in self.feed:
+            if width != self.feed.step.width:
+                width = self.feed.step.width
+                self.model = {key: value[:width].detach() for key, value in self.tensors.items()} | self.dense
+                leaves = [self.model[key].requires_grad_() for key in self.leaves]
+            terms = self._terms(batch)
+            self.feed.record(terms)
+            gradients = iter(self._gradients(terms, leaves + [y for d in self.dense.values() for y in d.outputs]))
+            with torch.no_grad():
+                reached = {key: gradient for key, gradient in zip(self.leaves, gradients) if gradient is not None}
+                optimizer.step({key: self.model[key] for key in reached}, list(reached.values()))
+                for key, dense in self.dense.items():
+                    pull = self.lr * mu if key in self.anchors else 0.0
+                    keep = 1 - self.lr * settings.weight_decay - pull
+                    dense.descend([next(gradients) for _ in dense.outputs], self.lr, keep)
+                    if pull:
+                        dense.weight[:width].add_(self.anchors[key][:width], alpha=pull)
 
     def _results(self) -> Iterator[Trained]:
         frozen = self.requests[0].frozen - self.layout.buffers
@@ -180,41 +160,41 @@ class CustomStack(Stack):
 
     def __init__(self, space: Workspace, plan: Plan, requests: Sequence[Train]) -> None:
         super().__init__(space, plan, requests)
-        self.carry = tuple(
+        self.parts = tuple(
             Stacked({key: stack(plan, key, column, space.device) for key in column[0]}, self.layout)
             for column in zip(*(request.carry for request in requests))
         )
-        given = {key: value for part in reversed(self.carry) for key, value in part._tensors.items()}
+        given = {key: value for part in reversed(self.parts) for key, value in part._tensors.items()}
         self.buffers = {key: given[key] for key in self.layout.buffers}
-        self.finished: dict[int, Carry] = {}
-        self._pending: Batch | None = None
-        self._counted: Sequence[Tensor] = ()
-        self._shares: Tensor
+        self.finished: dict[int, tuple[Stacked, ...]] = {}
+        self.pending: Batch | None = None
 
-    def _narrow(self, carry: Carry, width: int) -> Carry:
-        self.finished = dict.fromkeys(range(width, len(self.requests)), carry) | self.finished
-        return tuple(part.narrow(width) for part in carry)
-
-    def _step(self, carry: Carry, x: Tensor, y: Tensor, shares: Tensor) -> tuple[Carry, Sequence[Tensor]]:
-        step, single = self.requests[0].step, isinstance(self.requests[0].start, Weights)
+    def train(self) -> None:
+        step, single, width = self.requests[0].step, isinstance(self.requests[0].start, Weights), len(self.requests)
         assert step
-        self._pending, self._counted, self._shares = Batch(x, y), (), shares
-        result = step(carry[0] if single else carry, self._pending, self)
-        return (result,) if single else tuple(result), self._counted
+        for batch in self.feed:
+            if width != self.feed.step.width:
+                self.finished |= dict.fromkeys(range(self.feed.step.width, width), self.parts)
+                width = self.feed.step.width
+                self.parts = tuple(part.narrow(width) for part in self.parts)
+            self.pending = batch
+            result = step(self.parts[0] if single else self.parts, batch, self)
+            self.parts = (result,) if single else tuple(result)
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        counts, width = batch is self._pending, self.feed.step.width
+        counts, width = batch is self.pending, self.feed.step.width
         leaves = {key: value.detach().requires_grad_() for key, value in weights.parameters()._tensors.items()}
         buffers = {key: value[:width] if counts else value[:width].clone() for key, value in self.buffers.items()}
         self.model = ({} if fixed is None else fixed._tensors) | leaves | buffers
         terms = self._terms(batch)
         if counts:
-            self._pending, self._counted = None, [term.detach() for term in terms]
-        gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values()), self._shares))
+            self.pending = None
+            self.feed.record(terms)
+        gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values())))
         return weights | Stacked({k: torch.zeros_like(v) if g is None else g for (k, v), g in gradients}, self.layout)
 
     def _results(self) -> Iterator[Trained]:
         for slot, terms in enumerate(self.feed.mean_losses()):
-            parts = (part._tensors.items() for part in self.finished.get(slot, self.carry))
+            parts = (part._tensors.items() for part in self.finished.get(slot, self.parts))
             ends = ({key: self.buffers.get(key, value)[slot].cpu() for key, value in part} for part in parts)
             yield Trained(tuple(Weights(tensors, self.layout) for tensors in ends), terms)

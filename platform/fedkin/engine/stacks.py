@@ -51,12 +51,3 @@ class Stacked(Weights):
 
     def narrow(self, width: int) -> "Stacked":
         return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout)
-
-    def clone(self) -> "Stacked":
-        return Stacked({key: value.clone() for key, value in self._tensors.items()}, self.layout)
-
-    def changes(self, later: "Stacked") -> list[tuple[Tensor, Tensor]]:
-        """Each tensor that `later` has replaced, with its replacement."""
-        if self._tensors.keys() != later._tensors.keys():
-            raise Unstackable("its step keeps changing which layers it carries")
-        return [(old, later._tensors[key]) for key, old in self._tensors.items() if later._tensors[key] is not old]
