@@ -1,4 +1,5 @@
 # PLayer-FL on Fashion-MNIST. The paper takes the first 10,000 images where this samples them, and augments more strongly.
+# It has been run in full only with model=lenet.
 data: {source: fashion-mnist, limit: 10000, merge_test: true}
 partition: {kind: dirichlet, clients: 5, alpha: 0.5}
 split: {test: 0.2, validation: 0.16}
