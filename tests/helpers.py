@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -75,10 +76,15 @@ def fedkin_run(*settings, out="out"):
     return Results(out)
 
 
+def _heed_ctrl_c():
+    """A shell's background jobs ignore SIGINT, and their children would too."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def spawn(*arguments, env=None, log="log"):
     with open(log, "w") as file:
         line = [sys.executable, "-m", "fedkin_pipelines", *map(str, arguments)]
-        return subprocess.Popen(line, env=env or os.environ, stdout=file, stderr=file)
+        return subprocess.Popen(line, env=env or os.environ, stdout=file, stderr=file, preexec_fn=_heed_ctrl_c)
 
 
 def finish(process, status=0, log="log", seconds=400):

@@ -18,7 +18,11 @@ VARIATIONS = {
     "playerfl": CUTS,
     "playerfl-random": CUTS,
     "fedref": {"gate": {"gate": True}, "kappa": {"mode": "trend", "gate": False}, "delta": {"gate": True, "delta": -9}},
-    "cosmos": {"radius": {"radius": 1e-3}, "teacher_model": {"teacher_model": "lenet"}},
+    "cosmos": {
+        "radius": {"radius": 1e-3},
+        "teacher_model": {"teacher_model": "lenet"},
+        "distance": {"radius": 0.5, "distance": "cosine"},
+    },
     "fedprism": {"mix": {"mix": [0.2, 0.3, 0.5]}},
     "fedopt": {"server_lr": {"server_lr": 0.02}, "beta1": {"beta1": 0.5}},
     "perfedavg": {"alpha": {"alpha": 0.01}, "epsilon": {"variant": "hf"}},

@@ -1,6 +1,5 @@
 """The engine off the CPU: on torch's meta device everywhere, and on CUDA where there is one."""
 
-
 import pytest
 import torch
 
