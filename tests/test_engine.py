@@ -1,6 +1,8 @@
 """Every stacked path against the eager one."""
 
+import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedkin import models
-from fedkin.engine import native, pooled, rules, stacked
+from fedkin.engine import native, pooled, rules, spectral, stacked
 from fedkin.engine.dense import LowRank
 from fedkin.engine.runner import Engine, Failure
 from fedkin.engine.slots import SlotSum
@@ -83,6 +85,36 @@ def test_the_fused_forward_pass_has_torchs_values_and_nans(outputs, window, clie
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
 
 
+@settings(max_examples=40)
+@given(
+    *[st.tuples(st.integers(*limits), st.integers(*limits)) for limits in ((1, 9), (1, 6), (0, 4))], st.integers(1, 3)
+)
+def test_spectral_convolutions_have_torchs_values_and_gradients(sides, window, padding, clients):
+    sides = [max(side, size - 2 * pad) for side, size, pad in zip(sides, window, padding)]
+    torch.manual_seed(0)
+    given = (
+        rules.to_maps(torch.randn(clients, 3, 2, *sides)),
+        torch.randn(clients, 5, 2, *window),
+        torch.randn(clients, 5),
+    )
+    x, weight, bias = given = [part.requires_grad_() for part in given]
+    expected = F.conv2d(x, weight.flatten(0, 1), bias.flatten(), padding=padding, groups=clients)
+    with mock.patch.dict(os.environ, FEDKIN_CC=""):  # every size would be compiled anew
+        found, slope = spectral.convolution(*given, padding), torch.randn_like(expected)
+        both = [(y, *torch.autograd.grad(y, given, slope)) for y in (found, expected)]
+    torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
+
+
+def test_only_large_plain_convolutions_are_spectral():
+    def pays(rows=128, inputs=64, window=5, stride=1, dilation=1, groups=1):
+        x, weight = torch.empty(rows, inputs * groups, 14, 14), torch.empty(1, 128, inputs, window, window)
+        return spectral.pays(x, weight, [stride], [window // 2], [dilation], groups)
+
+    assert pays() == bool(shutil.which("cc"))
+    others = {"rows": 4, "inputs": 60, "window": 1, "stride": 2, "dilation": 2, "groups": 2}
+    assert [name for name, value in others.items() if pays(**{name: value})] == []
+
+
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", ""])
 def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monkeypatch):
     found, kernel = {}, native.kernel
@@ -93,9 +125,10 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     assert_engines_agree(*ZOO["strided, padded"])
     assert_engines_agree((100,), wide, [10, 7, 3] * 10)
     assert_engines_agree(*ZOO["large dense"], train={"batch": 10})
-    assert {name: bool(x) for name, x in found.items()} == dict.fromkeys(
-        ["pooled_forward", "pooled_backward", "low_rank", "dots", "accumulate"], bool(shutil.which(compiler))
-    )
+    monkeypatch.setattr(spectral, "LEAST_GAIN", 0)
+    assert_engines_agree((16, 5, 7), lambda: seq(nn.Conv2d(16, 64, (3, 5), padding=(1, 2)), nn.Tanh()), (9, 4))
+    every = {"pooled_forward", "pooled_backward", "low_rank", "dots", "accumulate", "products"}
+    assert {name for name, built in found.items() if built} == (every if shutil.which(compiler) else set())
 
 
 def wide():

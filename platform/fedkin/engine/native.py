@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -14,14 +15,25 @@ from torch import Tensor
 Kernel = Callable[..., None]
 
 
-def kernel(name: str, like: Tensor, **sizes: int) -> Kernel | None:
-    """None where the twin must serve: off the CPU, in lower precision, with several threads, or without a compiler.
+def _compiler() -> str:
+    """FEDKIN_CC names it, and turns the kernels off if it is empty."""
+    return os.environ.get("FEDKIN_CC", "cc")
 
-    FEDKIN_CC names the compiler, and turns the kernels off if it is empty.
-    """
+
+def serves(like: Tensor) -> bool:
+    """Whether kernels may take this tensor: on the CPU, in float32, with one thread, and with a compiler."""
     plain = like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    compiler = os.environ.get("FEDKIN_CC", "cc")
-    return _compiled(compiler, name, *sizes.items()) if plain and compiler and torch.get_num_threads() == 1 else None
+    return plain and torch.get_num_threads() == 1 and _exists(_compiler())
+
+
+def kernel(name: str, like: Tensor, **sizes: int) -> Kernel | None:
+    """None where the twin must serve."""
+    return _compiled(_compiler(), name, *sizes.items()) if serves(like) else None
+
+
+@functools.cache
+def _exists(compiler: str) -> bool:
+    return bool(compiler and shutil.which(compiler))
 
 
 @functools.cache
@@ -37,7 +49,7 @@ def _compiled(compiler: str, name: str, *sizes: tuple[str, int]) -> Kernel | Non
         return None
 
     def call(*arguments: Tensor | int | None) -> None:
-        """Tensors must be contiguous."""
+        """A tensor passes as its address, so the kernel must know its strides."""
         if run(*(ctypes.c_void_p(x.data_ptr() if isinstance(x, Tensor) else x) for x in arguments)):
             raise MemoryError(f"The kernel {name} ran out of memory.")
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedkin.engine import spectral
 from fedkin.engine.dense import Dense, OwnProduct, product
 
 
@@ -58,6 +59,8 @@ def linear(step: Pass, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -
 
 def convolution(operation: Callable[..., Tensor], groups_at: int) -> Callable[..., Tensor]:
     def rule(step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        if operation == torch.ops.aten.conv2d.default and spectral.pays(x, weight, *rest):
+            return spectral.convolution(x, weight, bias, rest[1])
         options = list(rest)
         options[groups_at] *= step.width
         weight = weight.flatten(0, 1)
