@@ -1,23 +1,16 @@
 /* The backward pass of a convolution whose output is max-pooled, for a stack of clients.
 
    Only each window's winner has a gradient, and after a ReLU only about half of those, so this visits an eighth of the
-   positions that a dense pass does. The sizes are macros:
-     H, W, CI   one input image      KH, KW, CO   the kernel      SH, SW, PH, PW   stride and padding
-     P          positions after pooling */
+   positions that a dense pass does. P is the number of positions after pooling. */
 #if KW * CI <= 8
 #define LANES 8
 #endif
+#include "image.h"
 #include "vector.h"
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
-    OH = (H + 2 * PH - KH) / SH + 1,
-    OW = (W + 2 * PW - KW) / SW + 1,
-    LINE = (W + 2 * PW) * CI,
     IMAGE = (H + 2 * PH) * LINE + LANES, /* padded, with room to read past the end */
-    ROW = KW * CI,                       /* one row of a patch is contiguous */
     SPAN = (ROW + LANES - 1) / LANES,
     PATCH = KH * SPAN, /* in vectors; a kernel is padded to them with zeros */
     PART = PATCH <= 12 ? PATCH : SPAN <= 12 ? SPAN : KH, /* the vectors that are held in registers at once */
@@ -40,10 +33,7 @@ int run(const float *x, const float *kernel, const float *slope, const int64_t *
 
     for (int64_t row = 0; row < rows; row++) { /* outermost, since the clients of a row share its cache lines */
         for (int64_t client = 0; client < clients; client++) {
-            for (int y = 0; y < H; y++)
-                for (int i = 0; i < W; i++)
-                    memcpy(image + (y + PH) * LINE + (i + PW) * CI,
-                           x + (((row * H + y) * W + i) * clients + client) * CI, 4 * CI);
+            gather(image, x, row, client, clients);
             if (dx) memset(dimage, 0, 4 * IMAGE);
             for (int out = 0; out < CO; out++) {
                 int count = 0;

@@ -1,15 +1,12 @@
 /* A convolution and the max-pooling of its output in one pass, for a stack of clients.
 
-   A window's sums never leave the registers. Windows do not overlap. The sizes are macros:
-     H, W, CI   one input image      KH, KW, CO   the kernel      SH, SW, PH, PW   stride and padding
-     WH, WW     a window */
+   A window's sums never leave the registers. Windows do not overlap. They are WH high and WW wide. */
 #if CO <= 8
 #define LANES 8
 #endif
+#include "image.h"
 #include "vector.h"
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
 #ifdef __AVX512F__
 #define SUMS 16
@@ -21,12 +18,8 @@ typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef int64_t places __attribute__((vector_size(8 * LANES)));
 
 enum {
-    OH = (H + 2 * PH - KH) / SH + 1,
-    OW = (W + 2 * PW - KW) / SW + 1,
     ACROSS = OW / WW,
     P = OH / WH * ACROSS,
-    LINE = (W + 2 * PW) * CI,
-    ROW = KW * CI,
     WINDOW = WH * WW,
     VECTORS = (CO + LANES - 1) / LANES,
     WIDE = VECTORS % 2 == 0 && 2 * WINDOW <= SUMS ? 2 : 1, /* vectors of channels, and windows, that are summed at once */
@@ -105,10 +98,7 @@ int run(const float *x, const float *kernel, const float *bias, float *out, int6
             pack(kernel + client * CO * KH * ROW, bias ? bias + client * CO : NULL, packed + (client - start) * PACKED);
         for (int64_t row = 0; row < rows; row++)
             for (int64_t client = start; client < end; client++) {
-                for (int y = 0; y < H; y++)
-                    for (int i = 0; i < W; i++)
-                        memcpy(image + (y + PH) * LINE + (i + PW) * CI,
-                               x + (((row * H + y) * W + i) * clients + client) * CI, 4 * CI);
+                gather(image, x, row, client, clients);
                 for (int first = 0; first < CO; first += BLOCK) {
                     const float *weights = packed + (client - start) * PACKED + first * TAPS;
                     int64_t at = (row * P * clients + client) * CO + first, *won = winner ? winner + at : NULL;
