@@ -178,7 +178,7 @@ def test_pick_blends_on_validation_rows_and_is_exported_like_a_method():
 
 def test_pick_of_one_method_is_that_method():
     results = run(labelled(False), {"sweep.method": ["fedper", "pick"]})
-    for measure in ("accuracy", "loss"):
+    for measure in ("accuracy", "loss", "validation_accuracy"):
         assert results.clients("pick")[measure].to_pylist() == pytest.approx(
             results.clients("fedper")[measure].to_pylist()
         )

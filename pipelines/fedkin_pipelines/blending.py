@@ -47,19 +47,19 @@ def blend(job: Job, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcom
     chances = {}
     for client in range(len(population.names)):
         truth = population.rows(client, "validation").labels.numpy()
-        chances[client] = np.stack([chance_of(p[client][: len(truth)].numpy(), truth).ravel() for p in found], 1)
-    shares = pick.shares(chances, population.members)
+        chances[client] = np.stack([chance_of(p[client][: len(truth)].numpy(), truth) for p in found], -1)
+    shares, unseen = pick.shares(chances, population.members), pick.unseen_shares(chances, population.members)
 
     marks, writer = {}, PredictorWriter(runs / job.id, job)
     shelf = packs.Shelf(writer.add)
     for client in stores[0]:
         weights = shares[client].tolist()
-        blended = torch.stack([share * p[client] for share, p in zip(weights, found)]).sum(0)
         validation, test = (population.rows(client, part).labels for part in ("validation", "test"))
+        by_row = torch.from_numpy(np.concatenate([unseen[client], np.tile(shares[client], (len(test), 1))])).float()
+        blended = torch.einsum("rm,mr...->r...", by_row, torch.stack([p[client] for p in found]))
         tally, by_class = setup.task.mark(blended[len(validation) :], test)
-        marks[client] = Marks(
-            tally, setup.task.mark(blended[: len(validation)], validation)[0], Tally(), by_class, None
-        )
+        judged = setup.task.mark(blended[: len(validation)], validation)[0]
+        marks[client] = Marks(tally, judged, Tally(), by_class, None)
         shelf.add(client, Blend([p for store in stores if isinstance(p := store[client], Predictor)], weights))
     shelf.flush()
     writer.close()

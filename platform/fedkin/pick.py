@@ -6,7 +6,7 @@ import numpy as np
 
 from fedkin.options import option
 
-MOST_ITERATIONS, CONVERGED = 1000, 1e-7
+MOST_ITERATIONS, CONVERGED, FOLDS = 1000, 1e-7, 5
 
 
 def em(chances: np.ndarray, prior: np.ndarray, strength: float) -> np.ndarray:
@@ -28,7 +28,17 @@ class Pick:
     strength: float = option(10.0, "How many rows' worth of trust goes to the federation's own blend.", above=0)
 
     def shares(self, chances: dict[int, np.ndarray], members: list[int]) -> dict[int, np.ndarray]:
-        """Newcomers get a blend too, but have no say in the federation's."""
+        """`chances` are [rows, ..., methods]. Newcomers get a blend too, but have no say in the federation's."""
+        chances = {client: own.reshape(-1, own.shape[-1]) for client, own in chances.items()}
         everyone = np.concatenate([chances[client] for client in members])
         common = em(everyone, np.full(everyone.shape[1], 1 / everyone.shape[1]), 1)
         return {client: em(own, common, self.strength) for client, own in chances.items()}
+
+    def unseen_shares(self, chances: dict[int, np.ndarray], members: list[int]) -> dict[int, np.ndarray]:
+        """For each row a blend that was weighted without it, [rows, methods], so that the row can judge it fairly."""
+        folds = {client: np.arange(len(own)) % FOLDS for client, own in chances.items()}
+        fitted = [
+            self.shares({client: own[folds[client] != fold] for client, own in chances.items()}, members)
+            for fold in range(FOLDS)
+        ]
+        return {client: np.stack([shares[client] for shares in fitted])[folds[client]] for client in chances}
