@@ -1,9 +1,9 @@
 """Time a FedAvg round of every built-in model, stacked against eager, on one core, with a GPU if there is one.
 
-Usage: models.py [MODEL ...]
+Usage: models.py [--batch ROWS] [MODEL ...]
 """
 
-import sys
+import argparse
 import time
 
 import numpy as np
@@ -22,22 +22,22 @@ from fedkin.settings import Training
 from fedkin.task import Task
 from fedkin.threads import keep_freed_memory
 
-CLIENTS, ROWS, REPEATS = 8, 360, 4
+CLIENTS, BATCHES, REPEATS = 8, 36, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLOCK = time.process_time if DEVICE == "cpu" else time.perf_counter
 
 
-def server(model: str, engine: str) -> Server:
+def server(model: str, engine: str, batch: int) -> Server:
     """Random rows do as well as real ones for timing. Clients differ in size, so batches are ragged."""
-    rng = np.random.default_rng(0)
+    rng, rows = np.random.default_rng(0), BATCHES * batch
     tokens, masks = model == "transformer", model == "unet"
-    x = rng.integers(0, 256, (ROWS, 48) if tokens else (ROWS, 1, 28, 28), np.uint8)
-    dataset = from_arrays(x, rng.integers(0, 10, (ROWS, 28, 28) if masks else ROWS), tokens=tokens)
+    x = rng.integers(0, 256, (rows, 48) if tokens else (rows, 1, 28, 28), np.uint8)
+    dataset = from_arrays(x, rng.integers(0, 10, (rows, 28, 28) if masks else rows), tokens=tokens)
     partition = Partition("quantity", CLIENTS, alpha=5.0)
     population = federate(dataset, Data(), partition, Split(test=0, public=0), 0).population
     built = Architecture(model, models.find(model), population.inputs.take(np.arange(4)), 10, 0)
     task = Task("segmentation" if masks else "classification", 10)
-    train = Training(rounds=REPEATS + 2, lr=0.001, eval_every=0, engine=engine)
+    train = Training(rounds=REPEATS + 2, batch=batch, lr=0.001, eval_every=0, engine=engine)
     setup = Setup(FedAvg(), population, task, {model: built}, (model,), train, 0)
     started = Server(setup, LocalHosts(setup, device=DEVICE))
     started.begin()
@@ -45,11 +45,15 @@ def server(model: str, engine: str) -> Server:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--batch", type=int, default=10)
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
     print("| model | eager, s | auto, s | speed-up |\n|---|---|---|---|")
-    for model in sys.argv[1:] or models.BUILT_IN:
-        servers = {engine: server(model, engine) for engine in ("eager", "auto")}
+    for model in arguments.models or models.BUILT_IN:
+        servers = {engine: server(model, engine, arguments.batch) for engine in ("eager", "auto")}
         seconds = {engine: [] for engine in servers}
         for round in range(1, REPEATS + 2):
             for engine, running in servers.items():
