@@ -85,6 +85,17 @@ def test_batch_norm_never_steps_on_a_lone_last_row(model, expected):
     assert sorted(row for rows, length in zip(schedule.order, expected) for row in rows[:length]) == list(range(65))
 
 
+def test_drop_last_leaves_out_other_rows_each_epoch_and_never_a_whole_client():
+    settings = natural([3, 10, 27]), {"split.test": 0, "train": {"rounds": 1, "epochs": 2, "drop_last": True}}
+    assert run(*settings).runs[0]["client_steps"] == 2 * (1 + 1 + 2)
+    setup = plan(*settings).jobs[0].setup
+    space, initial = setup.engine(setup.population.inputs, "cpu").space, setup.model_of(0).initial
+    found = [Schedule(Train(initial, setup.population.rows(i, "train"), (0,), range(2)), space) for i in range(3)]
+    assert [schedule.lengths for schedule in found] == [[3] * 2, [10] * 2, [10] * 4]
+    first, second = map(set, found[2].order.reshape(2, 20))
+    assert (len(first), len(second), first == second) == (20, 20, False)
+
+
 @pytest.mark.parametrize("method", ["fedavg", "local", "pfedme", "cosmos"])
 def test_a_non_finite_update_names_round_and_client(method):
     ended = fedkin("run", *keys(HERE, TINY, {"train.lr": 1e30, "method": method}))

@@ -154,6 +154,7 @@ WAYS = {
     "soft targets": {"soft": True},
     "augmented": {"train": {"augment": True}},
     "full batch": {"train": {"batch": 10_000}},
+    "short batches dropped": {"train": {"drop_last": True}},
     "custom loss": {"loss": two_views},
     "custom step": {"step": lookahead, "start": lambda w: (w, w.parameters() * 0)},
 }

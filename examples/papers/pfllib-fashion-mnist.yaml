@@ -2,7 +2,7 @@
 # pFedMe's λ and FedBABU's epochs are PFLlib's defaults, and the other options are fedkin's. PFLlib trains 2,000 rounds.
 data: {source: "pfllib_clients.py:federation"}
 model: cnn
-train: {rounds: 50, batch: 10, lr: 0.005, eval_every: 0, keep_predictors: false}
+train: {rounds: 50, batch: 10, drop_last: true, lr: 0.005, eval_every: 0, keep_predictors: false}
 cluster: {actors: 1}
 sweep:
   method: [{name: pfedme, lam: 1}, fedala, ditto, fedrep, {name: fedbabu, ft_epochs: 10}, fedamp, fedper, fedavg, local]

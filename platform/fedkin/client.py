@@ -92,7 +92,7 @@ class Trainer:
         if not trees.is_finite(trained.terms if trained._checked else trained):
             raise RunError(NON_FINITE)
         self._latest = request, trained
-        self._steps += count * -(-len(request.rows) // self.batch)
+        self._steps += count * self._setup.train.steps(len(request.rows))
         if stream == "train":
             self._loss = trained.loss
         return trained

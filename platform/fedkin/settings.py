@@ -12,7 +12,8 @@ class Training:
     per_round: int | None = option(None, "Clients drawn for each round; null takes all.", least=1)
     dropout: float = option(0.0, "Chance that a drawn client misses the round.", least=0, below=1)
     epochs: int = option(1, "Passes over a client's rows in a round (E).", least=1)
-    batch: int = option(10, "Rows in a batch. A short last batch is used too.", least=1)
+    batch: int = option(10, "Rows in a batch.", least=1)
+    drop_last: bool = option(False, "Leave out an epoch's short last batch, unless it is the only one.")
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option("sgd", "The clients' optimiser, fresh in each round.")
     momentum: float = option(0.0, "Momentum of `sgd`.", least=0, below=1)
@@ -28,6 +29,10 @@ class Training:
     precision: Literal["float32", "bfloat16"] = option("float32", "`bfloat16` trains under torch's autocast.")
     checkpoint_every: int | None = option(None, "Rounds between checkpoints; null keeps their cost under 5%.", least=1)
     keep_predictors: bool = option(True, "Store every client's final predictor, which `export` and `pick` need.")
+
+    def steps(self, rows: int) -> int:
+        """The batches in an epoch over so many rows."""
+        return rows // self.batch if self.drop_last and rows >= self.batch else -(-rows // self.batch)
 
     @property
     def plain_sgd(self) -> bool:

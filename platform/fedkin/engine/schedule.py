@@ -19,15 +19,16 @@ class Schedule:
         self.request = request
         count = len(request.rows)
         batch = min(space.settings.batch, count)
-        self._per_epoch = -(-count // batch)
+        self._per_epoch = space.settings.steps(count)
         order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
-        lengths = [batch] * (self._per_epoch - 1) + [count - (self._per_epoch - 1) * batch]
+        lengths = [batch] * (self._per_epoch - 1) + [min(batch, count - (self._per_epoch - 1) * batch)]
         if lengths[-1] == 1 < batch and space.models[request.model].batch_norm:
             # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
             lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
-        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if count % batch else slice(None)
+        used = sum(lengths)
+        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if used % batch else slice(None)
         for row, epoch in zip(order, request.epochs):
-            row[real] = rng(*request.stream, "order", epoch).permutation(count)
+            row[real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
 
     def seed(self, step: int) -> int:

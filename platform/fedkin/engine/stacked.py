@@ -15,14 +15,15 @@ from fedkin.engine.requests import Batch, Train, Trained, Unstackable
 from fedkin.engine.slots import Ends, Slot
 from fedkin.engine.stacks import Stacked, split_evenly, stack, width_for
 from fedkin.engine.workspace import Workspace
+from fedkin.settings import Training
 from fedkin.weights import Weights
 
 LARGE_MODEL = 6 << 20  # bytes from which one client alone keeps a core busy
 LOW_RANK_ROWS = 128  # below this many rows a step, the shared product is no faster than each client's own
 
 
-def _steps(request: Train, batch: int) -> int:
-    return len(request.epochs) * -(-len(request.rows) // batch)
+def _steps(request: Train, settings: Training) -> int:
+    return len(request.epochs) * settings.steps(len(request.rows))
 
 
 def stacks(planner: Planner, requests: Sequence[Train]) -> Iterator["Stack"]:
@@ -31,7 +32,7 @@ def stacks(planner: Planner, requests: Sequence[Train]) -> Iterator["Stack"]:
     too_large = space.models[first.model].nbytes > LARGE_MODEL and space.device.type == "cpu"
     if too_large and space.settings.engine == "auto":
         raise Unstackable("it is too large for a CPU to gain from stacking")
-    requests = sorted(requests, key=lambda request: -_steps(request, space.settings.batch))
+    requests = sorted(requests, key=lambda request: -_steps(request, space.settings))
     longest = max(len(request.rows) for request in requests)
     plan = planner.plan(first.model, True, min(space.settings.batch, 1 << (longest - 1).bit_length()))
     copies = 2 * len(first.carry) if first.step else 1 if space.settings.plain_sgd else 3
@@ -50,7 +51,7 @@ def _low_rank(space: Workspace, plan: Plan, requests: Sequence[Train]) -> dict[s
     plain = settings.plain_sgd and not settings.weight_decay and settings.precision == "float32"
     if not plain or first.step or first.loss or first.mu or space.device.type != "cpu":
         return {}
-    start, steps = first.carry[0], _steps(first, settings.batch)
+    start, steps = first.carry[0], _steps(first, settings)
     return {
         key: steps * rows
         for key, rows in plan.dense.items()
