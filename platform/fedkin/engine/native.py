@@ -26,9 +26,9 @@ def serves(like: Tensor) -> bool:
     return plain and torch.get_num_threads() == 1 and _exists(_compiler())
 
 
-def kernel(name: str, like: Tensor, **sizes: int) -> Kernel | None:
+def kernel(name: str, like: Tensor, **macros: int | str) -> Kernel | None:
     """None where the twin must serve."""
-    return _compiled(_compiler(), name, *sizes.items()) if serves(like) else None
+    return _compiled(_compiler(), name, *macros.items()) if serves(like) else None
 
 
 @functools.cache
@@ -37,9 +37,9 @@ def _exists(compiler: str) -> bool:
 
 
 @functools.cache
-def _compiled(compiler: str, name: str, *sizes: tuple[str, int]) -> Kernel | None:
+def _compiled(compiler: str, name: str, *macros: tuple[str, int | str]) -> Kernel | None:
     source = Path(__file__).with_name("kernels") / f"{name}.c"
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in sizes)]
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in macros)]
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             library = f"{scratch}/{name}.so"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedkin.engine.arithmetic import Stacked
 from fedkin.engine.dense import Dense, LowRank
 from fedkin.engine.feed import Feed
 from fedkin.engine.optimizers import StackedOptimizer
@@ -13,7 +14,7 @@ from fedkin.engine.plan import Plan
 from fedkin.engine.planner import Planner
 from fedkin.engine.requests import Batch, Train, Trained, Unstackable
 from fedkin.engine.slots import Ends, Slot
-from fedkin.engine.stacks import Stacked, split_evenly, stack, width_for
+from fedkin.engine.stacks import split_evenly, stack, width_for
 from fedkin.engine.workspace import Workspace
 from fedkin.settings import Training
 from fedkin.weights import Weights
@@ -35,7 +36,7 @@ def stacks(planner: Planner, requests: Sequence[Train]) -> Iterator["Stack"]:
     requests = sorted(requests, key=lambda request: -_steps(request, space.settings))
     longest = max(len(request.rows) for request in requests)
     plan = planner.plan(first.model, True, min(space.settings.batch, 1 << (longest - 1).bit_length()))
-    copies = 2 * len(first.carry) if first.step else 1 if space.settings.plain_sgd else 3
+    copies = 1 if first.step or space.settings.plain_sgd else 3
     low_rank = _low_rank(space, plan, requests)
     own = sum(value.nbytes for key, value in space.models[first.model].initial.items() if key not in low_rank)
     width = width_for(copies * own + 4 * plan.activations, space.device)
@@ -180,7 +181,7 @@ class CustomStack(Stack):
                 self.parts = tuple(part.narrow(width) for part in self.parts)
             self.pending = batch
             result = step(self.parts[0] if single else self.parts, batch, self)
-            self.parts = (result,) if single else tuple(result)
+            self.parts = tuple(Stacked(part._tensors, part.layout) for part in ((result,) if single else result))
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
         counts, width = batch is self.pending, self.feed.step.width

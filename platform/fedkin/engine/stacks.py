@@ -1,14 +1,12 @@
 """Clients' tensors side by side along a first axis, and how many belong in one stack."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fedkin.engine.plan import Plan
-from fedkin.engine.requests import Unstackable
-from fedkin.weights import Weights
 
 T = TypeVar("T")
 
@@ -36,18 +34,3 @@ def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: 
     if key in plan.kernels and tensors[0].dim() == 4:
         return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).to(device).movedim(-1, 2)
     return torch.stack(tensors).to(device)
-
-
-class Stacked(Weights):
-    """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
-
-    __slots__ = ()
-
-    def __getitem__(self, key: str) -> Tensor:
-        raise Unstackable("its step looks at whole tensors or their norm")
-
-    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
-        return super().map(torch.vmap(function), *others)
-
-    def narrow(self, width: int) -> "Stacked":
-        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout)

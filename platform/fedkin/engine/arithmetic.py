@@ -1,0 +1,116 @@
+"""Arithmetic on many clients' weights. It waits until a result is needed, so that a whole formula is one sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedkin.engine import native
+from fedkin.engine.requests import Unstackable
+from fedkin.weights import Layout, Weights
+
+SIGNS = {torch._foreach_add: "+", torch._foreach_sub: "-", torch._foreach_mul: "*", torch._foreach_div: "/"}
+MOST_OPERATIONS, MOST_ARRAYS = 8, 4
+LARGE = 1 << 15  # elements from which a tensor's sweeps cost more than a call of the kernel
+
+
+class Operation(NamedTuple):
+    function: Callable[..., Any]
+    left: Formula
+    right: Formula
+    size: int
+
+
+Formula = Operation | dict[str, Tensor] | float
+
+
+class Stacked(Weights):
+    """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
+
+    __slots__ = ("_formula",)
+
+    def __init__(self, tensors: dict[str, Tensor] | Operation, layout: Layout) -> None:
+        self._formula, self.layout = tensors, layout
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:  # type: ignore[override]
+        if isinstance(self._formula, Operation):
+            self._formula = _evaluate(self._formula, self.layout.buffers)
+        return self._formula
+
+    def __getitem__(self, key: str) -> Tensor:
+        raise Unstackable("its step looks at whole tensors or their norm")
+
+    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        return super().map(torch.vmap(function), *others)
+
+    def narrow(self, width: int) -> Stacked:
+        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout)
+
+    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
+        if operation not in SIGNS:
+            return super()._update(operation, *others)
+        left, right = _operand(self), _operand(*others)
+        return Stacked(Operation(operation, left, right, 1 + _size(left) + _size(right)), self.layout)
+
+
+def _size(formula: Formula) -> int:
+    return formula.size if isinstance(formula, Operation) else 0
+
+
+def _operand(value: Weights | float) -> Formula:
+    if isinstance(value, Stacked) and _size(value._formula) < MOST_OPERATIONS:
+        return value._formula
+    return value._tensors if isinstance(value, Weights) else float(value)
+
+
+def _spell(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list[float]) -> str:
+    """The formula in C. Its operands are collected in the order of their first use."""
+    if isinstance(formula, Operation):
+        left, right = _spell(formula.left, arrays, numbers), _spell(formula.right, arrays, numbers)
+        return f"({left}{SIGNS[formula.function]}{right})"
+    if isinstance(formula, dict):
+        arrays[id(formula)] = formula
+        return f"X({list(arrays).index(id(formula))})"
+    numbers.append(formula)
+    return f"c[{len(numbers) - 1}]"
+
+
+def _stepwise(formula: Formula, keys: list[str]) -> Any:
+    if isinstance(formula, Operation):
+        return formula.function(_stepwise(formula.left, keys), _stepwise(formula.right, keys))
+    return [formula[key] for key in keys] if isinstance(formula, dict) else formula
+
+
+def _arrangement(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype, [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
+
+
+def _fused(text: str, arrays: list[Tensor], numbers: list[float]) -> Tensor | None:
+    out = torch.empty_like(arrays[0])
+    wanted = _arrangement(out)
+    if len(arrays) > MOST_ARRAYS or any(_arrangement(x) != wanted for x in arrays):
+        return None
+    if kernel := native.kernel("formula", out, FORMULA=text):
+        kernel(out, out.numel(), out.new_tensor(numbers), *arrays, *[None] * (MOST_ARRAYS - len(arrays)))
+        return out
+    return None
+
+
+def _evaluate(formula: Operation, buffers: frozenset[str]) -> dict[str, Tensor]:
+    arrays: dict[int, dict[str, Tensor]] = {}
+    numbers: list[float] = []
+    text = _spell(formula, arrays, numbers)
+    result, rest = dict(next(iter(arrays.values()))), []
+    for key, value in result.items():
+        if key in buffers:
+            continue
+        pays = formula.size > 1 and value.numel() >= LARGE
+        if pays and (fused := _fused(text, [x[key] for x in arrays.values()], numbers)) is not None:
+            result[key] = fused
+        else:
+            rest.append(key)
+    return result | dict(zip(rest, _stepwise(formula, rest))) if rest else result
