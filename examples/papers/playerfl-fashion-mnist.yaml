@@ -1,5 +1,4 @@
 # PLayer-FL on Fashion-MNIST. The paper takes the first 10,000 images where this samples them, and augments more strongly.
-# It has been run in full only with model=lenet.
 data: {source: fashion-mnist, limit: 10000, merge_test: true}
 partition: {kind: dirichlet, clients: 5, alpha: 0.5}
 split: {test: 0.2, validation: 0.16}
@@ -16,5 +15,5 @@ train:
 cluster: {actors: 1}
 tune: {train.lr: [0.0005, 0.001]}
 sweep:
-  method: [local, fedavg, fedavg-ft, playerfl, {name: playerfl, split: 3}, playerfl-random]
+  method: [playerfl, playerfl-random, fedavg-ft, local]
   seed: [0, 1, 2]

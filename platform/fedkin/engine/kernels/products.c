@@ -23,9 +23,9 @@ static inline const float *together(float *to, const float *from, Shape shape) {
 static inline void multiply(float *restrict c, const float *restrict a, const float *restrict b) {
     vector sums[ROWS][VECTORS] = {0};
     for (int k = 0; k < K; k++)
-        UNROLLED for (int j = 0; j < VECTORS; j++) {
-            vector other = AT(b + k * N + j * LANES);
-            UNROLLED for (int i = 0; i < ROWS; i++) sums[i][j] += a[A_TURNED ? k * M + i : i * K + k] * other;
+        UNROLLED for (int i = 0; i < ROWS; i++) { /* one factor at a time, or 16 registers would not hold the sums */
+            float factor = a[A_TURNED ? k * M + i : i * K + k];
+            UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] += factor * AT(b + k * N + j * LANES);
         }
     UNROLLED for (int i = 0; i < ROWS; i++)
         UNROLLED for (int j = 0; j < VECTORS; j++) AT(c + i * (int64_t)C_LINE + j * LANES) = sums[i][j];
