@@ -5,6 +5,8 @@
 #include "vector.h"
 #include <stdint.h>
 
+#define RANKS (LANES == 16 || TILE == 1 ? TILE : 2) /* at a time, so that the sums fit in the registers */
+
 /* A row that is no multiple of LANES ends in a vector that overlaps the one before; this is 0 where it does. */
 static inline vector tail(int length) {
     vector mask;
@@ -12,12 +14,10 @@ static inline vector tail(int length) {
     return mask;
 }
 
-static inline void add_products(vector dots[TILE][TILE], const float *x, const float *left, vector mask) {
-    vector own[TILE];
-    UNROLLED for (int i = 0; i < TILE; i++) own[i] = AT(x + i * K) * mask;
-    UNROLLED for (int j = 0; j < TILE; j++) {
-        vector other = AT(left + j * K);
-        UNROLLED for (int i = 0; i < TILE; i++) dots[i][j] += own[i] * other;
+static inline void add_products(vector dots[TILE][RANKS], const float *x, const float *left, vector mask) {
+    UNROLLED for (int i = 0; i < TILE; i++) {
+        vector own = AT(x + i * K) * mask;
+        UNROLLED for (int j = 0; j < RANKS; j++) dots[i][j] += own * AT(left + j * K);
     }
 }
 
@@ -37,12 +37,13 @@ int run(float *y, const float *x, const float *left, const float *right, int64_t
     float gram[rank * ROWS];
     const vector all = (vector){0} + 1;
     for (int64_t client = 0; client < clients; client++) {
-        for (int64_t r = 0; r < rank; r += TILE)
+        for (int64_t start = 0; start < rank; start += RANKS)
             for (int row = 0; row < ROWS; row += TILE) {
-                vector dots[TILE][TILE] = {0};
+                int64_t r = start + RANKS <= rank ? start : rank - RANKS; /* the last tile overlaps the one before */
+                vector dots[TILE][RANKS] = {0};
                 for (int k = 0; k + LANES <= K; k += LANES) add_products(dots, x + row * K + k, left + r * K + k, all);
                 if (K % LANES) add_products(dots, x + (row + 1) * K - LANES, left + (r + 1) * K - LANES, tail(K));
-                UNROLLED for (int j = 0; j < TILE; j++)
+                UNROLLED for (int j = 0; j < RANKS; j++)
                     UNROLLED for (int i = 0; i < TILE; i++) gram[(r + j) * ROWS + row + i] = total(dots[i][j]);
             }
         for (int n = 0; n + LANES <= N; n += LANES) add_columns(y + n, gram, right + n, rank, all);
