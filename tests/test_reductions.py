@@ -113,6 +113,16 @@ def test_dittos_shared_model_is_fedavgs():
     torch.testing.assert_close(dict(ditto), dict(fedavg), **SAME)
 
 
+def test_pfedme_can_score_the_copy_that_it_uploads():
+    paper, uploaded = (
+        served(TINY, NARROW, {"partition.clients": 1, "method": {"name": "pfedme"} | options})
+        for options in ({}, {"scored": "local"})
+    )
+    torch.testing.assert_close(dict(uploaded.state), dict(paper.state), rtol=0, atol=0)
+    torch.testing.assert_close(dict(state_of(uploaded, 0)["own"]), dict(uploaded.state), **SAME)
+    assert (state_of(paper, 0)["own"] - paper.state).vector().abs().max() > 1e-3
+
+
 def test_playerfl_keeps_the_layers_above_the_cut_at_home():
     server = served(TINY, NARROW, {"method": "playerfl"})
     cut = server.record.rows[0]["split"]

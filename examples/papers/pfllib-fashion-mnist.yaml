@@ -1,9 +1,9 @@
 # PFLlib's Fashion-MNIST table, on its own draw of clients. It has no validation rows, so nothing is tuned:
-# pFedMe's λ and FedBABU's epochs are PFLlib's defaults, and the other options are fedkin's. PFLlib trains 2,000 rounds.
+# FedBABU's epochs and pFedMe's scored model are PFLlib's, and the other options are our defaults. It trains 2,000 rounds.
 data: {source: "pfllib_clients.py:federation"}
 model: cnn
 train: {rounds: 50, batch: 10, drop_last: true, lr: 0.005, eval_every: 0, keep_predictors: false}
 cluster: {actors: 1}
 sweep:
-  method: [{name: pfedme, lam: 1}, fedala, ditto, fedrep, {name: fedbabu, ft_epochs: 10}, fedamp, fedper, fedavg, local]
+  method: [{name: pfedme, scored: local}, fedala, ditto, fedrep, {name: fedbabu, ft_epochs: 10}, fedamp, fedper, fedavg, local]
   seed: [0, 1, 2]

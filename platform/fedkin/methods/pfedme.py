@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Literal
 
 from fedkin import Batch, Client, Federation, Ops, Predictor, Weights, option
 from fedkin.methods.fedavg import FedAvg
@@ -14,13 +15,17 @@ class PFedMe(FedAvg):
     inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
     personal_lr: float = option(0.01, "η_p: their learning rate.", above=0)
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
+    scored: Literal["personal", "local"] = option(
+        "personal", "The model that a client keeps: the paper's personal one, or the local copy, which PFLlib scores."
+    )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         average = fed.call(self.update, fed.sample(), shared).mean()
         return average + (1 - self.beta) * (shared - average)
 
     async def update(self, client: Client, shared: Weights) -> None:
-        local, client.state["own"] = (await client.train((shared, shared), step=self.step)).carry
+        local, personal = (await client.train((shared, shared), step=self.step)).carry
+        client.state["own"] = local if self.scored == "local" else personal
         client.send(local)
 
     def step(self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops) -> tuple[Weights, Weights]:
