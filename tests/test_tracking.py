@@ -3,6 +3,8 @@
 import contextlib
 import socket
 import subprocess
+import sys
+import time
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,3 +141,21 @@ def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):
         ended = fedkin("run", *keys(TINY, NARROW, tracking), "--out", "out")
     assert (ended.status, Results("out").runs[0]["mlflow_run_id"]) == (0, None)
     assert "secret" not in ended.out + ended.err + Path("out/summary.json").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lowers the priority of one thread")
+def test_a_mirror_that_computes_for_longer_than_its_patience_is_not_taken_for_an_outage(monkeypatch):
+    def busy(self, entry):
+        end = time.monotonic() + 1.5 * mirror.PATIENCE_SECONDS
+        while time.monotonic() < end:
+            pass
+        entry.sent = entry.version
+
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(mirror.Mirror, "_connect", lambda self: object())
+    monkeypatch.setattr(mirror.Mirror, "_send", busy)
+    said, entry = [], mirror.Entry("key", "name")
+    with contextlib.closing(mirror.Mirror("unused", "busy", said.append)) as slow:
+        slow.update(entry)
+        slow.flush()
+    assert (said, slow.down, entry.behind) == ([], False, False)

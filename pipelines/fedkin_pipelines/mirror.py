@@ -1,5 +1,6 @@
 """Keeps MLflow in step with what the driver knows, from a thread of its own. An outage only leaves it behind."""
 
+import contextlib
 import hashlib
 import logging
 import math
@@ -18,6 +19,8 @@ from typing import Any
 from fedkin_pipelines.jobs import without_password
 
 SYNC_SECONDS, PATIENCE_SECONDS = 3.0, 20.0
+WORKING_SHARE = 0.0025
+"""A thread that gets this much of a core is computing, however slowly, and not waiting for an answer."""
 KEY, COMPLETE = "fedkin.key", "fedkin.complete"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -95,6 +98,7 @@ class Mirror:
         self._experiment_id = ""
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._closed, self._failures, self._beat = False, 0, time.monotonic()
+        self._cpu_clock: int | None = None
         self.down = False
         """Whether `flush` has given up."""
         self._thread = threading.Thread(target=self._loop, name="fedkin-mlflow", daemon=True)
@@ -109,8 +113,10 @@ class Mirror:
 
     def flush(self) -> None:
         """Wait until all is sent, or until MLflow has failed twice more or stopped answering."""
-        failures, self._beat = self._failures, time.monotonic()
+        failures, worked, self._beat = self._failures, self._worked(), time.monotonic()
         while any(entry.behind for entry in list(self._entries.values())):
+            if self._worked() - worked > WORKING_SHARE * PATIENCE_SECONDS:
+                worked, self._beat = self._worked(), time.monotonic()
             if self._failures > failures + 1 or time.monotonic() - self._beat > PATIENCE_SECONDS:
                 self._failed(TimeoutError("it does not answer"))
                 self.down = True
@@ -122,9 +128,17 @@ class Mirror:
         self._closed = True
         self._wake.set()
 
+    def _worked(self) -> float:
+        """The thread's CPU seconds, where its low priority can starve it on a busy machine."""
+        if self._cpu_clock is not None:
+            with contextlib.suppress(OSError):  # the thread has ended
+                return time.clock_gettime(self._cpu_clock)
+        return 0.0
+
     def _loop(self) -> None:
         if sys.platform == "linux":  # where a thread has a priority of its own, training goes first
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(10, os.nice(0)))
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         while not self._closed:
             self._wake.clear()
             try:
