@@ -1,5 +1,7 @@
 """A custom step's deferred arithmetic gives what plain weights give."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from fedkin.threads import threads
 from fedkin.weights import Layout, Weights
 
 LAYOUT = Layout("any", (), frozenset({"count"}))
+STACKED = partial(Stacked, width=3, device=torch.device("cpu"))
 FORMULAS = {
     "proximal": lambda a, b, c, d, e: a - 0.01 * (b + 15 * (a - c)),
     "quotient": lambda a, b, c, d, e: -(a * b) / (c * c + 1),
@@ -32,7 +35,7 @@ def operands(kind, rearranged):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_formula_gives_the_plain_result(name, rearranged):
     with threads(1):
-        got = FORMULAS[name](*operands(Stacked, rearranged))._tensors
+        got = FORMULAS[name](*operands(STACKED, rearranged))._tensors
     torch.testing.assert_close(got, dict(FORMULAS[name](*operands(Weights, rearranged))), rtol=1e-4, atol=1e-4)
 
 
@@ -42,5 +45,5 @@ def test_a_large_tensor_is_swept_once(monkeypatch):
     with threads(1):
         if not native.serves(torch.zeros(1)):
             pytest.skip("no C compiler")
-        assert len(FORMULAS["proximal"](*operands(Stacked, ()))) == 3
+        assert len(FORMULAS["proximal"](*operands(STACKED, ()))) == 3
     assert set(swept) == {"bias"}

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fedkin import methods, models
-from fedkin.engine import stacked
 from fedkin.engine.runner import Engine
 from fedkin_pipelines import Results
 from helpers import TINY, finish, keys, run, spawn, vector
@@ -17,6 +16,7 @@ from zoo import (
     assert_engines_agree,
     normed,
     requests,
+    stack_of,
     workspace,
 )
 
@@ -25,17 +25,16 @@ RANDOM = {"dropout", "attention", "transformer"}
 GPU = {"cluster.gpus_per_actor": 1}
 
 
-def stack_of(way, device, sizes):
+def stack_for(way, device, sizes):
     options = dict(WAYS[way])
     engine = Engine(workspace(IMAGE, normed, "stacked", device, **options.pop("train", {})))
-    (stack,) = stacked.stacks(engine.planner, requests(engine.space, sizes, **options))
-    return stack
+    return stack_of(engine, requests(engine.space, sizes, **options), apart=way == "batch-wide loss")
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_step_never_reads_from_the_device(way):
     """Meta tensors have no values, so a synchronisation or a tensor left on the CPU raises."""
-    stack = stack_of(way, "meta", RAGGED * 30)
+    stack = stack_for(way, "meta", RAGGED * 30)
     stack.train()
     assert len(stack.requests) == 120
     assert {value.device.type for value in stack.model.values() if torch.is_tensor(value)} == {"meta"}
@@ -52,7 +51,7 @@ def test_architectures_on_cuda(name):
 @pytest.mark.parametrize("name", ["lenet", "cnn3", "resnet18", "mobilenetv2", "vgg16", "unet"])
 def test_built_in_models_on_cuda(name):
     narrow = {"width": 4} if name in ("resnet18", "vgg16") else {}
-    build, loose = lambda: models.find(name)((1, 12, 12), CLASSES, **narrow), {"rtol": 2e-2, "atol": 2e-3}
+    build, loose = lambda: models.find(name)((1, 12, 12), CLASSES, **narrow), 2e-2
     train = {"lr": 1e-5 if name == "mobilenetv2" else 1e-3, "batch": 12}
     assert_engines_agree((1, 12, 12), build, (12, 9), train, loose, devices=("cpu", "cuda"))
 
@@ -66,7 +65,7 @@ def test_ways_of_training_on_cuda(way):
 @cuda
 @pytest.mark.parametrize("way", WAYS)
 def test_no_step_waits_for_cuda(way):
-    stack = stack_of(way, "cuda", RAGGED)
+    stack = stack_for(way, "cuda", RAGGED)
     torch.cuda.set_sync_debug_mode("error")
     try:
         stack.train()

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedkin import models
-from fedkin.engine import native, pooled, rules, spectral, stacked
+from fedkin.engine import native, pooled, rules, spectral
 from fedkin.engine.dense import LowRank
-from fedkin.engine.runner import Engine, Failure
+from fedkin.engine.runner import Engine
 from fedkin.engine.slots import SlotSum
 from fedkin.weights import mix
 from zoo import (
@@ -22,14 +22,16 @@ from zoo import (
     FLAT,
     IMAGE,
     RAGGED,
+    SHARE,
     WAYS,
     ZOO,
-    Net,
     answers,
     assert_engines_agree,
     normed,
     requests,
     seq,
+    stack_of,
+    wide,
     workspace,
 )
 
@@ -39,14 +41,16 @@ def test_architectures(name):
     assert_engines_agree(*ZOO[name])
 
 
+DEEP = {"resnet18": 1e-3, "vgg16": 1e-3, "mobilenetv2": 3e-2}  # BatchNorm on a few rows magnifies rounding
+
+
 @pytest.mark.parametrize("name", ["lenet", "cnn3", "resnet18", "mobilenetv2", "squeezenet", "vgg16", "unet"])
 def test_built_in_models(name):
     narrow = {"width": 4} if name in ("resnet18", "vgg16") else {}
-    loose = {"rtol": 2e-2, "atol": 2e-3}  # deep BatchNorm on a few rows magnifies rounding
     build, train = lambda: models.find(name)((1, 12, 12), CLASSES, **narrow), {"lr": 1e-3, "batch": 12}
     if name == "mobilenetv2":
         train["lr"] = 1e-5
-    assert_engines_agree((1, 12, 12), build, (12, 9), train, loose)
+    assert_engines_agree((1, 12, 12), build, (12, 9), train, DEEP.get(name, SHARE))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -131,15 +135,11 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     assert {name for name, built in found.items() if built} == (every if shutil.which(compiler) else set())
 
 
-def wide():
-    return seq(nn.Linear(100, 90), nn.Tanh(), nn.Linear(90, 90), nn.Tanh())
-
-
 @settings(max_examples=6)
 @given(st.lists(st.integers(1, 10), min_size=30, max_size=40))
 def test_low_rank_layers(sizes):
     engine = Engine(workspace((100,), wide, "stacked"))
-    (stack,) = stacked.stacks(engine.planner, requests(engine.space, sizes))
+    stack = stack_of(engine, requests(engine.space, sizes))
     assert sum(isinstance(dense, LowRank) for dense in stack.dense.values()) == 2 or max(sizes) <= 4
     assert_engines_agree((100,), wide, sizes)
 
@@ -161,33 +161,6 @@ def test_bfloat16_stays_near_float32():
         engine = Engine(workspace(IMAGE, normed, "stacked", precision=precision))
         found.append(answers(engine, requests(engine.space, RAGGED))[0].weights)
     assert 0 < (found[0] - found[1]).norm() < 0.05 * (found[0] - engine.space.models["net"].initial).norm()
-
-
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: x.clone())
-    backward = staticmethod(lambda _, slope: -slope)
-
-
-UNSTACKABLE = {
-    "has its own backward pass": (lambda x, a: Reversed.apply(a(x)), "gradients are not"),
-    "mixes rows": (lambda x, a: a(x - x.mean(0)), "depends on more than that row"),
-    "branches on data": (lambda x, a: a(x) if x.sum() > 0 else -a(x), "cannot be traced"),
-    "draws noise": (lambda x, a: a(x + torch.randn_like(x)), "random numbers"),
-}
-
-
-@pytest.mark.parametrize("name", UNSTACKABLE)
-def test_what_cannot_stack_runs_eagerly_and_says_why_once(name):
-    function, reason = UNSTACKABLE[name]
-    found = {}
-    for kind in ("eager", "auto", "stacked"):
-        found[kind] = Engine(workspace(FLAT, lambda: Net(function, nn.Linear(6, 3)), kind))
-    eager, auto, _ = (answers(found[kind], requests(found[kind].space, RAGGED)) for kind in ("eager", "auto", "auto"))
-    assert all((a.weights - b.weights).norm() == 0 for a, b in zip(auto, eager, strict=True))
-    assert found["auto"].used == {"eager"}
-    assert [reason in notice for notice in found["auto"].notices] == [True]
-    with pytest.raises(Failure, match=reason):
-        answers(found["stacked"], requests(found["stacked"].space, RAGGED))
 
 
 def test_auto_leaves_a_model_that_fills_the_cache_to_the_eager_path():

@@ -1,13 +1,14 @@
 """Models and ways of training, and the comparison of the engine's paths on them."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from fedkin import models
 from fedkin.architecture import Architecture
-from fedkin.engine.requests import Predict, Train
+from fedkin.engine.requests import Predict, Route, Train
 from fedkin.engine.runner import Engine
 from fedkin.engine.workspace import Workspace
 from fedkin.rows import Inputs, Rows
@@ -15,7 +16,8 @@ from fedkin.settings import Training
 from fedkin.task import Task
 
 CLASSES, RAGGED = 3, (13, 9, 1, 8)
-CLOSE = {"rtol": 1e-3, "atol": 3e-5}  # float32 sums in another order, over a few steps
+OFFSETS = torch.tensor([0.5, 0.0, -0.5])
+SHARE = 2e-4  # of an update: float32 sums in another order, over a few steps
 
 
 class Net(nn.Module):
@@ -117,23 +119,53 @@ def answers(engine, asked):
     return [answer for _, answer in sorted(engine.run(enumerate(map(ask, asked))), key=lambda pair: pair[0])]
 
 
-def assert_engines_agree(shape, build, sizes=RAGGED, train=None, close=CLOSE, devices=("cpu", "cpu"), **options):
-    found = []
-    for name, device in zip(("eager", "stacked"), devices):
-        engine = Engine(workspace(shape, build, name, device, **train or {}))
-        trained = answers(engine, requests(engine.space, sizes, **options))
-        models_ = [result.weights for result in trained] + [trained[0].weights]
-        logits = answers(engine, [Predict(w, Rows(np.arange(3 + 11 * i % 190))) for i, w in enumerate(models_)])
-        found.append([[[dict(part) for part in r.carry] for r in trained], [r.terms for r in trained], logits])
-        assert engine.used == {name}
-    torch.testing.assert_close(found[1], found[0], **close)
-    initial = engine.space.models["net"].initial
-    assert (trained[0].weights - initial).norm() > 5e-4
+def assert_near(found, expected, start, share):
+    """Within a share of the change from `start`, and of what storing it in float32 may cost."""
+    gap, change = (found.double() - expected).norm(), (expected.double() - start).norm()
+    assert gap <= share * change + 3e-7 * expected.double().norm(), f"{gap:.2g} off, after a change of {change:.2g}"
+
+
+def assert_engines_agree(shape, build, sizes=RAGGED, train=None, share=SHARE, devices=("cpu", "cpu"), **options):
+    """The fastest stacked path, with no step down, gives the eager one's updates, losses and logits."""
+    engines = [Engine(workspace(shape, build, *pair, **train or {})) for pair in zip(("eager", "stacked"), devices)]
+    asked = [requests(engine.space, sizes, **options) for engine in engines]
+    expected, found = map(answers, engines, asked)
+    for request, own, other in zip(asked[0], expected, found, strict=True):
+        assert other.terms == pytest.approx(own.terms, rel=share)
+        for start, end, stacked in zip(request.carry, own.carry, other.carry, strict=True):
+            assert end.keys() == stacked.keys()
+            for layer in end.layout.layers:
+                for keys in (set(layer.keys) - end.layout.buffers, set(layer.keys) & end.layout.buffers):
+                    if keys & end.keys():
+                        assert_near(*(_joined(weights, keys) for weights in (stacked, end, start)), share)
+    assert (expected[0].weights - asked[0][0].carry[0]).norm() > 5e-4
+    ends = [result.weights for result in expected] + [expected[0].weights]
+    predictions = [Predict(weights, Rows(np.arange(3 + 11 * i % 190))) for i, weights in enumerate(ends)]
+    for own, other in zip(*(answers(engine, predictions) for engine in engines), strict=True):
+        assert_near(other, own, 0, share)
+    assert [engine.used for engine in engines] == [{"eager"}, {"stacked"}]
+    assert [notice for notice in engines[1].notices if "replaces the optimiser" not in notice] == []
+
+
+def _joined(weights, keys):
+    return torch.cat([weights[key].flatten().double() for key in sorted(keys)])
+
+
+def stack_of(engine, asked, **route):
+    """The one stack that serves these requests."""
+    path = engine.stacker.path(asked, Route(**route))
+    assert path.width == len(asked)
+    return path.stack(path.requests)
 
 
 def two_views(batch, ops):
     other = ops.draw()
-    return ops.criterion(ops.forward(ops.augment(batch.x)), batch.y), ops.forward(other.x).square().mean(1)
+    return ops.criterion(ops.forward(ops.augment(batch.x)), batch.y), (ops.forward(other.x) - OFFSETS).square().mean(1)
+
+
+def centred(batch, ops):
+    logits = ops.forward(batch.x)
+    return F.cross_entropy(logits + OFFSETS, batch.y), logits.mean(0).square().sum()
 
 
 def lookahead(carry, batch, ops):
@@ -156,9 +188,14 @@ WAYS = {
     "full batch": {"train": {"batch": 10_000}},
     "short batches dropped": {"train": {"drop_last": True}},
     "custom loss": {"loss": two_views},
+    "batch-wide loss": {"loss": centred},
     "custom step": {"step": lookahead, "start": lambda w: (w, w.parameters() * 0)},
 }
 
 
 def normed():
     return seq(nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.Tanh(), nn.Flatten(), nn.Linear(108, 8), nn.Tanh())
+
+
+def wide():
+    return seq(nn.Linear(100, 90), nn.Tanh(), nn.Linear(90, 90), nn.Tanh())

@@ -1,5 +1,6 @@
 """Messages between the processes of one run. They are pickled in memory, and never touch a disk."""
 
+import copyreg
 import io
 import pickle
 import sys
@@ -10,6 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from fedkin.modules import add_hooks, hooks_of
 from fedkin.packs import raw_bytes
 from fedkin.usercode import is_users
 
@@ -22,6 +24,10 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor:  # torch's own way is slow, and sends a slice's whole storage
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
+        if type(value) is torch.nn.Parameter and (hooks := hooks_of(value)):
+            return torch.nn.Parameter, (value.detach(), value.requires_grad), hooks, None, None, add_hooks
+        if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)
 
 

@@ -106,7 +106,7 @@ def execute(
         if (folder / results.SUMMARY).exists():
             Results(folder)  # never write over a later format, or over somebody else's file
         for notice in experiment.notices:
-            reporter.say(f"Note: {notice}")
+            reporter.note(notice)
         stages, status = Stages(folder, reporter), "FAILED"
         stages.tracker = Tracker(
             config.tracking, config.name, folder, [job.id for job in experiment.jobs], reporter.say
@@ -152,6 +152,8 @@ def _compute(experiment: Experiment, stages: Stages) -> list[Job]:
                 if stages.done.get(job.id, {}).get("cached"):
                     results.write_config(stages.folder(job), job)
                     stages.tracker.ended(stages.done[job.id])
+                    for notice in stages.done[job.id]["notices"]:
+                        stages.reporter.note(notice)
             if training := [job for job in jobs if job.id not in stages.done and not job.members]:
                 if not hasattr(stages, "backend"):
                     stages.backend = backends.connect(

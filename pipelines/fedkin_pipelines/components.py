@@ -3,11 +3,9 @@
 import dataclasses
 import json
 import re
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -31,30 +29,51 @@ class Component:
     options: dict[str, Any]
     code: str | None
     """A hash, unless it is part of the library."""
+    unhashable: str | None = None
+    """What its code reaches that has no content to hash."""
 
     def described(self) -> dict[str, Any]:
         return schema.plain({"name": self.source, **self.options})
 
     def identity(self) -> list[Any]:
-        return [self.name, schema.plain(self.options), self.code]
+        return [self.name, hash_options(self.options), self.code]
 
 
-def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any, str | None]:
+def hashed(value: Any, package: str | None = None) -> tuple[str, str | None]:
+    """A hash by content; or, with the reason, a stand-in that holds only for this very object."""
+    try:
+        return fingerprint.of_value(value, package), None
+    except fingerprint.Unhashable as reason:
+        return fingerprint.hash_of(id(value)), str(reason)
+
+
+def hash_options(options: Mapping[str, Any]) -> str:
+    return fingerprint.hash_of({name: hashed(value)[0] for name, value in options.items()})
+
+
+def changed(values: Mapping[str, Any], settings: Mapping[str, schema.Setting]) -> dict[str, Any]:
+    """The values that are not their setting's default. A release that adds a setting thus changes no id."""
+    return {k: x for k, x in values.items() if k not in settings or hashed(x)[0] != hashed(settings[k].default)[0]}
+
+
+def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
     if not isinstance(source, str):
         if not callable(source):
             raise InputError(f'{kind} must be a name, {{name: ..., options}} or "file.py:name", not {source!r:.80}.')
-        name = getattr(getattr(source, "func", source), "__name__", kind).strip("<>")
-        return name, source, fingerprint.of_code(source)
+        return getattr(getattr(source, "func", source), "__name__", kind).strip("<>"), source
     if reference := usercode.split_reference(source):
-        target = usercode.load(*reference)
-        return reference[1], target, fingerprint.hash_of(reference[0].read_bytes().hex(), fingerprint.of_code(target))
-    if (kind, source) == ("method", PICK):
-        return source, Pick, None
-    target = registry.find(source)
-    if target.__module__.startswith("fedkin."):
-        return source, target, None
-    file = Path(str(sys.modules[target.__module__].__file__))
-    return source, target, fingerprint.hash_of(file.read_bytes().hex(), fingerprint.of_code(target))
+        return reference[1], usercode.load(*reference)
+    return source, Pick if (kind, source) == ("method", PICK) else registry.find(source)
+
+
+def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
+    """A file counts whole, since its top level may do anything."""
+    reference = usercode.split_reference(source) if isinstance(source, str) else None
+    package = str(getattr(target, "__module__", "")).partition(".")[0]
+    if isinstance(source, str) and not reference and package in usercode.OUR_PACKAGES:
+        return None, None
+    code, unhashable = hashed(target, package if isinstance(source, str) and not reference else None)
+    return fingerprint.hash_of(reference and fingerprint.of_file(reference[0]), code), unhashable
 
 
 def _method_parts(spec: Any) -> tuple[Any, dict[str, Any]]:
@@ -63,14 +82,14 @@ def _method_parts(spec: Any) -> tuple[Any, dict[str, Any]]:
     return (type(source), trees.fields_of(source) | options) if trees.is_record(source) else (source, options)
 
 
-def method_class(source: Any) -> tuple[str, Any, str | None]:
+def method_class(source: Any) -> tuple[str, Any]:
     if isinstance(source, list):
         raise InputError("method takes one method. To compare several, write sweep.method=[a, b].")
-    name, kind, code = _find(source, methods, "method")
+    name, kind = _find(source, methods, "method")
     whole = dataclasses.is_dataclass(kind) and all(hasattr(kind, part) for part in ("start", "round", "evaluate"))
     if not whole and kind is not Pick:
         raise InputError(f"The method {name} must be a dataclass with start, round and evaluate.")
-    return name, kind, code
+    return name, kind
 
 
 def is_pick(spec: Any) -> bool:
@@ -83,11 +102,11 @@ def method_options(spec: Any) -> list[str]:
 
 def method(spec: Any) -> Component:
     source, options = _method_parts(spec)
-    name, kind, code = method_class(source)
+    name, kind = method_class(source)
     settings = schema.settings_of(kind)
     # An option that names a model takes whatever `model` takes.
     settings |= {key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"}
-    return Component(name, source, kind, schema.check(settings, options, "method"), code)
+    return Component(name, source, kind, schema.check(settings, options, "method"), *_code(source, kind))
 
 
 def model(spec: Any) -> Component:
@@ -95,12 +114,12 @@ def model(spec: Any) -> Component:
     source = options.pop("name", "mlp")
     if isinstance(source, nn.Module):
         raise InputError("model takes a factory, such as `lambda shape, classes: Net()`, not a built module.")
-    name, factory, code = _find(source, models, "model")
+    name, factory = _find(source, models, "model")
     settings = schema.settings_of(factory, skip=2)
     values = schema.check(settings, options, "model")
-    if changed := {key: value for key, value in values.items() if key in options and value != settings[key].default}:
-        name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in changed.items()) + ")"
-    return Component(name, source, partial(factory, **changed), changed, code)
+    if given := changed(values, settings):
+        name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
+    return Component(name, source, partial(factory, **given), given, *_code(source, factory))
 
 
 def slug(text: str) -> str:

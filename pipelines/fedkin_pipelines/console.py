@@ -37,6 +37,9 @@ class Reporter:
             self._said.add(text)
             self.console.print(text)
 
+    def note(self, notice: str) -> None:
+        self.say(f"Note: {notice}")
+
     def progress(self, run: str, done: int, total: int) -> None:
         if run not in self._tasks:
             self._tasks[run] = self._bars.add_task(run, total=total)

@@ -2,23 +2,24 @@
 
 import os
 import re
+import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from fedkin import methods, packs
-from fedkin.architecture import Architecture
+from fedkin import methods, trees
+from fedkin.architecture import Architecture, ModelFails
 from fedkin.data import federate, loading
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
-from fedkin.engine import planner
 from fedkin.engine.requests import Unstackable
 from fedkin.errors import InputError
 from fedkin.layer_study import STUDY_ROWS
 from fedkin.method import traits_of
+from fedkin.numerics import NUMERICS
 from fedkin.run_setup import Setup
 from fedkin.task import Task
 from fedkin_pipelines import components, fingerprint, schema
@@ -33,6 +34,11 @@ def without_password(uri: str) -> str:
     return re.sub(r"(?<=://)([^/@:]*):[^/]*@", r"\1@", uri)
 
 
+def _changed(settings: Any, *skip: str) -> dict[str, Any]:
+    values = {name: value for name, value in trees.fields_of(settings).items() if name not in skip}
+    return components.changed(values, schema.settings_of(type(settings)))
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """One run."""
@@ -44,20 +50,20 @@ class Job:
     setup: Setup
     data_key: str
     partition_key: str
+    built: list[str]
+    """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
     tuned: Raw = field(default_factory=dict)
     members: Sequence["Job"] = ()
     """For `pick`, the runs that it blends."""
 
     def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
-        train = {k: v for k, v in asdict(self.config.train).items() if k not in ("checkpoint_every", *skip_train)}
-        options = {k: v for k, v in asdict(self.setup.method).items() if k not in skip_method}  # type: ignore[call-overload]
-        weights = {
-            name: packs.digest(dict(self.setup.models[name].module.state_dict()))  # a factory may read a file
-            for name, model in self.models.items()
-            if model.code
-        }
-        method = [self.method.name, schema.plain(options), self.method.code]
-        models = [self.setup.dealt, [model.identity() for model in self.models.values()], weights]
+        train = _changed(self.config.train, "checkpoint_every", *skip_train)
+        method = [
+            self.method.name,
+            components.hash_options(_changed(self.setup.method, *skip_method)),
+            self.method.code,
+        ]
+        models = [self.setup.dealt, [model.identity() for model in self.models.values()], self.built]
         return fingerprint.hash_of(self.partition_key, method, models, train, [job.id for job in self.members])
 
     @cached_property
@@ -77,6 +83,14 @@ class Job:
         if traits.stages is None:
             return None
         return f"{components.slug(traits.stages[0])}-{self._key(['rounds', *AFTER_START], traits.after_start)[:10]}"
+
+    @property
+    def notices(self) -> list[str]:
+        return [notice for model in self.setup.models.values() for notice in model.notices]
+
+    def identities(self) -> list[Any]:
+        """What a resolved config does not say of its method and models."""
+        return [part.identity() for part in (self.method, *self.models.values())]
 
     def resolved(self) -> dict[str, Any]:
         """The config that repeats this run."""
@@ -99,6 +113,7 @@ class Planner:
 
     def __init__(self, raws: Sequence[Raw]) -> None:
         self._made: dict[Any, Any] = {}
+        self._nonce = uuid.uuid4().hex
         self.notices: dict[str, None] = {}
         parsed = [self._parse(raw) for raw in raws]
         self._pool = any(traits_of(method.target).min_pool is not None for _, method, _ in parsed)
@@ -119,6 +134,15 @@ class Planner:
 
     def job(self, raw: Raw, tuned: Raw) -> Job:
         config, method, dealt = self._parse(raw)
+        try:
+            return self._job(config, method, dealt, tuned)
+        except NeedsTokens as error:
+            try:
+                return self._job(replace(config, data=replace(config.data, tokens=error.length)), method, dealt, tuned)
+            except ModelFails as again:
+                raise InputError(f"{error} With the whole numbers as token ids: {again.__cause__!r}") from error
+
+    def _job(self, config: Config, method: Component, dealt: list[Component], tuned: Raw) -> Job:
         if any(model.source == "transformer" for model in dealt) and not config.data.tokens:
             config = replace(config, data=replace(config.data, tokens=DEFAULT_TOKENS))
         source = config.data.source
@@ -131,23 +155,27 @@ class Planner:
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
         config = replace(config, partition=federate.resolve(dataset, config.partition))
-        data, split = config.data, asdict(replace(config.split, newcomer_rounds=1))
-        dealing = [data.tokens, data.limit, data.merge_test, asdict(config.partition), split, config.seed]
-        key = fingerprint.hash_of(dataset.digest, dealing, fingerprint.library())
+        data, sections = config.data, [_changed(config.partition), _changed(config.split, "newcomer_rounds")]
+        dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
+        key = fingerprint.hash_of(dataset.digest, dealing, NUMERICS)
         federated: Federated = self._once(
             key, lambda: federate.federate(dataset, data, config.partition, config.split, config.seed)
         )
-        self.notices |= dict.fromkeys(dataset.notices + federated.notices)
 
         settings, options = schema.settings_of(method.target), dict(method.options)
-        extra = {k: components.model(v) for k, v in options.items() if v and settings[k].about.get("names") == "model"}
+        extra = {k: components.model(v) for k, v in options.items() if settings[k].about.get("names") == "model" and v}
         models: dict[str, Component] = {}
         names = [_register(models, model) for model in dealt]
         options |= {option: _register(models, model) for option, model in extra.items()}
-        built = {
-            name: self._once((key, name, model.code), lambda n=name, m=model: _architecture(n, m, federated, config))
-            for name, model in models.items()
-        }
+        try:
+            built = {
+                name: self._once((key, name, *model.identity()), partial(_architecture, name, model, federated, config))
+                for name, model in models.items()
+            }
+        except ModelFails as error:
+            if dataset.whole_numbers:
+                raise NeedsTokens(str(error), federated.population.inputs.stored.shape[1]) from error
+            raise
         try:
             instance = method.target(**options)
         except ValueError as error:
@@ -159,12 +187,37 @@ class Planner:
         setup = Setup(
             instance, population, task, built, tuple(names), train, config.seed, config.split.newcomer_rounds, budget
         )
-        job = Job(config, method, models, federated, setup, dataset.digest, key, tuned)
+        job = Job(
+            config, method, models, federated, setup, dataset.digest, key, self._hashes(method, models, built), tuned
+        )
         _check_method(job)
         _check_training(job)
         for model in built.values() if train.engine == "stacked" else ():
-            self._once(("stackable", model), lambda model=model: _require_stackable(model))
+            self._once(("stackable", model), partial(_require_stackable, setup, model.name))
+        self.notices |= dict.fromkeys(dataset.notices + federated.notices + job.notices)
         return job
+
+    def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
+        own = [name for name, model in models.items() if model.code]
+        modules = {n: self._once(("hash", built[n]), partial(components.hashed, built[n].module)) for n in own}
+        doubts = [(name, reason) for name, (_, reason) in modules.items()]
+        for part in (method, *models.values()):
+            doubts.append((part.name, part.unhashable or components.hashed(part.options)[1]))
+        for name, reason in doubts:
+            if reason:
+                self.notices[
+                    f"{name} reaches {reason}, which cannot be hashed, so its runs are never cached or resumed."
+                ] = None
+                return [self._nonce]
+        return [digest for digest, _ in modules.values()]
+
+
+class NeedsTokens(InputError):
+    """A model fails on arrays of whole numbers as floats. They may be token ids."""
+
+    def __init__(self, message: str, length: int) -> None:
+        super().__init__(message)
+        self.length = length
 
 
 def _register(models: dict[str, Component], model: Component) -> str:
@@ -179,8 +232,8 @@ def _register(models: dict[str, Component], model: Component) -> str:
 def _architecture(name: str, model: Component, federated: Federated, config: Config) -> Architecture:
     population = federated.population
     example = population.inputs.take(np.resize(population.shares["train"].index[:8], 8))
-    built = Architecture(name, model.target, example, population.classes, config.seed)
     wanted = (population.classes, *population.labels.shape[1:])
+    built = Architecture(name, model.target, example, population.classes, config.seed, wanted[1:])
     if built.output_shape != wanted:
         hint = " Segmentation needs a model such as `unet`." if len(wanted) > 1 else ""
         raise InputError(
@@ -189,12 +242,11 @@ def _architecture(name: str, model: Component, federated: Federated, config: Con
     return built
 
 
-def _require_stackable(model: Architecture) -> None:
+def _require_stackable(setup: Setup, model: str) -> None:
     try:
-        planner.check(model, training=True)
-        planner.check(model, training=False)
+        setup.engine(setup.population.inputs, "cpu").stacker.planner.require(model)
     except Unstackable as reason:
-        raise InputError(f"train.engine is stacked, but {model.name} cannot be: {reason}. Use auto.") from reason
+        raise InputError(f"train.engine is stacked, but {model} cannot be: {reason}. Use auto.") from reason
 
 
 def _check_method(job: Job) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedkin import files, packs, usercode
-from fedkin.architecture import tensors_of
 from fedkin.checkpoint import is_intact, store_pack
 from fedkin.errors import InputError
+from fedkin.modules import tensors_of
 from fedkin.predictor import Blend, Predictor
 from fedkin.weights import Layout
 from fedkin_pipelines import schema
@@ -36,19 +36,19 @@ class PredictorWriter:
         for owner in job.members or [job]:
             for name in dict.fromkeys(owner.setup.dealt):
                 model, built = owner.models[name], owner.setup.models[name]
-                source = model.source if isinstance(model.source, str) else None
+                source = model.source if isinstance(model.source, str) and schema.is_plain(model.options) else None
                 if source and (reference := usercode.split_reference(source)):
                     home = Path("code") / str(model.code)[:8]
                     for file in usercode.files_of(reference[0]):
                         files.write(self.folder / home / file.relative_to(reference[0].parent), file.read_bytes())
                     source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
-                recipes[name] = {"name": source, "options": schema.plain(model.options)}
+                recipes[name] = {"name": source, "options": schema.plain(model.options), "output": built.logits.in_eval}
                 constants[name] = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
         about = {
             "method": job.method.name,
             "labels": job.federated.label_names,
             "preprocessing": asdict(job.federated.preprocessing),
-            "reading": {"decimal": job.config.data.decimal},
+            "reading": {"decimal": job.config.data.decimal, "channels": job.config.data.channels},
             "models": recipes,
         }
         index = {"format": packs.FORMAT, "about": about, "clients": job.setup.population.names, "packs": self.packs}

@@ -16,8 +16,9 @@ import yaml
 
 from fedkin import files
 from fedkin.errors import InputError, unknown
+from fedkin.numerics import NUMERICS
 from fedkin.packs import FORMAT
-from fedkin_pipelines import fingerprint, predictors, schema
+from fedkin_pipelines import predictors, schema
 
 if TYPE_CHECKING:
     from fedkin.outcome import Outcome
@@ -77,7 +78,7 @@ def describe(job: Job) -> Summary:
         "mlflow_run_id": None,
         "data_digest": job.data_key,
         "partition_digest": job.partition_key,
-        "code_version": fingerprint.library(),
+        "code_version": f"numerics-{NUMERICS}",
         "labels": job.federated.label_names,
         "tuned": schema.plain(job.tuned),
         "config": job.resolved(),
@@ -103,8 +104,9 @@ def write_run(folder: Path, job: Job, outcome: Outcome) -> Summary:
     _write_table(folder / "clients.parquet", table_of(clients, CLIENT_COLUMNS))
     if outcome.layers:
         _write_table(folder / "layers.parquet", table_of(outcome.layers))
-    files.write_json(folder / RESULT, {"format": FORMAT, **outcome.figures})  # last: it marks the run as finished
-    return describe(job) | outcome.figures | {"status": "finished"}
+    figures = outcome.figures | {"notices": [*job.notices, *outcome.notices]}
+    files.write_json(folder / RESULT, {"format": FORMAT, **figures})  # last: it marks the run as finished
+    return describe(job) | figures | {"status": "finished"}
 
 
 def cached_run(folder: Path, job: Job) -> Summary | None:

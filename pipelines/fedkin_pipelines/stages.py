@@ -81,7 +81,7 @@ class Stages:
             results.write_config(self.folder(job), job)
             outcome = self._outcome(job)
             for notice in outcome.notices:
-                self.reporter.say(notice)
+                self.reporter.note(notice)
             self.done[job.id] = results.write_run(self.folder(job), job, outcome)
 
         if error := self._failed_starts.get(str(job.start_stage)) or _error_of(work):

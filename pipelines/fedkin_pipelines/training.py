@@ -87,7 +87,7 @@ class Driver:
             step = server.advance(min(rounds, (done // every + 1) * every) if every else rounds, REPORT_SECONDS)
             done = step.round
             for notice in step.notices:
-                self.say(notice)
+                self.say(f"Note: {notice}")
             if done < rounds and (done % every == 0 if every else time.monotonic() >= due):
                 due = self._save(server, checkpoints, done)
             self.progress(done, step.rows)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fedkin import seeding, trees
-from fedkin.architecture import tensors_of
 from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
 from fedkin.engine.slots import Slot
 from fedkin.errors import RunError
+from fedkin.modules import tensors_of
 from fedkin.rows import Rows
 from fedkin.task import Task
 from fedkin.weights import Weights
@@ -64,8 +64,9 @@ class Trainer:
         """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
 
         Calls with the same `stream` in one round see the same batches. `mu` and `anchor` add (μ/2)‖w − anchor‖².
-        `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives each row's
-        loss, or a tuple of terms. `step(weights, batch, ops)` replaces the optimiser, and may carry a tuple of weights.
+        `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives a scalar or
+        each row's loss, or a tuple of such terms. `step(weights, batch, ops)` replaces the optimiser, and may carry a
+        tuple of weights.
         """
         count = self._setup.train.epochs if epochs is None else epochs
         request = Train(

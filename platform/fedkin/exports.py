@@ -12,11 +12,14 @@ from torch import Tensor, nn
 
 from fedkin import files, models, usercode
 from fedkin.architecture import Factory
-from fedkin.engine.eager import PREDICT_ROWS, load
+from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.errors import InputError
+from fedkin.modules import clone, load
+from fedkin.outputs import Logits, parts_of
 from fedkin.packs import FORMAT
 from fedkin.predictor import Blend, Predictor
 from fedkin.rows import decode
+from fedkin.seeding import seeded
 from fedkin.weights import Layout, Weights
 
 MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
@@ -61,17 +64,22 @@ class Export:
             for name in member["models"]:
                 prefix = f"{len(self._modules)}/"
                 own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-                self._modules.append(self._build(factory or _factory(folder, self.about["models"][name]), own))
+                recipe = self.about["models"][name]
+                self._modules.append(self._build(factory or _factory(folder, recipe), own, recipe.get("output", "")))
                 parts.append(Weights(own, Layout(name, (), frozenset())))
             members.append(Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"]))
         self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
 
-    def _build(self, factory: Factory, tensors: dict[str, Tensor]) -> nn.Module:
+    def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
         shape, kind = tuple(self._preprocessing.shape), self._preprocessing.kind
         try:
-            module = factory(shape, len(self.labels)).eval()
-            with torch.no_grad():
-                module(decode(torch.zeros(2, *shape), kind))  # gives lazy modules their parameters
+            with seeded("export"), torch.no_grad():
+                module = factory(shape, len(self.labels))
+                module.eval()
+                # This gives lazy modules their parameters. Token 0 is padding, and a model may refuse a row of it.
+                logits = parts_of(module(decode(torch.ones(2, *shape), kind)))[output]
+            module = clone(module)  # a factory may give the same module every time
+            module.register_forward_hook(Logits(output, output, logits.dim()))
             if missing := dict(module.named_parameters()).keys() - tensors.keys():
                 raise KeyError(min(missing))
             load(module, tensors)
@@ -94,7 +102,7 @@ class Export:
 
         stored, names = prepare(inputs, self._preprocessing, self.about.get("reading", {}))
         parts = []
-        with torch.no_grad():
+        with seeded("eval"), torch.no_grad():
             for chunk in torch.tensor(stored).split(PREDICT_ROWS):
                 x = decode(chunk, self._preprocessing.kind)
                 parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules]))
@@ -103,7 +111,9 @@ class Export:
 
 def _factory(folder: Path, recipe: dict[str, Any]) -> Factory:
     if recipe["name"] is None:
-        raise InputError("This model came from a live Python object. Load it with load_export(folder, model=factory).")
+        raise InputError(
+            "This model, or an option of it, was a live Python object. Load it with load_export(folder, model=factory)."
+        )
     reference = usercode.split_reference(recipe["name"])
     function = usercode.load(folder / reference[0], reference[1]) if reference else models.find(recipe["name"])
     return partial(function, **recipe["options"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedkin import packs, trees
 from fedkin.client import Client, Trainer
+from fedkin.engine import native
 from fedkin.engine.runner import Failure
 from fedkin.errors import RunError
 from fedkin.layer_study import study
@@ -137,6 +138,8 @@ class Host:
             raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
         for total in answer.sums.values():
             total.settle()
+        if "stacked" in self.engine.used and self.engine.space.device.type == "cpu" and (reason := native.why_off()):
+            self.engine.say(f"The C kernels are off, so training is slower: {reason}.")
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
 

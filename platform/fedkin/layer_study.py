@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedkin.architecture import tensors_of
 from fedkin.client import Client
 from fedkin.engine.requests import Inspect
+from fedkin.modules import tensors_of
 from fedkin.predictor import Predictor
 from fedkin.task import Task
 from fedkin.weights import Layout, Weights

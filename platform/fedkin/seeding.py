@@ -1,6 +1,7 @@
 """Random streams, each named by a key such as (seed, round, client, purpose) and never by a call counter."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,8 +20,24 @@ def rng(*key: object) -> np.random.Generator:
 
 
 @contextmanager
-def seeded_torch(*key: object) -> Iterator[None]:
-    """Seed torch's global CPU generator, which model factories use, and put it back afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed_of(*key))
+def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators of torch, NumPy and Python, which users' code draws from, and put them back."""
+    seed, generators = seed_of(*key), {torch.default_generator, default_generator(device)}
+    states, numpys, pythons = [g.get_state() for g in generators], np.random.get_state(), random.getstate()
+    for generator in generators:
+        generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    try:
         yield
+    finally:
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
+        np.random.set_state(numpys)
+        random.setstate(pythons)
+
+
+def default_generator(device: torch.device | None) -> torch.Generator:
+    if device is None or device.type != "cuda":
+        return torch.default_generator
+    return torch.cuda.default_generators[device.index or 0]

@@ -30,16 +30,19 @@ def record_of(kind: type, fields: dict[str, Any]) -> Any:
     return record
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
+    """`bounded` leaves out the buffers that need not be finite."""
     if isinstance(tree, Weights):
-        yield from tree._tensors.values()
+        yield from (
+            tree.without(tree.layout.unbounded) if bounded and tree.layout.unbounded else tree
+        )._tensors.values()
     elif isinstance(tree, dict):
-        yield from leaves(list(tree.values()))
+        yield from leaves(list(tree.values()), bounded)
     elif isinstance(tree, list | tuple):
         for item in tree:
-            yield from leaves(item)
+            yield from leaves(item, bounded)
     elif is_record(tree):
-        yield from leaves(fields_of(tree))
+        yield from leaves(fields_of(tree), bounded)
     elif tree is not None:
         yield tree
 
@@ -78,7 +81,7 @@ def nbytes(tree: Any, skip: Container[int] = ()) -> int:
 
 
 def is_finite(tree: Any, skip: Container[int] = ()) -> bool:
-    for leaf in leaves(tree):
+    for leaf in leaves(tree, bounded=True):
         if isinstance(leaf, Tensor):
             # A finite sum proves it in one pass; one that overflows gets the exact test.
             if id(leaf) not in skip and not math.isfinite(leaf.sum()) and not leaf.isfinite().all():

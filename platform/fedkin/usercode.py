@@ -7,6 +7,7 @@ import site
 import sys
 import sysconfig
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from fedkin.errors import InputError, unknown
@@ -51,15 +52,24 @@ def _installed() -> tuple[str, ...]:
     return (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, site.getusersitepackages())
 
 
-def is_users(module: object) -> bool:
-    """Whether a module is a user's own file or notebook, rather than fedkin or something installed."""
-    about = getattr(module, "__dict__", {})
+def is_users(module: object, fileless: bool = False) -> bool:
+    """Whether a module, or a function's globals, is a user's own file or notebook, not fedkin or something installed.
+
+    `fileless` also takes code that has no module here, as a user's has when it arrives in a message.
+    """
+    about = module if isinstance(module, dict) else getattr(module, "__dict__", {})
     name, file = str(about.get("__name__")), about.get("__file__")
-    if name == "__main__":
+    if name == "__main__" or (fileless and name not in sys.modules):
         return True
     if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str) or not Path(file).is_absolute():
         return False
     return file.endswith(".py") and not file.startswith(_installed()) and "-packages" not in file
+
+
+@functools.cache
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that some code names, its inner functions included."""
+    return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def files_of(path: Path) -> list[Path]:

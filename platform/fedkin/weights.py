@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import reduce
 from typing import Any
 
 import torch
@@ -33,6 +34,8 @@ class Layout:
     model: str
     layers: tuple[Layer, ...]
     buffers: frozenset[str]
+    unbounded: frozenset[str] = frozenset()
+    """The buffers that are not finite from the start, such as a mask of -inf."""
 
     def choose(self, choice: LayerChoice) -> list[Layer]:
         if isinstance(choice, int):
@@ -79,8 +82,13 @@ class Weights(Mapping[str, Tensor]):
     def _with(self, tensors: dict[str, Tensor]) -> Weights:
         return type(self)(tensors, self.layout)
 
+    def _adopt(self, other: Weights) -> Weights:
+        """`other` in a form that can be combined with this."""
+        return other
+
     def __or__(self, other: Weights) -> Weights:
-        return self._with(self._tensors | other._tensors)
+        mine = other._adopt(self)
+        return mine._with(mine._tensors | mine._adopt(other)._tensors)
 
     def only(self, keys: Iterable[str]) -> Weights:
         wanted = set(keys)
@@ -116,19 +124,25 @@ class Weights(Mapping[str, Tensor]):
 
     def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         """Apply `function` to each parameter, together with its namesakes in `others`."""
+        return self._beside(others)._map(function, *others)
+
+    def _beside(self, others: Iterable[Weights | float]) -> Weights:
+        return reduce(lambda mine, x: x._adopt(mine) if isinstance(x, Weights) else mine, others, self)
+
+    def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         return self._update(lambda *columns: list(map(function, *columns)), *others)
 
     def __add__(self, other: Weights | float) -> Weights:
-        return self._update(torch._foreach_add, other)
+        return self._beside([other])._update(torch._foreach_add, other)
 
     def __sub__(self, other: Weights | float) -> Weights:
-        return self._update(torch._foreach_sub, other)
+        return self._beside([other])._update(torch._foreach_sub, other)
 
     def __mul__(self, other: Weights | float) -> Weights:
-        return self._update(torch._foreach_mul, other)
+        return self._beside([other])._update(torch._foreach_mul, other)
 
     def __truediv__(self, other: Weights | float) -> Weights:
-        return self._update(torch._foreach_div, other)
+        return self._beside([other])._update(torch._foreach_div, other)
 
     def __neg__(self) -> Weights:
         return self * -1.0
@@ -145,24 +159,34 @@ class Weights(Mapping[str, Tensor]):
 
 
 class WeightedSum:
-    """A running weighted mean. Each tensor is averaged over those who gave it; integer buffers take the maximum."""
+    """A running weighted mean. Each tensor is averaged over those who gave it; integer buffers take the maximum.
+
+    A buffer that all give alike stays exactly as it is: rounding would spoil a mask or a table of positions.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.totals: dict[str, Tensor] = {}
         self.shares: dict[str, float] = {}
+        self.alike: dict[str, Tensor | None] = {}
 
     def add(self, weights: Weights, share: float) -> None:
         if share > 0:
-            for key, value in weights._tensors.items():
-                self._add(key, value, share, share)
+            for key in weights:
+                value = weights[key]
+                self._add(key, value, share, share, value)
 
     def merge(self, other: WeightedSum) -> None:
         for key, value in other.totals.items():
-            self._add(key, value, 1.0, other.shares[key])
+            self._add(key, value, 1.0, other.shares[key], other.alike.get(key))
 
-    def _add(self, key: str, value: Tensor, factor: float, share: float) -> None:
+    def _add(self, key: str, value: Tensor, factor: float, share: float, alike: Tensor | None) -> None:
+        """`alike` is the tensor that all who make up `value` gave, if they agree."""
         total = self.totals.get(key)
+        if key in self.layout.buffers:
+            known = self.alike.setdefault(key, None if alike is None else alike.clone())
+            if known is not None and (alike is None or not known.equal(alike)):
+                self.alike[key] = None
         if not value.is_floating_point():
             self.totals[key] = value.clone() if total is None else torch.maximum(total, value)
         elif total is None:
@@ -173,7 +197,7 @@ class WeightedSum:
 
     def mean(self) -> Weights:
         means = {k: (v / self.shares[k]).contiguous() if v.is_floating_point() else v for k, v in self.totals.items()}
-        return Weights(means, self.layout)
+        return Weights(means | {k: v.contiguous() for k, v in self.alike.items() if v is not None}, self.layout)
 
 
 def mix(models: Sequence[Weights], shares: Iterable[float]) -> Weights:

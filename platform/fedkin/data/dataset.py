@@ -27,6 +27,8 @@ class Dataset:
     own_test: int = 0
     """The last so many rows are the source's own test set."""
     notices: list[str] = field(default_factory=list)
+    whole_numbers: bool = False
+    """Whether the inputs came as an array of integers, which may be token ids."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.label_names) <= MAX_CLASSES:
@@ -53,14 +55,15 @@ def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
 
 
 def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
-    """An array as fedkin stores it: images channels-first, and bytes left as bytes."""
+    """An array as fedkin stores it: bytes left as bytes, and other numbers as float32 unless they are token ids."""
     x = np.asarray(values)
     if x.dtype.kind not in "biuf" or x.ndim < 1 or not x.size:
         raise InputError(f"Inputs must be a non-empty array of numbers, not {x.dtype} of shape {x.shape}.")
     if tokens:
-        if x.dtype.kind not in "iu" or x.ndim != 2:
+        if x.dtype.kind not in "iu":
             raise InputError("Token ids must be whole numbers [rows, length], or come from a table's text column.")
-        return x.astype(np.int32), "tokens"
+        small = x.min() >= -(2**31) and x.max() < 2**31
+        return (x if x.ndim > 1 else x[:, None]).astype(np.int32 if small else np.int64), "tokens"
     if x.dtype != np.uint8:
         with np.errstate(over="ignore"):
             x = x.astype(np.float32, copy=False)
@@ -69,20 +72,36 @@ def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
             raise InputError(f"The inputs have a value that is not finite in row {row}, at {place}.")
     if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
         x = x[:, None]
-    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
-        x = x.transpose(0, 3, 1, 2)
     return np.require(x, requirements=["C", "W"]), "image" if x.ndim == 4 else "features"
 
 
-def from_arrays(x: Any, y: Any, client: Any = None, own_test: int = 0, tokens: bool = False) -> Dataset:
-    y = np.asarray(y)
+def _channels_first(x: np.ndarray, channels: str | None, notices: list[str]) -> np.ndarray:
+    if x.ndim != 4 or channels == "first" or not (channels or x.shape[3] <= 4 < x.shape[1]):
+        return x
+    if channels is None:
+        notices.append(
+            f"Rows of shape {x.shape[1:]} are taken as images with the channels last, so the model gets"
+            f" {(x.shape[3], *x.shape[1:3])}. data.channels=first leaves them as they are, and =last confirms it."
+        )
+    return x.transpose(0, 3, 1, 2)
+
+
+def from_arrays(
+    x: Any, y: Any, client: Any = None, own_test: int = 0, tokens: bool = False, channels: str | None = None
+) -> Dataset:
+    y, notices = np.asarray(y), list[str]()
     y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
-    x = np.asarray(x)
+    x = np.asarray(x) if tokens else _channels_first(np.asarray(x), channels, notices)
     inputs, kind = as_inputs(x[:, None] if y.ndim == x.ndim == 3 else x, tokens)
+    whole = x.dtype.kind in "iu" and not tokens
+    if whole and x.itemsize > 2 and max(int(x.max()), -int(x.min())) > 1 << 24:
+        notices.append(
+            "The inputs have whole numbers too large for float32 to hold exactly. If they are ids, set data.tokens."
+        )
     if y.ndim not in (1, 3) or (y.ndim == 3 and y.shape[1:] != inputs.shape[2:]):
         raise InputError(f"Labels must be a class for each row, or a mask for each image, not of shape {y.shape}.")
     if len(y) != len(inputs) or (client is not None and len(client) != len(y) - own_test):
         given = "" if client is None else f" and {len(client)} client names"
         raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{given}.")
     clients, names = (None, []) if client is None else numbered(client)
-    return Dataset(inputs, kind, *numbered(y), clients, names, own_test)
+    return Dataset(inputs, kind, *numbered(y), clients, names, own_test, notices, whole)

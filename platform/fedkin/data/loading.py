@@ -43,17 +43,21 @@ def load(settings: Data) -> Dataset:
         return _from_path(Path(source), settings)
     if is_table(source):
         return tables.to_dataset(sheet_of(source), settings)
-    tokens = bool(settings.tokens)
+    how = _how(settings)
     if isinstance(source, Mapping) and "x" in source:
-        return _from_named_arrays(source, "The mapping of arrays", tokens)
+        return _from_named_arrays(source, "The mapping of arrays", settings)
     if isinstance(source, Mapping) and source:
         parts = [_pair(part) for part in source.values()]
         clients = np.repeat(list(source), [len(y) for _, y in parts])
         x, y = map(np.concatenate, zip(*parts))
-        return from_arrays(x, y, clients, tokens=tokens)
+        return from_arrays(x, y, clients, **how)
     if isinstance(source, tuple) and len(source) == 3:
-        return from_arrays(source[0], source[1], source[2], tokens=tokens)
-    return from_arrays(*_pair(source), tokens=tokens)
+        return from_arrays(source[0], source[1], source[2], **how)
+    return from_arrays(*_pair(source), **how)
+
+
+def _how(settings: Data) -> dict[str, Any]:
+    return {"tokens": bool(settings.tokens), "channels": settings.channels}
 
 
 def is_table(source: object) -> bool:
@@ -95,7 +99,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"Cannot read {path}: {error}. Arrays of Python objects are never loaded.") from error
 
 
-def _from_named_arrays(arrays: Mapping[str, Any], what: str, tokens: bool) -> Dataset:
+def _from_named_arrays(arrays: Mapping[str, Any], what: str, settings: Data) -> Dataset:
     arrays = {name.lower().removesuffix("_train"): value for name, value in arrays.items()}
     if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{what} needs x and y, and may have client, x_test and y_test. It has {', '.join(arrays)}.")
@@ -104,7 +108,7 @@ def _from_named_arrays(arrays: Mapping[str, Any], what: str, tokens: bool) -> Da
         if np.shape(x)[1:] != np.shape(arrays["x_test"])[1:]:
             raise InputError(f"{what} has x and x_test of different shapes.")
         x, y = np.concatenate([x, arrays["x_test"]]), np.concatenate([y, arrays["y_test"]])
-    return from_arrays(x, y, arrays.get("client", arrays.get("clients")), own_test, tokens)
+    return from_arrays(x, y, arrays.get("client", arrays.get("clients")), own_test, **_how(settings))
 
 
 def _from_path(path: Path, settings: Data) -> Dataset:
@@ -115,7 +119,7 @@ def _from_path(path: Path, settings: Data) -> Dataset:
         raise InputError(f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}.")
     if path.is_file():
         if path.suffix.lower() == ".npz":
-            return _from_named_arrays(read_arrays(path), str(path), bool(settings.tokens))
+            return _from_named_arrays(read_arrays(path), str(path), settings)
         return tables.to_dataset(sheets.read(path, wanted, settings), settings)
     if settings.label is None and images.visible_files(path, images.SUFFIXES):
         return images.read_folder(path, settings.size)

@@ -15,6 +15,9 @@ class Data:
     categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
     text: str | None = option(None, "Tables: a column of free text.")
     tokens: int | None = option(None, "Rows become this many token ids; null is 48 for `transformer`.", least=1)
+    channels: Literal["first", "last"] | None = option(
+        None, "Arrays of images: the channels' axis; null guesses, and says so."
+    )
     decimal: Literal[".", ","] | None = option(None, "Tables: the decimal mark; null finds it.")
     encoding: str | None = option(None, "Text files: the character encoding; null finds it.")
     sheet: str | None = option(None, "Excel: the sheet; null takes the first that has the label column.")

@@ -14,7 +14,7 @@ from fedkin.errors import InputError
 
 
 def prepare(inputs: Any, fitted: Preprocessing, reading: dict[str, Any]) -> tuple[np.ndarray, list[str] | None]:
-    """Stored rows, and the file of each if they are images. `reading` has the run's `decimal`, if one was set."""
+    """Stored rows, and the file of each if they are images. `reading` has the run's `decimal` and `channels`."""
     path = Path(inputs) if isinstance(inputs, str | Path) else None
     if path and not path.exists():
         raise InputError(f"{path} does not exist.")
@@ -36,7 +36,10 @@ def prepare(inputs: Any, fitted: Preprocessing, reading: dict[str, Any]) -> tupl
             wanted = "images or " if fitted.pixels else ""
             raise InputError(f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}].")
         return images.read_inputs(found, fitted.shape)
-    stored, _ = as_inputs(inputs, fitted.kind == "tokens")
+    x = np.asarray(inputs)
+    if x.ndim == 4 and (x.shape[3], *x.shape[1:3]) == tuple(fitted.shape):  # where both fit, training's layout holds
+        x = x.transpose(0, 3, 1, 2) if x.shape[1:] != tuple(fitted.shape) or reading.get("channels") == "last" else x
+    stored, _ = as_inputs(x, fitted.kind == "tokens")
     if [n for n in stored.shape[1:] if n > 1] != [n for n in fitted.shape if n > 1]:
         raise InputError(f"This predictor takes rows of shape {tuple(fitted.shape)}, not {stored.shape[1:]}.")
     if fitted.kind == "image" and fitted.pixels != (stored.dtype == np.uint8):

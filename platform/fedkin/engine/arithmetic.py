@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkin.engine import native
-from fedkin.engine.requests import Unstackable
+from fedkin.engine.requests import Unstackable, first_line, out_of_memory
 from fedkin.weights import Layout, Weights
 
 SIGNS = {torch._foreach_add: "+", torch._foreach_sub: "-", torch._foreach_mul: "*", torch._foreach_div: "/"}
@@ -30,10 +30,24 @@ Formula = Operation | dict[str, Tensor] | float
 class Stacked(Weights):
     """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
 
-    __slots__ = ("_formula",)
+    __slots__ = ("_device", "_formula", "_width")
 
-    def __init__(self, tensors: dict[str, Tensor] | Operation, layout: Layout) -> None:
-        self._formula, self.layout = tensors, layout
+    def __init__(
+        self, tensors: dict[str, Tensor] | Operation, layout: Layout, width: int, device: torch.device
+    ) -> None:
+        self._formula, self.layout, self._width, self._device = tensors, layout, width, device
+
+    def _with(self, tensors: dict[str, Tensor] | Operation) -> Stacked:
+        return Stacked(tensors, self.layout, self._width, self._device)
+
+    def _adopt(self, other: Weights) -> Stacked:
+        """Weights that the step closes over are the same for every client."""
+        if isinstance(other, Stacked):
+            return other
+        return self._with({key: x.to(self._device).expand(self._width, *x.shape) for key, x in other.items()})
+
+    def evaluated(self) -> Stacked:
+        return self._with(self._tensors)
 
     @property
     def _tensors(self) -> dict[str, Tensor]:  # type: ignore[override]
@@ -44,17 +58,23 @@ class Stacked(Weights):
     def __getitem__(self, key: str) -> Tensor:
         raise Unstackable("its step looks at whole tensors or their norm")
 
-    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
-        return super().map(torch.vmap(function), *others)
+    def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        try:
+            return super()._map(torch.vmap(function), *others)
+        except RuntimeError as error:
+            if out_of_memory(error):
+                raise
+            raise Unstackable(f"torch cannot batch a function in its step ({first_line(error)})") from error
 
     def narrow(self, width: int) -> Stacked:
-        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout)
+        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout, width, self._device)
 
     def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
+        others = tuple(self._adopt(x) if isinstance(x, Weights) else x for x in others)
         if operation not in SIGNS:
             return super()._update(operation, *others)
         left, right = _operand(self), _operand(*others)
-        return Stacked(Operation(operation, left, right, 1 + _size(left) + _size(right)), self.layout)
+        return self._with(Operation(operation, left, right, 1 + _size(left) + _size(right)))
 
 
 def _size(formula: Formula) -> int:
@@ -94,8 +114,14 @@ def _fused(text: str, arrays: list[Tensor], numbers: list[float]) -> Tensor | No
     wanted = _arrangement(out)
     if len(arrays) > MOST_ARRAYS or any(_arrangement(x) != wanted for x in arrays):
         return None
-    if kernel := native.kernel("formula", out, FORMULA=text):
-        kernel(out, out.numel(), out.new_tensor(numbers), *arrays, *[None] * (MOST_ARRAYS - len(arrays)))
+    if kernel := native.kernel("formula", arrays, FORMULA=text):
+        kernel(
+            native.Strided(out),
+            out.numel(),
+            out.new_tensor(numbers),
+            *map(native.Strided, arrays),
+            *[None] * (MOST_ARRAYS - len(arrays)),
+        )
         return out
     return None
 

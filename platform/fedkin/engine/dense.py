@@ -32,22 +32,24 @@ class Dense:
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """x is [clients, rows, in]. The trainer takes the gradient at each of `outputs`, and passes it to `descend`."""
-        y = self._apply(x, bias).requires_grad_()
-        self.inputs.append(x.detach())
-        self.outputs.append(y)
+        y = self._apply(x, bias)
+        if torch.is_grad_enabled():
+            self.inputs.append(x.detach())
+            self.outputs.append(y.requires_grad_())
         return y
 
     def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = OwnProduct.apply(x, self.weight[: len(x)])
         return y if bias is None else y.add_(bias.unsqueeze(1))
 
-    def descend(self, deltas: list[Tensor | None], lr: float, keep: float) -> None:
-        """W ← keep·W − lr·δᵀx."""
+    def descend(self, deltas: list[Tensor | None], lr: float, keep: float) -> bool:
+        """W ← keep·W − lr·δᵀx. As in torch's optimisers, a matrix that no gradient reached stays; that gives False."""
         for x, delta in zip(self.inputs, deltas):
             if delta is not None:
                 self._update(x, delta, lr, keep)
                 keep = 1.0
         self.inputs, self.outputs = [], []
+        return any(delta is not None for delta in deltas)
 
     def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
         thin.descend(self.weight[: len(x)], x.float(), delta.float(), lr, keep)
@@ -137,7 +139,9 @@ def _products(x: Tensor, weight: Tensor, left: Tensor, right: Tensor, rank: int)
     (width, rows, inputs), outputs = x.shape, y.shape[2]
     tile, block = thin.block(rows, 5), thin.block(rows, 12)
     fits = min(inputs, outputs) >= 16 and rank % tile == 0 and rank * rows <= SMALL_GRAM
-    if kernel := fits and native.kernel("low_rank", x, ROWS=rows, K=inputs, N=outputs, TILE=tile, BLOCK=block):
+    if kernel := fits and native.kernel(
+        "low_rank", [x, left, right], ROWS=rows, K=inputs, N=outputs, TILE=tile, BLOCK=block
+    ):
         y = y.contiguous()
         kernel(y, x.contiguous(), left, right, width, rank, left.shape[1])
         return y

@@ -1,49 +1,36 @@
 """One client at a time in plain PyTorch: the oracle for the stacked path, and the home of what cannot be stacked."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedkin.architecture import set_mode, tensors_of
+from fedkin.engine.one_client import OneClient, terms_of
 from fedkin.engine.requests import Batch, Inspect, Predict, Train, Trained
 from fedkin.engine.schedule import Schedule
 from fedkin.engine.workspace import Workspace
-from fedkin.rows import Rows
+from fedkin.modules import load, set_mode, tensors_of
+from fedkin.seeding import default_generator, seeded
 from fedkin.settings import Training
 from fedkin.weights import Weights
 
 PREDICT_ROWS = 256
 
 
-def load(module: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy `weights` into `module`, and return all of the module's own tensors."""
-    tensors = tensors_of(module)
-    with torch.no_grad():
-        for key, value in weights.items():
-            tensors[key].copy_(value)
-    return tensors
-
-
-def predict(space: Workspace, request: Predict) -> Tensor:
-    module = space.module(request.weights.layout.model).eval()
+def serve(space: Workspace, request: Train | Predict | Inspect) -> Any:
+    if isinstance(request, Train):
+        with seeded(*request.stream, "globals", request.epochs.start, device=space.device):
+            return _Training(space, request).run()
+    module = space.module(request.weights.layout.model)
+    set_mode(module, False)
     load(module, request.weights)
-    chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
-    with torch.no_grad():
-        return torch.cat([module(space.inputs.take(chunk)) for chunk in chunks]).cpu()
-
-
-def inspect(space: Workspace, request: Inspect) -> Any:
-    module = space.module(request.weights.layout.model).eval()
-    load(module, request.weights)
-    return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
-
-
-def train(space: Workspace, request: Train) -> Trained:
-    with torch.random.fork_rng(devices=[space.device] if space.device.type == "cuda" else []):
-        return _Training(space, request).run()
+    with seeded("eval", device=space.device):  # for a model that is random even then
+        if isinstance(request, Inspect):
+            return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
+        chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
+        with torch.no_grad():
+            return torch.cat([module(space.inputs.take(chunk)) for chunk in chunks]).cpu()
 
 
 def _optimizer(parameters: Iterable[Tensor], settings: Training) -> torch.optim.Optimizer:
@@ -53,25 +40,24 @@ def _optimizer(parameters: Iterable[Tensor], settings: Training) -> torch.optim.
     return kind(parameters, settings.lr, weight_decay=settings.weight_decay, amsgrad=settings.amsgrad)
 
 
-class _Training:
+class _Training(OneClient):
     """One call of `train`. It is also the `Ops` that a custom loss or step receives."""
 
     def __init__(self, space: Workspace, request: Train) -> None:
-        self.space, self.request = space, request
-        self.lr, self.criterion = space.settings.lr, space.task.criterion
-        self.schedule = Schedule(request, space)
+        super().__init__(space, request, Schedule(request, space))
         self.module = space.module(request.model)
         self.layout = request.carry[0].layout
-        self.tensors = load(self.module, {k: v for part in reversed(request.carry) for k, v in part.items()})
+        self.start = {key: value for part in reversed(request.carry) for key, value in part.items()}
+        load(self.module, self.start)
         self.losses: list[Tensor] = []
         self.batch: Batch
         self.recorded = False
 
     def run(self) -> Trained:
         carry = self._custom_steps() if self.request.step else self._optimise()
-        ends = []
+        ends, own = [], tensors_of(self.module)  # anew, since a pass may have replaced a buffer
         for part in carry:
-            buffers = {key: self.tensors[key] for key in part if key in self.layout.buffers}
+            buffers = {key: own[key] for key in part if key in self.layout.buffers}
             tensors = {key: value.detach().to("cpu", copy=True) for key, value in (dict(part) | buffers).items()}
             ends.append(Weights(tensors, self.layout))
         return Trained(tuple(ends), tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ())
@@ -82,68 +68,61 @@ class _Training:
             if single != (length == 1):
                 single = length == 1
                 set_mode(self.module, True, single_row=single)
-            torch.default_generator.manual_seed(self.schedule.seed(step))
-            if self.space.device.type == "cuda":
-                torch.cuda.manual_seed(self.schedule.seed(step))
-            self.batch, self.recorded = self._take(self.request.rows, positions[:length]), False
+            default_generator(self.space.device).manual_seed(self.schedule.seed(step))
+            self.batch, self.length, self.recorded = self.take(self.request.rows, positions[:length]), length, False
             yield self.batch
-
-    def _take(self, rows: Rows, positions: np.ndarray) -> Batch:
-        inputs, chosen = self.space.inputs, rows[positions]
-        x, y = inputs.take(chosen.index), chosen.labels.to(self.space.device)
-        if self.space.settings.augment:
-            x, y = inputs.augment_pair(x, y, inputs.noise(self.schedule.noise, len(x)))
-        return Batch(x, y)
 
     def _terms(self, batch: Batch) -> Tensor:
         """Each term of the loss for each row: [terms, rows]."""
-        loss = self.request.loss(batch, self) if self.request.loss else self.criterion(self.forward(batch.x), batch.y)
-        return torch.stack(loss) if isinstance(loss, tuple) else loss[None]
+        if self.request.loss is None:
+            return self.criterion(self.forward(batch.x), batch.y)[None]
+        with self.space.on_device():
+            return torch.stack(terms_of(self.request.loss(batch, self), batch))
 
     def _optimise(self) -> tuple[Weights, ...]:
-        request, start = self.request, self.request.carry[0]
-        trained = {key: self.tensors[key] for key in start.parameters() if key not in request.frozen}
+        request, tensors = self.request, tensors_of(self.module)
+        trained = {key: tensors[key] for key in request.trained}
+        # A reentrant checkpoint allows no list of inputs.
+        inputs = list(trained.values()) if request.frozen or request.loss else None
         anchors = {key: value.to(self.space.device) for key, value in (request.anchor or {}).items() if key in trained}
         optimizer = _optimizer(trained.values(), self.space.settings)
         for batch in self._batches():
             optimizer.zero_grad()
             terms = self._terms(batch)
-            terms.sum(0).mean().backward(inputs=list(trained.values()))
+            terms.sum(0).mean().backward(inputs=inputs)
             for key, anchor in anchors.items():
                 if (gradient := trained[key].grad) is not None:
                     gradient.add_(trained[key].detach() - anchor, alpha=request.mu)
             optimizer.step()
             self.losses.append(terms.detach())
         optimizer.zero_grad()
-        return (Weights({key: self.tensors[key] for key in start}, self.layout),)
+        tensors = tensors_of(self.module)
+        return (Weights({key: tensors[key] for key in request.carry[0]}, self.layout),)
 
     def _custom_steps(self) -> tuple[Weights, ...]:
         assert self.request.step
         device, single = self.space.device, isinstance(self.request.start, Weights)
         parts = tuple(Weights({k: v.to(device) for k, v in part.items()}, self.layout) for part in self.request.carry)
         for batch in self._batches():
-            result = self.request.step(parts[0] if single else parts, batch, self)
+            with self.space.on_device():
+                result = self.request.step(parts[0] if single else parts, batch, self)
             parts = (result,) if single else tuple(result)
         return parts
 
     def forward(self, x: Tensor) -> Tensor:
-        with self.space.precision():
+        with self.space.model_pass():
             return self.module(x).float()
-
-    def augment(self, x: Tensor) -> Tensor:
-        return self.space.inputs.augment(x, self.space.inputs.noise(self.schedule.noise, len(x)))
-
-    def draw(self) -> Batch:
-        return self._take(self.request.extra or self.request.rows, self.schedule.draw(len(self.batch.x)))
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
         """Only the first gradient on a step's own batch moves the running statistics and counts in the mean loss."""
+        if self.request.step is None:
+            return super().grad(weights, batch, fixed)
         counts = batch is self.batch and not self.recorded
-        wanted = weights.parameters()
-        load(self.module, wanted if fixed is None else fixed.parameters() | wanted)
-        kept = {} if counts else {key: self.tensors[key].clone() for key in self.layout.buffers}
+        wanted, whole = weights.parameters(), Weights(self.start, self.layout)
+        tensors = load(self.module, (whole if fixed is None else whole | fixed).parameters() | wanted)
+        kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
         terms = self._terms(batch)
-        leaves = [self.tensors[key] for key in wanted]
+        leaves = [tensors[key] for key in wanted]
         gradients = torch.autograd.grad(terms.sum(0).mean(), leaves, materialize_grads=True)
         if counts:
             self.recorded = True

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.engine.plan import Plan
-from fedkin.engine.requests import Batch, Train
+from fedkin.engine.requests import Batch, Doubt, Train
 from fedkin.engine.rules import Pass
 from fedkin.engine.schedule import Schedule
 from fedkin.engine.workspace import Workspace
 from fedkin.rows import Rows
+from fedkin.seeding import default_generator
 
 
 class _Joined:
@@ -26,28 +26,29 @@ class _Joined:
 class Feed:
     """Requests come longest first, so the clients still training are always the first so many.
 
-    A batch is [clients × batch, ...]: client after client, each padded to the plan's batch size.
+    A batch is [clients × batch, ...]: client after client, each padded to `size` rows.
     """
 
-    def __init__(self, space: Workspace, plan: Plan, requests: Sequence[Train]) -> None:
-        self.space, self.plan, self.requests = space, plan, requests
+    def __init__(self, space: Workspace, size: int, requests: Sequence[Train], random: bool) -> None:
+        self.space, self.size, self.requests = space, size, requests
         self.schedules = [Schedule(request, space) for request in requests]
         self._rows = _Joined([request.rows for request in requests], space.device)
         self._extra: _Joined | None = None
         steps = len(self.schedules[0].lengths)
-        order = np.zeros((steps, len(requests), plan.batch), np.int64)
+        order = np.zeros((steps, len(requests), size), np.int64)
         self._lengths = np.zeros((steps, len(requests)), np.int64)
         for slot, schedule in enumerate(self.schedules):
             order[: len(schedule.order), slot, : schedule.order.shape[1]] = schedule.order
             self._lengths[: len(schedule.lengths), slot] = schedule.lengths
         self._order = torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.device)
-        self._real = np.arange(plan.batch) < self._lengths[..., None]
+        self._real = np.arange(size) < self._lengths[..., None]
         shares = self._real / np.maximum(self._lengths, 1)[..., None]
         self._shares = torch.from_numpy(shares.astype(np.float32)).flatten(1).to(space.device)
-        self._generators = [torch.Generator(space.device) for _ in requests] if plan.random else []
+        self._generators = [torch.Generator(default_generator(space.device).device) for _ in requests if random]
         self._losses: Tensor | None = None
         self._number = 0
         self.step: Pass
+        self.batch: Batch
         self.shares: Tensor
         """Each row's part in its client's mean loss; 0 for padding."""
 
@@ -56,10 +57,11 @@ class Feed:
             active = [length for length in lengths if length]
             for generator, schedule in zip(self._generators[: len(active)], self.schedules):
                 generator.manual_seed(schedule.seed(number))
-            self._number, self.step = number, Pass(active, self.plan.batch, self._generators)
-            count = len(active) * self.plan.batch
+            self._number, self.step = number, Pass(active, self.size, self._generators)
+            count = len(active) * self.size
             self.shares = self._shares[number, :count]
-            yield self._take(self._rows, self._order[number, :count])
+            self.batch = self._take(self._rows, self._order[number, :count])
+            yield self.batch
 
     def _take(self, rows: _Joined, positions: Tensor) -> Batch:
         x, y = self.space.inputs.take(rows.index.index_select(0, positions)), rows.targets.index_select(0, positions)
@@ -68,7 +70,7 @@ class Feed:
         )
 
     def _padded(self, parts: list[np.ndarray]) -> np.ndarray:
-        padded = np.zeros((len(parts), self.plan.batch, *parts[0].shape[1:]), parts[0].dtype)
+        padded = np.zeros((len(parts), self.size, *parts[0].shape[1:]), parts[0].dtype)
         for mine, part in zip(padded, parts):
             mine[: len(part)] = part
         return padded
@@ -88,6 +90,8 @@ class Feed:
         """Keep this step's loss of each row, on the device."""
         if self._losses is None:
             self._losses = self._shares.new_zeros(len(terms), *self._shares.shape)
+        if len(terms) != len(self._losses):
+            raise Doubt("its loss does not have the same terms in every step")
         for position, term in enumerate(terms):
             self._losses[position, self._number, : len(term)] = term.detach()
 

@@ -8,13 +8,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from fedkin.engine import rules
 from fedkin.engine.pooled import pooled_convolution
-from fedkin.engine.requests import Unstackable
-from fedkin.engine.tracing import is_counter, shape_of, trace
+from fedkin.engine.requests import Doubt, Unstackable, first_line, out_of_memory
+from fedkin.engine.tracing import (
+    ATTENTION,
+    DROPOUTS,
+    arguments_of,
+    drawn_shape,
+    is_counter,
+    name_of,
+    shape_of,
+    takes_statistics,
+)
 
 Form = Enum("Form", "SHARED ROWS MAPS")
 """SHARED is one value for all clients. For the others, see `rules`."""
@@ -26,28 +35,8 @@ POOLS = {
     for kind in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
     for dims in (1, 2, 3)
 } | {"upsample_nearest2d": 2, "upsample_bilinear2d": 2}
+UNSTACKED_OPTIONS = ("sparse", "sparse_grad", "scale_grad_by_freq", "enable_gqa")
 CONVOLUTIONS = {f"conv{kind}{dims}d": dims for kind in ("", "_transpose") for dims in (1, 2, 3)}
-DROPOUTS = ("dropout", "feature_dropout")
-ATTENTION = "scaled_dot_product_attention"
-
-
-def _name(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").split(".")[0]
-
-
-def _arguments(node: fx.Node) -> list[Any]:
-    """Every argument of an ATen operation in order, with the defaults filled in."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    return [*node.args, *(node.kwargs.get(item.name, item.default_value) for item in schema[len(node.args) :])]
-
-
-def _drawn_shape(node: fx.Node) -> tuple[int, ...] | None:
-    """The shape of the dropout mask that a node draws, if it draws one."""
-    if _name(node) in DROPOUTS and all(_arguments(node)[1:]):
-        return shape_of(node)
-    if _name(node) == ATTENTION and _arguments(node)[4]:
-        return (*shape_of(node.args[0])[:-1], shape_of(node.args[1])[-2])
-    return None
 
 
 def _only_pooled(node: fx.Node) -> fx.Node | None:
@@ -55,12 +44,14 @@ def _only_pooled(node: fx.Node) -> fx.Node | None:
     if node.target != torch.ops.aten.conv2d.default or len(node.users) != 1 or len(shape_of(node)) != 4:
         return None
     (pool,) = node.users
-    return pool if _name(pool) == "max_pool2d" and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node)) else None
+    return (
+        pool if name_of(pool) == "max_pool2d" and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node)) else None
+    )
 
 
 def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape, strides = shape_of(node), node.all_input_nodes[0].meta["val"].stride()
-    if _name(node) == "dropout":
+    if name_of(node) == "dropout":
         return shape, tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
     return (*shape[:2], *[1] * (len(shape) - 2)), tuple(range(len(shape)))
 
@@ -68,25 +59,17 @@ def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
 class Plan:
     """One architecture, mode and batch size. Call it with a `Pass`, inputs and weights, all in ROWS form."""
 
-    def __init__(self, module: nn.Module, keys: list[str], example: Tensor, batch: int, training: bool) -> None:
-        def traced_with(rows: int) -> fx.GraphModule:
-            return trace(module, keys, example[torch.arange(rows) % len(example)], training)
-
-        traced = traced_with(batch)
+    def __init__(self, traced: fx.GraphModule, batch: int, mask_axes: list[int | None]) -> None:
+        """`mask_axes` has, for each dropout mask, the axis that counts rows."""
+        # Where vmap loops over the clients, torch would say so at every step.
+        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
         nodes = list(traced.graph.nodes)
-        self.keys, self.batch = keys, batch
-        drawing = {node: shape for node in nodes if (shape := _drawn_shape(node))}
-        self.random = bool(drawing)
-        # The axis of a dropout mask that counts rows is the one that grows with the batch.
-        grown = filter(None, map(_drawn_shape, traced_with(batch + 1).graph.nodes)) if drawing else ()
-        self._row_axis = {
-            node: next((axis for axis, (a, b) in enumerate(zip(shape, larger)) if a != b), None)
-            for (node, shape), larger in zip(drawing.items(), grown)
-        }
-        placeholders = dict(zip(keys, nodes[1:]))
+        placeholders = {node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]}
+        self.keys, self.batch, self.random = list(placeholders), batch, bool(mask_axes)
+        self._row_axis = dict(zip(filter(drawn_shape, nodes), mask_axes))
         self.dense = {key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))}
         """For each matrix that only dense layers use, the rows that one step multiplies it with."""
-        self.kernels = {key for key, node in placeholders.items() if any(_name(x) == "conv2d" for x in node.users)}
+        self.kernels = {key for key, node in placeholders.items() if any(name_of(x) == "conv2d" for x in node.users)}
         self.activations = sum(math.prod(shape_of(node)) for node in nodes if node.op == "call_function")
         """Elements that one client's forward pass produces."""
 
@@ -139,7 +122,7 @@ class Plan:
 
     def _rule(self, rule: Callable[..., Tensor], node: fx.Node, form: Form, **options: Any) -> tuple[Form, fx.Node]:
         """Apply a rule to the first argument in `form` and the others in ROWS."""
-        first, *rest = _arguments(node)
+        first, *rest = arguments_of(node).values()
         return form, self._emit(rule, self._step, self._as(first, form), *self._as(rest, Form.ROWS), **options)
 
     def _unchanged(self, node: fx.Node, form: Form) -> tuple[Form, fx.Node]:
@@ -147,7 +130,7 @@ class Plan:
         return form, self._graph.node_copy(node, lambda source: self._as(source, form))
 
     def _operation(self, node: fx.Node) -> tuple[Form, fx.Node]:
-        name, sources = _name(node), node.all_input_nodes
+        name, sources = name_of(node), node.all_input_nodes
         forms = [self._form(source) for source in sources]
         if node.target is operator.getitem:
             return self._unchanged(node, forms[0])
@@ -159,10 +142,12 @@ class Plan:
             options = {"row_axis": self._row_axis[node], "mask": _mask_of(node)}
             x = self._as(sources[0], Form.ROWS)
             return Form.ROWS, self._emit(rules.dropout, self._step, x, node.args[1], **options)
+        if option := next((option for option in UNSTACKED_OPTIONS if arguments_of(node).get(option)), None):
+            raise Unstackable(f"it uses {name} with {option}")
         if name == ATTENTION:
             return self._rule(rules.attention, node, Form.ROWS, row_axis=self._row_axis.get(node))
-        if torch.Tag.nondeterministic_seeded in node.target.tags:
-            raise Unstackable(f"it draws random numbers with {name}")
+        if takes_statistics(node):
+            return self._rule(rules.batch_norm, node, Form.MAPS)
         if set(forms) <= {Form.SHARED}:
             return self._unchanged(node, Form.SHARED)
         if is_counter(node):
@@ -172,16 +157,20 @@ class Plan:
         return Form.ROWS, self._vectorised(node)
 
     def _specialised(self, node: fx.Node, forms: list[Form]) -> tuple[Form, fx.Node] | None:
-        name, shape, sources = _name(node), shape_of(node.all_input_nodes[0]), node.all_input_nodes
+        name, shape, sources = name_of(node), shape_of(node.all_input_nodes[0]), node.all_input_nodes
         assert isinstance(node.target, torch._ops.OpOverload)
         if name in ACTIVATIONS or torch.Tag.pointwise in node.target.tags:
             if all(shape_of(source) == shape for source in sources):
                 return self._unchanged(node, Form.MAPS if Form.MAPS in forms else Form.ROWS)
+        elif name == "embedding":
+            return self._rule(rules.embedding, node, Form.ROWS)
+        elif not all(map(_is_float32, sources)):
+            return None
         elif sources[0] in self._pooled:
             return Form.MAPS, self._as(sources[0], Form.MAPS)
         elif pool := _only_pooled(node):
             self._pooled.add(node)
-            options = {"pool": tuple(_arguments(pool)[1:]), "shape": shape_of(pool)[2:]}
+            options = {"pool": tuple(arguments_of(pool).values())[1:], "shape": shape_of(pool)[2:]}
             return self._rule(pooled_convolution, node, Form.MAPS, **options)
         elif name in POOLS and len(shape) == POOLS[name] + 2:
             return self._unchanged(node, Form.MAPS)
@@ -189,16 +178,12 @@ class Plan:
             groups_at = [item.name for item in node.target._schema.arguments].index("groups") - 3
             return self._rule(rules.convolution(node.target, groups_at), node, Form.MAPS)
         elif name == "batch_norm":
-            if shape[0] != self.batch:
-                raise Unstackable("its BatchNorm does not see one entry for each row")
             return self._rule(rules.batch_norm, node, Form.MAPS)
         elif name == "group_norm":
             return self._rule(rules.group_norm, node, Form.MAPS)
-        elif name == "cat" and Form.MAPS in forms and _arguments(node)[1] == 1:
+        elif name == "cat" and Form.MAPS in forms and arguments_of(node)["dim"] == 1:
             return self._rule(rules.concatenate_channels, node, Form.MAPS)
-        elif name == "embedding" and not any(_arguments(node)[3:]):
-            return self._rule(rules.embedding, node, Form.ROWS)
-        elif name == "linear":
+        elif _is_dense(node):
             return self._rule(rules.linear, node, Form.ROWS)
         elif node.target == torch.ops.aten.flatten.using_ints and shape:
             return self._rule(rules.flatten, node, Form.ROWS)
@@ -206,7 +191,7 @@ class Plan:
 
     def _vectorised(self, node: fx.Node) -> fx.Node:
         # Stacked values are strided as no single client's are, so a view may have to copy.
-        target: Any = torch.ops.aten.reshape.default if _name(node) in ("view", "_unsafe_view") else node.target
+        target: Any = torch.ops.aten.reshape.default if name_of(node) in ("view", "_unsafe_view") else node.target
         sources = node.all_input_nodes
         forms = [Form.SHARED if self._form(source) is Form.SHARED else Form.ROWS for source in sources]
         flat, structure = pytree.tree_flatten((node.args, node.kwargs))
@@ -214,7 +199,17 @@ class Plan:
         fixed = [None if isinstance(item, fx.Node) else item for item in flat]
         function = partial(_apply, target, slots, fixed, structure)
         mapped = torch.vmap(function, in_dims=tuple(None if form is Form.SHARED else 0 for form in forms))
-        return self._emit(mapped, *map(self._as, sources, forms))
+        return self._emit(partial(_batched, name_of(node), mapped), *map(self._as, sources, forms))
+
+
+def _batched(name: str, mapped: Callable[..., Any], *tensors: Tensor) -> Any:
+    """torch has no batched form for some operations, and says so only when it meets one."""
+    try:
+        return mapped(*tensors)
+    except RuntimeError as error:
+        if out_of_memory(error):
+            raise
+        raise Doubt(f"torch cannot batch its {name} ({first_line(error)})") from error
 
 
 def _apply(target: Any, slots: list[int | None], fixed: list[Any], structure: Any, *tensors: Tensor) -> Any:
@@ -231,9 +226,22 @@ def _unmap(step: rules.Pass, maps: Tensor) -> Tensor:
     return rules.to_rows(maps, step.width)
 
 
+def _is_float32(node: fx.Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) == torch.float32
+
+
+def _is_dense(node: fx.Node) -> bool:
+    """A float32 matrix, with one bias for each output or none."""
+    if name_of(node) != "linear" or not all(map(_is_float32, node.all_input_nodes)):
+        return False
+    _, weight, bias = arguments_of(node).values()
+    return len(shape_of(weight)) == 2 and (bias is None or shape_of(bias) == shape_of(weight)[:1])
+
+
 def _dense_rows(weight: fx.Node) -> int:
     def by_rule(user: fx.Node) -> bool:
-        return _name(user) == "linear" and user.args[1] is weight and all(map(_per_client, user.all_input_nodes))
+        only_as_matrix = user.args[1:2] == (weight,) and user.args.count(weight) == 1
+        return _is_dense(user) and only_as_matrix and all(map(_per_client, user.all_input_nodes))
 
     if not all(map(by_rule, weight.users)):
         return 0

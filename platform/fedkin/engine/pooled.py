@@ -26,10 +26,10 @@ def pooled_convolution(
         sizes = {"H": x.shape[2], "W": x.shape[3], "CI": inputs, "KH": rows, "KW": columns, "CO": outputs}
         sizes |= {"SH": stride[0], "SW": stride[-1], "PH": padding[0], "PW": padding[-1]}
         if window := _plain_window(*pool):
-            forward = native.kernel("pooled_forward", x, WH=window[0], WW=window[1], **sizes)
+            forward = native.kernel("pooled_forward", [x, weight, bias], WH=window[0], WW=window[1], **sizes)
         learns = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias))
         if learns:
-            backward = native.kernel("pooled_backward", x, P=math.prod(shape), **sizes)
+            backward = native.kernel("pooled_backward", [x, weight, bias], P=math.prod(shape), **sizes)
         if forward and not learns:
             return _forward(forward, x, weight, bias, shape, False)[0]
     if backward is None:
@@ -59,7 +59,7 @@ def _forward(
         weight.movedim(2, -1).contiguous(),
         None if bias is None else bias.contiguous(),
     )
-    kernel(*given, pooled, won, len(x), len(weight))
+    kernel(*given, pooled, native.Indices(won), len(x), len(weight))
     return pooled.movedim(-1, 1), None if won is None else won.movedim(-1, 1)
 
 
@@ -77,6 +77,6 @@ class _Backward(torch.autograd.Function):
         weight = weight.movedim(2, -1).contiguous()
         dx = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
         dweight, dbias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
-        ctx.kernel(x, weight, slope, winners, dx, dweight, dbias, len(x), len(weight))
+        ctx.kernel(x, weight, slope, native.Indices(winners), dx, dweight, dbias, len(x), len(weight))
         below = None if dx is None else dx.movedim(-1, 1)
         return below, dweight.movedim(-1, 2), dbias if ctx.needs_input_grad[2] else None, None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from fedkin.rows import Rows
@@ -18,7 +20,7 @@ class Batch(NamedTuple):
 
 
 class Ops(Protocol):
-    """What a custom `loss` or `step` may do. Rows are independent: never reduce over a batch."""
+    """What a custom `loss` or `step` may do. It is written for one client, and sees that client's real batch alone."""
 
     @property
     def lr(self) -> float:
@@ -40,7 +42,7 @@ class Ops(Protocol):
         """In a `step`: the gradient of the mean loss. `fixed` supplies the layers that `weights` lacks."""
 
 
-Loss = Callable[[Batch, Ops], Tensor | tuple[Tensor, ...]]
+Loss = Callable[[Batch, Ops], Tensor | tuple[Tensor | float, ...]]
 Step = Callable[[Any, Batch, Ops], Any]
 
 
@@ -83,6 +85,10 @@ class Train(Request):
     loss: Loss | None = None
     step: Step | None = None
     extra: Rows | None = None
+    only_steps: tuple[int, ...] | None = None
+    """In a sample for verification, the steps that are taken."""
+
+    verb = "trains"
 
     @property
     def carry(self) -> tuple[Weights, ...]:
@@ -92,11 +98,26 @@ class Train(Request):
     def model(self) -> str:
         return self.carry[0].layout.model
 
+    @property
+    def trained(self) -> list[str]:
+        """The parameters that the optimiser moves."""
+        return [key for key in self.carry[0].parameters() if key not in self.frozen]
+
     def kind(self) -> Hashable:
+        return self.subject(), self.mu, self.step
+
+    def subject(self) -> Hashable:
+        """Its kind, less the numbers that may change from call to call. This is what is verified."""
         keys = tuple(frozenset(part) for part in self.carry) if self.step else None
         targets = [(rows.labels.dtype, rows.labels.shape[1:]) for rows in (self.rows, self.extra) if rows is not None]
         anchored = frozenset(self.anchor or ())
-        return "train", self.model, keys, self.mu, anchored, self.frozen, self.loss, self.step, *targets
+        return "train", self.model, keys, anchored, self.frozen, _code_of(self.loss), _code_of(self.step), *targets
+
+
+def _code_of(function: Any) -> Any:
+    if isinstance(function, partial):
+        return _code_of(function.func)
+    return getattr(function, "__code__", type(function))
 
 
 @dataclass(eq=False)
@@ -106,8 +127,16 @@ class Predict(Request):
     weights: Weights
     rows: Rows
 
+    verb = "predicts"
+
+    @property
+    def model(self) -> str:
+        return self.weights.layout.model
+
     def kind(self) -> Hashable:
-        return "predict", self.weights.layout.model
+        return "predict", self.model
+
+    subject = kind
 
 
 @dataclass(eq=False)
@@ -122,5 +151,36 @@ class Inspect(Request):
         return "inspect"
 
 
+@dataclass(frozen=True)
+class Route:
+    """Which of the stacked paths to take."""
+
+    fast: bool = True
+    """With fused updates and kernels."""
+    apart: bool = False
+    """With a custom loss run once for each client."""
+    widest: int = 1 << 30
+
+
 class Unstackable(Exception):
     """Says why something must run on the eager path."""
+
+
+class Doubt(Unstackable):
+    """The request itself may be at fault. The eager path will tell."""
+
+
+class NotRowWise(BaseException):
+    """A custom loss or step wants what only one client's batch has. A method's `except Exception` lets it pass."""
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain `RuntimeError`."""
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("allocate memory", "out of memory")
+    )
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:160]

@@ -93,7 +93,7 @@ def batch_norm(
         mean, var, scale, shift = (None if whole is None else whole[start : start + channels] for whole in tensors)
         real = maps[:length].movedim(1, -1).contiguous().movedim(-1, 1)
         y = F.batch_norm(real, mean, var, scale, shift, length > 1 or mean is None, momentum, eps).movedim(1, -1)
-        parts.append(y if length == len(x) else torch.cat([y, y.new_zeros(len(x) - length, *y.shape[1:])]))
+        parts.append(y if length == len(x) else torch.cat([y, y[:1].detach().expand(len(x) - length, *y.shape[1:])]))
         start += channels
     return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).movedim(-1, 1)
 
@@ -120,7 +120,8 @@ def flatten(_step: Pass, x: Tensor, start: int, end: int) -> Tensor:
 
 def embedding(step: Pass, weight: Tensor, ids: Tensor, padding: int, _scale: bool, _sparse: bool) -> Tensor:
     offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * weight.shape[1]
-    y = F.embedding(ids + offsets, weight.flatten(0, 1))
+    known = (ids >= 0) & (ids < weight.shape[1])  # any other must fail, and not read the next client's table
+    y = F.embedding(torch.where(known, ids + offsets, -1), weight.flatten(0, 1))
     return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
 
 
@@ -130,7 +131,9 @@ def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tupl
     torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory.
     """
     shape, order = mask or (x.shape[1:], range(x.dim() - 1))
-    noise = torch.empty_permuted((len(x), *shape), (0, *(axis + 1 for axis in order)), device=x.device).zero_()
+    noise = torch.empty_permuted(
+        (len(x), *shape), (0, *(axis + 1 for axis in order)), device=x.device, dtype=x.dtype
+    ).fill_(1)
     for mine, length, generator in zip(noise, step.lengths, step.generators):
         if row_axis is not None and length < step.batch:
             mine = mine.narrow(row_axis, 0, mine.shape[row_axis] // step.batch * length)

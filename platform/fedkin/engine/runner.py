@@ -7,13 +7,16 @@ from collections.abc import Coroutine, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedkin.engine import eager, inference, stacked
-from fedkin.engine.planner import Planner
-from fedkin.engine.requests import Inspect, Predict, Request, Train, Unstackable
+from fedkin import trees
+from fedkin.engine import eager
+from fedkin.engine.requests import Doubt, Predict, Request, Step, Train, Unstackable, first_line
+from fedkin.engine.stacker import Stacker
 from fedkin.engine.workspace import Workspace
 from fedkin.errors import RunError
+from fedkin.settings import Training
 
 WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
+OPTIMISER = ("optimizer", "momentum", "weight_decay")
 Work = Coroutine[Any, Any, Any]
 
 
@@ -36,11 +39,11 @@ class Engine:
         # Tracing and torch.optim both load this. Its two seconds must not be charged to some method's first round.
         importlib.import_module("torch._dynamo")
         self.space = space
-        self.planner = Planner(space)
+        self.stacker = Stacker(space, self.say)
         self.used: set[str] = set()
         """The paths on which training has run."""
         self.notices: list[str] = []
-        self._declined: set[Hashable] = set()
+        self._said: set[str] = set()
 
     def run(self, work: Iterable[tuple[Any, Work]]) -> Iterator[tuple[Any, Any]]:
         """Yield each coroutine's owner and result as it ends. Only one wave of them is in memory at a time."""
@@ -75,40 +78,46 @@ class Engine:
 
     def _serve(self, group: dict[Any, tuple[Any, Work]]) -> Iterator[tuple[tuple[Any, Work], Any]]:
         """Answer requests of one kind. Whatever stacking leaves runs eagerly, where an error has an owner."""
-        first = next(iter(group))
-        if isinstance(first, Train | Predict) and self.space.settings.engine != "eager":
-            model = first.model if isinstance(first, Train) else first.weights.layout.model
-            code = [getattr(f, "__code__", f) for f in (first.loss, first.step)] if isinstance(first, Train) else []
-            subject: Any = (type(first), model, *code)
+        first, engine, fault = next(iter(group)), self.space.settings.engine, None
+        if isinstance(first, Train) and first.step:
+            self._say_what_a_step_ignores(first.step)
+        if isinstance(first, Train | Predict) and engine != "eager":
             try:
-                for request, answer in () if subject in self._declined else self._stacked(list(group)):
+                for request, answer in self.stacker.serve(list(group)):
+                    self.used.update(["stacked"] * isinstance(first, Train))
                     yield group.pop(request), answer
+            except Unstackable as reason:
+                if engine == "auto":
+                    self.say(f"{first.model} {first.verb} on the eager engine: {reason}.")
+                else:
+                    fault = RunError(f"train.engine is stacked, but {first.model} cannot be: {reason}. Use auto.")
+                    if not isinstance(reason, Doubt):
+                        raise Failure(next(iter(group.values()))[0], fault) from reason
             except Exception as error:
-                reason = str(error) if isinstance(error, Unstackable) else f"stacking failed with {error!r:.200}"
-                if self.space.settings.engine == "stacked":
-                    raise Failure(next(iter(group.values()))[0], Unstackable(f"{model}: {reason}")) from error
-                self._declined.add(subject)
-                self.notices.append(f"{model} runs on the eager engine: {reason}.")
+                fault = RunError(
+                    f"The stacked engine failed on {first.model} where plain PyTorch does not ({first_line(error)})."
+                    " That is a fault in fedkin; train.engine=eager avoids it."
+                )
+                fault.__cause__ = error
         for request, entry in group.items():
+            self.used.update(["eager"] * isinstance(first, Train))
             try:
-                answer = self._eager(request)
+                answer = eager.serve(self.space, request)
             except Exception as error:
                 raise Failure(entry[0], error) from error
-            yield entry, answer
+            if fault is None or not trees.is_finite(answer):  # its owner says that it diverged
+                yield entry, answer
+        if fault:
+            raise Failure(next(iter(group.values()))[0], fault) from fault
 
-    def _stacked(self, requests: list[Any]) -> Iterator[tuple[Request, Any]]:
-        if isinstance(requests[0], Predict):
-            yield from zip(requests, inference.predict(self.planner, requests))
-            return
-        for stack in stacked.stacks(self.planner, requests):
-            stack.train()
-            self.used.add("stacked")
-            yield from stack.results()
+    def say(self, notice: str) -> None:
+        """Once."""
+        if notice not in self._said:
+            self._said.add(notice)
+            self.notices.append(notice)
 
-    def _eager(self, request: Train | Predict | Inspect) -> Any:
-        if isinstance(request, Train):
-            self.used.add("eager")
-            return eager.train(self.space, request)
-        return (
-            eager.predict(self.space, request) if isinstance(request, Predict) else eager.inspect(self.space, request)
-        )
+    def _say_what_a_step_ignores(self, step: Step) -> None:
+        settings, usual = self.space.settings, Training()
+        if unused := [name for name in OPTIMISER if getattr(settings, name) != getattr(usual, name)]:
+            name = getattr(getattr(step, "func", step), "__qualname__", "The method's step")
+            self.say(f"{name} replaces the optimiser, so it trains without train.{', train.'.join(unused)}.")

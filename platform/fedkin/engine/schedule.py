@@ -7,6 +7,17 @@ import numpy as np
 from fedkin.engine.requests import Train
 from fedkin.engine.workspace import Workspace
 from fedkin.seeding import rng, seed_of
+from fedkin.settings import Training
+
+
+def epoch_lengths(count: int, settings: Training, batch_norm: bool) -> list[int]:
+    """The length of each batch in an epoch over `count` rows."""
+    batch, steps = min(settings.batch, count), settings.steps(count)
+    lengths = [batch] * (steps - 1) + [min(batch, count - (steps - 1) * batch)]
+    if lengths[-1] == 1 < batch and batch_norm:
+        # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
+        lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
+    return lengths
 
 
 class Schedule:
@@ -18,18 +29,15 @@ class Schedule:
     def __init__(self, request: Train, space: Workspace) -> None:
         self.request = request
         count = len(request.rows)
-        batch = min(space.settings.batch, count)
-        self._per_epoch = space.settings.steps(count)
+        lengths = epoch_lengths(count, space.settings, space.models[request.model].batch_norm)
+        batch, used, self._per_epoch = min(space.settings.batch, count), sum(lengths), len(lengths)
         order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
-        lengths = [batch] * (self._per_epoch - 1) + [min(batch, count - (self._per_epoch - 1) * batch)]
-        if lengths[-1] == 1 < batch and space.models[request.model].batch_norm:
-            # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
-            lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
-        used = sum(lengths)
         real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if used % batch else slice(None)
         for row, epoch in zip(order, request.epochs):
             row[real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
+        if steps := request.only_steps:
+            self.order, self.lengths = self.order[list(steps)], [self.lengths[step] for step in steps]
 
     def seed(self, step: int) -> int:
         """For the model's own randomness, such as dropout."""

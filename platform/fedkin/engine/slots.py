@@ -22,24 +22,25 @@ class Ends:
 
     def surely_finite(self) -> list[bool]:
         """False only calls for a closer look: a sum or a bound may overflow where no element does."""
-        sums = [
-            value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value for value in self.tensors.values()
-        ]
+        bounded = [value for key, value in self.tensors.items() if key not in self.starts[0].layout.unbounded]
+        sums = [value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value for value in bounded]
         return torch.stack(sums + [matrix.bounds() for matrix in self.low_rank.values()]).isfinite().all(0).tolist()
 
     def of(self, slot: int) -> dict[str, Tensor]:
         own = {key: value[slot].cpu() for key, value in self.tensors.items()}
         return self.starts[slot]._tensors | own | {key: matrix.of(slot) for key, matrix in self.low_rank.items()}
 
-    def weighted_sum(self, shares: Mapping[int, float]) -> dict[str, Tensor]:
+    def weighted_sum(self, shares: Mapping[int, float]) -> dict[str, tuple[Tensor, Tensor | None]]:
+        """Each tensor's sum; and for a buffer that these clients have alike, the buffer itself."""
         factors = torch.tensor([shares.get(slot, 0.0) for slot in range(len(self.starts))])
-        sums = {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()}
+        sums, alike = {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()}, {}
         for key, value in self.tensors.items():
-            if value.is_floating_point():
-                sums[key] = torch.tensordot(factors.to(value), value, 1).cpu()
-            else:
-                sums[key] = value[list(shares)].amax(0).cpu()
-        return {key: sums[key] for key in self.starts[0]}
+            own = factors
+            if key in self.starts[0].layout.buffers:
+                value, own = value[sorted(shares)], factors[sorted(shares)]
+                alike[key] = value[0].cpu() if (value == value[0]).all() else None
+            sums[key] = (torch.tensordot(own.to(value), value, 1) if value.is_floating_point() else value.amax(0)).cpu()
+        return {key: (sums[key], alike.get(key)) for key in self.starts[0]}
 
 
 class Slot(Weights):
@@ -74,6 +75,6 @@ class SlotSum(WeightedSum):
 
     def settle(self) -> None:
         if self._ends is not None:
-            for key, total in self._ends.weighted_sum(self._waiting).items():
-                self._add(key, total, 1.0, sum(self._waiting.values()))
+            for key, (total, alike) in self._ends.weighted_sum(self._waiting).items():
+                self._add(key, total, 1.0, sum(self._waiting.values()), alike)
             self._ends = None

@@ -27,8 +27,9 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     for name, operand in (("A", a), ("B", b)):
         turned = operand.stride(2) != 1
         sizes |= {f"{name}_TURNED": int(turned), f"{name}_LINE": operand.stride(1 + turned)}
-    if kernel := native.kernel("products", a, **sizes):
-        kernel(out, a, b, count, out.stride(0), a.stride(0), b.stride(0))
+    lined = out.stride(2) == 1 and all(1 in operand.stride()[1:] for operand in (a, b))
+    if kernel := lined and native.kernel("products", [a, b, out], **sizes):
+        kernel(*map(native.Strided, (out, a, b)), count, out.stride(0), a.stride(0), b.stride(0))
         return out
     return out.copy_(torch.bmm(a, b))
 
@@ -97,7 +98,7 @@ def pays(
 ) -> bool:
     """Whether this conv2d of MAPS with `weight` [clients, out, in, ...] can be spectral, and is faster so."""
     rows, (outputs, inputs) = len(x), weight.shape[1:3]
-    if {*stride, *dilation, groups} != {1} or inputs % 16 or outputs % 16 or not native.serves(x):
+    if {*stride, *dilation, groups} != {1} or inputs % 16 or outputs % 16 or not native.serves(x, weight):
         return False
     of_x, of_weight, of_y = _transforms_for(x, weight, padding)
     direct = rows * math.prod(of_y.sides) * weight[0].numel()

@@ -21,7 +21,9 @@ def _suits(rows: Tensor, matrix: Tensor) -> bool:
 def forward(x: Tensor, weight: Tensor) -> Tensor:
     """x [clients, rows, in] times the transpose of weight [clients, out, in], outside autograd."""
     (width, rows, inputs), outputs = x.shape, weight.shape[1]
-    if kernel := _suits(x, weight) and native.kernel("dots", x, ROWS=rows, K=inputs, N=outputs, TILE=block(rows, 5)):
+    if kernel := _suits(x, weight) and native.kernel(
+        "dots", [x, weight], ROWS=rows, K=inputs, N=outputs, TILE=block(rows, 5)
+    ):
         y = x.new_empty(width, rows, outputs)
         kernel(y, x.contiguous(), weight, width)
         return y
@@ -30,7 +32,7 @@ def forward(x: Tensor, weight: Tensor) -> Tensor:
 
 def _accumulator(a: Tensor, columns: int) -> native.Kernel | None:
     _, m, r = a.shape
-    return native.kernel("accumulate", a, M=m, R=r, K=columns, MB=block(m, 10), RB=block(r, 10))
+    return native.kernel("accumulate", [a], M=m, R=r, K=columns, MB=block(m, 10), RB=block(r, 10))
 
 
 def backward(delta: Tensor, weight: Tensor) -> Tensor:
@@ -46,5 +48,7 @@ def descend(weight: Tensor, x: Tensor, delta: Tensor, lr: float, keep: float) ->
     """weight ← keep·weight − lr·deltaᵀ·x, in place."""
     if kernel := keep == 1 and _suits(x, weight) and _accumulator(delta.mT, weight.shape[2]):
         kernel(weight, (delta * -lr).mT.contiguous(), x.contiguous(), len(x))
-    else:
+    elif x.shape[1] <= FEW_ROWS:
         weight.baddbmm_(delta.mT, x, beta=keep, alpha=-lr)
+    else:  # BLAS may add the rows to the weight one by one, and each would be lost in its rounding
+        (weight if keep == 1 else weight.mul_(keep)).add_(torch.bmm(delta.mT, x), alpha=-lr)

@@ -1,36 +1,54 @@
 """A module's forward pass as a torch.fx graph of ATen operations, for one mode and one batch size."""
 
-import copy
+import operator
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
+from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
-from fedkin.architecture import set_mode, tensors_of
-from fedkin.engine.requests import Unstackable
+from fedkin.architecture import Architecture
+from fedkin.engine.requests import Unstackable, first_line, out_of_memory
+from fedkin.modules import load, set_mode
+from fedkin.seeding import seeded
 
 aten = torch.ops.aten
 MAX_POOLS = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
+DROPOUTS = ("dropout", "feature_dropout")
+ATTENTION = "scaled_dot_product_attention"
 
 
-def trace(module: nn.Module, keys: list[str], x: Tensor, training: bool) -> fx.GraphModule:
-    """The graph's placeholders are the input and then the tensors named by `keys`. Other tensors are constants."""
-    module = copy.deepcopy(module)
+def trace(
+    model: Architecture, training: bool, x: Tensor, weights: Mapping[str, Tensor] | None = None
+) -> fx.GraphModule:
+    """The graph's placeholders are the input and then the model's weights. Its other tensors are constants."""
+    module = model.copy().to(x.device)
     set_mode(module, training)
-    tensors = tensors_of(module.requires_grad_(False))
-
-    def forward(x: Tensor, *weights: Tensor) -> Tensor:
-        return torch.func.functional_call(module, dict(zip(keys, weights)), (x,))
-
+    before = load(module, weights or {})
+    inputs = [x.clone(), *(before[key] for key in model.initial)]
     try:
-        with torch.random.fork_rng(devices=[]):
-            traced = make_fx(forward, pre_dispatch=True)(x.clone(), *(tensors[key].detach() for key in keys))
+        with seeded("trace", device=x.device), torch.set_grad_enabled(training):
+            traced = make_fx(lambda x, *_: module(x), pre_dispatch=True)(*inputs)
     except Exception as error:
-        raise Unstackable(f"its forward pass cannot be traced ({str(error).splitlines()[0][:160]})") from error
-    _make_functional(traced.graph)
+        if out_of_memory(error):
+            raise
+        raise Unstackable(f"its forward pass cannot be traced ({first_line(error)})") from error
+    for node, key in zip(traced.graph.find_nodes(op="placeholder"), [None, *model.initial]):
+        node.meta["key"] = key
+    if replaced := [key for key, value in load(module, {}).items() if value is not before.get(key)]:
+        raise Unstackable(f"its forward pass writes to {replaced[0]}")
+    _detach_without_grad(traced.graph, training)
+    _make_functional(traced, inputs)
+    traced.graph.eliminate_dead_code(_has_effect)
     _pool_before_relu(traced.graph)
     return traced
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").split(".")[0]
 
 
 def shape_of(node: object) -> tuple[int, ...]:
@@ -38,34 +56,88 @@ def shape_of(node: object) -> tuple[int, ...]:
     return tuple(getattr(node.meta.get("val"), "shape", ())) if isinstance(node, fx.Node) else ()
 
 
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """Every argument of an ATen operation in order, with the defaults filled in."""
+    schema = node.target._schema.arguments if isinstance(node.target, OpOverload) else []
+    given = dict(zip((item.name for item in schema), node.args)) | node.kwargs
+    return {item.name: given.get(item.name, item.default_value) for item in schema}
+
+
 def is_counter(node: fx.Node) -> bool:
-    """Whether this node adds to an integer buffer, as BatchNorm does to count its batches."""
+    """Whether this node is BatchNorm counting its batches."""
     first = node.args[0] if node.target == aten.add_.Tensor else None
-    return isinstance(first, fx.Node) and first.op == "placeholder" and not first.meta["val"].is_floating_point()
+    return isinstance(first, fx.Node) and str(first.meta.get("key")).endswith(".num_batches_tracked")
 
 
-def _make_functional(graph: fx.Graph) -> None:
+def takes_statistics(node: fx.Node) -> bool:
+    return name_of(node) == "batch_norm" and bool(arguments_of(node)["training"])
+
+
+def drawn_shape(node: fx.Node) -> tuple[int, ...] | None:
+    """The shape of the dropout mask that a node draws, if it draws one."""
+    if name_of(node) in DROPOUTS and all(node.args[1:]):
+        return shape_of(node)
+    if name_of(node) == ATTENTION and arguments_of(node)["dropout_p"]:
+        return (*shape_of(node.args[0])[:-1], shape_of(node.args[1])[-2])
+    return None
+
+
+def _has_effect(node: fx.Node) -> bool:
+    """Whether a node matters even if the logits do not depend on it."""
+    if not isinstance(node.target, OpOverload):
+        return node.op != "get_attr" and node.target is not operator.getitem
+    return is_counter(node) or takes_statistics(node) or torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+def _detach_without_grad(graph: fx.Graph, training: bool) -> None:
+    """Replace `torch.no_grad()` by detaching what is computed under it."""
+    enabled, made = True, set()
+    for node in list(graph.nodes):
+        if node.target is torch._C._set_grad_enabled:
+            enabled = bool(node.args[0])
+            graph.erase_node(node)
+        elif training and not enabled and node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
+            if name_of(node).endswith("_") and not is_counter(node) and node.args[0] not in made:
+                written = node.all_input_nodes[0].meta.get("key") or "a tensor"
+                raise Unstackable(f"its forward pass writes to {written} under no_grad")
+            with graph.inserting_after(node):
+                detached = graph.call_function(aten.detach.default)
+            node.replace_all_uses_with(detached)
+            detached.args, detached.meta = (node,), dict(node.meta)
+            made.add(detached)
+
+
+def _make_functional(traced: fx.GraphModule, inputs: list[Tensor]) -> None:
     """Replace in-place operations, so that any value may be kept for the backward pass or shared by two layouts."""
-    source = next(iter(graph.nodes))
-    for node in graph.nodes:
-        if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable or is_counter(node):
-            continue
+    source, *_ = nodes = list(traced.graph.nodes)
+    writes = [
+        x for x in nodes if isinstance(x.target, OpOverload) and x.target._schema.is_mutable and not is_counter(x)
+    ]
+    storages = _storages(traced, inputs) if writes else {}
+    for node in writes:
         name, overload = node.target.__name__.split(".")
         pure = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-        written = node.args[0]
-        if pure is None or not name.endswith("_") or (written.op != "call_function" and written is not source):
+        if pure is None or not name.endswith("_") or not isinstance(node.args[0], fx.Node):
             raise Unstackable(f"it changes a tensor in place with {name}")
-        if any(user > node for alias in _aliases(graph, written) if alias < node for user in alias.users):
+        aliases = [alias for alias in nodes if alias < node and storages[alias] & storages[node.args[0]]]
+        if held := [alias for alias in aliases if alias.op != "call_function" and alias is not source]:
+            raise Unstackable(f"its forward pass writes to {held[0].meta.get('key', 'a constant')}")
+        if any(user > node for alias in aliases for user in alias.users):
             raise Unstackable(f"it changes a view of a tensor in place with {name}")
+        if any(getattr(x.meta["val"], "dtype", None) == torch.float64 for x in node.all_input_nodes[1:]):
+            raise Unstackable(f"it may change a value's type in place with {name}")
         node.target = pure
 
 
-def _aliases(graph: fx.Graph, node: fx.Node) -> list[fx.Node]:
-    def storage(other: fx.Node) -> object:
-        value = other.meta.get("val")
-        return StorageWeakRef(value.untyped_storage()).cdata if isinstance(value, Tensor) else other
-
-    return [other for other in graph.nodes if other is not node and storage(other) == storage(node)]
+def _storages(traced: fx.GraphModule, inputs: list[Tensor]) -> dict[fx.Node, set[int]]:
+    """Where each node's tensors lie when the graph runs. A trace's own values share no memory, even as views."""
+    interpreter = fx.Interpreter(traced, garbage_collect_values=False)
+    with seeded("trace", device=inputs[0].device), torch.no_grad():
+        interpreter.run(*inputs)
+    return {
+        node: {x.untyped_storage()._cdata for x in tree_leaves(value) if isinstance(x, Tensor)}
+        for node, value in interpreter.env.items()
+    }
 
 
 def _pool_before_relu(graph: fx.Graph) -> None:

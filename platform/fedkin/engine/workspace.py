@@ -1,12 +1,15 @@
 """What both paths of the engine work with."""
 
-import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedkin.architecture import Architecture
 from fedkin.rows import Inputs
@@ -30,8 +33,8 @@ class Workspace:
 
     def module(self, model: str) -> nn.Module:
         """A scratch copy of a model, whose weights each user overwrites."""
-        if model not in self._modules:
-            self._modules[model] = copy.deepcopy(self.models[model].module).to(self.device)
+        if model not in self._modules or self.models[model].keeps_state:
+            self._modules[model] = self.models[model].copy().to(self.device)
         return self._modules[model]
 
     def repeatable(self) -> AbstractContextManager[None]:
@@ -40,6 +43,36 @@ class Workspace:
             return nullcontext()
         return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
 
-    def precision(self) -> torch.autocast:
+    @contextmanager
+    def model_pass(self) -> Iterator[None]:
+        """In the run's precision, and out of the reach of `on_device`."""
         lower = self.settings.precision == "bfloat16"
-        return torch.autocast(self.device.type if lower else "cpu", torch.bfloat16, enabled=lower, cache_enabled=False)
+        with (
+            torch._C.DisableTorchFunction() if self._mixed_devices else nullcontext(),
+            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if lower else nullcontext(),
+        ):
+            yield
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        """For a method's loss or step, which may close over tensors that lie anywhere."""
+        return _OnDevice(self.device) if self._mixed_devices else nullcontext()
+
+    @cached_property
+    def _mixed_devices(self) -> bool:
+        return self.device.type != "cpu" or torch.cuda.is_available()
+
+
+class _OnDevice(TorchFunctionMode):
+    """Where tensors from several devices meet, they go to this one, or to that of a tensor that is written to."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        devices = [value.device for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        if len(set(devices)) > 1:
+            name = getattr(func, "__name__", "")
+            device = devices[0] if name == "__setitem__" or (name.endswith("_") and "__" not in name) else self.device
+            args, kwargs = tree_map_only(Tensor, lambda value: value.to(device), (args, kwargs))
+        return func(*args, **(kwargs or {}))
