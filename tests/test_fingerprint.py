@@ -22,6 +22,7 @@ from torch import nn
 from fedkin.methods.fedavg import FedAvg
 from fedkin.settings import Training
 from fedkin_pipelines import fingerprint, jobs
+from fedkin_pipelines.report import comparison
 from helpers import NARROW, TINY, plan, run
 
 
@@ -104,6 +105,14 @@ def test_options_are_hashed_by_content():
     for sweep in ({"sweep.model": slopes, "method": "fedavg"}, {"sweep.method": shapes}):
         assert len(set(ids(sweep))) == len(next(iter(sweep.values())))
         assert ids(sweep) == ids(sweep)
+
+
+def test_live_models_with_one_name_are_two_contenders():
+    nets = [partial(linear, act=nn.LeakyReLU(slope)) for slope in (0.1, 0.2)]
+    results = run(TINY, {"method": "fedavg", "train.rounds": 0, "sweep": {"model": nets, "seed": [0, 1]}})
+    contenders = comparison.federations(results)[0].contenders
+    assert [len(contender.runs) for contender in contenders] == [2, 2]
+    assert contenders[0].label != contenders[1].label
 
 
 def test_what_a_factory_reads_from_a_file_counts():

@@ -50,7 +50,7 @@ class Experiment:
                 self._picks += jobs
                 continue
             any_seed = {} if jobs[0].config.retune else {"seed": 0}
-            cell = fingerprint.hash_of([(job.resolved() | any_seed, job.identities()) for job in jobs])
+            cell = fingerprint.hash_of([(job.resolved() | any_seed, job.code) for job in jobs])
             trials = first_seed.setdefault(cell, jobs) if len(jobs) > 1 else []
             self.points.append(Point(jobs, trials))
         self.notices = list(planner.notices)

@@ -88,9 +88,13 @@ class Job:
     def notices(self) -> list[str]:
         return [notice for model in self.setup.models.values() for notice in model.notices]
 
-    def identities(self) -> list[Any]:
-        """What a resolved config does not say of its method and models."""
-        return [part.identity() for part in (self.method, *self.models.values())]
+    @cached_property
+    def code(self) -> str | None:
+        """A hash of what a resolved config cannot say: the user's code, and options that are live objects."""
+        parts = [self.method, *self.models.values()]
+        live = [components.hashed(x)[0] for part in parts for x in part.options.values() if not schema.is_plain(x)]
+        hashes = [part.code for part in parts if part.code] + live
+        return fingerprint.hash_of(hashes)[:8] if hashes else None
 
     def resolved(self) -> dict[str, Any]:
         """The config that repeats this run."""
@@ -115,7 +119,9 @@ class Planner:
         self._made: dict[Any, Any] = {}
         self._nonce = uuid.uuid4().hex
         self.notices: dict[str, None] = {}
-        parsed = [self._parse(raw) for raw in raws]
+        # All code is hashed before any of it has run.
+        self._parsed = {id(raw): self._parse(raw) for raw in raws}
+        parsed = self._parsed.values()
         self._pool = any(traits_of(method.target).min_pool is not None for _, method, _ in parsed)
         self._study = any(config.train.layer_study for config, _, _ in parsed)
 
@@ -133,7 +139,7 @@ class Planner:
         return config, components.method(config.method), list(map(components.model, specs))
 
     def job(self, raw: Raw, tuned: Raw) -> Job:
-        config, method, dealt = self._parse(raw)
+        config, method, dealt = self._parsed[id(raw)]
         try:
             return self._job(config, method, dealt, tuned)
         except NeedsTokens as error:
@@ -239,6 +245,8 @@ def _architecture(name: str, model: Component, federated: Federated, config: Con
         raise InputError(
             f"The model {name} gives {built.output_shape} for each row, and the task needs {wanted}.{hint}"
         )
+    if model.code is None:  # a built-in model has no constants, so every seed's has the same graph
+        built.identity = fingerprint.hash_of(model.identity(), example.shape, str(example.dtype), wanted)
     return built
 
 

@@ -79,6 +79,7 @@ def describe(job: Job) -> Summary:
         "data_digest": job.data_key,
         "partition_digest": job.partition_key,
         "code_version": f"numerics-{NUMERICS}",
+        "code": job.code,
         "labels": job.federated.label_names,
         "tuned": schema.plain(job.tuned),
         "config": job.resolved(),

@@ -1,5 +1,6 @@
 """A model's module, its initial weights, the order of its layers, and what a first look shows of its habits."""
 
+import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,6 +47,8 @@ class Architecture:
         """`example` is a batch of two or more inputs."""
         self.name, self.factory, self.classes, self.seed = name, factory, classes, seed
         self.example = example
+        self.identity = uuid.uuid4().hex
+        """Models with one identity differ at most in their `initial` weights, and share the engine's plans."""
         self.notices: list[str] = []
         try:
             self.module = self._build(0)

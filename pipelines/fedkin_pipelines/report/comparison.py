@@ -101,13 +101,16 @@ class Federation:
         self.score = self.metric if personal else f"global_{self.metric}"
         groups: dict[str, list[Summary]] = {}
         for run in self.runs:
-            groups.setdefault(json.dumps([run["method"], _settings(run, False)]), []).append(run)
+            code = None if "model" in run["tuned"] else run.get("code")
+            groups.setdefault(json.dumps([run["method"], _settings(run, False), code]), []).append(run)
         self.contenders = []
         for runs in groups.values():
             rivals = [
                 _settings(other[0], False) for other in groups.values() if other[0]["method"] == runs[0]["method"]
             ]
-            label = " ".join([runs[0]["method"], *_differences(_settings(runs[0], False), rivals)])
+            own = _settings(runs[0], False)
+            twin = [f"code={runs[0].get('code')}"] * (rivals.count(own) > 1)  # two live objects may have one name
+            label = " ".join([runs[0]["method"], *_differences(own, rivals), *twin])
             self.contenders.append(Contender(label, runs, self.score))
         self.contenders.sort(key=lambda contender: -(contender.mean(self.score) or 0))
         for contender in self.scored:

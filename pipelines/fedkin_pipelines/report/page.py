@@ -30,6 +30,7 @@ def write(results: Results) -> None:
         sections=sections,
         ranks=tables.rank_table(every),
         failed=[run for run in results.runs if run["status"] != "finished"],
+        notices=dict.fromkeys(notice for run in results.runs for notice in run.get("notices", ())),
         tuning=results.summary["tuning"],
     )
     files.write(results.folder / "report.html", page)

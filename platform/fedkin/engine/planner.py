@@ -1,9 +1,13 @@
-"""Makes each plan once, for a model that has passed its screening."""
+"""Makes each plan once in a process, for a model that has passed its screening."""
 
+import functools
+import threading
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 
+from fedkin.architecture import Architecture
 from fedkin.engine.plan import Plan
 from fedkin.engine.requests import Unstackable
 from fedkin.engine.rules import Pass
@@ -11,23 +15,47 @@ from fedkin.engine.screening import ROWS, Screening, rows_of
 from fedkin.engine.tracing import trace
 from fedkin.engine.workspace import Workspace
 
+KEPT_MODELS = 8  # beyond those of the runs in hand
+_tracing = threading.Lock()  # torch's tracer keeps global state
+
+
+@dataclass
+class _Known:
+    screenings: dict[bool, Screening | str] = field(default_factory=dict)
+    """For each mode, a screening that passed, or the reason why it did not."""
+    plans: dict[tuple[bool, int, torch.device], Plan] = field(default_factory=dict)
+
+    def screening(self, model: Architecture, training: bool) -> Screening:
+        if training not in self.screenings:
+            try:
+                self.screenings[training] = Screening(model, training)
+            except Unstackable as reason:
+                self.screenings[training] = str(reason)
+        if isinstance(found := self.screenings[training], str):
+            raise Unstackable(found)
+        return found
+
+
+@functools.lru_cache(KEPT_MODELS)
+def _known(_identity: str) -> _Known:
+    return _Known()
+
 
 class Planner:
     def __init__(self, space: Workspace) -> None:
         self.space = space
-        self._screenings: dict[tuple[str, bool], Screening] = {}
-        self._refusals: dict[tuple[str, bool], str] = {}
-        self._plans: dict[tuple[str, bool, int], Plan] = {}
+        self._known = {name: _known(model.identity) for name, model in space.models.items()}
 
     def plan(self, name: str, training: bool, batch: int, lengths: Iterable[int] = ()) -> Plan:
         """A plan for `batch` rows, which stands in for the module on batches of `lengths`."""
-        screening = self._screening(name, training)
-        screening.admit([batch, *lengths])
-        if (name, training, batch) not in self._plans:
-            model = self.space.models[name]
-            traced = trace(model, training, rows_of(model, batch).to(self.space.device))
-            self._plans[name, training, batch] = Plan(traced, batch, screening.mask_axes)
-        return self._plans[name, training, batch]
+        model, known, key = self.space.models[name], self._known[name], (training, batch, self.space.device)
+        with _tracing:
+            screening = known.screening(model, training)
+            screening.admit([batch, *lengths])
+            if key not in known.plans:
+                traced = trace(model, training, rows_of(model, batch).to(self.space.device))
+                known.plans[key] = Plan(traced, batch, screening.mask_axes)
+        return known.plans[key]
 
     def require(self, name: str) -> None:
         """Raise `Unstackable` for what is known of a model before any request."""
@@ -35,14 +63,3 @@ class Planner:
         for training in (True, False):
             plan, weights = self.plan(name, training, ROWS), {k: v[None].clone() for k, v in model.initial.items()}
             plan(Pass([ROWS], ROWS, [torch.Generator()]), rows_of(model, ROWS)[None], weights)
-
-    def _screening(self, name: str, training: bool) -> Screening:
-        if (name, training) in self._refusals:
-            raise Unstackable(self._refusals[name, training])
-        if (name, training) not in self._screenings:
-            try:
-                self._screenings[name, training] = Screening(self.space.models[name], training)
-            except Unstackable as reason:
-                self._refusals[name, training] = str(reason)
-                raise
-        return self._screenings[name, training]
