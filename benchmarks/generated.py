@@ -7,11 +7,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 
 def run(seed: int):
-    from fedkin.threads import threads
+    from fedkin.core.threads import threads
     from trials import trial
 
     with threads(1):

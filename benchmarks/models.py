@@ -10,17 +10,17 @@ import numpy as np
 import torch
 
 from fedkin import models
-from fedkin.architecture import Architecture
+from fedkin.core.settings import Training
+from fedkin.core.threads import keep_freed_memory
 from fedkin.data.dataset import from_arrays
 from fedkin.data.federate import federate
 from fedkin.data.settings import Data, Partition, Split
-from fedkin.host import LocalHosts
 from fedkin.methods.fedavg import FedAvg
-from fedkin.run_setup import Setup
-from fedkin.server import Server
-from fedkin.settings import Training
-from fedkin.task import Task
-from fedkin.threads import keep_freed_memory
+from fedkin.modules.architecture import Architecture
+from fedkin.runtime.host import LocalHosts
+from fedkin.runtime.server import Server
+from fedkin.runtime.setup import Setup
+from fedkin.tasks.task import Task
 
 CLIENTS, BATCHES, REPEATS = 8, 36, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -38,7 +38,7 @@ def server(model: str, engine: str, batch: int) -> Server:
     built = Architecture(model, models.find(model), population.inputs.take(np.arange(4)), 10, 0)
     task = Task("segmentation" if masks else "classification", 10)
     train = Training(rounds=REPEATS + 2, batch=batch, lr=0.001, eval_every=0, engine=engine)
-    setup = Setup(FedAvg(), population, task, {model: built}, (model,), train, 0)
+    setup = Setup(population, task, {model: built}, (model,), train, 0, FedAvg())
     started = Server(setup, LocalHosts(setup, device=DEVICE))
     started.begin()
     return started

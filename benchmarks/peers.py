@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from common import DRIVERS_FOLDER, fedkin, measured, settings_for
-from fedkin.engine.dense import product
+from fedkin.engine.kernels.dense import product
 
 ROOT = Path(__file__).parents[1]
 DRIVERS = {"plain": "plain.py", "pfl-research": "apple_pfl.py", "flower": "flower.py"}

@@ -7,7 +7,7 @@ import psutil
 
 from fedkin.methods.ditto import Ditto
 from fedkin.methods.fedavg import FedAvg
-from fedkin_actors import wire
+from fedkin_actors import serialisation
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,13 @@ class ServerCost(FedAvg):
     """FedAvg without the training, which logs the server's own processor time and the bytes that reach it."""
 
     def round(self, fed, shared):
-        loads, received = wire.loads, []
-        wire.loads = lambda message: received.append(len(message)) or loads(message)
+        loads, received = serialisation.loads, []
+        serialisation.loads = lambda message: received.append(len(message)) or loads(message)
         began = time.process_time()
         try:
             return FedAvg.round(self, fed, shared)
         finally:
-            wire.loads = loads
+            serialisation.loads = loads
             fed.log(server_seconds=time.process_time() - began, server_bytes=sum(received))
 
     def update(self, client, shared):

@@ -8,11 +8,19 @@ from hypothesis import settings
 from clusters import Cluster
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.setdefault("FEDKIN_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "head" in item.fixturenames:
+            item.add_marker(pytest.mark.full)
 
 
 @pytest.fixture(autouse=True)

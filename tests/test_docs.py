@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from fedkin import methods
-from fedkin_pipelines import backends, config, grids, schema
-from fedkin_pipelines.jobs import Planner
+from fedkin_pipelines.config import loading, schema
+from fedkin_pipelines.planning import sweeps
+from fedkin_pipelines.planning.spec_maker import SpecMaker
+from fedkin_pipelines.running import backends
 from helpers import ROOT, fedkin
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +21,7 @@ BLOCK = re.compile(r"```(sh|python|yaml)\n(.*?)```", re.DOTALL)
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_commands(page, monkeypatch):
     monkeypatch.setattr(backends, "connect", lambda *_: backends.InProcess())  # Ray has tests of its own
-    monkeypatch.setattr("fedkin_pipelines.tracking.Mirror", lambda *_: None)
+    monkeypatch.setattr("fedkin_pipelines.tracking.tracker.MlflowSync", lambda *_: None)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "cluster.yaml", ".")
     rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{int(i % 23 > 11)}\n" for i in range(80))
@@ -49,6 +51,6 @@ def test_every_method_is_described_and_every_link_leads_somewhere():
 @pytest.mark.parametrize("file", sorted((ROOT / "examples/papers").glob("*.yaml")), ids=lambda file: file.name)
 def test_the_papers_configs_are_valid(file):
     """As far as that can be known without their data."""
-    raws = [raw for candidates in grids.expand(config.read(file)) for raw, _ in candidates]
-    Planner(raws)
+    raws = [raw for candidates in sweeps.expand(loading.read(file)) for raw, _ in candidates]
+    SpecMaker(raws)
     assert len({str(schema.plain(raw)) for raw in raws}) > 5

@@ -43,6 +43,7 @@ def test_the_notebook(head):
     assert notebook.cells[-1].outputs[0]["data"]["text/plain"].startswith("array([[")
 
 
+@pytest.mark.full
 def test_the_pretrained_backbone(fashion):
     from huggingface_hub import hf_hub_download
 

@@ -3,13 +3,16 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from fedkin import load_export
-from fedkin.checkpoint import Checkpoints
-from fedkin.host import LocalHosts
-from fedkin.server import Server
-from fedkin_pipelines import Results, config
+from fedkin.runtime.host import LocalHosts
+from fedkin.runtime.server import Server
+from fedkin.storage.checkpoints import Checkpoints
+from fedkin_pipelines import Results
+from fedkin_pipelines.config import loading
+from fedkin_pipelines.tracking.mlflow_sync import import_mlflow
 from helpers import ROOT, fedkin, plan
 
 
@@ -26,7 +29,7 @@ def test_results():
 
 def test_checkpoint():
     (run,) = Results("results").runs
-    setup = plan(config.read("study.yaml")).jobs[0].setup
+    setup = plan(loading.read("study.yaml")).specs[0].setup
     checkpoints, server = Checkpoints(Path("results/runs", run["id"], "checkpoint")), Server(setup, LocalHosts(setup))
     checkpoints.restore(checkpoints.newest(), server)
     figures = server.conclude().figures
@@ -40,6 +43,11 @@ def test_export_and_stored_predictors():
         assert load_export(folder).probabilities("rows.csv")[:2, 0].tolist() == pytest.approx(
             [0.643321, 0.641535], abs=1e-5
         )
+
+
+def test_mlflow_model():
+    served = import_mlflow().pyfunc.load_model("mlflow-model").predict(pd.read_csv("rows.csv"))
+    assert served.iloc[:2, 1].tolist() == pytest.approx([0.643321, 0.641535], abs=1e-5)
 
 
 def test_schedule():

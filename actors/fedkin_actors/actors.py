@@ -8,14 +8,14 @@ from typing import Any
 import ray
 import torch
 
-from fedkin.errors import InputError, Lost, RunError
-from fedkin.host import Host
-from fedkin.messages import Answer
-from fedkin.run_setup import Setup
-from fedkin.server import Server
-from fedkin.threads import keep_freed_memory
-from fedkin_actors import wire
-from fedkin_actors.outbox import INLINE_BYTES, Note, Outbox, collect
+from fedkin.channel.messages import Answer, Order, Own
+from fedkin.core.errors import InputError, Lost, RunError
+from fedkin.core.threads import keep_freed_memory
+from fedkin.runtime.host import Host
+from fedkin.runtime.server import Server
+from fedkin.runtime.setup import Setup
+from fedkin_actors import serialisation
+from fedkin_actors.shared_memory import INLINE_BYTES, Note, Outbox, collect
 
 FAN_IN = 8
 """The most answers that one process merges. More actors than this reduce theirs in a tree."""
@@ -24,11 +24,11 @@ FAN_IN = 8
 def reply(function: Callable[[], Any]) -> bytes:
     """A result, or the error in its place, so that errors in code are never taken for lost actors."""
     try:
-        return wire.dumps(function())
+        return serialisation.dumps(function())
     except (RunError, InputError, Lost) as error:
-        return wire.dumps(type(error)(str(error)))
+        return serialisation.dumps(type(error)(str(error)))
     except Exception as error:
-        return wire.dumps(RunError(f"{type(error).__name__}: {error}"))
+        return serialisation.dumps(RunError(f"{type(error).__name__}: {error}"))
 
 
 def opened(posted: bytes | Note) -> Any:
@@ -36,7 +36,7 @@ def opened(posted: bytes | Note) -> Any:
         message = collect(posted)
     except OSError as error:
         raise Lost(f"An actor was gone before its message was read: {error}") from error
-    if isinstance(value := wire.loads(message), Exception):
+    if isinstance(value := serialisation.loads(message), Exception):
         raise value
     return value
 
@@ -62,14 +62,14 @@ class _Actor:
 
     @staticmethod
     def _setup(setup: bytes, population: Any) -> Setup:
-        return replace(wire.loads(setup), population=wire.shared(population))
+        return replace(serialisation.loads(setup), population=serialisation.shared(population))
 
 
 @ray.remote(max_restarts=0, max_task_retries=0)
 class ClientActor(_Actor):
     def open(self, setup: bytes, population: Any) -> bytes:
         def start() -> None:
-            self.host = None  # the last run's state goes before the next one's comes
+            vars(self).pop("host", None)  # the last run's state goes before the next one's comes
             whole = self._setup(setup, population)
             torch.set_num_threads(1 if whole.train.engine == "eager" else self.cores)
             self.host = Host(whole, self.device)
@@ -78,12 +78,12 @@ class ClientActor(_Actor):
 
     def can_read(self, probe: Note) -> bytes:
         try:
-            return wire.dumps(probe.read() == b"")
+            return serialisation.dumps(probe.read() == b"")
         except OSError:
-            return wire.dumps(False)
+            return serialisation.dumps(False)
 
-    def ask(self, operation: str, common: bytes | Note, own: bytes, nearby: bool) -> bytes | Note:
-        answer = reply(lambda: getattr(self.host, operation)(opened(common), wire.loads(own)))
+    def ask(self, order: bytes | Note, own: bytes, nearby: bool) -> bytes | Note:
+        answer = reply(lambda: self.host.serve(opened(order), serialisation.loads(own)))
         return self.outbox.post(answer) if nearby else answer
 
     def merge(self, *answers: bytes) -> bytes:
@@ -99,14 +99,14 @@ class RayHosts:
     def __len__(self) -> int:
         return len(self.actors)
 
-    def ask(self, operation: str, common: Any, own: Mapping[int, Any]) -> Answer:
+    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
         if not own:
             return Answer()
-        message = self.outbox.post(wire.dumps(common)) if self.nearby else wire.dumps(common)
+        message = self.outbox.post(serialisation.dumps(order)) if self.nearby else serialisation.dumps(order)
         broadcast = ray.put(message) if isinstance(message, bytes) and len(message) > INLINE_BYTES else message
         asked = [self.actors[host] for host in own]
         pending = [
-            actor.ask.remote(operation, broadcast, wire.dumps(mine), self.nearby)
+            actor.ask.remote(broadcast, serialisation.dumps(mine), self.nearby)
             for actor, mine in zip(asked, own.values())
         ]
         while len(pending) > FAN_IN:
@@ -127,5 +127,6 @@ class ServerActor(_Actor):
 
         return reply(start)
 
-    def call(self, name: str, args: bytes) -> bytes:
-        return reply(lambda: getattr(self.server, name)(*wire.loads(args)))
+    def call(self, message: bytes) -> bytes:
+        function, args = serialisation.loads(message)
+        return reply(lambda: function(self.server, *args))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedkin.errors import InputError
+from fedkin.core.errors import InputError
 from fedkin_actors.settings import Cluster
 
 CPU_SHARES = (1.0, 0.5, 0.25, 0.2, 0.125, 0.1)
@@ -39,27 +39,27 @@ class Capacity:
     def slots(self, cpus: float, gpus: float) -> int:
         return sum(kind.slots(cpus, gpus) for kind in self._usable(cpus, gpus))
 
-    def nodes_for(self, request: "Request") -> list[str]:
-        names, left = [], request.slots
-        for kind in self._usable(request.cpus, request.gpus):
+    def nodes_for(self, demand: "Demand") -> list[str]:
+        names, left = [], demand.slots
+        for kind in self._usable(demand.cpus, demand.gpus):
             if left > 0:
                 names.append(kind.name)
-                left -= kind.slots(request.cpus, request.gpus)
+                left -= kind.slots(demand.cpus, demand.gpus)
         return names
 
-    def copies(self, request: "Request") -> int:
-        """How many runs with this request fit side by side."""
-        if request.server_gpus and not request.gpus:
-            servers = sum(kind.count * kind.gpus for kind in self.nodes) * int(1 / request.server_gpus + 1e-9)
-            return min(servers, self.slots(request.cpus, 0) // request.slots)
-        return self.slots(request.cpus, request.gpus) // request.slots
+    def copies(self, demand: "Demand") -> int:
+        """How many runs with this demand fit side by side."""
+        if demand.server_gpus and not demand.gpus:
+            servers = sum(kind.count * kind.gpus for kind in self.nodes) * int(1 / demand.server_gpus + 1e-9)
+            return min(servers, self.slots(demand.cpus, 0) // demand.slots)
+        return self.slots(demand.cpus, demand.gpus) // demand.slots
 
     def __str__(self) -> str:
         return ", ".join(f"{kind.count} × ({kind.cpus:g} CPU, {kind.gpus} GPU)" for kind in self.nodes) or "no node"
 
 
 @dataclass(frozen=True)
-class Request:
+class Demand:
     actors: int
     cpus: float
     gpus: float
@@ -76,7 +76,7 @@ class Request:
         return f"{self.actors} client actor(s) with {self.cpus:g} CPU and {self.gpus:g} GPU each{server}"
 
 
-def request_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bool, before: int | None) -> Request:
+def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bool, before: int | None) -> Demand:
     """The first choice that fits, else the plainest, which does not. `before` is a resumed run's number of actors."""
     asked = clients if settings.actors == "per-client" else settings.actors
     cpu_shares = CPU_SHARES if settings.cpus_per_actor == "auto" else (settings.cpus_per_actor,)
@@ -84,11 +84,11 @@ def request_for(settings: Cluster, capacity: Capacity, clients: int, teachers: b
     fractions = [math.floor(1e4 / k) / 1e4 for k in range(1, MOST_PER_GPU + 1)] if has_gpus else [0.0]
     gpu_shares = fractions if settings.gpus_per_actor == "auto" else [settings.gpus_per_actor]
 
-    def choices(actors: int, cpus: Sequence[float], gpus: Sequence[float]) -> list[Request]:
-        found = [Request(actors, c, g, 0, teachers) for c in cpus for g in gpus]
+    def choices(actors: int, cpus: Sequence[float], gpus: Sequence[float]) -> list[Demand]:
+        found = [Demand(actors, c, g, 0, teachers) for c in cpus for g in gpus]
         if settings.server_gpus != "auto":
-            return [replace(request, server_gpus=settings.server_gpus) for request in found]
-        return [replace(request, server_gpus=request.gpus) for request in found if teachers] + found
+            return [replace(demand, server_gpus=settings.server_gpus) for demand in found]
+        return [replace(demand, server_gpus=demand.gpus) for demand in found if teachers] + found
 
     if asked != "auto":
         tried = choices(min(asked, clients), cpu_shares, gpu_shares)
@@ -98,12 +98,12 @@ def request_for(settings: Cluster, capacity: Capacity, clients: int, teachers: b
         # One actor a slot. On GPUs the largest fraction is best, as stacks are then widest.
         for one in choices(1, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU]):
             tried.append(replace(one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1))))
-    return next((request for request in tried if capacity.copies(request)), tried[-1 if asked == "auto" else 0])
+    return next((demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0])
 
 
-def never_fits(request: Request, capacity: Capacity) -> InputError:
+def never_fits(demand: Demand, capacity: Capacity) -> InputError:
     return InputError(
-        f"The run asks for {request}. The cluster has at most {capacity}, with room for"
-        f" {capacity.slots(request.cpus, request.gpus)} such actor(s)."
+        f"The run asks for {demand}. The cluster has at most {capacity}, with room for"
+        f" {capacity.slots(demand.cpus, demand.gpus)} such actor(s)."
         " Change cluster.actors, cluster.cpus_per_actor, cluster.gpus_per_actor or cluster.server_gpus."
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from fedkin.errors import InputError
+from fedkin.core.errors import InputError
 from fedkin_actors.capacity import Capacity, Nodes
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fedkin.options import option
+from fedkin.core.options import option
 
 
 @dataclass(frozen=True)

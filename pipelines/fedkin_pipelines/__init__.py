@@ -4,16 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedkin_pipelines.command import run
-    from fedkin_pipelines.contract import check_method
-    from fedkin_pipelines.results import Results
+    from fedkin_pipelines.api.contract import check_method
+    from fedkin_pipelines.api.experiments import Results, run
 
 __all__ = ["Results", "check_method", "run"]
-_HOMES = {"run": "command", "Results": "results", "check_method": "contract"}
+_HOMES = {"run": "experiments", "Results": "experiments", "check_method": "contract"}
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that the command line starts without torch."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.api.{_HOMES[name]}"), name)

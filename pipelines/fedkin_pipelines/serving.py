@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedkin import Export, load_export
-from fedkin.errors import InputError
-from fedkin_pipelines.mirror import import_mlflow, tracking_uri
+from fedkin.core.errors import InputError
+from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
 
 
 class Served:

@@ -1,16 +1,16 @@
 """The fedkin library: what a method is written against, and the loader of exported predictors."""
 
-from fedkin.client import Client, Trainer
+from fedkin.api.client import Client, Trainer
+from fedkin.api.federation import Federation, Replies
+from fedkin.api.predictor import Predictor
+from fedkin.channel.messages import Each
+from fedkin.core.errors import InputError, RunError
+from fedkin.core.options import option
+from fedkin.core.rows import Rows
+from fedkin.core.weights import LayerChoice, Weights, mix
 from fedkin.engine.requests import Batch, Ops, Trained
-from fedkin.errors import InputError, RunError
-from fedkin.exports import Export, load_export
-from fedkin.federation import Federation, Replies
-from fedkin.messages import Each
-from fedkin.metrics import Scores
-from fedkin.options import option
-from fedkin.predictor import Predictor
-from fedkin.rows import Rows
-from fedkin.weights import LayerChoice, Weights, mix
+from fedkin.exports.export import Export, load_export
+from fedkin.tasks.measures import Scores
 
 __all__ = [
     "Batch",

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from fedkin import metrics
-from fedkin_pipelines import schema
-from fedkin_pipelines.results import Results, Summary
+from fedkin.tasks import measures
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.results.folder import ResultsFolder, Summary
 
 FEDERATION = ("data.", "partition.", "split.")
 IGNORED = ("name", "seed", "cluster.", "tracking.", "method.name")
@@ -35,14 +35,14 @@ def _differences(own: dict[str, Any], others: list[dict[str, Any]]) -> list[str]
     return [f"{key.removesuffix('.name').rpartition('.')[2]}={_text(own[key])}" for key in keys]
 
 
-def column(results: Results, run: Summary, name: str) -> np.ndarray:
+def column(results: ResultsFolder, run: Summary, name: str) -> np.ndarray:
     """A figure of each client who took part in training; NaN where there is none."""
     table = results.clients(run["id"])
     values = np.array(table[name].to_pylist(), float)
     return values[~np.array(table["newcomer"].to_pylist())] if "newcomer" in table.column_names else values
 
 
-def baseline(results: Results, run: Summary, method: str) -> Summary | None:
+def baseline(results: ResultsFolder, run: Summary, method: str) -> Summary | None:
     """That method's run on the same partition and seed, with the settings most like this run's."""
     own = _settings(run, False)
     found = [r for r in results.runs if (r["method"], r["partition_digest"]) == (method, run["partition_digest"])]
@@ -50,15 +50,15 @@ def baseline(results: Results, run: Summary, method: str) -> Summary | None:
     return max(found, key=lambda other: sum(own.get(k) == v for k, v in _settings(other, False).items()), default=None)
 
 
-def add_incentives(results: Results) -> None:
+def add_incentives(results: ResultsFolder) -> None:
     """Add to each run the share of clients above their `local` score, and above both that and `fedavg`'s."""
     for run in results.runs:
         run |= {"above_local": None, "incentivized": None}
         if run["status"] == "finished" and (local := baseline(results, run, "local")):
             own, alone = (column(results, x, run["metric"]) for x in (run, local))
-            run["above_local"] = metrics.share_above(own, alone)
+            run["above_local"] = measures.share_above(own, alone)
             if shared := baseline(results, run, "fedavg"):
-                run["incentivized"] = metrics.share_above(own, alone, column(results, shared, run["metric"]))
+                run["incentivized"] = measures.share_above(own, alone, column(results, shared, run["metric"]))
 
 
 @dataclass(eq=False)
@@ -74,7 +74,7 @@ class Contender:
         return np.array([run[name] for run in self.runs if run.get(name) is not None], float)
 
     def mean(self, name: str) -> float | None:
-        return metrics.mean(self.values(name))
+        return measures.mean(self.values(name))
 
     @property
     def interval(self) -> float | None:
@@ -88,8 +88,8 @@ class Contender:
 
 
 @dataclass(eq=False)
-class Federation:
-    results: Results
+class Contest:
+    results: ResultsFolder
     title: str
     runs: list[Summary]
     contenders: list[Contender] = field(init=False)
@@ -145,7 +145,7 @@ class Federation:
         return bool(p - q <= stats.norm.ppf((1 + LEVEL) / 2) * np.sqrt((p * (1 - p) + q * (1 - q)) / rows))
 
 
-def federations(results: Results) -> list[Federation]:
+def federations(results: ResultsFolder) -> list[Contest]:
     groups: dict[str, list[Summary]] = {}
     for run in results.runs:
         if run["status"] == "finished":
@@ -159,15 +159,15 @@ def federations(results: Results) -> list[Federation]:
         shown = ("source=", "kind=", "alpha=", "clients=")
         more = [text for text in _differences(own, every) if not text.startswith(shown)]
         title = ", ".join([_text(own["data.source"]), kind, f"{runs[0]['clients']:,} clients", *more])
-        found.append(Federation(results, title, runs))
+        found.append(Contest(results, title, runs))
     return found
 
 
-def ranks(every: list[Federation]) -> dict[str, Any] | None:
+def ranks(every: list[Contest]) -> dict[str, Any] | None:
     """Mean ranks of the contenders that all federations have, with Friedman's test."""
     scores = [{c.label: c.mean(federation.score) for c in federation.scored} for federation in every]
     labels = [label for label in (scores[0] if scores else ()) if all(label in block for block in scores)]
     if len(scores) < 2 or len(labels) < 2:
         return None
-    mean, statistic, p = metrics.mean_ranks(np.array([[block[label] for label in labels] for block in scores]))
+    mean, statistic, p = measures.mean_ranks(np.array([[block[label] for label in labels] for block in scores]))
     return {"ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]), "statistic": statistic, "p": p}

@@ -6,14 +6,14 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.comparison import Contender, Federation, baseline, column
+from fedkin_pipelines.report.comparison import Contender, Contest, baseline, column
 from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, picture, short
 from fedkin_pipelines.report.tables import size
 
 DOTS, MAP_ROWS = 60, 400
 
 
-def pictures(federation: Federation) -> Iterator[Picture]:
+def pictures(federation: Contest) -> Iterator[Picture]:
     if federation.scored:
         yield from _curves(federation)
         yield _costs(federation)
@@ -21,7 +21,7 @@ def pictures(federation: Federation) -> Iterator[Picture]:
     yield _label_map(federation)
 
 
-def _curve(federation: Federation, contender: Contender) -> tuple[list[int], list[float]]:
+def _curve(federation: Contest, contender: Contender) -> tuple[list[int], list[float]]:
     points: dict[int, list[float]] = {}
     for run in contender.runs:
         table = federation.results.rounds(run["id"])
@@ -31,14 +31,14 @@ def _curve(federation: Federation, contender: Contender) -> tuple[list[int], lis
     return list(points), [float(np.mean(scores)) for scores in points.values()]
 
 
-def _highlighted(federation: Federation) -> dict[Contender, dict[str, str]]:
+def _highlighted(federation: Contest) -> dict[Contender, dict[str, str]]:
     """The first few and `local`; more colours than that cannot be told apart."""
     alone = [c for c in federation.scored if c.runs[0]["method"] == "local"][:1]
     chosen = [c for c in federation.scored if c not in alone][: len(COLOURS) - 1]
     return dict(zip(chosen, drawing.styles())) | {c: {"color": COLOURS[-1], "marker": "X"} for c in alone}
 
 
-def _curves(federation: Federation) -> Iterator[Picture]:
+def _curves(federation: Contest) -> Iterator[Picture]:
     curves = {contender: _curve(federation, contender) for contender in federation.scored}
     if all(len(rounds) < 2 for rounds, _ in curves.values()):
         return
@@ -57,7 +57,7 @@ def _curves(federation: Federation) -> Iterator[Picture]:
     yield picture(figure, "Learning curves", f"The test score after each evaluated round, averaged over seeds.{rest}")
 
 
-def _costs(federation: Federation) -> Picture:
+def _costs(federation: Contest) -> Picture:
     (figure, axes), chosen, scored = (
         canvas(height=max(3.4, 0.17 * len(federation.scored))),
         _highlighted(federation),
@@ -80,7 +80,7 @@ def _costs(federation: Federation) -> Picture:
     return picture(figure, "Score against traffic", "Up and to the left is better. Bars are 95% intervals over seeds.")
 
 
-def _gains(federation: Federation) -> Iterator[Picture]:
+def _gains(federation: Contest) -> Iterator[Picture]:
     results, gains = federation.results, {}
     for contender in federation.scored if federation.score == federation.metric else ():
         pairs = [(run, local) for run in contender.runs if (local := baseline(results, run, "local"))]
@@ -107,7 +107,7 @@ def _gains(federation: Federation) -> Iterator[Picture]:
     yield picture(figure, "Each client's gain over local", f"{marks}; the diamond is the mean.")
 
 
-def _label_map(federation: Federation) -> Picture:
+def _label_map(federation: Contest) -> Picture:
     run = federation.runs[0]
     table = federation.results.clients(run["id"])
     counts = np.array(table["label_counts"].to_pylist(), float)

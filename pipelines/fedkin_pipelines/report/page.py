@@ -3,14 +3,14 @@
 import jinja2
 import matplotlib
 
-from fedkin import files
+from fedkin.storage import files
 from fedkin_pipelines.report import comparison, drawing, overview, tables, verdict, views
-from fedkin_pipelines.results import Results
+from fedkin_pipelines.results.folder import ResultsFolder
 
 DRAWN_FEDERATIONS = 12
 
 
-def write(results: Results) -> None:
+def write(results: ResultsFolder) -> None:
     every = comparison.federations(results)
     with matplotlib.rc_context(drawing.STYLE):
         sections = [

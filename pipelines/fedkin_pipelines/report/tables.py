@@ -3,23 +3,17 @@
 import csv
 import io
 import re
-from typing import Any
 
 from fedkin_pipelines.report import comparison
-from fedkin_pipelines.report.comparison import Contender, Federation
-from fedkin_pipelines.results import Results
+from fedkin_pipelines.report.comparison import Contender, Contest
+from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.results.tables import inert
 
 NONE = "–"
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", NONE: "--"}
 LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "χ": r"$\chi$", "²": "$^2$", "[": "{[}"} | {
     c: "\\" + c for c in "&%$#_{}"
 }
-
-
-def inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a leading quote. Numbers stay numbers."""
-    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", cell) else cell
 
 
 def size(count: float) -> str:
@@ -34,7 +28,7 @@ def _shown(value: float | None, form: str) -> str:
     return NONE if value is None else format(value, form)
 
 
-def cells(federation: Federation) -> list[list[str]]:
+def cells(federation: Contest) -> list[list[str]]:
     """The header and a row for each contender, without the columns in which nobody has a figure."""
     metric = federation.metric
 
@@ -57,7 +51,7 @@ def cells(federation: Federation) -> list[list[str]]:
     return [names, *([found[name] for name in names] for found in rows)]
 
 
-def rank_table(every: list[Federation]) -> tuple[str, list[list[str]]] | None:
+def rank_table(every: list[Contest]) -> tuple[str, list[list[str]]] | None:
     if not (found := comparison.ranks(every)):
         return None
     test = "" if found["p"] is None else f" (Friedman: χ² = {found['statistic']:.2f}, p = {found['p']:.3g})"
@@ -89,7 +83,7 @@ def _latex(title: str, rows: list[list[str]]) -> str:
     return "\n".join([r"\begin{table}", rf"\caption{{{escape(title)}}}", *table, r"\end{tabular}", r"\end{table}"])
 
 
-def _csv(every: list[Federation]) -> str:
+def _csv(every: list[Contest]) -> str:
     figures = ("macro_f1", "fairness", "above_local", "incentivized", "bytes_up", "bytes_down", "seconds")
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
@@ -103,7 +97,7 @@ def _csv(every: list[Federation]) -> str:
     return file.getvalue().rstrip("\n")
 
 
-def render(results: Results, form: str) -> str:
+def render(results: ResultsFolder, form: str) -> str:
     every = comparison.federations(results)
     if form == "csv":
         return _csv(every)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedkin_pipelines.report.comparison import Contender, Federation, column
+from fedkin_pipelines.report.comparison import Contender, Contest, column
 from fedkin_pipelines.report.tables import size
 
 
@@ -25,7 +25,7 @@ def _clients(names: list[str], named: bool) -> str:
     return f"{noun} {', '.join(names)}" if names[0].isdigit() else ", ".join(names)
 
 
-def _for_whom(federation: Federation) -> str:
+def _for_whom(federation: Contest) -> str:
     leader, metric, parts = federation.leader, federation.metric, []
     if (share := leader.mean("above_local")) is not None and leader.runs[0]["method"] != "local":
         parts.append(f"Under {leader.label}, {share:.0%} of clients do better than by training alone.")
@@ -56,7 +56,7 @@ def _for_whom(federation: Federation) -> str:
     return " ".join(parts)
 
 
-def verdict(federation: Federation) -> dict[str, str]:
+def verdict(federation: Contest) -> dict[str, str]:
     if not federation.scored:
         return {"Best": "No run has a score, because there are no test rows."}
     leader, score = federation.leader, federation.score.replace("_", " ")

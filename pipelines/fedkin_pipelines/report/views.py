@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.comparison import Federation
+from fedkin_pipelines.report.comparison import Contest
 from fedkin_pipelines.report.drawing import COLOURS, HEAT, Picture, canvas, picture, short
 
 Rows = list[dict[str, Any]]
 
 
-def pictures(federation: Federation) -> Iterator[Picture]:
+def pictures(federation: Contest) -> Iterator[Picture]:
     """One for each method: of its best settings, under the first seed."""
     firsts = {contender.runs[0]["method"]: contender for contender in reversed(federation.contenders)}
     for contender in reversed(firsts.values()):

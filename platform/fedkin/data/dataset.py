@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedkin import packs
-from fedkin.data.columns import Column
-from fedkin.errors import InputError
-from fedkin.rows import Kind
+from fedkin.core.errors import InputError
+from fedkin.core.rows import Kind
+from fedkin.data.tabular.columns import Column
+from fedkin.storage import packs
 
 MAX_CLASSES = 10_000
 
@@ -93,7 +93,7 @@ def from_arrays(
     y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
     x = np.asarray(x) if tokens else _channels_first(np.asarray(x), channels, notices)
     inputs, kind = as_inputs(x[:, None] if y.ndim == x.ndim == 3 else x, tokens)
-    whole = x.dtype.kind in "iu" and not tokens
+    whole = x.dtype.kind in "iu" and kind == "features"
     if whole and x.itemsize > 2 and max(int(x.max()), -int(x.min())) > 1 << 24:
         notices.append(
             "The inputs have whole numbers too large for float32 to hold exactly. If they are ids, set data.tokens."

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from fedkin.core.errors import InputError
+from fedkin.core.rows import Inputs, turn
+from fedkin.core.seeding import rng
 from fedkin.data import partitions
 from fedkin.data.dataset import Dataset
-from fedkin.data.preprocessing import Preprocessing
+from fedkin.data.population import Change, Part, Population, Shares
 from fedkin.data.settings import Data, Partition, Split
-from fedkin.errors import InputError
-from fedkin.population import Change, Part, Population, Shares
-from fedkin.rows import Inputs, turn
-from fedkin.seeding import rng
+from fedkin.data.tabular.preprocessing import Preprocessing
 
 AUTO_POOL = 2000
 

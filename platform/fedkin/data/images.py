@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset, from_arrays
-from fedkin.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".nii", ".nii.gz")
 DEFAULT_SIDE, LARGEST_KEPT = 64, 256

@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from fedkin import usercode
-from fedkin.data import images, sheets, sniffing, tables
+from fedkin.core import usercode
+from fedkin.core.errors import InputError, unknown
+from fedkin.data import file_types, images, tables
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import SOURCES
-from fedkin.errors import InputError, unknown
+from fedkin.data.tabular import sheets
 
 ENTRY_POINTS = "fedkin.sources"
 
@@ -91,7 +92,7 @@ def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    sniffing.require(path, "an .npz file")
+    file_types.require(path, "an .npz file")
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)

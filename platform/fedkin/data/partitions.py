@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fedkin.core.errors import InputError
 from fedkin.data.settings import Partition
-from fedkin.errors import InputError
 
 Hands = list[np.ndarray]
 

@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 
-from fedkin.data.columns import BOOLEANS, MISSING, Column, Parser, number
+from fedkin.core.errors import InputError
+from fedkin.core.rows import Kind
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data
-from fedkin.data.sheets import Cells, Sheet, fold
-from fedkin.errors import InputError
-from fedkin.rows import Kind
+from fedkin.data.tabular.columns import BOOLEANS, MISSING, Column, Parser, number
+from fedkin.data.tabular.sheets import Cells, Sheet, fold
 
 NO_LABEL = MISSING - {"none", "nil", "missing", "-"}  # those four can be the name of a class
 

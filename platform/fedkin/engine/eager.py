@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedkin.core import trees
+from fedkin.core.seeding import default_generator, seeded
+from fedkin.core.settings import Training
+from fedkin.core.weights import Weights
+from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.one_client import OneClient, terms_of
 from fedkin.engine.requests import Batch, Inspect, Predict, Train, Trained
-from fedkin.engine.schedule import Schedule
 from fedkin.engine.workspace import Workspace
-from fedkin.modules import load, set_mode, tensors_of
-from fedkin.seeding import default_generator, seeded
-from fedkin.settings import Training
-from fedkin.weights import Weights
+from fedkin.modules.handling import load, set_mode, tensors_of
 
 PREDICT_ROWS = 256
 
@@ -44,7 +45,7 @@ class _Training(OneClient):
     """One call of `train`. It is also the `Ops` that a custom loss or step receives."""
 
     def __init__(self, space: Workspace, request: Train) -> None:
-        super().__init__(space, request, Schedule(request, space))
+        super().__init__(space, request, BatchOrder(request, space))
         self.module = space.module(request.model)
         self.layout = request.carry[0].layout
         self.start = {key: value for part in reversed(request.carry) for key, value in part.items()}
@@ -60,7 +61,8 @@ class _Training(OneClient):
             buffers = {key: own[key] for key in part if key in self.layout.buffers}
             tensors = {key: value.detach().to("cpu", copy=True) for key, value in (dict(part) | buffers).items()}
             ends.append(Weights(tensors, self.layout))
-        return Trained(tuple(ends), tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ())
+        terms = tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ()
+        return Trained(tuple(ends), terms, trees.is_finite([terms, ends]))
 
     def _batches(self) -> Iterable[Batch]:
         single = None

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.rows import Rows
+from fedkin.core.weights import Weights
+from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.requests import Batch, Train
-from fedkin.engine.schedule import Schedule
 from fedkin.engine.workspace import Workspace
-from fedkin.rows import Rows
-from fedkin.weights import Weights
 
 
 def terms_of(loss: Any, batch: Batch) -> list[Tensor]:
@@ -29,7 +29,7 @@ def terms_of(loss: Any, batch: Batch) -> list[Tensor]:
 class OneClient:
     """`Ops`, but for the model's passes."""
 
-    def __init__(self, space: Workspace, request: Train, schedule: Schedule) -> None:
+    def __init__(self, space: Workspace, request: Train, schedule: BatchOrder) -> None:
         self.space, self.request, self.schedule = space, request, schedule
         self.lr, self.criterion = space.settings.lr, space.task.criterion
         self.length = 0

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from fedkin.rows import Rows
-from fedkin.weights import Weights
+from fedkin.core.rows import Rows
+from fedkin.core.weights import Weights
 
 
 class Batch(NamedTuple):
@@ -51,8 +50,8 @@ class Trained:
     carry: tuple[Weights, ...]
     terms: tuple[float, ...]
     """The mean over all rows seen of each term of the loss."""
-    _checked: bool = False
-    """Whether the engine has already found the weights finite."""
+    finite: bool = True
+    """Whether the weights and the loss are. `train` raises an error if not."""
 
     @property
     def weights(self) -> Weights:
@@ -149,38 +148,3 @@ class Inspect(Request):
 
     def kind(self) -> Hashable:
         return "inspect"
-
-
-@dataclass(frozen=True)
-class Route:
-    """Which of the stacked paths to take."""
-
-    fast: bool = True
-    """With fused updates and kernels."""
-    apart: bool = False
-    """With a custom loss run once for each client."""
-    widest: int = 1 << 30
-
-
-class Unstackable(Exception):
-    """Says why something must run on the eager path."""
-
-
-class Doubt(Unstackable):
-    """The request itself may be at fault. The eager path will tell."""
-
-
-class NotRowWise(BaseException):
-    """A custom loss or step wants what only one client's batch has. A method's `except Exception` lets it pass."""
-
-
-def out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain `RuntimeError`."""
-    said = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("allocate memory", "out of memory")
-    )
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:160]

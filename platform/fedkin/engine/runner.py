@@ -7,13 +7,14 @@ from collections.abc import Coroutine, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedkin import trees
+from fedkin.core import trees
+from fedkin.core.errors import RunError
+from fedkin.core.settings import Training
 from fedkin.engine import eager
-from fedkin.engine.requests import Doubt, Predict, Request, Step, Train, Unstackable, first_line
-from fedkin.engine.stacker import Stacker
+from fedkin.engine.refusals import Doubt, Unstackable, first_line
+from fedkin.engine.requests import Predict, Request, Step, Train
+from fedkin.engine.stacked.routing import Stacker
 from fedkin.engine.workspace import Workspace
-from fedkin.errors import RunError
-from fedkin.settings import Training
 
 WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
 OPTIMISER = ("optimizer", "momentum", "weight_decay")

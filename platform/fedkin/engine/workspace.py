@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fedkin.architecture import Architecture
-from fedkin.rows import Inputs
-from fedkin.settings import Training
-from fedkin.task import Task
+from fedkin.core.rows import Inputs
+from fedkin.core.settings import Training
+from fedkin.modules.architecture import Architecture
+from fedkin.tasks.task import Task
 
 
 @dataclass

@@ -6,7 +6,7 @@ import importlib
 import pkgutil
 from importlib.metadata import entry_points
 
-from fedkin.errors import unknown
+from fedkin.core.errors import unknown
 
 __all__ = ["find", "names"]
 

@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 
 from torch import nn
 
-from fedkin.errors import unknown
+from fedkin.core.errors import unknown
 from fedkin.models import deep, small, transformer, unet
 
 __all__ = ["find", "names"]

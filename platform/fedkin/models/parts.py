@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from fedkin.errors import InputError
+from fedkin.core.errors import InputError
 
 Shape = tuple[int, ...]
 

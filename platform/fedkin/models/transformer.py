@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from fedkin.errors import InputError
+from fedkin.core.errors import InputError
+from fedkin.core.rows import VOCABULARY
 from fedkin.models.parts import Shape
-
-VOCABULARY = 4096
 
 
 class Transformer(nn.Module):

@@ -1,0 +1,1 @@
+"""What `fedkin_pipelines` offers to Python."""

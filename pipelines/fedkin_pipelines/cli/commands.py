@@ -1,0 +1,164 @@
+"""The commands. Each imports what it needs, so that help is quick."""
+
+import contextlib
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedkin_pipelines.cli.schedule_commands import app as schedule_app
+
+if TYPE_CHECKING:
+    from fedkin_pipelines.planning.experiment import Experiment
+    from fedkin_pipelines.results.folder import ResultsFolder
+
+PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+app = typer.Typer(
+    help="Personalised federated learning on Ray: which method is best for each client, and at what cost?",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    **PLAIN,
+)
+cluster_app = typer.Typer(help="Check a cluster file.", **PLAIN)
+app.add_typer(cluster_app, name="cluster")
+app.add_typer(schedule_app, name="schedule")
+
+Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)]
+Out = Annotated[Path | None, typer.Option(help="The results folder; results/<name> by default.")]
+Format = StrEnum("Format", "text markdown latex csv")
+
+
+def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
+    from fedkin_pipelines.config import loading
+    from fedkin_pipelines.planning.experiment import Experiment
+
+    raw = loading.read(*loading.split_arguments(arguments or []))
+    return raw, Experiment(raw)
+
+
+def _show(results: "ResultsFolder", experiment: "Experiment") -> None:
+    from fedkin_pipelines.report import tables
+    from fedkin_pipelines.tracking.tracker import how_to_open
+
+    print(tables.render(results, "text"))
+    print(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}")
+    if experiment.config.tracking.enabled:
+        print(f"MLflow:  {how_to_open(experiment.config.tracking)}")
+
+
+@app.command()
+def run(
+    arguments: Arguments = None,
+    out: Out = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the stages and what is cached.")] = False,
+    table: Annotated[bool, typer.Option(hidden=True)] = True,
+) -> None:
+    """Run an experiment, or finish what is missing of it. Without arguments: six methods on digits."""
+    from fedkin_pipelines.running import command
+
+    _, experiment = _plan(arguments)
+    if dry_run:
+        print(command.dry_run(experiment, out or command.default_out(experiment.config.name)))
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
+        results = command.execute(experiment, out)
+    if table:
+        _show(results, experiment)
+    raise typer.Exit(0 if results.ok else 1)
+
+
+@app.command()
+def methods(name: Annotated[str | None, typer.Argument()] = None) -> None:
+    """List the methods, or show one method's options and paper."""
+    from fedkin_pipelines.cli import reference
+
+    print(reference.describe_method(name) if name else reference.list_methods())
+    if not name:
+        print("\nIn a sweep, `pick` blends the other methods for each client.", file=sys.stderr)
+
+
+@app.command()
+def config() -> None:
+    """Print every config key with its default and its meaning."""
+    from fedkin_pipelines.cli import reference
+
+    print(reference.markdown())
+
+
+@app.command()
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR")], format: Format = Format.text) -> None:
+    """Print the comparison, and rewrite report.html."""
+    from fedkin_pipelines.report import page, tables
+    from fedkin_pipelines.results.folder import ResultsFolder
+
+    results = ResultsFolder(folder)
+    print(tables.render(results, format.value))
+    page.write(results)
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    to: Annotated[Path, typer.Option(help="The folder to write.")],
+    run: Annotated[str | None, typer.Option(help="A run's id, or its method's name.")] = None,
+    client: Annotated[str | None, typer.Option(help="A client's name; all clients by default.")] = None,
+    mlflow: Annotated[bool, typer.Option("--mlflow", help="Also log each export as an MLflow model.")] = False,
+    tracking_uri: Annotated[str | None, typer.Option(help="With --mlflow: where to log.")] = None,
+) -> None:
+    """Write a client's predictor with its preprocessing, as safetensors and JSON."""
+    from fedkin_pipelines import serving
+    from fedkin_pipelines.results import exporting
+
+    for name, target in exporting.export(folder, run, client, to).items():
+        print(name, target, *([serving.log_model(target, tracking_uri)] if mlflow else []), sep="\t")
+
+
+@app.command()
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER")],
+    source: Annotated[Path, typer.Argument(metavar="INPUT")],
+    to: Annotated[Path, typer.Option(help="A .csv file, or .npz for masks.")],
+) -> None:
+    """Apply an export to a table, to images or to an .npz file."""
+    from fedkin_pipelines.results import exporting
+
+    print(f"{exporting.predict(folder, source, to):,} predictions are in {to}")
+
+
+@app.command()
+def submit(
+    address: Annotated[str, typer.Option(help="The URL of Ray's dashboard, such as http://127.0.0.1:8265.")],
+    arguments: Arguments = None,
+    out: Out = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume from what the head has kept.")] = False,
+) -> None:
+    """Run an experiment as a Ray job, and bring its results back."""
+    from fedkin_pipelines.deploy import submit as jobs
+    from fedkin_pipelines.running import command
+
+    raw, experiment = _plan(arguments)
+    out = out or command.default_out(experiment.config.name)
+    with command.locked(out), command.sigterm_interrupts():
+        status, summary = jobs.submit(
+            raw, experiment, address, out, fresh, lambda text: print(text, end="", file=sys.stderr)
+        )
+        if summary:
+            _show(command.adopt(experiment, out, summary), experiment)
+    raise typer.Exit(status)
+
+
+@cluster_app.command()
+def check(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[cluster.yaml] [CONFIG.yaml] [KEY=VALUE]...")
+    ] = None,
+) -> None:
+    """Validate a cluster file offline, and say whether an experiment fits and on how many nodes."""
+    from fedkin_pipelines.deploy import cluster_check
+
+    file, rest = cluster_check.split_arguments(arguments or [])
+    print(cluster_check.describe(file))
+    if rest:
+        print(cluster_check.fit(file, _plan(rest)[1]))

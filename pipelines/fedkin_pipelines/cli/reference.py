@@ -1,0 +1,81 @@
+"""Descriptions of methods and config keys, made from the settings' own declarations."""
+
+import inspect
+import json
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fedkin import methods, models
+from fedkin.api.method import traits_of
+from fedkin.runtime.pick import Pick
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.sections import Config
+from fedkin_pipelines.planning import components
+
+
+def _summary(target: Any) -> str:
+    return (inspect.getdoc(target) or "").partition("\n")[0]
+
+
+def _default(setting: schema.Setting) -> str:
+    if setting.default is schema.REQUIRED:
+        return "(required)"
+    return setting.default if isinstance(setting.default, str) else json.dumps(schema.plain(setting.default))
+
+
+def _meaning(setting: schema.Setting) -> str:
+    choices = schema.in_words(setting.kind).removesuffix(" or null")
+    listed = "Literal" in str(setting.kind) and "number" not in choices
+    return f"{setting.about.get('meaning', '')}{f' One of: {choices}.' if listed else ''}"
+
+
+def list_methods() -> str:
+    width = max(map(len, methods.names()))
+    return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in methods.names())
+
+
+def describe_method(name: str) -> str:
+    kind = components.method_class(name)[1]
+    traits, settings = traits_of(kind), schema.settings_of(kind)
+    lines = [f"{name}: {_summary(kind)}", *([f"Paper: {traits.paper}"] if traits.paper else [])]
+    lines += ["It uses the public pool."] * (traits.min_pool is not None)
+    lines += ["Clients may have different architectures."] * traits.mixed_models
+    lines += [f"Tasks: {', '.join(traits.tasks)}", "", "Options (method.NAME=VALUE):" if settings else "No options."]
+    for key, setting in settings.items():
+        lines += [f"  {key} = {_default(setting)}", *textwrap.wrap(_meaning(setting), 110, **INDENT)]
+    return "\n".join(lines)
+
+
+INDENT: Any = {"initial_indent": " " * 6, "subsequent_indent": " " * 6}
+
+
+def _rows(target: Callable[..., Any], prefix: str = "") -> Iterator[str]:
+    for key, setting in schema.settings_of(target).items():
+        if section := schema.section_of(setting.kind):
+            yield from _rows(section, f"{prefix}{key}.")
+        else:
+            yield f"| `{prefix}{key}` | `{_default(setting)}` | {_meaning(setting)} |"
+
+
+def markdown() -> str:
+    """The page docs/config.md."""
+    header = ["| key | default | meaning |", "|---|---|---|"]
+    lines = [
+        "# Config reference",
+        "",
+        "`fedkin config` prints this page from the settings' declarations. `KEY=VALUE` on the command line wins over",
+        "the file, and the file over these defaults. There is no drift until a `partition.drift` key is set.",
+        "",
+        *header,
+        *_rows(Config),
+        "\n## Models\n\n| name | what it is | options |\n|---|---|---|",
+    ]
+    for name, factory in models.BUILT_IN.items():
+        options = ", ".join(f"`{key}` = {_default(s)}" for key, s in schema.settings_of(factory, skip=2).items())
+        lines.append(f"| `{name}` | {_summary(factory)} | {options} |")
+    lines.append("\n## Options of the methods")
+    for name, kind in {**{name: methods.find(name) for name in methods.built_in()}, components.PICK: Pick}.items():
+        if rows := list(_rows(kind, "method.")):
+            lines += [f"\n### {name}\n", *header, *rows]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""A config: its sections, its YAML and its checks."""

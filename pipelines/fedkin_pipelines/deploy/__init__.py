@@ -1,0 +1,1 @@
+"""Running elsewhere or later: jobs, schedules, and the check of a cluster file."""

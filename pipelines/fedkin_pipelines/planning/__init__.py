@@ -1,0 +1,1 @@
+"""From a config to its runs: sweeps, tuning, checks and ids."""

@@ -1,0 +1,54 @@
+"""What is wrong with a run, as far as that can be known without Ray."""
+
+from fedkin import methods
+from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError
+from fedkin.engine.refusals import Unstackable
+from fedkin.runtime.setup import Setup
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning import components
+from fedkin_pipelines.planning.run_spec import RunSpec
+
+
+def require_stackable(setup: Setup, model: str) -> None:
+    try:
+        setup.engine(setup.population.inputs, "cpu").stacker.planner.require(model)
+    except Unstackable as reason:
+        raise InputError(f"train.engine is stacked, but {model} cannot be: {reason}. Use auto.") from reason
+
+
+def check_method(spec: RunSpec) -> None:
+    setup, name, traits = spec.setup, spec.method.name, traits_of(spec.setup.method)
+    if setup.task.name not in traits.tasks:
+        raise InputError(f"The method {name} cannot serve {setup.task.name}; it serves {', '.join(traits.tasks)}.")
+    if len(set(setup.dealt)) > 1 and not traits.mixed_models and name != components.PICK:
+        able = [other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models]
+        raise InputError(
+            f"The method {name} averages weights, so it cannot take mixed architectures"
+            f" ({', '.join(setup.dealt)}). These can: {', '.join(able)}."
+        )
+    if len(setup.population.pool) < (traits.min_pool or 0):
+        raise InputError(f"The method {name} needs a public pool; raise split.public.")
+    for model in (setup.models[dealt] for dealt in setup.dealt):
+        if len(model.layout.layers) < traits.min_layers:
+            raise InputError(f"The method {name} needs a model with at least {traits.min_layers} layers.")
+        for option, setting in schema.settings_of(spec.method.target).items():
+            if setting.about.get("names") == "layers" and (choice := spec.method.options[option]) is not None:
+                try:
+                    model.layout.choose(choice)
+                except InputError as error:
+                    raise InputError(f"method.{option}: {error}") from error
+
+
+def check_training(spec: RunSpec) -> None:
+    train, population = spec.config.train, spec.setup.population
+    if train.per_round and train.per_round > len(population.members):
+        raise InputError(f"train.per_round is {train.per_round}, and {len(population.members)} clients take part.")
+    if train.class_weights and len(train.class_weights) != population.classes:
+        raise InputError(f"train.class_weights has {len(train.class_weights)} values for {population.classes} classes.")
+    if train.augment and population.inputs.kind != "image":
+        raise InputError("train.augment is for images.")
+    if train.momentum and train.optimizer != "sgd":
+        raise InputError(f"train.momentum is for sgd, and train.optimizer is {train.optimizer}.")
+    if train.amsgrad and train.optimizer == "sgd":
+        raise InputError("train.amsgrad is for adam and adamw, and train.optimizer is sgd.")

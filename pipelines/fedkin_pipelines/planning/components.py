@@ -1,0 +1,129 @@
+"""Models and methods, from a name, `file.py:name` or a live object."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fedkin import methods, models
+from fedkin.core import trees, usercode
+from fedkin.core.errors import InputError
+from fedkin.runtime.pick import Pick
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.loading import as_named
+from fedkin_pipelines.planning import fingerprint
+
+PICK = "pick"
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    name: str
+    """Short and free of paths, as results show it."""
+    source: Any
+    """As the config gave it."""
+    target: Callable[..., Any]
+    options: dict[str, Any]
+    code: str | None
+    """A hash, unless it is part of the library."""
+    unhashable: str | None = None
+    """What its code reaches that has no content to hash."""
+
+    def described(self) -> dict[str, Any]:
+        return schema.plain({"name": self.source, **self.options})
+
+    def identity(self) -> list[Any]:
+        return [self.name, hash_options(self.options), self.code]
+
+
+def hashed(value: Any, package: str | None = None) -> tuple[str, str | None]:
+    """A hash by content; or, with the reason, a stand-in that holds only for this very object."""
+    try:
+        return fingerprint.of_value(value, package), None
+    except fingerprint.Unhashable as reason:
+        return fingerprint.hash_of(id(value)), str(reason)
+
+
+def hash_options(options: Mapping[str, Any]) -> str:
+    return fingerprint.hash_of({name: hashed(value)[0] for name, value in options.items()})
+
+
+def changed(values: Mapping[str, Any], settings: Mapping[str, schema.Setting]) -> dict[str, Any]:
+    """The values that are not their setting's default. A release that adds a setting thus changes no id."""
+    return {k: x for k, x in values.items() if k not in settings or hashed(x)[0] != hashed(settings[k].default)[0]}
+
+
+def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
+    if not isinstance(source, str):
+        if not callable(source):
+            raise InputError(f'{kind} must be a name, {{name: ..., options}} or "file.py:name", not {source!r:.80}.')
+        return getattr(getattr(source, "func", source), "__name__", kind).strip("<>"), source
+    if reference := usercode.split_reference(source):
+        return reference[1], usercode.load(*reference)
+    return source, Pick if (kind, source) == ("method", PICK) else registry.find(source)
+
+
+def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
+    """A file counts whole, since its top level may do anything."""
+    reference = usercode.split_reference(source) if isinstance(source, str) else None
+    package = str(getattr(target, "__module__", "")).partition(".")[0]
+    if isinstance(source, str) and not reference and package in usercode.OUR_PACKAGES:
+        return None, None
+    code, unhashable = hashed(target, package if isinstance(source, str) and not reference else None)
+    return fingerprint.hash_of(reference and fingerprint.of_file(reference[0]), code), unhashable
+
+
+def _method_parts(spec: Any) -> tuple[Any, dict[str, Any]]:
+    options = as_named("fedavg" if spec is None else spec)
+    source = options.pop("name", "fedavg")
+    return (type(source), trees.fields_of(source) | options) if trees.is_record(source) else (source, options)
+
+
+def method_class(source: Any) -> tuple[str, Any]:
+    if isinstance(source, list):
+        raise InputError("method takes one method. To compare several, write sweep.method=[a, b].")
+    name, kind = _find(source, methods, "method")
+    whole = dataclasses.is_dataclass(kind) and all(hasattr(kind, part) for part in ("start", "round", "evaluate"))
+    if not whole and kind is not Pick:
+        raise InputError(f"The method {name} must be a dataclass with start, round and evaluate.")
+    return name, kind
+
+
+def is_pick(spec: Any) -> bool:
+    return _method_parts(spec)[0] == PICK
+
+
+def method_options(spec: Any) -> list[str]:
+    return list(schema.settings_of(method_class(_method_parts(spec)[0])[1]))
+
+
+def method(spec: Any) -> Component:
+    source, options = _method_parts(spec)
+    name, kind = method_class(source)
+    settings = schema.settings_of(kind)
+    # An option that names a model takes whatever `model` takes.
+    settings |= {key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"}
+    return Component(name, source, kind, schema.check(settings, options, "method"), *_code(source, kind))
+
+
+def model(spec: Any) -> Component:
+    options = as_named(spec)
+    source = options.pop("name", "mlp")
+    if isinstance(source, nn.Module):
+        raise InputError("model takes a factory, such as `lambda shape, classes: Net()`, not a built module.")
+    name, factory = _find(source, models, "model")
+    settings = schema.settings_of(factory, skip=2)
+    values = schema.check(settings, options, "model")
+    if given := changed(values, settings):
+        name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
+    return Component(name, source, partial(factory, **given), given, *_code(source, factory))
+
+
+def slug(text: str) -> str:
+    """Safe as one part of a path."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"

@@ -1,0 +1,213 @@
+"""Hashes of a user's code and of the values that it reaches, so that a changed run is never served a stale result."""
+
+import ast
+import copyreg
+import dis
+import functools
+import hashlib
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from fedkin.core.usercode import OUR_PACKAGES, is_users, names_in
+from fedkin.storage import packs
+
+# What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
+INCIDENTAL = {"__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__firstlineno__", "__annotations__"}
+INCIDENTAL |= {"__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__", "_abc_impl"}
+CACHED_FUNCTION = type(functools.cache(int))
+DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+class Unhashable(Exception):
+    """Names a value that has no content to hash, such as a lock or an open file."""
+
+
+def hash_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def of_file(path: Path) -> str:
+    """A Python file, less its comments, docstrings and layout."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            node.body = [line for line in body if not _is_idle(line)]  # type: ignore[attr-defined]
+    return hash_of(ast.dump(tree))
+
+
+def _is_idle(line: ast.stmt) -> bool:
+    return isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
+
+
+def of_value(value: Any, package: str | None = None) -> str:
+    """By content, with all the user's code and values that it reaches. An installed `package` counts as the user's."""
+    try:
+        return _Walk(package)(value)
+    except RecursionError as error:
+        raise Unhashable("a value that is nested too deeply") from error
+
+
+def _instructions(code: types.CodeType) -> Iterator[Any]:
+    """Bytecode without what docstrings and line breaks put into it."""
+    parsed = dis.Bytecode(code)
+    every = [step for step in parsed if step.opname not in ("NOP", "EXTENDED_ARG")]
+    idle = {place for place, step in enumerate(every) if step.opname == "STORE_NAME" and step.argval in INCIDENTAL}
+    kept = [step for place, step in enumerate(every) if idle.isdisjoint((place, place + 1))]
+    offsets = np.array([step.offset for step in kept])
+    for step in kept:
+        jumps = step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+        named = step.opcode in dis.hasconst or step.opcode in dis.hasname
+        value = code.co_consts[step.arg] if step.opcode in dis.hasconst else step.argval  # type: ignore[index]
+        yield step.opname, int(offsets.searchsorted(step.argval)) if jumps else value if named else step.arg
+    for entry in parsed.exception_entries:  # type: ignore[attr-defined]
+        yield offsets.searchsorted([entry.start, entry.end, entry.target]).tolist()
+
+
+@functools.cache
+def _of_code(code: types.CodeType) -> str:
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return hash_of(_Walk(None).each(arguments, *_instructions(code)))
+
+
+@functools.cache
+def _operands(code: types.CodeType, *operations: str) -> frozenset[str]:
+    """The names or texts that these operations take, in inner functions too."""
+    own = {x.argval for x in dis.get_instructions(code) if x.opname in operations and isinstance(x.argval, str)}
+    return frozenset(own).union(*(_operands(x, *operations) for x in code.co_consts if isinstance(x, types.CodeType)))
+
+
+class _Walk:
+    def __init__(self, package: str | None) -> None:
+        self.package = package
+        self._seen: dict[int, tuple[str, Any]] = {}
+
+    def __call__(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return repr(value)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = (
+                f"cycle {getattr(type(value), '__name__', '')}",
+                value,
+            )  # held, so its id is not reused
+            self._seen[id(value)] = hash_of(type(value).__name__, self._content(value)), value
+        return self._seen[id(value)][0]
+
+    def each(self, *items: Any) -> list[str]:
+        return list(map(self, items))
+
+    def _is_users(self, space: Any) -> bool:
+        name = (space if isinstance(space, dict) else getattr(space, "__dict__", {})).get("__name__")
+        return is_users(space, fileless=True) or str(name).partition(".")[0] == self.package
+
+    def _content(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return self.each(*value)
+        if type(value) in (dict, types.MappingProxyType):
+            return self.each(*value.items())
+        if type(value) in (set, frozenset):
+            return sorted(self.each(*value))
+        if isinstance(value, torch.Tensor):
+            hooks = list((value._backward_hooks or {}).values())
+            return [packs.digest(value.detach().to_dense().cpu()), *self.each(value.requires_grad, hooks)]
+        if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+            plain = self(value.tolist()) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
+            return [str(value.dtype), value.shape, plain]
+        if isinstance(value, torch.nn.Module):  # hooks are filed under numbers that count all hooks of the process
+            state = {
+                k: list(x.values()) if "_hooks" in k and isinstance(x, dict) else x for k, x in vars(value).items()
+            }
+            return self.each(type(value), state)
+        if isinstance(value, (RemovableHandle, *DESCRIPTORS)):
+            return None
+        return self._code(value) or self._object(value)
+
+    def _code(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return _of_code(value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.ModuleType):
+            own = {key: x for key, x in vars(value).items() if not key.startswith("__")}
+            return self.each(own) if self._is_users(value) else _installed(value.__name__, value.__name__)
+        if isinstance(value, type):
+            if not self._is_users(sys.modules.get(value.__module__)):
+                return _installed(value.__module__, value.__qualname__)
+            return self.each(
+                value.__name__, value.__bases__, {k: x for k, x in vars(value).items() if k not in INCIDENTAL}
+            )
+        if isinstance(value, staticmethod | classmethod | types.MethodType):
+            return self.each(value.__func__, getattr(value, "__self__", None))
+        if isinstance(value, property):
+            return self.each(value.fget, value.fset)
+        if isinstance(value, (functools.cached_property, CACHED_FUNCTION)):
+            return self.each(getattr(value, "func", None) or value.__wrapped__)  # type: ignore[union-attr]
+        if isinstance(value, torch.jit.ScriptFunction):
+            return self.each(value.code)
+        return self.each(value()) if isinstance(value, weakref.ref) else None
+
+    def _function(self, function: types.FunctionType) -> Any:
+        code, space, cells = function.__code__, function.__globals__, []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                cells.append(cell.cell_contents)
+        if not self._is_users(space):  # its cells may hold a function of the user's that it wraps
+            return [_installed(space["__name__"], code.co_qualname), self(cells)]
+        names, read = names_in(code), _operands(code, "LOAD_GLOBAL", "LOAD_NAME")
+        read = frozenset(space) if read & {"globals", "eval"} else read
+        reached = {name: space[name] for name in sorted(read) if name in space and not name.startswith("__")}
+        imported = self._imported(sorted(_operands(code, "IMPORT_NAME")))
+        # What an installed module holds under a name that the code uses, as `math.pi` or a setting.
+        modules = [module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)]
+        held = [vars(module).get(name) for module in modules for name in sorted(names) if not name.startswith("__")]
+        settings = [value for value in held if isinstance(value, bool | int | float | str)]
+        words = sorted(_operands(code, "LOAD_CONST")) if names & {"environ", "getenv"} else []
+        variables = [(word, os.environ[word]) for word in words if word in os.environ]
+        own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
+        return self.each(
+            code, function.__defaults__, function.__kwdefaults__, own, cells, reached, imported, settings, variables
+        )
+
+    @staticmethod
+    def _imported(names: Iterable[str]) -> list[Any]:
+        """The user's own modules that a function imports when it runs."""
+        found = []
+        for name in names:
+            with suppress(ImportError, ValueError):
+                spec = importlib.util.find_spec(name)
+                if spec and is_users({"__name__": name, "__file__": spec.origin}):
+                    found.append(importlib.import_module(name))
+        return found
+
+    def _object(self, value: Any) -> Any:
+        """As pickle would take it apart."""
+        if value is os.environ:
+            return "environ"
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            parts: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            raise Unhashable(f"a {type(value).__name__}") from error
+        if isinstance(parts, str):
+            return _installed(getattr(value, "__module__", None) or type(value).__module__, parts)
+        return self.each(type(value), *parts[:3], *(list(items or ()) for items in parts[3:5]))
+
+
+def _installed(module: str, name: str) -> list[str]:
+    """Something installed is known by its package's version. fedkin's is `NUMERICS`, and its files may move."""
+    package = module.partition(".")[0]
+    if package in OUR_PACKAGES:
+        return [package, name.rpartition(".")[2] if name == module else name]
+    return [module, name, str(getattr(sys.modules.get(package), "__version__", ""))]

@@ -1,0 +1,97 @@
+"""One run, and the names of its stages, which follow their content."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from fedkin.api.method import traits_of
+from fedkin.core import trees
+from fedkin.data.federate import Federated
+from fedkin.runtime.setup import Setup
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.config.sections import Config, without_password
+from fedkin_pipelines.planning import components, fingerprint
+from fedkin_pipelines.planning.components import Component
+
+AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors")
+
+
+def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
+    values = {name: value for name, value in trees.fields_of(settings).items() if name not in skip}
+    return components.changed(values, schema.settings_of(type(settings)))
+
+
+@dataclass(frozen=True, eq=False)
+class RunSpec:
+    """One run."""
+
+    config: Config
+    method: Component
+    models: dict[str, Component]
+    federated: Federated
+    setup: Setup
+    data_key: str
+    partition_key: str
+    built: list[str]
+    """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
+    tuned: Raw = field(default_factory=dict)
+    members: Sequence["RunSpec"] = ()
+    """For `pick`, the runs that it blends."""
+
+    def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
+        train = changed_fields(self.config.train, "checkpoint_every", *skip_train)
+        method = [
+            self.method.name,
+            components.hash_options(changed_fields(self.setup.method, *skip_method)),
+            self.method.code,
+        ]
+        models = [self.setup.dealt, [model.identity() for model in self.models.values()], self.built]
+        return fingerprint.hash_of(self.partition_key, method, models, train, [spec.id for spec in self.members])
+
+    @cached_property
+    def lineage(self) -> str:
+        """Shared by the runs that differ only in how many rounds they have."""
+        return f"{components.slug(self.method.name)}-{self._key(['rounds'])[:10]}"
+
+    @cached_property
+    def id(self) -> str:
+        newcomers = f"n{self.setup.newcomer_rounds}" if self.setup.population.newcomers else ""
+        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}"
+
+    @cached_property
+    def start_stage(self) -> str | None:
+        """The id of `start`, if the method makes it a stage of its own."""
+        traits = traits_of(self.setup.method)
+        if traits.stages is None:
+            return None
+        return f"{components.slug(traits.stages[0])}-{self._key(['rounds', *AFTER_START], traits.after_start)[:10]}"
+
+    @property
+    def notices(self) -> list[str]:
+        return [notice for model in self.setup.models.values() for notice in model.notices]
+
+    @cached_property
+    def code(self) -> str | None:
+        """A hash of what a resolved config cannot say: the user's code, and options that are live objects."""
+        parts = [self.method, *self.models.values()]
+        live = [components.hashed(x)[0] for part in parts for x in part.options.values() if not schema.is_plain(x)]
+        hashes = [part.code for part in parts if part.code] + live
+        return fingerprint.hash_of(hashes)[:8] if hashes else None
+
+    def resolved(self) -> dict[str, Any]:
+        """The config that repeats this run."""
+        config = schema.plain(
+            replace(self.config, data=replace(self.config.data, source=None), model=None, method=None)
+        )
+        source = self.config.data.source
+        config["data"]["source"] = (
+            os.fspath(source) if isinstance(source, str | os.PathLike) else f"<{type(source).__name__}>"
+        )
+        dealt = [self.models[name].described() for name in self.setup.dealt]
+        config |= {"model": dealt if len(dealt) > 1 else dealt[0], "method": self.method.described()}
+        config["tracking"]["uri"] = self.config.tracking.uri and without_password(self.config.tracking.uri)
+        del config["sweep"], config["tune"], config["retune"]
+        return config

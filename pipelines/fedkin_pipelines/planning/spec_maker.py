@@ -1,0 +1,169 @@
+"""Loads a command's data, deals it and builds its models, each once."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError
+from fedkin.core.numerics import NUMERICS
+from fedkin.data import federate, loading
+from fedkin.data.dataset import Dataset
+from fedkin.data.federate import Federated
+from fedkin.modules.architecture import Architecture, ModelFails
+from fedkin.runtime.layer_study import STUDY_ROWS
+from fedkin.runtime.setup import Setup
+from fedkin.tasks.task import Task
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.config.sections import Config
+from fedkin_pipelines.planning import checks, components, fingerprint
+from fedkin_pipelines.planning.components import Component
+from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
+
+DEFAULT_TOKENS = 48
+
+
+class SpecMaker:
+    """Makes the `RunSpec`s of one command, which share their data, partitions and models."""
+
+    def __init__(self, raws: Sequence[Raw]) -> None:
+        self._made: dict[Any, Any] = {}
+        self._nonce = uuid.uuid4().hex
+        self.notices: dict[str, None] = {}
+        # All code is hashed before any of it has run.
+        self._parsed = {id(raw): self._parse(raw) for raw in raws}
+        parsed = self._parsed.values()
+        self._pool = any(traits_of(method.target).min_pool is not None for _, method, _ in parsed)
+        self._study = any(config.train.layer_study for config, _, _ in parsed)
+
+    def _once(self, key: Any, make: Any) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    @staticmethod
+    def _parse(raw: Raw) -> tuple[Config, Component, list[Component]]:
+        config: Config = schema.build(Config, raw, "")
+        given = config.model if isinstance(config.model, list | tuple) else [config.model]
+        if not given:
+            raise InputError("model is an empty list.")
+        return config, components.method(config.method), list(map(components.model, given))
+
+    def spec(self, raw: Raw, tuned: Raw) -> RunSpec:
+        config, method, dealt = self._parsed[id(raw)]
+        try:
+            return self._spec(config, method, dealt, tuned)
+        except NeedsTokens as error:
+            try:
+                return self._spec(replace(config, data=replace(config.data, tokens=error.length)), method, dealt, tuned)
+            except ModelFails as again:
+                raise InputError(f"{error} With the whole numbers as token ids: {again.__cause__!r}") from error
+
+    def _spec(self, config: Config, method: Component, dealt: list[Component], tuned: Raw) -> RunSpec:
+        if any(model.source == "transformer" for model in dealt) and not config.data.tokens:
+            config = replace(config, data=replace(config.data, tokens=DEFAULT_TOKENS))
+        source = config.data.source
+        reading = replace(
+            config.data, source=source if isinstance(source, str) else id(source), limit=None, merge_test=False
+        )
+        dataset: Dataset = self._once(reading, lambda: loading.load(config.data))
+        if config.split.public == "auto":
+            public = federate.auto_pool(dataset, config.data)
+            public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
+            config = replace(config, split=replace(config.split, public=public))
+        config = replace(config, partition=federate.resolve(dataset, config.partition))
+        data, sections = (
+            config.data,
+            [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")],
+        )
+        dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
+        key = fingerprint.hash_of(dataset.digest, dealing, NUMERICS)
+        federated: Federated = self._once(
+            key, lambda: federate.federate(dataset, data, config.partition, config.split, config.seed)
+        )
+
+        settings, options = schema.settings_of(method.target), dict(method.options)
+        extra = {k: components.model(v) for k, v in options.items() if settings[k].about.get("names") == "model" and v}
+        models: dict[str, Component] = {}
+        names = [_register(models, model) for model in dealt]
+        options |= {option: _register(models, model) for option, model in extra.items()}
+        try:
+            built = {
+                name: self._once((key, name, *model.identity()), partial(_architecture, name, model, federated, config))
+                for name, model in models.items()
+            }
+        except ModelFails as error:
+            if dataset.whole_numbers:
+                raise NeedsTokens(str(error), federated.population.inputs.stored.shape[1]) from error
+            raise
+        try:
+            instance = method.target(**options)
+        except ValueError as error:
+            raise InputError(f"method {method.name}: {error}.") from error
+        population, train = federated.population, config.train
+        kind = "segmentation" if population.labels.dim() == 3 else "classification"
+        task = Task(kind, population.classes, train.focal, train.class_weights)  # type: ignore[arg-type]
+        budget = int(config.cluster.state_mb * 2**20)
+        setup = Setup(
+            population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
+        )
+        spec = RunSpec(
+            config, method, models, federated, setup, dataset.digest, key, self._hashes(method, models, built), tuned
+        )
+        checks.check_method(spec)
+        checks.check_training(spec)
+        for model in built.values() if train.engine == "stacked" else ():
+            self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
+        self.notices |= dict.fromkeys(dataset.notices + federated.notices + spec.notices)
+        return spec
+
+    def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
+        own = [name for name, model in models.items() if model.code]
+        modules = {n: self._once(("hash", built[n]), partial(components.hashed, built[n].module)) for n in own}
+        doubts = [(name, reason) for name, (_, reason) in modules.items()]
+        for part in (method, *models.values()):
+            doubts.append((part.name, part.unhashable or components.hashed(part.options)[1]))
+        for name, reason in doubts:
+            if reason:
+                self.notices[
+                    f"{name} reaches {reason}, which cannot be hashed, so its runs are never cached or resumed."
+                ] = None
+                return [self._nonce]
+        return [digest for digest, _ in modules.values()]
+
+
+class NeedsTokens(InputError):
+    """A model fails on arrays of whole numbers as floats. They may be token ids."""
+
+    def __init__(self, message: str, length: int) -> None:
+        super().__init__(message)
+        self.length = length
+
+
+def _register(models: dict[str, Component], model: Component) -> str:
+    """Its name among the run's models. Two factories may have one name."""
+    name = model.name
+    while name in models and models[name].identity() != model.identity():
+        name += "'"
+    models[name] = model
+    return name
+
+
+def _architecture(name: str, model: Component, federated: Federated, config: Config) -> Architecture:
+    population = federated.population
+    example = population.inputs.take(np.resize(population.shares["train"].index[:8], 8))
+    wanted = (population.classes, *population.labels.shape[1:])
+    built = Architecture(name, model.target, example, population.classes, config.seed, wanted[1:])
+    if built.output_shape != wanted:
+        hint = " Segmentation needs a model such as `unet`." if len(wanted) > 1 else ""
+        raise InputError(
+            f"The model {name} gives {built.output_shape} for each row, and the task needs {wanted}.{hint}"
+        )
+    if model.code is None:  # a built-in model has no constants, so every seed's has the same graph
+        built.identity = fingerprint.hash_of(model.identity(), example.shape, str(example.dtype), wanted)
+    return built

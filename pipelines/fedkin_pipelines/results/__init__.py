@@ -1,0 +1,1 @@
+"""The results folder, and exports from it."""

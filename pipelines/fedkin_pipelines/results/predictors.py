@@ -1,0 +1,90 @@
+"""The final predictors of a run on disk, with all that an export needs. Neither the data nor the method is."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedkin.api.predictor import Blend, Predictor
+from fedkin.core import usercode
+from fedkin.core.errors import InputError
+from fedkin.core.weights import Layout
+from fedkin.modules.handling import tensors_of
+from fedkin.storage import files, formats, packs
+from fedkin.storage.checkpoints import is_intact, store_pack
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning.run_spec import RunSpec
+
+FOLDER, INDEX = "predictors", "index.json"
+
+
+class PredictorWriter:
+    def __init__(self, run: Path, spec: RunSpec) -> None:
+        self.folder, self.spec = run / FOLDER, spec
+        self.packs: dict[str, list[int]] = {}
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def add(self, pack: bytes, clients: list[int]) -> None:
+        self.packs[store_pack(self.folder, pack)] = clients
+
+    def close(self) -> None:
+        spec, recipes, constants = self.spec, {}, {}
+        for owner in spec.members or [spec]:
+            for name in dict.fromkeys(owner.setup.dealt):
+                model, built = owner.models[name], owner.setup.models[name]
+                source = model.source if isinstance(model.source, str) and schema.is_plain(model.options) else None
+                if source and (reference := usercode.split_reference(source)):
+                    home = Path("code") / str(model.code)[:8]
+                    for file in usercode.files_of(reference[0]):
+                        files.write(self.folder / home / file.relative_to(reference[0].parent), file.read_bytes())
+                    source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
+                recipes[name] = {"name": source, "options": schema.plain(model.options), "output": built.logits.in_eval}
+                constants[name] = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
+        about = {
+            "method": spec.method.name,
+            "labels": spec.federated.label_names,
+            "preprocessing": asdict(spec.federated.preprocessing),
+            "reading": {"decimal": spec.config.data.decimal, "channels": spec.config.data.channels},
+            "models": recipes,
+        }
+        index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs}
+        files.write_versioned(
+            self.folder / INDEX,
+            formats.PREDICTORS,
+            index | {"constants": store_pack(self.folder, packs.pack(all=constants))},
+        )
+
+
+class Predictors:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / FOLDER
+        if not (self.folder / INDEX).exists():
+            raise InputError(f"{run} has no stored predictors. Run it with train.keep_predictors=true.")
+        self.index = files.read_versioned(self.folder / INDEX, formats.PREDICTORS)
+        self.clients: list[str] = self.index["clients"]
+        self.about: dict[str, Any] = self.index["about"]
+        self._unpack = packs.Unpacker(
+            {name: Layout(name, (), frozenset()) for name in self.about["models"]}, [Predictor, Blend]
+        )
+        self._pack_of = {client: name for name, held in self.index["packs"].items() for client in held}
+        self._open: dict[str, dict[str, Any]] = {}
+
+    def _read(self, name: str) -> dict[str, Any]:
+        if name not in self._open:
+            if not is_intact(self.folder / name):
+                raise InputError(f"{self.folder / name} is damaged. Remove {self.folder} and run the command again.")
+            self._open = dict(list(self._open.items())[-7:]) | {name: self._unpack((self.folder / name).read_bytes())}
+        return self._open[name]
+
+    def constants(self) -> dict[str, Any]:
+        return self._read(self.index["constants"])["all"]
+
+    def __getitem__(self, client: int) -> Predictor | Blend:
+        return self._read(self._pack_of[client])[str(client)]
+
+    def __iter__(self) -> Iterator[int]:
+        """The clients, in the order that reads each pack once."""
+        return iter(self._pack_of)

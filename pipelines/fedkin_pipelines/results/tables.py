@@ -1,0 +1,53 @@
+"""Rows of figures as Parquet, and text that is safe in a spreadsheet."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from fedkin.core.errors import InputError
+from fedkin.storage import files, formats
+from fedkin_pipelines.config import schema
+
+
+def _column(values: list[Any]) -> pa.Array:
+    values = [None if isinstance(value, float) and not math.isfinite(value) else value for value in values]
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError, TypeError):  # a method may log anything
+        array = None
+    if array is None or "struct" in str(array.type):
+        return pa.array([None if value is None else json.dumps(schema.plain(value)) for value in values])
+    return array.cast(pa.float64()) if pa.types.is_null(array.type) else array
+
+
+def table_of(rows: Sequence[dict[str, Any]], first: Sequence[str] = ()) -> pa.Table:
+    names = dict.fromkeys([*first, *(name for row in rows for name in row)])
+    return pa.table({str(name): _column([row.get(name) for row in rows]) for name in names})
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(table.replace_schema_metadata({"fedkin.format": str(formats.RESULTS.version)}), sink)
+    files.write(path, sink.getvalue().to_pybytes())
+
+
+def read_table(path: Path) -> pa.Table:
+    try:
+        with path.open("rb") as file:
+            return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {error}. Run the command again to make it anew.") from error
+
+
+def inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a leading quote. Numbers stay numbers."""
+    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", cell) else cell

@@ -1,0 +1,1 @@
+"""A command's flow: its stages, and the driver of each run."""

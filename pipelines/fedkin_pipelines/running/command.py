@@ -1,0 +1,165 @@
+"""One command from its config to its report."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError
+from fedkin.storage import files, formats
+from fedkin_pipelines.planning import components
+from fedkin_pipelines.planning.experiment import Experiment
+from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.report import comparison, page
+from fedkin_pipelines.results.folder import SUMMARY, ResultsFolder
+from fedkin_pipelines.results.runs import write_config
+from fedkin_pipelines.running import backends, dag
+from fedkin_pipelines.running.console import Reporter
+from fedkin_pipelines.running.stages import Stages
+from fedkin_pipelines.tracking.tracker import Tracker
+
+
+def default_out(name: str) -> Path:
+    return Path("results") / components.slug(name)
+
+
+def dry_run(experiment: Experiment, out: Path) -> str:
+    stages = Stages(out, Reporter())
+    found = stages.of(experiment.trials)
+    if all(spec.id in stages.done for spec in experiment.trials):
+        runs = experiment.runs(stages.done)
+        found, needs = stages.of([*experiment.trials, *runs]), tuple(spec.id for spec in runs)
+    else:
+        found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in experiment.trials), False, lambda: None))
+        found.append(dag.Stage("train", f"{len(experiment.points)} chosen runs", ("choose",), False, lambda: None))
+        needs = (found[-1].id,)
+    found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
+    return dag.outline([*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)])
+
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(out / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"Another command is writing to {out}. Wait for it, or choose another --out.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write results to {out}: {error.strerror}.") from error
+    with lock:
+        yield
+
+
+@contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    """SIGTERM unwinds the command, as Ctrl-C does."""
+
+    def interrupt(*_: Any) -> None:
+        received.append(signal.SIGTERM)
+        raise KeyboardInterrupt  # the one exception that Ray's blocking calls pass on as it is
+
+    received: list[int] = []
+    main = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, interrupt) if main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        if received:
+            raise SystemExit(128 + received[0]) from None
+        raise
+    finally:
+        if main:
+            signal.signal(signal.SIGTERM, before)
+
+
+def execute(
+    experiment: Experiment, out: str | os.PathLike[str] | None, quiet: bool = False, report: bool = True
+) -> ResultsFolder:
+    config = experiment.config
+    folder = Path(out) if out else default_out(config.name)
+    with locked(folder), sigterm_interrupts(), Reporter(quiet) as reporter:
+        if (folder / SUMMARY).exists():
+            ResultsFolder(folder)  # never write over a later format, or over somebody else's file
+        for notice in experiment.notices:
+            reporter.note(notice)
+        stages, status = Stages(folder, reporter), "FAILED"
+        stages.tracker = Tracker(
+            config.tracking, config.name, folder, [spec.id for spec in experiment.specs], reporter.say
+        )
+        try:
+            runs = _compute(experiment, stages)
+            ids = stages.tracker.run_ids()
+            summaries = [stages.done[spec.id] | {"mlflow_run_id": ids.get(spec.id)} for spec in runs]
+            summary = {
+                "name": config.name,
+                "runs": summaries,
+                "tuning": experiment.tuning(stages.done),
+            }
+            found = publish(folder, summary, report)
+            status = "FINISHED" if found.ok else "FAILED"
+            return found
+        except (KeyboardInterrupt, SystemExit):
+            status = "KILLED"
+            raise
+        finally:
+            stages.tracker.close(status)
+
+
+def publish(folder: Path, summary: dict[str, Any], report: bool = True) -> ResultsFolder:
+    files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
+    found = ResultsFolder(folder)
+    comparison.add_incentives(found)
+    files.write_versioned(folder / SUMMARY, formats.RESULTS, found.summary)
+    if report:
+        page.write(found)
+    return found
+
+
+def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
+    """Ray starts only if something is left to train, and once for all of it."""
+    stop, teachers = threading.Event(), any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
+    with ExitStack() as stack:
+
+        def complete(specs: Sequence[RunSpec]) -> None:
+            found, workers = stages.of(specs), 1
+            for spec in specs:
+                if stages.done.get(spec.id, {}).get("cached"):
+                    write_config(stages.folder(spec), spec)
+                    stages.tracker.ended(stages.done[spec.id])
+                    for notice in stages.done[spec.id]["notices"]:
+                        stages.reporter.note(notice)
+            if training := [spec for spec in specs if spec.id not in stages.done and not spec.members]:
+                if not hasattr(stages, "backend"):
+                    stages.backend = backends.connect(
+                        stack, experiment.config.cluster, teachers, stop, stages.reporter.say
+                    )
+                needs = {(spec.config.cluster, len(spec.setup.population.names)) for spec in training}
+                workers = min(len(training), *(stages.backend.side_by_side(*need) for need in needs))
+            dag.execute(found, workers, stop)
+
+        complete(experiment.trials)
+        runs = experiment.runs(stages.done)
+        complete(runs)
+    return runs
+
+
+def adopt(experiment: Experiment, out: Path, summary: dict[str, Any]) -> ResultsFolder:
+    """Publish results that were computed elsewhere, and log those that MLflow does not have yet."""
+    config, missing = experiment.config, [run for run in summary["runs"] if not run["mlflow_run_id"]]
+    if not missing:
+        return publish(out, summary)
+    tracker = Tracker(config.tracking, config.name, out, [spec.id for spec in experiment.specs], Reporter().say)
+    for run in missing:
+        tracker.ended(run)
+    ids = tracker.run_ids()
+    for run in missing:
+        run["mlflow_run_id"] = ids[run["id"]]
+    found = publish(out, summary)
+    tracker.close("FINISHED" if found.ok else "FAILED")
+    return found

@@ -1,0 +1,107 @@
+"""The driver's side of one run: it resumes, advances, checkpoints, and starts again when an actor is lost."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fedkin.core.errors import Lost, RunError
+from fedkin.runtime.outcome import Outcome
+from fedkin.runtime.server import Server
+from fedkin.storage.checkpoints import Checkpoints
+from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.results.predictors import PredictorWriter
+from fedkin_pipelines.running.backends import Backend
+
+REPORT_SECONDS, CHECKPOINT_SHARE, CHECKPOINT_SECONDS = 0.5, 0.05, 2.0
+
+
+@dataclass
+class Driver:
+    spec: RunSpec
+    backend: Backend
+    folder: Path
+    say: Callable[[str], None]
+    progress: Callable[[int, list[dict[str, Any]]], None]
+    hosts: int | None = None
+    saved: int = -1
+    """The round of the newest checkpoint."""
+
+    def start(self) -> None:
+        """Only the method's `start`, kept as a checkpoint of round 0."""
+        self._persist(lambda server, checkpoints: self.saved < 0 and self._save(server, checkpoints, 0), [])
+
+    def train(self, relatives: list[Path]) -> Outcome:
+        """`relatives` are folders whose checkpoints this run may go on from."""
+        return self._persist(self._rounds, relatives)
+
+    def _persist(self, work: Callable[[Server, Checkpoints], Any], relatives: list[Path]) -> Any:
+        settings, losses, reached = self.spec.config.cluster, 0, -1
+        while True:
+            checkpoints = Checkpoints(self.folder / "checkpoint")
+            manifest = checkpoints.newest(self.say) or self._inherit(checkpoints, relatives)
+            self.saved = manifest.round if manifest else -1
+            try:
+                with self.backend.lease(
+                    settings, self.spec.setup, manifest.hosts if manifest else self.hosts
+                ) as leased:
+                    server, self.hosts = leased
+                    if manifest is None:
+                        server.begin()
+                    else:
+                        checkpoints.restore(manifest, server)
+                        self._tell_resumed(manifest.round, manifest.hosts)
+                    return work(server, checkpoints)
+            except Lost as error:
+                losses, reached = (1 if self.saved > reached else losses + 1), self.saved
+                if losses > settings.retries:
+                    raise RunError(f"Actors were lost {losses} time(s) without progress. The last: {error}") from error
+                self.say(f"{self.spec.id} lost an actor, and goes on from its last checkpoint. {error}")
+
+    def _tell_resumed(self, round: int, hosts: int) -> None:
+        if round:
+            self.say(f"{self.spec.id} resumes after round {round}.")
+        if hosts != self.hosts and self.spec.config.train.engine != "eager":
+            self.say(f"It had {hosts} actor(s) and now has {self.hosts}, so its sums will round differently.")
+
+    def _inherit(self, checkpoints: Checkpoints, relatives: list[Path]) -> Any:
+        others = [Checkpoints(folder / "checkpoint") for folder in relatives]
+        found = [
+            (manifest, other) for other in others if (manifest := other.newest(up_to=self.spec.config.train.rounds))
+        ]
+        if not found:
+            return None
+        manifest, other = max(found, key=lambda pair: pair[0].round)
+        checkpoints.adopt(other, manifest)
+        return manifest
+
+    def _save(self, server: Server, checkpoints: Checkpoints, round: int) -> float:
+        """Returns when the next one is due."""
+        began = time.monotonic()
+        checkpoints.save(server, self.hosts or 1)
+        self.saved, now = round, time.monotonic()
+        return now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+    def _rounds(self, server: Server, checkpoints: Checkpoints) -> Outcome:
+        rounds, every = self.spec.config.train.rounds, self.spec.config.train.checkpoint_every
+        done, due = max(self.saved, 0), time.monotonic() + CHECKPOINT_SECONDS
+        while done < rounds:
+            step = server.advance(min(rounds, (done // every + 1) * every) if every else rounds, REPORT_SECONDS)
+            done = step.round
+            for notice in step.notices:
+                self.say(f"Note: {notice}")
+            if done < rounds and (done % every == 0 if every else time.monotonic() >= due):
+                due = self._save(server, checkpoints, done)
+            self.progress(done, step.rows)
+        if self.saved < rounds:
+            self._save(server, checkpoints, rounds)
+        outcome = server.conclude()
+        if self.spec.config.train.keep_predictors:
+            writer = PredictorWriter(self.folder, self.spec)
+            for host in range(self.hosts or 1):
+                while found := server.predictors(host):
+                    writer.add(*found)
+            writer.close()
+        on_ray = self.spec.config.cluster.backend == "ray"
+        return replace(outcome, figures=outcome.figures | {"actors": self.hosts if on_ray else 0})

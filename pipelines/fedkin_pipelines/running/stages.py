@@ -1,0 +1,105 @@
+"""The stages of a command's runs, and the work of each."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError, RunError
+from fedkin.runtime.outcome import Outcome
+from fedkin.storage.checkpoints import Checkpoints
+from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.results import runs
+from fedkin_pipelines.results.folder import Summary
+from fedkin_pipelines.running import blending
+from fedkin_pipelines.running.backends import Backend
+from fedkin_pipelines.running.console import Reporter
+from fedkin_pipelines.running.dag import Stage
+from fedkin_pipelines.running.driver import Driver
+from fedkin_pipelines.tracking.tracker import Tracker
+
+
+class Stages:
+    def __init__(self, out: Path, reporter: Reporter) -> None:
+        self.out, self.reporter = out, reporter
+        self.done: dict[str, Summary] = {}
+        self.tracker: Tracker
+        self.backend: Backend
+        self._failed_starts: dict[str, str] = {}
+
+    def folder(self, spec: RunSpec) -> Path:
+        return self.out / "runs" / spec.id
+
+    def of(self, specs: Sequence[RunSpec]) -> list[Stage]:
+        """In order, each once. Runs that are stored already go into `done`."""
+        stages: list[Stage] = []
+        for spec in sorted(specs, key=lambda spec: bool(spec.members)):
+            if spec.id not in self.done and (run := runs.cached_run(self.folder(spec), spec)):
+                self.done[spec.id] = run
+            data, partition = f"data-{spec.data_key[:10]}", f"partition-{spec.partition_key[:10]}"
+            stages += [Stage("data", data, (), False), Stage("partition", partition, (data,), False)]
+            cached, needs = spec.id in self.done, tuple(member.id for member in spec.members) or (partition,)
+            names = traits_of(spec.setup.method).stages
+            if names and spec.start_stage:
+                stored = bool(Checkpoints(self.out / "stages" / spec.start_stage / "checkpoint").newest())
+                work = None if stored or cached else partial(self._start, spec)
+                stages.append(Stage(names[0], spec.start_stage, needs, stored or cached, work))
+                needs = (spec.start_stage,)
+            kind = "pick" if spec.members else names[1] if names else "train"
+            stages.append(Stage(kind, spec.id, needs, cached, None if cached else partial(self._run, spec)))
+        merged: dict[str, Stage] = {}
+        for stage in stages:
+            if stage.id not in merged or stage.work:
+                merged[stage.id] = stage
+        return list(merged.values())
+
+    def _driver(self, spec: RunSpec, folder: Path) -> Driver:
+        run = runs.describe(spec)
+
+        def progress(done: int, rows: list[Summary]) -> None:
+            self.reporter.progress(spec.id, done, spec.config.train.rounds)
+            self.tracker.rounds(run, rows)
+
+        progress(0, [])
+        return Driver(spec, self.backend, folder, self.reporter.say, progress)
+
+    def _start(self, spec: RunSpec) -> None:
+        name = str(spec.start_stage)
+        if error := _error_of(self._driver(spec, self.out / "stages" / name).start):
+            self._failed_starts[name] = error
+        self.reporter.say(f"{name}: {'failed' if error else 'done'}")
+
+    def _outcome(self, spec: RunSpec) -> Outcome:
+        if spec.members:
+            return blending.blend(spec, self.out / "runs", self.done)
+        relatives = [path for path in self.folder(spec).parent.iterdir() if path.name.startswith(f"{spec.lineage}-r")]
+        relatives += [self.out / "stages" / spec.start_stage] if spec.start_stage else []
+        return self._driver(spec, self.folder(spec)).train(sorted(set(relatives) - {self.folder(spec)}))
+
+    def _run(self, spec: RunSpec) -> None:
+        def work() -> None:
+            runs.write_config(self.folder(spec), spec)
+            outcome = self._outcome(spec)
+            for notice in outcome.notices:
+                self.reporter.note(notice)
+            self.done[spec.id] = runs.write_run(self.folder(spec), spec, outcome)
+
+        if error := self._failed_starts.get(str(spec.start_stage)) or _error_of(work):
+            self.done[spec.id] = runs.describe(spec) | {"error": error}
+        run = self.done[spec.id]
+        self.tracker.ended(run)
+        self.reporter.end(spec.id, f"failed. {error}" if error else f"{run['rounds']} rounds in {run['seconds']:.1f} s")
+
+
+def _error_of(work: Callable[[], None]) -> str | None:
+    """A run that fails does not stop the others. Bad input and interruptions do."""
+    try:
+        work()
+    except InputError:
+        raise
+    except (RunError, OSError) as error:
+        return str(error)
+    except Exception:
+        return traceback.format_exc(limit=-3)
+    return None

@@ -1,0 +1,159 @@
+"""What a method's client code works with."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, MutableMapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkin.api.scenario import Scenario
+from fedkin.channel.turn import NON_FINITE, Turn
+from fedkin.core import seeding
+from fedkin.core.errors import RunError
+from fedkin.core.rows import Rows
+from fedkin.core.weights import Weights
+from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
+from fedkin.modules.handling import tensors_of
+from fedkin.tasks.task import Task
+
+
+class Trainer:
+    """Trains and applies models. A client is one, and `Federation.trainer` gives the server one."""
+
+    def __init__(self, scenario: Scenario, round: int, name: object) -> None:
+        self._scenario, self._round, self._name = scenario, round, name
+        self.public = Rows(scenario.population.pool)
+        """The unlabelled pool that everyone holds."""
+        self.batch, self.classes = scenario.train.batch, scenario.task.classes
+        self._turn: Turn | None = None
+
+    @cached_property
+    def rows(self) -> Rows:
+        raise TypeError("The server has no rows of its own; pass `rows`.")
+
+    def rng(self, purpose: str, *, fixed: bool = False) -> np.random.Generator:
+        """The stream of this trainer, round and purpose, from its start. A `fixed` one is the same in every round."""
+        return seeding.rng(self._scenario.seed, "fixed" if fixed else self._round, self._name, purpose)
+
+    async def train(
+        self,
+        weights: Weights | tuple[Weights, ...],
+        *,
+        rows: Rows | None = None,
+        epochs: int | None = None,
+        first_epoch: int = 0,
+        stream: str = "train",
+        mu: float = 0.0,
+        anchor: Weights | None = None,
+        frozen: Iterable[str] = (),
+        loss: Loss | None = None,
+        step: Step | None = None,
+        extra: Rows | None = None,
+    ) -> Trained:
+        """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
+
+        Calls with the same `stream` in one round see the same batches. `mu` and `anchor` add (μ/2)‖w − anchor‖².
+        `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives a scalar or
+        each row's loss, or a tuple of such terms. `step(weights, batch, ops)` replaces the optimiser, and may carry a
+        tuple of weights.
+        """
+        count = self._scenario.train.epochs if epochs is None else epochs
+        request = Train(
+            weights,
+            self.rows if rows is None else rows,
+            (self._scenario.seed, self._round, self._name, stream),
+            range(first_epoch, first_epoch + count),
+            mu,
+            anchor if mu else None,
+            frozenset(frozen),
+            loss,
+            step,
+            extra,
+        )
+        if step and (mu or request.frozen):
+            raise TypeError("A custom step applies its own proximal term and frozen layers.")
+        if mu and anchor is None:
+            raise TypeError("`mu` needs an `anchor`.")
+        self._require_whole(*request.carry)
+        all_frozen = request.frozen and request.frozen.issuperset(request.carry[0].parameters())
+        if not count or not len(request.rows) or all_frozen:
+            return Trained(request.carry, ())
+        trained: Trained = await request
+        if not trained.finite:
+            raise RunError(NON_FINITE)
+        if self._turn:
+            steps = count * self._scenario.train.steps(len(request.rows))
+            self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
+        return trained
+
+    def _require_whole(self, *parts: Weights) -> None:
+        model = self._scenario.models[parts[0].layout.model]
+        if missing := set(model.initial).difference(*parts):
+            raise ValueError(f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`.")
+
+    async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
+        """Logits [rows, classes, ...] in eval mode."""
+        rows = self.rows if rows is None else rows
+        self._require_whole(weights)
+        if not len(rows):
+            return torch.zeros(0, *self._scenario.models[weights.layout.model].output_shape)
+        return await Predict(weights, rows)
+
+    async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
+        """The mean loss in eval mode."""
+        rows = self.rows if rows is None else rows
+        return float(self._scenario.task.criterion(await self.predict(weights, rows), rows.labels).mean())
+
+    async def grad(self, weights: Weights, rows: Rows | None = None) -> Weights:
+        """The gradient of the mean loss in eval mode, on `rows` as one batch."""
+        rows = self.rows if rows is None else rows
+        self._require_whole(weights)
+        function = partial(_gradient, self._scenario.task, weights.parameters(), rows.labels)
+        return await Inspect(weights, (rows,), function)
+
+
+def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x: Tensor) -> Weights:
+    tensors = tensors_of(module)
+    loss = task.criterion(module(x), labels.to(x.device)).mean()
+    gradients = torch.autograd.grad(loss, [tensors[key] for key in weights], materialize_grads=True)
+    return Weights({key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout)
+
+
+class Client(Trainer):
+    """One client during one call."""
+
+    def __init__(self, scenario: Scenario, round: int, id: int, state: MutableMapping[str, Any], turn: Turn) -> None:
+        # The central trainer shares client 0's streams, so that with one client it is `local`.
+        super().__init__(scenario, round, max(id, 0))
+        self.id = id
+        self.state = state
+        """What this client keeps between rounds. Read-only while it is scored."""
+        self.initial = scenario.model_of(id).initial
+        """θ_0 of this client's architecture."""
+        self._turn: Turn = turn
+
+    @cached_property
+    def rows(self) -> Rows:
+        """The client's labelled training rows."""
+        return self._scenario.population.at(self._round).rows(self.id, "train")
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def some(self, count: int, purpose: str) -> Rows:
+        """A random `count` of the training rows, or all if there are fewer."""
+        return self.rows[self.rng(purpose).permutation(self.size)[:count]]
+
+    def send(self, weights: Weights, *, to: Hashable = None, weight: float | None = None) -> None:
+        """Add to the server's weighted mean named `to`. The weight is the client's size unless given."""
+        self._turn.send(weights, to, self.size if weight is None else weight)
+
+    def log(self, **values: float) -> None:
+        """Diagnostics, which are not traffic. The round's row gets each one's mean over the clients."""
+        for name, value in values.items():
+            self._turn.log(name, float(value))

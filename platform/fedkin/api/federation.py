@@ -1,0 +1,148 @@
+"""What a method's server code works with: the only way to the clients, and where bytes are counted."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedkin.api.client import Trainer
+from fedkin.api.scenario import Scenario
+from fedkin.channel.dispatch import Dispatch
+from fedkin.channel.messages import Answer, Call, Each, Mark, Score
+from fedkin.core import seeding, trees
+from fedkin.core.errors import RunError
+from fedkin.core.rows import Rows
+from fedkin.core.threads import threads
+from fedkin.core.weights import Weights
+from fedkin.data.population import EVERYONE
+from fedkin.engine.runner import Engine, Failure, Work
+from fedkin.tasks.measures import Scores, pooled
+
+
+class Replies(dict[int, Any]):
+    """What each client's function returned, in the order of ids, and the means of what they sent."""
+
+    def __init__(self, answer: Answer, sizes: Mapping[int, int]) -> None:
+        super().__init__(sorted(answer.values.items()))
+        self.sizes = sizes
+        self.means = answer.means()
+        """The weighted mean for each `to` that was sent to."""
+
+    def mean(self, to: Hashable = None) -> Weights:
+        if to not in self.means:
+            raise RunError("No client called `client.send`" + ("." if to is None else f" with to={to!r}."))
+        return self.means[to]
+
+    def average(self) -> float:
+        """The mean of the numbers returned, weighted by the clients' sizes."""
+        return float(np.average(list(self.values()), weights=[self.sizes[client] for client in self]))
+
+
+class Federation:
+    everyone = (EVERYONE,)
+    """In place of clients: one trainer that holds all their training rows."""
+
+    def __init__(self, scenario: Scenario, dispatch: Dispatch, device: str = "cpu", server_threads: int = 1) -> None:
+        self._scenario, self._device, self._threads = scenario, device, server_threads
+        self._dispatch, self._ledger = dispatch, dispatch.ledger
+        self.round = 0
+        """Counted from 1; 0 during `start`."""
+        self.clients = scenario.population.members
+        """The ids of all who take part."""
+        self.public = Rows(scenario.population.pool)
+        self.classes = scenario.task.classes
+        self.evaluating = False
+        """Whether this round will be evaluated, and so whether costly diagnostics are wanted."""
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """The server's stream for this round and purpose, from its start."""
+        return seeding.rng(self._scenario.seed, self.round, "server", purpose)
+
+    def sample(self) -> list[int]:
+        """This round's participants: the same for every method, and never empty inside `round`."""
+        train, chosen = self._scenario.train, self.clients
+        if self._ledger.admitting:
+            return list(chosen)
+        if train.per_round is not None and train.per_round < len(chosen):
+            chosen = [chosen[i] for i in self.rng("sample").choice(len(chosen), train.per_round, replace=False)]
+        stays = self.rng("dropout").random(len(chosen)) >= train.dropout
+        return sorted(client for client, present in zip(chosen, stays) if present)
+
+    def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
+        """θ_0 of the clients' (largest) architecture, or of `model`. Another `draw` is another initialisation."""
+        models = self._scenario.models
+        return models[model or max(self._scenario.dealt, key=lambda name: models[name].nbytes)].draw(draw)
+
+    def call(self, function: Callable[..., Any], clients: Iterable[int], *args: Any) -> Replies:
+        """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
+        clients = list(clients)
+        answer = self._dispatch.ask(Call, function, clients, args, self.round, self.evaluating)
+        if clients != [EVERYONE]:
+            down = sum(
+                sum(trees.nbytes(arg[i]) for i in clients)
+                if isinstance(arg, Each)
+                else len(clients) * trees.nbytes(arg)
+                for arg in args
+            )
+            self._ledger.count(bytes_down=down, bytes_up=answer.bytes_up)
+        self._ledger.changed.update(answer.stateful)
+        self._ledger.count(client_steps=int(sum(answer.notes.pop("client_steps", {}).values())))
+        sizes = self._sizes("train")
+        self._ledger.log_means(answer, sizes)
+        return Replies(answer, {client: int(sizes[client]) for client in clients})
+
+    def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
+        """Score the `Predictor` that `function(client, *args)` gives on every client's held-out rows.
+
+        Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
+        """
+        self._ledger.scored = function, args
+        answer = self._dispatch.ask(
+            Score, function, self.clients, args, self.round, self.evaluating, final=self._ledger.final
+        )
+        self._ledger.log_means(answer, self._sizes("test"))
+        common = self._scenario.population.at(self.round).common() if shared_model is not None else np.zeros(0)
+        hands = {host: rows for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts))) if len(rows)}
+        shared = (
+            self._dispatch.hosts.ask(Mark(self.round, shared_model), hands).values if shared_model is not None else {}
+        )
+        marks = dict(sorted(answer.values.items()))
+        return Scores(self._scenario.task, marks, list(shared.values()), shared_model)
+
+    def measure(self, function: Callable[..., Any], *args: Any) -> float | None:
+        """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
+        began = time.perf_counter()
+        marks = self._dispatch.ask(Score, function, self.clients, args, self.round, self.evaluating).values
+        self._ledger.scoring_seconds += time.perf_counter() - began
+        return pooled([marks[client].test for client in self.clients], self._scenario.task.metric)
+
+    def trainer(self, name: object) -> Trainer:
+        """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""
+        return Trainer(self._scenario, self.round, f"server:{name}")
+
+    def run(self, coroutines: Iterable[Work]) -> list[Any]:
+        """Run coroutines on the server, with the clients' engine, and return their results in order."""
+        try:
+            with threads(self._threads):
+                results = {place: trees.owned(result) for place, result in self._engine.run(enumerate(coroutines))}
+        except Failure as failure:
+            raise RunError(f"In round {self.round}, the server's job {failure.owner}: {failure}") from failure
+        self._ledger.note(self._engine.used, self._engine.notices)
+        return [results[place] for place in range(len(results))]
+
+    def log(self, diagnostics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Add numbers, text or lists of them to this round's row."""
+        for name, value in {**(diagnostics or {}), **more}.items():
+            self._ledger.row[name] = value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return self._scenario.engine(self._scenario.population.inputs, self._device)
+
+    def _sizes(self, part: Any) -> np.ndarray:
+        return self._scenario.population.at(self.round).shares[part].sizes

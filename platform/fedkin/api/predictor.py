@@ -1,0 +1,50 @@
+"""What a client ends up with. The same predictor is scored and exported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedkin.core.weights import Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """One model, or a backbone with an expert that takes over as far as it is sure of itself."""
+
+    weights: Weights
+    expert: Weights | None = None
+    temperature: float = 1.0
+    cluster: int | None = None
+    """The cluster that the method puts this client in, if it has clusters."""
+
+    @property
+    def models(self) -> list[Weights]:
+        return [self.weights] if self.expert is None else [self.weights, self.expert]
+
+    def confidence(self, expert_logits: Tensor) -> Tensor:
+        return (expert_logits / self.temperature).softmax(1).amax(1, keepdim=True)
+
+    def probabilities(self, logits: Sequence[Tensor]) -> Tensor:
+        """Class probabilities [rows, classes, ...] from the logits of each of `models`."""
+        if self.expert is None:
+            return logits[0].softmax(1)
+        c = self.confidence(logits[1])
+        return c * logits[1].softmax(1) + (1 - c) * logits[0].softmax(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """A weighted mean of predictors' probabilities."""
+
+    members: list[Predictor]
+    shares: list[float]
+
+    @property
+    def models(self) -> list[Weights]:
+        return [model for member in self.members for model in member.models]
+
+    def probabilities(self, logits: Sequence[Tensor]) -> Tensor:
+        remaining = iter(logits)
+        parts = [member.probabilities([next(remaining) for _ in member.models]) for member in self.members]
+        return sum((share * part for share, part in zip(self.shares[1:], parts[1:])), self.shares[0] * parts[0])

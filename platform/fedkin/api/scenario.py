@@ -1,0 +1,33 @@
+"""What all methods of one comparison meet: the clients, the task, the models and how they train."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fedkin.core.rows import Inputs
+from fedkin.core.settings import Training
+from fedkin.data.population import EVERYONE, Population
+from fedkin.engine.runner import Engine
+from fedkin.engine.workspace import Workspace
+from fedkin.modules.architecture import Architecture
+from fedkin.tasks.task import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    population: Population
+    task: Task
+    models: dict[str, Architecture]
+    dealt: tuple[str, ...]
+    """The models that are dealt round-robin to the clients."""
+    train: Training
+    seed: int
+
+    def model_of(self, client: int) -> Architecture:
+        return self.models[self.dealt[max(client, 0) % len(self.dealt)]]
+
+    def name_of(self, client: int) -> str:
+        return "the central trainer" if client == EVERYONE else f"client {self.population.names[client]}"
+
+    def engine(self, inputs: Inputs, device: str) -> Engine:
+        return Engine(Workspace(self.models, inputs.to(torch.device(device)), self.task, self.train))

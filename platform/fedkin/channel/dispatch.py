@@ -1,0 +1,37 @@
+"""Sends each client's work to the host that serves it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fedkin.channel.ledger import Ledger
+from fedkin.channel.messages import Answer, Each, Hosts, Run
+from fedkin.channel.placement import Placement
+from fedkin.data.population import Population
+
+
+class Dispatch:
+    def __init__(self, hosts: Hosts, population: Population, ledger: Ledger) -> None:
+        self.hosts, self.population, self.ledger = hosts, population, ledger
+        self.placement = Placement(len(hosts), len(population.names))
+
+    def deal(self, clients: Iterable[int], round: int) -> dict[int, list[int]]:
+        return self.placement.deal(clients, self.population.at(round).shares["train"].sizes)
+
+    def ask(
+        self,
+        kind: type[Run],
+        function: Callable[..., Any],
+        clients: list[int],
+        args: tuple[Any, ...],
+        round: int,
+        evaluating: bool,
+        final: bool = False,
+    ) -> Answer:
+        each = tuple(position for position, arg in enumerate(args) if isinstance(arg, Each))
+        common = tuple(None if isinstance(arg, Each) else arg for arg in args)
+        hands = self.deal(clients, round)
+        own = {host: {i: tuple(args[position][i] for position in each) for i in hand} for host, hand in hands.items()}
+        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final), own)
+        self.placement.settle(hands, answer.stateful)
+        self.ledger.note(answer.engines, answer.notices)
+        return answer

@@ -1,0 +1,40 @@
+"""The account of a run. `Federation` writes it as a method works, and the server reads it. Methods never see it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedkin.channel.messages import Answer
+
+
+@dataclass
+class Ledger:
+    row: dict[str, Any] = field(default_factory=dict)
+    """The figures of the round in hand."""
+    scoring_seconds: float = 0.0
+    """Of that round's time, what went into diagnostics."""
+    scored: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
+    """The function and arguments of the latest evaluation."""
+    changed: set[int] = field(default_factory=set)
+    """The clients whose state has changed since the last checkpoint."""
+    engines: set[str] = field(default_factory=set)
+    notices: dict[str, None] = field(default_factory=dict)
+    final: bool = False
+    """Whether training is over, so that the predictors scored now are the run's."""
+    admitting: bool = False
+    """Whether the clients in hand are newcomers."""
+
+    def note(self, engines: set[str], notices: Iterable[str]) -> None:
+        self.engines |= engines
+        self.notices |= dict.fromkeys(notices)
+
+    def count(self, **amounts: int) -> None:
+        for name, amount in amounts.items():
+            self.row[name] = self.row.get(name, 0) + amount
+
+    def log_means(self, answer: Answer, sizes: np.ndarray) -> None:
+        for name, values in answer.notes.items():
+            clients = sorted(values)
+            self.row[name] = float(np.average([values[i] for i in clients], weights=np.maximum(sizes[clients], 1)))

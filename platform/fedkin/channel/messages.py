@@ -1,0 +1,129 @@
+"""What crosses between the server and the hosts of the clients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from fedkin.core import trees
+from fedkin.core.weights import Weights
+from fedkin.engine.stacked.results import SlotSum
+
+Own = TypeVar("Own")
+Arguments = Mapping[int, tuple[Any, ...]]
+"""The clients of one call, each with its own arguments."""
+
+
+class Each(dict[int, Any]):
+    """An argument of which each client gets its own: `Each({client: value})`."""
+
+
+class Order(Generic[Own]):
+    """What all hosts of one call are told. Each is also given something of its own."""
+
+
+@dataclass(frozen=True)
+class Run(Order[Arguments]):
+    """A function for clients to run. Where `each` names a position, every client brings its own argument."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    each: tuple[int, ...]
+    round: int
+    evaluating: bool
+    final: bool
+    """Whether training is over, so that the predictors scored now are the run's."""
+
+
+class Call(Run):
+    """Bring back what it returns and sends, and keep the clients' state."""
+
+
+class Score(Run):
+    """Mark the predictors that it gives."""
+
+
+class Study(Run):
+    """Measure the layers of the predictors that it gives."""
+
+
+@dataclass(frozen=True)
+class Mark(Order[np.ndarray]):
+    """Tally a shared model on some of the common test rows."""
+
+    round: int
+    weights: Weights
+
+
+class Dump(Order[list[int]]):
+    """Give one pack with the state of the first so many of some clients, and their ids."""
+
+
+@dataclass(frozen=True)
+class Load(Order[list[int]]):
+    """Take some clients' state from a pack."""
+
+    pack: bytes
+
+
+class Digest(Order[list[int]]):
+    """Give a hash of each client's state."""
+
+
+class HandOver(Order[None]):
+    """Give one pack of final predictors and their clients' ids, while any is left."""
+
+
+@dataclass
+class Answer:
+    """One host's answer, or several merged."""
+
+    exact: bool = False
+    """Keep uploads apart, so that the server can add them in the order of ids."""
+    values: dict[int, Any] = field(default_factory=dict)
+    sums: dict[Hashable, SlotSum] = field(default_factory=dict)
+    uploads: list[tuple[int, Hashable, Weights, float]] = field(default_factory=list)
+    notes: dict[str, dict[int, float]] = field(default_factory=dict)
+    bytes_up: int = 0
+    stateful: list[int] = field(default_factory=list)
+    engines: set[str] = field(default_factory=set)
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
+        if self.exact:
+            self.uploads.append((client, to, trees.owned(weights), share))
+        else:
+            self.sums.setdefault(to, SlotSum(weights.layout)).add(weights, share)
+
+    def merge(self, other: Answer) -> Answer:
+        """Take `other` in, and return self."""
+        self.values |= other.values
+        for key, total in other.sums.items():
+            self.sums.setdefault(key, SlotSum(total.layout)).merge(total)
+        for name, values in other.notes.items():
+            self.notes.setdefault(name, {}).update(values)
+        self.uploads += other.uploads
+        self.bytes_up += other.bytes_up
+        self.stateful += other.stateful
+        self.engines |= other.engines
+        self.notices += other.notices
+        return self
+
+    def means(self) -> dict[Any, Weights]:
+        self.exact = False
+        for upload in sorted(self.uploads, key=lambda upload: upload[0]):
+            self.add(*upload)
+        self.uploads = []
+        return {key: self.sums[key].mean() for key in sorted(self.sums, key=str)}
+
+
+class Hosts(Protocol):
+    """The server's way to its hosts: Ray actors, or objects in the same process."""
+
+    def __len__(self) -> int: ...
+
+    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
+        """Have each host in `own` serve the order with what is its own, and merge the answers in that order."""

@@ -1,0 +1,71 @@
+"""One client's part in one call: what it has trained, and what leaves it."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+from fedkin.channel.messages import Answer
+from fedkin.core import trees
+from fedkin.core.errors import RunError
+from fedkin.core.weights import Weights
+from fedkin.engine.requests import Train, Trained
+from fedkin.engine.stacked.results import Slot
+
+NON_FINITE = "the update is not finite; a lower train.lr may help"
+
+
+def _tensor_ids(tree: Any) -> set[int]:
+    return {id(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
+
+
+class Turn:
+    """`Client` writes it, and the host closes it. All of it goes into the host's answer."""
+
+    def __init__(self, client: int, answer: Answer) -> None:
+        self.client, self.answer = client, answer
+        self._latest: tuple[Train, Trained] | None = None
+        self._steps, self._uploaded = 0, list[Any]()
+        self._loss: float | None = None
+
+    def trained(self, request: Train, result: Trained, steps: int, counts_as_loss: bool) -> None:
+        self._latest, self._steps = (request, result), self._steps + steps
+        self._loss = result.loss if counts_as_loss else self._loss
+
+    def send(self, weights: Weights, to: Hashable, share: float) -> None:
+        self._upload(weights)
+        self.answer.add(self.client, to, weights, share)
+
+    def log(self, name: str, value: float | None) -> None:
+        if value is not None:
+            self.answer.notes.setdefault(name, {})[self.client] = float(value)
+
+    def close(self, result: Any, with_drift: bool) -> None:
+        """`result` is what the client's function returned."""
+        self._upload(result)
+        self.log("client_steps", self._steps)
+        self.log("train_loss", self._loss)
+        self.log("client_drift", self._drift() if with_drift else None)
+
+    def _upload(self, value: Any) -> None:
+        """Check and count what leaves the client. A tensor that is both sent and returned counts once."""
+        if value is None:
+            return
+        if isinstance(value, Slot) and not self._uploaded:  # `train` has checked it, and it stays in its stack
+            self.answer.bytes_up += value.ends.nbytes
+        else:
+            known = _tensor_ids(value) and _tensor_ids(self._uploaded)
+            trained = _tensor_ids(value) and self._latest and _tensor_ids(self._latest[1].carry)
+            if not trees.is_finite(value, skip=trained or ()):
+                raise RunError(NON_FINITE)
+            self.answer.bytes_up += trees.nbytes(value, skip=known)
+        self._uploaded.append(value)
+
+    def _drift(self) -> float | None:
+        """How far the latest training moved the parameters that were uploaded."""
+        if self._latest is None or not self._uploaded:
+            return None
+        request, trained = self._latest
+        uploaded = _tensor_ids(self._uploaded)
+        shared = trained.weights.only(key for key, value in trained.weights.items() if id(value) in uploaded)
+        return (shared - request.carry[0]).norm() if shared else None

@@ -1,0 +1,1 @@
+"""What everything else is made of: weights, rows, settings, errors, random streams and users' code."""

@@ -1,0 +1,39 @@
+"""How clients train: the `train` section of a config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedkin.core.options import option
+
+
+@dataclass(frozen=True)
+class Training:
+    rounds: int = option(20, "Rounds of communication. Raising it continues a finished run.", least=0)
+    per_round: int | None = option(None, "Clients drawn for each round; null takes all.", least=1)
+    dropout: float = option(0.0, "Chance that a drawn client misses the round.", least=0, below=1)
+    epochs: int = option(1, "Passes over a client's rows in a round (E).", least=1)
+    batch: int = option(10, "Rows in a batch.", least=1)
+    drop_last: bool = option(False, "Leave out an epoch's short last batch, unless it is the only one.")
+    lr: float = option(0.05, "Learning rate (η).", above=0)
+    optimizer: Literal["sgd", "adam", "adamw"] = option("sgd", "The clients' optimiser, fresh in each round.")
+    momentum: float = option(0.0, "Momentum of `sgd`.", least=0, below=1)
+    weight_decay: float = option(0.0, "Weight decay, as in the torch optimiser of that name.", least=0)
+    amsgrad: bool = option(False, "The AMSGrad variant of `adam` and `adamw`.")
+    focal: float = option(0.0, "γ of the focal loss; 0 is plain cross-entropy.", least=0)
+    class_weights: tuple[float, ...] | None = option(None, "A factor on the loss of each class.", least=0)
+    augment: bool = option(False, "Shift training images by up to 2 pixels and turn them by up to 10°.")
+    eval_every: int = option(1, "Rounds between evaluations; 0 evaluates only at the end.", least=0)
+    transfer: bool = option(False, "Also score each client's final model on the common test set.")
+    layer_study: tuple[int, ...] = option((), "Rounds after which the layer study runs.", least=1)
+    engine: Literal["auto", "stacked", "eager"] = option("auto", "`auto` stacks what it can; `stacked` insists.")
+    precision: Literal["float32", "bfloat16"] = option("float32", "`bfloat16` trains under torch's autocast.")
+    checkpoint_every: int | None = option(None, "Rounds between checkpoints; null keeps their cost under 5%.", least=1)
+    keep_predictors: bool = option(True, "Store every client's final predictor, which `export` and `pick` need.")
+
+    def steps(self, rows: int) -> int:
+        """The batches in an epoch over so many rows."""
+        return rows // self.batch if self.drop_last and rows >= self.batch else -(-rows // self.batch)
+
+    @property
+    def plain_sgd(self) -> bool:
+        return self.optimizer == "sgd" and not self.momentum

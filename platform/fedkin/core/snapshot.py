@@ -1,0 +1,181 @@
+"""What a user's code can reach and change, as it was. It tells whether running the code changed that, and undoes it."""
+
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkin.core.usercode import is_users, names_in
+
+ABSENT = object()
+PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    random.Random: (lambda g: g.getstate(), lambda g, state: g.setstate(state)),
+    np.random.RandomState: (lambda g: g.get_state(), lambda g, state: g.set_state(state)),
+    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
+    torch.Generator: (lambda g: g.get_state(), lambda g, state: g.set_state(state)),
+}
+SHARED_GENERATORS = {
+    "Python's random numbers": random.random.__self__,  # type: ignore[attr-defined]
+    "NumPy's random numbers": np.random.random.__self__,  # type: ignore[attr-defined]
+}
+
+
+class Place(NamedTuple):
+    name: str
+    before: Any
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    by_value: bool
+    holder: Any
+
+
+class Difference(NamedTuple):
+    name: str
+    now: Any
+    """The new object, if the change put one under a name; else None."""
+    holder: Any
+
+
+def equal(a: Any, b: Any) -> bool:
+    """By value, for tensors, arrays and generators' states. NaN equals itself."""
+    if isinstance(a, Tensor):
+        a, b = a.to_dense(), b.to_dense()
+        return a.shape == b.shape and (a.is_meta or a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+    if isinstance(a, np.ndarray):
+        return a.tobytes() == b.tobytes()
+    try:
+        return bool(a == b)
+    except ValueError:  # it holds an array
+        return all(map(equal, *((a.values(), b.values()) if isinstance(a, dict) else (a, b))))
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and a == b)
+
+
+def _refill(holder: Any, content: Any) -> None:
+    holder.clear()
+    (holder.extend if isinstance(holder, list | deque) else holder.update)(content)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, dict):
+        owner.pop(name) if value is ABSENT else owner.__setitem__(name, value)
+    else:
+        delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+
+
+def _content(cell: CellType) -> Any:
+    with suppress(ValueError):
+        return cell.cell_contents
+    return ABSENT
+
+
+class Snapshot:
+    """It follows closures, containers and attributes, and the globals that the user's own functions name."""
+
+    def __init__(self, roots: Iterable[Any], skip: Iterable[Any] = ()) -> None:
+        self._places: list[Place] = []
+        self._seen = {id(value): value for value in skip}
+        self.iterators: list[str] = []
+        """The names of what it can neither compare nor put back."""
+        self._pending = [
+            ("torch's random numbers" if isinstance(root, torch.Generator) else "a value", root) for root in roots
+        ] + list(SHARED_GENERATORS.items())
+        while self._pending:
+            name, value = self._pending.pop()
+            if not isinstance(value, PLAIN) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(name, value)
+
+    def changes(self) -> list[Difference]:
+        return [change for place in self._places for change in self._changes_at(place)]
+
+    def restore(self) -> None:
+        for place in self._places:
+            if self._changes_at(place):
+                place.write(place.before)
+
+    @staticmethod
+    def _changes_at(place: Place) -> list[Difference]:
+        before, now = place.before, place.read()
+        if place.by_value:
+            return [] if equal(before, now) else [Difference(place.name, None, place.holder)]
+        if isinstance(before, list):
+            return (
+                []
+                if len(before) == len(now) and all(map(_same, before, now))
+                else [Difference(place.name, None, place.holder)]
+            )
+        keys = [key for key in before | now if not _same(before.get(key, ABSENT), now.get(key, ABSENT))]
+        return [Difference(place.name or f"`{key}`", now.get(key), place.holder) for key in keys]
+
+    def _watch(
+        self, name: str, holder: Any, read: Callable[[], Any], write: Callable[[Any], Any], by_value: bool = False
+    ) -> None:
+        before = read()
+        self._places.append(Place(name, before, read, write, by_value, holder))
+        if not by_value:
+            items = before.items() if isinstance(before, dict) else enumerate(before)
+            self._pending += [(name or f"`{key}`", value) for key, value in items]
+
+    def _watch_name(self, name: str, read: Callable[[], Any], owner: Any, attribute: str) -> None:
+        self._watch("", owner, lambda: {name: read()}, lambda old: _assign(owner, attribute, old[name]))
+
+    def _visit(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._watch(name, value, lambda: value.detach().clone(), value.detach().copy_, True)
+        elif isinstance(value, np.ndarray):
+            self._watch(name, value, value.copy, partial(np.copyto, value), True)
+        elif found := [state for kind, state in GENERATORS.items() if isinstance(value, kind)]:
+            self._watch(name, value, partial(found[0][0], value), partial(found[0][1], value), True)
+        elif isinstance(value, dict | list | set | deque):
+            self._watch(name, value, partial(dict if isinstance(value, dict) else list, value), partial(_refill, value))
+        elif isinstance(value, tuple | frozenset):
+            self._pending += [(name, item) for item in value]
+        elif isinstance(value, partial):
+            self._pending.append((name, (value.func, *value.args, *value.keywords.values())))
+        elif isinstance(value, MethodType | staticmethod | classmethod):
+            self._pending.append((name, (value.__func__, getattr(value, "__self__", None))))
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, type):
+            for kind in (kind for kind in value.__mro__ if is_users(sys.modules.get(kind.__module__), True)):
+                for key in (key for key in vars(kind) if key == "__call__" or not key.startswith("__")):
+                    self._watch_name(key, partial(vars(kind).get, key, ABSENT), kind, key)
+        elif isinstance(value, Iterator):
+            self.iterators.append(name)
+        elif not isinstance(value, ModuleType):
+            self._visit_object(value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._watch_name(name, partial(_content, cell), cell, "cell_contents")
+        self._pending.append(("a default", (function.__defaults__, function.__kwdefaults__)))
+        if is_users(function.__globals__, True):
+            names = names_in(function.__code__)
+            modules = [value for name in names if isinstance(value := function.__globals__.get(name), ModuleType)]
+            for space in (function.__globals__, vars(function), *map(vars, filter(is_users, modules))):
+                for name in names:
+                    self._watch_name(name, partial(space.get, name, ABSENT), space, name)
+
+    def _visit_object(self, value: Any) -> None:
+        """A library's object shows its public attributes alone. Its private ones are caches, and all of fedkin."""
+        state = getattr(value, "__dict__", None)
+        self._pending.append(("a class", type(value)))
+        if not isinstance(state, dict):
+            return
+        if isinstance(value, nn.Module) or is_users(sys.modules.get(type(value).__module__), True):
+            self._watch("", state, state.copy, partial(_refill, state))
+        else:
+            for key in (key for key in state if not key.startswith("_")):
+                self._watch_name(key, partial(state.get, key, ABSENT), state, key)

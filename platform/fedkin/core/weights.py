@@ -1,0 +1,213 @@
+"""Model weights as immutable values, with arithmetic and selection by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedkin.core.errors import InputError, unknown
+
+LayerChoice = int | tuple[str, ...]
+"""The last so many layers, or the layers whose names match these patterns."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module that owns parameters, with the normalisation that follows it."""
+
+    name: str
+    keys: tuple[str, ...]
+    kernels: tuple[str, ...]
+    """The keys that are neither biases nor part of a normalisation."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What weights know of their architecture. Layers are in forward order."""
+
+    model: str
+    layers: tuple[Layer, ...]
+    buffers: frozenset[str]
+    unbounded: frozenset[str] = frozenset()
+    """The buffers that are not finite from the start, such as a mask of -inf."""
+
+    def choose(self, choice: LayerChoice) -> list[Layer]:
+        if isinstance(choice, int):
+            if not 0 <= choice <= len(self.layers):
+                raise InputError(f"{self.model} has {len(self.layers)} layers, so {choice} cannot be chosen.")
+            return list(self.layers[len(self.layers) - choice :])
+        chosen: set[Layer] = set()
+        for pattern in choice:
+            found = {x for x in self.layers if fnmatchcase(x.name, pattern) or x.name.startswith(f"{pattern}.")}
+            if not found:
+                raise unknown(f"layer of {self.model}", pattern, (layer.name for layer in self.layers))
+            chosen |= found
+        return [layer for layer in self.layers if layer in chosen]
+
+
+class Weights(Mapping[str, Tensor]):
+    """Some or all of one model's tensors. Nothing here changes a tensor in place, and callers must not either.
+
+    Arithmetic, norms and `vector` cover parameters alone: the result keeps the left operand's buffers.
+    Only `mix` and the server's means combine buffers. `a | b` lays b over a.
+    """
+
+    __slots__ = ("_tensors", "layout")
+
+    def __init__(self, tensors: dict[str, Tensor], layout: Layout) -> None:
+        self._tensors = tensors
+        self.layout = layout
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._tensors[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._tensors
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
+
+    def __repr__(self) -> str:
+        return f"Weights({self.layout.model}: {', '.join(self)})"
+
+    def _with(self, tensors: dict[str, Tensor]) -> Weights:
+        return type(self)(tensors, self.layout)
+
+    def _adopt(self, other: Weights) -> Weights:
+        """`other` in a form that can be combined with this."""
+        return other
+
+    def __or__(self, other: Weights) -> Weights:
+        mine = other._adopt(self)
+        return mine._with(mine._tensors | mine._adopt(other)._tensors)
+
+    def only(self, keys: Iterable[str]) -> Weights:
+        wanted = set(keys)
+        return self._with({key: value for key, value in self._tensors.items() if key in wanted})
+
+    def without(self, keys: Iterable[str]) -> Weights:
+        return self.only(self._tensors.keys() - set(keys))
+
+    def of(self, layers: Iterable[Layer]) -> Weights:
+        return self.only(key for layer in layers for key in layer.keys)
+
+    def first(self, count: int) -> Weights:
+        """Layers 1 to `count`."""
+        return self.of(self.layout.layers[:count])
+
+    def head(self, choice: LayerChoice = 1) -> Weights:
+        return self.of(self.layout.choose(choice))
+
+    def body(self, choice: LayerChoice = 1) -> Weights:
+        """All but `head(choice)`."""
+        return self.without(self.head(choice))
+
+    def parameters(self) -> Weights:
+        return self.without(self.layout.buffers)
+
+    def vector(self) -> Tensor:
+        """The parameters as one flat tensor, in the order of their names."""
+        parts = [self[key].flatten() for key in sorted(self.parameters())]
+        return torch.cat(parts) if parts else torch.zeros(0)
+
+    def norm(self) -> float:
+        return float(self.vector().norm())
+
+    def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        """Apply `function` to each parameter, together with its namesakes in `others`."""
+        return self._beside(others)._map(function, *others)
+
+    def _beside(self, others: Iterable[Weights | float]) -> Weights:
+        return reduce(lambda mine, x: x._adopt(mine) if isinstance(x, Weights) else mine, others, self)
+
+    def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        return self._update(lambda *columns: list(map(function, *columns)), *others)
+
+    def __add__(self, other: Weights | float) -> Weights:
+        return self._beside([other])._update(torch._foreach_add, other)
+
+    def __sub__(self, other: Weights | float) -> Weights:
+        return self._beside([other])._update(torch._foreach_sub, other)
+
+    def __mul__(self, other: Weights | float) -> Weights:
+        return self._beside([other])._update(torch._foreach_mul, other)
+
+    def __truediv__(self, other: Weights | float) -> Weights:
+        return self._beside([other])._update(torch._foreach_div, other)
+
+    def __neg__(self) -> Weights:
+        return self * -1.0
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # so that a numpy number on the left defers to __rmul__
+
+    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
+        keys = [key for key in self._tensors if key not in self.layout.buffers]
+        if not keys:
+            return self
+        columns = [[x._tensors[key] for key in keys] if isinstance(x, Weights) else float(x) for x in (self, *others)]
+        return self._with(self._tensors | dict(zip(keys, operation(*columns))))
+
+
+class WeightedSum:
+    """A running weighted mean. Each tensor is averaged over those who gave it; integer buffers take the maximum.
+
+    A buffer that all give alike stays exactly as it is: rounding would spoil a mask or a table of positions.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.totals: dict[str, Tensor] = {}
+        self.shares: dict[str, float] = {}
+        self.alike: dict[str, Tensor | None] = {}
+
+    def add(self, weights: Weights, share: float) -> None:
+        if share > 0:
+            for key, value in weights.items():
+                self._add(key, value, share, share, value)
+
+    def merge(self, other: WeightedSum) -> None:
+        for key, value in other.totals.items():
+            self._add(key, value, 1.0, other.shares[key], other.alike.get(key))
+
+    def _add(self, key: str, value: Tensor, factor: float, share: float, alike: Tensor | None) -> None:
+        """`alike` is the tensor that all who make up `value` gave, if they agree."""
+        total = self.totals.get(key)
+        if key in self.layout.buffers:
+            known = self.alike.setdefault(key, None if alike is None else alike.clone())
+            if known is not None and (alike is None or not known.equal(alike)):
+                self.alike[key] = None
+        if not value.is_floating_point():
+            self.totals[key] = value.clone() if total is None else torch.maximum(total, value)
+        elif total is None:
+            self.totals[key] = value * factor
+        else:
+            total.add_(value, alpha=factor)
+        self.shares[key] = self.shares.get(key, 0.0) + share
+
+    def mean(self) -> Weights:
+        means = {k: (v / self.shares[k]).contiguous() if v.is_floating_point() else v for k, v in self.totals.items()}
+        return Weights(means | {k: v.contiguous() for k, v in self.alike.items() if v is not None}, self.layout)
+
+
+def mix(models: Sequence[Weights], shares: Iterable[float]) -> Weights:
+    """The convex mixture of `models`, buffers included. The shares are scaled to sum to 1."""
+    total = WeightedSum(models[0].layout)
+    for model, share in zip(models, shares, strict=True):
+        total.add(model, float(share))
+    return total.mean()

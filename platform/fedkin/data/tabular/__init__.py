@@ -1,0 +1,1 @@
+"""Tables: their cells, the kinds of their columns, and their preprocessing."""

@@ -1,0 +1,1 @@
+"""From a module to a plan that runs a stack of clients: screen, trace and rewrite."""

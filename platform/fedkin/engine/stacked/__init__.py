@@ -1,0 +1,1 @@
+"""Serves requests as stacks, on paths that have matched the eager one."""

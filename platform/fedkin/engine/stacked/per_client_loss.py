@@ -1,0 +1,93 @@
+"""A custom loss that runs once for each client, on its real rows, while the model's passes are stacked.
+
+Each client's loss is a greenlet, which pauses in `ops.forward` until all of them have got there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor
+
+from fedkin.core.seeding import default_generator
+from fedkin.engine.one_client import OneClient, terms_of
+from fedkin.engine.refusals import Unstackable
+from fedkin.engine.requests import Batch
+from fedkin.engine.stacked.feed import Feed
+
+Forward = Callable[[Tensor, Sequence[int]], Tensor]
+"""From padded inputs [clients, rows, ...] and each client's real rows, to logits."""
+
+
+class _Turn(OneClient):
+    """One client's loss on one batch. It has the grad mode and the random stream that it would have alone."""
+
+    def start(self, batch: Batch, generator: torch.Generator) -> None:
+        self.length, self._generator, self.with_grad = len(batch.y), generator, True
+        self._stack, self.task = getcurrent(), greenlet(lambda _: terms_of(self.request.loss(batch, self), batch))  # type: ignore[misc]
+
+    def resume(self, logits: Tensor | None) -> Any:
+        """The input of its next pass, or its terms."""
+        shared = default_generator(self.space.device)
+        shared.set_state(self._generator.get_state())
+        with torch.set_grad_enabled(self.with_grad):
+            found = self.task.switch(logits)
+            self.with_grad = torch.is_grad_enabled()
+        self._generator.set_state(shared.get_state())
+        return found
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad or torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu"):
+            raise Unstackable("its loss takes a gradient through the model's input, or sets its own precision")
+        return self._stack.switch(x)
+
+
+def _padding(lengths: Sequence[int], batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For rows laid end to end: the row for each place in a padded stack, and the place of each row."""
+    real, starts = np.arange(batch) < np.array(lengths)[:, None], np.cumsum([0, *lengths[:-1]])[:, None]
+    rows = torch.from_numpy(starts + np.arange(batch) * real).flatten()
+    return rows.to(device, non_blocking=True), torch.from_numpy(np.flatnonzero(real)).to(device, non_blocking=True)
+
+
+def _pass(feed: Feed, forward: Forward, inputs: list[Tensor], like: Tensor) -> list[Tensor]:
+    lengths = list(map(len, inputs))
+    if not all(lengths) or any((x.shape[1:], x.dtype) != (like.shape[1:], like.dtype) for x in inputs):
+        raise Unstackable("its loss gives the model inputs of another shape than the rows'")
+    if feed.space.models[feed.requests[0].model].batch_norm and any(
+        (a == 1) != (b == 1) for a, b in zip(lengths, feed.step.lengths)
+    ):
+        raise Unstackable("its loss changes the number of rows that BatchNorm sees, to or from one")
+    batch = -(-max(lengths) // feed.step.batch) * feed.step.batch
+    rows, places = _padding(lengths, batch, like.device)
+    logits = forward(torch.cat(inputs).index_select(0, rows).unflatten(0, (-1, batch)), lengths)
+    return [own.clone() for own in logits.index_select(0, places).split(lengths)]
+
+
+def terms(feed: Feed, forward: Forward, batch: Batch) -> list[Tensor]:
+    """Each term of the loss for each place in the stack's padded `batch`."""
+    step, shared = feed.step, default_generator(feed.space.device)
+    turns = [_Turn(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)]
+    for slot, (turn, length) in enumerate(zip(turns, step.lengths)):
+        own = slice(slot * step.batch, slot * step.batch + length)
+        turn.start(Batch(batch.x[own], batch.y[own]), step.generators[slot])
+    state = shared.get_state()
+    try:
+        found = [turn.resume(None) for turn in turns]
+        while not all(turn.task.dead for turn in turns):
+            if len({(turn.task.dead, turn.with_grad) for turn in turns}) > 1:
+                raise Unstackable("its loss does not run the model in the same way for every client")
+            with torch.set_grad_enabled(turns[0].with_grad):
+                logits = _pass(feed, forward, found, batch.x)
+            found = list(map(_Turn.resume, turns, logits))
+    finally:
+        for turn in turns:
+            if turn.task:  # paused, perhaps inside a context that would restore the grad mode when it is collected
+                with torch.enable_grad():
+                    turn.task.throw()
+        shared.set_state(state)
+    if len(set(map(len, found))) > 1 or not all(any(term.requires_grad for term in own) for own in found):
+        raise Unstackable("its loss does not have the same terms for every client")
+    rows, _ = _padding(step.lengths, step.batch, batch.y.device)
+    return [torch.cat(term).index_select(0, rows) for term in zip(*found)]

@@ -1,0 +1,201 @@
+"""Trains many clients as one computation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedkin.core import trees
+from fedkin.core.weights import Weights
+from fedkin.engine.compile.plan import Plan
+from fedkin.engine.compile.planner import Planner
+from fedkin.engine.compile.rules import Pass
+from fedkin.engine.kernels.dense import Dense, LowRank
+from fedkin.engine.refusals import Doubt, NotRowWise
+from fedkin.engine.requests import Batch, Train, Trained
+from fedkin.engine.stacked import per_client_loss, row_wise
+from fedkin.engine.stacked.feed import Feed
+from fedkin.engine.stacked.lazy_weights import Stacked
+from fedkin.engine.stacked.optimizers import StackedOptimizer
+from fedkin.engine.stacked.results import Ends, Slot
+from fedkin.engine.stacked.sizing import stack
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the stacks of some requests are built."""
+
+    plan: Plan
+    fused: frozenset[str]
+    """The matrices that are updated inside the product that would give their gradient."""
+    low_rank: dict[str, int]
+    """Of those, the ones kept as a shared start plus each client's updates, with their ranks."""
+    apart: bool
+    """Whether a custom loss runs once for each client."""
+
+
+class Stack:
+    """Some clients' training. It is also the `Ops` of a custom loss or step that runs for all of them together."""
+
+    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
+        self.planner, self.space, self.form, self.requests = planner, planner.space, form, requests
+        self.lr, self.criterion = self.space.settings.lr, row_wise.row_wise(self.space.task.criterion)
+        self.layout = requests[0].carry[0].layout
+        self.feed = Feed(self.space, form.plan.batch, requests, random=form.plan.random or form.apart)
+        self.model: dict[str, Any] = {}
+        self._batch: Batch | None = None
+        """The batch whose loss is being taken."""
+
+    def train(self) -> None:
+        """Take every step, without once waiting for the device."""
+        raise NotImplementedError
+
+    def results(self) -> Iterator[Trained]:
+        """Each client's result, on the CPU. Its tensors may be slices of the stack."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._batch is None:
+            raise NotRowWise("ops.forward")
+        return row_wise.guarded(self._forward(row_wise.unguarded(x, self._batch.x)))
+
+    def augment(self, x: Tensor) -> Tensor:
+        return row_wise.guarded(self.space.inputs.augment(row_wise.unguarded(x), self.feed.noise()))
+
+    def draw(self) -> Batch:
+        return row_wise.guarded_batch(self.feed.draw())
+
+    def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
+        raise NotRowWise("ops.grad")
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return self._pass(self.form.plan, self.feed.step, x.unflatten(0, (-1, self.form.plan.batch)))
+
+    def _forward_padded(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        plan = self.planner.plan(self.requests[0].model, True, x.shape[1], lengths)
+        if self.form.fused - plan.dense.keys():
+            raise Doubt("its graph changes with the batch's length")
+        return self._pass(plan, Pass(lengths, plan.batch, self.feed.step.generators), x)
+
+    def _pass(self, plan: Plan, step: Pass, x: Tensor) -> Tensor:
+        with self.space.model_pass():
+            return plan(step, x, self.model).flatten(0, 1).float()
+
+    def _terms(self, batch: Batch) -> list[Tensor]:
+        loss = self.requests[0].loss
+        if loss is None:
+            return [self.space.task.criterion(self._forward(batch.x), batch.y)]
+        with self.space.on_device():
+            if self.form.apart:
+                return per_client_loss.terms(self.feed, self._forward_padded, batch)
+            self._batch = batch
+            terms, self._batch = row_wise.terms(loss(row_wise.guarded_batch(batch), self)), None
+        return terms
+
+    def _gradients(self, terms: Sequence[Tensor], at: list[Tensor]) -> tuple[Any, ...]:
+        total = sum(terms[1:], terms[0])
+        if not total.requires_grad or not at:
+            raise Doubt("no gradient reaches what it trains")
+        return torch.autograd.grad(total, at, self.feed.shares.to(total.dtype), allow_unused=True)
+
+
+class OptimisedStack(Stack):
+    """Training by the run's optimiser."""
+
+    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
+        super().__init__(planner, form, requests)
+        first, starts = requests[0], [request.carry[0] for request in requests]
+        plan, device = form.plan, self.space.device
+        self.tensors = {key: stack(plan, key, starts, device) for key in starts[0] if key not in form.low_rank}
+        self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in form.low_rank.items()}
+        self.dense |= {key: Dense(value) for key, value in self.tensors.items() if key in form.fused}
+        self.leaves = [key for key in first.trained if key not in self.dense]
+        anchors = [request.anchor for request in requests if request.anchor]
+        if all(anchor is anchors[0] for anchor in anchors):
+            anchors = anchors[:1]
+        self.anchors = {key: stack(plan, key, anchors, device) for key in first.trained if key in (first.anchor or ())}
+
+    def train(self) -> None:
+        settings, mu, width = self.space.settings, self.requests[0].mu, 0
+        optimizer = StackedOptimizer(settings, mu, self.anchors)
+        for batch in self.feed:
+            if width != self.feed.step.width:
+                width = self.feed.step.width
+                self.model = {key: value[:width].detach() for key, value in self.tensors.items()} | self.dense
+                leaves = [self.model[key].requires_grad_() for key in self.leaves]
+            terms = self._terms(batch)
+            self.feed.record(terms)
+            gradients = iter(self._gradients(terms, leaves + [y for d in self.dense.values() for y in d.outputs]))
+            with torch.no_grad():
+                reached = {key: gradient for key, gradient in zip(self.leaves, gradients) if gradient is not None}
+                optimizer.step({key: self.model[key] for key in reached}, list(reached.values()))
+                for key, dense in self.dense.items():
+                    pull = self.lr * mu if key in self.anchors else 0.0
+                    keep = 1 - self.lr * settings.weight_decay - pull
+                    if dense.descend([next(gradients) for _ in dense.outputs], self.lr, keep) and pull:
+                        dense.weight[:width].add_(self.anchors[key][:width], alpha=pull)
+
+    def results(self) -> Iterator[Trained]:
+        frozen = self.requests[0].frozen - self.layout.buffers
+        low_rank = {key: dense for key, dense in self.dense.items() if isinstance(dense, LowRank)}
+        for matrix in low_rank.values():
+            matrix.close()
+        changed = {key: value for key, value in self.tensors.items() if key not in frozen}
+        ends = Ends([request.carry[0] for request in self.requests], changed, low_rank)
+        for slot, (terms, finite) in enumerate(zip(self.feed.mean_losses(), ends.surely_finite())):
+            end = Slot(ends, slot)
+            yield Trained((end,), terms, trees.is_finite([terms, None if finite else end]))
+
+
+class CustomStack(Stack):
+    """Training by a method's own step."""
+
+    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
+        super().__init__(planner, form, requests)
+        device = self.space.device
+        self.parts = tuple(
+            Stacked({key: stack(form.plan, key, column, device) for key in column[0]}, self.layout, len(column), device)
+            for column in zip(*(request.carry for request in requests))
+        )
+        self.start = {key: value for part in reversed(self.parts) for key, value in part.tensors.items()}
+        self.buffers = {key: self.start[key] for key in self.layout.buffers}
+        self.finished: dict[int, tuple[Stacked, ...]] = {}
+        self.pending: Batch | None = None
+
+    def train(self) -> None:
+        step, single, width = self.requests[0].step, isinstance(self.requests[0].start, Weights), len(self.requests)
+        assert step
+        for batch in self.feed:
+            if width != self.feed.step.width:
+                self.finished |= dict.fromkeys(range(self.feed.step.width, width), self.parts)
+                width = self.feed.step.width
+                self.parts = tuple(part.narrow(width) for part in self.parts)
+                self.start = {key: value[:width] for key, value in self.start.items()}
+            self.pending = row_wise.guarded_batch(batch)
+            with self.space.on_device():
+                result = step(self.parts[0] if single else self.parts, self.pending, self)
+            self.parts = tuple(self.parts[0].adopt(part).evaluated() for part in ((result,) if single else result))
+
+    def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
+        counts, width, weights = batch is self.pending, self.feed.step.width, self.parts[0].adopt(weights)
+        leaves = {
+            key: value.detach().requires_grad_() for key, value in weights.tensors.items() if key not in self.buffers
+        }
+        buffers = {key: value[:width] if counts else value[:width].clone() for key, value in self.buffers.items()}
+        self.model = self.start | ({} if fixed is None else weights.adopt(fixed).tensors) | leaves | buffers
+        terms = self._terms(Batch(row_wise.unguarded(batch.x, self.feed.batch.x), row_wise.unguarded(batch.y)))
+        if counts:
+            self.pending = None
+            self.feed.record(terms)
+        gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values())))
+        slopes = {key: torch.zeros_like(value) if slope is None else slope for (key, value), slope in gradients}
+        return weights | Stacked(slopes, self.layout, width, self.space.device)
+
+    def results(self) -> Iterator[Trained]:
+        for slot, terms in enumerate(self.feed.mean_losses()):
+            parts = (part.tensors.items() for part in self.finished.get(slot, self.parts))
+            ends = ({key: self.buffers.get(key, value)[slot].cpu() for key, value in part} for part in parts)
+            carry = tuple(Weights(tensors, self.layout) for tensors in ends)
+            yield Trained(carry, terms, trees.is_finite([terms, carry]))

@@ -1,0 +1,1 @@
+"""A client's predictor on disk, and prediction with it."""

@@ -1,0 +1,128 @@
+"""One client's predictor as safetensors and JSON, and its use in a process that has neither Ray nor the run."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedkin import models
+from fedkin.api.predictor import Blend, Predictor
+from fedkin.core import usercode
+from fedkin.core.errors import InputError
+from fedkin.core.rows import decode
+from fedkin.core.seeding import seeded
+from fedkin.core.weights import Layout, Weights
+from fedkin.engine.eager import PREDICT_ROWS
+from fedkin.modules.architecture import Factory
+from fedkin.modules.handling import clone, load
+from fedkin.modules.outputs import Logits, parts_of
+from fedkin.storage import files, formats
+
+MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
+
+
+def write_export(
+    folder: Path, predictor: Predictor | Blend, about: dict[str, Any], constants: Mapping[str, Any]
+) -> None:
+    """`about` has the label names, the preprocessing and each model's recipe; `constants`, its frozen tensors."""
+    members = predictor.members if isinstance(predictor, Blend) else [predictor]
+    tensors = {
+        f"{place}/{key}": value.clone(memory_format=torch.contiguous_format)
+        for place, weights in enumerate(predictor.models)
+        for key, value in (constants.get(weights.layout.model, {}) | dict(weights)).items()
+    }
+    described = [
+        {"share": share, "models": [w.layout.model for w in member.models], "temperature": member.temperature}
+        for member, share in zip(members, predictor.shares if isinstance(predictor, Blend) else [1.0])
+    ]
+    files.write(folder / WEIGHTS, safetensors.torch.save(tensors))
+    files.write_versioned(folder / MANIFEST, formats.EXPORT, {**about, "members": described})
+
+
+class Export:
+    """Inputs may be a path (a table, an image, a folder of images, `.npz`), a DataFrame or an array."""
+
+    def __init__(self, folder: Path, factory: Factory | None) -> None:
+        from fedkin.data.tabular.preprocessing import Preprocessing
+
+        self.about = files.read_versioned(folder / MANIFEST, formats.EXPORT)
+        self.labels: list[str] = self.about["labels"]
+        """The name of each class."""
+        self._preprocessing = Preprocessing(**self.about["preprocessing"])
+        try:
+            tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"Cannot read {folder / WEIGHTS}: {error}") from error
+        self._modules: list[nn.Module] = []
+        members = []
+        for member in self.about["members"]:
+            parts = []
+            for name in member["models"]:
+                prefix = f"{len(self._modules)}/"
+                own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+                recipe = self.about["models"][name]
+                self._modules.append(self._build(factory or _factory(folder, recipe), own, recipe.get("output", "")))
+                parts.append(Weights(own, Layout(name, (), frozenset())))
+            members.append(Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"]))
+        self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
+
+    def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
+        shape, kind = tuple(self._preprocessing.shape), self._preprocessing.kind
+        try:
+            with seeded("export"), torch.no_grad():
+                module = factory(shape, len(self.labels))
+                module.eval()
+                # This gives lazy modules their parameters. Token 0 is padding, and a model may refuse a row of it.
+                logits = parts_of(module(decode(torch.ones(2, *shape), kind)))[output]
+            module = clone(module)  # a factory may give the same module every time
+            module.register_forward_hook(Logits(output, output, logits.dim()))
+            if missing := dict(module.named_parameters()).keys() - tensors.keys():
+                raise KeyError(min(missing))
+            load(module, tensors)
+        except (KeyError, RuntimeError) as error:
+            raise InputError(f"The model does not fit the exported weights: {error!r}") from error
+        return module
+
+    def probabilities(self, inputs: Any) -> np.ndarray:
+        """[rows, classes], or [rows, classes, height, width] for segmentation."""
+        return self.apply(inputs)[0]
+
+    def predict(self, inputs: Any) -> np.ndarray:
+        """The name of each row's likeliest class; for segmentation, masks of class numbers."""
+        best = self.probabilities(inputs).argmax(1)
+        return np.array(self.labels)[best] if best.ndim == 1 else best
+
+    def apply(self, inputs: Any) -> tuple[np.ndarray, list[str] | None]:
+        """The probabilities, and for image files the file of each row."""
+        from fedkin.exports.inputs import prepare
+
+        stored, names = prepare(inputs, self._preprocessing, self.about.get("reading", {}))
+        parts = []
+        with seeded("eval"), torch.no_grad():
+            for chunk in torch.tensor(stored).split(PREDICT_ROWS):
+                x = decode(chunk, self._preprocessing.kind)
+                parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules]))
+        return torch.cat(parts).numpy(), names
+
+
+def _factory(folder: Path, recipe: dict[str, Any]) -> Factory:
+    if recipe["name"] is None:
+        raise InputError(
+            "This model, or an option of it, was a live Python object. Load it with load_export(folder, model=factory)."
+        )
+    reference = usercode.split_reference(recipe["name"])
+    function = usercode.load(folder / reference[0], reference[1]) if reference else models.find(recipe["name"])
+    return partial(function, **recipe["options"])
+
+
+def load_export(folder: str | Path, model: Factory | None = None) -> Export:
+    """Open a folder that `fedkin export` wrote. If its model came from a file, the copy of that file is run.
+
+    `model` is needed only if the run was given a live factory, which cannot be stored.
+    """
+    return Export(Path(folder), model)

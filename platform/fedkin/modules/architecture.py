@@ -1,0 +1,178 @@
+"""A model's module, its initial weights, the order of its layers, and what a first look shows of its habits."""
+
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedkin.core.errors import InputError
+from fedkin.core.seeding import seeded
+from fedkin.core.snapshot import SHARED_GENERATORS, Snapshot, equal
+from fedkin.core.weights import Layout, Weights
+from fedkin.modules import outputs
+from fedkin.modules.handling import BatchNorm, clone, is_frozen, set_mode, tensors_of
+from fedkin.modules.layering import Flow, layers_of
+
+Factory = Callable[[tuple[int, ...], int], nn.Module]
+
+
+class ModelFails(InputError):
+    """A model raises an error on the run's inputs."""
+
+
+class Habits(NamedTuple):
+    """What two passes in one mode show."""
+
+    outputs: dict[str, Tensor]
+    sources: dict[str, frozenset[str]]
+    """For each output, the module's tensors that it comes from."""
+    order: list[str]
+    written: set[str]
+    """The module's tensors that a pass changes."""
+    kept: list[str]
+    """What else in the module a pass changes, and the next may read."""
+    outside: list[str]
+    """What a pass changes beyond the module."""
+    random: bool
+
+
+class Architecture:
+    """One model of a run. Parameters that the factory froze are constants: they are in no client's `Weights`."""
+
+    def __init__(
+        self, name: str, factory: Factory, example: Tensor, classes: int, seed: int, label_shape: tuple[int, ...] = ()
+    ) -> None:
+        """`example` is a batch of two or more inputs."""
+        self.name, self.factory, self.classes, self.seed = name, factory, classes, seed
+        self.example = example
+        self.identity = uuid.uuid4().hex
+        """Models with one identity differ at most in their `initial` weights, and share the engine's plans."""
+        self.notices: list[str] = []
+        try:
+            self.module = self._build(0)
+            """It is never run: `copy` gives one that may be."""
+            scored, trained = _habits(self.module, example, False), _habits(self.module, example, True)
+        except InputError:
+            raise
+        except Exception as error:
+            shape = tuple(example.shape[1:])
+            raise ModelFails(f"The model {name} fails on inputs of shape {shape}: {error!r}") from error
+        in_eval = self._logits_among(scored, label_shape, None)
+        in_training = self._logits_among(trained, label_shape, scored.sources[in_eval])
+        self.output_shape = tuple(scored.outputs[in_eval].shape[1:])
+        self.logits = outputs.Logits(in_eval, in_training, 1 + len(self.output_shape))
+        aside = set().union(*scored.sources.values()) - scored.sources[in_eval]
+        self.layout = self._layout([key for key in scored.order if key not in aside], scored.written | trained.written)
+        self.initial = self._weights(self.module)
+        self.batch_norm = any(isinstance(part, BatchNorm) and not is_frozen(part) for part in self.module.modules())
+        self.nbytes = sum(tensor.nbytes for tensor in self.initial.values())
+
+        kept = [
+            [*h.kept, *(f"`{key}`" for key in sorted(h.written) if key not in self.initial)] for h in (scored, trained)
+        ]
+        self.changes = {False: kept[0] + scored.outside, True: kept[1] + trained.outside}
+        """For each mode, what a pass changes that is no client's weight."""
+        self.written = {False: scored.written, True: trained.written}
+        """For each mode, the weights that a pass changes."""
+        self.keeps_state = any(kept)
+        if self.keeps_state:
+            self.notices.append(
+                f"The model {name} changes {(kept[0] + kept[1])[0]} as it runs. That is no part of a client's weights,"
+                " so it starts afresh in each training and prediction. A buffer would be kept."
+            )
+        if scored.random:
+            self.notices.append(
+                f"The model {name} draws random numbers in eval mode, as F.dropout does without training=self.training."
+                " Its scores and predictions are of one seeded draw."
+            )
+        if any(map(outputs.are_probabilities, (scored.outputs[in_eval], trained.outputs[in_training]))):
+            self.notices.append(
+                f"The model {name} gives probabilities, which fedkin takes for logits. Remove its last softmax."
+            )
+
+    def draw(self, number: int) -> Weights:
+        """Initial weights: θ_0 for draw 0, and an independent initialisation for each other number."""
+        return self.initial if number == 0 else self._weights(self._build(number))
+
+    def copy(self) -> nn.Module:
+        """A module of its own, which gives the logits alone."""
+        module = clone(self.module)
+        module.register_forward_hook(self.logits)
+        return module
+
+    def _build(self, draw: int) -> nn.Module:
+        with seeded(self.seed, "initial", draw):
+            module = self.factory(tuple(self.example.shape[1:]), self.classes)
+            module.eval()
+            with torch.no_grad():
+                module(self.example.clone())  # gives lazy modules their parameters
+        return module
+
+    def _weights(self, module: nn.Module) -> Weights:
+        tensors = tensors_of(module)
+        keys = [key for layer in self.layout.layers for key in layer.keys]
+        return Weights({key: tensors[key].detach() for key in keys}, self.layout)
+
+    def _logits_among(self, habits: Habits, label_shape: tuple[int, ...], scored: frozenset[str] | None) -> str:
+        if "" in habits.outputs:
+            return ""
+        wanted = (self.classes, *label_shape)
+        fitting = [
+            k for k, x in habits.outputs.items() if x.is_floating_point() and x.shape == (len(self.example), *wanted)
+        ]
+        if not fitting:
+            given = ", ".join(f"{path} of shape {tuple(x.shape)}" for path, x in habits.outputs.items()) or "no tensor"
+            raise InputError(
+                f"The model {self.name} must give logits of shape {wanted} for each row: alone, in a tuple or a dict,"
+                f" or as `.logits`. For {len(self.example)} rows it gives {given}."
+            )
+        path = outputs.choose({path: habits.sources[path] for path in fitting}, scored)
+        if len(fitting) > 1 and not self.notices:
+            self.notices.append(
+                f"The model {self.name} gives {len(fitting)} outputs shaped like logits. Only output{path} is trained"
+                " and scored: an auxiliary head gets no loss."
+            )
+        return path
+
+    def _layout(self, used: list[str], written: set[str]) -> Layout:
+        module = self.module
+        trained = {key for key, parameter in module.named_parameters() if parameter.requires_grad}
+        if not trained:
+            raise InputError(f"The model {self.name} has no parameter to train.")
+        stored = module.state_dict().keys()
+        buffers = {
+            key: value
+            for key, value in module.named_buffers()
+            if key in written or (key in stored and not is_frozen(module.get_submodule(key.rpartition(".")[0])))
+        }
+        layers = layers_of(module, [key for key in tensors_of(module) if key in trained or key in buffers], used)
+        unbounded = frozenset(key for key, value in buffers.items() if not value.isfinite().all())
+        return Layout(self.name, layers, frozenset(buffers), unbounded)
+
+
+def _habits(original: nn.Module, example: Tensor, training: bool) -> Habits:
+    module, before = clone(original), tensors_of(original)
+    set_mode(module, training)
+
+    def snapshot(of: nn.Module) -> Snapshot:
+        return Snapshot([of], skip=[part._buffers for part in of.modules()] + list(of.parameters()))
+
+    with seeded("habits"), torch.set_grad_enabled(training):
+        beyond, within, state = snapshot(original), snapshot(module), torch.get_rng_state()
+        x = example.clone()
+        with Flow(tensors_of(module).items(), x) as flow:
+            found = outputs.parts_of(module(x))
+        drew = not torch.get_rng_state().equal(state)
+        # A tensor that is only put aside, such as an attention map, is no state unless the next pass reads it.
+        aside = [(change.name, outputs.parts_of(change.now).values()) for change in within.changes()]
+        with Flow([(name, value) for name, held in aside for value in held], x := example.clone()) as again:
+            module(x)
+        outside = [change.name for change in beyond.changes()]
+        beyond.restore()
+    kept = [name for name, held in aside if name not in outside and (not held or name in again.order)]
+    written = {key for key, value in tensors_of(module).items() if key not in before or not equal(before[key], value)}
+    sources = {path: frozenset(flow.sources(value)) for path, value in found.items()}
+    drew = drew or any(name in SHARED_GENERATORS for name in outside)
+    return Habits({k: v.detach() for k, v in found.items()}, sources, list(flow.order), written, kept, outside, drew)

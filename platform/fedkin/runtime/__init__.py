@@ -1,0 +1,1 @@
+"""What runs a method: the server's loop, and the hosts of the clients."""

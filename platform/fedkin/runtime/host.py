@@ -1,0 +1,203 @@
+"""The home of some clients: their rows, their private state and the engine that runs them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from functools import reduce
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from fedkin.api.client import Client, Trainer
+from fedkin.api.predictor import Predictor
+from fedkin.channel.messages import (
+    Answer,
+    Arguments,
+    Call,
+    Digest,
+    Dump,
+    HandOver,
+    Load,
+    Mark,
+    Order,
+    Own,
+    Run,
+    Score,
+    Study,
+)
+from fedkin.channel.turn import Turn
+from fedkin.core import trees
+from fedkin.core.errors import RunError
+from fedkin.core.rows import Rows
+from fedkin.data.population import Part
+from fedkin.engine.kernels import native
+from fedkin.engine.runner import Failure
+from fedkin.runtime.client_store import ClientStore, Scratch
+from fedkin.runtime.layer_study import study
+from fedkin.runtime.setup import Setup
+from fedkin.storage import packs
+from fedkin.tasks.measures import Marks
+from fedkin.tasks.task import Tally
+
+
+class Host:
+    def __init__(self, setup: Setup, device: str = "cpu") -> None:
+        self.setup = setup
+        self._inputs = setup.population.inputs
+        self.engine = setup.engine(self._inputs, device)
+        self.states = ClientStore(setup.state_bytes, setup.unpacker())
+        self._kept = Scratch()
+        self._kept_ids: list[list[int]] = []
+
+    def serve(self, order: Order[Own], own: Own) -> Answer:
+        serving: dict[type, Callable[[Any, Any], Answer]] = {
+            Call: self._call,
+            Score: self._score,
+            Study: self._study,
+            Mark: self._mark,
+            Dump: self._dump,
+            Load: self._load,
+            Digest: self._digest,
+            HandOver: self._hand_over,
+        }
+        return serving[type(order)](order, own)
+
+    def _call(self, order: Call, clients: Arguments) -> Answer:
+        async def act(client: Client, turn: Turn, result: Any) -> Any:
+            turn.close(result, with_drift=order.evaluating)
+            if client.state or had_state[client.id]:
+                self.states.put(client.id, dict(client.state))
+                turn.answer.stateful.append(client.id)
+            return trees.owned(result)
+
+        def state(client: int) -> dict[str, Any]:
+            found = self.states.get(client)
+            had_state[client] = bool(found)
+            return found
+
+        had_state: dict[int, bool] = {}
+        return self._run(order, clients, act, state)
+
+    def _score(self, order: Score, clients: Arguments) -> Answer:
+        async def act(client: Client, _: Turn, predictor: Predictor) -> Marks:
+            if not isinstance(predictor, Predictor):
+                raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
+            if order.final and self.setup.train.keep_predictors:
+                shelf.add(client.id, predictor)
+            return await self._marks(client, predictor, order)
+
+        shelf = packs.Shelf(self._keep)
+        answer = self._run(order, clients, act, self._read_only)
+        shelf.flush()
+        return answer
+
+    def _study(self, order: Study, clients: Arguments) -> Answer:
+        return self._run(
+            order, clients, lambda client, _, found: study(self.setup.task, client, found), self._read_only
+        )
+
+    def _mark(self, order: Mark, rows: np.ndarray) -> Answer:
+        round, weights = order.round, order.weights
+        labelled = self._enter(round).labelled(rows)
+        ((_, logits),) = self.engine.run([(None, Trainer(self.setup, round, "shared").predict(weights, labelled))])
+        return Answer(values={int(rows[0]): self.setup.task.mark(logits.softmax(1), labelled.labels)[0]})
+
+    def _dump(self, _: Dump, clients: list[int]) -> Answer:
+        packer = packs.Packer()
+        for client in clients:
+            packer.add(client, self.states.get(client))
+            if packer.nbytes > packs.PACK_BYTES:
+                break
+        return Answer(values={0: (packer.pack(), clients[: len(packer.entries)])})
+
+    def _load(self, order: Load, clients: list[int]) -> Answer:
+        states = self.states.unpack(order.pack)
+        for client in clients:
+            self.states.put(client, states[str(client)])
+        return Answer()
+
+    def _digest(self, _: Digest, clients: list[int]) -> Answer:
+        return Answer(values={client: packs.digest(self.states.get(client)) for client in clients})
+
+    def _hand_over(self, _: HandOver, __: None) -> Answer:
+        if not self._kept_ids:
+            return Answer()
+        ids = self._kept_ids.pop()
+        return Answer(values={0: (self._kept.get(len(self._kept_ids)), ids)})
+
+    def _keep(self, pack: bytes, clients: list[int]) -> None:
+        self._kept.put(len(self._kept_ids), pack)
+        self._kept_ids.append(clients)
+
+    def _read_only(self, client: int) -> Any:
+        return MappingProxyType(self.states.get(client))
+
+    def _enter(self, round: int) -> Any:
+        population = self.setup.population.at(round)
+        if population.inputs is not self._inputs:
+            self._inputs = population.inputs
+            self.engine.space.inputs = self._inputs.to(self.engine.space.device)
+        return population
+
+    def _run(
+        self,
+        order: Run,
+        clients: Arguments,
+        then: Callable[[Client, Turn, Any], Awaitable[Any]],
+        state: Callable[[int], Any],
+    ) -> Answer:
+        answer = Answer(exact=self.setup.train.engine == "eager")
+        sizes = self._enter(order.round).shares["train"].sizes
+
+        async def work(id: int) -> Any:
+            turn = Turn(id, answer)
+            client, args = Client(self.setup, order.round, id, state(id), turn), list(order.args)
+            for position, value in zip(order.each, clients[id]):
+                args[position] = value
+            result = order.function(client, *args)
+            return await then(client, turn, await result if isinstance(result, Awaitable) else result)
+
+        try:
+            answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
+        except Failure as failure:
+            raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        for total in answer.sums.values():
+            total.settle()
+        if "stacked" in self.engine.used and self.engine.space.device.type == "cpu" and (reason := native.why_off()):
+            self.engine.say(f"The C kernels are off, so training is slower: {reason}.")
+        answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
+        return answer
+
+    async def _marks(self, client: Client, predictor: Predictor, order: Score) -> Marks:
+        population, task = self.setup.population.at(order.round), self.setup.task
+        parts: tuple[Part, ...] = ("test", "validation")
+        sets = [population.rows(client.id, part) for part in parts]
+        if order.final and self.setup.train.transfer:
+            sets.append(population.labelled(population.common()))
+        joined, lengths = Rows(np.concatenate([rows.index for rows in sets])), [len(rows) for rows in sets]
+        logits = [await client.predict(model, joined) for model in predictor.models]
+        if not trees.is_finite(logits):
+            raise RunError("the predictions are not finite; a lower train.lr may help")
+        marked = [task.mark(p, rows.labels) for p, rows in zip(predictor.probabilities(logits).split(lengths), sets)]
+        if predictor.expert is not None and lengths[0]:
+            alone = [task.mark(x[: lengths[0]].softmax(1), sets[0].labels)[0] for x in logits]
+            client.log(
+                backbone_score=getattr(alone[0], task.metric),
+                expert_score=getattr(alone[1], task.metric),
+                expert_confidence=float(predictor.confidence(logits[1][: lengths[0]]).mean()),
+            )
+        transfer = marked[2][0] if len(marked) > 2 else Tally()
+        return Marks(marked[0][0], marked[1][0], transfer, marked[0][1], predictor.cluster)
+
+
+class LocalHosts:
+    """Hosts in this process, for debuggers and quick tests."""
+
+    def __init__(self, setup: Setup, count: int = 1, device: str = "cpu") -> None:
+        self.hosts = [Host(setup, device) for _ in range(count)]
+
+    def __len__(self) -> int:
+        return len(self.hosts)
+
+    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
+        answers = [self.hosts[host].serve(order, mine) for host, mine in own.items()]
+        return reduce(Answer.merge, answers) if answers else Answer()

@@ -1,0 +1,224 @@
+"""The one loop that runs every method: its rounds, its evaluations and the record of both."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedkin.api.federation import Federation
+from fedkin.api.method import traits_of
+from fedkin.channel.dispatch import Dispatch
+from fedkin.channel.ledger import Ledger
+from fedkin.channel.messages import Digest, Dump, HandOver, Hosts, Load, Study
+from fedkin.core import trees
+from fedkin.core.errors import Lost, RunError
+from fedkin.core.weights import Weights
+from fedkin.engine.runner import Failure
+from fedkin.runtime import layer_study
+from fedkin.runtime.outcome import Outcome, client_rows
+from fedkin.runtime.setup import Setup
+from fedkin.storage import packs
+from fedkin.tasks import measures
+from fedkin.tasks.measures import Scores
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Record:
+    """What has been measured so far. It is checkpointed beside the method's state, but is no part of the digest."""
+
+    rows: list[Row] = field(default_factory=list)
+    layers: list[Row] = field(default_factory=list)
+    evaluated: int = -1
+    shared_model: Weights | None = None
+    best_clients: np.ndarray | None = None
+    best_recalls: np.ndarray | None = None
+    clusters: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int
+    rows: list[Row]
+    """The finished rows that the driver has not seen yet."""
+    notices: list[str]
+
+
+class Server:
+    """The driver calls `begin` or `restore`, then `advance` until the last round, then `conclude`.
+
+    The last round is evaluated by `conclude`, so the checkpoint before it serves a longer run just as well.
+    """
+
+    def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
+        self.setup, self.hosts = setup, hosts
+        self.ledger = Ledger()
+        self.dispatch = Dispatch(hosts, setup.population, self.ledger)
+        self.fed = Federation(setup, self.dispatch, device, threads)
+        if traits_of(setup.method).trains_on_server:
+            self.fed.run([])  # starts its engine outside the timed rounds
+        self.state: Any = None
+        self.record = Record()
+        self._told = 0
+
+    def begin(self) -> None:
+        self.fed.evaluating = True
+        with self._round():
+            self.state = self.setup.method.start(self.fed)
+        if not self.record.rows[0].keys() - {"round", "seconds", "timestamp", "bytes_up", "bytes_down"}:
+            self.record.rows.clear()
+
+    def advance(self, last: int, seconds: float) -> Progress:
+        """Run rounds up to `last`, but return once `seconds` have passed."""
+        fed, deadline = self.fed, time.perf_counter() + seconds
+        self._evaluate_if_due()
+        while fed.round < last:
+            fed.round += 1
+            fed.evaluating = self._due() or fed.round == self.setup.train.rounds
+            with self._round():
+                if fed.sample():
+                    self.state = self.setup.method.round(fed, self.state)
+            self._evaluate_if_due()
+            if time.perf_counter() > deadline:
+                break
+        finished = [row for row in self.record.rows[self._told :] if row["round"] < self.setup.train.rounds]
+        self._told += len(finished)
+        return Progress(fed.round, finished, list(self.ledger.notices))
+
+    def conclude(self) -> Outcome:
+        fed = self.fed
+        if not self.record.rows:
+            self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
+        self.ledger.final = fed.evaluating = True
+        scores = self._evaluate()
+        digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
+        digest = packs.digest([self.state, sorted(digests.items())])
+        clients, figures = client_rows(self.setup, fed.round, scores), Row()
+        if self.setup.population.newcomers:
+            clients_new, figures = self._admit()
+            clients = sorted(clients + clients_new, key=lambda row: row["id"])
+        engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
+        figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
+        return Outcome.of(self.setup, self.record.rows, clients, self.record.layers, figures, list(self.ledger.notices))
+
+    def _admit(self) -> tuple[list[Row], Row]:
+        """Newcomers personalise by the method's own rule, and change nothing that the members share."""
+        fed, method, state = self.fed, self.setup.method, self.state
+        fed.clients, self.ledger.admitting, self.ledger.row = self.setup.population.newcomers, True, {}
+        fed.evaluating = False
+        with self._blame():
+            for _ in range(self.setup.newcomer_rounds):
+                fed.round += 1
+                if hasattr(method, "admit"):
+                    state = method.admit(fed, state)
+                else:
+                    method.round(fed, state)
+            scores = method.evaluate(fed, state)
+        figures = scores.figures() | {name: self.ledger.row.get(name, 0) for name in ("bytes_up", "bytes_down")}
+        names = {"accuracy", self.setup.task.metric, "macro_f1", "bytes_up", "bytes_down"}
+        return client_rows(self.setup, fed.round, scores), {f"newcomer_{k}": figures[k] for k in sorted(names)}
+
+    @contextmanager
+    def _blame(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, Lost):
+            raise
+        except Exception as error:
+            raise RunError(f"In round {self.fed.round}, the server: {Failure(None, error)}") from error
+
+    @contextmanager
+    def _round(self) -> Iterator[None]:
+        fed = self.fed
+        self.ledger.row, self.ledger.scoring_seconds = {"bytes_up": 0, "bytes_down": 0}, 0.0
+        began = time.perf_counter()
+        with self._blame():
+            yield
+        seconds = time.perf_counter() - began - self.ledger.scoring_seconds
+        self.record.rows.append(self.ledger.row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()})
+
+    def _due(self) -> bool:
+        train, round = self.setup.train, self.fed.round
+        return round in train.layer_study or bool(round and train.eval_every and round % train.eval_every == 0)
+
+    def _evaluate_if_due(self) -> None:
+        if self._due() and self.record.evaluated < self.fed.round < self.setup.train.rounds:
+            self._evaluate()
+
+    def _evaluate(self) -> Scores:
+        fed, record = self.fed, self.record
+        self.ledger.row = row = record.rows[-1]
+        with self._blame():
+            scores = self.setup.method.evaluate(fed, self.state)
+            if not isinstance(scores, Scores):
+                raise TypeError("`evaluate` must return what `fed.score` gave.")
+        row |= scores.figures() | self._cluster_figures(scores.clusters())
+        if scores.shared_model is not None:
+            before = record.shared_model if record.evaluated == fed.round - 1 else None
+            before = fed.initial_weights() if fed.round == 1 else before
+            if before is not None:
+                row["server_drift"] = (scores.shared_model - before).norm()
+        clients, recalls = scores.by_client(), scores.recalls()
+        if record.best_clients is not None and record.best_recalls is not None:
+            row["forgetting"] = measures.real_forgetting(record.best_clients, clients)
+            row["class_forgetting"] = measures.real_forgetting(record.best_recalls, recalls)
+            clients, recalls = np.fmax(record.best_clients, clients), np.fmax(record.best_recalls, recalls)
+        record.best_clients, record.best_recalls = clients, recalls
+        record.evaluated, record.shared_model = fed.round, scores.shared_model
+        if fed.round in self.setup.train.layer_study and self.ledger.scored:
+            function, args = self.ledger.scored
+            studies = self.dispatch.ask(Study, function, fed.clients, args, fed.round, fed.evaluating).values
+            layouts = {name: model.layout for name, model in self.setup.models.items()}
+            record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.clients], layouts)
+        return scores
+
+    def _cluster_figures(self, clusters: dict[int, int]) -> Row:
+        if not clusters:
+            return {}
+        from sklearn.metrics import adjusted_rand_score
+
+        before, self.record.clusters = self.record.clusters, clusters
+        groups, found = self.setup.population.at(self.fed.round).groups, list(clusters.values())
+        return {
+            "cluster_sizes": np.bincount(found).tolist(),
+            "changed_cluster": sum(before.get(client, cluster) != cluster for client, cluster in clusters.items()),
+            "ari": None if groups is None else float(adjusted_rand_score(groups[list(clusters)], found)),
+        }
+
+    def snapshot(self) -> tuple[int, bytes, list[int]]:
+        """The round, the server's pack, and the clients whose state changed since the last snapshot."""
+        fed = self.fed
+        changed, self.ledger.changed = sorted(self.ledger.changed), set()
+        layout = {"hosts": len(self.hosts), "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64)}
+        record = trees.fields_of(self.record)
+        return (
+            fed.round,
+            packs.pack(state=self.state, record=record, layout=layout, engines=sorted(self.ledger.engines)),
+            changed,
+        )
+
+    def restore(self, round: int, pack: bytes) -> None:
+        found, fed = self.setup.unpacker()(pack), self.fed
+        fed.round, self.ledger.engines = round, set(found["engines"])
+        self.state, self.record = found["state"], Record(**found["record"])
+        homes = dict(found["layout"]["homes"].tolist())
+        if found["layout"]["hosts"] == len(self.hosts):
+            self.dispatch.placement.homes = homes
+        else:
+            self.dispatch.placement.settle(self.dispatch.deal(homes, round), homes)
+
+    def dump_clients(self, clients: list[int]) -> tuple[bytes, list[int]]:
+        """A pack with the state of some of `clients`, and their ids."""
+        host, mine = next(iter(self.dispatch.deal(clients, self.fed.round).items()))
+        return self.hosts.ask(Dump(), {host: mine}).values[0]
+
+    def load_clients(self, pack: bytes, clients: list[int]) -> None:
+        self.hosts.ask(Load(pack), self.dispatch.deal(clients, self.fed.round))
+
+    def predictors(self, host: int) -> tuple[bytes, list[int]] | None:
+        """The next pack of one host's final predictors."""
+        return self.hosts.ask(HandOver(), {host: None}).values.get(0)

@@ -1,0 +1,21 @@
+"""Everything that fixes one run, as the server and every host receive it."""
+
+from dataclasses import dataclass
+
+from fedkin.api.method import Method
+from fedkin.api.predictor import Blend, Predictor
+from fedkin.api.scenario import Scenario
+from fedkin.storage import records
+from fedkin.storage.packs import Unpacker
+
+
+@dataclass(frozen=True, eq=False)
+class Setup(Scenario):
+    method: Method
+    newcomer_rounds: int = 5
+    state_bytes: int = 1 << 30
+    """The private state that a host keeps in memory."""
+
+    def unpacker(self) -> Unpacker:
+        layouts = {name: model.layout for name, model in self.models.items()}
+        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend])

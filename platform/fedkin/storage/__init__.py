@@ -1,0 +1,1 @@
+"""What is written to disk: atomic files, their formats, packs of tensors and checkpoints."""

@@ -1,0 +1,143 @@
+"""Checkpoints on disk: packs named by their content, and a manifest for each round that says which are its own."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Protocol
+
+from fedkin.storage import files, formats
+
+KEPT = 2
+
+
+def store_pack(folder: Path, pack: bytes) -> str:
+    name = f"{hashlib.sha256(pack).hexdigest()[:32]}.safetensors"
+    files.write(folder / name, pack)
+    return name
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32] == path.stem
+    except OSError:
+        return False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    round: int
+    hosts: int
+    server: str
+    clients: dict[str, list[int]]
+    """For each pack, the clients whose latest state is in it."""
+    written: dict[str, int]
+    """For each pack, how many clients it was written with."""
+
+    @property
+    def packs(self) -> list[str]:
+        return [self.server, *self.clients]
+
+
+class Saved(Protocol):
+    """What a checkpoint is taken of. Packs pass through one at a time, so nobody holds all clients' state."""
+
+    def snapshot(self) -> tuple[int, bytes, list[int]]: ...
+
+    def restore(self, round: int, pack: bytes) -> None: ...
+
+    def dump_clients(self, clients: list[int]) -> tuple[bytes, list[int]]: ...
+
+    def load_clients(self, pack: bytes, clients: list[int]) -> None: ...
+
+
+class Checkpoints:
+    """One run's checkpoints."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._latest: Manifest | None = None
+
+    def _paths(self) -> list[Path]:
+        return sorted(self.folder.glob("round-*.json"), reverse=True)
+
+    def _read(self, path: Path) -> Manifest | None:
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.pop("format")
+        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+            return None
+        formats.CHECKPOINT.check(version, str(path))
+        try:
+            return Manifest(**content)
+        except TypeError:
+            return None
+
+    def newest(self, notice: Callable[[str], None] = lambda _: None, *, up_to: float = float("inf")) -> Manifest | None:
+        """The newest checkpoint whose every byte is as it was written."""
+        for path in self._paths():
+            manifest = self._read(path)
+            if manifest and manifest.round > up_to:
+                continue
+            if manifest and all(is_intact(self.folder / name) for name in manifest.packs):
+                return manifest
+            notice(f"The checkpoint {path} is damaged; going back to the one before, or to the start.")
+        return None
+
+    def restore(self, manifest: Manifest, server: Saved) -> None:
+        server.restore(manifest.round, (self.folder / manifest.server).read_bytes())
+        for name, clients in manifest.clients.items():
+            server.load_clients((self.folder / name).read_bytes(), clients)
+        self._latest = manifest
+
+    def save(self, server: Saved, hosts: int) -> None:
+        """Write what changed. The checkpoint counts from the moment its manifest is renamed into place."""
+        round, pack, changed = server.snapshot()
+        pending, clients, written = set(changed), {}, {}
+        for name, held in self._latest.clients.items() if self._latest else ():
+            assert self._latest
+            live = [client for client in held if client not in pending]
+            if 2 * len(live) < self._latest.written[name]:  # a pack that is mostly stale is written anew
+                pending.update(live)
+            else:
+                clients[name], written[name] = live, self._latest.written[name]
+        try:
+            while pending:
+                states, taken = server.dump_clients(sorted(pending))
+                name = store_pack(self.folder, states)
+                clients[name], written[name] = taken, len(taken)
+                pending.difference_update(taken)
+            manifest = Manifest(round, hosts, store_pack(self.folder, pack), clients, written)
+            self._commit(manifest)
+        finally:
+            self._tidy()
+
+    def adopt(self, other: "Checkpoints", manifest: Manifest) -> None:
+        """Go on from another run's checkpoint. The packs are linked, so either folder can be removed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name in manifest.packs:
+            (self.folder / name).unlink(missing_ok=True)
+            try:
+                os.link(other.folder / name, self.folder / name)
+            except OSError:
+                shutil.copyfile(other.folder / name, self.folder / name)
+        self._commit(manifest)
+
+    def _commit(self, manifest: Manifest) -> None:
+        path = self.folder / f"round-{manifest.round:08}.json"
+        files.write(path, json.dumps({"format": formats.CHECKPOINT.version, **asdict(manifest)}))
+        self._latest = manifest
+        for later in self._paths():
+            if later > path:  # only a damaged one can be ahead of the run
+                later.unlink()
+
+    def _tidy(self) -> None:
+        kept = [(path, manifest) for path in self._paths() if (manifest := self._read(path))][:KEPT]
+        needed = {name for path, manifest in kept for name in (path.name, *manifest.packs)}
+        for path in sorted(self.folder.glob("*"), key=lambda path: path.suffix != ".json"):
+            if path.name not in needed:
+                path.unlink()

@@ -1,0 +1,24 @@
+"""The version of each kind of file. Every earlier version of a kind keeps opening; tests/formats holds samples."""
+
+from typing import NamedTuple
+
+from fedkin.core.errors import InputError
+
+
+class Format(NamedTuple):
+    version: int
+
+    def check(self, found: object, what: str) -> None:
+        if found not in range(1, self.version + 1):
+            raise InputError(
+                f"{what} has format {found!r}, and this fedkin reads format {self.version}. Upgrade fedkin."
+            )
+
+
+PACK = Format(1)
+CHECKPOINT = Format(1)
+EXPORT = Format(1)
+RESULTS = Format(1)
+PREDICTORS = Format(1)
+TRACKING = Format(1)
+SCHEDULE = Format(1)

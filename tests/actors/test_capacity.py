@@ -1,0 +1,64 @@
+"""What fits where, offline."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fedkin_actors.capacity import Capacity, Nodes, demand_for
+from fedkin_actors.settings import Cluster
+from helpers import ROOT, fedkin
+
+LAPTOP, TWO_GPUS = Capacity([Nodes("n", 2, 0)]), Capacity([Nodes("n", 16, 2)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "capacity", "clients", "teachers", "expected"),
+    [
+        ({}, LAPTOP, 100, False, (2, 1, 0, 0)),
+        ({}, Capacity([Nodes("n", 8, 0)]), 5, True, (5, 1, 0, 0)),
+        ({"actors": "per-client"}, LAPTOP, 8, False, (8, 0.25, 0, 0)),
+        ({}, TWO_GPUS, 8, False, (8, 1, 0.25, 0)),
+        ({}, TWO_GPUS, 3, True, (3, 1, 0.5, 0.5)),
+        ({}, TWO_GPUS, 100, False, (2, 1, 1, 0)),
+        ({}, Capacity([Nodes("n", 8, 1)]), 100, True, (1, 1, 0.5, 0.5)),
+        ({"gpus_per_actor": 0.4}, TWO_GPUS, 5, False, (4, 1, 0.4, 0)),
+        ({"gpus_per_actor": 0}, TWO_GPUS, 100, False, (16, 1, 0, 0)),
+    ],
+)
+def test_what_a_run_asks_for(settings, capacity, clients, teachers, expected):
+    demand = demand_for(Cluster(**settings), capacity, clients, teachers, None)
+    assert (demand.actors, demand.cpus, demand.gpus, demand.server_gpus) == expected
+    assert capacity.copies(demand)
+
+
+def test_fractions_are_counted_for_each_device():
+    assert [TWO_GPUS.slots(1, share) for share in (0.4, 0.25, 0.3333, 0.6)] == [4, 8, 6, 2]
+    assert not TWO_GPUS.copies(demand_for(Cluster(actors=5, gpus_per_actor=0.4), TWO_GPUS, 5, False, None))
+
+
+def test_a_resumed_run_keeps_its_actors_on_a_smaller_cluster():
+    assert demand_for(Cluster(), LAPTOP, 100, False, before=4).actors == 4
+
+
+def test_cluster_check():
+    file = ROOT / "cluster.yaml"
+    fits = fedkin(
+        "cluster", "check", file, "partition.clients=10", "cluster.actors=per-client", "cluster.gpus_per_actor=0.25"
+    )
+    assert (fits.status, "is valid" in fits.out, "on 3 node(s) (3 × gpu)" in fits.out) == (0, True, True)
+    never = fedkin(
+        "cluster", "check", file, "partition.clients=9", "cluster.actors=per-client", "cluster.gpus_per_actor=0.4"
+    )
+    assert (never.status, "room for 8 such" in never.err) == (2, True)
+    Path("cluster.yaml").write_text(file.read_text().replace("max_workers: 12", "max_worker: 12"))
+    wrong = fedkin("cluster", "check")
+    assert (wrong.status, "max_worker" in wrong.err) == (2, True)
+
+
+def test_the_cloud_cluster_scales_from_zero_on_spot_instances():
+    head, *workers = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
+    assert head["resources"] == {"CPU": 0}
+    assert [(w["min_workers"], w["node_config"]["InstanceMarketOptions"]["MarketType"]) for w in workers] == [
+        (0, "spot")
+    ] * 2

@@ -1,0 +1,226 @@
+"""Real Ray clusters on this machine: growth, loss, GPU fractions and jobs."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from clusters import Cluster, free_port, is_alive, kill_tree, named, wait_for
+from fedkin_actors.shared_memory import Outbox, collect
+from fedkin_pipelines import Results
+from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn
+
+LONG = TINY | {"method": "fedprism", "train": {"rounds": 70, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
+UNTRACKED = {"tracking.enabled": False}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    return run(LONG, {"cluster.actors": 2}, out=tmp_path_factory.mktemp("undisturbed"))
+
+
+def on(cluster, *settings):
+    return spawn("run", *keys({"cluster.address": cluster.address}, *settings), "--out", "out", env=cluster.env)
+
+
+def saved_round():
+    return max((int(path.stem[6:]) for path in Path("out").glob("runs/*/checkpoint/round-*.json")), default=0)
+
+
+def reach(round, process):
+    wait_for(lambda: saved_round() >= round or process.poll() is not None, f"round {round}")
+    assert process.poll() is None, Path("log").read_text()
+
+
+def assert_undisturbed(undisturbed):
+    found, columns = Results("out"), ["round", "accuracy", "bytes_up"]
+    assert found.runs[0]["digest"] == undisturbed.runs[0]["digest"]
+    assert found.rounds().select(columns) == undisturbed.rounds().select(columns)
+
+
+def test_lost_client_and_server_actors_change_nothing(head, undisturbed):
+    process = on(head, LONG, UNTRACKED, {"cluster.actors": 2})
+    for title in ("ray::ClientActor", "ray::ServerActor"):
+        reach(saved_round() + 6, process)
+        named(head.nodes[0], title)[0].kill()
+    assert "goes on from its last checkpoint" in finish(process)
+    assert_undisturbed(undisturbed)
+
+
+@pytest.mark.full
+def test_a_run_on_two_nodes_loses_one(undisturbed):
+    with Cluster() as cluster:
+        cluster.start_head(cpus=1)
+        worker = cluster.start_worker(cpus=1)
+        process = on(cluster, LONG, UNTRACKED)
+        reach(6, process)
+        assert [len(named(node, "ray::ClientActor")) for node in cluster.nodes] == [1, 1]
+        kill_tree(worker)
+        finish(process)
+    assert_undisturbed(undisturbed)
+
+
+def test_signals_end_a_run_as_killed_and_a_killed_driver_resumes(head, undisturbed):
+    def statuses():
+        client = import_mlflow().MlflowClient(tracking_uri(None))
+        return [
+            found.info.status for found in client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+        ]
+
+    for number, status in ((signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        process = on(head, LONG, {"cluster.actors": 2})
+        reach(saved_round() + 3, process)
+        actors = named(head.nodes[0], "ray::ClientActor")
+        process.send_signal(number)
+        assert "Traceback" not in finish(process, status)
+        wait_for(lambda actors=actors: not any(map(is_alive, actors)), "the actors to end", 90)
+        assert number == signal.SIGKILL or statuses() == ["KILLED"] * 2
+    assert "resumes after round" in finish(on(head, LONG, {"cluster.actors": 2}))
+    assert statuses() == ["FINISHED"] * 2
+    assert_undisturbed(undisturbed)
+
+
+FAULTY = """
+import os
+from dataclasses import dataclass
+from fedkin.methods.fedavg import FedAvg
+
+@dataclass(frozen=True)
+class Faulty(FedAvg):
+    crash: bool = False
+
+    def round(self, fed, shared):
+        return fed.call(self.update, fed.sample(), shared, fed.round).mean()
+
+    async def update(self, client, shared, round):
+        if (client.id, round) == (1, 2):
+            os._exit(1) if self.crash else 1 / 0
+        client.send(shared)
+"""
+
+
+def test_an_exception_is_not_retried_and_a_crash_only_so_often(head):
+    Path("faulty.py").write_text(FAULTY)
+    sweep = {"method": "faulty.py:Faulty", "sweep.method.crash": [False, True], "cluster": {"actors": 1, "retries": 1}}
+    log = finish(on(head, TINY, UNTRACKED, sweep), 1)
+    raised, crashed = Results("out").runs
+    assert raised["error"] == "In round 2, client 1: ZeroDivisionError: division by zero (in update, line 15)"
+    assert f"{raised['id']} lost" not in log
+    assert "lost 2 time(s)" in crashed["error"]
+
+
+def test_eager_is_exact_on_one_actor_and_on_one_for_each_client(head):
+    """Nine actors are more than one process merges, so their sums also pass through the tree."""
+    exact = {"partition.clients": 9, "train.engine": "eager", "method": "ditto", "model.dropout": 0.2}
+    found = []
+    for actors in (1, "per-client"):
+        finish(on(head, TINY, NARROW, UNTRACKED, exact, {"cluster.actors": actors}))
+        found += Results("out").runs
+        shutil.rmtree("out")
+    assert [run["actors"] for run in found] == [1, 9]
+    assert found[0]["digest"] == found[1]["digest"]
+
+
+def test_what_a_fixed_cluster_can_never_give_exits_2(head):
+    log = finish(on(head, TINY, UNTRACKED, {"cluster.gpus_per_actor": 1}), 2)
+    assert "1 GPU each. The cluster has at most 1 × (4 CPU, 0 GPU)" in log
+
+
+def test_waiting_is_visible_and_has_a_deadline(head):
+    promise = {"cluster.file": ROOT / "cluster.yaml", "cluster.wait": 2}
+    log = finish(on(head, TINY, UNTRACKED, promise), 1)
+    assert "Waiting for 4 client actor(s)" in log
+    assert "After cluster.wait = 2 s" in log
+
+
+WHERE = """
+import os
+from dataclasses import dataclass
+import ray
+from fedkin.methods.fedavg import FedAvg
+
+@dataclass(frozen=True)
+class Where(FedAvg):
+    def start(self, fed):
+        fed.log(places=list(fed.call(self.place, fed.clients).values()))
+        return fed.initial_weights()
+
+    def place(self, client):
+        context = ray.get_runtime_context()
+        shares = [value for name, value in context.get_assigned_resources().items() if name.startswith("GPU")]
+        return [str(os.getpid()), context.get_node_id() + os.environ["CUDA_VISIBLE_DEVICES"], str(max(shares))]
+"""
+
+
+@pytest.mark.full
+def test_the_autoscaler_grows_for_quarter_gpu_actors_and_shrinks_afterwards():
+    Path("where.py").write_text(WHERE)
+    with Cluster() as cluster:
+        file = cluster.start_autoscaling({"CPU": 4, "GPU": 1}, most=3)
+        assert len(named(cluster.nodes[0], "raylet")) == 1
+        placement = {"file": file, "actors": "per-client", "gpus_per_actor": 0.25}
+        log = finish(
+            on(cluster, TINY, UNTRACKED, {"partition.clients": 5, "method": "where.py:Where", "cluster": placement})
+        )
+        wait_for(lambda: len(named(cluster.nodes[0], "raylet")) == 1, "the workers to go")
+    processes, devices, shares = zip(*Results("out").rounds()["places"][0].as_py())
+    assert "Waiting for 5 client actor(s)" in log
+    assert (len(set(processes)), len(set(devices)), set(shares)) == (5, 2, {"0.25"})
+    assert max(map(devices.count, devices)) <= 4
+
+
+def test_a_job_takes_data_and_code_along_and_brings_results_back(head):
+    Path("my study").mkdir()
+    Path("my study/rows.csv").write_text("x,y\n" + "1,a\n2,b\n" * 20)
+    Path("my study/sizes.py").write_text("WIDTH = 5\n")
+    model = "from torch import nn\nfrom sizes import WIDTH\ndef net(shape, classes):\n"
+    model += "    return nn.Sequential(nn.Linear(1, WIDTH), nn.Linear(WIDTH, classes))\n"
+    Path("my study/net.py").write_text(model)
+    config = """
+        data: {source: rows.csv, label: y}
+        partition: {kind: iid, clients: 2}
+        model: net.py:net
+        cluster: {actors: 1}
+        sweep: {train.lr: [0.1, 1.0e+30]}
+    """
+    Path("my study/c.yaml").write_text(textwrap.dedent(config))
+    line = ["submit", "my study/c.yaml", "--address", head.url, "--out", "out"]
+    assert "refuses" in finish(spawn(*line, env=head.env | {"RAY_AUTH_TOKEN": "wrong"}), 2)
+    log = finish(spawn(*line, env=head.env), 1)
+    assert "20 rounds in" in log
+    good, bad = Results("out").runs
+    assert (good["accuracy"], good["actors"], bad["status"]) == (1, 1, "failed")
+    assert good["config"]["data"]["source"] == str(Path("my study/rows.csv").absolute())
+    assert import_mlflow().MlflowClient(tracking_uri(None)).get_run(good["mlflow_run_id"]).info.status == "FINISHED"
+    shutil.move("my study/rows.csv", ".")
+    shutil.rmtree("my study")
+    assert fedkin("export", "out", "--run", good["id"], "--client", "0", "--to", "model").status == 0
+    code = "import fedkin, json; print(json.dumps(fedkin.load_export('model').predict('rows.csv').tolist()))"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == ["a", "b"] * 20
+
+
+def test_a_note_gives_its_message_or_says_that_it_is_gone():
+    outbox, message = Outbox(), bytes(range(256)) * 1000
+    first = outbox.post(message)
+    assert collect(first) == message
+    assert outbox.post(b"small") == b"small"
+    if first is not message:
+        outbox.post(message)
+        with pytest.raises(OSError, match="not the one"):
+            collect(first)
+
+
+def test_an_address_where_nothing_listens_is_bad_input():
+    address = f"127.0.0.1:{free_port()}"
+    for line in (
+        ["run", f"cluster.address={address}", *keys(UNTRACKED)],
+        ["submit", "seed=0", "--address", f"http://{address}"],
+    ):
+        ended = fedkin(*line)
+        assert (ended.status, "No Ray answers" in ended.err) == (2, True)

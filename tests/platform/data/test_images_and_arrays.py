@@ -1,0 +1,100 @@
+"""Users' images, arrays and live objects."""
+
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+from fedkin import InputError
+from fedkin.data.loading import load
+from fedkin.data.settings import Data
+from fedkin_pipelines.config import loading
+from helpers import fedkin, run
+
+
+def save(path, array):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(array).save(path)
+
+
+def test_image_folders_from_files_to_predictions():
+    for client in ("ward a", "ward b"):
+        for label, level in (("dark", 30), ("light", 220)):
+            for i in range(8):
+                shape = (10 + i, 12, 3) if i % 2 else (9, 9)
+                save(f"scans/{client}/{label}/{i}.{'JPG' if i % 2 else 'png'}", np.full(shape, level + i, np.uint8))
+    Path("scans/.DS_Store").write_bytes(b"\0")
+    results = run({"data": {"source": "scans", "size": 8}, "train.rounds": 5})
+    assert (results.clients()["client"].to_pylist(), results.runs[0]["accuracy"]) == (["ward a", "ward b"], 1)
+    assert load(Data("scans/ward a")).clients is None
+    results.export("model", client="ward b")
+    assert fedkin("predict", "model", "scans/ward a", "--to", "p.csv").status == 0
+    predicted = pd.read_csv("p.csv")
+    assert [Path(file).parent.name for file in predicted["file"]] == predicted["prediction"].tolist()
+    Path("scans/ward a/dark/broken.png").write_text("not an image")
+    with pytest.raises(InputError, match=r"broken\.png"):
+        load(Data("scans"))
+
+
+def test_images_with_masks():
+    mask = np.zeros((8, 8), np.uint8)
+    mask[:3] = 255
+    for i in range(3):
+        save(f"set/images/{i}.png", (mask.astype(np.uint16) * 200 + i))
+        save(f"set/masks/{i}.png", mask)
+    dataset = load(Data("set"))
+    assert (dataset.inputs.shape, dataset.label_names) == ((3, 1, 8, 8), ["0", "255"])
+    assert (dataset.labels[0] == (mask > 0)).all()
+    assert (dataset.inputs[0, 0] == mask).all()
+    Path("set/masks/1.png").unlink()
+    with pytest.raises(InputError, match=r"1\.png has no mask"):
+        load(Data("set"))
+
+
+def test_nifti_volumes_become_slices():
+    mask = (np.random.default_rng(0).random((8, 6, 5)) > 0.5).astype(np.int16)
+    for site in "ab":
+        for folder, volume in (("images", np.stack([mask * 900.0, -mask], -1)), ("masks", mask)):
+            Path(f"mri/{site}/{folder}").mkdir(parents=True)
+            nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), f"mri/{site}/{folder}/case.nii.gz")
+    dataset = load(Data("mri"))
+    assert (dataset.inputs.shape, dataset.client_names) == ((10, 2, 8, 6), ["a", "b"])
+    assert (dataset.labels[3] == mask[:, :, 3]).all()
+    assert (dataset.inputs[3] == 255 * np.stack([mask[:, :, 3], 1 - mask[:, :, 3]])).all()
+
+
+def test_arrays_in_every_form_are_one_dataset():
+    x, y, client = np.arange(24, dtype=np.float32).reshape(8, 3), np.arange(8) % 2, np.repeat(["a", "b"], 4)
+    np.savez("a.npz", x=x, y=y, client=client)
+    tensors = torch.utils.data.TensorDataset
+    by_client = {"a": (x[:4], y[:4]), "b": tensors(torch.tensor(x[4:]), torch.tensor(y[4:]))}
+    assert len({load(Data(source)).digest for source in ("a.npz", (x, y, client), by_client)}) == 1
+    assert load(Data(tensors(torch.tensor(x), torch.tensor(y)))).digest == load(Data((x, y))).digest
+    assert load(Data((np.zeros((8, 9, 9, 3), np.uint8), y))).inputs.shape == (8, 3, 9, 9)
+
+
+def test_a_python_file_can_be_the_source():
+    Path("there").mkdir()
+    Path("there/mine.py").write_text("def rows():\n    return [[0.0], [1.0]] * 20, ['a', 'b'] * 20\n")
+    Path("there/c.yaml").write_text("data: mine.py:rows\npartition: {kind: iid, clients: 2}\n")
+    (found,) = run(loading.read("there/c.yaml")).runs
+    assert (found["rows"], found["labels"]) == (40, ["a", "b"])
+
+
+def test_bad_arrays_are_refused():
+    np.savez("pickled.npz", x=np.array([{}, {}]), y=[0, 1])
+    np.savez("other.npz", features=[1, 2])
+    sources = {
+        "never loaded": "pickled.npz",
+        "It has features": "other.npz",
+        "not finite in row 1": (np.array([[1.0], [np.nan]]), [0, 1]),
+        "2 inputs but 3 labels": (np.zeros((2, 1)), [0, 1, 0]),
+        "regression": (np.zeros((2, 1)), [0.5, 1.2]),
+    }
+    for cause, source in sources.items():
+        with pytest.raises(InputError, match=cause):
+            load(Data(source))

@@ -1,0 +1,99 @@
+"""One suite over the registry: a method is tested by being in it."""
+
+from dataclasses import dataclass
+
+import pytest
+from torch import nn
+
+from fedkin import methods
+from fedkin.methods.fedavg import FedAvg
+from fedkin_pipelines import Results
+from fedkin_pipelines.api.contract import CLAUSES, Contract
+from fedkin_pipelines.results.predictors import Predictors
+from helpers import NARROW, TINY, finish, keys, run, spawn
+
+NAMES = methods.built_in()
+CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
+VARIATIONS = {
+    "playerfl": CUTS,
+    "playerfl-random": CUTS,
+    "fedref": {"gate": {"gate": True}, "kappa": {"mode": "trend", "gate": False}, "delta": {"gate": True, "delta": -9}},
+    "cosmos": {
+        "radius": {"radius": 1e-3},
+        "teacher_model": {"teacher_model": "lenet"},
+        "distance": {"radius": 0.5, "distance": "cosine"},
+    },
+    "fedprism": {"mix": {"mix": [0.2, 0.3, 0.5]}},
+    "fedopt": {"server_lr": {"server_lr": 0.02}, "beta1": {"beta1": 0.5}},
+    "perfedavg": {"alpha": {"alpha": 0.01}, "epsilon": {"variant": "hf"}},
+}
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def contract(request, tmp_path_factory):
+    return Contract(request.param, tmp_path_factory.mktemp("contract"), VARIATIONS.get(request.param))
+
+
+@pytest.mark.parametrize("clause", [clause for clause in CLAUSES if clause != "ray_equals_in_process"])
+def test_clause(contract, clause):
+    getattr(contract, clause)()
+
+
+def test_there_are_26_methods():
+    assert len(NAMES) == 26
+
+
+def test_ray_equals_in_process_for_every_method(head):
+    """One sweep in place of the clause, so that the actors start once. Its runs go two at a time."""
+    sweep = {"sweep.method": list(NAMES), "train.engine": "eager", "train.rounds": 7, "train.eval_every": 4}
+    ray = {"cluster.address": head.address, "cluster.actors": 2, "tracking.enabled": False}
+    process = spawn("run", *keys(TINY, NARROW, sweep, ray), "--out", "ray", env=head.env)
+    here = run(TINY, NARROW, sweep)
+    finish(process)
+    for name in NAMES:
+        found = Results("ray").find(name)
+        assert found["actors"] == 2
+        for key in ("digest", "accuracy", "bytes_up", "bytes_down"):
+            assert found[key] == here.find(name)[key], (name, key)
+
+
+def normed(shape, classes):
+    layers = [nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 16), nn.BatchNorm1d(16)]
+    return nn.Sequential(*layers, nn.ReLU(), nn.Linear(16, classes))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_batch_norm_statistics_are_learned_and_stay_valid(name):
+    results = run(TINY, {"model": normed, "method": name, "train.rounds": 7, "train.eval_every": 0, "train.batch": 16})
+    assert results.runs[0]["engine"] == "stacked"
+    assert results.runs[0]["accuracy"] > 0.3  # three times chance, after seven rounds on few rows
+    stored = Predictors(results.folder / "runs" / results.runs[0]["id"])
+    for weights in (model for client in stored for model in stored[client].models):
+        for layer in ("2", "5"):
+            counter = weights[f"{layer}.num_batches_tracked"]
+            assert not counter.is_floating_point()
+            assert counter.shape == ()
+            assert counter > 0
+            assert 0 < weights[f"{layer}.running_var"].min() < 0.99
+
+
+def test_the_contract_catches_a_method_that_keeps_state_outside(tmp_path):
+    calls = []
+
+    @dataclass(frozen=True)
+    class Leaky(FedAvg):
+        unused: float = 1.0
+
+        def round(self, fed, shared):
+            calls.append(fed.round)
+            return FedAvg.round(self, fed, shared) * (1 + 1e-3 * len(calls))
+
+    with pytest.raises(AssertionError, match="another state"):
+        Contract(Leaky, tmp_path / "leaky").resumes()
+
+    @dataclass(frozen=True)
+    class Idle(FedAvg):
+        unused: float = 1.0
+
+    with pytest.raises(AssertionError, match=r"unused to 0\.5 changes nothing"):
+        Contract(Idle, tmp_path / "idle").every_option_matters()
