@@ -51,6 +51,31 @@ class Clipped(torch.autograd.Function):
         return slope * ~ctx.large
 
 
+class Merging(nn.Linear):
+    """LoRA that adds its matrices to the frozen one in eval mode."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.weight.requires_grad_(False)
+        self.a, self.b, self.merged = learned(2, inputs, scale=0.3), learned(outputs, 2, scale=0), False
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += (-1 if mode else 1) * self.b @ self.a
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.a.T @ self.b.T)
+
+
+def _first_batch_centres(m, x):
+    if not m.ready:
+        m.shift.data.copy_(-x.detach().mean(0))
+        m.ready.fill_(1)
+    return x + m.shift
+
+
 def _running_mean(m, x):
     if m.training:
         m.mean.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
@@ -228,6 +253,9 @@ VECTOR_HABITS = {
         a=learned(n, 4, scale=0.3),
         b=learned(4, 64, scale=0),
     ),
+    "merging lora": lambda r, n: Merging(n, 16),
+    "set by the first batch": lambda r, n: Block(_first_batch_centres, shift=learned(n), ready=torch.zeros(())),
+    "batch norm twice": lambda r, n: Block(lambda m, x: m.layer(m.layer(x).tanh()), layer=nn.BatchNorm1d(n)),
     "weight norm": lambda r, n: parametrizations.weight_norm(nn.Linear(n, _width(r))),
     "spectral norm": lambda r, n: parametrizations.spectral_norm(nn.Linear(n, 32)),
     "pruned": lambda r, n: prune.random_unstructured(nn.Linear(n, 32), "weight", 0.3),

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 from fedkin import Batch, InputError, RunError
 from fedkin.core import trees
+from fedkin.core.weights import WeightedSum
 from fedkin.methods.fedavg import FedAvg
 from grammar import compose
 from helpers import served
@@ -18,7 +20,7 @@ from helpers import served
 CLASSES = 4
 SHAPES = [(6,), (100,), (256,), (1, 8, 8), (3, 10, 12), (5, 8), "tokens"]
 TOLERANCE = 5e-3
-"""Of a tensor's update, beside the gap that nudging its start opens between two eager runs."""
+"""Of a tensor's update, beside the gap that a few roundings, in θ_0 and in each mean, open between two eager runs."""
 
 
 def contrastive(batch, ops):
@@ -60,6 +62,33 @@ def adjusted(prior, batch, ops):
     return ops.criterion(ops.forward(batch.x) + prior, batch.y)
 
 
+def skipping(batch, ops):
+    logits, chosen = ops.forward(batch.x), batch.y == 1
+    return F.cross_entropy(logits[chosen], batch.y[chosen]) if chosen.any() else torch.zeros((), requires_grad=True)
+
+
+class Clipping(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, slope: slope / (5 * slope.norm()).clamp(min=1))
+
+
+def clipping(batch, ops):
+    return ops.criterion(Clipping.apply(ops.forward(batch.x)), batch.y)
+
+
+def centring():
+    centres = torch.nn.Parameter(torch.zeros(CLASSES, 2))
+    optimizer = torch.optim.SGD([centres], 0.5)
+
+    def loss(batch, ops):
+        optimizer.step()
+        optimizer.zero_grad()
+        logits = ops.forward(batch.x)
+        return ops.criterion(logits, batch.y), (logits[:, :2] - centres[batch.y]).square().mean(1)
+
+    return loss
+
+
 def warming():
     steps = 0
 
@@ -98,6 +127,9 @@ WAYS = {
     "smoothed": lambda c, w: {"loss": smoothed},
     "own prior": lambda c, w: {"loss": partial(adjusted, (c.rows.labels.bincount(minlength=CLASSES) + 1.0).log())},
     "warming": lambda c, w: {"loss": warming()},
+    "skipping": lambda c, w: {"loss": skipping},
+    "clipping": lambda c, w: {"loss": clipping},
+    "centring": lambda c, w: {"loss": centring()},
     "sharpness": lambda c, w: {"step": sharpness},
     "pulled": lambda c, w: {"step": partial(pulled, w)},
     "by length": lambda c, w: {"step": by_length},
@@ -154,6 +186,15 @@ def _factory(seed, tokens, nudge, names, shape, classes):
     return module
 
 
+def _nudging_means(nudge, mean=WeightedSum.mean):
+    generator = torch.Generator().manual_seed(nudge)
+
+    def nudged(total):
+        return mean(total).map(lambda value: value * (1 + 1e-7 * torch.randn(value.shape, generator=generator)))
+
+    return mock.patch.object(WeightedSum, "mean", nudged if nudge else mean)
+
+
 def _outcome(settings, factory, engine):
     """Each tensor of each client's predictor as a change from θ_0, and its test loss; the engine; the notices."""
 
@@ -186,7 +227,8 @@ def trial(seed):
 
     def outcome(engine, nudge=0):
         try:
-            return _outcome(settings, partial(_factory, seed, "tokens" in settings["data"], nudge, names), engine)
+            with _nudging_means(nudge):
+                return _outcome(settings, partial(_factory, seed, "tokens" in settings["data"], nudge, names), engine)
         except (InputError, RunError) as error:
             return None, "refused", [str(error)]
 

@@ -1,6 +1,7 @@
 """Hashes of a user's code and of the values that it reaches, so that a changed run is never served a stale result."""
 
 import ast
+import builtins
 import copyreg
 import dis
 import functools
@@ -55,7 +56,8 @@ def _is_idle(line: ast.stmt) -> bool:
 def of_value(value: Any, package: str | None = None) -> str:
     """By content, with all the user's code and values that it reaches. An installed `package` counts as the user's."""
     try:
-        return _Walk(package)(value)
+        walk = _Walk(package)
+        return hash_of(walk(value), walk.environment())
     except RecursionError as error:
         raise Unhashable("a value that is nested too deeply") from error
 
@@ -92,10 +94,13 @@ def _operands(code: types.CodeType, *operations: str) -> frozenset[str]:
 class _Walk:
     def __init__(self, package: str | None) -> None:
         self.package = package
+        self.words: set[str] = set()
+        self.reads_environment = False
         self._seen: dict[int, tuple[str, Any]] = {}
 
     def __call__(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            self.words.update([value] * isinstance(value, str))
             return repr(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = (
@@ -121,7 +126,7 @@ class _Walk:
             return sorted(self.each(*value))
         if isinstance(value, torch.Tensor):
             hooks = list((value._backward_hooks or {}).values())
-            return [packs.digest(value.detach().to_dense().cpu()), *self.each(value.requires_grad, hooks)]
+            return [packs.digest(value.detach().to_dense().cpu()), *self.each(value.requires_grad, hooks, vars(value))]
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
             plain = self(value.tolist()) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
             return [str(value.dtype), value.shape, plain]
@@ -146,7 +151,10 @@ class _Walk:
             if not self._is_users(sys.modules.get(value.__module__)):
                 return _installed(value.__module__, value.__qualname__)
             return self.each(
-                value.__name__, value.__bases__, {k: x for k, x in vars(value).items() if k not in INCIDENTAL}
+                value.__name__,
+                type(value),
+                value.__bases__,
+                {k: x for k, x in vars(value).items() if k not in INCIDENTAL},
             )
         if isinstance(value, staticmethod | classmethod | types.MethodType):
             return self.each(value.__func__, getattr(value, "__self__", None))
@@ -155,7 +163,8 @@ class _Walk:
         if isinstance(value, (functools.cached_property, CACHED_FUNCTION)):
             return self.each(getattr(value, "func", None) or value.__wrapped__)  # type: ignore[union-attr]
         if isinstance(value, torch.jit.ScriptFunction):
-            return self.each(value.code)
+            constants = [node.output().toIValue() for node in value.graph.nodes() if node.kind() == "prim::Constant"]
+            return self.each(value.code, constants)
         return self.each(value()) if isinstance(value, weakref.ref) else None
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -166,26 +175,41 @@ class _Walk:
         if not self._is_users(space):  # its cells may hold a function of the user's that it wraps
             return [_installed(space["__name__"], code.co_qualname), self(cells)]
         names, read = names_in(code), _operands(code, "LOAD_GLOBAL", "LOAD_NAME")
-        read = frozenset(space) if read & {"globals", "eval"} else read
-        reached = {name: space[name] for name in sorted(read) if name in space and not name.startswith("__")}
-        imported = self._imported(sorted(_operands(code, "IMPORT_NAME")))
-        # What an installed module holds under a name that the code uses, as `math.pi` or a setting.
+        by_name = read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
+        read = frozenset(space) if by_name else read
+        known = vars(builtins) | space
+        reached = {name: known[name] for name in sorted(read) if name in known and not name.startswith("__")}
+        operations = ["IMPORT_NAME"] + ["LOAD_CONST"] * bool(names & {"import_module", "__import__"})
+        imported = self._imported(sorted(_operands(code, *operations)))
         modules = [module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)]
         held = [vars(module).get(name) for module in modules for name in sorted(names) if not name.startswith("__")]
-        settings = [value for value in held if isinstance(value, bool | int | float | str)]
-        words = sorted(_operands(code, "LOAD_CONST")) if names & {"environ", "getenv"} else []
-        variables = [(word, os.environ[word]) for word in words if word in os.environ]
+        self.words |= _operands(code, "LOAD_CONST")
+        self.reads_environment |= bool(names & {"environ", "getenv"})
         own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
-        return self.each(
-            code, function.__defaults__, function.__kwdefaults__, own, cells, reached, imported, settings, variables
-        )
+        defaults = function.__defaults__, function.__kwdefaults__
+        return self.each(code, defaults, own, cells, reached, imported, list(filter(self._is_set, held)))
+
+    def _is_set(self, value: Any) -> bool:
+        """Whether something in an installed module may be the user's doing: a setting, `sys.argv` or a patch."""
+        if isinstance(value, types.FunctionType):
+            return self._is_users(value.__globals__)
+        return isinstance(value, bool | int | float | str) or value is sys.argv
+
+    def environment(self) -> list[tuple[str, str]]:
+        """The variables whose names the code has, whole or up to an underscore."""
+        words = {word.upper().strip("_") for word in self.words if self.reads_environment} - {""}
+        return [
+            (name, value)
+            for name, value in sorted(os.environ.items())
+            if any(f"{name.upper()}_".startswith(f"{word}_") or name.upper().endswith(f"_{word}") for word in words)
+        ]
 
     @staticmethod
     def _imported(names: Iterable[str]) -> list[Any]:
         """The user's own modules that a function imports when it runs."""
         found = []
         for name in names:
-            with suppress(ImportError, ValueError):
+            with suppress(ImportError, ValueError, AttributeError):
                 spec = importlib.util.find_spec(name)
                 if spec and is_users({"__name__": name, "__file__": spec.origin}):
                     found.append(importlib.import_module(name))
@@ -194,6 +218,7 @@ class _Walk:
     def _object(self, value: Any) -> Any:
         """As pickle would take it apart."""
         if value is os.environ:
+            self.reads_environment = True
             return "environ"
         try:
             reducer = copyreg.dispatch_table.get(type(value))

@@ -71,7 +71,7 @@ class RunSpec:
 
     @property
     def notices(self) -> list[str]:
-        return [notice for model in self.setup.models.values() for notice in model.notices]
+        return [*self.federated.notices, *(notice for model in self.setup.models.values() for notice in model.notices)]
 
     @cached_property
     def code(self) -> str | None:

@@ -119,7 +119,7 @@ class SpecMaker:
         checks.check_training(spec)
         for model in built.values() if train.engine == "stacked" else ():
             self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
-        self.notices |= dict.fromkeys(dataset.notices + federated.notices + spec.notices)
+        self.notices |= dict.fromkeys(spec.notices)
         return spec
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:

@@ -1,22 +1,27 @@
 """What a user's code can reach and change, as it was. It tells whether running the code changed that, and undoes it."""
 
+import copy
+import io
+import logging
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedkin.core.usercode import is_users, names_in
+from fedkin.core.usercode import OUR_PACKAGES, is_users, names_in
 
 ABSENT = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+# Packages whose compiled types are values, but for those that have a case of their own below.
+STATELESS = {"builtins", "torch", "numpy", "re", "datetime", "decimal", "_thread", "typing", "operator", "_abc"}
 GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (lambda g: g.getstate(), lambda g, state: g.setstate(state)),
     np.random.RandomState: (lambda g: g.get_state(), lambda g, state: g.set_state(state)),
@@ -47,6 +52,8 @@ class Difference(NamedTuple):
 
 def equal(a: Any, b: Any) -> bool:
     """By value, for tensors, arrays and generators' states. NaN equals itself."""
+    if a is None or b is None:
+        return a is b
     if isinstance(a, Tensor):
         a, b = a.to_dense(), b.to_dense()
         return a.shape == b.shape and (a.is_meta or a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
@@ -64,7 +71,7 @@ def _same(a: Any, b: Any) -> bool:
 
 def _refill(holder: Any, content: Any) -> None:
     holder.clear()
-    (holder.extend if isinstance(holder, list | deque) else holder.update)(content)
+    (holder.extend if isinstance(holder, list | deque | bytearray) else holder.update)(content)
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
@@ -80,13 +87,26 @@ def _content(cell: CellType) -> Any:
     return ABSENT
 
 
+def _slot(member: MemberDescriptorType, owner: Any) -> Any:
+    with suppress(AttributeError):
+        return member.__get__(owner)
+    return ABSENT
+
+
+def _is_transparent(kind: type) -> bool:
+    """Whether all that a class adds to its objects lies in their attributes."""
+    module = sys.modules.get(kind.__module__)
+    written_in_python = str(getattr(module, "__file__", "")).endswith(".py") or is_users(module, True)
+    return written_in_python or kind.__module__.partition(".")[0] in STATELESS
+
+
 class Snapshot:
     """It follows closures, containers and attributes, and the globals that the user's own functions name."""
 
     def __init__(self, roots: Iterable[Any], skip: Iterable[Any] = ()) -> None:
         self._places: list[Place] = []
         self._seen = {id(value): value for value in skip}
-        self.iterators: list[str] = []
+        self.opaque: list[str] = []
         """The names of what it can neither compare nor put back."""
         self._pending = [
             ("torch's random numbers" if isinstance(root, torch.Generator) else "a value", root) for root in roots
@@ -133,12 +153,13 @@ class Snapshot:
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor):
-            self._watch(name, value, lambda: value.detach().clone(), value.detach().copy_, True)
+            self._visit_tensor(name, value)
         elif isinstance(value, np.ndarray):
             self._watch(name, value, value.copy, partial(np.copyto, value), True)
         elif found := [state for kind, state in GENERATORS.items() if isinstance(value, kind)]:
             self._watch(name, value, partial(found[0][0], value), partial(found[0][1], value), True)
-        elif isinstance(value, dict | list | set | deque):
+        elif isinstance(value, dict | list | set | deque | bytearray):
+            self._visit_attributes(value)
             self._watch(name, value, partial(dict if isinstance(value, dict) else list, value), partial(_refill, value))
         elif isinstance(value, tuple | frozenset):
             self._pending += [(name, item) for item in value]
@@ -146,36 +167,52 @@ class Snapshot:
             self._pending.append((name, (value.func, *value.args, *value.keywords.values())))
         elif isinstance(value, MethodType | staticmethod | classmethod):
             self._pending.append((name, (value.__func__, getattr(value, "__self__", None))))
+        elif isinstance(value, BuiltinMethodType):
+            self._pending.append((name, value.__self__))
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
             for kind in (kind for kind in value.__mro__ if is_users(sys.modules.get(kind.__module__), True)):
                 for key in (key for key in vars(kind) if key == "__call__" or not key.startswith("__")):
                     self._watch_name(key, partial(vars(kind).get, key, ABSENT), kind, key)
-        elif isinstance(value, Iterator):
-            self.iterators.append(name)
-        elif not isinstance(value, ModuleType):
-            self._visit_object(value)
+        elif isinstance(value, Iterator | io.IOBase) or not all(map(_is_transparent, type(value).__mro__)):
+            self.opaque.append(name)
+        elif not isinstance(value, ModuleType | logging.Logger):
+            self._visit_attributes(value)
+
+    def _visit_tensor(self, name: str, tensor: Tensor) -> None:
+        def write(before: Tensor) -> None:
+            tensor.data = memory.copy_(before)
+
+        def write_gradient(before: Tensor | None) -> None:
+            tensor.grad = before
+
+        memory = tensor.data  # `.data = ` gives a tensor other memory
+        self._watch(name, tensor, lambda: tensor.detach().clone(), write, True)
+        if tensor.is_leaf and tensor.requires_grad:
+            self._watch(f"the gradient of {name}", tensor, lambda: copy.deepcopy(tensor.grad), write_gradient, True)
 
     def _visit_function(self, function: FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             self._watch_name(name, partial(_content, cell), cell, "cell_contents")
         self._pending.append(("a default", (function.__defaults__, function.__kwdefaults__)))
         if is_users(function.__globals__, True):
+            self._visit_attributes(function)
             names = names_in(function.__code__)
             modules = [value for name in names if isinstance(value := function.__globals__.get(name), ModuleType)]
-            for space in (function.__globals__, vars(function), *map(vars, filter(is_users, modules))):
+            for space in (function.__globals__, *map(vars, filter(is_users, modules))):
                 for name in names:
                     self._watch_name(name, partial(space.get, name, ABSENT), space, name)
 
-    def _visit_object(self, value: Any) -> None:
-        """A library's object shows its public attributes alone. Its private ones are caches, and all of fedkin."""
+    def _visit_attributes(self, value: Any) -> None:
+        """One of fedkin's own objects shows its public ones alone, since the others lead to the whole federation."""
         state = getattr(value, "__dict__", None)
         self._pending.append(("a class", type(value)))
-        if not isinstance(state, dict):
+        if type(value).__module__.partition(".")[0] in OUR_PACKAGES:
+            self._pending += [(f"`{key}`", x) for key, x in (state or {}).items() if not key.startswith("_")]
             return
-        if isinstance(value, nn.Module) or is_users(sys.modules.get(type(value).__module__), True):
+        if isinstance(state, dict) and state is not value:
             self._watch("", state, state.copy, partial(_refill, state))
-        else:
-            for key in (key for key in state if not key.startswith("_")):
-                self._watch_name(key, partial(state.get, key, ABSENT), state, key)
+        for kind in (kind for kind in type(value).__mro__ if "__slots__" in vars(kind)):
+            for key in (key for key, member in vars(kind).items() if isinstance(member, MemberDescriptorType)):
+                self._watch_name(key, partial(_slot, vars(kind)[key], value), value, key)

@@ -1,7 +1,7 @@
 """Walks over state and messages: weights, tensors, numbers and strings in dataclasses, lists, tuples and dicts."""
 
+import cmath
 import dataclasses
-import math
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -82,7 +82,7 @@ def is_finite(tree: Any, skip: Container[int] = ()) -> bool:
     for leaf in leaves(tree, bounded=True):
         if isinstance(leaf, Tensor):
             # A finite sum proves it in one pass; one that overflows gets the exact test.
-            if id(leaf) not in skip and not math.isfinite(leaf.sum()) and not leaf.isfinite().all():
+            if id(leaf) not in skip and not cmath.isfinite(leaf.sum().item()) and not leaf.isfinite().all():
                 return False
         elif isinstance(leaf, float | np.floating | np.ndarray) and not np.isfinite(leaf).all():
             return False

@@ -164,6 +164,10 @@ class Weights(Mapping[str, Tensor]):
         return self._with(self._tensors | dict(zip(keys, operation(*columns))))
 
 
+def _is_whole(value: Tensor) -> bool:
+    return not (value.is_floating_point() or value.is_complex())
+
+
 class WeightedSum:
     """A running weighted mean. Each tensor is averaged over those who gave it; integer buffers take the maximum.
 
@@ -192,7 +196,7 @@ class WeightedSum:
             known = self.alike.setdefault(key, None if alike is None else alike.clone())
             if known is not None and (alike is None or not known.equal(alike)):
                 self.alike[key] = None
-        if not value.is_floating_point():
+        if _is_whole(value):
             self.totals[key] = value.clone() if total is None else torch.maximum(total, value)
         elif total is None:
             self.totals[key] = value * factor
@@ -201,7 +205,7 @@ class WeightedSum:
         self.shares[key] = self.shares.get(key, 0.0) + share
 
     def mean(self) -> Weights:
-        means = {k: (v / self.shares[k]).contiguous() if v.is_floating_point() else v for k, v in self.totals.items()}
+        means = {k: (v / self.shares[k]).contiguous() if not _is_whole(v) else v for k, v in self.totals.items()}
         return Weights(means | {k: v.contiguous() for k, v in self.alike.items() if v is not None}, self.layout)
 
 

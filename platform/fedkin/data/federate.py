@@ -43,7 +43,7 @@ def resolve(dataset: Dataset, partition: Partition) -> Partition:
 
 def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, seed: int) -> Federated:
     """`split.public` must be a count here; `auto` depends on the other runs of a command."""
-    partition, notices = resolve(dataset, partition), list[str]()
+    partition, notices = resolve(dataset, partition), list(dataset.notices)
     dealt = _dealt_rows(dataset, data)
     rows = np.arange(dealt)
     owners = dataset.clients if partition.kind == "natural" else None

@@ -24,8 +24,8 @@ def serve(space: Workspace, request: Train | Predict | Inspect) -> Any:
         with seeded(*request.stream, "globals", request.epochs.start, device=space.device):
             return _Training(space, request).run()
     module = space.module(request.weights.layout.model)
-    set_mode(module, False)
     load(module, request.weights)
+    set_mode(module, False)
     with seeded("eval", device=space.device):  # for a model that is random even then
         if isinstance(request, Inspect):
             return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
@@ -84,8 +84,8 @@ class _Training(OneClient):
     def _optimise(self) -> tuple[Weights, ...]:
         request, tensors = self.request, tensors_of(self.module)
         trained = {key: tensors[key] for key in request.trained}
-        # A reentrant checkpoint allows no list of inputs.
-        inputs = list(trained.values()) if request.frozen or request.loss else None
+        # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
+        inputs = list(trained.values()) if request.frozen and not request.loss else None
         anchors = {key: value.to(self.space.device) for key, value in (request.anchor or {}).items() if key in trained}
         optimizer = _optimizer(trained.values(), self.space.settings)
         for batch in self._batches():
@@ -97,7 +97,7 @@ class _Training(OneClient):
                     gradient.add_(trained[key].detach() - anchor, alpha=request.mu)
             optimizer.step()
             self.losses.append(terms.detach())
-        optimizer.zero_grad()
+        self.module.zero_grad()
         tensors = tensors_of(self.module)
         return (Weights({key: tensors[key] for key in request.carry[0]}, self.layout),)
 

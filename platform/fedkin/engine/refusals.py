@@ -1,5 +1,7 @@
 """Why a request leaves a stacked path."""
 
+import textwrap
+
 import torch
 
 
@@ -24,4 +26,6 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:160]
+    return textwrap.shorten(
+        f"{type(error).__name__}: {error}".splitlines()[0].partition(". ")[0], 160, placeholder=" …"
+    )

@@ -33,7 +33,7 @@ class Workspace:
 
     def module(self, model: str) -> nn.Module:
         """A scratch copy of a model, whose weights each user overwrites."""
-        if model not in self._modules or self.models[model].keeps_state:
+        if model not in self._modules or not self.models[model].reusable:
             self._modules[model] = self.models[model].copy().to(self.device)
         return self._modules[model]
 

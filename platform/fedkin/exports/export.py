@@ -19,7 +19,7 @@ from fedkin.core.seeding import seeded
 from fedkin.core.weights import Layout, Weights
 from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.modules.architecture import Factory
-from fedkin.modules.handling import clone, load
+from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
 from fedkin.storage import files, formats
 
@@ -74,16 +74,16 @@ class Export:
     def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
         shape, kind = tuple(self._preprocessing.shape), self._preprocessing.kind
         try:
-            with seeded("export"), torch.no_grad():
+            with seeded("export"):
                 module = factory(shape, len(self.labels))
-                module.eval()
-                # This gives lazy modules their parameters. Token 0 is padding, and a model may refuse a row of it.
-                logits = parts_of(module(decode(torch.ones(2, *shape), kind)))[output]
+                # Token 0 is padding, and a model may refuse a row of it.
+                logits = parts_of(materialise(module, decode(torch.ones(2, *shape), kind)))[output]
             module = clone(module)  # a factory may give the same module every time
             module.register_forward_hook(Logits(output, output, logits.dim()))
             if missing := dict(module.named_parameters()).keys() - tensors.keys():
                 raise KeyError(min(missing))
             load(module, tensors)
+            module.eval()
         except (KeyError, RuntimeError) as error:
             raise InputError(f"The model does not fit the exported weights: {error!r}") from error
         return module

@@ -12,7 +12,7 @@ from fedkin.core.seeding import seeded
 from fedkin.core.snapshot import SHARED_GENERATORS, Snapshot, equal
 from fedkin.core.weights import Layout, Weights
 from fedkin.modules import outputs
-from fedkin.modules.handling import BatchNorm, clone, is_frozen, set_mode, tensors_of
+from fedkin.modules.handling import BatchNorm, clone, is_frozen, materialise, set_mode, tensors_of
 from fedkin.modules.layering import Flow, layers_of
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
@@ -52,7 +52,7 @@ class Architecture:
         self.notices: list[str] = []
         try:
             self.module = self._build(0)
-            """It is never run: `copy` gives one that may be."""
+            """In training mode, and never run: `copy` gives one that may be."""
             scored, trained = _habits(self.module, example, False), _habits(self.module, example, True)
         except InputError:
             raise
@@ -72,12 +72,14 @@ class Architecture:
         kept = [
             [*h.kept, *(f"`{key}`" for key in sorted(h.written) if key not in self.initial)] for h in (scored, trained)
         ]
-        self.changes = {False: kept[0] + scored.outside, True: kept[1] + trained.outside}
+        switches = ["itself when it goes into eval mode"] * _changes_with_its_mode(self.module)
+        self.changes = {False: kept[0] + scored.outside + switches, True: kept[1] + trained.outside}
         """For each mode, what a pass changes that is no client's weight."""
         self.written = {False: scored.written, True: trained.written}
         """For each mode, the weights that a pass changes."""
-        self.keeps_state = any(kept)
-        if self.keeps_state:
+        self.reusable = not (any(kept) or switches)
+        """Whether loading weights is all that a copy needs between two uses."""
+        if any(kept):
             self.notices.append(
                 f"The model {name} changes {(kept[0] + kept[1])[0]} as it runs. That is no part of a client's weights,"
                 " so it starts afresh in each training and prediction. A buffer would be kept."
@@ -105,9 +107,7 @@ class Architecture:
     def _build(self, draw: int) -> nn.Module:
         with seeded(self.seed, "initial", draw):
             module = self.factory(tuple(self.example.shape[1:]), self.classes)
-            module.eval()
-            with torch.no_grad():
-                module(self.example.clone())  # gives lazy modules their parameters
+            materialise(module, self.example.clone())
         return module
 
     def _weights(self, module: nn.Module) -> Weights:
@@ -128,6 +128,7 @@ class Architecture:
                 f"The model {self.name} must give logits of shape {wanted} for each row: alone, in a tuple or a dict,"
                 f" or as `.logits`. For {len(self.example)} rows it gives {given}."
             )
+        fitting = [path for path in fitting if not outputs.are_probabilities(habits.outputs[path])] or fitting
         path = outputs.choose({path: habits.sources[path] for path in fitting}, scored)
         if len(fitting) > 1 and not self.notices:
             self.notices.append(
@@ -152,9 +153,22 @@ class Architecture:
         return Layout(self.name, layers, frozenset(buffers), unbounded)
 
 
+def _changes_with_its_mode(original: nn.Module) -> bool:
+    """As a LoRA layer does that merges its matrices in `eval()`."""
+    if all(type(part).train is nn.Module.train for part in original.modules()):
+        return False
+    module = clone(original)
+    for value in module.parameters():
+        value.data += 1
+    state = Snapshot([module])
+    module.eval()
+    return any(change.name != "`training`" for change in state.changes())
+
+
 def _habits(original: nn.Module, example: Tensor, training: bool) -> Habits:
-    module, before = clone(original), tensors_of(original)
+    module = clone(original)
     set_mode(module, training)
+    before = {key: value.detach().clone() for key, value in tensors_of(module).items()}
 
     def snapshot(of: nn.Module) -> Snapshot:
         return Snapshot([of], skip=[part._buffers for part in of.modules()] + list(of.parameters()))
@@ -166,7 +180,8 @@ def _habits(original: nn.Module, example: Tensor, training: bool) -> Habits:
             found = outputs.parts_of(module(x))
         drew = not torch.get_rng_state().equal(state)
         # A tensor that is only put aside, such as an attention map, is no state unless the next pass reads it.
-        aside = [(change.name, outputs.parts_of(change.now).values()) for change in within.changes()]
+        changes = [change for change in within.changes() if not isinstance(change.now, torch.ScriptMethod)]
+        aside = [(change.name, outputs.parts_of(change.now).values()) for change in changes]
         with Flow([(name, value) for name, held in aside for value in held], x := example.clone()) as again:
             module(x)
         outside = [change.name for change in beyond.changes()]

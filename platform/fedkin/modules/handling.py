@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -39,6 +40,26 @@ def set_mode(module: nn.Module, training: bool, *, single_row: bool = False) -> 
             part.eval()
 
 
+def materialise(module: nn.Module, x: Tensor) -> Any:
+    """Give lazy layers their parameters by a pass in eval mode, and return its output. The module is left in training
+    mode, and without what the pass wrote to its tensors, unless it noted that in an attribute.
+    """
+    module.eval()
+    before = {key: value.detach().clone() for key, value in tensors_of(module).items() if not is_lazy(value)}
+    flags = _flags(module)
+    with torch.no_grad():
+        output = module(x)
+        for key, value in tensors_of(module).items() if _flags(module) == flags else ():
+            if key in before and before[key].shape == value.shape:
+                value.copy_(before[key])
+    module.train()
+    return output
+
+
+def _flags(module: nn.Module) -> list[Any]:
+    return [value for part in module.modules() for value in vars(part).values() if isinstance(value, bool | int)]
+
+
 def hooks_of(tensor: Tensor) -> dict[str, list[Any]]:
     """A tensor's hooks, by the name of the method that registers them. Copying and pickling both lose them."""
     found = {
@@ -67,6 +88,7 @@ def clone(module: nn.Module) -> nn.Module:
         if isinstance(value, FunctionType)
     }
     copies: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
+    copies |= {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
     copied, hooks = copy.deepcopy((module, hooks), copies)
     for function, twin in twins.items():
         twin.__defaults__ = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
@@ -76,5 +98,7 @@ def clone(module: nn.Module) -> nn.Module:
             if cell != CellType():
                 own.cell_contents = copies.get(id(cell.cell_contents), cell.cell_contents)
     for parameter, own_hooks in zip(copied.parameters(), hooks):
+        if not parameter.is_leaf:  # as in the copy of a scripted module
+            parameter.detach_().requires_grad_()
         add_hooks(parameter, own_hooks)
     return copied

@@ -34,7 +34,11 @@ def choose(sources: Mapping[str, frozenset[str]], scored: frozenset[str] | None 
 
 
 def are_probabilities(logits: Tensor) -> bool:
-    return logits.dim() > 1 and bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all())
+    return (
+        logits.dim() > 1
+        and logits.is_floating_point()
+        and bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all())
+    )
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ VALUES = {
     "which is repeated": lambda n: [*(both := [[1], [2]]), both[n - 1]],
     "wrapped": lambda n: torch.no_grad()(lambda: n),
     "an operator": lambda n: type("Scale", (), {"__mul__": lambda self, x: x * n}),
+    "metaclass": lambda n: type("Meta", (type,), {"n": n})("Kind", (), {}),
     "an installed function": lambda n: (torch.relu, torch.tanh)[n - 1],
 }
 
@@ -70,18 +71,29 @@ def test_variables_of_the_environment_and_imports_inside_functions(monkeypatch):
 
         import rates
 
-        return rates.RATE, os.environ["WIDTH"]
+        return rates.RATE, (lambda name: os.environ[f"MY_{name.upper()}"])("width")
 
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     found = []
     for rate, width, other in ("111", "112", "211", "121"):
         Path("rates.py").write_text(f"RATE = {rate}")
-        monkeypatch.setenv("WIDTH", width)
+        monkeypatch.setenv("MY_WIDTH", width)
         monkeypatch.setenv("OTHER", other)
         found.append(fingerprint.of_value(net))
         del sys.modules["rates"]
     assert [found.index(digest) for digest in found] == [0, 0, 2, 3]
+
+
+def test_arguments_and_patches_in_installed_modules(monkeypatch):
+    def net():
+        return sys.argv[1], torch.relu
+
+    found = {fingerprint.of_value(net)}
+    for patch in ((sys, "argv", ["run", "2"]), (torch, "relu", lambda x: x), (torch, "relu", lambda x: 2 * x)):
+        monkeypatch.setattr(*patch)
+        found.add(fingerprint.of_value(net))
+    assert len(found) == 4
 
 
 def linear(shape, classes, act=None):

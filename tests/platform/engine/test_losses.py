@@ -1,9 +1,13 @@
 """A custom loss or step is written for one client."""
 
+import argparse
+import itertools
+from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn import functional as F
@@ -25,7 +29,10 @@ BATCH_WIDE = {
     ),
     "by the length": lambda batch, ops: ops.criterion(ops.forward(batch.x), batch.y) / batch.x.shape[0],
     "by the values": lambda batch, ops: ops.criterion(ops.forward(batch.x), batch.y) * (1 + batch.y.sum().item() % 2),
-    **{loss.__name__: loss for loss in (trials.contrastive, trials.by_class, trials.mixup, trials.two_views)},
+    **{
+        loss.__name__: loss
+        for loss in (trials.contrastive, trials.by_class, trials.mixup, trials.two_views, trials.clipping)
+    },
 }
 ROW_WISE = {
     "self-taught": trials.self_taught,
@@ -108,6 +115,41 @@ def one_counter(_):
     return [trials.warming()] * 4
 
 
+def own_centres(_):
+    return [trials.centring() for _ in RAGGED]
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Keyed(dict):
+    count = 0
+
+
+def counting_in(new, count):
+    def loss(state, batch, ops):
+        return ops.criterion(ops.forward(batch.x), batch.y) / count(state)
+
+    return lambda _: [partial(loss, new()) for _ in RAGGED]
+
+
+def by_attribute(state):
+    state.count = getattr(state, "count", 0) + 1
+    return state.count
+
+
+def by_data(state):
+    state.data = state.data + 1
+    return state
+
+
+def by_item(state):
+    state[0] += 1
+    return state[0]
+
+
 def from_numpy(_):
     return [lambda batch, ops: np.random.rand() * ops.criterion(ops.forward(batch.x), batch.y)] * 4
 
@@ -130,6 +172,14 @@ def adversarial(_):
     [
         (counting, None),
         (own_priors, None),
+        (own_centres, None),
+        (counting_in(Slotted, by_attribute), None),
+        (counting_in(Keyed, by_attribute), None),
+        (counting_in(lambda: lambda: None, by_attribute), None),
+        (counting_in(argparse.Namespace, by_attribute), None),
+        (counting_in(lambda: torch.zeros(()), by_data), None),
+        (counting_in(lambda: pd.Series([0.0]), by_item), "cannot be put back"),
+        (counting_in(lambda: itertools.count(1), next), "cannot be put back"),
         (one_counter, "changes `steps`, which its clients share"),
         (from_numpy, "NumPy's random numbers"),
         (uneven, "in the same way for every client"),
@@ -165,6 +215,24 @@ def test_steps(step, used, monkeypatch):
     (expected, _), (found, engine) = trained_with("eager", make, "step"), trained_with("auto", make, "step")
     torch.testing.assert_close(found, expected)
     assert engine.used == {used}
+
+
+def test_a_parameter_of_a_loss_gets_its_gradient():
+    def loss(scale, batch, ops):
+        return ops.criterion(ops.forward(batch.x), batch.y) + 3 * scale
+
+    for kind in ("eager", "stacked"):
+        scales = [torch.nn.Parameter(torch.zeros(())) for _ in RAGGED]
+        trained_with(kind, lambda _, scales=scales: [partial(loss, scale) for scale in scales])
+        assert [float(scale.grad) for scale in scales] == pytest.approx([3 * steps for steps in (6, 4, 2, 4)])
+
+
+def test_a_batch_without_a_gradient_takes_no_step_of_momentum(monkeypatch):
+    monkeypatch.setattr(routing, "verify", lambda *_: None)
+    engines = [Engine(workspace(*ZOO["dense"], kind, momentum=0.9, batch=2)) for kind in ("eager", "auto")]
+    found = [answers(engine, requests(engine.space, RAGGED, loss=trials.skipping)) for engine in engines]
+    torch.testing.assert_close(*([dict(end.weights) for end in ends] for ends in found))
+    assert "no gradient on some batches" in engines[1].notices[0]
 
 
 @pytest.mark.parametrize("kind", ["eager", "auto", "stacked"])

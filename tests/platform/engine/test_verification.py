@@ -93,7 +93,7 @@ def test_a_branch_on_the_length_matters_only_at_lengths_that_occur(sizes, used, 
 
 
 STACKED = ["detached layer", "layer under no_grad", "buffer as weight", "half-frozen batch norm", "double layer"]
-STACKED += ["weight norm", "pruned", "closure", "stash", "forward hook", "vector as weight", "tied"]
+STACKED += ["weight norm", "pruned", "closure", "stash", "forward hook", "vector as weight", "tied", "batch norm twice"]
 
 
 @pytest.mark.parametrize("name", STACKED)

@@ -39,6 +39,7 @@ def around(wrap):
 
 OUTPUTS = {
     "tuple": lambda m, z, logits: (logits, z.mean()),
+    "probabilities first": lambda m, z, logits: (logits.softmax(1), logits),
     "features first": lambda m, z, logits: (z, logits),
     "dict": lambda m, z, logits: {"aux": m.side(z), "out": logits},
     "object": lambda m, z, logits: types.SimpleNamespace(logits=logits, hidden=z),
@@ -57,7 +58,7 @@ def test_any_output_gives_what_the_bare_logits_give(name):
         assert results.runs[0]["engine"] == "stacked"
     torch.testing.assert_close(*found)
     assert any("auxiliary head gets no loss" in x for x in results.runs[0]["notices"]) == (
-        name not in ("tuple", "object")
+        name not in ("tuple", "object", "probabilities first")
     )
 
 
@@ -122,6 +123,42 @@ def test_the_eager_path_is_a_plain_loop_also_after_the_wire(name):
         nn.functional.cross_entropy(module(space.inputs.take(request.rows.index)), request.rows.labels).backward()
         optimizer.step()
     torch.testing.assert_close(dict(answers(Engine(space), asked)[1].weights), dict(module.state_dict()))
+
+
+def test_a_layer_that_merges_in_eval_mode_is_the_one_that_does_not():
+    class Unmerged(grammar.Merging):
+        train = nn.Linear.train
+
+    found = []
+    for kind in (Unmerged, grammar.Merging):
+
+        def net(shape, classes, kind=kind):
+            return nn.Sequential(nn.Flatten(), kind(64, classes))
+
+        results = run(TINY, {"model": net, "method": "fedavg"})
+        export = load_export(results.export("model", client="0")["0"], net)
+        found.append((vector(results), results.runs[0]["loss"], export.probabilities(np.ones((1, 1, 8, 8)))))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-6)
+
+
+def test_no_trial_pass_leaves_its_mark_on_the_initial_weights():
+    block = Block(grammar._first_batch_centres, shift=grammar.learned(6, scale=0), ready=torch.zeros(()))
+    initial = architecture(nn.Sequential(block, dense())).initial
+    assert initial["0.ready"] == initial["0.shift"].abs().sum() == 0
+
+
+def spectral(shape, classes):
+    parts = {"filter": nn.Parameter(torch.ones(33, dtype=torch.cfloat)), "head": nn.Linear(64, classes)}
+    return Block(lambda m, x: m.head(torch.fft.irfft(torch.fft.rfft(x.flatten(1)) * m.filter)), **parts)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "net", [spectral, lambda _, classes: nn.Sequential(nn.Flatten(), torch.jit.script(nn.Linear(64, classes)))]
+)
+def test_complex_and_scripted_models_learn_on_the_eager_engine(net):
+    (found,) = run(TINY, {"model": net, "method": "fedavg", "train.lr": 0.3}).runs
+    assert (found["accuracy"] > 0.5, len(found["notices"])) == (True, 2)
 
 
 def test_a_buffer_that_training_writes_is_a_clients_own_even_if_not_persistent():

@@ -47,7 +47,9 @@ class Screening:
     def __init__(self, model: Architecture, training: bool) -> None:
         self.model, self.training = model, training
         if changes := model.changes[training]:
-            raise Unstackable(f"its forward pass changes {changes[0]}")
+            raise Unstackable(f"it changes {changes[0]}")
+        if any(value.is_complex() for value in model.initial.values()):
+            raise Unstackable("it has complex weights")
         self._module = model.copy()
         _require_no_hidden_code(self._module, training)
         self._usual = {False: self._transcript(ROWS, False)}
@@ -109,7 +111,7 @@ def _require_no_hidden_code(module: nn.Module, training: bool) -> None:
 
 def _statistics(graph: fx.Graph) -> set[str]:
     """The buffers that BatchNorm keeps, which are all that the stacked path writes to."""
-    written = [node.args[0] for node in graph.nodes if is_counter(node)]
+    written = [node.args[0] for node in graph.nodes if is_counter(node) and not is_counter(node.args[0])]
     for given in (arguments_of(node) for node in graph.nodes if takes_statistics(node)):
         written += filter(None, (given["running_mean"], given["running_var"]))
     if not all(node.op == "placeholder" for node in written):

@@ -66,7 +66,9 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
 def is_counter(node: fx.Node) -> bool:
     """Whether this node is BatchNorm counting its batches."""
     first = node.args[0] if node.target == aten.add_.Tensor else None
-    return isinstance(first, fx.Node) and str(first.meta.get("key")).endswith(".num_batches_tracked")
+    return isinstance(first, fx.Node) and (
+        str(first.meta.get("key")).endswith(".num_batches_tracked") or is_counter(first)
+    )
 
 
 def takes_statistics(node: fx.Node) -> bool:

@@ -1,6 +1,6 @@
 """What a forward pass does, call by call. Transcripts at two batch lengths show whether the length matters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,15 +88,23 @@ def of_pass(module: nn.Module, x: Tensor, training: bool) -> Transcript:
         logits = module(x)
     if recorder.escapes:
         how = recorder.escapes[0]
-        raise Unstackable(ESCAPES.get(how, f"it takes values out of a tensor with {how.strip('_')}"))
-    pending, seen = [logits.grad_fn], set()
+        raise Unstackable(ESCAPES.get(how, f"it calls {how.strip('_')}, which a trace does not follow"))
+    if own := own_backward([logits]):
+        raise Unstackable(f"it has a backward pass of its own ({own})")
+    return Transcript(len(x), recorder.calls)
+
+
+def own_backward(results: Iterable[Tensor], stop: Iterable[Any] = ()) -> str | None:
+    """The name of a custom `autograd.Function` on the way to some results, from the nodes in `stop` on."""
+    pending: list[Any] = [result.grad_fn for result in results]
+    seen = {None, *stop}
     while pending:
-        if (step := pending.pop()) is not None and step not in seen:
+        if (step := pending.pop()) not in seen:
             if isinstance(step, torch.autograd.function.BackwardCFunction):
-                raise Unstackable(f"it has a backward pass of its own ({type(step).__name__})")
+                return type(step).__name__
             seen.add(step)
             pending += [source for source, _ in step.next_functions]
-    return Transcript(len(x), recorder.calls)
+    return None
 
 
 def of_graph(graph: fx.Graph, rows: int) -> Transcript:

@@ -65,14 +65,18 @@ def _pass(feed: Feed, forward: Forward, inputs: list[Tensor], like: Tensor) -> l
     return [own.clone() for own in logits.index_select(0, places).split(lengths)]
 
 
-def terms(feed: Feed, forward: Forward, batch: Batch) -> list[Tensor]:
-    """Each term of the loss for each place in the stack's padded `batch`."""
+def terms(feed: Feed, forward: Forward, batch: Batch, unreached: set[int]) -> list[Tensor]:
+    """Each term of the loss for each place in the stack's padded `batch`.
+
+    After the backward pass, `unreached` has the slots of the clients whose loss gave the model no gradient.
+    """
     step, shared = feed.step, default_generator(feed.space.device)
     turns = [_Turn(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)]
     for slot, (turn, length) in enumerate(zip(turns, step.lengths)):
         own = slice(slot * step.batch, slot * step.batch + length)
         turn.start(Batch(batch.x[own], batch.y[own]), step.generators[slot])
     state = shared.get_state()
+    unreached.update(range(step.width))
     try:
         found = [turn.resume(None) for turn in turns]
         while not all(turn.task.dead for turn in turns):
@@ -80,6 +84,8 @@ def terms(feed: Feed, forward: Forward, batch: Batch) -> list[Tensor]:
                 raise Unstackable("its loss does not run the model in the same way for every client")
             with torch.set_grad_enabled(turns[0].with_grad):
                 logits = _pass(feed, forward, found, batch.x)
+            for slot, output in enumerate(logits if logits[0].requires_grad else ()):
+                output.register_hook(lambda _, slot=slot: unreached.discard(slot))
             found = list(map(_Turn.resume, turns, logits))
     finally:
         for turn in turns:
@@ -87,7 +93,7 @@ def terms(feed: Feed, forward: Forward, batch: Batch) -> list[Tensor]:
                 with torch.enable_grad():
                     turn.task.throw()
         shared.set_state(state)
-    if len(set(map(len, found))) > 1 or not all(any(term.requires_grad for term in own) for own in found):
+    if len(set(map(len, found))) > 1:
         raise Unstackable("its loss does not have the same terms for every client")
     rows, _ = _padding(step.lengths, step.batch, batch.y.device)
     return [torch.cat(term).index_select(0, rows) for term in zip(*found)]

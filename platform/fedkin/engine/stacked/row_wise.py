@@ -79,7 +79,8 @@ def _keeps_rows_apart(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     first, bare = tensors[0], name.strip("_")
     if name in PROPERTIES:
         return True
-    if "out" in kwargs or name in ("__bool__", "__int__", "__float__"):
+    learned = any(x.requires_grad and not isinstance(x, RowWise) for x in tensors) and torch.is_grad_enabled()
+    if learned or "out" in kwargs or name in ("__bool__", "__int__", "__float__"):
         return False
     if name == "__getitem__":
         return _indexes_rows(*args)

@@ -12,6 +12,7 @@ from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.rules import Pass
+from fedkin.engine.compile.transcript import own_backward
 from fedkin.engine.kernels.dense import Dense, LowRank
 from fedkin.engine.refusals import Doubt, NotRowWise
 from fedkin.engine.requests import Batch, Train, Trained
@@ -47,6 +48,9 @@ class Stack:
         self.model: dict[str, Any] = {}
         self._batch: Batch | None = None
         """The batch whose loss is being taken."""
+        self._passes: set[Any] = set()
+        """Where that loss's graph meets the model's."""
+        self._unreached: set[int] = set()
 
     def train(self) -> None:
         """Take every step, without once waiting for the device."""
@@ -59,7 +63,9 @@ class Stack:
     def forward(self, x: Tensor) -> Tensor:
         if self._batch is None:
             raise NotRowWise("ops.forward")
-        return row_wise.guarded(self._forward(row_wise.unguarded(x, self._batch.x)))
+        logits = self._forward(row_wise.unguarded(x, self._batch.x))
+        self._passes.add(logits.grad_fn)
+        return row_wise.guarded(logits)
 
     def augment(self, x: Tensor) -> Tensor:
         return row_wise.guarded(self.space.inputs.augment(row_wise.unguarded(x), self.feed.noise()))
@@ -89,16 +95,31 @@ class Stack:
             return [self.space.task.criterion(self._forward(batch.x), batch.y)]
         with self.space.on_device():
             if self.form.apart:
-                return per_client_loss.terms(self.feed, self._forward_padded, batch)
+                return per_client_loss.terms(self.feed, self._forward_padded, batch, self._unreached)
             self._batch = batch
             terms, self._batch = row_wise.terms(loss(row_wise.guarded_batch(batch), self)), None
+        passes, self._passes = self._passes, set()
+        if own := own_backward(terms, passes):
+            raise NotRowWise(own)
         return terms
 
     def _gradients(self, terms: Sequence[Tensor], at: list[Tensor]) -> tuple[Any, ...]:
         total = sum(terms[1:], terms[0])
         if not total.requires_grad or not at:
             raise Doubt("no gradient reaches what it trains")
-        return torch.autograd.grad(total, at, self.feed.shares.to(total.dtype), allow_unused=True)
+        shares = self.feed.shares.to(total.dtype)
+        if self.form.apart and not self.requests[0].step:  # the loss may hold parameters of its own
+            for value in at:
+                value.retain_grad()
+            total.backward(shares)
+            gradients = tuple(value.grad for value in at)
+            for value in at:
+                value.grad = None
+        else:
+            gradients = torch.autograd.grad(total, at, shares, allow_unused=True)
+        if self._unreached:  # torch's optimisers would skip those clients' step
+            raise Doubt("its loss gives the model no gradient on some batches")
+        return gradients
 
 
 class OptimisedStack(Stack):

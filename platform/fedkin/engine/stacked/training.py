@@ -116,20 +116,20 @@ class TrainingPath:
             return
         fixed = Snapshot([first.step, torch.default_generator, default_generator(self.planner.space.device)])
         mine, others = Snapshot([first.loss]), Snapshot(request.loss for request in requests[1:])
-        if iterators := fixed.iterators + mine.iterators:
-            raise Unstackable(f"its loss or step reads {iterators[0]}, which can be read only once")
+        if opaque := fixed.opaque + mine.opaque + others.opaque:
+            raise Unstackable(f"its loss or step reads {opaque[0]}, whose state cannot be put back after a trial")
         try:
             yield
             changes = fixed.changes()
             if first.loss and not self.form.apart and (changes or mine.changes()):
                 raise NotRowWise("state")
+            if changes:
+                raise Unstackable(f"its {'step' if first.step else 'loss'} changes {changes[0].name}")
             # A list or set that all clients add to is a log. If it is also read, verification shows that.
             shared = {(id(change.holder), change.name) for change in others.changes()}
-            changes += [
-                c for c in mine.changes() if (id(c.holder), c.name) in shared and not isinstance(c.holder, list | set)
-            ]
-            if changes:
-                raise Unstackable(f"its loss or step changes {changes[0].name}, which its clients share")
+            for change in mine.changes():
+                if (id(change.holder), change.name) in shared and not isinstance(change.holder, list | set):
+                    raise Unstackable(f"its loss changes {change.name}, which its clients share")
         except BaseException as error:
             for snapshot in (fixed, mine, others):
                 snapshot.restore()
