@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint bench
+.PHONY: install run test test-all lint bench
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ run: install
 	$(BIN)/fedkin run
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
+
+test-all: install
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,5 +26,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
+# Flower pins its own Ray, so the peers get an environment of their own.
+.venv-peers/installed: benchmarks/drivers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -c constraints.txt torch
+	.venv-peers/bin/pip install --quiet -r $<
+	touch $@
+
+bench: install .venv-peers/installed
 	$(BIN)/python benchmarks/peers.py

@@ -13,7 +13,7 @@ import psutil
 from fedkin_pipelines import Results
 
 SAMPLE_SECONDS = 1.0
-DRIVERS_FOLDER = Path(__file__).parents[2] / "shared/peers"
+DRIVERS = Path(__file__).with_name("drivers")
 
 
 def _memory(process: psutil.Process) -> int:
@@ -39,6 +39,13 @@ def measured(command: list[str], folder: Path) -> tuple[str, list[int]]:
         if process.returncode:
             raise subprocess.SubprocessError(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
         return out.read(), samples
+
+
+def peer(python: str, driver: str, *arguments: str) -> tuple[float, float, int]:
+    """A driver's seconds a round, its accuracy, and its peak memory."""
+    output, memory = measured([python, "-B", str(DRIVERS / driver), *arguments], DRIVERS)
+    found = json.loads(next(line for line in output.splitlines() if line.startswith('{"s_per_round"')))
+    return found["s_per_round"], found["accuracy"], max(memory)
 
 
 def settings_for(work) -> dict[str, object]:

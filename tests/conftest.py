@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,12 +7,14 @@ import torch
 from hypothesis import settings
 
 from clusters import Cluster
+from fedkin.core.threads import keep_freed_memory
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.setdefault("FEDKIN_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
+keep_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -19,8 +22,15 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "head" in item.fixturenames:
+        if {"head", "fashion", "mlflow_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.full)
+
+
+def pytest_collection_finish():
+    """Python's collector would walk torch's million objects again and again."""
+    import torch._dynamo  # noqa: F401
+
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

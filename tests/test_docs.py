@@ -22,6 +22,7 @@ BLOCK = re.compile(r"```(sh|python|yaml)\n(.*?)```", re.DOTALL)
 def test_commands(page, monkeypatch):
     monkeypatch.setattr(backends, "connect", lambda *_: backends.InProcess())  # Ray has tests of its own
     monkeypatch.setattr("fedkin_pipelines.tracking.tracker.MlflowSync", lambda *_: None)
+    monkeypatch.setattr("fedkin_pipelines.report.page.DRAWN_FEDERATIONS", 0)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "cluster.yaml", ".")
     rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{int(i % 23 > 11)}\n" for i in range(80))
@@ -33,7 +34,7 @@ def test_commands(page, monkeypatch):
             Path("block.yaml").write_text(text)
         for line in {"sh": text, "yaml": "fedkin run block.yaml --dry-run"}.get(kind, "").splitlines():
             program, *arguments = shlex.split(line)
-            ended = fedkin(*arguments)
+            ended = fedkin(*arguments, *["data.limit=400"] * (arguments[0] == "run"))
             assert (program, ended.status) == ("fedkin", 0), (line, ended.err)
 
 

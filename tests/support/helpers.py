@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from fedkin.runtime.server import Server
 from fedkin_pipelines import Results, cli
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
+from fedkin_pipelines.report import page
 from fedkin_pipelines.results.predictors import Predictors
 from fedkin_pipelines.running import command
 
@@ -74,7 +76,9 @@ def fedkin(*arguments):
 
 
 def fedkin_run(*settings, out="out"):
-    ended = fedkin("run", *keys(HERE, *settings), "--out", out)
+    """Through the command line, without the report's pictures."""
+    with mock.patch.object(page, "DRAWN_FEDERATIONS", 0):
+        ended = fedkin("run", *keys(HERE, *settings), "--out", out)
     assert ended.status == 0, ended.err
     return Results(out)
 

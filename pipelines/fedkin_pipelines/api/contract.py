@@ -30,7 +30,7 @@ SMALL = {
     "tracking.enabled": False,
 }
 LEARNS = {"data.limit": None, "partition.clients": 10, "partition.alpha": 0.3, "model": "mlp", "split.public": "auto"}
-LEARNS |= {"train.rounds": 20, "train.lr": 0.05, "train.batch": 10}
+LEARNS |= {"train.rounds": 20, "train.lr": 0.05, "train.batch": 10, "cluster.actors": 1}
 ROUNDING = 2e-3  # float32 sums in another order, carried through seven rounds
 
 

@@ -74,6 +74,7 @@ def test_missed_firings_become_one_and_a_running_one_is_not_overlapped(monkeypat
     assert store.due("s").isoformat() == "2020-03-02T02:00:00+00:00"
 
 
+@pytest.mark.full
 def test_the_service_fires_records_a_failure_and_survives_a_restart():
     def ended(count):
         found = [json.loads(path.read_text()) for path in sorted(Path("results/often").glob("*/firing.json"))]

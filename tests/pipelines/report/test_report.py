@@ -25,7 +25,12 @@ def results(tmp_path_factory):
     return fedkin_run(TINY, NARROW, sweep, out=tmp_path_factory.mktemp("report"))
 
 
-def test_the_table_holds_the_runs_figures(results):
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr(page, "DRAWN_FEDERATIONS", 0)
+
+
+def test_the_table_holds_the_runs_figures(results, no_pictures):
     rows = list(csv.DictReader(io.StringIO(fedkin("report", results.folder, "--format", "csv").out)))
     (row,) = (
         row for row in rows if (row["method"], row["federation"]) == ("fedprism", "digits, dirichlet 0.1, 4 clients")
@@ -57,7 +62,7 @@ def test_noise_is_a_paired_test_against_the_best(results):
     assert len(standings) == 2
 
 
-def test_formats_for_a_paper(results):
+def test_formats_for_a_paper(results, no_pictures):
     markdown, latex = (fedkin("report", results.folder, "--format", form).out for form in ("markdown", "latex"))
     assert markdown.count("\n| fedprism |") == latex.count("\nfedprism & ") == 3
     assert "Friedman" in markdown
@@ -78,6 +83,7 @@ def test_the_page_in_a_browser(results):
         "--window-size=1200,1500",
         *["--no-sandbox"] * (os.geteuid() == 0),
     ]
+    page.write(results)
     uri = (results.folder / "report.html").as_uri()
     dom = subprocess.run(
         [browser, *flags, "--screenshot=page.png", "--dump-dom", uri], capture_output=True, text=True, timeout=120
@@ -104,7 +110,7 @@ def test_ten_thousand_clients_with_odd_names_give_a_small_page():
     assert Path("out/report.html").stat().st_size < 300_000
 
 
-def test_with_validation_rows_they_alone_choose_the_best():
+def test_with_validation_rows_they_alone_choose_the_best(no_pictures):
     results = run(TINY, NARROW, {"sweep.method": ["local", "fedavg"], "split.validation": 0.2})
     local, fedavg = results.runs
     assert local["validation_accuracy"] > fedavg["validation_accuracy"]

@@ -42,7 +42,7 @@ class MlflowServer:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def mlflow_server(tmp_path_factory):
     running = MlflowServer(tmp_path_factory.mktemp("mlflow"))
     running.start()
     running.client = mlflow_sync.import_mlflow().MlflowClient(running.uri)
@@ -50,8 +50,8 @@ def server(tmp_path_factory):
     running.stop()
 
 
-def tracked(server, name, *settings):
-    given = {"name": name, "tracking": {"enabled": True, "uri": server.uri}}
+def tracked(mlflow_server, name, *settings):
+    given = {"name": name, "tracking": {"enabled": True, "uri": mlflow_server.uri}}
     return command.execute(plan(TINY, NARROW, given, *settings), "out", report=name == "family")
 
 
@@ -63,10 +63,10 @@ def history(client, run_id, metric):
     return sorted((m.step, m.value) for m in client.get_metric_history(run_id, metric))
 
 
-def test_a_parent_with_a_child_for_each_run(server):
+def test_a_parent_with_a_child_for_each_run(mlflow_server):
     sweep = {"sweep.runs": [{"method": "cosmos"}, {"method": "ditto", "method.lam": 0.5}, {"train.lr": 1e30}]}
-    cosmos, ditto, failed = (results := tracked(server, "family", sweep)).runs
-    client = server.client
+    cosmos, ditto, failed = (results := tracked(mlflow_server, "family", sweep)).runs
+    client = mlflow_server.client
     found = {run.info.run_id: run for run in runs_in(client, "family")}
     children = [found.pop(run["mlflow_run_id"]) for run in results.runs]
     (parent,) = found.values()
@@ -98,18 +98,18 @@ class Verbose(FedAvg):
         return super().round(fed, shared)
 
 
-def test_any_name_or_value_is_safe_to_log(server):
+def test_any_name_or_value_is_safe_to_log(mlflow_server):
     name, note = 'it\'s "odd" / 数据 `x` %', "long\0 " * 1200
-    (run,) = tracked(server, name, {"method": {"name": Verbose, "note": note}, "train.rounds": 1}).runs
-    found = server.client.get_run(run["mlflow_run_id"])
+    (run,) = tracked(mlflow_server, name, {"method": {"name": Verbose, "note": note}, "train.rounds": 1}).runs
+    found = mlflow_server.client.get_run(run["mlflow_run_id"])
     assert found.info.status == "FINISHED"
     assert found.data.metrics["m1499"] == 1499
     assert sorted(value for key, value in found.data.metrics.items() if key[0] in "_x") == [1, 2, 3]
-    whole = server.client.download_artifacts(run["mlflow_run_id"], "config.yaml", ".")
+    whole = mlflow_server.client.download_artifacts(run["mlflow_run_id"], "config.yaml", ".")
     assert yaml.safe_load(Path(whole).read_text())["method"]["note"] == note
 
 
-def test_an_outage_loses_nothing_and_the_same_command_sends_the_rest_once(server, capsys, monkeypatch):
+def test_an_outage_loses_nothing_and_the_same_command_sends_the_rest_once(mlflow_server, capsys, monkeypatch):
     monkeypatch.setattr(mlflow_sync, "SYNC_SECONDS", 0.05)
     update = mlflow_sync.MlflowSync.update
 
@@ -117,20 +117,20 @@ def test_an_outage_loses_nothing_and_the_same_command_sends_the_rest_once(server
         update(self, entry, **changes)
         if set(changes.get("rows", ())) == {1, 2}:
             wait_for(lambda: not entry.behind, "round 2 to be sent")
-            server.stop()
+            mlflow_server.stop()
 
     settings = {"train": {"rounds": 6, "checkpoint_every": 1}}
     with monkeypatch.context() as patch:
         patch.setattr(mlflow_sync.MlflowSync, "update", stopping)
-        (run,) = tracked(server, "outage", settings).runs
+        (run,) = tracked(mlflow_server, "outage", settings).runs
     assert (run["status"], run["mlflow_run_id"]) == ("finished", None)
     assert capsys.readouterr().err.count("is not taking updates") == 1
-    server.start()
+    mlflow_server.start()
     for _ in range(2):
-        (run,) = tracked(server, "outage", settings).runs
+        (run,) = tracked(mlflow_server, "outage", settings).runs
         assert run["cached"]
-        assert [step for step, _ in history(server.client, run["mlflow_run_id"], "loss")] == [1, 2, 3, 4, 5, 6]
-        assert [found.info.status for found in runs_in(server.client, "outage")] == ["FINISHED"] * 2
+        assert [step for step, _ in history(mlflow_server.client, run["mlflow_run_id"], "loss")] == [1, 2, 3, 4, 5, 6]
+        assert [found.info.status for found in runs_in(mlflow_server.client, "outage")] == ["FINISHED"] * 2
 
 
 def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):

@@ -1,6 +1,6 @@
 """Models and tasks beyond the small classifiers."""
 
-import importlib.util
+import runpy
 
 import numpy as np
 import pytest
@@ -29,12 +29,8 @@ def test_sizes_are_the_known_ones(name, millions):
 
 @pytest.mark.parametrize("name", ["mlp", "lenet", "cnn"])
 def test_the_benchmark_models_are_the_peers(name):
-    path = ROOT.parent / "shared/peers/workloads.py"
-    if not path.exists():
-        pytest.skip("../shared/peers is absent")
-    found = {"__name__": "builtins"}
-    exec(compile(importlib.util.decode_source(path.read_bytes()), path, "exec", dont_inherit=True), found)
-    assert repr(models.find(name)((1, 28, 28), 10)) == repr(found["build"](name))
+    network = runpy.run_path(str(ROOT / "benchmarks/drivers/workloads.py"))["network"]
+    assert repr(models.find(name)((1, 28, 28), 10)) == repr(network(name))
 
 
 def test_cosmos_with_four_deep_clients_and_a_vgg_teacher():

@@ -1,6 +1,7 @@
 """The built-in sources: one table of published data sets, and three that need no download of their own."""
 
 import ast
+import functools
 import os
 import re
 import sysconfig
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tarfile import TarError
+from typing import Any
 
 import numpy as np
 
@@ -130,10 +132,15 @@ def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
 
 def digits(_: Data) -> Dataset:
     """scikit-learn's copy of the UCI optical digits: 1,797 images of 8×8."""
+    found = _digits()
+    return from_arrays(found.images[:, None] / 8 - 1, found.target)
+
+
+@functools.cache
+def _digits() -> Any:
     from sklearn.datasets import load_digits
 
-    found = load_digits()
-    return from_arrays(found.images[:, None] / 8 - 1, found.target)
+    return load_digits()
 
 
 def fashion_masks(settings: Data) -> Dataset:

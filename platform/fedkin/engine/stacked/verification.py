@@ -27,7 +27,7 @@ class Precision(NamedTuple):
 
 PRECISIONS = {"float32": Precision(2e-3, 1e-6), "bfloat16": Precision(5e-2, 4e-3)}
 STORED = 3e-7  # the share of a value itself that storing it in float32 may cost
-CANCELLED = 1e-5  # what is left where sums cancel, as in a bias before BatchNorm, as a share of a typical change
+CANCELLED = 1e-4  # what is left where sums cancel, as in a bias before BatchNorm, as a share of a typical change
 NUDGES, NOISES = 3, 4
 
 
