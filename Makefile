@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-all lint bench
+.PHONY: install run test test-all numerics lint bench
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ test: install
 
 test-all: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+numerics: install
+	PYTHONPATH=tests/support $(BIN)/python tests/platform/core/test_numerics.py
 
 lint: install
 	$(BIN)/ruff check .

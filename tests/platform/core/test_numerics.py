@@ -1,6 +1,6 @@
 """Recorded figures and defaults. If one moves, cached runs are stale, and `NUMERICS` must go up.
 
-`python tests/test_numerics.py` records what the file of the present version lacks. It never replaces a record.
+`make numerics` records what the file of the present version lacks. It never replaces a record.
 """
 
 import json
@@ -77,7 +77,7 @@ FIGURES = {
 @pytest.mark.parametrize("name", FIGURES)
 def test_the_numbers_are_those_of_this_version(name):
     recorded, found = json.loads(RECORD.read_text())[name], FIGURES[name]()
-    assert found.keys() == recorded.keys(), f"Record what is new: python {__file__}"
+    assert found.keys() == recorded.keys(), "Record what is new: make numerics"
     expected = recorded if name.startswith("defaults") else pytest.approx(recorded, rel=2e-4, abs=1e-6)
     assert found == expected, "Raise NUMERICS, and then record anew."
 
