@@ -7,10 +7,9 @@ from fedkin_pipelines.deploy import archive
 
 
 def run(name: str) -> None:
-    (archive.folder_of(name) / "summary.json").unlink(
-        missing_ok=True
-    )  # so that an earlier job's is never taken for this one's
-    cli.main(["run", "config.yaml", "--out", str(archive.folder_of(name)), "--no-table"])
+    folder = archive.folder_of(name)
+    (folder / "summary.json").unlink(missing_ok=True)  # so that an earlier job's is never taken for this one's
+    cli.main(["run", "config.yaml", "--out", str(folder), "--no-table"])
 
 
 if __name__ == "__main__":

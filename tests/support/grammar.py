@@ -1,5 +1,6 @@
 """Random modules, composed of PyTorch's layers and of the habits of those who write them."""
 
+import itertools
 import math
 import random
 import types
@@ -209,6 +210,8 @@ HABITS = {
     "running mean": lambda r, *shape: Block(_running_mean, mean=torch.zeros(shape)),
     "rebound mean": lambda r, *shape: Block(_rebound_mean, mean=torch.zeros(shape)),
     "counter": lambda r, *_: Block(_warm_up, calls=0),
+    "iterator": lambda r, *_: Block(lambda m, x: x * (0.5 if next(m.calls) > 2 else 1), calls=itertools.count()),
+    "function by identity": lambda r, *_: Block(lambda m, x: m.act(x) * (1 + (m.act is F.relu)), act=F.relu),
     "counter in a buffer": lambda r, *_: Block(_warm_up, calls=torch.tensor(0)),
     "stash": lambda r, *_: Block(_stash),
     "filled by slices": lambda r, *_: Block(_filled),

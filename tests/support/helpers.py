@@ -84,7 +84,7 @@ def fedkin_run(*settings, out="out"):
 
 
 def _heed_ctrl_c():
-    """A shell's background specs ignore SIGINT, and their children would too."""
+    """A shell's background jobs ignore SIGINT, and their children would too."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 

@@ -154,7 +154,7 @@ def _joined(weights, keys):
 
 def stack_of(engine, asked, **route):
     """The one stack that serves these requests."""
-    path = engine.stacker.path(asked, Route(**route))
+    path = engine.router.path(asked, Route(**route))
     assert path.width == len(asked)
     return path.stack(path.requests)
 

@@ -12,7 +12,7 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 
 def require_stackable(setup: Setup, model: str) -> None:
     try:
-        setup.engine(setup.population.inputs, "cpu").stacker.planner.require(model)
+        setup.engine(setup.population.inputs, "cpu").router.planner.require(model)
     except Unstackable as reason:
         raise InputError(f"train.engine is stacked, but {model} cannot be: {reason}. Use auto.") from reason
 

@@ -7,6 +7,7 @@ import dis
 import functools
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -22,7 +23,9 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fedkin.core.usercode import OUR_PACKAGES, is_users, names_in
+from fedkin.core import bytecode
+from fedkin.core.snapshot import SHARED_GENERATORS
+from fedkin.core.usercode import OUR_PACKAGES, is_users
 from fedkin.storage import packs
 
 # What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
@@ -84,13 +87,6 @@ def _of_code(code: types.CodeType) -> str:
     return hash_of(_Walk(None).each(arguments, *_instructions(code)))
 
 
-@functools.cache
-def _operands(code: types.CodeType, *operations: str) -> frozenset[str]:
-    """The names or texts that these operations take, in inner functions too."""
-    own = {x.argval for x in dis.get_instructions(code) if x.opname in operations and isinstance(x.argval, str)}
-    return frozenset(own).union(*(_operands(x, *operations) for x in code.co_consts if isinstance(x, types.CodeType)))
-
-
 class _Walk:
     def __init__(self, package: str | None) -> None:
         self.package = package
@@ -103,10 +99,7 @@ class _Walk:
             self.words.update([value] * isinstance(value, str))
             return repr(value)
         if id(value) not in self._seen:
-            self._seen[id(value)] = (
-                f"cycle {getattr(type(value), '__name__', '')}",
-                value,
-            )  # held, so its id is not reused
+            self._seen[id(value)] = "a cycle", value  # held, so that its id is not reused
             self._seen[id(value)] = hash_of(type(value).__name__, self._content(value)), value
         return self._seen[id(value)][0]
 
@@ -174,16 +167,17 @@ class _Walk:
                 cells.append(cell.cell_contents)
         if not self._is_users(space):  # its cells may hold a function of the user's that it wraps
             return [_installed(space["__name__"], code.co_qualname), self(cells)]
-        names, read = names_in(code), _operands(code, "LOAD_GLOBAL", "LOAD_NAME")
+        names, read = bytecode.names(code), bytecode.operands(code, *bytecode.READS)
         by_name = read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
         read = frozenset(space) if by_name else read
         known = vars(builtins) | space
         reached = {name: known[name] for name in sorted(read) if name in known and not name.startswith("__")}
-        operations = ["IMPORT_NAME"] + ["LOAD_CONST"] * bool(names & {"import_module", "__import__"})
-        imported = self._imported(sorted(_operands(code, *operations)))
+        words = bytecode.operands(code, "LOAD_CONST")
+        by_text = sorted(words) if names & {"import_module", "__import__"} else []
+        imported = self._imported([*bytecode.imports(code), *by_text], space.get("__package__"))
         modules = [module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)]
         held = [vars(module).get(name) for module in modules for name in sorted(names) if not name.startswith("__")]
-        self.words |= _operands(code, "LOAD_CONST")
+        self.words |= words
         self.reads_environment |= bool(names & {"environ", "getenv"})
         own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
         defaults = function.__defaults__, function.__kwdefaults__
@@ -205,13 +199,16 @@ class _Walk:
         ]
 
     @staticmethod
-    def _imported(names: Iterable[str]) -> list[Any]:
+    def _imported(names: Iterable[str], package: str | None) -> list[Any]:
         """The user's own modules that a function imports when it runs."""
         found = []
         for name in names:
             with suppress(ImportError, ValueError, AttributeError):
-                spec = importlib.util.find_spec(name)
-                if spec and is_users({"__name__": name, "__file__": spec.origin}):
+                name = importlib.util.resolve_name(name, package)
+                top = importlib.util.find_spec(name.partition(".")[0])
+                if top and is_users(
+                    {"__name__": top.name, "__file__": top.origin, "__path__": top.submodule_search_locations}
+                ):
                     found.append(importlib.import_module(name))
         return found
 
@@ -220,6 +217,8 @@ class _Walk:
         if value is os.environ:
             self.reads_environment = True
             return "environ"
+        if any(value is shared for shared in (*SHARED_GENERATORS.values(), torch.default_generator)):
+            return "seeded by fedkin"
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             parts: Any = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -235,4 +234,13 @@ def _installed(module: str, name: str) -> list[str]:
     package = module.partition(".")[0]
     if package in OUR_PACKAGES:
         return [package, name.rpartition(".")[2] if name == module else name]
-    return [module, name, str(getattr(sys.modules.get(package), "__version__", ""))]
+    return [module, name, _version(package)]
+
+
+@functools.cache
+def _version(package: str) -> str:
+    if package in sys.stdlib_module_names:
+        return ""
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return str(getattr(sys.modules.get(package), "__version__", ""))  # it is installed under another name

@@ -5,7 +5,7 @@ import io
 import logging
 import random
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedkin.core.usercode import OUR_PACKAGES, is_users, names_in
+from fedkin.core import bytecode
+from fedkin.core.usercode import OUR_PACKAGES, is_users
 
 ABSENT = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -74,6 +75,14 @@ def _refill(holder: Any, content: Any) -> None:
     (holder.extend if isinstance(holder, list | deque | bytearray) else holder.update)(content)
 
 
+def _public(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not key.startswith("_")}
+
+
+def _put_back(state: dict[str, Any], public: dict[str, Any]) -> None:
+    _refill(state, {key: value for key, value in state.items() if key.startswith("_")} | public)
+
+
 def _assign(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, dict):
         owner.pop(name) if value is ABSENT else owner.__setitem__(name, value)
@@ -97,7 +106,7 @@ def _is_transparent(kind: type) -> bool:
     """Whether all that a class adds to its objects lies in their attributes."""
     module = sys.modules.get(kind.__module__)
     written_in_python = str(getattr(module, "__file__", "")).endswith(".py") or is_users(module, True)
-    return written_in_python or kind.__module__.partition(".")[0] in STATELESS
+    return written_in_python or hasattr(kind, "__get__") or kind.__module__.partition(".")[0] in STATELESS
 
 
 class Snapshot:
@@ -106,6 +115,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], skip: Iterable[Any] = ()) -> None:
         self._places: list[Place] = []
         self._seen = {id(value): value for value in skip}
+        self._uses: Counter[int] = Counter()
         self.opaque: list[str] = []
         """The names of what it can neither compare nor put back."""
         self._pending = [
@@ -113,12 +123,17 @@ class Snapshot:
         ] + list(SHARED_GENERATORS.items())
         while self._pending:
             name, value = self._pending.pop()
+            self._uses[id(value)] += 1
             if not isinstance(value, PLAIN) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(name, value)
 
     def changes(self) -> list[Difference]:
         return [change for place in self._places for change in self._changes_at(place)]
+
+    def is_log(self, holder: Any) -> bool:
+        """Whether this is a list or a set that the code only ever adds to."""
+        return isinstance(holder, list | set) and not self._uses[id(holder)]
 
     def restore(self) -> None:
         for place in self._places:
@@ -131,11 +146,8 @@ class Snapshot:
         if place.by_value:
             return [] if equal(before, now) else [Difference(place.name, None, place.holder)]
         if isinstance(before, list):
-            return (
-                []
-                if len(before) == len(now) and all(map(_same, before, now))
-                else [Difference(place.name, None, place.holder)]
-            )
+            same = len(before) == len(now) and all(map(_same, before, now))
+            return [] if same else [Difference(place.name, None, place.holder)]
         keys = [key for key in before | now if not _same(before.get(key, ABSENT), now.get(key, ABSENT))]
         return [Difference(place.name or f"`{key}`", now.get(key), place.holder) for key in keys]
 
@@ -193,23 +205,29 @@ class Snapshot:
             self._watch(f"the gradient of {name}", tensor, lambda: copy.deepcopy(tensor.grad), write_gradient, True)
 
     def _visit_function(self, function: FunctionType) -> None:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        code, space = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        for name, cell in cells.items():
             self._watch_name(name, partial(_content, cell), cell, "cell_contents")
         self._pending.append(("a default", (function.__defaults__, function.__kwdefaults__)))
-        if is_users(function.__globals__, True):
-            self._visit_attributes(function)
-            names = names_in(function.__code__)
-            modules = [value for name in names if isinstance(value := function.__globals__.get(name), ModuleType)]
-            for space in (function.__globals__, *map(vars, filter(is_users, modules))):
-                for name in names:
-                    self._watch_name(name, partial(space.get, name, ABSENT), space, name)
+        if not is_users(space, True):
+            return
+        self._visit_attributes(function)
+        for name in bytecode.operands(code, *bytecode.READS, *bytecode.WRITES):
+            self._watch_name(name, partial(space.get, name, ABSENT), space, name)
+            if isinstance(module := space.get(name), ModuleType) and is_users(module):
+                for inner in bytecode.names(code):
+                    self._watch_name(inner, partial(vars(module).get, inner, ABSENT), vars(module), inner)
+        for name in bytecode.only_added_to(code):
+            self._uses[id(_content(cells[name]) if name in cells else space.get(name))] -= 1
 
     def _visit_attributes(self, value: Any) -> None:
         """One of fedkin's own objects shows its public ones alone, since the others lead to the whole federation."""
         state = getattr(value, "__dict__", None)
         self._pending.append(("a class", type(value)))
-        if type(value).__module__.partition(".")[0] in OUR_PACKAGES:
-            self._pending += [(f"`{key}`", x) for key, x in (state or {}).items() if not key.startswith("_")]
+        if type(value).__module__.partition(".")[0] in OUR_PACKAGES and not isinstance(value, nn.Module):
+            if state is not None:
+                self._watch("", state, partial(_public, state), partial(_put_back, state))
             return
         if isinstance(state, dict) and state is not value:
             self._watch("", state, state.copy, partial(_refill, state))

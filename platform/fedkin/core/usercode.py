@@ -7,7 +7,6 @@ import site
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
@@ -61,17 +60,13 @@ def is_users(module: object, fileless: bool = False) -> bool:
     """
     about = module if isinstance(module, dict) else getattr(module, "__dict__", {})
     name, file = str(about.get("__name__")), about.get("__file__")
+    if file is None:  # a folder without __init__.py has none
+        file = next((f"{folder}/__init__.py" for folder in about.get("__path__") or ()), None)
     if name == "__main__" or (fileless and name not in sys.modules):
         return True
     if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str) or not Path(file).is_absolute():
         return False
     return file.endswith(".py") and not file.startswith(_installed()) and "-packages" not in file
-
-
-@functools.cache
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that some code names, its inner functions included."""
-    return frozenset(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def files_of(path: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from fedkin.core.settings import Training
 from fedkin.engine import eager
 from fedkin.engine.refusals import Doubt, Unstackable, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
-from fedkin.engine.stacked.routing import Stacker
+from fedkin.engine.stacked.routing import Router
 from fedkin.engine.workspace import Workspace
 
 WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
@@ -40,7 +40,7 @@ class Engine:
         # Tracing and torch.optim both load this. Its two seconds must not be charged to some method's first round.
         importlib.import_module("torch._dynamo")
         self.space = space
-        self.stacker = Stacker(space, self.say)
+        self.router = Router(space, self.say)
         self.used: set[str] = set()
         """The paths on which training has run."""
         self.notices: list[str] = []
@@ -84,7 +84,7 @@ class Engine:
             self._say_what_a_step_ignores(first.step)
         if isinstance(first, Train | Predict) and engine != "eager":
             try:
-                for request, answer in self.stacker.serve(list(group)):
+                for request, answer in self.router.serve(list(group)):
                     self.used.update(["stacked"] * isinstance(first, Train))
                     yield group.pop(request), answer
             except Unstackable as reason:

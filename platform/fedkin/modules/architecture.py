@@ -36,6 +36,8 @@ class Habits(NamedTuple):
     outside: list[str]
     """What a pass changes beyond the module."""
     random: bool
+    opaque: list[str]
+    """What the module reaches whose changes cannot be seen."""
 
 
 class Architecture:
@@ -77,7 +79,8 @@ class Architecture:
         """For each mode, what a pass changes that is no client's weight."""
         self.written = {False: scored.written, True: trained.written}
         """For each mode, the weights that a pass changes."""
-        self.reusable = not (any(kept) or switches)
+        self.opaque = scored.opaque
+        self.reusable = not (any(kept) or switches or self.opaque)
         """Whether loading weights is all that a copy needs between two uses."""
         if any(kept):
             self.notices.append(
@@ -190,4 +193,13 @@ def _habits(original: nn.Module, example: Tensor, training: bool) -> Habits:
     written = {key for key, value in tensors_of(module).items() if key not in before or not equal(before[key], value)}
     sources = {path: frozenset(flow.sources(value)) for path, value in found.items()}
     drew = drew or any(name in SHARED_GENERATORS for name in outside)
-    return Habits({k: v.detach() for k, v in found.items()}, sources, list(flow.order), written, kept, outside, drew)
+    return Habits(
+        {k: v.detach() for k, v in found.items()},
+        sources,
+        list(flow.order),
+        written,
+        kept,
+        outside,
+        drew,
+        within.opaque,
+    )

@@ -75,17 +75,26 @@ def add_hooks(tensor: Tensor, hooks: dict[str, list[Any]]) -> None:
             getattr(tensor, name)(function)
 
 
+def _is_set(cell: CellType) -> bool:
+    return cell != CellType()  # an empty cell equals no other
+
+
+def _captured(function: FunctionType) -> list[Any]:
+    cells = [cell.cell_contents for cell in function.__closure__ or () if _is_set(cell)]
+    return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
 def clone(module: nn.Module) -> nn.Module:
     """`copy.deepcopy`, but parameters keep their hooks, and a lambda or hook that names a layer names the copy's."""
     hooks = [hooks_of(parameter) for parameter in module.parameters()]
     held = tree_leaves([hooks, *map(vars, module.modules())])
     held += [value.func for value in held if isinstance(value, partial)]
+    own = [*module.modules(), *held, *(value for part in module.modules() for value in vars(part).values())]
+    parts = {id(value) for value in own if isinstance(value, nn.Module | Tensor | list | dict)}
+    bound = [value for value in held if isinstance(value, FunctionType) and parts & set(map(id, _captured(value)))]
     twins = {
-        value: FunctionType(
-            value.__code__, value.__globals__, closure=tuple(CellType() for _ in value.__closure__ or ())
-        )
-        for value in held
-        if isinstance(value, FunctionType)
+        f: FunctionType(f.__code__, f.__globals__, closure=tuple(CellType() for _ in f.__closure__ or ()))
+        for f in bound
     }
     copies: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
     copies |= {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
@@ -94,9 +103,9 @@ def clone(module: nn.Module) -> nn.Module:
         twin.__defaults__ = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
         twin.__kwdefaults__ = {k: copies.get(id(value), value) for k, value in (function.__kwdefaults__ or {}).items()}
         vars(twin).update(vars(function))
-        for cell, own in zip(function.__closure__ or (), twin.__closure__ or ()):
-            if cell != CellType():
-                own.cell_contents = copies.get(id(cell.cell_contents), cell.cell_contents)
+        for cell, twins_cell in zip(function.__closure__ or (), twin.__closure__ or ()):
+            if _is_set(cell):
+                twins_cell.cell_contents = copies.get(id(cell.cell_contents), cell.cell_contents)
     for parameter, own_hooks in zip(copied.parameters(), hooks):
         if not parameter.is_leaf:  # as in the copy of a scripted module
             parameter.detach_().requires_grad_()

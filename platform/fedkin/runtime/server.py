@@ -195,15 +195,13 @@ class Server:
         changed, self.ledger.changed = sorted(self.ledger.changed), set()
         layout = {"hosts": len(self.hosts), "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64)}
         record = trees.fields_of(self.record)
-        return (
-            fed.round,
-            packs.pack(state=self.state, record=record, layout=layout, engines=sorted(self.ledger.engines)),
-            changed,
-        )
+        said = {"engines": sorted(self.ledger.engines), "notices": list(self.ledger.notices)}
+        return fed.round, packs.pack(state=self.state, record=record, layout=layout, **said), changed
 
     def restore(self, round: int, pack: bytes) -> None:
         found, fed = self.setup.unpacker()(pack), self.fed
-        fed.round, self.ledger.engines = round, set(found["engines"])
+        fed.round = round
+        self.ledger.note(set(found["engines"]), found.get("notices", ()))
         self.state, self.record = found["state"], Record(**found["record"])
         homes = dict(found["layout"]["homes"].tolist())
         if found["layout"]["hosts"] == len(self.hosts):

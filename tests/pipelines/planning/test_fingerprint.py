@@ -3,6 +3,8 @@
 import argparse
 import collections
 import enum
+import importlib
+import random
 import re
 import sys
 import threading
@@ -83,6 +85,30 @@ def test_variables_of_the_environment_and_imports_inside_functions(monkeypatch):
         found.append(fingerprint.of_value(net))
         del sys.modules["rates"]
     assert [found.index(digest) for digest in found] == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize("line", ["import loose.rates; loose.rates.RATE", "from packed import rates; rates.RATE"])
+def test_modules_in_folders(line, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    space, found = {"__name__": "__main__"}, set()
+    exec(f"def net(): {line}", space)
+    for rate in "12":
+        for folder in map(Path, ("loose", "packed")):
+            folder.mkdir(exist_ok=True)
+            (folder / "rates.py").write_text(f"RATE = {rate}")
+        Path("packed/__init__.py").touch()
+        importlib.invalidate_caches()
+        found.add(fingerprint.of_value(space["net"]))
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("loose", "packed")]:
+            del sys.modules[name]
+    assert len(found) == 2
+
+
+def test_the_global_generators_state_is_no_part_of_an_id():
+    before = fingerprint.of_value([random.shuffle, np.random.permutation])
+    random.random(), np.random.random()
+    assert fingerprint.of_value([random.shuffle, np.random.permutation]) == before
 
 
 def test_arguments_and_patches_in_installed_modules(monkeypatch):

@@ -9,10 +9,10 @@ from fedkin.core.threads import threads
 from fedkin.core.weights import Layout, Weights
 from fedkin.engine.kernels import native
 from fedkin.engine.stacked import lazy_weights
-from fedkin.engine.stacked.lazy_weights import Stacked
+from fedkin.engine.stacked.lazy_weights import StackedWeights
 
 LAYOUT = Layout("any", (), frozenset({"count"}))
-STACKED = partial(Stacked, width=3, device=torch.device("cpu"))
+STACKED = partial(StackedWeights, width=3, device=torch.device("cpu"))
 FORMULAS = {
     "proximal": lambda a, b, c, d, e: a - 0.01 * (b + 15 * (a - c)),
     "quotient": lambda a, b, c, d, e: -(a * b) / (c * c + 1),

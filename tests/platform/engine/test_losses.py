@@ -4,6 +4,7 @@ import argparse
 import itertools
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch.nn import functional as F
 
 import trials
+from fedkin.channel.ledger import Ledger
 from fedkin.engine.refusals import NotRowWise
 from fedkin.engine.runner import Engine, Failure
 from fedkin.engine.stacked import per_client_loss, routing, row_wise
@@ -121,11 +123,11 @@ def own_centres(_):
 
 @dataclass(slots=True)
 class Slotted:
-    count: int = 0
+    calls: int = 0
 
 
 class Keyed(dict):
-    count = 0
+    calls = 0
 
 
 def counting_in(new, count):
@@ -136,8 +138,8 @@ def counting_in(new, count):
 
 
 def by_attribute(state):
-    state.count = getattr(state, "count", 0) + 1
-    return state.count
+    state.calls = getattr(state, "calls", 0) + 1
+    return state.calls
 
 
 def by_data(state):
@@ -148,6 +150,23 @@ def by_data(state):
 def by_item(state):
     state[0] += 1
     return state[0]
+
+
+def one_bank(_):
+    bank = []
+
+    def loss(batch, ops):
+        bank.append(0)
+        return ops.criterion(ops.forward(batch.x), batch.y) * (1 + (len(bank) > 8))
+
+    return [loss] * 4
+
+
+y = pd.Series([0])
+
+
+def beside_a_global_named_y(_):
+    return [lambda batch, ops: ops.criterion(ops.forward(batch.x), batch.y)] * 4
 
 
 def from_numpy(_):
@@ -173,6 +192,9 @@ def adversarial(_):
         (counting, None),
         (own_priors, None),
         (own_centres, None),
+        (beside_a_global_named_y, None),
+        (one_bank, "changes `bank`, which its clients share"),
+        (counting_in(Ledger, by_attribute), None),
         (counting_in(Slotted, by_attribute), None),
         (counting_in(Keyed, by_attribute), None),
         (counting_in(lambda: lambda: None, by_attribute), None),
@@ -245,3 +267,5 @@ def test_a_step_says_which_settings_it_ignores_even_from_the_cache():
     line = keys(HERE, TINY, {"method": "perfedavg", "train.momentum": 0.9, "train.weight_decay": 0.1})
     said = "PerFedAvg.step replaces the optimiser, so it trains without train.momentum, train.weight_decay."
     assert [fedkin("run", *line).err.count(said) for _ in range(2)] == [1, 1]
+    next(Path("results").glob("*/runs/*/result.json")).unlink()
+    assert said in fedkin("run", *line).err

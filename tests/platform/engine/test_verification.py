@@ -43,6 +43,7 @@ REASONS = {
     "noise": "random numbers with randn_like",
     "python's random": "Python's random numbers",
     "counter": "changes `calls`",
+    "iterator": "holds `calls`",
     "running mean": "writes to 1.mean",
     "rebound mean": "writes to 1.mean",
     "write under no_grad": "writes to 1.layer.weight",
@@ -172,9 +173,8 @@ def test_a_miscompiled_kernel_is_found(tmp_path, monkeypatch):
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
     compiler = tmp_path / "cc"
-    compiler.write_text(
-        '#!/bin/sh\nexec cc "$@" "-D__builtin_convertvector(v,t)=(t){0}"\n'
-    )  # every winner is the first
+    # Every window's winner becomes the image's first place.
+    compiler.write_text('#!/bin/sh\nexec cc "$@" "-D__builtin_convertvector(v,t)=(t){0}"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("FEDKIN_CC", str(compiler))
     expected, found, engine = both(ZOO["strided, padded"][1], IMAGE)
@@ -190,6 +190,15 @@ def test_verifying_changes_no_bits():
     with mock.patch.object(routing, "verify"):
         plain = run(settings, out="plain")
     assert [(r["digest"], r["loss"]) for r in verified.runs] == [(r["digest"], r["loss"]) for r in plain.runs]
+
+
+@pytest.mark.parametrize(
+    "start", [lambda w: w.map(torch.Tensor.double), lambda w: w.map(torch.Tensor.half), lambda w: (w.head(), w.body())]
+)
+def test_weights_that_only_the_eager_path_takes_go_there(start):
+    expected, found, engine = both(ZOO["dense"][1], start=start)
+    assert_identical(expected, found)
+    assert "it is given" in engine.notices[0]
 
 
 def test_an_unexpected_exception_fails_the_run(monkeypatch):

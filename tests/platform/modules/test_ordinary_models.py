@@ -103,7 +103,7 @@ def test_constant_buffers_stay_exactly_as_they_are_even_if_infinite(engine, meth
     assert all(weights[key].equal(value) for key, value in masked(None, 2).named_buffers())
 
 
-HABITS = ["parameter hook", "closure", "weight norm", "rebound mean", "max norm", "counter"]
+HABITS = ["parameter hook", "closure", "weight norm", "rebound mean", "max norm", "counter", "function by identity"]
 
 
 @pytest.mark.parametrize("name", HABITS)

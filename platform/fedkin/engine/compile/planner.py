@@ -9,7 +9,8 @@ import torch
 
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.rules import Pass
-from fedkin.engine.compile.screening import ROWS, Screening, rows_of
+from fedkin.engine.compile.samples import rows_of
+from fedkin.engine.compile.screening import ROWS, Screening
 from fedkin.engine.compile.tracing import trace
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.workspace import Workspace

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fedkin.core.seeding import seeded
 from fedkin.core.snapshot import equal
-from fedkin.core.weights import Weights
 from fedkin.engine.compile import independence, transcript
+from fedkin.engine.compile.samples import rows_of, shaken
 from fedkin.engine.compile.tracing import (
     ATTENTION,
     DROPOUTS,
@@ -27,20 +27,6 @@ ROWS = 3
 READS_LENGTH = "its forward pass depends on the batch's length"
 
 
-def rows_of(model: Architecture, count: int, first: int = 0) -> Tensor:
-    return model.example[torch.arange(first, first + count) % len(model.example)]
-
-
-def shaken(weights: Weights, amount: float = 0.1) -> Weights:
-    """Other weights near these, with no parameter at zero, where it would hide all that it multiplies."""
-    generator = torch.Generator().manual_seed(0)
-
-    def shake(value: Tensor) -> Tensor:
-        return value + amount * torch.where(value == 0, 1, value) * torch.randn(value.shape, generator=generator)
-
-    return weights.map(shake)
-
-
 class Screening:
     """One model in one mode. Making it raises `Unstackable` if the model cannot be stacked."""
 
@@ -48,6 +34,8 @@ class Screening:
         self.model, self.training = model, training
         if changes := model.changes[training]:
             raise Unstackable(f"it changes {changes[0]}")
+        if model.opaque:
+            raise Unstackable(f"it holds {model.opaque[0]}, whose state a trace cannot see")
         if any(value.is_complex() for value in model.initial.values()):
             raise Unstackable("it has complex weights")
         self._module = model.copy()

@@ -33,10 +33,10 @@ def pooled_convolution(
         sizes = {"H": x.shape[2], "W": x.shape[3], "CI": inputs, "KH": rows, "KW": columns, "CO": outputs}
         sizes |= {"SH": stride[0], "SW": stride[-1], "PH": padding[0], "PW": padding[-1]}
         if window := _plain_window(*pool):
-            forward = native.kernel("pooled_forward", [x, weight, bias], WH=window[0], WW=window[1], **sizes)
+            forward = native.kernel("conv_pool_forward", [x, weight, bias], WH=window[0], WW=window[1], **sizes)
         learns = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias))
         if learns:
-            backward = native.kernel("pooled_backward", [x, weight, bias], P=math.prod(shape), **sizes)
+            backward = native.kernel("conv_pool_backward", [x, weight, bias], P=math.prod(shape), **sizes)
         if forward and not learns:
             return _forward(forward, x, weight, bias, shape, False)[0]
     if backward is None:

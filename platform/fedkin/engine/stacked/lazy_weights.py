@@ -27,7 +27,7 @@ class Operation(NamedTuple):
 Formula = Operation | dict[str, Tensor] | float
 
 
-class Stacked(Weights):
+class StackedWeights(Weights):
     """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
 
     __slots__ = ("_device", "_formula", "_width")
@@ -37,12 +37,12 @@ class Stacked(Weights):
     ) -> None:
         self._formula, self.layout, self._width, self._device = tensors, layout, width, device
 
-    def _with(self, tensors: dict[str, Tensor] | Operation) -> Stacked:
-        return Stacked(tensors, self.layout, self._width, self._device)
+    def _with(self, tensors: dict[str, Tensor] | Operation) -> StackedWeights:
+        return StackedWeights(tensors, self.layout, self._width, self._device)
 
-    def adopt(self, other: Weights) -> Stacked:
+    def adopt(self, other: Weights) -> StackedWeights:
         """Weights that the step closes over are the same for every client."""
-        if isinstance(other, Stacked):
+        if isinstance(other, StackedWeights):
             return other
         return self._with({key: x.to(self._device).expand(self._width, *x.shape) for key, x in other.items()})
 
@@ -53,7 +53,7 @@ class Stacked(Weights):
         """[clients, ...], for the engine alone."""
         return self._tensors
 
-    def evaluated(self) -> Stacked:
+    def evaluated(self) -> StackedWeights:
         return self._with(self._tensors)
 
     @property
@@ -78,8 +78,10 @@ class Stacked(Weights):
     def operand(self) -> Formula:
         return self._formula if _size(self._formula) < MOST_OPERATIONS else self._tensors
 
-    def narrow(self, width: int) -> Stacked:
-        return Stacked({key: value[:width] for key, value in self._tensors.items()}, self.layout, width, self._device)
+    def narrow(self, width: int) -> StackedWeights:
+        return StackedWeights(
+            {key: value[:width] for key, value in self._tensors.items()}, self.layout, width, self._device
+        )
 
     def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
         others = tuple(self.adopt(x) if isinstance(x, Weights) else x for x in others)
@@ -94,7 +96,7 @@ def _size(formula: Formula) -> int:
 
 
 def _operand(value: Weights | float) -> Formula:
-    return value.operand() if isinstance(value, Stacked) else float(value)  # type: ignore[arg-type]
+    return value.operand() if isinstance(value, StackedWeights) else float(value)  # type: ignore[arg-type]
 
 
 def _spell(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list[float]) -> str:

@@ -21,7 +21,7 @@ Forward = Callable[[Tensor, Sequence[int]], Tensor]
 """From padded inputs [clients, rows, ...] and each client's real rows, to logits."""
 
 
-class _Turn(OneClient):
+class _Pausing(OneClient):
     """One client's loss on one batch. It has the grad mode and the random stream that it would have alone."""
 
     def start(self, batch: Batch, generator: torch.Generator) -> None:
@@ -71,7 +71,7 @@ def terms(feed: Feed, forward: Forward, batch: Batch, unreached: set[int]) -> li
     After the backward pass, `unreached` has the slots of the clients whose loss gave the model no gradient.
     """
     step, shared = feed.step, default_generator(feed.space.device)
-    turns = [_Turn(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)]
+    turns = [_Pausing(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)]
     for slot, (turn, length) in enumerate(zip(turns, step.lengths)):
         own = slice(slot * step.batch, slot * step.batch + length)
         turn.start(Batch(batch.x[own], batch.y[own]), step.generators[slot])
@@ -86,7 +86,7 @@ def terms(feed: Feed, forward: Forward, batch: Batch, unreached: set[int]) -> li
                 logits = _pass(feed, forward, found, batch.x)
             for slot, output in enumerate(logits if logits[0].requires_grad else ()):
                 output.register_hook(lambda _, slot=slot: unreached.discard(slot))
-            found = list(map(_Turn.resume, turns, logits))
+            found = list(map(_Pausing.resume, turns, logits))
     finally:
         for turn in turns:
             if turn.task:  # paused, perhaps inside a context that would restore the grad mode when it is collected

@@ -9,12 +9,12 @@ from torch import Tensor
 from fedkin.core.rows import Rows
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.rules import Pass
-from fedkin.engine.compile.screening import shaken
+from fedkin.engine.compile.samples import shaken
 from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.engine.kernels import native
 from fedkin.engine.requests import Predict
 from fedkin.engine.stacked.route import Route
-from fedkin.engine.stacked.sizing import split_evenly, stack, width_for
+from fedkin.engine.stacked.sizing import require_types, split_evenly, stack, width_for
 
 FEW_ROWS, MANY_ROWS = 16, 128  # the two batch sizes that are traced
 Share = tuple[list[Predict], np.ndarray]
@@ -36,6 +36,7 @@ class PredictionPath:
     def __init__(self, planner: Planner, requests: Sequence[Predict], route: Route) -> None:
         self.space, self.requests, self.fast = planner.space, requests, route.fast
         self.model, self._shares = self.space.models[requests[0].model], _shares(requests)
+        require_types(self.model, (group[0].weights for group, _ in self._shares))
         batch = MANY_ROWS if len(self._shares[len(self._shares) // 2][1]) >= MANY_ROWS else FEW_ROWS
         sizes = {len(request.rows) for request in requests}
         chunks = {min(size, PREDICT_ROWS) for size in sizes} | {(size - 1) % PREDICT_ROWS + 1 for size in sizes}

@@ -14,7 +14,7 @@ from fedkin.engine.stacked.verification import Mismatch, StackedPath, verify
 from fedkin.engine.workspace import Workspace
 
 
-class Stacker:
+class Router:
     def __init__(self, space: Workspace, say: Callable[[str], None]) -> None:
         self.space, self.planner, self._say = space, Planner(space), say
         self._routes: dict[Hashable, Route] = {}
@@ -26,7 +26,8 @@ class Stacker:
     def serve(self, requests: Sequence[Train | Predict]) -> Iterator[tuple[Any, Any]]:
         """Answers to requests of one kind. `Unstackable` leaves those that have none yet to the eager path.
 
-        Only a lack of memory is carried to later calls, so that a resumed run takes the same paths.
+        Only a sample's verdict and a lack of memory are carried to later calls. All else is decided for each, so that
+        a resumed run takes the same paths.
         """
         first, pending = requests[0], dict.fromkeys(requests)
         subject = first.subject()

@@ -1,12 +1,15 @@
 """Clients' tensors side by side along a first axis, and how many belong in one stack."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
+from fedkin.engine.refusals import Unstackable
+from fedkin.modules.architecture import Architecture
 
 T = TypeVar("T")
 
@@ -34,3 +37,11 @@ def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: 
     if key in plan.kernels and tensors[0].dim() == 4:
         return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).to(device).movedim(-1, 2)
     return torch.stack(tensors).to(device)
+
+
+def require_types(model: Architecture, given: Iterable[Weights]) -> None:
+    """The eager path casts weights as it loads them. A stack takes only those of the model's own types."""
+    for weights in {id(weights): weights for weights in given}.values():
+        for key, value in weights.items():
+            if key in model.initial and value.dtype != model.initial[key].dtype:
+                raise Unstackable(f"it is given {key} as {value.dtype}")

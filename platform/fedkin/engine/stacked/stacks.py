@@ -18,14 +18,14 @@ from fedkin.engine.refusals import Doubt, NotRowWise
 from fedkin.engine.requests import Batch, Train, Trained
 from fedkin.engine.stacked import per_client_loss, row_wise
 from fedkin.engine.stacked.feed import Feed
-from fedkin.engine.stacked.lazy_weights import Stacked
+from fedkin.engine.stacked.lazy_weights import StackedWeights
 from fedkin.engine.stacked.optimizers import StackedOptimizer
 from fedkin.engine.stacked.results import Ends, Slot
 from fedkin.engine.stacked.sizing import stack
 
 
 @dataclass(frozen=True)
-class Form:
+class Recipe:
     """How the stacks of some requests are built."""
 
     plan: Plan
@@ -40,11 +40,11 @@ class Form:
 class Stack:
     """Some clients' training. It is also the `Ops` of a custom loss or step that runs for all of them together."""
 
-    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
-        self.planner, self.space, self.form, self.requests = planner, planner.space, form, requests
+    def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
+        self.planner, self.space, self.recipe, self.requests = planner, planner.space, recipe, requests
         self.lr, self.criterion = self.space.settings.lr, row_wise.row_wise(self.space.task.criterion)
         self.layout = requests[0].carry[0].layout
-        self.feed = Feed(self.space, form.plan.batch, requests, random=form.plan.random or form.apart)
+        self.feed = Feed(self.space, recipe.plan.batch, requests, random=recipe.plan.random or recipe.apart)
         self.model: dict[str, Any] = {}
         self._batch: Batch | None = None
         """The batch whose loss is being taken."""
@@ -77,11 +77,11 @@ class Stack:
         raise NotRowWise("ops.grad")
 
     def _forward(self, x: Tensor) -> Tensor:
-        return self._pass(self.form.plan, self.feed.step, x.unflatten(0, (-1, self.form.plan.batch)))
+        return self._pass(self.recipe.plan, self.feed.step, x.unflatten(0, (-1, self.recipe.plan.batch)))
 
     def _forward_padded(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         plan = self.planner.plan(self.requests[0].model, True, x.shape[1], lengths)
-        if self.form.fused - plan.dense.keys():
+        if self.recipe.fused - plan.dense.keys():
             raise Doubt("its graph changes with the batch's length")
         return self._pass(plan, Pass(lengths, plan.batch, self.feed.step.generators), x)
 
@@ -94,7 +94,7 @@ class Stack:
         if loss is None:
             return [self.space.task.criterion(self._forward(batch.x), batch.y)]
         with self.space.on_device():
-            if self.form.apart:
+            if self.recipe.apart:
                 return per_client_loss.terms(self.feed, self._forward_padded, batch, self._unreached)
             self._batch = batch
             terms, self._batch = row_wise.terms(loss(row_wise.guarded_batch(batch), self)), None
@@ -108,7 +108,7 @@ class Stack:
         if not total.requires_grad or not at:
             raise Doubt("no gradient reaches what it trains")
         shares = self.feed.shares.to(total.dtype)
-        if self.form.apart and not self.requests[0].step:  # the loss may hold parameters of its own
+        if self.recipe.apart and not self.requests[0].step:  # the loss may hold parameters of its own
             for value in at:
                 value.retain_grad()
             total.backward(shares)
@@ -125,13 +125,13 @@ class Stack:
 class OptimisedStack(Stack):
     """Training by the run's optimiser."""
 
-    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
-        super().__init__(planner, form, requests)
+    def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
+        super().__init__(planner, recipe, requests)
         first, starts = requests[0], [request.carry[0] for request in requests]
-        plan, device = form.plan, self.space.device
-        self.tensors = {key: stack(plan, key, starts, device) for key in starts[0] if key not in form.low_rank}
-        self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in form.low_rank.items()}
-        self.dense |= {key: Dense(value) for key, value in self.tensors.items() if key in form.fused}
+        plan, device = recipe.plan, self.space.device
+        self.tensors = {key: stack(plan, key, starts, device) for key in starts[0] if key not in recipe.low_rank}
+        self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in recipe.low_rank.items()}
+        self.dense |= {key: Dense(value) for key, value in self.tensors.items() if key in recipe.fused}
         self.leaves = [key for key in first.trained if key not in self.dense]
         anchors = [request.anchor for request in requests if request.anchor]
         if all(anchor is anchors[0] for anchor in anchors):
@@ -173,16 +173,18 @@ class OptimisedStack(Stack):
 class CustomStack(Stack):
     """Training by a method's own step."""
 
-    def __init__(self, planner: Planner, form: Form, requests: Sequence[Train]) -> None:
-        super().__init__(planner, form, requests)
+    def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
+        super().__init__(planner, recipe, requests)
         device = self.space.device
         self.parts = tuple(
-            Stacked({key: stack(form.plan, key, column, device) for key in column[0]}, self.layout, len(column), device)
+            StackedWeights(
+                {key: stack(recipe.plan, key, column, device) for key in column[0]}, self.layout, len(column), device
+            )
             for column in zip(*(request.carry for request in requests))
         )
         self.start = {key: value for part in reversed(self.parts) for key, value in part.tensors.items()}
         self.buffers = {key: self.start[key] for key in self.layout.buffers}
-        self.finished: dict[int, tuple[Stacked, ...]] = {}
+        self.finished: dict[int, tuple[StackedWeights, ...]] = {}
         self.pending: Batch | None = None
 
     def train(self) -> None:
@@ -212,7 +214,7 @@ class CustomStack(Stack):
             self.feed.record(terms)
         gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values())))
         slopes = {key: torch.zeros_like(value) if slope is None else slope for (key, value), slope in gradients}
-        return weights | Stacked(slopes, self.layout, width, self.space.device)
+        return weights | StackedWeights(slopes, self.layout, width, self.space.device)
 
     def results(self) -> Iterator[Trained]:
         for slot, terms in enumerate(self.feed.mean_losses()):

@@ -14,15 +14,15 @@ from fedkin.core.snapshot import Snapshot
 from fedkin.engine.batch_order import epoch_lengths
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.planner import Planner
-from fedkin.engine.compile.screening import shaken
+from fedkin.engine.compile.samples import shaken
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.dense import LowRank
 from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked import row_wise
 from fedkin.engine.stacked.route import Route
-from fedkin.engine.stacked.sizing import split_evenly, width_for
-from fedkin.engine.stacked.stacks import CustomStack, Form, OptimisedStack, Stack
+from fedkin.engine.stacked.sizing import require_types, split_evenly, width_for
+from fedkin.engine.stacked.stacks import CustomStack, OptimisedStack, Recipe, Stack
 
 LARGE_MODEL = 6 << 20  # bytes from which one client alone keeps a core busy
 LOW_RANK_ROWS = 128  # below this many rows a step, the shared product is no faster than each client's own
@@ -39,6 +39,9 @@ class TrainingPath:
         model, settings = space.models[first.model], space.settings
         if model.nbytes > LARGE_MODEL and space.device.type == "cpu" and settings.engine == "auto":
             raise Unstackable("it is too large for a CPU to gain from stacking")
+        if len(first.carry) > 1 and not first.step:
+            raise Unstackable("it is given weights in several parts")
+        require_types(model, (part for request in requests for part in (*request.carry, request.anchor) if part))
         self.planner, self.fast = planner, route.fast
         self._epochs = {n: epoch_lengths(n, settings, model.batch_norm) for n in {len(r.rows) for r in requests}}
         self.requests = sorted(requests, key=lambda request: -self._steps(request))
@@ -54,7 +57,7 @@ class TrainingPath:
         if low_rank and min(width, len(requests)) * plan.batch < LOW_RANK_ROWS:
             low_rank, width = {}, width_for(model.nbytes + 4 * plan.activations, space.device)
         self.width = min(width, route.widest, len(requests))
-        self.form = Form(plan, fused, low_rank, route.apart or any(other.loss != first.loss for other in requests))
+        self.recipe = Recipe(plan, fused, low_rank, route.apart or any(other.loss != first.loss for other in requests))
 
     def _steps(self, request: Train) -> int:
         return len(request.epochs) * len(self._epochs[len(request.rows)])
@@ -76,9 +79,9 @@ class TrainingPath:
 
     def traits(self) -> Hashable:
         """All that sends requests of one kind through other code. Each combination is verified."""
-        form, batch = self.form, self.form.plan.batch
+        recipe, batch = self.recipe, self.recipe.plan.batch
         sizes = min(self._lengths) < batch, 1 in self._lengths, self.width > 1, self._steps(self.requests[0]) > 1
-        return batch, tuple(form.low_rank), form.apart, *sizes
+        return batch, tuple(recipe.low_rank), recipe.apart, *sizes
 
     def sample(self) -> list[Train]:
         """Real batches of up to three clients: the longest, one with the shortest batch, and one that ends early."""
@@ -94,7 +97,7 @@ class TrainingPath:
         return [replace(request, only_steps=steps[request], anchor=anchor[request]) for request in chosen]
 
     def stack(self, requests: Sequence[Train]) -> Stack:
-        return (CustomStack if requests[0].step else OptimisedStack)(self.planner, self.form, requests)
+        return (CustomStack if requests[0].step else OptimisedStack)(self.planner, self.recipe, requests)
 
     def serve(self, requests: Sequence[Train]) -> Iterator[tuple[Train, Trained]]:
         for part in split_evenly(requests, self.width):
@@ -121,20 +124,19 @@ class TrainingPath:
         try:
             yield
             changes = fixed.changes()
-            if first.loss and not self.form.apart and (changes or mine.changes()):
+            if first.loss and not self.recipe.apart and (changes or mine.changes()):
                 raise NotRowWise("state")
             if changes:
                 raise Unstackable(f"its {'step' if first.step else 'loss'} changes {changes[0].name}")
-            # A list or set that all clients add to is a log. If it is also read, verification shows that.
             shared = {(id(change.holder), change.name) for change in others.changes()}
             for change in mine.changes():
-                if (id(change.holder), change.name) in shared and not isinstance(change.holder, list | set):
+                if (id(change.holder), change.name) in shared and not mine.is_log(change.holder):
                     raise Unstackable(f"its loss changes {change.name}, which its clients share")
         except BaseException as error:
             for snapshot in (fixed, mine, others):
                 snapshot.restore()
             if isinstance(error, Exception) and not isinstance(error, Unstackable) and _is_methods(error):
-                if first.loss and not self.form.apart:
+                if first.loss and not self.recipe.apart:
                     raise NotRowWise(first_line(error)) from error
                 raise Doubt(f"its loss or step fails on a stack ({first_line(error)})") from error
             raise
