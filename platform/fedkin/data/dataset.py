@@ -29,6 +29,10 @@ class Dataset:
     notices: list[str] = field(default_factory=list)
     whole_numbers: bool = False
     """Whether the inputs came as an array of integers, which may be token ids."""
+    groups: np.ndarray | None = None
+    """A number for each row. Rows with one number, such as a patient's or a volume's, are never split."""
+    parts: np.ndarray | None = None
+    """Each row's part, as `folders.PARTS` numbers them, if the data says how it is split."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.label_names) <= MAX_CLASSES:
@@ -39,7 +43,8 @@ class Dataset:
     def digest(self) -> str:
         """Of the content, so that the same table saved in another way is the same data."""
         inputs = self.inputs if isinstance(self.inputs, np.ndarray) else [column.content() for column in self.inputs]
-        return packs.digest([inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test])
+        content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
+        return packs.digest([*content, self.groups, self.parts])
 
 
 def numbered(values: Any) -> tuple[np.ndarray, list[str]]:

@@ -9,22 +9,11 @@ from PIL import Image, ImageOps
 
 from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset, from_arrays
+from fedkin.data.folders import visible_files
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".nii", ".nii.gz")
 DEFAULT_SIDE, LARGEST_KEPT = 64, 256
 Size = tuple[int, int]
-
-
-def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Without the hidden and lock files that systems and editors leave behind."""
-    found = []
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "~$", "__MACOSX")):
-            if path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
-                found += visible_files(path, suffixes)
-            elif path.name.lower().endswith(suffixes):
-                found.append(path)
-    return found
 
 
 def _bytes_of(values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,62 @@
+"""The files of a user's folder, and what their paths say about the split."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from fedkin.core.errors import InputError
+
+TRAIN, VALIDATION, TEST = range(3)
+PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
+PARTS |= dict.fromkeys(("val", "valid", "validation"), VALIDATION)
+OUR_FOLDERS = ((".lock", "runs"), ("summary.json", "runs"), ("export.json", "weights.safetensors"))
+"""What a folder of results, or an export, holds."""
+
+
+def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Without the hidden and lock files that systems and editors leave behind, and without fedkin's own output."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "~$", "__MACOSX")) or _is_ours(path):
+            continue
+        if path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
+            found += visible_files(path, suffixes)
+        elif path.name.lower().endswith(suffixes):
+            found.append(path)
+    return found
+
+
+def _is_ours(path: Path) -> bool:
+    for folder, inside in ((path, True), (path.parent, path.name == "runs")):
+        if inside and any(all((folder / name).exists() for name in names) for names in OUR_FOLDERS):
+            return True
+    return path.name in ("mlruns", "mlartifacts")
+
+
+def without_parts(paths: Sequence[PurePath]) -> tuple[list[tuple[str, ...]], np.ndarray | None]:
+    """The steps of each relative path less the one that names a part of the split, and those parts, if there are any.
+
+    A step names a part if it is `train`, `val` or `test`, or begins or ends with one, as `bonn_test` does. The paths
+    are a split only if some are for training and some are not, and then each must name its part.
+    """
+    split = [_without_part(path.parts) for path in paths]
+    parts = {part for _, part in split}
+    if TRAIN not in parts or not parts & {VALIDATION, TEST}:
+        return [path.parts for path in paths], None
+    for path, (_, part) in zip(paths, split):
+        if part is None:
+            raise InputError(f"{path} lies beside data named train and test or val, and is in none of them. Move it.")
+    return [steps for steps, _ in split], np.array([part for _, part in split], np.int8)
+
+
+def _without_part(steps: tuple[str, ...]) -> tuple[tuple[str, ...], int | None]:
+    words = "|".join(PARTS)
+    patterns = (rf"(?P<part>{words})(?:[-_. ]?(?:set|data))?(?P<rest>)", rf"(?P<rest>.+)[-_. ](?P<part>{words})")
+    for pattern in (*patterns, rf"(?P<part>{words})[-_. ](?P<rest>.+)"):
+        for place, step in enumerate(steps):
+            if found := re.fullmatch(pattern, step, re.IGNORECASE):
+                rest = (found["rest"],) if found["rest"] else ()
+                return (*steps[:place], *rest, *steps[place + 1 :]), PARTS[found["part"].lower()]
+    return steps, None
