@@ -4,7 +4,7 @@ import contextlib
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -28,6 +28,8 @@ app.add_typer(schedule_app, name="schedule")
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)]
 Out = Annotated[Path | None, typer.Option(help="The results folder; results/<name> by default.")]
 Format = StrEnum("Format", "text markdown latex csv")
+Decimal = Literal[".", ","]
+Dates = Literal["day-first", "month-first"]
 
 
 def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
@@ -67,6 +69,19 @@ def run(
     if table:
         _show(results, experiment)
     raise typer.Exit(0 if results.ok else 1)
+
+
+@app.command()
+def data(arguments: Arguments = None) -> None:
+    """Show what is understood of the data: each column's kind, and each client's rows. Nothing is trained."""
+    from fedkin_pipelines.config import loading
+    from fedkin_pipelines.planning import spec_maker
+    from fedkin_pipelines.report import data_view
+
+    for dataset, federated in spec_maker.federations(loading.read(*loading.split_arguments(arguments or []))):
+        print(data_view.render(dataset, federated), end="\n\n", flush=True)
+        for notice in federated.notices:
+            print(f"Note: {notice}", file=sys.stderr)
 
 
 @app.command()
@@ -119,12 +134,23 @@ def export(
 def predict(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER")],
     source: Annotated[Path, typer.Argument(metavar="INPUT")],
-    to: Annotated[Path, typer.Option(help="A .csv file, or .npz for masks.")],
+    to: Annotated[
+        Path | None, typer.Option(help="A .csv, .tsv, .parquet, .xlsx or .npz file; CSV on stdout by default.")
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="An input column to copy to the output. Repeatable.")] = None,
+    decimal: Annotated[Decimal | None, typer.Option(help="As data.decimal, in place of training's.")] = None,
+    dates: Annotated[Dates | None, typer.Option(help="As data.dates, likewise.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="As data.encoding, likewise.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="As data.sheet, likewise.")] = None,
 ) -> None:
     """Apply an export to a table, to images or to an .npz file."""
-    from fedkin_pipelines.results import exporting
+    from fedkin_pipelines.results import predicting
 
-    print(f"{exporting.predict(folder, source, to):,} predictions are in {to}")
+    to = None if str(to) in ("-", "/dev/stdout") else to
+    spelling = {"decimal": decimal, "dates": dates, "encoding": encoding, "sheet": sheet}
+    count = predicting.predict(folder, source, to, keep or (), **spelling)
+    if to:
+        print(f"{count:,} predictions are in {to}", file=sys.stdout if to.is_file() else sys.stderr)
 
 
 @app.command()

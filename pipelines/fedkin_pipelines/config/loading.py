@@ -11,6 +11,7 @@ import yaml
 from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
+from fedkin_pipelines.config.schema import TABLES
 
 MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
 GRIDS = ("sweep", "tune")
@@ -84,6 +85,8 @@ def put(tree: Raw, key: str, value: Any) -> Raw:
         return tree | {first: ({} if old is None else as_named(old)) | {rest: value} if rest else value}
     if rest:
         return tree | {first: put(_section(first, old), rest, value)}
+    if first in TABLES and isinstance(value, Mapping):  # its keys are users' text, which may hold dots
+        return tree | {first: _section(first, old) | _keyed_by_text(value)}
     if first == "source" or not isinstance(value, Mapping):
         short = first in SHORT and value is not None
         return tree | {first: _section(first, old) | _section(first, value) if short else value}
@@ -91,6 +94,13 @@ def put(tree: Raw, key: str, value: Any) -> Raw:
     for inner, item in value.items():
         merged = put(merged, str(inner), item)
     return tree | {first: merged}
+
+
+def _keyed_by_text(table: Mapping[Any, Any]) -> Raw:
+    return {
+        "" if key is None else str(key): _keyed_by_text(value) if isinstance(value, Mapping) else value
+        for key, value in table.items()
+    }
 
 
 def _section(name: str, value: Any) -> Raw:
@@ -137,7 +147,7 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: S
         path = Path(given)
         if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is larger than the {MAX_CONFIG_BYTES:,} bytes that a config may have.")
-        given, folder, raw = parse(read_text(path), path.name), path.absolute().parent, {"name": path.stem}
+        given, folder, raw = parse(read_text(path)[0], path.name), path.absolute().parent, {"name": path.stem}
         if not isinstance(given, dict):
             raise InputError(f"{path} is not a config: it must hold keys such as data, method and train.")
     for key, value in given.items():
@@ -157,7 +167,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[tuple[st
     path, overrides = None, []
     for argument in arguments:
         key, equals, text = argument.partition("=")
-        if equals and re.fullmatch(r"[\w.]+", key) and not os.path.isfile(argument):
+        if equals and re.fullmatch(r"[\w.]+|data\.re(name|code)\..+", key) and not os.path.isfile(argument):
             overrides.append((key, text if text in (",", ".") else parse(text, f"The value of {key}")))
         elif path is None:
             path = argument

@@ -22,6 +22,8 @@ BOUNDS = {
 }
 WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
 REQUIRED = inspect.Parameter.empty
+TABLES = ("rename", "recode")
+"""Settings whose value is a mapping of the user's own, not a section."""
 
 
 class Setting(NamedTuple):
@@ -69,6 +71,8 @@ def in_words(kind: Any) -> str:
             items = typing.get_args(one)
             count = f"{len(items)} values" if len(items) > 1 and items[1] is not ... else "values"
             return f"a list of {count}, each {in_words(items[0])}"
+        if typing.get_origin(one) is dict:
+            return "a mapping" + " of mappings" * (typing.get_origin(typing.get_args(one)[1]) is dict)
         return WORDS.get(one, getattr(one, "__name__", str(one)))
 
     return " or ".join(map(word, _alternatives(kind)))
@@ -158,5 +162,8 @@ def is_plain(value: Any) -> bool:
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+        if isinstance(value, Mapping) and key not in TABLES:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat

@@ -1,7 +1,7 @@
 """Loads a command's data, deals it and builds its models, each once."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from fedkin.tasks.task import Task
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, fingerprint
+from fedkin_pipelines.planning import checks, components, fingerprint, sweeps
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
@@ -67,26 +67,7 @@ class SpecMaker:
     def _spec(self, config: Config, method: Component, dealt: list[Component], tuned: Raw) -> RunSpec:
         if any(model.source == "transformer" for model in dealt) and not config.data.tokens:
             config = replace(config, data=replace(config.data, tokens=DEFAULT_TOKENS))
-        source = config.data.source
-        reading = replace(
-            config.data, source=source if isinstance(source, str) else id(source), limit=None, merge_test=False
-        )
-        dataset: Dataset = self._once(reading, lambda: loading.load(config.data))
-        if config.split.public == "auto":
-            public = federate.auto_pool(dataset, config.data)
-            public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
-            config = replace(config, split=replace(config.split, public=public))
-        config = replace(config, partition=federate.resolve(dataset, config.partition))
-        data, sections = (
-            config.data,
-            [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")],
-        )
-        dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
-        key = fingerprint.hash_of(dataset.digest, dealing, NUMERICS)
-        federated: Federated = self._once(
-            key, lambda: federate.federate(dataset, data, config.partition, config.split, config.seed)
-        )
-
+        config, dataset, key, federated = self.federation(config)
         settings, options = schema.settings_of(method.target), dict(method.options)
         extra = {k: components.model(v) for k, v in options.items() if settings[k].about.get("names") == "model" and v}
         models: dict[str, Component] = {}
@@ -122,6 +103,24 @@ class SpecMaker:
         self.notices |= dict.fromkeys(spec.notices)
         return spec
 
+    def federation(self, config: Config) -> tuple[Config, Dataset, str, Federated]:
+        """The config with what depends on the data filled in; the data; and the name and content of its dealing."""
+        data, source = config.data, config.data.source
+        reading = replace(data, source=source if isinstance(source, str) else id(source), limit=None)
+        dataset: Dataset = self._once(
+            (repr(reading), config.split.by, config.split.column), lambda: loading.load(data, config.split)
+        )
+        if config.split.public == "auto":
+            public = federate.auto_pool(dataset, data)
+            public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
+            config = replace(config, split=replace(config.split, public=public))
+        config = replace(config, partition=federate.resolve(dataset, config.partition))
+        sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
+        dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
+        key = fingerprint.hash_of(dataset.digest, dealing, NUMERICS)
+        deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed)
+        return config, dataset, key, self._once(key, deal)
+
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
         own = [name for name, model in models.items() if model.code]
         modules = {n: self._once(("hash", built[n]), partial(components.hashed, built[n].module)) for n in own}
@@ -135,6 +134,14 @@ class SpecMaker:
                 ] = None
                 return [self._nonce]
         return [digest for digest, _ in modules.values()]
+
+
+def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
+    """Each way in which a command deals its data, under its first seed. No model is built."""
+    raws = [config for candidates in sweeps.expand(raw) for config, _ in candidates]
+    maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
+    found = [maker.federation(config) for config in configs if config.seed == configs[0].seed]
+    yield from {key: (dataset, federated) for _, dataset, key, federated in found}.values()
 
 
 class NeedsTokens(InputError):

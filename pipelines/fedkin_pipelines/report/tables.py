@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Collection
 
 from fedkin_pipelines.report import comparison
 from fedkin_pipelines.report.comparison import Contender, Contest
@@ -59,9 +60,10 @@ def rank_table(every: list[Contest]) -> tuple[str, list[list[str]]] | None:
     return f"Mean rank over {len(every)} federations{test}", [["method", "mean rank"], *rows]
 
 
-def _text(title: str, rows: list[list[str]]) -> str:
+def aligned(title: str, rows: list[list[str]], words: Collection[str] = ("method", "standing")) -> str:
+    """Plain text, in which the columns named in `words` are flush left."""
     widths = [max(map(len, column)) for column in zip(*rows)]
-    left = [name in ("method", "standing") for name in rows[0]]
+    left = [name in words for name in rows[0]]
     lines = ["  ".join(c.ljust(w) if flush else c.rjust(w) for c, w, flush in zip(row, widths, left)) for row in rows]
     return "\n".join([title, *map(str.rstrip, lines)])
 
@@ -105,4 +107,4 @@ def render(results: ResultsFolder, form: str) -> str:
     tables += filter(None, [rank_table(every)])
     if failed := [[run["method"], run["id"]] for run in results.runs if run["status"] != "finished"]:
         tables.append(("Failed runs", [["method", "run"], *failed]))
-    return "\n\n".join({"text": _text, "markdown": _markdown, "latex": _latex}[form](*table) for table in tables)
+    return "\n\n".join({"text": aligned, "markdown": _markdown, "latex": _latex}[form](*table) for table in tables)

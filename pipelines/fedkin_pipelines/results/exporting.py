@@ -1,20 +1,14 @@
 """`fedkin export` and `fedkin predict`."""
 
-import csv
-import io
 import shutil
 from pathlib import Path
 
-import numpy as np
-
 from fedkin.core.errors import InputError, unknown
-from fedkin.data.tabular.sheets import fold
-from fedkin.exports.export import MANIFEST, load_export, write_export
-from fedkin.storage import files
+from fedkin.data.tabular.cells import fold
+from fedkin.exports.export import MANIFEST, write_export
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.predictors import Predictors
-from fedkin_pipelines.results.tables import inert
 
 ALL = "all"
 
@@ -64,29 +58,3 @@ def export(results: Path, run: str | None, client: str | None, to: Path) -> dict
             shutil.copytree(stored.folder / "code", target / "code", dirs_exist_ok=True)
         write_export(target, stored[number], about, constants)
     return {stored.clients[number]: target for number, target in sorted(targets.items())}
-
-
-def predict(folder: Path, source: Path, to: Path) -> int:
-    """Write a row for each input row, and return how many. Masks go into an .npz file."""
-    if to.exists() and source.exists() and to.samefile(source):
-        raise InputError("--to is the input file, which would be lost. Choose another.")
-    model = load_export(folder)
-    probabilities, names = model.apply(source)
-    best = probabilities.argmax(1)
-    if (to.suffix.lower() == ".npz") or best.ndim > 1:
-        if to.suffix.lower() != ".npz":
-            raise InputError("This predictor gives masks; let --to end in .npz.")
-        archive = io.BytesIO()
-        np.savez_compressed(
-            archive, prediction=best, probabilities=probabilities, labels=model.labels, files=names or []
-        )
-        files.write(to, archive.getvalue())
-        return len(best)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*["file"] * bool(names), "prediction", *(f"probability_{label}" for label in model.labels)])
-    for row, (label, chances) in enumerate(zip(best, probabilities)):
-        start = [*([names[row]] if names else []), model.labels[label]]
-        writer.writerow([*map(inert, start), *(f"{chance:.6g}" for chance in chances)])
-    files.write(to, text.getvalue())
-    return len(best)

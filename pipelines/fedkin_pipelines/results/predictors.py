@@ -12,6 +12,8 @@ from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import usercode
 from fedkin.core.errors import InputError
 from fedkin.core.weights import Layout
+from fedkin.data.tabular.cells import fold
+from fedkin.data.tabular.schema import TRAVELS
 from fedkin.modules.handling import tensors_of
 from fedkin.storage import files, formats, packs
 from fedkin.storage.checkpoints import is_intact, store_pack
@@ -45,9 +47,10 @@ class PredictorWriter:
                 constants[name] = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
         about = {
             "method": spec.method.name,
+            "label": spec.config.data.label,
             "labels": spec.federated.label_names,
             "preprocessing": asdict(spec.federated.preprocessing),
-            "reading": {"decimal": spec.config.data.decimal, "channels": spec.config.data.channels},
+            "reading": _reading(spec),
             "models": recipes,
         }
         index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs}
@@ -56,6 +59,15 @@ class PredictorWriter:
             formats.PREDICTORS,
             index | {"constants": store_pack(self.folder, packs.pack(all=constants))},
         )
+
+
+def _reading(spec: RunSpec) -> dict[str, Any]:
+    """How training's files were read, as far as it bears on the inputs."""
+    reading = {key: getattr(spec.config.data, key) for key in TRAVELS}
+    inputs = {fold(column["name"]) for column in spec.federated.preprocessing.columns}
+    rename = {old: new for old, new in (reading["rename"] or {}).items() if fold(new) in inputs}
+    recode = {name: changes for name, changes in (reading["recode"] or {}).items() if fold(name) in inputs}
+    return reading | {"rename": rename, "recode": recode}
 
 
 class Predictors:

@@ -8,11 +8,12 @@ import torch
 from fedkin.core.errors import InputError
 from fedkin.core.rows import Inputs, turn
 from fedkin.core.seeding import rng
-from fedkin.data import partitions
+from fedkin.data import partitions, splits
 from fedkin.data.dataset import Dataset
-from fedkin.data.population import Change, Part, Population, Shares
+from fedkin.data.folders import TEST, TRAIN, VALIDATION
+from fedkin.data.population import Change, Population
 from fedkin.data.settings import Data, Partition, Split
-from fedkin.data.tabular.preprocessing import Preprocessing
+from fedkin.data.tabular.preprocessing import People, Preprocessing
 
 AUTO_POOL = 2000
 
@@ -23,6 +24,10 @@ class Federated:
     preprocessing: Preprocessing
     label_names: list[str]
     notices: list[str]
+    origins: np.ndarray
+    """Which row of the data set each of the population's is."""
+    units: np.ndarray
+    """For the rows that were dealt: equal numbers are one group's."""
 
 
 def _dealt_rows(dataset: Dataset, data: Data) -> int:
@@ -30,7 +35,8 @@ def _dealt_rows(dataset: Dataset, data: Data) -> int:
 
 
 def auto_pool(dataset: Dataset, data: Data) -> int:
-    return min(AUTO_POOL, min(_dealt_rows(dataset, data), data.limit or len(dataset.labels)) // 5)
+    share = 1 if dataset.parts is None else (dataset.parts == TRAIN).mean()
+    return min(AUTO_POOL, int(share * min(_dealt_rows(dataset, data), data.limit or len(dataset.labels))) // 5)
 
 
 def resolve(dataset: Dataset, partition: Partition) -> Partition:
@@ -54,24 +60,46 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
     kept = np.concatenate([rows, np.arange(dealt, len(dataset.labels))])
     labels, owners = dataset.labels[kept], None if owners is None else owners[rows]
 
-    pool = _pool(len(rows), int(split.public), owners, seed)
+    units = np.arange(len(rows)) if dataset.groups is None else np.unique(dataset.groups[rows], return_inverse=True)[1]
+    given = np.full(len(rows), TRAIN) if dataset.parts is None or data.merge_test else dataset.parts[rows]
+    if not (given == TRAIN).any():
+        raise InputError("The data's own split has no training row.")
+
+    pool = splits.pool(units, given, owners, int(split.public), seed)
     rest = np.setdiff1d(np.arange(len(rows)), pool)
+    strata = np.zeros(len(rows), np.int64)
+    strata[rest] = _strata(labels[rest])
+    strata = splits.commonest(strata, units)
+    common = np.arange(len(rows), len(kept))
     if owners is None:
-        hands = partitions.deal(_strata(labels[rest]), partition, rng(seed, "partition"), notices)
+        hands = _dealt(rest, units, given, strata, partition, seed, notices)
         names = list(map(str, range(partition.clients)))
     else:
+        if len(idle := np.setdiff1d(owners[rest], owners[rest][given[rest] == TRAIN])):
+            notices.append(
+                f"{len(idle)} client(s), such as {dataset.client_names[idle[0]]!r}, have no training row and take no"
+                " part. Their test rows count only towards the shared model's score."
+            )
+            rest, common = rest[~np.isin(owners[rest], idle)], np.flatnonzero(given == TEST)
         present, owner = np.unique(owners[rest], return_inverse=True)
-        hands, names = partitions.by_owner(owner, len(present)), [dataset.client_names[i] for i in present]
-    hands = [rest[hand] for hand in hands]
-    shares, newcomers = _split(hands, split, rng(seed, "split")), _newcomers(len(names), split, seed)
+        hands = [rest[hand] for hand in partitions.by_owner(owner, len(present))]
+        names = [dataset.client_names[i] for i in present]
+    shares = splits.split(hands, units, given, strata, split, seed)
+    newcomers = splits.newcomers(names, split.newcomers, seed)
+    if split.test and TEST not in given and VALIDATION in given:
+        notices.append("The data's own split has no test rows, so split.test of its training rows are held out.")
 
     if isinstance(dataset.inputs, np.ndarray):
         stored = dataset.inputs if len(kept) == len(dataset.labels) else dataset.inputs[kept]
         pixels = dataset.kind == "image" and stored.dtype == np.uint8
         preprocessing = Preprocessing(dataset.kind, list(stored.shape[1:]), pixels)
     else:
-        training = shares["train"].index[~np.isin(np.repeat(range(len(names)), shares["train"].sizes), newcomers)]
-        preprocessing = Preprocessing.fit([column[kept[training]] for column in dataset.inputs], data.tokens)
+        holders = np.repeat(range(len(names)), shares["train"].sizes)
+        training, holders = (x[~np.isin(holders, newcomers)] for x in (shares["train"].index, holders))
+        columns = [column[kept[training]] for column in dataset.inputs]
+        people = People(holders, None if dataset.groups is None else units[training])
+        preprocessing = Preprocessing.fit(columns, people, data.tokens)
+        notices += preprocessing.left_out(columns)
         stored = preprocessing.encode([column[kept] for column in dataset.inputs])
     inputs, targets = Inputs(torch.from_numpy(stored), dataset.kind), torch.from_numpy(labels)
     targets[pool] = 0
@@ -88,12 +116,42 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
         turns[np.concatenate(hands)] = np.repeat(groups, list(map(len, hands)))
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
         targets = turn(targets, torch.from_numpy(turns)) if targets.dim() == 3 else targets
-    common, change = np.arange(len(rows), len(kept)), _change(partition, len(names), seed)
-    classes = len(dataset.label_names)
+    classes, change = len(dataset.label_names), _change(partition, len(names), seed)
     population = Population(inputs, targets, classes, names, shares, pool, common, newcomers, groups, change)
     if split.test and (untested := int((shares["test"].sizes == 0).sum())):
-        notices.append(f"{untested} client(s) have a single row: they train, and have no score.")
-    return Federated(population, preprocessing, dataset.label_names, notices)
+        lack = (
+            "no test row" if TEST in given else "a single row" if dataset.groups is None else "too few groups of rows"
+        )
+        notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
+    return Federated(population, preprocessing, dataset.label_names, notices, kept, units)
+
+
+def _dealt(
+    rest: np.ndarray,
+    units: np.ndarray,
+    given: np.ndarray,
+    strata: np.ndarray,
+    partition: Partition,
+    seed: int,
+    notices: list[str],
+) -> partitions.Hands:
+    """Whole units go to generated clients, each of which needs one to train on."""
+    present, first, unit = np.unique(units[rest], return_index=True, return_inverse=True)
+    try:
+        hands = partitions.deal(strata[present], partition, rng(seed, "partition"), notices)
+    except InputError as error:
+        raise InputError(f"{error}{' Each group of rows counts as one row.' * (len(present) < len(rest))}") from error
+    trains = given[rest[first]] == TRAIN
+    for client in [client for client, hand in enumerate(hands) if not trains[hand].any()]:
+        donor = max(range(len(hands)), key=lambda other: trains[hands[other]].sum())
+        if len(spare := hands[donor][trains[hands[donor]]]) < 2:
+            raise InputError(f"There are too few training rows for {len(hands):,} clients. Lower partition.clients.")
+        hands[client], hands[donor] = np.append(hands[client], spare[0]), np.setdiff1d(hands[donor], spare[0])
+    if len(present) == len(rest):
+        return [rest[first[hand]] for hand in hands]
+    owner = np.zeros(len(present), np.int64)
+    owner[np.concatenate(hands)] = np.repeat(range(len(hands)), list(map(len, hands)))
+    return [rest[hand] for hand in partitions.by_owner(owner[unit], len(hands))]
 
 
 def _square(inputs: Inputs) -> bool:
@@ -106,39 +164,6 @@ def _strata(labels: np.ndarray) -> np.ndarray:
         return labels
     areas = (labels > 0).sum((1, 2))
     return np.searchsorted(np.quantile(areas, np.arange(1, 10) / 10), areas) if len(areas) else areas
-
-
-def _pool(rows: int, count: int, owners: np.ndarray | None, seed: int) -> np.ndarray:
-    order = rng(seed, "pool").permutation(rows)
-    if owners is not None:  # every natural client keeps a row
-        order = np.delete(order, np.unique(owners[order], return_index=True)[1])
-    if count > min(len(order), rows - 1):
-        raise InputError(f"split.public is {count:,}, and only {min(len(order), rows - 1):,} rows can be spared.")
-    return order[:count]
-
-
-def _split(hands: list[np.ndarray], split: Split, generator: np.random.Generator) -> dict[Part, Shares]:
-    """Each part that is asked for gets a row if one is left, and training always keeps one."""
-    parts: dict[Part, list[np.ndarray]] = {"train": [], "validation": [], "test": []}
-    for hand in hands:
-        hand, size = generator.permutation(hand), len(hand)
-        test = min(size - 1, max(1, round(split.test * size))) if split.test else 0
-        validation = min(size - 1 - test, max(1, round(split.validation * size))) if split.validation else 0
-        parts["test"].append(hand[:test])
-        parts["validation"].append(hand[test : test + validation])
-        parts["train"].append(hand[test + validation :])
-    return {part: Shares.of(rows) for part, rows in parts.items()}
-
-
-def _newcomers(clients: int, split: Split, seed: int) -> list[int]:
-    count = (
-        int(split.newcomers)
-        if split.newcomers >= 1 or not split.newcomers
-        else max(1, round(split.newcomers * clients))
-    )
-    if count >= clients:
-        raise InputError(f"split.newcomers would hold out {count} of {clients} clients, leaving none to train.")
-    return sorted(rng(seed, "newcomers").permutation(clients)[:count].tolist())
 
 
 def _change(partition: Partition, clients: int, seed: int) -> Change | None:

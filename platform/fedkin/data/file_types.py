@@ -1,8 +1,9 @@
 """What a file really is, and the text in it."""
 
-import codecs
 import zipfile
 from pathlib import Path
+
+from bs4.dammit import UnicodeDammit
 
 from fedkin.core.errors import InputError
 
@@ -23,13 +24,6 @@ SIGNATURES = {
     b"<html": "a web page",
     b"<?xml": "an XML document",
     b"version https://git-lfs": "a Git LFS pointer (run git lfs pull)",
-}
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -64,33 +58,14 @@ def require(path: Path, expected: str) -> None:
         raise InputError(f"{path} is {found}, not {expected} as its name says.")
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """By its byte-order mark, else as UTF-8, else as Windows-1252 unless it is plainly another script."""
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """The text and its encoding: that of its byte-order mark, else UTF-8, else `encoding`, else Windows-1252."""
     require(path, "text")
-    raw = path.read_bytes()
-    encoding = encoding or next((name for mark, name in MARKS.items() if raw.startswith(mark)), None) or _guess(raw)
-    try:
-        text = raw.decode(encoding)
-    except (UnicodeDecodeError, LookupError) as error:
-        raise InputError(f"{path} is not text in {encoding} ({error}). Set data.encoding.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds binary data, not text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-
-
-def _guess(raw: bytes) -> str:
-    sample = raw[:65536]
-    if sample.count(0) > len(sample) // 4:
-        return "utf-16-le" if sample[1::2].count(0) > sample[::2].count(0) else "utf-16-be"
-    try:
-        raw.decode("utf-8")
-    except UnicodeDecodeError:
-        # Western text has accents here and there; other scripts have runs of high bytes.
-        high = bytes(byte > 127 for byte in sample)
-        if high.count(b"\1\1\1") * 6 < high.count(1) or not high.count(1):
-            return "cp1252"
-        from charset_normalizer import from_bytes
-
-        best = from_bytes(raw[: 1 << 20]).best()
-        return best.encoding if best else "cp1252"
-    return "utf-8"
+    order = [encoding] if encoding and "a".encode(encoding) != b"a" else ["utf-8", encoding or "cp1252"]
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=order)
+    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
+    if "\0" in text or decoded.contains_replacement_characters or not (found in order or found.startswith("utf")):
+        raise InputError(
+            f"{path} holds binary data, or is not text in {' or '.join(order)}. Save it as UTF-8, or set data.encoding."
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a"), found

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, unknown
 from fedkin.data import file_types, images, tables
 from fedkin.data.dataset import Dataset, from_arrays
-from fedkin.data.settings import Data
+from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES
-from fedkin.data.tabular import sheets
+from fedkin.data.tabular import containers
 
 ENTRY_POINTS = "fedkin.sources"
 
@@ -27,7 +26,7 @@ def source_names() -> list[str]:
     return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
-def load(settings: Data) -> Dataset:
+def load(settings: Data, split: Split = Split()) -> Dataset:  # noqa: B008
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
@@ -41,9 +40,9 @@ def load(settings: Data) -> Dataset:
         except Exception as error:
             raise InputError(f"data.source {settings.source} fails: {error!r}") from error
     if isinstance(source, str | Path):
-        return _from_path(Path(source), settings)
-    if is_table(source):
-        return tables.to_dataset(sheet_of(source), settings)
+        return _from_path(Path(source), settings, split)
+    if containers.is_table(source):
+        return tables.load(source, settings, split)
     how = _how(settings)
     if isinstance(source, Mapping) and "x" in source:
         return _from_named_arrays(source, "The mapping of arrays", settings)
@@ -59,19 +58,6 @@ def load(settings: Data) -> Dataset:
 
 def _how(settings: Data) -> dict[str, Any]:
     return {"tokens": bool(settings.tokens), "channels": settings.channels}
-
-
-def is_table(source: object) -> bool:
-    return hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns")
-
-
-def sheet_of(table: Any) -> sheets.Sheet:
-    """A DataFrame of pandas or Polars, or an Arrow table."""
-    try:
-        arrow = pa.Table.from_pandas(table, preserve_index=False) if hasattr(table, "iloc") else pa.table(table)
-    except (pa.ArrowException, ValueError) as error:
-        raise InputError(f"Cannot read the table: {error}") from error
-    return sheets.from_arrow(arrow, "the table")
 
 
 def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -112,8 +98,7 @@ def _from_named_arrays(arrays: Mapping[str, Any], what: str, settings: Data) -> 
     return from_arrays(x, y, arrays.get("client", arrays.get("clients")), own_test, **_how(settings))
 
 
-def _from_path(path: Path, settings: Data) -> Dataset:
-    wanted = [name for name in (settings.label, settings.client, settings.text) if name]
+def _from_path(path: Path, settings: Data, split: Split) -> Dataset:
     if not path.exists():
         if path.suffix:
             raise InputError(f"data.source {path} does not exist.")
@@ -121,14 +106,7 @@ def _from_path(path: Path, settings: Data) -> Dataset:
     if path.is_file():
         if path.suffix.lower() == ".npz":
             return _from_named_arrays(read_arrays(path), str(path), settings)
-        return tables.to_dataset(sheets.read(path, wanted, settings), settings)
+        return tables.load(path, settings, split)
     if settings.label is None and images.visible_files(path, images.SUFFIXES):
         return images.read_folder(path, settings.size)
-    found = images.visible_files(path, sheets.SUFFIXES)
-    found = [file for file in found if file.suffix.lower() != ".txt"] or found  # notes beside tables are not clients
-    if not found:
-        raise InputError(f"{path} holds no table" + (" and no image." if settings.label is None else "."))
-    names = [file.relative_to(path).with_suffix("").as_posix() for file in found]
-    if twice := [name for name in set(names) if names.count(name) > 1]:
-        raise InputError(f"{path} has more than one file for the client {twice[0]!r}.")
-    return tables.to_dataset(sheets.join([sheets.read(file, wanted, settings) for file in found]), settings, names)
+    return tables.load(path, settings, split)

@@ -18,14 +18,28 @@ class Data:
     channels: Literal["first", "last"] | None = option(
         None, "Arrays of images: the channels' axis; null guesses, and says so."
     )
-    decimal: Literal[".", ","] | None = option(None, "Tables: the decimal mark; null finds it.")
-    encoding: str | None = option(None, "Text files: the character encoding; null finds it.")
+    decimal: Literal[".", ","] | None = option(None, "Tables: the decimal mark of a file that leaves it open.")
+    encoding: str | None = option(None, "Text files: the encoding of those that are not Unicode; null is cp1252.")
     sheet: str | None = option(None, "Excel: the sheet; null takes the first that has the label column.")
     size: int | None = option(None, "Image folders: the side to resize to; null keeps equal sizes, else 64.", least=4)
     folder: str | None = option(None, "Built-in sources: where the publisher's files are.")
     mirror: str | None = option(None, "Built-in sources: a URL to download from in place of the publisher's.")
     limit: int | None = option(None, "Use a seeded sample of this many rows.", least=1)
-    merge_test: bool = option(False, "Deal a source's own test set to the clients too.")
+    merge_test: bool = option(False, "Deal a source's own test set to the clients too, and split afresh.")
+    dates: Literal["day-first", "month-first"] | None = option(
+        None, "Tables: how to read 03/04/2026 in a file that leaves it open."
+    )
+    rename: dict[str, str] | None = option(None, "Tables: {old: new} names of columns. Other keys use the new name.")
+    recode: dict[str, dict[str, Any]] | None = option(None, "Tables: {column: {old: new}} values; null is missing.")
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError as error:
+            raise ValueError(f"{self.encoding!r} is no encoding; cp1250, gbk and shift_jis are some") from error
+        for column, values in (self.recode or {}).items():
+            if not all(isinstance(new, str | int | float | None) for new in values.values()):
+                raise ValueError(f"recode.{column} must map each old value to one new value, or to null")
 
 
 @dataclass(frozen=True)
@@ -58,8 +72,13 @@ class Split:
     public: int | Literal["auto"] = option(
         "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0
     )
-    newcomers: float = option(0, "Clients held out of training: a count, or a share below 1.", least=0)
+    newcomers: float | tuple[str, ...] = option(
+        0, "Clients held out of training: a count, a share below 1, or a list of names.", least=0
+    )
     newcomer_rounds: int = option(5, "Rounds in which newcomers personalise afterwards.", least=1)
+    by: str | None = option(None, "A column, such as the patient, whose rows stay on one side. It is no input.")
+    column: str | None = option(None, "A column that says `train`, `validation` or `test`. It is no input.")
+    stratify: bool = option(False, "Keep each client's shares of the labels in every part.")
 
     def __post_init__(self) -> None:
         if self.test + self.validation >= 1:

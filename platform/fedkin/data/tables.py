@@ -1,100 +1,128 @@
-"""A sheet as a `Dataset`: its label, its clients, and a warning for each column that looks like a mistake."""
+"""One table, or a folder of them, as a `Dataset`."""
 
-import re
-from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fedkin.core.errors import InputError
+from fedkin.core.errors import InputError, unknown
 from fedkin.core.rows import Kind
+from fedkin.data import folders
 from fedkin.data.dataset import Dataset, numbered
-from fedkin.data.settings import Data
-from fedkin.data.tabular.columns import BOOLEANS, MISSING, Column, Parser, number
-from fedkin.data.tabular.sheets import Cells, Sheet, fold
+from fedkin.data.settings import Data, Split
+from fedkin.data.tabular import containers, names, survey
+from fedkin.data.tabular.cells import fold
+from fedkin.data.tabular.columns import Field
+from fedkin.data.tabular.schema import Schema, field_of
+from fedkin.data.tabular.sheets import Request, Sheet
 
-NO_LABEL = MISSING - {"none", "nil", "missing", "-"}  # those four can be the name of a class
 
-
-def to_dataset(sheet: Sheet, settings: Data, client_of_file: list[str] | None = None) -> Dataset:
+def load(source: Any, settings: Data, split: Split) -> Dataset:
+    roles = {"data.label": settings.label, "data.client": settings.client, "data.text": settings.text}
+    roles |= {"split.by": split.by, "split.column": split.column}
+    request = Request(settings, [name for name in roles.values() if name is not None])
+    sources, client_of_file, part_of_file = _files(source, settings)
+    sheets = [containers.read(file, request) for file in sources]
     if settings.label is None:
-        names = ", ".join(cells.name for cells in sheet.columns.values())
-        raise InputError(f"Set data.label to the column to predict. The columns are: {names[:2000]}.")
-    named = [settings.label, settings.client, settings.text, *settings.drop]
-    roles = [fold(sheet.column(name).name) for name in named if name is not None]
-    categorical = {fold(sheet.column(name).name) for name in settings.categorical}
-    if roles.count(roles[0]) > 1:
-        raise InputError(f"Column {settings.label!r} is the label, and cannot also be the client, the text or dropped.")
+        raise InputError(
+            f"Set data.label to the column to predict. The columns are: {', '.join(sheets[0].header)[:2000]}."
+        )
+    _check_names(sheets, request, roles)
     notices: list[str] = []
-    sheet = _labelled(sheet, sheet.column(settings.label), notices)
-    parser = Parser(sheet, settings.decimal)
-    labels, label_names = _labels(parser, sheet.column(settings.label), notices)
+    sheets = _recoded(sheets, settings, notices)
+    sheets = names.labelled(sheets, settings.label, notices)
+    file_of = np.repeat(np.arange(len(sheets)), list(map(len, sheets)))
+
+    categorical = set(map(fold, settings.categorical))
+    labels, label_names = names.of_labels(sheets, settings.label, fold(settings.label) in categorical, notices)
     clients, client_names = None, list[str]()
     if settings.client is not None:
-        cells = sheet.column(settings.client)
-        if "" in cells.texts:
-            raise InputError(f"{sheet.where(cells, cells.texts.index(''))}: the row names no client.")
-        clients, client_names = _names(cells, notices)
+        clients, client_names = names.of_rows(sheets, settings.client, "client", notices)
     elif client_of_file:
-        clients, client_names = numbered(np.array(client_of_file)[sheet.file_of])
-    columns = [
-        parser.column(cells, "category" if key in categorical else None)
-        for key, cells in sorted(sheet.columns.items())
-        if key not in roles and any(cells.texts)
-    ]
-    notices += filter(None, (_suspicion(column, labels) for column in columns))
+        clients, client_names = numbered(np.array(client_of_file)[file_of])
+    groups = None if split.by is None else names.of_rows(sheets, split.by, "group", notices)[0]
+    parts = None if part_of_file is None else part_of_file[file_of]
+    if split.column is not None:
+        parts = np.concatenate([names.of_parts(sheet, split.column) for sheet in sheets])
+    if split.by is not None and parts is not None and not settings.merge_test:
+        _check_sides(sheets, split.by, groups, parts)
+
+    fields = []
+    for key in sorted({key for sheet in sheets for key in sheet.columns} - set(map(fold, request.needed))):
+        cells = [sheet.columns[key] for sheet in sheets if key in sheet.columns]
+        if any(part.has_values for part in cells):
+            _check_everywhere(sheets, key, cells[0].name)
+            fields.append(Field(cells[0].name, "category") if key in categorical else field_of(cells, notices))
     if settings.text is not None:
-        columns.append(parser.column(sheet.column(settings.text), "text"))
-    if not columns:
-        raise InputError(f"{sheet.files[0]} has no column left to predict from.")
+        fields.append(Field(sheets[0].column(settings.text).name, "text"))
+    if not fields:
+        raise InputError(f"{sheets[0].file} has no column left to predict from.")
+    columns = Schema(fields, settings).read(sheets)
+    outcome = names.as_column(settings.label, labels, label_names)
+    notices += survey.suspicions(columns, labels, [] if split.by else settings.drop, grouped=split.by is not None)
+    if clients is not None:
+        notices += survey.disagreements([outcome, *columns], clients, client_names)
+    notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
     kind: Kind = "tokens" if settings.tokens else "features"
-    return Dataset(columns, kind, labels, label_names, clients, client_names, notices=notices)
+    return Dataset(columns, kind, labels, label_names, clients, client_names, 0, notices, groups=groups, parts=parts)
 
 
-def _labelled(sheet: Sheet, cells: Cells, notices: list[str]) -> Sheet:
-    numeric = all(number(text, ".") is not None or number(text, ",") is not None for text in cells.texts)
-    missing = np.array([text.lower() in (MISSING if numeric else NO_LABEL) for text in cells.texts])
-    if missing.all():
-        raise InputError(f"Column {cells.name!r} of {sheet.files[0]} is empty.")
-    if missing.any():
-        count, first = missing[cells.codes].sum(), sheet.where(cells, int(missing.argmax()))
-        notices.append(f"{count} row(s) have no label and are left out, such as {first}.")
-    return sheet.keep(~missing[cells.codes]) if missing.any() else sheet
+def _files(source: Any, settings: Data) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
+    """The tables, and what their paths say: each one's client, and its part of the split."""
+    if not (isinstance(source, Path) and source.is_dir()):
+        return [source], None, None
+    found = folders.visible_files(source, containers.SUFFIXES)
+    found = [file for file in found if file.suffix.lower() != ".txt"] or found  # notes beside tables are not clients
+    if not found:
+        raise InputError(f"{source} holds no table" + (" and no image." if settings.label is None else "."))
+    paths = [file.relative_to(source).with_suffix("") for file in found]
+    if twice := [path for path in paths if paths.count(path) > 1]:
+        raise InputError(f"{source} has more than one file for the client {twice[0].as_posix()!r}.")
+    steps, parts = folders.without_parts(paths)
+    clients = ["/".join(own) for own in steps]
+    return found, clients if parts is None or len(set(clients)) > 1 else None, parts
 
 
-def _labels(parser: Parser, cells: Cells, notices: list[str]) -> tuple[np.ndarray, list[str]]:
-    values = parser.numbers(cells)
-    coded = any(text.lower() in BOOLEANS or re.match(r"0\d", text) for text in cells.texts)  # 007 is a name
-    if coded or None in values:
-        return _names(cells, notices)
-    distinct, codes = np.unique(np.array(values, float), return_inverse=True)
-    if len(distinct) > 20 and (distinct != distinct.round()).any():
-        raise InputError(f"Column {cells.name!r} holds measurements, not classes; regression is not supported.")
-    return codes[cells.codes], [f"{value:.15g}" for value in distinct]
+def _check_names(sheets: Sequence[Sheet], request: Request, roles: dict[str, str | None]) -> None:
+    """Each column that the config names must be in some file, and have one role."""
+    settings, saved = request.settings, dict.fromkeys(name for sheet in sheets for name in sheet.header)
+    renamed = dict.fromkeys(map(request.name, saved))
+    for key, known in (("rename", saved), ("drop", renamed), ("categorical", renamed), ("recode", renamed)):
+        for name in getattr(settings, key) or ():
+            if fold(name) not in map(fold, known):
+                raise unknown(f"column of {sheets[0].file} in data.{key}", name, known)
+    taken: dict[str, str] = {}
+    for key, name in [*roles.items(), *(("data.drop", name) for name in settings.drop)]:
+        other = key if name is None else taken.setdefault(fold(name), key)
+        if other != key and (other == "data.label" or key != "data.drop"):
+            hint = " split.newcomers holds out whole clients." * ((other, key) == ("data.client", "split.by"))
+            raise InputError(f"Column {name!r} is {other}, and cannot also be in {key}.{hint}")
 
 
-def _names(cells: Cells, notices: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Spellings that differ only in case are one name, written the commonest way."""
-    spellings: dict[str, Counter[str]] = {}
-    for text, count in zip(cells.texts, np.bincount(cells.codes, minlength=len(cells.texts))):
-        spellings.setdefault(fold(text), Counter())[text] += int(count)
-    if merged := [" and ".join(map(repr, seen)) for seen in spellings.values() if len(seen) > 1]:
-        notices.append(f"In column {cells.name!r}, {merged[0]} are taken as one name.")
-    numeric = all(key.isascii() and key.isdigit() and len(key) < 100 for key in spellings)
-    order = {key: place for place, key in enumerate(sorted(spellings, key=lambda k: (int(k) if numeric else 0, k)))}
-    codes = np.array([order[fold(text)] for text in cells.texts])[cells.codes]
-    return codes, [spellings[key].most_common(1)[0][0] for key in order]
+def _check_everywhere(sheets: Sequence[Sheet], key: str, name: str) -> None:
+    for sheet in sheets:
+        if key not in sheet.columns:
+            other = next(other for other in sheets if key in other.columns)
+            own = [cells.name for mine, cells in sheet.columns.items() if mine not in other.columns]
+            raise InputError(
+                f"{other.file} has the column {name!r} and {sheet.file} does not"
+                f"{', but has ' + ', '.join(map(repr, own[:10])) if own else ''}."
+                " Give two names of one column the same name in data.rename: {old: new}, or name it in data.drop."
+            )
 
 
-def _suspicion(column: Column, labels: np.ndarray) -> str | None:
-    distinct, codes = np.unique(column.values, return_inverse=True)
-    if len(labels) < 10:
-        return None
-    if len(distinct) == len(labels):
-        if column.kind == "category" or (np.all(distinct == distinct.round()) and np.ptp(distinct) < 4 * len(labels)):
-            return f"Column {column.name!r} looks like a row id. If it is one, name it in data.drop."
-    elif len(distinct) <= len(labels) // 4:
-        table = np.zeros((len(distinct), labels.max() + 1), np.int32)
-        np.add.at(table, (codes, labels), 1)
-        if table.max(1).sum() >= 0.99 * len(labels) > table.sum(0).max():
-            return f"Column {column.name!r} looks like a copy of the label. If it is one, name it in data.drop."
-    return None
+def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndarray) -> None:
+    side = np.zeros(groups.max() + 1, parts.dtype)
+    side[groups] = parts
+    torn = np.split(side[groups] != parts, np.cumsum(list(map(len, sheets))))
+    for sheet, rows in zip(sheets, torn):
+        sheet.refuse(sheet.column(name), rows, "is on two sides of the data's own split, against split.by.")
+
+
+def _recoded(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> list[Sheet]:
+    changed = [sheet.recoded(settings.recode) for sheet in sheets]
+    for column, changes in (settings.recode or {}).items():
+        if absent := [old for old in changes if not any((column, old) in found for _, found in changed)]:
+            notices.append(f"data.recode names {absent[0]!r}, which no cell of column {column!r} holds.")
+    return [sheet for sheet, _ in changed]

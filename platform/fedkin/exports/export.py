@@ -1,9 +1,10 @@
 """One client's predictor as safetensors and JSON, and its use in a process that has neither Ray nor the run."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.torch
@@ -22,6 +23,9 @@ from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
 from fedkin.storage import files, formats
+
+if TYPE_CHECKING:
+    from fedkin.exports.inputs import Prepared
 
 MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
 
@@ -88,26 +92,44 @@ class Export:
             raise InputError(f"The model does not fit the exported weights: {error!r}") from error
         return module
 
-    def probabilities(self, inputs: Any) -> np.ndarray:
-        """[rows, classes], or [rows, classes, height, width] for segmentation."""
-        return self.apply(inputs)[0]
+    def probabilities(self, inputs: Any, **spelling: Any) -> np.ndarray:
+        """[rows, classes], or [rows, classes, height, width] for segmentation.
 
-    def predict(self, inputs: Any) -> np.ndarray:
+        `spelling` may have `decimal`, `dates`, `encoding` and `sheet`, for a file that is not saved as training's were.
+        """
+        return self.apply(inputs, **spelling)[0]
+
+    def predict(self, inputs: Any, **spelling: Any) -> np.ndarray:
         """The name of each row's likeliest class; for segmentation, masks of class numbers."""
-        best = self.probabilities(inputs).argmax(1)
+        best = self.probabilities(inputs, **spelling).argmax(1)
         return np.array(self.labels)[best] if best.ndim == 1 else best
 
-    def apply(self, inputs: Any) -> tuple[np.ndarray, list[str] | None]:
-        """The probabilities, and for image files the file of each row."""
+    def apply(self, inputs: Any, **spelling: Any) -> tuple[np.ndarray, list[str] | None]:
+        """The probabilities, and for image files the file of each row. Values unlike training's draw a warning."""
+        prepared = self.prepare(inputs, **spelling)
+        for notice in prepared.notices:
+            warnings.warn(notice, stacklevel=2)
+        return self.compute(prepared.stored), prepared.beside.get("file")
+
+    def prepare(self, inputs: Any, keep: Sequence[str] = (), **spelling: Any) -> "Prepared":
         from fedkin.exports.inputs import prepare
 
-        stored, names = prepare(inputs, self._preprocessing, self.about.get("reading", {}))
+        return prepare(inputs, self._preprocessing, self.about.get("reading", {}), spelling, keep)
+
+    def compute(self, stored: np.ndarray) -> np.ndarray:
+        """The probabilities of prepared rows."""
         parts = []
         with seeded("eval"), torch.no_grad():
             for chunk in torch.tensor(stored).split(PREDICT_ROWS):
                 x = decode(chunk, self._preprocessing.kind)
                 parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules]))
-        return torch.cat(parts).numpy(), names
+        found = torch.cat(parts).numpy()
+        if len(broken := np.flatnonzero(~np.isfinite(found).reshape(len(found), -1).all(1))):
+            raise InputError(
+                f"The model gives no finite probability for {len(broken):,} row(s), such as row {broken[0]} (from 0)."
+                " Look there for a value far outside training's range."
+            )
+        return found
 
 
 def _factory(folder: Path, recipe: dict[str, Any]) -> Factory:

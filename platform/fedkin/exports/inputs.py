@@ -1,42 +1,54 @@
 """New inputs, read and encoded as a run's own were."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedkin.core.errors import InputError
-from fedkin.data import images, loading
+from fedkin.data import folders, images, loading
 from fedkin.data.dataset import as_inputs
-from fedkin.data.settings import Data
-from fedkin.data.tabular import sheets
-from fedkin.data.tabular.columns import Parser
+from fedkin.data.tabular import containers
+from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.preprocessing import Preprocessing
+from fedkin.data.tabular.schema import Schema
+from fedkin.data.tabular.sheets import Request
 
 
-def prepare(inputs: Any, fitted: Preprocessing, reading: dict[str, Any]) -> tuple[np.ndarray, list[str] | None]:
-    """Stored rows, and the file of each if they are images. `reading` has the run's `decimal` and `channels`."""
-    path = Path(inputs) if isinstance(inputs, str | Path) else None
+@dataclass(frozen=True)
+class Prepared:
+    stored: np.ndarray
+    beside: dict[str, Any] = field(default_factory=dict)
+    """Columns that tell the rows apart: those to keep, or each image's file."""
+    notices: list[str] = field(default_factory=list)
+
+
+def prepare(
+    inputs: Any, fitted: Preprocessing, reading: dict[str, Any], given: dict[str, Any], keep: Sequence[str] = ()
+) -> Prepared:
+    """`reading` has the run's settings of how files are spelled, and `given` those that are to hold instead."""
+    inputs = Path(inputs) if isinstance(inputs, str | Path) else inputs
+    path = inputs if isinstance(inputs, Path) else None
     if path and not path.exists():
         raise InputError(f"{path} does not exist.")
     if fitted.columns:
-        names = [column["name"] for column in fitted.columns]
-        if not path and not loading.is_table(inputs):
-            raise InputError(f"This predictor takes a table with the columns {', '.join(names)}.")
-        sheet = sheets.read(path, names, Data()) if path else loading.sheet_of(inputs)
-        parser = Parser(sheet, None, fallback=reading.get("decimal"))
-        return fitted.encode([parser.column(sheet.column(c["name"]), c["kind"]) for c in fitted.columns]), None
+        return _table(inputs, fitted, Schema.stored(fitted.columns, reading).unless(given), keep)
+    if keep:
+        raise InputError("--keep names columns of a table, and this predictor takes none.")
     if path and path.suffix.lower() == ".npz":
         arrays = {name.lower(): array for name, array in loading.read_arrays(path).items()}
         if "x" not in arrays:
             raise InputError(f"{path} needs an array x. It has {', '.join(arrays)}.")
         inputs = arrays["x"]
     elif path:
-        found = images.visible_files(path, images.SUFFIXES) if path.is_dir() else [path]
+        found = folders.visible_files(path, images.SUFFIXES) if path.is_dir() else [path]
         if not fitted.pixels or not found:
             wanted = "images or " if fitted.pixels else ""
             raise InputError(f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}].")
-        return images.read_inputs(found, fitted.shape)
+        stored, names = images.read_inputs(found, fitted.shape)
+        return Prepared(stored, {"file": names})
     x = np.asarray(inputs)
     if x.ndim == 4 and (x.shape[3], *x.shape[1:3]) == tuple(fitted.shape):  # where both fit, training's layout holds
         x = x.transpose(0, 3, 1, 2) if x.shape[1:] != tuple(fitted.shape) or reading.get("channels") == "last" else x
@@ -47,4 +59,25 @@ def prepare(inputs: Any, fitted: Preprocessing, reading: dict[str, Any]) -> tupl
         raise InputError(
             f"This predictor was trained on {'uint8' if fitted.pixels else 'float'} images; give the same."
         )
-    return stored.reshape(-1, *fitted.shape), None
+    return Prepared(stored.reshape(-1, *fitted.shape))
+
+
+def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[str]) -> Prepared:
+    names = [column.name for column in schema.fields]
+    if not (containers.is_table(source) or (isinstance(source, Path) and not source.is_dir())):
+        raise InputError(f"This predictor takes one table with the columns {', '.join(names)}.")
+    request = Request(schema.settings, [*names, *map(Request(schema.settings, ()).name, keep)], only=True)
+    saved = containers.read(source, request)
+    sheet = replace(saved, columns={key: saved.columns[key] for key in map(fold, names)})
+    sheet = sheet.recoded(schema.settings.recode)[0]
+    columns = schema.read([sheet])
+    notices = list(dict.fromkeys(sheet.notices))
+    if (blank := sheet.blank()).any():
+        notices.append(f"{blank.sum():,} row(s) have no value to predict from, such as row {sheet.lines[blank][0]}.")
+    for column, rows in fitted.strangers(columns):
+        if rows.any():
+            how = "far outside training's range" if column.field.numeric else "that training had rarely or never"
+            first = f"{column.show(column.values[rows.argmax()])} in {sheet.where(sheet.column(column.name), rows)}"
+            notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have a value {how}, such as {first}.")
+    beside = {name: saved.column(request.name(name)).as_saved() for name in keep}
+    return Prepared(fitted.encode(columns), beside, notices)

@@ -23,4 +23,6 @@ def available() -> int:
 def require(size: int, what: str, remedy: str) -> None:
     """Rows are copied once on their way to the actors, so twice `size` must be free."""
     if size > 1 << 24 and 2 * size > (free := available()):
-        raise InputError(f"{what} would need {2 * size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} is free. {remedy}")
+        raise InputError(
+            f"{what} would need {2 * size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} is free. {remedy}"
+        )

@@ -22,7 +22,7 @@ from fedkin.data.dataset import Dataset, from_arrays, numbered
 from fedkin.data.settings import Data
 from fedkin.data.sources import readers
 from fedkin.data.sources.download import download
-from fedkin.data.tabular.columns import Column
+from fedkin.data.tabular.columns import Column, Field
 from fedkin.storage import files, packs
 from fedkin.storage.files import cache_folder
 
@@ -162,7 +162,7 @@ def python_docs(settings: Data) -> Dataset:
                     for sentence in re.split(r"(?<=\.)\s", " ".join((ast.get_docstring(node) or "").split())):
                         if sentence.count(" ") >= 5:
                             sentences.setdefault(sentence.casefold(), package)
-    column = Column("sentence", "text", np.array(list(sentences), object))
+    column = Column.of_texts(Field("sentence", "text"), list(sentences), np.arange(len(sentences)))
     return Dataset([column], "tokens" if settings.tokens else "features", *numbered(list(sentences.values())))
 
 

@@ -2,18 +2,42 @@
 
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin.core.rows import VOCABULARY, Kind
+from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.columns import Column
-from fedkin.data.tabular.sheets import fold
+from fedkin.storage import memory
 
-WORD_BINS, MAX_VALUES = 1024, 1 << 31
+WORD_BINS, FAR = 1024, 16
+ENOUGH = 5
+"""Nothing that travels stems from fewer people than this."""
+
+
+@dataclass(frozen=True, eq=False)
+class People:
+    """Whose rows some rows are. A person is a row, unless `split.by` groups them."""
+
+    clients: np.ndarray
+    groups: np.ndarray | None
+
+    def count(self, kinds: np.ndarray, rows: np.ndarray | slice = slice(None), length: int = 0) -> np.ndarray:
+        """How many people have each of the `kinds` in those rows."""
+        if self.groups is None:
+            return np.bincount(kinds[rows], minlength=length)
+        return np.bincount(np.unique(np.stack([kinds[rows], self.groups[rows]]), axis=1)[0], minlength=length)
+
+    def shareable(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` whose mean tells no client about a few people of the others."""
+        counts = self.count(self.clients, rows, 1)
+        if counts.sum() - counts.max() >= ENOUGH:
+            return rows
+        return rows & (self.clients == counts.argmax()) & (counts.max() >= ENOUGH)
 
 
 @dataclass(frozen=True)
@@ -24,40 +48,70 @@ class Preprocessing:
     pixels: bool = False
     """Whether inputs are bytes that become [-1, 1]."""
     columns: Sequence[dict[str, Any]] = ()
-    """For a table, each column's name, kind and statistics."""
+    """For a table, each column's `Field` and statistics."""
 
     @classmethod
-    def fit(cls, columns: Sequence[Column], tokens: int | None) -> "Preprocessing":
+    def fit(cls, columns: Sequence[Column], people: People, tokens: int | None) -> "Preprocessing":
         """From counts, sums, sums of squares and sets of categories: what clients could pool without their rows."""
-        fitted = [{"name": column.name, "kind": column.kind} | _statistics(column) for column in columns]
-        if tokens:
-            return cls("tokens", [tokens], columns=fitted)
-        return cls("features", [sum(map(_width, fitted))], columns=fitted)
+        fitted = [asdict(column.field) | _statistics(column, people) for column in columns]
+        if not (width := sum(map(_width, fitted))):
+            raise InputError(
+                f"No column has a value in {ENOUGH} or more training rows, so there is nothing to learn from."
+            )
+        return cls("tokens" if tokens else "features", [tokens or width], columns=fitted)
 
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
-        if (size := len(columns[0].values) * self.shape[0]) > MAX_VALUES:
-            raise InputError(f"The encoded table would have {size:,} values; the limit is {MAX_VALUES:,}.")
+        rows, wide = len(columns[0].values), sorted(self.columns, key=_width, reverse=True)[:5]
+        widest = ", ".join(f"{column['name']!r} ({_width(column):,})" for column in wide)
+        remedy = f"The widest columns are {widest}. Name some in data.drop, or set data.limit."
+        memory.require(4 * rows * self.shape[0], f"{rows:,} rows of {self.shape[0]:,} inputs", remedy)
         if self.kind == "features":
-            return np.concatenate(list(map(_features, self.columns, columns)), 1, dtype=np.float32)
-        ids = np.zeros((len(columns[0].values), self.shape[0]), np.int32)
+            features, start = np.zeros((rows, self.shape[0]), np.float32), 0
+            for fitted, column in zip(self.columns, columns):
+                _fill(features[:, start : (start := start + _width(fitted))], fitted, column)
+            return features
+        ids = np.zeros((rows, self.shape[0]), np.int32)
         for row, parts in zip(ids, zip(*map(_words, self.columns, columns))):
             words = [word for part in parts for word in part][: len(row)]
             row[: len(words)] = [1 + _hash(word) % (VOCABULARY - 1) for word in words]
         return ids
 
+    def left_out(self, columns: Sequence[Column]) -> Iterator[str]:
+        """A notice for each column of the training rows that loses much to `ENOUGH`."""
+        for fitted, column in zip(self.columns, columns):
+            if fitted.get("unused"):
+                yield f"Column {column.name!r} has fewer than {ENOUGH} values in the training rows, and is no input."
+            elif column.field.kind == "category" and (_places(fitted, column) < 0).mean() > 0.1:
+                yield f"In column {column.name!r} many rows have a category of fewer than {ENOUGH}, which is no input."
 
-def _statistics(column: Column) -> dict[str, Any]:
-    if column.kind != "number":
-        return {"categories": sorted(set(column.values))} if column.kind == "category" else {}
-    known = column.values[~np.isnan(column.values)]
-    mean, deviation = (float(known.mean()), float(known.std())) if len(known) else (0.0, 0.0)
-    constant = deviation <= 1e-12 * abs(mean)
-    return {"mean": mean, "deviation": 1.0 if constant else deviation, "gaps": len(known) < len(column.values)}
+    def strangers(self, columns: Sequence[Column]) -> Iterator[tuple[Column, np.ndarray]]:
+        """For each column, the rows whose value is unlike training's: a category without an input, or a far number."""
+        for fitted, column in zip(self.columns, columns):
+            if column.field.kind == "category":
+                yield column, (_places(fitted, column) < 0) & column.known
+            elif column.field.numeric and not fitted.get("unused"):
+                yield column, np.abs(_scaled(fitted, column)) > fitted.get("far", FAR)
+
+
+def _statistics(column: Column, people: People) -> dict[str, Any]:
+    if column.field.kind == "text":
+        return {}
+    if column.field.kind == "category":
+        counts = zip(column.names, people.count(column.values))
+        return {"categories": [name for name, count in counts if count >= (ENOUGH if name else 1)]}
+    known = column.values[people.shareable(column.known)]
+    if not len(known):
+        return {"unused": True}
+    mean, deviation = float(known.mean()), float(known.std())
+    deviation = 1.0 if deviation <= 1e-12 * abs(mean) else deviation
+    reach = max(known.max() - mean, mean - known.min(), deviation) / deviation
+    far = 2 ** int(np.ceil(np.log2(reach)) + 1)  # coarse, since the extremes are single rows
+    return {"mean": mean, "deviation": deviation, "gaps": not column.known.all(), "far": far}
 
 
 def _width(fitted: dict[str, Any]) -> int:
-    if fitted["kind"] == "number":
-        return 1 + fitted["gaps"]
+    if fitted["kind"] in ("number", "date"):
+        return 0 if fitted.get("unused") else 1 + fitted["gaps"] + fitted.get("limits", False)
     return len(fitted["categories"]) if fitted["kind"] == "category" else WORD_BINS
 
 
@@ -65,27 +119,37 @@ def _hash(word: str) -> int:
     return zlib.crc32(word.encode())
 
 
-def _features(fitted: dict[str, Any], column: Column) -> np.ndarray:
+def _scaled(fitted: dict[str, Any], column: Column) -> np.ndarray:
+    return (column.values - fitted["mean"]) / fitted["deviation"]
+
+
+def _places(fitted: dict[str, Any], column: Column) -> np.ndarray:
+    place = {category: position for position, category in enumerate(fitted["categories"])}
+    return np.array([place.get(name, -1) for name in column.names])[column.values]
+
+
+def _fill(features: np.ndarray, fitted: dict[str, Any], column: Column) -> None:
     """A missing number becomes the mean, with a flag; an unseen category is all zeros; text is a bag of words."""
-    if column.kind == "number":
-        scaled = np.nan_to_num((column.values - fitted["mean"]) / fitted["deviation"])
-        return np.stack([scaled, np.isnan(column.values)], 1)[:, : _width(fitted)]
-    features = np.zeros((len(column.values), _width(fitted)), np.float32)
-    if column.kind == "category":
-        place = {category: position for position, category in enumerate(fitted["categories"])}
-        positions = np.array([place.get(value, -1) for value in column.values])
-        features[positions >= 0, positions[positions >= 0]] = 1
-    else:
+    if column.field.kind == "category":
+        places = _places(fitted, column)
+        features[places >= 0, places[places >= 0]] = 1
+    elif column.field.kind == "text":
         for row, words in zip(features, _words(fitted, column)):
             row[[_hash(word) % WORD_BINS for word in words]] = 1
-    return features
+    elif not fitted.get("unused"):
+        flags = [~column.known] * fitted["gaps"] + [column.limits] * column.field.limits
+        for place, values in enumerate([np.nan_to_num(_scaled(fitted, column)).clip(-1e38, 1e38), *flags]):
+            features[:, place] = values
 
 
 def _words(fitted: dict[str, Any], column: Column) -> list[list[str]]:
     """Each row's tokens. Other columns become one token each; a number is rounded to half a standard deviation."""
-    if column.kind == "text":
-        return [re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text) for text in column.values]
-    values = column.values
-    if column.kind == "number":
-        values = (2 * (values - fitted["mean"]) / fitted["deviation"]).round() + 0.0
-    return [[f"{fold(column.name)}={value}"] for value in values]
+    if column.field.kind == "text":
+        words = [re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text) for text in column.names]
+        return [words[code] for code in column.values]
+    if fitted.get("unused"):
+        return [[]] * len(column.values)
+    numeric = column.field.numeric
+    values = (2 * _scaled(fitted, column)).round() + 0.0 if numeric else np.array(column.names, object)[column.values]
+    signs = np.array(list("=><"))[np.zeros(len(values), int) if column.limits is None else column.limits]
+    return [[f"{fold(column.name)}{sign}{value}"] for sign, value in zip(signs, values)]

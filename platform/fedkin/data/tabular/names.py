@@ -1,0 +1,94 @@
+"""The columns that are no inputs: labels, clients, groups and parts. Names keep their spelling."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fedkin.core.errors import InputError
+from fedkin.data.folders import PARTS
+from fedkin.data.tabular.cells import fold, whole
+from fedkin.data.tabular.columns import Column, Field
+from fedkin.data.tabular.readings import BOOLEANS, MISSING
+from fedkin.data.tabular.sheets import Sheet
+
+NO_LABEL = MISSING - {"none", "nil", "missing", "-"}  # those four can be the name of a class
+TRUTHS = {name: str(int(value)) for name, value in BOOLEANS.items()} | {"0": "0", "1": "1"}
+NUMBER = re.compile(r"[-+]?(\d{1,100}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", re.ASCII)
+
+
+def labelled(sheets: Sequence[Sheet], label: str, notices: list[str]) -> list[Sheet]:
+    """Without the rows that have no label."""
+    spelled = [sheet.column(label).spellings for sheet in sheets]
+    numeric = all(sheet.column(label).numbers.plain for sheet in sheets)
+    kept, lost = [], []
+    for sheet, (texts, codes) in zip(sheets, spelled):
+        missing = np.array([text.lower() in (MISSING if numeric else NO_LABEL) for text in texts])[codes]
+        if missing.all():
+            raise InputError(f"Column {label!r} of {sheet.file} is empty.")
+        if missing.any() and (filled := ~(unlabelled := sheet[missing]).blank()).any():
+            lost.append((filled.sum(), unlabelled.where(sheet.column(label), filled)))
+        kept.append(sheet[~missing] if missing.any() else sheet)
+    if lost:
+        notices.append(
+            f"{sum(count for count, _ in lost)} row(s) have no label and are left out, such as {lost[0][1]}."
+        )
+    return kept
+
+
+def of_labels(sheets: Sequence[Sheet], label: str, classes: bool, notices: list[str]) -> tuple[np.ndarray, list[str]]:
+    """`classes` says that the user knows them to be no measurements."""
+    texts, codes = _spellings(sheets, label)
+    texts = [re.sub(r"^([-+]?\d+),(\d+)$", r"\1.\2", text) for text in texts]
+    texts = texts if classes else list(map(whole, texts))
+    if not classes and len(set(texts)) > 20 and all(map(NUMBER.fullmatch, texts)) and "." in "".join(texts):
+        raise InputError(
+            f"Column {label!r} holds measurements, not classes; regression is not supported."
+            " If they are codes, name it in data.categorical."
+        )
+    truths = [TRUTHS.get(text) for text in set(map(fold, texts))]
+    mixed = None not in truths and len(set(truths)) < len(truths)
+    return _numbered(texts, codes, (lambda text: TRUTHS[fold(text)]) if mixed else fold, label, notices)
+
+
+def of_rows(sheets: Sequence[Sheet], name: str, role: str, notices: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Each row's client or group."""
+    for sheet in sheets:
+        texts, codes = sheet.column(name).spellings
+        if (nameless := (np.array(texts, object) == "")[codes]).any():
+            raise InputError(f"{sheet.where(sheet.column(name), nameless)}: the row names no {role}.")
+    return _numbered(*_spellings(sheets, name), lambda text: fold(whole(text)), name, notices)
+
+
+def of_parts(sheet: Sheet, name: str) -> np.ndarray:
+    texts, codes = sheet.column(name).spellings
+    parts = np.array([PARTS.get(fold(text), -1) for text in texts], np.int8)[codes]
+    why = "is not train, validation or test, as split.column needs. data.recode can give it one of those names."
+    sheet.refuse(sheet.column(name), parts < 0, why)
+    return parts
+
+
+def as_column(name: str, codes: np.ndarray, names: list[str]) -> Column:
+    return Column.of_texts(Field(name, "category"), names, codes)
+
+
+def _spellings(sheets: Sequence[Sheet], name: str) -> tuple[list[str], np.ndarray]:
+    parts = [sheet.column(name).spellings for sheet in sheets]
+    starts = np.cumsum([0, *(len(texts) for texts, _ in parts)])
+    codes = np.concatenate([codes + start for (_, codes), start in zip(parts, starts)])
+    return [text for texts, _ in parts for text in texts], codes
+
+
+def _numbered(
+    texts: list[str], codes: np.ndarray, key_of: Callable[[str], str], column: str, notices: list[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Spellings with one key are one name, written the commonest way."""
+    keys, spellings = list(map(key_of, texts)), dict[str, Counter[str]]()
+    for key, text, count in zip(keys, texts, np.bincount(codes, minlength=len(texts))):
+        spellings.setdefault(key, Counter())[text] += int(count)
+    if merged := [" and ".join(map(repr, seen)) for seen in spellings.values() if len(seen) > 1]:
+        notices.append(f"In column {column!r}, {merged[0]} are taken as one name.")
+    numeric = all(map(NUMBER.fullmatch, spellings))
+    order = {key: place for place, key in enumerate(sorted(spellings, key=lambda k: (float(k) if numeric else 0, k)))}
+    return np.array([order[key] for key in keys])[codes], [spellings[key].most_common(1)[0][0] for key in order]
