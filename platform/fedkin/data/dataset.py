@@ -1,5 +1,6 @@
 """Labelled rows before they are dealt to clients."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -42,7 +43,8 @@ class Dataset:
     @cached_property
     def digest(self) -> str:
         """Of the content, so that the same table saved in another way is the same data."""
-        inputs = self.inputs if isinstance(self.inputs, np.ndarray) else [column.content() for column in self.inputs]
+        with ThreadPoolExecutor(4) as pool:
+            inputs = self.inputs if isinstance(self.inputs, np.ndarray) else list(pool.map(Column.content, self.inputs))
         content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
         return packs.digest([*content, self.groups, self.parts])
 

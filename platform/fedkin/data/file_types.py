@@ -68,4 +68,5 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
         raise InputError(
             f"{path} holds binary data, or is not text in {' or '.join(order)}. Save it as UTF-8, or set data.encoding."
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a"), found
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return text.replace("\ufeff", "").rstrip("\x1a"), found

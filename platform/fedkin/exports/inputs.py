@@ -74,10 +74,10 @@ def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[st
     notices = list(dict.fromkeys(sheet.notices))
     if (blank := sheet.blank()).any():
         notices.append(f"{blank.sum():,} row(s) have no value to predict from, such as row {sheet.lines[blank][0]}.")
-    for column, rows in fitted.strangers(columns):
-        if rows.any():
-            how = "far outside training's range" if column.field.numeric else "that training had rarely or never"
-            first = f"{column.show(column.values[rows.argmax()])} in {sheet.where(sheet.column(column.name), rows)}"
-            notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have a value {how}, such as {first}.")
+    for column, rows, what in fitted.strangers(columns):
+        if (rows := rows & ~blank).any():
+            cells = sheet.column(column.name)
+            first = f"{sheet.where(cells, rows)}: {sheet.text(cells, rows)!r}"
+            notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have {what}, such as {first}.")
     beside = {name: saved.column(request.name(name)).as_saved() for name in keep}
     return Prepared(fitted.encode(columns), beside, notices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,9 @@ import pyarrow.compute as pc
 
 from fedkin.data.tabular import readings
 from fedkin.data.tabular.readings import Reading
+
+STRAIGHT = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----")
+"""Undoes what a word processor does to quotes and dashes."""
 
 
 def tidy(text: str) -> str:
@@ -161,8 +163,3 @@ def _merged(changed: np.ndarray, new: Any, old: Any) -> Any:
 def _distinct(texts: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     encoded = pc.dictionary_encode(texts).combine_chunks()
     return encoded.dictionary, encoded.indices.to_numpy()
-
-
-def is_finite(values: np.ndarray) -> np.ndarray:
-    """In float32, which models compute in."""
-    return np.abs(values) < math.ldexp(1, 127)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -21,6 +22,8 @@ class Field:
     """What may follow a number."""
     limits: bool = False
     """Whether it has cells like `<0.01`."""
+    straight: bool = True
+    """Whether curly quotes and long dashes in categories count as plain ones. In export format 1 they do not."""
 
     @property
     def numeric(self) -> bool:
@@ -71,9 +74,12 @@ class Column:
         return replace(self, values=self.values[rows], limits=None if self.limits is None else self.limits[rows])
 
     def content(self) -> Any:
-        return [fold(self.name), self.field.kind, self.values, list(self.names), self.limits]
+        values = hashlib.sha256()
+        for start in range(0, len(self.values), 1 << 15):
+            values.update((self.values[start : start + (1 << 15)] + 0.0).data)  # -0.0 is 0.0
+        return [fold(self.name), self.field.kind, values.hexdigest(), list(self.names), self.limits]
 
     def show(self, value: Any) -> str:
         if self.field.kind == "date":
             return str(np.datetime64(int(np.floor(value)), "D"))
-        return f"{value:.6g}" if self.field.numeric else repr(self.names[int(value)][:40])
+        return f"{value + 0.0:.6g}" if self.field.numeric else repr(self.names[int(value)][:40])

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,18 +23,18 @@ def read(path: Path, request: Request) -> Sheet:
     notices = []
     if encoding == "cp1252" and not request.settings.encoding:
         notices.append(f"{file} is not Unicode, and is read as Western European. For another script set data.encoding.")
-    if text.lstrip()[:1] in ("{", "[") and text.rstrip()[-1:] in ("}", "]"):
+    if re.match(r'\s*(\[\s*)*\{\s*"', text):
         raise InputError(f"{path} is JSON, not a table.")
-    mark, header, above = _header(text, request)
-    body = text.split("\n", above)[above] if text.count("\n", 0, 1 << 26) >= above else ""
-    body = body.rstrip("\n")
-    if not header or not body.strip():
+    first = [line[0] for line in itertools.islice(re.finditer(r".*\n?", text), HEADER_WITHIN)]
+    mark, header, above = _header("".join(first), request)
+    start = sum(map(len, first[:above]))
+    if not header or not re.compile(r"\S").search(text, start):
         raise InputError(f"{file} has no rows under its header.")
     places = list(request.chosen(header, file))
-    if table := _quickly(body, mark, len(header), places):
+    if table := _quickly(text.encode(), len(text[:start].encode()), mark, len(header), places):
         arrays, lines = table.columns, above + 1 + np.arange(len(table))
     else:
-        records = list(_records(body, mark, len(header), file, above, notices))
+        records = list(_records(text[start:].rstrip("\n"), mark, len(header), file, above, notices))
         lines = np.array([line for line, _ in records], np.int64)
         arrays = [pa.array([row[place] for _, row in records], pa.string()) for place in places]
     return request.sheet(file, header, arrays, lines, notices=notices, semicolons=mark == ";")
@@ -43,9 +45,9 @@ def _reader(text: str, mark: str, strict: bool = False) -> "csv._reader":  # typ
     return csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=mark != "\t", strict=strict)
 
 
-def _header(text: str, request: Request) -> tuple[str, list[str], int]:
+def _header(start: str, request: Request) -> tuple[str, list[str], int]:
     """The separator, the names, and how many lines they and any title take."""
-    start, tried = "\n".join(text[: 1 << 26].split("\n", HEADER_WITHIN)[:HEADER_WITHIN]), []
+    tried = []
     for mark in ",;\t|":
         reader = _reader(start, mark)
         rows = [(row, reader.line_num) for row in reader] or [([], 0)]
@@ -55,15 +57,15 @@ def _header(text: str, request: Request) -> tuple[str, list[str], int]:
     return max(tried, key=lambda found: found[0])[1:]
 
 
-def _quickly(body: str, mark: str, width: int, places: list[int]) -> pa.Table | None:
+def _quickly(raw: bytes, start: int, mark: str, width: int, places: list[int]) -> pa.Table | None:
     """Arrow reads a file in which every line is one whole row."""
-    if '"' in body and (f'{mark} "' in body or body.count('"') % 2):
+    if raw.find(b'"', start) >= 0 and (raw.find(f'{mark} "'.encode(), start) >= 0 or raw.count(b'"', start) % 2):
         return None
     names = [str(place) for place in range(width)]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(body.encode()),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24),
+            pa.BufferReader(pa.py_buffer(raw).slice(start)),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 22),
             pyarrow.csv.ParseOptions(delimiter=mark),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
@@ -73,7 +75,8 @@ def _quickly(body: str, mark: str, width: int, places: list[int]) -> pa.Table | 
         )
     except pa.ArrowInvalid:
         return None
-    return table if len(table) == body.count("\n") + 1 else None
+    end = len(raw) - len(raw[-100:]) + len(raw[-100:].rstrip(b"\n"))
+    return table if len(table) == raw.count(b"\n", start, end) + 1 else None
 
 
 def _records(

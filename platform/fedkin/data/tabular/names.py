@@ -8,7 +8,7 @@ import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin.data.folders import PARTS
-from fedkin.data.tabular.cells import fold, whole
+from fedkin.data.tabular.cells import STRAIGHT, fold, whole
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import BOOLEANS, MISSING
 from fedkin.data.tabular.sheets import Sheet
@@ -84,7 +84,7 @@ def _numbered(
     texts: list[str], codes: np.ndarray, key_of: Callable[[str], str], column: str, notices: list[str]
 ) -> tuple[np.ndarray, list[str]]:
     """Spellings with one key are one name, written the commonest way."""
-    keys, spellings = list(map(key_of, texts)), dict[str, Counter[str]]()
+    keys, spellings = [key_of(text).translate(STRAIGHT) for text in texts], dict[str, Counter[str]]()
     for key, text, count in zip(keys, texts, np.bincount(codes, minlength=len(texts))):
         spellings.setdefault(key, Counter())[text] += int(count)
     if merged := [" and ".join(map(repr, seen)) for seen in spellings.values() if len(seen) > 1]:

@@ -84,13 +84,18 @@ class Preprocessing:
             elif column.field.kind == "category" and (_places(fitted, column) < 0).mean() > 0.1:
                 yield f"In column {column.name!r} many rows have a category of fewer than {ENOUGH}, which is no input."
 
-    def strangers(self, columns: Sequence[Column]) -> Iterator[tuple[Column, np.ndarray]]:
-        """For each column, the rows whose value is unlike training's: a category without an input, or a far number."""
+    def strangers(self, columns: Sequence[Column]) -> Iterator[tuple[Column, np.ndarray, str]]:
+        """Rows of a column that are unlike training's, and what they have."""
         for fitted, column in zip(self.columns, columns):
-            if column.field.kind == "category":
-                yield column, (_places(fitted, column) < 0) & column.known
-            elif column.field.numeric and not fitted.get("unused"):
-                yield column, np.abs(_scaled(fitted, column)) > fitted.get("far", FAR)
+            if column.field.kind == "text" or not _width(fitted):
+                continue
+            if column.field.numeric:
+                far = np.abs(_scaled(fitted, column)) > fitted.get("far", FAR)
+                yield column, far, "a value far outside training's range"
+            else:
+                yield column, (_places(fitted, column) < 0) & column.known, "a value that was rare or unseen in training"
+            if not (fitted.get("gaps") or "" in fitted.get("categories", ())) or not column.known.any():
+                yield column, ~column.known, "no value"
 
 
 def _statistics(column: Column, people: People) -> dict[str, Any]:

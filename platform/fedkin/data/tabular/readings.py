@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -74,8 +75,8 @@ class Reading:
 
 
 def floats(array: Any) -> np.ndarray:
-    """With NaN for null, and 0.0 for -0.0."""
-    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) + 0.0
+    """With NaN for null."""
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _mask(array: Any) -> np.ndarray:
@@ -115,7 +116,7 @@ def numbers(texts: pa.Array) -> Reading:
         digits = _where(rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf|infinity", part["digits"])
         digits = pc.replace_substring_regex(digits, rf"[{other} '’]", "")
         found = floats(_where(r"[^.]*\.?[^.]*", pc.replace_substring(digits, ",", "."))) * factor
-        found = found / np.where(_among(part["percent"], "%"), 100, 1) + 0.0
+        found = found / np.where(_among(part["percent"], "%"), 100, 1)
         values[mark] = np.where(_among(texts, BOOLEANS), _looked_up(texts, BOOLEANS), found)
     units = part["unit"].fill_null("").to_numpy(zero_copy_only=False)
     return Reading(values, ~_among(texts, MISSING), limits if limits.any() else None, units if any(units) else None)
@@ -129,14 +130,13 @@ def bare_numbers(texts: pa.ChunkedArray) -> Reading | None:
         return None
     texts = pc.replace_substring(texts, ",", ".") if mark == "," else texts
     missing = pa.array({spell(text) for text in MISSING for spell in (str, str.upper, str.title)})
-    if pc.min(pc.binary_length(texts)).as_py() <= max(map(len, MISSING)):
-        texts = pc.if_else(pc.is_in(texts, missing), None, texts)
-    try:
-        floats(texts[:256])
-        values = floats(texts)
-    except pa.ArrowInvalid:
-        return None
-    return Reading({mark: values}, ~np.isnan(values))
+    for gaps in (False, True):
+        with contextlib.suppress(pa.ArrowInvalid):
+            texts = pc.if_else(pc.is_in(texts, missing), None, texts) if gaps else texts
+            floats(texts[:256])  # a cast that fails for every cell is slow
+            values = floats(texts)
+            return Reading({mark: values}, ~np.isnan(values))
+    return None
 
 
 def dates(texts: pa.Array) -> Reading:

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.data.settings import Data
-from fedkin.data.tabular.cells import Cells, fold, is_finite, whole
+from fedkin.data.tabular.cells import STRAIGHT, Cells, fold, whole
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import MISSING, Reading
 from fedkin.data.tabular.sheets import Sheet
 
-MAX_CATEGORIES, FEW, MOSTLY = 2_000, 20, 0.8
+MAX_CATEGORIES, FEW, MOSTLY, FLOAT32 = 2_000, 20, 0.8, 3.4e38
 TRAVELS = ("decimal", "dates", "encoding", "sheet", "channels", "rename", "recode")
 """The settings that an export keeps."""
 STYLES = {
@@ -35,9 +35,9 @@ class Schema:
     @classmethod
     def stored(cls, columns: Sequence[Mapping[str, Any]], reading: Mapping[str, Any]) -> Schema:
         """As an export holds it."""
-        keys = [field.name for field in dataclasses.fields(Field)]
+        keys, old = [field.name for field in dataclasses.fields(Field)], dict[str, Any](straight=False)
         return cls(
-            [Field(**{key: column[key] for key in keys if key in column}) for column in columns], Data(**reading)
+            [Field(**old | {key: column[key] for key in keys if key in column}) for column in columns], Data(**reading)
         )
 
     def unless(self, given: Mapping[str, Any]) -> Schema:
@@ -97,7 +97,7 @@ def _reading(sheet: Sheet, field: Field) -> Reading:
 def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
     reading = _reading(sheet, field)
     values = reading.values.get(style or "", next(iter(reading.values.values())))
-    wrong = reading.filled & ~is_finite(values)
+    wrong = reading.filled & ~((values > -FLOAT32) & (values < FLOAT32))
     if reading.units is not None:
         wrong |= (reading.units != "") & (reading.units != field.unit)
     if reading.limits is not None and not field.limits:
@@ -115,6 +115,7 @@ def _named(sheet: Sheet, field: Field, commas: bool) -> Column:
     texts, codes = sheet.column(field.name).spellings
     if field.kind == "category":
         texts = ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in texts]
+        texts = [text.translate(STRAIGHT) for text in texts] if field.straight else texts
     return Column.of_texts(field, list(map(fold, texts)), codes)
 
 

@@ -45,11 +45,14 @@ class Sheet:
         """The place of the first of some rows."""
         return f"{self.file}, row {self.lines[rows.argmax()]}, column {cells.name!r}"
 
+    @staticmethod
+    def text(cells: Cells, rows: np.ndarray) -> str:
+        return cells[np.arange(len(rows)) == rows.argmax()].spellings[0][0][:80]
+
     def refuse(self, cells: Cells, rows: np.ndarray, why: str) -> None:
         """Raise for the first of some rows, if there is one."""
         if rows.any():
-            text = cells[np.arange(len(rows)) == rows.argmax()].spellings[0][0]
-            raise InputError(f"{self.where(cells, rows)}: {text[:80]!r} {why}")
+            raise InputError(f"{self.where(cells, rows)}: {self.text(cells, rows)!r} {why}")
 
     def recoded(self, recode: Mapping[str, Mapping[str, Any]] | None) -> tuple[Sheet, set[tuple[str, str]]]:
         """After `data.recode`, and the columns and old values that it found."""
