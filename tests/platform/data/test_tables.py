@@ -58,6 +58,7 @@ SAVED = {
     "empty rows": text().replace("\nOslo", "\n\n,,,,,\n  \nOslo"),
     "spaces": text(quoting=csv.QUOTE_ALL).replace('","', ' ", " '),
     "case": text([[name.upper() for name in HEADER], *changed(str.upper, [2, 3])[1:]]),
+    "carriage returns": text(lineterminator="\r"),
     "full stops": text().replace("red,", "red.,", 3),
     "full-width characters": text().replace("red", "ｒｅｄ", 3).replace("37.25", "３７.２５"),
     "missing": text(changed(lambda cell: cell or "N/A")),
@@ -120,6 +121,8 @@ REFUSED = {
     "no rows under its header": text([HEADER]),
     "line 62, has 1 cell": text() + "Source: the registry\n",
     "line 10.*(quote|cell)": with_cell(9, 5, "Q").replace("Q", '"a'),
+    "is JSON": '[{"site": "a", "outcome": 1}]',
+    "is not text in utf-8": text().encode("utf-16-le"),
     "two columns named 'Dose'": text().replace("colour", "Dose"),
     "Did you mean 'outcomes'.*site, dose": text().replace("outcome", "outcomes"),
     "1 different value": text(changed(lambda _: "a", [5])),
@@ -214,7 +217,7 @@ def test_heart_disease_from_file_to_predictions(heart):
         assert fedkin("predict", "va", source, "--to", to).status == 0
     predicted = pd.read_csv("a.csv")
     assert Path("a.csv").read_text() == Path("b.csv").read_text()
-    assert len(predicted) == 920
+    assert predicted["row"].tolist() == list(range(920))
     test_rows = plan(data).specs[0].setup.population.index(3, "test")
     hits = (predicted["prediction"] == pd.read_csv(heart)["num"])[test_rows]
     assert hits.mean() == results.clients()["accuracy"][3].as_py()

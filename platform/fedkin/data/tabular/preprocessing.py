@@ -93,7 +93,11 @@ class Preprocessing:
                 far = np.abs(_scaled(fitted, column)) > fitted.get("far", FAR)
                 yield column, far, "a value far outside training's range"
             else:
-                yield column, (_places(fitted, column) < 0) & column.known, "a value that was rare or unseen in training"
+                yield (
+                    column,
+                    (_places(fitted, column) < 0) & column.known,
+                    "a value that was rare or unseen in training",
+                )
             if not (fitted.get("gaps") or "" in fitted.get("categories", ())) or not column.known.any():
                 yield column, ~column.known, "no value"
 

@@ -1,0 +1,89 @@
+"""Sites whose files disagree, and `fedkin data`."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedkin import InputError, load_export
+from fedkin.data.loading import load
+from fedkin.data.settings import Data
+from helpers import fedkin, plan, run
+
+
+def site(seed, rows=60):
+    random = np.random.default_rng(seed)
+    return pd.DataFrame(
+        {
+            "weight": random.normal(75, 12, rows).round(1),
+            "sex": random.choice(["f", "m"], rows),
+            "smoker": random.integers(0, 2, rows),
+            "y": random.choice(["neg", "pos"], rows),
+        }
+    )
+
+
+def save(**changed):
+    Path("sites").mkdir(exist_ok=True)
+    for seed, name in enumerate(["a", "b", "c"]):
+        changed.get(name, lambda frame: frame)(site(seed)).to_csv(f"sites/{name}.csv", index=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"weight": lambda x: x.weight * 2.2046}, r"'weight': its median is 1\d\d.* at 'c'"),
+        ({"weight": 0}, "'weight': its median is 0 at 'c'.*data.recode"),
+        ({"sex": lambda x: x.sex.map({"f": "female", "m": "male"})}, "'sex': 'c' has 'female', 'male'.*data.recode"),
+        ({"smoker": lambda x: x.smoker + 1}, "'smoker': 'c' has 2 and never 0"),
+        ({"y": lambda x: x.y.str[0]}, "'y': 'c' has 'n', 'p'.*data.recode"),
+    ],
+)
+def test_a_site_that_disagrees_draws_one_warning(change, said):
+    save(c=lambda frame: frame.assign(**change))
+    assert pd.Series(load(Data("sites", "y")).notices).str.contains(said).tolist() == [True]
+
+
+def test_sites_that_agree_draw_none():
+    for seed in range(30):
+        frame = pd.concat([site(4 * seed + i, 15 + 20 * i).assign(site=i) for i in range(4)])
+        assert load(Data(frame, "y", "site")).notices == []
+
+
+def test_rename_and_recode_give_the_clean_data_and_travel_with_the_export():
+    save(c=lambda frame: frame.assign(weight=frame.weight.mask(frame.index < 9)))
+    clean = load(Data("sites", "y"))
+    Path("clean.csv").write_text(Path("sites/c.csv").read_text())
+    odd = (
+        pd.read_csv("clean.csv").fillna(-999).replace({"f": "Fem.", "pos": "+ve"}).rename(columns={"weight": "wt. kg"})
+    )
+    odd.to_parquet("sites/c.parquet")
+    Path("sites/c.csv").unlink()
+    with pytest.raises(
+        InputError, match=r"a.csv has the column 'weight' and c.parquet does not, but has 'wt. kg'.*rename"
+    ):
+        load(Data("sites", "y"))
+    recode = {"weight": {-999: None}, "sex": {"fem.": "f"}, "y": {"+ve": "pos"}}
+    data = {"source": "sites", "label": "y", "rename": {"wt. kg": "weight"}, "recode": recode}
+    results = run({"data": data, "method": "fedavg", "model": {"name": "mlp", "widths": [4]}, "train.rounds": 1})
+    assert results.runs[0]["data_digest"] == clean.digest
+    model = load_export(results.export("model", client="c")["c"])
+    np.testing.assert_array_equal(model.probabilities("sites/c.parquet"), model.probabilities("clean.csv"))
+    assert fedkin("run", next(results.folder.glob("runs/*/config.yaml")), "--dry-run", "--out", "out").status == 0
+    assert "which no cell" in plan({"data": data}, {"data.recode.sex.x": "f"}).notices[0]
+
+
+def test_fedkin_data_shows_what_was_understood():
+    save(c=lambda frame: frame.assign(weight=np.where(frame.index < 6, np.nan, 1 + frame.index), sex="diverse"))
+    ended = fedkin("data", "data.source=sites", "data.label=y", "split.newcomers=[b]")
+    lines = [" ".join(line.split()) for line in ended.out.splitlines()]
+    assert ended.status == 0
+    assert lines[0].startswith("180 rows, 3 clients, 2 classes")
+    assert "sex category 0% 'diverse', 'f', 'm'" in lines
+    assert "c 10% 7 to 60" in lines
+    assert "c 0% 'diverse' 'diverse'" in lines
+    assert f"b (newcomer) 60 45 0 15 neg: {(site(1).y == 'neg').sum()}, pos: {(site(1).y == 'pos').sum()}" in lines
+    assert "Note: The sites disagree in column 'sex'" in ended.err
+    assert not Path("results").exists()
+    assert "1,797 rows, 20 clients, 10 classes" in fedkin("data", "data=digits").out
