@@ -9,7 +9,7 @@ from hypothesis import settings
 from clusters import Cluster
 from fedkin.core.threads import keep_freed_memory
 
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1")
 os.environ.setdefault("FEDKIN_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

@@ -1,5 +1,7 @@
 """An export as an MLflow model. MLflow imports this module to load one, so nothing is pickled."""
 
+import shutil
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,8 @@ import numpy as np
 
 from fedkin import Export, load_export
 from fedkin.core.errors import InputError
+from fedkin.exports.export import MANIFEST, WEIGHTS
+from fedkin.exports.onnx_file import input_type
 from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
 
 
@@ -22,10 +26,7 @@ class Served:
         if preprocessing["columns"]:
             model_input = pandas.DataFrame(list(model_input) if isinstance(model_input, np.ndarray) else model_input)
         else:  # JSON has no types
-            dtype = (
-                np.uint8 if preprocessing["pixels"] else np.int64 if preprocessing["kind"] == "tokens" else np.float32
-            )
-            model_input = np.asarray(model_input).astype(dtype).reshape(-1, *preprocessing["shape"])
+            model_input = np.asarray(model_input).astype(input_type(preprocessing)).reshape(-1, *preprocessing["shape"])
         probabilities = self.export.probabilities(model_input)
         if probabilities.ndim > 2:
             return probabilities.argmax(1)
@@ -37,16 +38,51 @@ def _load_pyfunc(path: str) -> Served:
     return Served(load_export(path))
 
 
+def signature(about: dict[str, Any]) -> Any:
+    """MLflow refuses whatever is not of the very type declared: integers for a double, float64 for float32.
+
+    So columns take any type, and fedkin reads them as it reads a file's. Of arrays, only bytes have a single type.
+    """
+    mlflow, preprocessing = import_mlflow(), about["preprocessing"]
+    types, shape, inputs = mlflow.types.schema, preprocessing["shape"], None
+    if preprocessing["columns"]:
+        renamed = about.get("reading", {}).get("rename") or {}
+        required = dict.fromkeys(renamed, False)
+        required |= {
+            c["name"]: not c.get("unused") and c["name"] not in renamed.values() for c in preprocessing["columns"]
+        }
+        inputs = types.Schema([types.ColSpec(types.AnyType(), name, needed) for name, needed in required.items()])
+    elif preprocessing["pixels"]:
+        inputs = types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *shape))])
+    if (about.get("score") or {}).get("metric") == "dice":
+        outputs = [types.TensorSpec(np.dtype(np.int64), (-1, *shape[1:]))]
+    else:
+        chances = [types.ColSpec("float", f"probability_{label}") for label in about["labels"]]
+        outputs = [types.ColSpec("string", "prediction"), *chances]
+    return mlflow.models.ModelSignature(inputs, types.Schema(outputs))
+
+
 def log_model(folder: Path, uri: str | None) -> str:
     """Log an export in the experiment `fedkin-exports`, and return the URI that `mlflow models serve -m` takes."""
     about, mlflow = load_export(folder).about, import_mlflow()
     try:
         mlflow.set_tracking_uri(tracking_uri(uri))
         mlflow.set_experiment("fedkin-exports")
-        with mlflow.start_run(run_name=about["run"], tags={"fedkin.client": about["client"]}):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            mlflow.start_run(run_name=about["run"], tags={"fedkin.client": about["client"]}),
+        ):
+            copy = Path(scratch, "model")
+            for name in (MANIFEST, WEIGHTS, *about["files"]):  # not what else the user keeps in the folder
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(folder / name, copy / name)
             requirements = [f"fedkin=={version('fedkin')}"]
             logged = mlflow.pyfunc.log_model(
-                name="model", loader_module=__name__, data_path=str(folder), pip_requirements=requirements
+                name="model",
+                loader_module=__name__,
+                data_path=str(copy),
+                pip_requirements=requirements,
+                signature=signature(about),
             )
     except mlflow.MlflowException as error:
         raise InputError(f"The export is in {folder}, but MLflow did not take it: {error}") from error

@@ -16,9 +16,20 @@ from fedkin_pipelines.running import command
 class Results(ResultsFolder):
     """A results folder. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
 
-    def export(self, to: str | os.PathLike[str], run: str | None = None, client: str | None = None) -> dict[str, Path]:
-        """Write one client's predictor, or all of them, as `fedkin export` does. Returns each client's folder."""
-        return exporting.export(self.folder, run, None if client is None else str(client), Path(to))
+    def export(
+        self,
+        to: str | os.PathLike[str],
+        run: str | None = None,
+        client: str | None = None,
+        *,
+        onnx: bool = False,
+        model: Any = None,
+    ) -> dict[str, Path]:
+        """Write one client's predictor, or all of them, as `fedkin export` does. Returns each client's folder.
+
+        `onnx` also writes model.onnx. For that, `model` is the run's factory if it was a live object.
+        """
+        return exporting.export(self.folder, run, None if client is None else str(client), Path(to), onnx, model)
 
     def __repr__(self) -> str:
         return tables.render(self, "text")

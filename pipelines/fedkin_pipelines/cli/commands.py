@@ -106,9 +106,11 @@ def config() -> None:
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")], format: Format = Format.text) -> None:
     """Print the comparison, and rewrite report.html."""
     from fedkin_pipelines.report import page, tables
+    from fedkin_pipelines.results import ownership
     from fedkin_pipelines.results.folder import ResultsFolder
 
     results = ResultsFolder(folder)
+    ownership.check_file(folder / ownership.REPORT)
     print(tables.render(results, format.value))
     page.write(results)
 
@@ -119,6 +121,7 @@ def export(
     to: Annotated[Path, typer.Option(help="The folder to write.")],
     run: Annotated[str | None, typer.Option(help="A run's id, or its method's name.")] = None,
     client: Annotated[str | None, typer.Option(help="A client's name; all clients by default.")] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx, which onnxruntime serves.")] = False,
     mlflow: Annotated[bool, typer.Option("--mlflow", help="Also log each export as an MLflow model.")] = False,
     tracking_uri: Annotated[str | None, typer.Option(help="With --mlflow: where to log.")] = None,
 ) -> None:
@@ -126,7 +129,7 @@ def export(
     from fedkin_pipelines import serving
     from fedkin_pipelines.results import exporting
 
-    for name, target in exporting.export(folder, run, client, to).items():
+    for name, target in exporting.export(folder, run, client, to, onnx).items():
         print(name, target, *([serving.log_model(target, tracking_uri)] if mlflow else []), sep="\t")
 
 

@@ -78,6 +78,9 @@ class Store:
     def add(self, schedule: Schedule) -> None:
         if self._path(schedule.name).exists():
             raise InputError(f"There is a schedule named {schedule.name!r} already. Remove it first.")
+        self.lock(schedule.name)  # these three refuse what is in the way of a firing
+        self.last(schedule.name)
+        files.require_folder(Path(schedule.out))
         files.write_versioned(self._path(schedule.name), formats.SCHEDULE, asdict(schedule))
 
     def remove(self, name: str) -> None:
@@ -89,7 +92,7 @@ class Store:
 
     def lock(self, name: str) -> FileLock:
         """Held by a firing's own process, so that it outlasts a restart of the service."""
-        return FileLock(self._path(name, "lock"))
+        return files.lock(self._path(name, "lock"))
 
     def is_firing(self, name: str) -> bool:
         try:
@@ -105,7 +108,8 @@ class Store:
 
     def last(self, name: str) -> dict[str, Any] | None:
         path = self._path(name, "last.json")
-        return files.read_versioned(path, formats.SCHEDULE) if path.exists() else None
+        files.require_regular(path)
+        return files.read_versioned(path, formats.SCHEDULE, "started") if path.exists() else None
 
     def due(self, name: str) -> datetime:
         """Firings that were missed, while the service was down or one was still running, become a single one."""
@@ -121,7 +125,7 @@ def serve(store: Store, say: Callable[[str], None]) -> None:
     """Fire schedules until interrupted. A firing is a process of its own, and its failure is only recorded."""
     store.folder.mkdir(parents=True, exist_ok=True)
     try:
-        only_service = FileLock(store.folder / "serve.lock.only").acquire(timeout=0)
+        only_service = files.lock(store.folder / "serve.lock.only").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"Another `fedkin schedule serve` has {store.folder}.") from error
     running: dict[str, tuple[subprocess.Popen[bytes], dict[str, Any]]] = {}
@@ -155,6 +159,7 @@ def _launch(
     started = now()
     out = Path(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
     firing = {"started": started.isoformat(), "out": str(out), "status": "running", "exit": None}
+    out.mkdir(parents=True)  # a new folder holds nothing to replace
     store.record(schedule.name, firing)
     arguments = ["schedule", "fire", schedule.name, "--store", str(store.folder)]
     with (out / "log.txt").open("wb") as log:

@@ -25,6 +25,7 @@ from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.deploy.archive import MARK
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
+from fedkin_pipelines.results import ownership
 
 POLL_SECONDS, MAX_UPLOAD_BYTES = 0.5, 500 << 20
 
@@ -149,6 +150,7 @@ def submit(
             found = loading.put(found, key, value)
         return _at_home(found, origins)
 
+    ownership.check(out)  # again, for a job can take days
     for member in archive.namelist():
         content, target = archive.read(member), out / member
         if not target.resolve().is_relative_to(out.resolve()):

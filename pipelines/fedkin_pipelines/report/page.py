@@ -5,6 +5,7 @@ import matplotlib
 
 from fedkin.storage import files
 from fedkin_pipelines.report import comparison, drawing, overview, tables, verdict, views
+from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 
 DRAWN_FEDERATIONS = 12
@@ -33,4 +34,5 @@ def write(results: ResultsFolder) -> None:
         notices=dict.fromkeys(notice for run in results.runs for notice in run.get("notices", ())),
         tuning=results.summary["tuning"],
     )
-    files.write(results.folder / "report.html", page)
+    ownership.check_file(results.folder / ownership.REPORT)
+    files.write(results.folder / ownership.REPORT, page)

@@ -1,14 +1,19 @@
-"""`fedkin export` and `fedkin predict`."""
+"""`fedkin export`: which run and clients are meant, and what goes into each client's folder."""
 
-import shutil
+import tempfile
 from pathlib import Path
+from typing import Any
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.data.tabular.cells import fold
-from fedkin.exports.export import MANIFEST, write_export
+from fedkin.exports import card, handover, onnx_file
+from fedkin.exports.export import load_export, serialise
+from fedkin.modules.architecture import Factory
+from fedkin.storage import formats
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.predictors import Predictors
+from fedkin_pipelines.results.tables import read_result, read_table
 
 ALL = "all"
 
@@ -35,7 +40,28 @@ def _folder_names(clients: list[str]) -> list[str]:
     return list(map(name_of, clients))
 
 
-def export(results: Path, run: str | None, client: str | None, to: Path) -> dict[str, Path]:
+def _scores(run: Path) -> dict[str, dict[str, Any]]:
+    metric = read_result(run / "result.json", formats.RESULTS, "metric")["metric"]
+    rows = read_table(run / "clients.parquet").to_pylist()
+    return {row["client"]: {"metric": metric, "value": row[metric], "test_rows": row["n_test"]} for row in rows}
+
+
+def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> bytes:
+    """From a draft of the export, so that a refusal leaves nothing behind."""
+    for name, recipe in about["models"].items():
+        if recipe["name"] is None and model is None:
+            raise InputError(
+                f"The model {name} cannot be exported as ONNX: it, or an option of it, was a live Python object."
+                " Give its factory: Results.export(..., onnx=True, model=factory)."
+            )
+    with tempfile.TemporaryDirectory() as draft:
+        handover.place(Path(draft), about, weights, code)
+        return onnx_file.convert(load_export(draft, model))
+
+
+def export(
+    results: Path, run: str | None, client: str | None, to: Path, onnx: bool = False, model: Factory | None = None
+) -> dict[str, Path]:
     """One client's predictor into `to`, or every client's into a folder of its own there. Returns the folders."""
     folder = _run_folder(results, run)
     stored = Predictors(folder)
@@ -48,13 +74,21 @@ def export(results: Path, run: str | None, client: str | None, to: Path) -> dict
         if not found:
             raise unknown("client", client, stored.clients)
         targets = {found[0]: to}
-    for target in targets.values():
-        if target.exists() and not (target.is_dir() and ((target / MANIFEST).exists() or not any(target.iterdir()))):
-            raise InputError(f"{target} holds something that is not an export. Choose another --to.")
-    constants = stored.constants()
+    if onnx:
+        onnx_file.import_runtime()
+    code = {name: stored.code(name) for name in stored.about["models"]}
     for number, target in targets.items():
+        needed = [path for weights in stored[number].models for path in code[weights.layout.model]]
+        handover.check(target, [card.README, *[onnx_file.ONNX] * onnx, *needed])
+    constants, scores = stored.constants(), _scores(folder)
+    for number, target in targets.items():
+        members, weights = serialise(stored[number], constants)
+        recipes = {name: stored.about["models"][name] for member in members for name in member["models"]}
         about = {"run": folder.name, "client": stored.clients[number], **stored.about}
-        if (stored.folder / "code").exists():
-            shutil.copytree(stored.folder / "code", target / "code", dirs_exist_ok=True)
-        write_export(target, stored[number], about, constants)
+        about |= {"models": recipes, "members": members, "score": scores.get(stored.clients[number])}
+        others = {path: content for name in recipes for path, content in code[name].items()}
+        readme = card.render(about, onnx, code=bool(others))
+        if onnx:
+            others[onnx_file.ONNX] = _onnx(about, weights, others, model)
+        handover.place(target, about, weights, others | {card.README: readme.encode()})
     return {stored.clients[number]: target for number, target in sorted(targets.items())}

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from fedkin.core.errors import InputError, unknown
-from fedkin.storage import files, formats
-from fedkin_pipelines.results.tables import read_table, table_of
+from fedkin.storage import formats
+from fedkin_pipelines.results.ownership import SUMMARY
+from fedkin_pipelines.results.tables import read_result, read_table, table_of
 
 Summary = dict[str, Any]
-SUMMARY = "summary.json"
 
 
 class ResultsFolder:
@@ -24,7 +24,7 @@ class ResultsFolder:
         self.folder = Path(folder)
         if not (self.folder / SUMMARY).is_file():
             raise InputError(f"{self.folder} is not a results folder: it has no {SUMMARY}.")
-        self.summary = files.read_versioned(self.folder / SUMMARY, formats.RESULTS)
+        self.summary = read_result(self.folder / SUMMARY, formats.RESULTS, "runs")
         self.runs: list[Summary] = self.summary["runs"]
         """As in summary.json."""
         self._tables: dict[Path, pa.Table] = {}

@@ -2,46 +2,56 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core import usercode
-from fedkin.core.errors import InputError
+from fedkin.core import imports, usercode
 from fedkin.core.weights import Layout
 from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.schema import TRAVELS
 from fedkin.modules.handling import tensors_of
 from fedkin.storage import files, formats, packs
-from fedkin.storage.checkpoints import is_intact, store_pack
+from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.results.tables import damaged, read_result
 
 FOLDER, INDEX = "predictors", "index.json"
+
+
+def _words(options: Any) -> list[str]:
+    """The strings among a model's options, which may name modules."""
+    if isinstance(options, dict | list):
+        return [word for x in (options.values() if isinstance(options, dict) else options) for word in _words(x)]
+    return [options] if isinstance(options, str) else []
 
 
 class PredictorWriter:
     def __init__(self, run: Path, spec: RunSpec) -> None:
         self.folder, self.spec = run / FOLDER, spec
         self.packs: dict[str, list[int]] = {}
-        shutil.rmtree(self.folder, ignore_errors=True)
+        (self.folder / INDEX).unlink(missing_ok=True)
+        for path in self.folder.glob("*"):
+            if NAMES.fullmatch(path.name):
+                path.unlink()
 
     def add(self, pack: bytes, clients: list[int]) -> None:
         self.packs[store_pack(self.folder, pack)] = clients
 
     def close(self) -> None:
-        spec, recipes, constants = self.spec, {}, {}
+        spec, recipes, constants, code = self.spec, {}, {}, {}
         for owner in spec.members or [spec]:
             for name in dict.fromkeys(owner.setup.dealt):
                 model, built = owner.models[name], owner.setup.models[name]
                 source = model.source if isinstance(model.source, str) and schema.is_plain(model.options) else None
                 if source and (reference := usercode.split_reference(source)):
                     home = Path("code") / str(model.code)[:8]
-                    for file in usercode.files_of(reference[0]):
-                        files.write(self.folder / home / file.relative_to(reference[0].parent), file.read_bytes())
+                    for place, file in usercode.code_of(reference[0], _words(schema.plain(model.options))).items():
+                        files.write(self.folder / home / place, content := file.read_bytes())
+                        code[(home / place).as_posix()] = files.digest(content)
                     source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
                 recipes[name] = {"name": source, "options": schema.plain(model.options), "output": built.logits.in_eval}
                 constants[name] = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
@@ -53,7 +63,7 @@ class PredictorWriter:
             "reading": _reading(spec),
             "models": recipes,
         }
-        index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs}
+        index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
         files.write_versioned(
             self.folder / INDEX,
             formats.PREDICTORS,
@@ -74,8 +84,8 @@ class Predictors:
     def __init__(self, run: Path) -> None:
         self.folder = run / FOLDER
         if not (self.folder / INDEX).exists():
-            raise InputError(f"{run} has no stored predictors. Run it with train.keep_predictors=true.")
-        self.index = files.read_versioned(self.folder / INDEX, formats.PREDICTORS)
+            raise files.Unreadable(f"{run} has no stored predictors. Run it with train.keep_predictors=true.")
+        self.index = read_result(self.folder / INDEX, formats.PREDICTORS, "about", "clients", "packs", "constants")
         self.clients: list[str] = self.index["clients"]
         self.about: dict[str, Any] = self.index["about"]
         self._unpack = packs.Unpacker(
@@ -84,10 +94,35 @@ class Predictors:
         self._pack_of = {client: name for name, held in self.index["packs"].items() for client in held}
         self._open: dict[str, dict[str, Any]] = {}
 
+    def _check_pack(self, name: str) -> None:
+        if not is_intact(self.folder / name):
+            raise damaged(self.folder / name)
+
+    def _check_code(self) -> None:
+        for name, digest in self.index.get("code", {}).items():
+            if not (self.folder / name).is_file() or files.digest((self.folder / name).read_bytes()) != digest:
+                raise damaged(self.folder / name)
+
+    def check(self) -> None:
+        """Raises `Unreadable` unless every file is as it was written."""
+        self._check_code()
+        for name in (*self.index["packs"], self.index["constants"]):
+            self._check_pack(name)
+
+    def code(self, model: str) -> dict[str, bytes]:
+        """A model's file and what it imports, by their paths. Earlier releases stored more than that."""
+        recipe = self.about["models"][model]
+        if not (reference := usercode.split_reference(recipe["name"] or "")):
+            return {}
+        self._check_code()
+        if not (self.folder / reference[0]).is_file():
+            raise damaged(self.folder / reference[0])
+        found = imports.closure(self.folder / reference[0], words=_words(recipe["options"]))
+        return {(reference[0].parent / place).as_posix(): file.read_bytes() for place, file in found.items()}
+
     def _read(self, name: str) -> dict[str, Any]:
         if name not in self._open:
-            if not is_intact(self.folder / name):
-                raise InputError(f"{self.folder / name} is damaged. Remove {self.folder} and run the command again.")
+            self._check_pack(name)
             self._open = dict(list(self._open.items())[-7:]) | {name: self._unpack((self.folder / name).read_bytes())}
         return self._open[name]
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet
 import yaml
 
 from fedkin.core.numerics import NUMERICS
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage import files, formats
+from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import predictors
 from fedkin_pipelines.results.folder import Summary
-from fedkin_pipelines.results.tables import table_of, write_table
+from fedkin_pipelines.results.tables import read_table, table_of, write_table
 
 RESULT = "result.json"
 ROUND_COLUMNS = ("round", "accuracy", "loss", "bytes_up", "bytes_down", "seconds")
@@ -64,28 +63,28 @@ def write_run(folder: Path, spec: RunSpec, outcome: Outcome) -> Summary:
     for row in clients:
         own = labels[population.index(row.pop("id"), "train")].ravel()
         row["label_counts"] = np.bincount(own, minlength=population.classes).tolist()
-    write_table(folder / "rounds.parquet", table_of(rounds, ROUND_COLUMNS))
-    write_table(folder / "clients.parquet", table_of(clients, CLIENT_COLUMNS))
+    tables = {"rounds": table_of(rounds, ROUND_COLUMNS), "clients": table_of(clients, CLIENT_COLUMNS)}
     if outcome.layers:
-        write_table(folder / "layers.parquet", table_of(outcome.layers))
+        tables["layers"] = table_of(outcome.layers)
+    for name, table in tables.items():
+        write_table(folder / f"{name}.parquet", table)
     figures = outcome.figures | {"notices": [*spec.notices, *outcome.notices]}
-    files.write_versioned(folder / RESULT, formats.RESULTS, figures)  # last: it marks the run as finished
+    # Last: it marks the run as finished.
+    files.write_versioned(folder / RESULT, formats.RESULTS, figures | {"tables": list(tables)})
     return describe(spec) | figures | {"status": "finished"}
 
 
 def cached_run(folder: Path, spec: RunSpec) -> Summary | None:
-    """The run, if all of its files are there. Whatever was removed is made again from the checkpoint."""
-    needed = [RESULT, "rounds.parquet", "clients.parquet"]
-    needed += [f"{predictors.FOLDER}/{predictors.INDEX}"] * spec.config.train.keep_predictors
-    if not all((folder / name).is_file() for name in needed):
-        return None
+    """The run, if all of its files are whole. Else they are made again, from the newest checkpoint that is."""
     try:
-        json.loads((folder / RESULT).read_bytes())
-        for name in needed[1:3]:
-            pyarrow.parquet.read_metadata(folder / name)
-    except (ValueError, OSError):
+        figures = files.read_versioned(folder / RESULT, formats.RESULTS, "rounds", "digest", "notices")
+        for name in figures.pop("tables", ("rounds", "clients")):
+            read_table(folder / f"{name}.parquet")
+        if spec.config.train.keep_predictors or spec.members:
+            predictors.Predictors(folder).check()
+    except files.Unreadable:
         return None
-    figures = {
-        key: value for key, value in files.read_versioned(folder / RESULT, formats.RESULTS).items() if key != "format"
-    }
+    if Checkpoints(folder / "checkpoint").is_damaged(spec.config.train.rounds):
+        return None
+    del figures["format"]
     return describe(spec) | figures | {"status": "finished", "cached": True}

@@ -12,7 +12,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
-from fedkin.core.errors import InputError
 from fedkin.storage import files, formats
 from fedkin_pipelines.config import schema
 
@@ -35,16 +34,28 @@ def table_of(rows: Sequence[dict[str, Any]], first: Sequence[str] = ()) -> pa.Ta
 
 def write_table(path: Path, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
-    pyarrow.parquet.write_table(table.replace_schema_metadata({"fedkin.format": str(formats.RESULTS.version)}), sink)
+    marked = table.replace_schema_metadata({"fedkin.format": str(formats.RESULTS.version)})
+    pyarrow.parquet.write_table(marked, sink, write_page_checksum=True)
     files.write(path, sink.getvalue().to_pybytes())
+
+
+def damaged(path: Path) -> files.Unreadable:
+    return files.Unreadable(f"{path} is missing, damaged or not fedkin's. Run the experiment again to make it anew.")
+
+
+def read_result(path: Path, format: formats.Format, *keys: str) -> dict[str, Any]:
+    try:
+        return files.read_versioned(path, format, *keys)
+    except files.Unreadable as error:
+        raise damaged(path) from error
 
 
 def read_table(path: Path) -> pa.Table:
     try:
         with path.open("rb") as file:
-            return pyarrow.parquet.ParquetFile(file).read(use_threads=False)
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path}: {error}. Run the command again to make it anew.") from error
+            return pyarrow.parquet.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise damaged(path) from error
 
 
 def inert(cell: Any) -> Any:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
@@ -17,7 +17,9 @@ from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.report import comparison, page
-from fedkin_pipelines.results.folder import SUMMARY, ResultsFolder
+from fedkin_pipelines.results import ownership
+from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.runs import write_config
 from fedkin_pipelines.running import backends, dag
 from fedkin_pipelines.running.console import Reporter
@@ -30,6 +32,7 @@ def default_out(name: str) -> Path:
 
 
 def dry_run(experiment: Experiment, out: Path) -> str:
+    ownership.check(out)
     stages = Stages(out, Reporter())
     found = stages.of(experiment.trials)
     if all(spec.id in stages.done for spec in experiment.trials):
@@ -45,9 +48,11 @@ def dry_run(experiment: Experiment, out: Path) -> str:
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
+    """The folder for this command alone, unless writing to it would replace what is not fedkin's."""
     try:
+        ownership.check(out)
         out.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(out / ".lock").acquire(timeout=0)
+        lock = files.lock(out / ".lock").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"Another command is writing to {out}. Wait for it, or choose another --out.") from error
     except OSError as error:
@@ -84,8 +89,6 @@ def execute(
     config = experiment.config
     folder = Path(out) if out else default_out(config.name)
     with locked(folder), sigterm_interrupts(), Reporter(quiet) as reporter:
-        if (folder / SUMMARY).exists():
-            ResultsFolder(folder)  # never write over a later format, or over somebody else's file
         for notice in experiment.notices:
             reporter.note(notice)
         stages, status = Stages(folder, reporter), "FAILED"
@@ -112,6 +115,7 @@ def execute(
 
 
 def publish(folder: Path, summary: dict[str, Any], report: bool = True) -> ResultsFolder:
+    ownership.check_file(folder / SUMMARY)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
     found = ResultsFolder(folder)
     comparison.add_incentives(found)

@@ -12,6 +12,7 @@ from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Tracking, without_password
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.results.folder import Summary
+from fedkin_pipelines.results.ownership import TRACKING
 from fedkin_pipelines.results.tables import read_table
 from fedkin_pipelines.tracking.mlflow_sync import Entry, MlflowSync, tracking_uri
 
@@ -24,9 +25,11 @@ class Tracker:
     def __init__(self, settings: Tracking, name: str, out: Path, ids: list[str], say: Callable[[str], None]) -> None:
         self.out, self.uri = out, tracking_uri(settings.uri)
         self._sync = MlflowSync(self.uri, name, say) if settings.enabled else None
-        if not (out / "tracking.json").exists():
-            files.write_versioned(out / "tracking.json", formats.TRACKING, {"token": uuid.uuid4().hex})
-        self._token = files.read_versioned(out / "tracking.json", formats.TRACKING)["token"]
+        try:
+            self._token = files.read_versioned(out / TRACKING, formats.TRACKING, "token")["token"]
+        except files.Unreadable:
+            self._token = uuid.uuid4().hex
+            files.write_versioned(out / TRACKING, formats.TRACKING, {"token": self._token})
         self._parent = Entry(self._key(ids), name, tags={"fedkin.results": out.absolute()})
         self._children: dict[str, Entry] = {}
         self._update(self._parent)

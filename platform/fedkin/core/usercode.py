@@ -6,9 +6,11 @@ import importlib.util
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fedkin.core import imports
 from fedkin.core.errors import InputError, unknown
 
 OUR_PACKAGES = ("fedkin", "fedkin_actors", "fedkin_pipelines")
@@ -70,7 +72,14 @@ def is_users(module: object, fileless: bool = False) -> bool:
 
 
 def files_of(path: Path) -> list[Path]:
-    """A user's file, and the files beside or below it that have been imported."""
+    """All that a job may need: a user's file, and the files beside or below it that it or this process imports."""
     modules = [module for name, module in list(sys.modules.items()) if name != "__main__" and is_users(module)]
     loaded = {Path(file) for module in modules if (file := vars(module).get("__file__"))}
-    return sorted({path, *(file for file in loaded if file.is_relative_to(path.parent) and file.is_file())})
+    near = (file for file in loaded if file.is_relative_to(path.parent) and file.is_file())
+    return sorted({*imports.closure(path).values(), *near})
+
+
+def code_of(path: Path, words: Iterable[str] = ()) -> dict[Path, Path]:
+    """A user's file and only what it imports, also from a project's root above it, by their places in one folder."""
+    above = [folder for entry in sys.path if (folder := Path(entry).resolve()) in path.resolve().parents]
+    return imports.closure(path, [folder for folder in above if is_users({"__file__": f"{folder}/_.py"})], words)

@@ -19,6 +19,7 @@ from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Layout, Weights
 from fedkin.engine.eager import PREDICT_ROWS
+from fedkin.exports.code import Scoped, scope_of
 from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
@@ -30,10 +31,8 @@ if TYPE_CHECKING:
 MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
 
 
-def write_export(
-    folder: Path, predictor: Predictor | Blend, about: dict[str, Any], constants: Mapping[str, Any]
-) -> None:
-    """`about` has the label names, the preprocessing and each model's recipe; `constants`, its frozen tensors."""
+def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bytes]:
+    """The manifest's `members`, and the weights. `constants` has each model's frozen tensors."""
     members = predictor.members if isinstance(predictor, Blend) else [predictor]
     tensors = {
         f"{place}/{key}": value.clone(memory_format=torch.contiguous_format)
@@ -44,8 +43,7 @@ def write_export(
         {"share": share, "models": [w.layout.model for w in member.models], "temperature": member.temperature}
         for member, share in zip(members, predictor.shares if isinstance(predictor, Blend) else [1.0])
     ]
-    files.write(folder / WEIGHTS, safetensors.torch.save(tensors))
-    files.write_versioned(folder / MANIFEST, formats.EXPORT, {**about, "members": described})
+    return described, safetensors.torch.save(tensors)
 
 
 class Export:
@@ -70,10 +68,23 @@ class Export:
                 prefix = f"{len(self._modules)}/"
                 own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
                 recipe = self.about["models"][name]
-                self._modules.append(self._build(factory or _factory(folder, recipe), own, recipe.get("output", "")))
+                self._modules.append(self._module(folder, recipe, factory, own))
                 parts.append(Weights(own, Layout(name, (), frozenset())))
             members.append(Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"]))
         self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
+
+    @property
+    def parts(self) -> tuple[list[nn.Module], Blend]:
+        """The modules, and what makes probabilities of their logits."""
+        return self._modules, self._predictor
+
+    def _module(self, folder: Path, recipe: dict[str, Any], given: Factory | None, own: dict[str, Tensor]) -> nn.Module:
+        output, reference = recipe.get("output", ""), usercode.split_reference(recipe["name"] or "")
+        if given or not reference:
+            return self._build(given or _factory(folder, recipe), own, output)
+        scope = scope_of(folder / reference[0])
+        with scope.entered():
+            return Scoped(self._build(_factory(folder, recipe), own, output), scope).eval()
 
     def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
         shape, kind = tuple(self._preprocessing.shape), self._preprocessing.kind

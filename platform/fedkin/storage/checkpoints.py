@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -12,6 +13,8 @@ from typing import Protocol
 from fedkin.storage import files, formats
 
 KEPT = 2
+NAMES = re.compile(r"round-\d+\.json|[0-9a-f]{32}\.safetensors|\.[0-9a-f]{32}\.part")
+"""Of the files that are written here. Any other is left alone."""
 
 
 def store_pack(folder: Path, pack: bytes) -> str:
@@ -63,7 +66,7 @@ class Checkpoints:
         self._latest: Manifest | None = None
 
     def _paths(self) -> list[Path]:
-        return sorted(self.folder.glob("round-*.json"), reverse=True)
+        return sorted((path for path in self.folder.glob("round-*.json") if NAMES.fullmatch(path.name)), reverse=True)
 
     def _read(self, path: Path) -> Manifest | None:
         try:
@@ -87,6 +90,11 @@ class Checkpoints:
                 return manifest
             notice(f"The checkpoint {path} is damaged; going back to the one before, or to the start.")
         return None
+
+    def is_damaged(self, round: int) -> bool:
+        """Whether something is here, but no whole checkpoint of that round."""
+        newest = self.newest()
+        return not (newest and newest.round == round) and any(NAMES.fullmatch(p.name) for p in self.folder.glob("*"))
 
     def restore(self, manifest: Manifest, server: Saved) -> None:
         server.restore(manifest.round, (self.folder / manifest.server).read_bytes())
@@ -139,5 +147,5 @@ class Checkpoints:
         kept = [(path, manifest) for path in self._paths() if (manifest := self._read(path))][:KEPT]
         needed = {name for path, manifest in kept for name in (path.name, *manifest.packs)}
         for path in sorted(self.folder.glob("*"), key=lambda path: path.suffix != ".json"):
-            if path.name not in needed:
+            if path.name not in needed and NAMES.fullmatch(path.name):
                 path.unlink()

@@ -30,7 +30,11 @@ def trained(tmp_path_factory):
 def test_every_client_gets_a_safe_folder_of_safetensors_and_json(trained):
     assert fedkin("export", trained, "--to", "all").status == 0
     assert sorted(load_export(folder).about["client"] for folder in Path("all").iterdir()) == sorted(CLIENTS)
-    assert {path.name for path in Path().rglob("*") if path.is_file()} == {"export.json", "weights.safetensors"}
+    assert {path.name for path in Path().rglob("*") if path.is_file()} == {
+        "README.md",
+        "export.json",
+        "weights.safetensors",
+    }
 
 
 def test_predict_in_a_fresh_process_without_ray(trained):

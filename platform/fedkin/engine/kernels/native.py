@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin.core.errors import RunError
+from fedkin.core.errors import InputError, RunError
 from fedkin.storage import files
 
 FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
@@ -104,7 +104,7 @@ def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / kept.name
         subprocess.run([compiler, *FLAGS, *macros, "-o", built, source], check=True, capture_output=True, timeout=60)
-        with suppress(RunError):
+        with suppress(InputError, RunError):
             files.write(kept, built.read_bytes())
         return ctypes.CDLL(str(built))
 
