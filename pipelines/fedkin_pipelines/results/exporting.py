@@ -84,7 +84,7 @@ def export(
     for number, target in targets.items():
         members, weights = serialise(stored[number], constants)
         recipes = {name: stored.about["models"][name] for member in members for name in member["models"]}
-        about = {"run": folder.name, "client": stored.clients[number], **stored.about}
+        about = {"run": folder.name, "client": stored.clients[number], **stored.about, "labels": stored.labels(number)}
         about |= {"models": recipes, "members": members, "score": scores.get(stored.clients[number])}
         others = {path: content for name in recipes for path, content in code[name].items()}
         readme = card.render(about, onnx, code=bool(others))

@@ -64,6 +64,7 @@ class PredictorWriter:
             "models": recipes,
         }
         index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
+        index["rare"] = spec.federated.rare
         files.write_versioned(
             self.folder / INDEX,
             formats.PREDICTORS,
@@ -125,6 +126,12 @@ class Predictors:
             self._check_pack(name)
             self._open = dict(list(self._open.items())[-7:]) | {name: self._unpack((self.folder / name).read_bytes())}
         return self._open[name]
+
+    def labels(self, client: int) -> list[str]:
+        """The classes' names, less those that stem from a few rows of other clients."""
+        rare, name = self.index.get("rare", {}), self.clients[client]
+        labels = enumerate(self.about["labels"])
+        return [label if name in rare.get(label, [name]) else f"(withheld {number})" for number, label in labels]
 
     def constants(self) -> dict[str, Any]:
         return self._read(self.index["constants"])["all"]

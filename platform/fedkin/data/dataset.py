@@ -34,6 +34,8 @@ class Dataset:
     """A number for each row. Rows with one number, such as a patient's or a volume's, are never split."""
     parts: np.ndarray | None = None
     """Each row's part, as `folders.PARTS` numbers them, if the data says how it is split."""
+    split_by: tuple[str | None, str | None] = (None, None)
+    """The `split.by` and `split.column` that those two were read from."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.label_names) <= MAX_CLASSES:

@@ -13,7 +13,7 @@ from fedkin.data.dataset import Dataset
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Change, Population
 from fedkin.data.settings import Data, Partition, Split
-from fedkin.data.tabular.preprocessing import People, Preprocessing
+from fedkin.data.tabular.preprocessing import ENOUGH, People, Preprocessing
 
 AUTO_POOL = 2000
 
@@ -28,6 +28,8 @@ class Federated:
     """Which row of the data set each of the population's is."""
     units: np.ndarray
     """For the rows that were dealt: equal numbers are one group's."""
+    rare: dict[str, list[str]]
+    """Classes of too few people for other clients to learn their names, and the clients that have them."""
 
 
 def _dealt_rows(dataset: Dataset, data: Data) -> int:
@@ -123,7 +125,20 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
             "no test row" if TEST in given else "a single row" if dataset.groups is None else "too few groups of rows"
         )
         notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
-    return Federated(population, preprocessing, dataset.label_names, notices, kept, units)
+    return Federated(population, preprocessing, dataset.label_names, notices, kept, units, _rare_classes(dataset))
+
+
+def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
+    """A class that is named by its own number tells nothing."""
+    if dataset.clients is None or dataset.labels.ndim > 1:
+        return {}
+    labels = dataset.labels[: len(dataset.clients)]
+    counts = People(dataset.clients, dataset.groups).count(labels, length=len(dataset.label_names))
+    return {
+        name: [dataset.client_names[client] for client in np.unique(dataset.clients[labels == number])]
+        for number, name in enumerate(dataset.label_names)
+        if counts[number] < ENOUGH and name != str(number)
+    }
 
 
 def _dealt(

@@ -1,5 +1,6 @@
 """The files of a user's folder, and what their paths say about the split."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -13,6 +14,11 @@ PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 PARTS |= dict.fromkeys(("val", "valid", "validation"), VALIDATION)
 OUR_FOLDERS = ((".lock", "runs"), ("summary.json", "runs"), ("export.json", "weights.safetensors"))
 """What a folder of results, or an export, holds."""
+
+
+def printable(name: str | PurePath) -> str:
+    """With escapes for the bytes of a file's name that are not UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -39,16 +45,40 @@ def without_parts(paths: Sequence[PurePath]) -> tuple[list[tuple[str, ...]], np.
     """The steps of each relative path less the one that names a part of the split, and those parts, if there are any.
 
     A step names a part if it is `train`, `val` or `test`, or begins or ends with one, as `bonn_test` does. The paths
-    are a split only if some are for training and some are not, and then each must name its part.
+    are a split only if some are for training and some are not, and then each must name its part. A level that
+    is a split by itself goes first, so that `val/train` can be the training rows of a client called Val.
     """
+    for place, level in enumerate(zip(*(path.parts for path in paths))):
+        if _is_split(found := [PARTS.get(step.lower()) for step in level]) and None not in found:
+            return [path.parts[:place] + path.parts[place + 1 :] for path in paths], np.array(found, np.int8)
     split = [_without_part(path.parts) for path in paths]
-    parts = {part for _, part in split}
-    if TRAIN not in parts or not parts & {VALIDATION, TEST}:
+    if not _is_split([part for _, part in split]):
         return [path.parts for path in paths], None
     for path, (_, part) in zip(paths, split):
         if part is None:
-            raise InputError(f"{path} lies beside data named train and test or val, and is in none of them. Move it.")
+            raise InputError(
+                f"{printable(path)} lies beside data named train and test or val, and is in none of them. Move it."
+            )
     return [steps for steps, _ in split], np.array([part for _, part in split], np.int8)
+
+
+def torn(groups: np.ndarray | None, parts: np.ndarray | None) -> np.ndarray:
+    """Whether each row is in another part than the last row of its group."""
+    if groups is None or parts is None:
+        return np.zeros(0, bool)
+    side = np.zeros(groups.max() + 1, parts.dtype)
+    side[groups] = parts
+    return side[groups] != parts
+
+
+def named_part(step: str) -> tuple[str, int] | None:
+    """The rest of a name that names a part, and that part."""
+    rest, part = _without_part((step,))
+    return None if part is None else ("".join(rest), part)
+
+
+def _is_split(parts: Sequence[int | None]) -> bool:
+    return TRAIN in parts and (VALIDATION in parts or TEST in parts)
 
 
 def _without_part(steps: tuple[str, ...]) -> tuple[tuple[str, ...], int | None]:

@@ -65,7 +65,8 @@ def load(source: Any, settings: Data, split: Split) -> Dataset:
         notices += survey.disagreements([outcome, *columns], clients, client_names)
     notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
     kind: Kind = "tokens" if settings.tokens else "features"
-    return Dataset(columns, kind, labels, label_names, clients, client_names, 0, notices, groups=groups, parts=parts)
+    sides: dict[str, Any] = {"groups": groups, "parts": parts, "split_by": (split.by, split.column)}
+    return Dataset(columns, kind, labels, label_names, clients, client_names, notices=notices, **sides)
 
 
 def _files(source: Any, settings: Data) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
@@ -113,9 +114,7 @@ def _check_everywhere(sheets: Sequence[Sheet], key: str, name: str) -> None:
 
 
 def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndarray) -> None:
-    side = np.zeros(groups.max() + 1, parts.dtype)
-    side[groups] = parts
-    torn = np.split(side[groups] != parts, np.cumsum(list(map(len, sheets))))
+    torn = np.split(folders.torn(groups, parts), np.cumsum(list(map(len, sheets))))
     for sheet, rows in zip(sheets, torn):
         sheet.refuse(sheet.column(name), rows, "is on two sides of the data's own split, against split.by.")
 

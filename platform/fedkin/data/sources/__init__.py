@@ -18,80 +18,114 @@ import numpy as np
 
 from fedkin.core import seeding, trees
 from fedkin.core.errors import InputError
-from fedkin.data.dataset import Dataset, from_arrays, numbered
+from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import readers
+from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.download import download
-from fedkin.data.tabular.columns import Column, Field
+from fedkin.data.sources.texts import from_texts
 from fedkin.storage import files, packs
 from fedkin.storage.files import cache_folder
 
 
 @dataclass(frozen=True)
 class Source:
-    url: str
+    mirrors: tuple[str, ...]
+    """Addresses in the order of trying, with `{}` for a file's name."""
     files: tuple[str, ...]
     read: Callable[[readers.Bundle], Dataset]
     unpacked: tuple[str, ...]
     """Patterns, one of which matches in a folder that holds the files unpacked."""
     slow: bool = False
     """Whether decoding takes long enough for its result to be cached."""
+    pickled: tuple[str, ...] = ()
+    """Patterns of the publisher's other form, which is not read."""
 
 
 IDX = tuple(f"{part}-{what}-ubyte.gz" for part in ("train", "t10k") for what in ("images-idx3", "labels-idx1"))
 GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
-TORONTO = "https://www.cs.toronto.edu/~kriz/"
+TORONTO = "https://www.cs.toronto.edu/~kriz/{}"
+MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets/{}"
+CINIC = "bitstreams/e8e186cc-2688-48f1-aa5a-3fda1a43f8b6"
+DECODING = 2
+"""Raised when a slow reader gives another result, so that its cached one is not used."""
 
 
-def _mnist_like(url: str, names: tuple[str, ...] = ()) -> Source:
-    return Source(url, IDX, partial(readers.idx, prefixes=("train", "t10k"), names=names), ("train-images-*-ubyte",))
+def _mnist_like(*mirrors: str, names: tuple[str, ...] = ()) -> Source:
+    return Source(
+        mirrors, IDX, partial(readers.idx, prefixes=("train", "t10k"), names=names), ("train-images-*-ubyte",)
+    )
 
 
 def _emnist(split: str) -> Source:
     read = partial(readers.idx, prefixes=(f"emnist-{split}-train", f"emnist-{split}-test"), transposed=True)
-    return Source("https://biometrics.nist.gov/cs_links/EMNIST/", ("gzip.zip",), read, (f"emnist-{split}-train-*",))
+    return Source(
+        ("https://biometrics.nist.gov/cs_links/EMNIST/{}",), ("gzip.zip",), read, (f"emnist-{split}-train-*",)
+    )
 
 
 PUBLISHED = {
-    "fashion-mnist": _mnist_like("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/", GARMENTS),
-    "mnist": _mnist_like("https://ossci-datasets.s3.amazonaws.com/mnist/"),
+    "fashion-mnist": _mnist_like(
+        "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/{}",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/{}",
+        names=GARMENTS,
+    ),
+    "mnist": _mnist_like(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/{}", "https://storage.googleapis.com/cvdf-datasets/mnist/{}"
+    ),
     "emnist": _emnist("balanced"),
     **{f"emnist-{split}": _emnist(split) for split in ("byclass", "bymerge", "letters", "digits")},
     "femnist": Source(
-        "https://s3.amazonaws.com/nist-srd/SD19/",
+        ("https://s3.amazonaws.com/nist-srd/SD19/{}",),
         ("by_class.zip", "by_write.zip"),
         readers.femnist,
-        ("*.json", "by_write"),
+        ("*.json", "data/*/*.json", "by_write"),
         slow=True,
     ),
     "cifar-10": Source(
-        TORONTO,
+        (TORONTO, "https://storage.googleapis.com/s4tf-hosted-binaries/datasets/CIFAR10/{}"),
         ("cifar-10-binary.tar.gz",),
         partial(
             readers.cifar, train=r"data_batch_\d.bin", test="test_batch.bin", names="batches.meta.txt", label_bytes=1
         ),
         ("test_batch.bin",),
+        pickled=("cifar-10-python.tar.gz", "data_batch_1"),
     ),
     "cifar-100": Source(
-        TORONTO,
+        (TORONTO, MINDSPORE),
         ("cifar-100-binary.tar.gz",),
         partial(readers.cifar, train="train.bin", test="test.bin", names="fine_label_names.txt", label_bytes=2),
         ("train.bin",),
+        pickled=("cifar-100-python*", "meta"),
     ),
     "cinic-10": Source(
-        "https://datashare.ed.ac.uk/bitstream/handle/10283/3192/", ("CINIC-10.tar.gz",), readers.cinic, ("train",), True
+        (f"https://datashare.ed.ac.uk/{CINIC}/download", f"https://datashare.ed.ac.uk/server/api/core/{CINIC}/content"),
+        ("CINIC-10.tar.gz",),
+        readers.cinic,
+        ("train",),
+        slow=True,
     ),
-    "svhn": Source("http://ufldl.stanford.edu/housenumbers/", ("train_32x32.mat", "test_32x32.mat"), readers.svhn, ()),
+    "svhn": Source(
+        ("http://ufldl.stanford.edu/housenumbers/{}",), ("train_32x32.mat", "test_32x32.mat"), readers.svhn, ()
+    ),
     "tiny-imagenet": Source(
-        "http://cs231n.stanford.edu/", ("tiny-imagenet-200.zip",), readers.tiny_imagenet, ("val",), slow=True
+        ("https://cs231n.stanford.edu/{}", "http://cs231n.stanford.edu/{}"),
+        ("tiny-imagenet-200.zip",),
+        readers.tiny_imagenet,
+        ("val",),
+        slow=True,
     ),
 }
+
+
+def _holds(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(depth + pattern)) for pattern in patterns for depth in ("", "*/"))
 
 
 def _bundle_in(folder: Path, source: Source) -> readers.Bundle | None:
     if all((folder / name).is_file() for name in source.files):
         return readers.Bundle(folder, [folder / name for name in source.files])
-    if any(any(folder.glob(depth + pattern)) for pattern in source.unpacked for depth in ("", "*/")):
+    if _holds(folder, source.unpacked):
         return readers.Bundle(folder, sorted(path for path in folder.rglob("*") if path.is_file()))
     return None
 
@@ -99,29 +133,44 @@ def _bundle_in(folder: Path, source: Source) -> readers.Bundle | None:
 def published(name: str, settings: Data) -> Dataset:
     """From `data.folder` or `<NAME>_DIR`, else from Debian's data sets, else from the cache, downloading if need be."""
     source = PUBLISHED[name]
-    home = next(other for other, x in PUBLISHED.items() if (x.url, x.files) == (source.url, source.files))
+    home = next(other for other, x in PUBLISHED.items() if (x.mirrors, x.files) == (source.mirrors, source.files))
     cache = cache_folder() / home
     given = settings.folder or os.environ.get(f"{home.upper().replace('-', '_')}_DIR")
     bundle = _bundle_in(Path(given), source) if given else None
+    if settings.folder and not bundle and _holds(Path(settings.folder), source.pickled):
+        raise InputError(
+            f"data.folder {given} holds the Python form of {name}, as torchvision keeps it. That form is pickled, and"
+            f" fedkin unpickles nothing. Put {source.files[0]} there, or leave data.folder out to download it."
+        )
     if settings.folder and not bundle:
         raise InputError(f"data.folder {given} does not hold {' and '.join(source.files)}, packed or unpacked.")
     bundle = bundle or (None if settings.mirror else _bundle_in(Path("/usr/share/datasets") / name, source))
+    unchecked = []
     if bundle is None:
         for file in source.files:
-            if not (cache / file).exists():
-                download(f"{(settings.mirror or source.url).rstrip('/')}/{file}", cache / file)
+            checksum = CHECKSUMS.get(f"{home}/{file}")
+            urls = (
+                [f"{settings.mirror.rstrip('/')}/{file}"]
+                if settings.mirror
+                else [url.format(file) for url in source.mirrors]
+            )
+            download(urls, cache / file, checksum)
+            unchecked += [] if checksum else [cache / file]
         bundle = readers.Bundle(cache, [cache / file for file in source.files])
     try:
         return _decoded(name, source, bundle) if source.slow else source.read(bundle)
     except (ValueError, OSError, EOFError, KeyError, IndexError, TarError, zipfile.BadZipFile, zlib.error) as error:
-        for path in bundle.paths if bundle.root == cache else ():
+        for path in unchecked:
             path.unlink()
-        removed = " The download was removed; run again to fetch it anew." if bundle.root == cache else ""
-        raise InputError(f"The files of {name} in {bundle.root} cannot be read: {error}.{removed}") from error
+        removed = " The download was removed; run again to fetch it anew." if unchecked else ""
+        cause = str(error).removesuffix(".")
+        raise InputError(f"The files of {name} in {bundle.root} cannot be read: {cause}.{removed}") from error
 
 
 def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
-    stamp = packs.digest([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths])
+    stamp = packs.digest(
+        [DECODING, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths)]
+    )
     path = cache_folder() / "decoded" / f"{name}-{stamp[:16]}.safetensors"
     if path.exists():
         return Dataset(**packs.Unpacker({})(path.read_bytes()))
@@ -162,8 +211,7 @@ def python_docs(settings: Data) -> Dataset:
                     for sentence in re.split(r"(?<=\.)\s", " ".join((ast.get_docstring(node) or "").split())):
                         if sentence.count(" ") >= 5:
                             sentences.setdefault(sentence.casefold(), package)
-    column = Column.of_texts(Field("sentence", "text"), list(sentences), np.arange(len(sentences)))
-    return Dataset([column], "tokens" if settings.tokens else "features", *numbered(list(sentences.values())))
+    return from_texts("sentence", list(sentences), list(sentences.values()), settings)
 
 
 SOURCES: dict[str, Callable[[Data], Dataset]] = {

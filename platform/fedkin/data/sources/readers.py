@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import json
 import re
 import string
 import tarfile
@@ -15,7 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from fedkin.data.dataset import Dataset, from_arrays
-from fedkin.data.images import open_image, to_array
+from fedkin.data.images.planes import open_image, to_array
+from fedkin.data.settings import Data
+from fedkin.data.sources import leaf
 
 CHARACTERS = string.digits + string.ascii_uppercase + string.ascii_lowercase
 
@@ -117,16 +118,25 @@ def tiny_imagenet(bundle: Bundle) -> Dataset:
 
 def femnist(bundle: Bundle) -> Dataset:
     """LEAF's JSON, or the two NIST archives that LEAF makes it from, whose equal images join class and writer."""
+    if found := [path for path in bundle.paths if leaf.is_leaf(path) and not path.name.startswith(".")]:
+        return _characters(leaf.read(bundle.root, found, Data()))
     rows = []
-    for match, content in bundle.matching(r"[^/]*\.json"):
-        for writer, own in json.loads(content)["user_data"].items():
-            pixels = (np.array(own["x"]).reshape(-1, 1, 28, 28) * 255).round().astype(np.uint8)
-            rows += [(writer, (match[0], i), x, CHARACTERS[y]) for i, (x, y) in enumerate(zip(pixels, own["y"]))]
+    by_class = bundle.matching(r"by_class/([0-9a-f]{2})/hsf_\d/[^/]+\.png")
+    classes = {hashlib.sha1(content).digest(): chr(int(match[1], 16)) for match, content in by_class}
+    for match, content in bundle.matching(r"by_write/hsf_\d/([^/]+)/[^/]+/[^/]+\.png"):
+        if character := classes.get(hashlib.sha1(content).digest()):
+            rows.append((match[1], match[0], to_array(open_image(content), (28, 28), 1), character))
     if not rows:
-        by_class = bundle.matching(r"by_class/([0-9a-f]{2})/hsf_\d/[^/]+\.png")
-        classes = {hashlib.sha1(content).digest(): chr(int(match[1], 16)) for match, content in by_class}
-        for match, content in bundle.matching(r"by_write/hsf_\d/([^/]+)/[^/]+/[^/]+\.png"):
-            if character := classes.get(hashlib.sha1(content).digest()):
-                rows.append((match[1], (match[0], 0), to_array(open_image(content), (28, 28), 1), character))
+        raise ValueError("there is neither LEAF's JSON nor an image that is in both by_class and by_write")
     writers, _, x, y = zip(*sorted(rows, key=lambda row: row[:2]))
     return from_arrays(np.stack(x), y, writers)
+
+
+def _characters(dataset: Dataset) -> Dataset:
+    x = dataset.inputs
+    if not isinstance(x, np.ndarray) or x[0].size != 28 * 28 or x.min() < 0 or x.max() > 1:
+        raise ValueError("a row of x is not 784 numbers from 0 to 1")
+    x *= 255
+    pixels = x.round(out=x).astype(np.uint8).reshape(-1, 1, 28, 28)
+    names = [CHARACTERS[int(name)] for name in dataset.label_names]
+    return replace(dataset, inputs=pixels, kind="image", label_names=names, whole_numbers=False)
