@@ -76,7 +76,9 @@ class Split:
         0, "Clients held out of training: a count, a share below 1, or a list of names.", least=0
     )
     newcomer_rounds: int = option(5, "Rounds in which newcomers personalise afterwards.", least=1)
-    by: str | None = option(None, "A column or array, such as the patient, whose rows stay on one side. It is no input.")
+    by: str | None = option(
+        None, "A column or array, such as the patient, whose rows stay on one side. It is no input."
+    )
     column: str | None = option(None, "A column or array that says `train`, `validation` or `test`. It is no input.")
     stratify: bool = option(False, "Keep each client's shares of the labels in every part.")
 
