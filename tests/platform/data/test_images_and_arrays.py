@@ -11,7 +11,7 @@ from PIL import Image
 
 from fedkin import InputError
 from fedkin.data.loading import load
-from fedkin.data.settings import Data
+from fedkin.data.settings import Data, Split
 from fedkin_pipelines.config import loading
 from helpers import fedkin, run
 
@@ -75,6 +75,17 @@ def test_arrays_in_every_form_are_one_dataset():
     assert len({load(Data(source)).digest for source in ("a.npz", (x, y, client), by_client)}) == 1
     assert load(Data(tensors(torch.tensor(x), torch.tensor(y)))).digest == load(Data((x, y))).digest
     assert load(Data((np.zeros((8, 9, 9, 3), np.uint8), y))).inputs.shape == (8, 3, 9, 9)
+
+
+def test_named_arrays_give_the_groups_and_the_split():
+    x, y, patient = np.arange(8.0), np.arange(8) % 2, np.repeat(list("pqrs"), 2)
+    np.savez("a.npz", x=x, y=y, patient=patient, side=["train"] * 6 + ["Test"] * 2, torn=["train"] * 7 + ["test"])
+    dataset = load(Data("a.npz"), Split(by="patient", column="side"))
+    assert (dataset.groups.tolist(), dataset.parts.tolist()) == ([0, 0, 1, 1, 2, 2, 3, 3], [0] * 6 + [2] * 2)
+    with pytest.raises(InputError, match="two sides"):
+        load(Data("a.npz"), Split(by="patient", column="torn"))
+    with pytest.raises(InputError, match=r"split\.by names a column"):
+        load(Data((x, y)), Split(by="patient"))
 
 
 def test_a_python_file_can_be_the_source():

@@ -1,6 +1,7 @@
 """Built-in sources, read from small files in their publishers' formats that are served on loopback."""
 
 import gzip
+import hashlib
 import http.server
 import io
 import json
@@ -17,7 +18,7 @@ from scipy.io import savemat
 from fedkin import InputError
 from fedkin.data.loading import load
 from fedkin.data.settings import Data
-from fedkin.data.sources import PUBLISHED
+from fedkin.data.sources import CHECKSUMS, PUBLISHED, download
 
 LABELS = np.array([1, 2, 1, 2, 1, 2], np.uint8)  # four to train on, two to test
 
@@ -100,7 +101,7 @@ def published(name):
 
 
 @pytest.fixture
-def mirror():
+def mirror(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             content = server.files[self.path[1:]]
@@ -113,8 +114,15 @@ def mirror():
         def log_message(self, *_):
             pass
 
+    def serve(files):
+        server.files = files
+        for key in [key for key in CHECKSUMS if key.partition("/")[2] in files]:
+            monkeypatch.setitem(CHECKSUMS, key, f"md5:{hashlib.md5(files[key.partition('/')[2]]).hexdigest()}")
+
+    monkeypatch.setattr(download, "WAITS", (0, 0))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.cuts, server.announces = f"http://127.0.0.1:{server.server_port}", False, True
+        server.serve = serve
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -131,10 +139,11 @@ def assert_holds(dataset, expected, own_test):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_downloaded_cached_and_unpacked(name, mirror, monkeypatch):
     monkeypatch.delenv("FASHION_MNIST_DIR", raising=False)
-    mirror.files, expected = published(name)
+    served, expected = published(name)
+    mirror.serve(served)
     first = load(Data(name, mirror=mirror.url))
     assert_holds(first, expected, 0 if name == "femnist" else 2)
-    served, mirror.files = mirror.files, {}
+    mirror.files = {}
     assert load(Data(name, mirror=mirror.url)).digest == first.digest
     Path("here").mkdir()
     for file, content in served.items():
@@ -161,8 +170,9 @@ def test_femnist_from_leafs_json():
 
 @pytest.mark.parametrize("announces", [True, False])
 def test_a_cut_download_is_never_used(mirror, announces):
-    (mirror.files, expected), mirror.cuts, mirror.announces = published("cifar-10"), True, announces
-    with pytest.raises(InputError, match="cut off" if announces else "was removed"):
+    (served, expected), mirror.cuts, mirror.announces = published("cifar-10"), True, announces
+    mirror.serve(served)
+    with pytest.raises(InputError, match="cut off" if announces else "wrong checksum"):
         load(Data("cifar-10", mirror=mirror.url))
     assert not list(Path("cache").rglob("cifar-10-binary*"))
     mirror.cuts = False

@@ -20,9 +20,8 @@ from fedkin.core import seeding, trees
 from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
-from fedkin.data.sources import readers
+from fedkin.data.sources import download, readers
 from fedkin.data.sources.checksums import CHECKSUMS
-from fedkin.data.sources.download import download
 from fedkin.data.sources.texts import from_texts
 from fedkin.storage import files, packs
 from fedkin.storage.files import cache_folder
@@ -154,7 +153,7 @@ def published(name: str, settings: Data) -> Dataset:
                 if settings.mirror
                 else [url.format(file) for url in source.mirrors]
             )
-            download(urls, cache / file, checksum)
+            download.download(urls, cache / file, checksum)
             unchecked += [] if checksum else [cache / file]
         bundle = readers.Bundle(cache, [cache / file for file in source.files])
     try:
