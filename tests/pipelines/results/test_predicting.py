@@ -91,7 +91,9 @@ def test_a_row_for_each_row_in_the_format_that_is_named(suffix):
 def test_stdout_holds_the_rows_and_nothing_else():
     exported()
     assert fedkin("predict", "model", "t.csv", "--to", "p.csv").status == 0
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(fedkin("predict", "model", "t.csv").out)), pd.read_csv("p.csv"))
+    pd.testing.assert_frame_equal(
+        pd.read_csv(io.StringIO(fedkin("predict", "model", "t.csv").out)), pd.read_csv("p.csv")
+    )
 
 
 def test_no_nan_passes_as_a_prediction():

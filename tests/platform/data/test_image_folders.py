@@ -24,7 +24,8 @@ def save(path, image=None, **how):
 
 
 @pytest.mark.parametrize(
-    "layout", ["{part}/{label}", "{site}/{part}/{label}", "{part}/{site}/{label}", "{site}_{part}/{label}", "{label}/{part}"]
+    "layout",
+    ["{part}/{label}", "{site}/{part}/{label}", "{part}/{site}/{label}", "{site}_{part}/{label}", "{label}/{part}"],
 )
 def test_folders_named_as_parts_are_the_split(layout):
     counts = {"Train": 3, "val": 1, "test": 2}
@@ -78,7 +79,9 @@ def cut_out(mask):
 
 
 def smoothed(mask):
-    return Image.fromarray(np.kron(mask, np.full((4, 4), 255)).astype(np.uint8)).resize((48, 48), Image.Resampling.BICUBIC)
+    return Image.fromarray(np.kron(mask, np.full((4, 4), 255)).astype(np.uint8)).resize(
+        (48, 48), Image.Resampling.BICUBIC
+    )
 
 
 MASKS = {

@@ -49,7 +49,12 @@ def test_what_is_wrong_is_named():
     save("twice/a.json")
     save("twice/b.json")
     Path("records.json").write_text('[{"a": 1}]')
-    causes = {"short.json": "'u1'", "ragged.json": "different lengths", "twice": "same rows", "records.json": "not LEAF"}
+    causes = {
+        "short.json": "'u1'",
+        "ragged.json": "different lengths",
+        "twice": "same rows",
+        "records.json": "not LEAF",
+    }
     for source, cause in causes.items():
         with pytest.raises(InputError, match=cause):
             load(Data(source))

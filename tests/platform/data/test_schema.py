@@ -84,7 +84,7 @@ def test_a_cell_that_does_not_fit_is_named(cells, cause):
 
 def test_settings_settle_what_a_file_leaves_open():
     assert values(read(["02/03/2024"] * 2, dates="month-first")) == [day(2024, 2, 3)] * 2
-    with pytest.raises(InputError, match="data.decimal"):
+    with pytest.raises(InputError, match=r"data\.decimal"):
         read(["1.250", "980"], ";")
     assert values(read(["1.250", "980"], ";", decimal=",")) == [1250, 980]
 
@@ -147,7 +147,7 @@ def test_a_dropped_column_is_never_read_and_need_not_be_everywhere():
     with pytest.raises(InputError, match=r"'tags' of b.parquet.*data.drop"):
         load(Data("sites", "y"))
     with pytest.raises(InputError, match="Did you mean 'tags'"):
-        load(Data("sites", "y", drop=("tag",)))
+        load(Data("sites", "y", drop=("tags", "tag")))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_dropped_column_is_never_read_and_need_not_be_everywhere():
         (["1.1", "1.10", "2.0", "10", "2"], ["1.1", "1.10", "2", "10"]),
         (["1240751000000101", "1240751000000100"], ["1240751000000100", "1240751000000101"]),
         (["yes", "0", "no", "1", "no", "yes"], ["no", "yes"]),
-        (["007", "7", "None"], ["007", "7", "None"]),
+        (["007", "7", "None", "x"], ["007", "7", "None", "x"]),
     ],
 )
 def test_labels_keep_their_spelling(labels, names):

@@ -102,7 +102,7 @@ def test_files_named_train_and_test_are_the_split(layout, names):
 
 def test_newcomers_by_name():
     assert dealt(VISITS, newcomers=("B",)).population.newcomers == [1]
-    with pytest.raises(InputError, match="Unknown client in split.newcomers 'c'"):
+    with pytest.raises(InputError, match=r"Unknown client in split\.newcomers 'c'"):
         dealt(VISITS, newcomers=("c",))
     with pytest.raises(InputError, match="none to train"):
         dealt(VISITS, newcomers=("a", "b"))

@@ -114,7 +114,7 @@ REFUSED = {
     "row 5, column 'dose': 'inf' is not a finite": with_cell(4, 1, "inf"),
     "row 5, column 'dose': '12 mg' is not a finite": with_cell(4, 1, "12 mg"),
     "row 3, column 'site': the row names no client": with_cell(2, 0, ""),
-    "could mark decimals or thousands": text(changed(lambda _: "1,250", [1])),
+    "a decimal mark or a thousands mark": text(changed(lambda _: "1,250", [1])),
     "is a zip archive": zipped(),
     "is a Parquet file": b"PAR1 and so on",
     "is empty": b"",

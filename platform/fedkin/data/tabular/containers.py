@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def _frame(frame: Any, request: Request) -> Sheet:
 
 def _parquet(path: Path, request: Request) -> Sheet:
     file_types.require(path, "a Parquet file")
-    with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream, pre_buffer=True) as file:
+    with pa.OSFile(os.fsencode(path)) as stream, pyarrow.parquet.ParquetFile(stream) as file:
         header, rows = file.schema_arrow.names, file.metadata.num_rows
         names = [header[place] for place in request.chosen(header, path.name)]
         if len(set(names)) < len(names):

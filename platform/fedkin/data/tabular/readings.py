@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -18,10 +19,12 @@ MONTHS = "january february march april may june july august september october no
 MONTH_NUMBERS = {name[:length]: place + 1 for place, name in enumerate(MONTHS) for length in (3, 4, 9)}
 MICROSECONDS_A_DAY = 86_400e6
 
+LETTERS = r"a-z\x{c0}-\x{1fff}\x{3040}-\x{d7ff}"
+"""Nearly `\\pL`, which takes 15 ms to compile for each column."""
 AFFIXED = (
     r"^'?(?P<limit>[<>≤≥]?)=? ?(?P<open>\(?)(?P<sign>[-+]?)[$€£¥]? ?(?P<inner>-?)"
     r"(?P<digits>[\d.,](?:[\d.,'’ ]*[\d.,])?(?:e[-+]?\d+)?|inf|infinity)"
-    r" ?(?P<percent>%?)[$€£¥]?(?P<unit>[\pL°/][\pL°/\d ]{0,11})?(?P<close>\)?)$"
+    rf" ?(?P<percent>%?)[$€£¥]?(?P<unit>[{LETTERS}°/][{LETTERS}°/\d ]{{0,11}})?(?P<close>\)?)$"
 )
 DATE = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/. 年]) ?"
@@ -134,7 +137,8 @@ def bare_numbers(texts: pa.ChunkedArray) -> Reading | None:
         with contextlib.suppress(pa.ArrowInvalid):
             texts = pc.if_else(pc.is_in(texts, missing), None, texts) if gaps else texts
             floats(texts[:256])  # a cast that fails for every cell is slow
-            values = floats(texts)
+            with ThreadPoolExecutor(pa.cpu_count()) as pool:
+                values = np.concatenate(list(pool.map(floats, texts.chunks)))
             return Reading({mark: values}, ~np.isnan(values))
     return None
 

@@ -97,7 +97,8 @@ def _reading(sheet: Sheet, field: Field) -> Reading:
 def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
     reading = _reading(sheet, field)
     values = reading.values.get(style or "", next(iter(reading.values.values())))
-    wrong = reading.filled & ~((values > -FLOAT32) & (values < FLOAT32))
+    fine = -FLOAT32 < values.min(initial=0) <= values.max(initial=0) < FLOAT32
+    wrong = np.zeros(len(values), bool) if fine else reading.filled & ~(np.abs(values) < FLOAT32)
     if reading.units is not None:
         wrong |= (reading.units != "") & (reading.units != field.unit)
     if reading.limits is not None and not field.limits:
@@ -143,7 +144,12 @@ def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
     few = different(numbers) <= min(FEW, numbers.sum() // 2)
     mostly = numbers.sum() >= MOSTLY * filled or different(numbers) >= MOSTLY * different(reading.filled)
     if (numbers & ~limits).any() and (not words.any() or (mostly and not few)):
-        return Field(name, "number", None, unit, bool(limits[numbers].any()))  # reading it names any word's cell
+        if (bounds := limits & numbers).any():
+            notices.append(
+                f"Column {name!r} has {bounds.sum():,} cell(s) like {texts[codes[bounds.argmax()]][:40]!r}. Each is read as"
+                " its number, with a flag. data.recode can give them another value."
+            )
+        return Field(name, "number", None, unit, bool(bounds.any()))  # reading it names any word's cell
     if (count := len({fold(text) for text in texts})) > MAX_CATEGORIES:
         raise InputError(
             f"Column {name!r} has {count:,} different values; the limit for categories is {MAX_CATEGORIES:,}."

@@ -56,7 +56,7 @@ def _is_person(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> 
 
 def disagreements(columns: Sequence[Column], clients: np.ndarray, names: Sequence[str]) -> Iterator[str]:
     """At most one for each column, from a sample of the rows of the largest clients."""
-    sizes, order = np.bincount(clients), clients.argsort(kind="stable")
+    sizes, order = np.bincount(clients), clients.astype(np.min_scalar_type(len(names))).argsort(kind="stable")
     ends = sizes.cumsum()
     largest = [site for site in (-sizes).argsort(kind="stable")[:SITES] if sizes[site] >= 10]
     rows = {names[i]: order[ends[i] - sizes[i] : ends[i] : -(-sizes[i] // SITE_ROWS)] for i in largest}
@@ -75,7 +75,7 @@ def disagreements(columns: Sequence[Column], clients: np.ndarray, names: Sequenc
 
 def _other_scale(column: Column, samples: dict[str, np.ndarray]) -> str | None:
     """The middle halves lie apart, and one median is twice the other or more."""
-    quartiles = {name: np.quantile(values, [0.25, 0.5, 0.75]) for name, values in samples.items()}
+    quartiles = {name: np.sort(values)[len(values) * np.arange(1, 4) // 4] for name, values in samples.items()}
     usual = min(quartiles, key=lambda name: sum(abs(quartiles[name][1] - other[1]) for other in quartiles.values()))
     for name, own in quartiles.items():
         low, high = sorted([own, quartiles[usual]], key=lambda found: found[1])
