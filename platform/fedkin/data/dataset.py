@@ -1,6 +1,5 @@
 """Labelled rows before they are dealt to clients."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -45,8 +44,7 @@ class Dataset:
     @cached_property
     def digest(self) -> str:
         """Of the content, so that the same table saved in another way is the same data."""
-        with ThreadPoolExecutor(4) as pool:
-            inputs = self.inputs if isinstance(self.inputs, np.ndarray) else list(pool.map(Column.content, self.inputs))
+        inputs = self.inputs if isinstance(self.inputs, np.ndarray) else list(map(Column.content, self.inputs))
         content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
         return packs.digest([*content, self.groups, self.parts])
 

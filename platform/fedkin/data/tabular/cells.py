@@ -109,8 +109,8 @@ class Cells:
     @cached_property
     def spellings(self) -> tuple[list[str], np.ndarray]:
         """The different texts, and which of them each row has."""
-        if self.text is None and pa.types.is_integer(self.typed.type) and not self.typed.null_count:
-            numbers, codes = _distinct(self.typed)
+        if self.text is None and pa.types.is_integer((typed := self.as_saved()).type) and not typed.null_count:
+            numbers, codes = _distinct(typed)
             return list(map(str, numbers.to_pylist())), codes
         texts, codes = _distinct(self.as_text())
         return [tidy(text) for text in texts.to_pylist()], codes

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import xxhash
 
 from fedkin.data.tabular.cells import fold
 
@@ -74,7 +74,7 @@ class Column:
         return replace(self, values=self.values[rows], limits=None if self.limits is None else self.limits[rows])
 
     def content(self) -> Any:
-        values = hashlib.sha256()
+        values = xxhash.xxh3_128()
         for start in range(0, len(self.values), 1 << 15):
             values.update((self.values[start : start + (1 << 15)] + 0.0).data)  # -0.0 is 0.0
         return [fold(self.name), self.field.kind, values.hexdigest(), list(self.names), self.limits]

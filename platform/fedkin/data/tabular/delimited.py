@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +32,7 @@ def read(path: Path, request: Request) -> Sheet:
     if not header or not re.compile(r"\S").search(text, start):
         raise InputError(f"{file} has no rows under its header.")
     places = list(request.chosen(header, file))
-    if table := _quickly(text.encode(), len(text[:start].encode()), mark, len(header), places):
+    if table := _quickly(text, _utf8(text, path), start, mark, len(header), places):
         arrays, lines = table.columns, above + 1 + np.arange(len(table))
     else:
         records = list(_records(text[start:].rstrip("\n"), mark, len(header), file, above, notices))
@@ -57,14 +58,22 @@ def _header(start: str, request: Request) -> tuple[str, list[str], int]:
     return max(tried, key=lambda found: found[0])[1:]
 
 
-def _quickly(raw: bytes, start: int, mark: str, width: int, places: list[int]) -> pa.Table | None:
+def _utf8(text: str, path: Path) -> pa.Buffer:
+    """Without a copy, if the file holds just that."""
+    if text.isascii() and len(text) == path.stat().st_size:
+        with pa.memory_map(os.fsencode(path)) as file:
+            return file.read_buffer()
+    return pa.py_buffer(text.encode())
+
+
+def _quickly(text: str, raw: pa.Buffer, start: int, mark: str, width: int, places: list[int]) -> pa.Table | None:
     """Arrow reads a file in which every line is one whole row."""
-    if raw.find(b'"', start) >= 0 and (raw.find(f'{mark} "'.encode(), start) >= 0 or raw.count(b'"', start) % 2):
+    if text.find('"', start) >= 0 and (text.find(f'{mark} "', start) >= 0 or text.count('"', start) % 2):
         return None
     names = [str(place) for place in range(width)]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(raw).slice(start)),
+            pa.BufferReader(raw.slice(len(text[:start].encode()))),
             pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 22),
             pyarrow.csv.ParseOptions(delimiter=mark),
             pyarrow.csv.ConvertOptions(
@@ -75,8 +84,8 @@ def _quickly(raw: bytes, start: int, mark: str, width: int, places: list[int]) -
         )
     except pa.ArrowInvalid:
         return None
-    end = len(raw) - len(raw[-100:]) + len(raw[-100:].rstrip(b"\n"))
-    return table if len(table) == raw.count(b"\n", start, end) + 1 else None
+    end = len(text) - len(text[-100:]) + len(text[-100:].rstrip("\n"))
+    return table if len(table) == text.count("\n", start, end) + 1 else None
 
 
 def _records(

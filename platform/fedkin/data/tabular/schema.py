@@ -146,8 +146,8 @@ def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
     if (numbers & ~limits).any() and (not words.any() or (mostly and not few)):
         if (bounds := limits & numbers).any():
             notices.append(
-                f"Column {name!r} has {bounds.sum():,} cell(s) like {texts[codes[bounds.argmax()]][:40]!r}. Each is read as"
-                " its number, with a flag. data.recode can give them another value."
+                f"Column {name!r} has {bounds.sum():,} cell(s) like {texts[codes[bounds.argmax()]][:40]!r}."
+                " Each is read as its number, with a flag. data.recode can give them another value."
             )
         return Field(name, "number", None, unit, bool(bounds.any()))  # reading it names any word's cell
     if (count := len({fold(text) for text in texts})) > MAX_CATEGORIES:
