@@ -12,7 +12,7 @@ import statistics
 import sys
 
 from fedkin_pipelines import Results
-from fedkin_pipelines.report import comparison
+from fedkin_pipelines.verdict import comparison
 
 
 def figure(results: Results, run: dict, name: str) -> float | None:

@@ -20,7 +20,6 @@ from fedkin.modules.architecture import Architecture
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
-from fedkin.tasks.task import Task
 
 CLIENTS, BATCHES, REPEATS = 8, 36, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,9 +33,9 @@ def server(model: str, engine: str, batch: int) -> Server:
     x = rng.integers(0, 256, (rows, 48) if tokens else (rows, 1, 28, 28), np.uint8)
     dataset = from_arrays(x, rng.integers(0, 10, (rows, 28, 28) if masks else rows), tokens=tokens)
     partition = Partition("quantity", CLIENTS, alpha=5.0)
-    population = federate(dataset, Data(), partition, Split(test=0, public=0), 0).population
+    federated = federate(dataset, Data(), partition, Split(test=0, public=0), 0)
+    population, task = federated.population, federated.task
     built = Architecture(model, models.find(model), population.inputs.take(np.arange(4)), 10, 0)
-    task = Task("segmentation" if masks else "classification", 10)
     train = Training(rounds=REPEATS + 2, batch=batch, lr=0.001, eval_every=0, engine=engine)
     setup = Setup(population, task, {model: built}, (model,), train, 0, FedAvg())
     started = Server(setup, LocalHosts(setup, device=DEVICE))

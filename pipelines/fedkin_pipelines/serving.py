@@ -10,9 +10,11 @@ import numpy as np
 
 from fedkin import Export, load_export
 from fedkin.core.errors import InputError
-from fedkin.exports.export import MANIFEST, WEIGHTS
+from fedkin.exports.export import MANIFEST, WEIGHTS, task_of
 from fedkin.exports.onnx_file import input_type
 from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+
+TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
 
 
 class Served:
@@ -27,11 +29,8 @@ class Served:
             model_input = pandas.DataFrame(list(model_input) if isinstance(model_input, np.ndarray) else model_input)
         else:  # JSON has no types
             model_input = np.asarray(model_input).astype(input_type(preprocessing)).reshape(-1, *preprocessing["shape"])
-        probabilities = self.export.probabilities(model_input)
-        if probabilities.ndim > 2:
-            return probabilities.argmax(1)
-        columns = {f"probability_{label}": probabilities[:, k] for k, label in enumerate(self.export.labels)}
-        return pandas.DataFrame({"prediction": np.array(self.export.labels)[probabilities.argmax(1)], **columns})
+        values, task = self.export.apply(model_input)[0], self.export.task
+        return task.decided(values) if values.ndim > 2 else pandas.DataFrame(task.outputs(values, "probability_"))
 
 
 def _load_pyfunc(path: str) -> Served:
@@ -54,11 +53,11 @@ def signature(about: dict[str, Any]) -> Any:
         inputs = types.Schema([types.ColSpec(types.AnyType(), name, needed) for name, needed in required.items()])
     elif preprocessing["pixels"]:
         inputs = types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *shape))])
-    if (about.get("score") or {}).get("metric") == "dice":
+    if (task := task_of(about)).name == "segmentation":
         outputs = [types.TensorSpec(np.dtype(np.int64), (-1, *shape[1:]))]
     else:
-        chances = [types.ColSpec("float", f"probability_{label}") for label in about["labels"]]
-        outputs = [types.ColSpec("string", "prediction"), *chances]
+        example = task.outputs(task.in_units(np.zeros((1, task.classes), np.float32)), "probability_")
+        outputs = [types.ColSpec(TYPES.get(column.dtype.name, "string"), name) for name, column in example.items()]
     return mlflow.models.ModelSignature(inputs, types.Schema(outputs))
 
 

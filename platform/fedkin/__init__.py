@@ -10,7 +10,8 @@ from fedkin.core.rows import Rows
 from fedkin.core.weights import LayerChoice, Weights, mix
 from fedkin.engine.requests import Batch, Ops, Trained
 from fedkin.exports.export import Export, load_export
-from fedkin.tasks.measures import Scores
+from fedkin.tasks.scores import Scores
+from fedkin.tasks.task import Task
 
 __all__ = [
     "Batch",
@@ -26,6 +27,7 @@ __all__ = [
     "Rows",
     "RunError",
     "Scores",
+    "Task",
     "Trained",
     "Trainer",
     "Weights",

@@ -14,7 +14,7 @@ from fedkin.engine.runner import Engine
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.workspace import Workspace
 from fedkin.modules.architecture import Architecture
-from fedkin.tasks.task import Task
+from fedkin.tasks.classification import Classification
 
 CLASSES, RAGGED = 3, (13, 9, 1, 8)
 OFFSETS = torch.tensor([0.5, 0.0, -0.5])
@@ -99,7 +99,9 @@ def workspace(shape, build, engine, device="cpu", **train):
         inputs = Inputs(torch.randn(200, *shape, generator=generator), "image" if len(shape) == 3 else "features")
     model = Architecture("net", lambda *_: build(), inputs.take(np.arange(8)), CLASSES, 0)
     settings = Training(**{"batch": 5, "lr": 0.05, "engine": engine} | train)
-    return Workspace({"net": model}, inputs.to(torch.device(device)), Task("classification", CLASSES), settings)
+    return Workspace(
+        {"net": model}, inputs.to(torch.device(device)), Classification(tuple(map(str, range(CLASSES)))), settings
+    )
 
 
 def requests(space, sizes, soft=False, start=lambda w: w, **options):

@@ -104,15 +104,13 @@ def config() -> None:
 
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")], format: Format = Format.text) -> None:
-    """Print the comparison, and rewrite report.html."""
+    """Print the comparison, and rewrite report.html and verdict.json."""
     from fedkin_pipelines.report import page, tables
-    from fedkin_pipelines.results import ownership
     from fedkin_pipelines.results.folder import ResultsFolder
 
     results = ResultsFolder(folder)
-    ownership.check_file(folder / ownership.REPORT)
-    print(tables.render(results, format.value))
     page.write(results)
+    print(tables.render(results, format.value))
 
 
 @app.command()

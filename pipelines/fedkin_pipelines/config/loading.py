@@ -167,7 +167,11 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[tuple[st
     path, overrides = None, []
     for argument in arguments:
         key, equals, text = argument.partition("=")
-        if equals and re.fullmatch(r"[\w.]+|data\.re(name|code)\..+", key) and not os.path.isfile(argument):
+        if (
+            equals
+            and re.fullmatch(r"[\w.]+|(data\.re(name|code)|train\.class_weights)\..+", key)
+            and not os.path.isfile(argument)
+        ):
             overrides.append((key, text if text in (",", ".") else parse(text, f"The value of {key}")))
         elif path is None:
             path = argument

@@ -22,7 +22,7 @@ BOUNDS = {
 }
 WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
 REQUIRED = inspect.Parameter.empty
-TABLES = ("rename", "recode")
+TABLES = ("rename", "recode", "class_weights")
 """Settings whose value is a mapping of the user's own, not a section."""
 
 
@@ -90,7 +90,8 @@ def _checked(value: Any, setting: Setting, key: str) -> Any:
     if section := section_of(setting.kind):
         return build(section, value, key)
     listed = any(typing.get_origin(kind) is tuple for kind in kinds)
-    if listed and (isinstance(value, str) or (len(kinds) == 1 and not isinstance(value, list | tuple))):
+    wordy = any(kind is str or typing.get_origin(kind) is Literal for kind in kinds)
+    if listed and not wordy and (isinstance(value, str) or (len(kinds) == 1 and not isinstance(value, list | tuple))):
         value = [] if value is None else [value]  # one item needs no brackets
     try:
         if isinstance(value, bool) and bool not in kinds:
@@ -98,7 +99,9 @@ def _checked(value: Any, setting: Setting, key: str) -> Any:
         checked = _adapter(setting.kind).validate_python(value)
     except ValueError as error:
         raise InputError(f"{key} must be {in_words(setting.kind)}, not {value!r:.80}.") from error
-    for number in checked if isinstance(checked, tuple) else [checked]:
+    for number in (
+        checked.values() if isinstance(checked, dict) else checked if isinstance(checked, tuple) else [checked]
+    ):
         if isinstance(number, int | float):
             bounds = [(*BOUNDS[name], setting.about[name]) for name in BOUNDS if setting.about.get(name) is not None]
             if isinstance(number, float) and (math.isnan(number) or (bounds and math.isinf(number))):

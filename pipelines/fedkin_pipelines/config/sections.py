@@ -26,6 +26,9 @@ class Config:
     model: Any = option("mlp", 'A name, {name: ..., options}, "file.py:factory", or a list dealt round-robin.')
     method: Any = option("fedavg", 'A name, {name: ditto, lam: 0.1}, or "file.py:Class".')
     train: Training = option(Training(), "")
+    metric: str | None = option(
+        None, "What the report, `tune` and `pick` go by, such as `auroc` or `mae`; null is the task's own."
+    )
     cluster: Cluster = option(Cluster(), "")
     tracking: Tracking = option(Tracking(), "")
     sweep: Any = option(None, "Dotted key → list of values, crossed. `runs` lists sets of keys that go together.")

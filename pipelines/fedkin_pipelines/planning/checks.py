@@ -21,6 +21,8 @@ def check_method(spec: RunSpec) -> None:
     setup, name, traits = spec.setup, spec.method.name, traits_of(spec.setup.method)
     if setup.task.name not in traits.tasks:
         raise InputError(f"The method {name} cannot serve {setup.task.name}; it serves {', '.join(traits.tasks)}.")
+    if hasattr(setup.method, "refuses") and (reason := setup.method.refuses(setup.task)):
+        raise InputError(f"The method {name} cannot serve {setup.task.name}: {reason}.")
     if len(set(setup.dealt)) > 1 and not traits.mixed_models and name != components.PICK:
         able = [other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models]
         raise InputError(
@@ -44,8 +46,6 @@ def check_training(spec: RunSpec) -> None:
     train, population = spec.config.train, spec.setup.population
     if train.per_round and train.per_round > len(population.members):
         raise InputError(f"train.per_round is {train.per_round}, and {len(population.members)} clients take part.")
-    if train.class_weights and len(train.class_weights) != population.classes:
-        raise InputError(f"train.class_weights has {len(train.class_weights)} values for {population.classes} classes.")
     if train.augment and population.inputs.kind != "image":
         raise InputError("train.augment is for images.")
     if train.momentum and train.optimizer != "sgd":

@@ -1,5 +1,6 @@
 """All the runs of one command: the trials that tune, the runs themselves, and the blends that come after them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,8 +28,8 @@ class Point:
         def merit(place: int) -> tuple[float, float]:
             run = done[self.trials[place].id]
             if run["status"] != "finished" or run[f"validation_{run['metric']}"] is None:
-                return -1.0, 0.0
-            return run[f"validation_{run['metric']}"], -run["validation_loss"]
+                return -math.inf, -(run.get("validation_loss") or math.inf)
+            return self.trials[place].setup.task.sign * run[f"validation_{run['metric']}"], -run["validation_loss"]
 
         return self.candidates[max(range(len(self.trials)), key=merit, default=0)]
 

@@ -49,7 +49,8 @@ class RunSpec:
             self.method.code,
         ]
         models = [self.setup.dealt, [model.identity() for model in self.models.values()], self.built]
-        return fingerprint.hash_of(self.partition_key, method, models, train, [spec.id for spec in self.members])
+        members = [spec.id for spec in self.members]
+        return fingerprint.hash_of(self.partition_key, method, models, train, self.setup.task.metric, members)
 
     @cached_property
     def lineage(self) -> str:

@@ -14,10 +14,11 @@ from fedkin.core.numerics import NUMERICS
 from fedkin.data import federate, loading
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
+from fedkin.data.population import EVERYONE
 from fedkin.modules.architecture import Architecture, ModelFails
 from fedkin.runtime.layer_study import STUDY_ROWS
 from fedkin.runtime.setup import Setup
-from fedkin.tasks.task import Task
+from fedkin.storage import packs
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
@@ -87,8 +88,7 @@ class SpecMaker:
         except ValueError as error:
             raise InputError(f"method {method.name}: {error}.") from error
         population, train = federated.population, config.train
-        kind = "segmentation" if population.labels.dim() == 3 else "classification"
-        task = Task(kind, population.classes, train.focal, train.class_weights)  # type: ignore[arg-type]
+        task = federated.task.configured(config.metric, train, population.truth(population.index(EVERYONE, "train")))
         budget = int(config.cluster.state_mb * 2**20)
         setup = Setup(
             population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
@@ -117,7 +117,7 @@ class SpecMaker:
         config = replace(config, partition=federate.resolve(dataset, config.partition))
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
-        key = fingerprint.hash_of(dataset.digest, dealing, NUMERICS)
+        key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
         deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed)
         return config, dataset, key, self._once(key, deal)
 
@@ -140,7 +140,7 @@ def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
     """Each way in which a command deals its data, under its first seed. No model is built."""
     raws = [config for candidates in sweeps.expand(raw) for config, _ in candidates]
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
-    found = [maker.federation(config) for config in configs if config.seed == configs[0].seed]
+    found = [maker.federation(config) for config in configs if config.seed == configs[0].seed and not config.split.fold]
     yield from {key: (dataset, federated) for _, dataset, key, federated in found}.values()
 
 
@@ -164,7 +164,7 @@ def _register(models: dict[str, Component], model: Component) -> str:
 def _architecture(name: str, model: Component, federated: Federated, config: Config) -> Architecture:
     population = federated.population
     example = population.inputs.take(np.resize(population.shares["train"].index[:8], 8))
-    wanted = (population.classes, *population.labels.shape[1:])
+    wanted = (population.classes, *(population.labels.shape[1:] if federated.task.has_classes else ()))
     built = Architecture(name, model.target, example, population.classes, config.seed, wanted[1:])
     if built.output_shape != wanted:
         hint = " Segmentation needs a model such as `unet`." if len(wanted) > 1 else ""

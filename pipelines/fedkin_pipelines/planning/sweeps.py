@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.data.settings import Split
+from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import GRIDS, Raw, as_named, put
 from fedkin_pipelines.planning import components
 
 MAX_RUNS = 10_000
 ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "tune", "retune")
-NOT_TUNED = ("seed", "data", "partition", "split", "cluster")
+NOT_TUNED = ("seed", "metric", "data", "partition", "split", "cluster")
 
 
 def _grid(raw: Raw, name: str) -> dict[str, list[Any]]:
@@ -53,16 +55,28 @@ def _crossed(raw: Raw, grid: Mapping[str, list[Any]], shared: Raw) -> list[tuple
     return found
 
 
+def _folds(raw: Raw) -> list[Raw]:
+    split = schema.build(Split, raw.get("split"), "split")
+    return (
+        [put(raw, "split.fold", fold) for fold in range(split.folds)] if split.folds and split.fold is None else [raw]
+    )
+
+
+def _require_few(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"The sweep has {runs:,} runs; the limit for one command is {MAX_RUNS:,}.")
+
+
 def expand(raw: Raw) -> list[list[tuple[Raw, Raw]]]:
     """For each point of the sweep, its candidates: a config, and the values that `tune` gave it."""
     sweep, tune = _grid(raw, "sweep"), _grid(raw, "tune")
-    if (count := math.prod(map(len, [*sweep.values(), *tune.values()]))) > MAX_RUNS:
-        raise InputError(f"The sweep has {count:,} runs; the limit for one command is {MAX_RUNS:,}.")
+    _require_few(math.prod(map(len, [*sweep.values(), *tune.values()])))
     if both := sweep.keys() & tune.keys():
         raise InputError(f"{min(both)} is in both `sweep` and `tune`.")
     base = {key: value for key, value in raw.items() if key not in GRIDS}
     shared = as_named(base.get("method", {}))
-    points = [config for config, _ in _crossed(base, sweep, shared)]
+    points = [fold for config, _ in _crossed(base, sweep, shared) for fold in _folds(config)]
+    _require_few(len(points) * math.prod(map(len, tune.values())))
     known = sorted({name for config in points for name in _options(config)})
     loose = [key[7:] for key in (*sweep, *tune) if key.startswith("method.")] + list(shared) * ("name" not in shared)
     for name in loose:

@@ -7,7 +7,9 @@ import numpy as np
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
 from fedkin.data.tabular.columns import Column
-from fedkin_pipelines.report.tables import NONE, aligned
+from fedkin.tasks.task import Task
+from fedkin_pipelines.report.figures import NONE
+from fedkin_pipelines.report.tables import aligned
 
 CLIENTS, NAMES = 50, 8
 
@@ -19,14 +21,16 @@ def render(dataset: Dataset, federated: Federated) -> str:
         population.names[i]: federated.origins[np.concatenate([shares[i] for shares in population.shares.values()])]
         for i in shown
     }
+    task = dataset.task
+    what = f"{task.classes:,} classes" if task.has_classes else task.name
+    what += f", of which {task.labels[dataset.positive]!r} is the outcome" if dataset.positive is not None else ""
     title = (
-        f"{len(dataset.labels):,} rows, {len(population.names):,} clients, {len(dataset.label_names):,} classes;"
+        f"{len(dataset.labels):,} rows, {len(population.names):,} clients, {what};"
         f" a model gets {fitted.kind} of shape {tuple(fitted.shape)}"
     )
     clients = [["client", "rows", *population.shares, "labels"]]
     for i, (name, own) in zip(shown, rows.items()):
-        counts = np.bincount(dataset.labels[own].ravel(), minlength=len(dataset.label_names))
-        labels = _some([f"{label}: {count:,}" for label, count in zip(dataset.label_names, counts) if count])
+        labels = _labels(task, dataset.labels[own])
         sizes = [f"{size:,}" for size in (len(own), *(shares.sizes[i] for shares in population.shares.values()))]
         clients.append([name + " (newcomer)" * (i in population.newcomers), *sizes, labels])
     first = f"The first {CLIENTS} clients" if len(population.names) > CLIENTS else "Clients"
@@ -39,6 +43,13 @@ def render(dataset: Dataset, federated: Federated) -> str:
         header = ["column", "client", "missing", "values", "only here"]
         tables.append(aligned("Columns by client", [header, *each], set(header) - {"missing"}))
     return "\n\n".join(tables)
+
+
+def _labels(task: Task, labels: np.ndarray) -> str:
+    if (counts := task.counts(labels)) is not None:
+        return _some([f"{label}: {count:,}" for label, count in zip(task.labels, counts) if count])
+    values, events = labels.reshape(len(labels), -1)[:, 0], task.events(labels)
+    return ("" if events is None else f"{events:,} events, times ") + f"{values.min():.6g} to {values.max():.6g}"
 
 
 def _some(names: list[str]) -> str:

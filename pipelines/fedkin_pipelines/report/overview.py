@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.comparison import Contender, Contest, baseline, column
 from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, picture, short
-from fedkin_pipelines.report.tables import size
+from fedkin_pipelines.report.figures import size
+from fedkin_pipelines.verdict.comparison import Contest
+from fedkin_pipelines.verdict.contenders import Contender, baseline, column
 
 DOTS, MAP_ROWS = 60, 400
 
@@ -18,7 +19,8 @@ def pictures(federation: Contest) -> Iterator[Picture]:
         yield from _curves(federation)
         yield _costs(federation)
         yield from _gains(federation)
-    yield _label_map(federation)
+    if federation.task.has_probabilities:
+        yield _label_map(federation)
 
 
 def _curve(federation: Contest, contender: Contender) -> tuple[list[int], list[float]]:
@@ -33,7 +35,7 @@ def _curve(federation: Contest, contender: Contender) -> tuple[list[int], list[f
 
 def _highlighted(federation: Contest) -> dict[Contender, dict[str, str]]:
     """The first few and `local`; more colours than that cannot be told apart."""
-    alone = [c for c in federation.scored if c.runs[0]["method"] == "local"][:1]
+    alone = [c for c in federation.scored if c.method == "local"][:1]
     chosen = [c for c in federation.scored if c not in alone][: len(COLOURS) - 1]
     return dict(zip(chosen, drawing.styles())) | {c: {"color": COLOURS[-1], "marker": "X"} for c in alone}
 
@@ -77,18 +79,22 @@ def _costs(federation: Contest) -> Picture:
     axes.set_xlim(floor / 1.5, max(sent) * 2)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: "none" if x <= floor * 1.01 else size(x)))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    return picture(figure, "Score against traffic", "Up and to the left is better. Bars are 95% intervals over seeds.")
+    return picture(
+        figure,
+        "Score against traffic",
+        f"{'Up' if federation.sign > 0 else 'Down'} and to the left is better. Bars are 95% intervals.",
+    )
 
 
 def _gains(federation: Contest) -> Iterator[Picture]:
     results, gains = federation.results, {}
-    for contender in federation.scored if federation.score == federation.metric else ():
+    for contender in federation.scored if federation.personal else ():
         pairs = [(run, local) for run in contender.runs if (local := baseline(results, run, "local"))]
-        if pairs and contender.runs[0]["method"] != "local":
+        if pairs and contender.method != "local":
             found = np.concatenate(
                 [column(results, a, federation.metric) - column(results, b, federation.metric) for a, b in pairs]
             )
-            gains[contender.label] = 100 * found[~np.isnan(found)]
+            gains[contender.label] = federation.sign * found[~np.isnan(found)]
     if not gains:
         return
     figure, axes = canvas(height=max(3.4, 0.2 * len(gains) + 0.8))
@@ -101,9 +107,14 @@ def _gains(federation: Contest) -> Iterator[Picture]:
             axes.hlines([place] * 2, [low, first], [high, third], color=COLOURS[0], lw=[1, 5])
         axes.plot(values.mean(), place, "D", ms=5, color=COLOURS[4], mec="black")
     axes.set_yticks(range(len(gains)), list(map(short, gains)))
-    axes.set(xlabel="points above training alone", ylim=(len(gains) - 0.5, -0.5))
+    axes.set(
+        xlabel=f"{'gain' if federation.sign > 0 else 'fall'} in {federation.measure.words} from training alone",
+        ylim=(len(gains) - 0.5, -0.5),
+    )
     many = max(map(len, gains.values())) > DOTS
-    marks = "Bars hold the middle half of clients and lines the middle 90%" if many else "A dot is a client in one seed"
+    marks = (
+        "Bars hold the middle half of clients and lines the middle 90%" if many else "A dot is a client in one split"
+    )
     yield picture(figure, "Each client's gain over local", f"{marks}; the diamond is the mean.")
 
 
@@ -111,7 +122,8 @@ def _label_map(federation: Contest) -> Picture:
     run = federation.runs[0]
     table = federation.results.clients(run["id"])
     counts = np.array(table["label_counts"].to_pylist(), float)
-    shares, many = counts / counts.sum(1, keepdims=True), len(counts) > 30
+    totals = counts.sum(1, keepdims=True) if federation.task.has_classes else table["n_train"].to_numpy()[:, None]
+    shares, many = counts / totals, len(counts) > 30
     if many:
         order = np.lexsort((shares.max(1), shares.argmax(1)))
         shares = np.stack([part.mean(0) for part in np.array_split(shares[order], min(MAP_ROWS, len(shares)))])

@@ -1,38 +1,55 @@
-"""report.html: one file that needs no network."""
+"""report.html, one file that needs no network, and verdict.json."""
+
+from typing import Any
 
 import jinja2
 import matplotlib
 
-from fedkin.storage import files
-from fedkin_pipelines.report import comparison, drawing, overview, tables, verdict, views
+from fedkin.storage import files, formats
+from fedkin_pipelines.report import committee, drawing, overview, tables, views, words
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict.comparison import Contest
+from fedkin_pipelines.verdict.joining import Joining
 
-DRAWN_FEDERATIONS = 12
+DRAWN_FEDERATIONS, OPEN_SITES, LISTED_SITES = 12, 20, 1000
 
 
-def write(results: ResultsFolder) -> None:
-    every = comparison.federations(results)
+def _section(joining: Joining, drawn: bool) -> dict[str, Any]:
+    contest = joining.contest
+    header, *sites = tables.sites(joining, OPEN_SITES)
+    return {
+        "contest": contest,
+        "joining": joining,
+        "opening": words.opening(joining),
+        "sites": [header, *sites[:OPEN_SITES]],
+        "more_sites": [header, *sites[OPEN_SITES:LISTED_SITES]],
+        "notices": dict.fromkeys(notice for run in contest.runs for notice in run.get("notices", ())),
+        "committee": list(committee.pictures(joining)) if drawn else [],
+        "methods": words.methods(contest),
+        "cells": tables.cells(contest),
+        "measures": tables.measures(contest),
+        "pictures": [*overview.pictures(contest), *views.pictures(contest)] if drawn else [],
+    }
+
+
+def write(results: ResultsFolder, every: list[Contest] | None = None) -> None:
+    """`every` is the results' federations, if they are at hand."""
+    every = comparison.federations(results) if every is None else every
+    joinings = list(map(Joining, every))
+    for name in (ownership.VERDICT, ownership.REPORT):
+        ownership.check_file(results.folder / name)
+    verdict = {"federations": [joining.described() for joining in joinings]}
+    files.write_versioned(results.folder / ownership.VERDICT, formats.VERDICT, verdict)
     with matplotlib.rc_context(drawing.STYLE):
-        sections = [
-            {
-                "title": federation.title,
-                "verdict": verdict.verdict(federation),
-                "cells": tables.cells(federation),
-                "seeds": max(len(contender.runs) for contender in federation.contenders),
-                "on_validation": federation.on_validation,
-                "pictures": [*overview.pictures(federation), *views.pictures(federation)] if drawn else [],
-            }
-            for drawn, federation in ((place < DRAWN_FEDERATIONS, found) for place, found in enumerate(every))
-        ]
+        sections = [_section(joining, place < DRAWN_FEDERATIONS) for place, joining in enumerate(joinings)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     page = environment.get_template("page.html").render(
         name=results.summary["name"],
         sections=sections,
         ranks=tables.rank_table(every),
         failed=[run for run in results.runs if run["status"] != "finished"],
-        notices=dict.fromkeys(notice for run in results.runs for notice in run.get("notices", ())),
         tuning=results.summary["tuning"],
     )
-    ownership.check_file(results.folder / ownership.REPORT)
     files.write(results.folder / ownership.REPORT, page)

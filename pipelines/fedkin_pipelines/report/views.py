@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.comparison import Contest
 from fedkin_pipelines.report.drawing import COLOURS, HEAT, Picture, canvas, picture, short
+from fedkin_pipelines.verdict.comparison import Contest
 
 Rows = list[dict[str, Any]]
 

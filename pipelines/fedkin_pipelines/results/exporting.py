@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
-from fedkin.data.tabular.cells import fold
+from fedkin.core.names import fold
 from fedkin.exports import card, handover, onnx_file
 from fedkin.exports.export import load_export, serialise
 from fedkin.modules.architecture import Factory
@@ -40,10 +40,14 @@ def _folder_names(clients: list[str]) -> list[str]:
     return list(map(name_of, clients))
 
 
-def _scores(run: Path) -> dict[str, dict[str, Any]]:
-    metric = read_result(run / "result.json", formats.RESULTS, "metric")["metric"]
-    rows = read_table(run / "clients.parquet").to_pylist()
-    return {row["client"]: {"metric": metric, "value": row[metric], "test_rows": row["n_test"]} for row in rows}
+def _own(run: Path, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """What each client's manifest says of it alone."""
+    metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], {}
+    for row in read_table(run / "clients.parquet").to_pylist():
+        own = found[row["client"]] = {"score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}}
+        if task and row.get("threshold") is not None:
+            own["task"] = task | {"threshold": row["threshold"]}
+    return found
 
 
 def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> bytes:
@@ -80,12 +84,12 @@ def export(
     for number, target in targets.items():
         needed = [path for weights in stored[number].models for path in code[weights.layout.model]]
         handover.check(target, [card.README, *[onnx_file.ONNX] * onnx, *needed])
-    constants, scores = stored.constants(), _scores(folder)
+    constants, own = stored.constants(), _own(folder, stored.about.get("task"))
     for number, target in targets.items():
         members, weights = serialise(stored[number], constants)
         recipes = {name: stored.about["models"][name] for member in members for name in member["models"]}
         about = {"run": folder.name, "client": stored.clients[number], **stored.about, "labels": stored.labels(number)}
-        about |= {"models": recipes, "members": members, "score": scores.get(stored.clients[number])}
+        about |= {"models": recipes, "members": members, "score": None} | own.get(stored.clients[number], {})
         others = {path: content for name in recipes for path, content in code[name].items()}
         readme = card.render(about, onnx, code=bool(others))
         if onnx:

@@ -15,6 +15,7 @@ from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result, read_table, table_of
 
 Summary = dict[str, Any]
+IMPORTANCE = "importance"
 
 
 class ResultsFolder:
@@ -48,8 +49,11 @@ class ResultsFolder:
             raise InputError(f"Name one run of these: {', '.join(other['id'] for other in found)}.")
         return found[0]
 
+    def path(self, run: str | None, table: str) -> Path:
+        return self.folder / "runs" / self.find(run)["id"] / f"{table}.parquet"
+
     def _read(self, run: str | None, name: str) -> pa.Table:
-        path = self.folder / "runs" / self.find(run)["id"] / f"{name}.parquet"
+        path = self.path(run, name)
         if path not in self._tables:
             self._tables[path] = read_table(path)
         return self._tables[path]
@@ -59,6 +63,10 @@ class ResultsFolder:
 
     def clients(self, run: str | None = None) -> pa.Table:
         return self._read(run, "clients")
+
+    def predictions(self, run: str | None = None) -> pa.Table:
+        """A row for each held-out row."""
+        return read_table(self.path(run, "predictions"))
 
     def layers(self, run: str | None = None) -> pa.Table:
         """The layer study, if `train.layer_study` asked for it."""

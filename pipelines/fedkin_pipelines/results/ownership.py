@@ -8,19 +8,24 @@ from pathlib import Path
 from fedkin.core.errors import InputError
 from fedkin.storage import checkpoints, files, formats
 
-SUMMARY, TRACKING, REPORT = "summary.json", "tracking.json", "report.html"
-KEYS = {SUMMARY: (formats.RESULTS, "runs"), TRACKING: (formats.TRACKING, "token")}
+SUMMARY, TRACKING, REPORT, VERDICT = "summary.json", "tracking.json", "report.html", "verdict.json"
+KEYS = {
+    SUMMARY: (formats.RESULTS, "runs"),
+    TRACKING: (formats.TRACKING, "token"),
+    VERDICT: (formats.VERDICT, "federations"),
+}
 MARK = b'<meta name="fedkin-format"'
 STARTS = {
     SUMMARY: b'{"format":1,"name":',
     TRACKING: b'{"format":1,"token":',
+    VERDICT: b'{"format":1,"federations":',
     REPORT: b'<!doctypehtml><htmllang="en"><head><metacharset="utf-8">'
     b'<metaname="viewport"content="width=device-width,initial-scale=1"><metaname="fedkin-format"',
 }
 """How each file begins, without its spaces."""
 STAGE = re.compile(r".+-[0-9a-f]{10}(-r\d+(n\d+)?)?")
 IN_STAGE = re.compile(
-    r"config\.yaml|result\.json|(rounds|clients|layers)\.parquet|predictors/(index\.json|code/.+\.py)"
+    r"config\.yaml|result\.json|(rounds|clients|layers|predictions|importance)\.parquet|predictors/(index\.json|code/.+\.py)"
     rf"|(predictors|checkpoint)/({checkpoints.NAMES.pattern})"
 )
 

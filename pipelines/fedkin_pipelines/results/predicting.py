@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,26 +30,33 @@ def predict(folder: Path, source: Path, to: Path | None, keep: Sequence[str] = (
     if to and (to.is_dir() or (to.is_file() and to.stat().st_size and not _is_ours(to, suffix))):
         raise InputError(f"{to} is not a file of predictions, and would be lost. Remove it, or choose another --to.")
     model = load_export(folder)
-    prepared = model.prepare(source, keep, **spelling)
+    try:
+        prepared = model.prepare(source, keep, **spelling)
+    except InputError as error:
+        raise InputError(_with_flags(str(error))) from error
     for notice in prepared.notices:
-        print(f"Note: {notice}", file=sys.stderr)
-    probabilities = model.compute(prepared.stored)
-    best = probabilities.argmax(1)
+        print(f"Note: {_with_flags(notice)}", file=sys.stderr)
+    values, task = model.compute(prepared.stored), model.task
+    rows: dict[str, Any] = {"row": np.arange(len(values))}
     if suffix == ".npz":
-        kept = {name: np.array(pa.array(values).to_pylist(), str) for name, values in prepared.beside.items()}
-        own = {"prediction": best, "probabilities": probabilities, "labels": model.labels, "row": np.arange(len(best))}
-        np.savez_compressed(archive := io.BytesIO(), **{"files": kept.pop("file", []), **kept, **own})
+        kept = {name: np.array(pa.array(cells).to_pylist(), str) for name, cells in prepared.beside.items()}
+        own: dict[str, Any] = {"prediction": values.argmax(1) if task.has_classes else task.decided(values)}
+        own |= {"labels": model.labels} | ({"probabilities": values} if task.has_probabilities else {})
+        np.savez_compressed(archive := io.BytesIO(), **{"files": kept.pop("file", []), **kept, **own, **rows})
         content = archive.getvalue()
-    elif best.ndim > 1:
+    elif values.ndim > 2:
         raise InputError("This predictor gives masks; let --to end in .npz.")
     else:
-        own = {"prediction": np.array(model.labels)[best]}
-        own |= {f"probability_{label}": probabilities[:, place] for place, label in enumerate(model.labels)}
-        own["row"] = np.arange(len(best))
-        beside = {f"input_{name}" if name in own else name: values for name, values in prepared.beside.items()}
+        own = task.outputs(values, "probability_") | rows
+        beside = {f"input_{name}" if name in own else name: cells for name, cells in prepared.beside.items()}
         content = WRITERS[suffix](pa.table(beside | own))
     _deliver(content, to)
-    return len(best)
+    return len(values)
+
+
+def _with_flags(message: str) -> str:
+    """What a config sets for training, a flag sets here."""
+    return re.sub(r"\bdata\.(decimal|dates|encoding|sheet)\b", r"--\1", message)
 
 
 def _deliver(content: bytes, to: Path | None) -> None:
@@ -126,7 +134,7 @@ def _is_ours(path: Path, suffix: str) -> bool:
     try:
         if suffix == ".npz":
             with np.load(path, allow_pickle=False) as archive:
-                return {"prediction", "probabilities", "labels", "files"} <= set(archive)
+                return {"prediction", "labels", "files"} <= set(archive)
         if suffix == ".parquet":
             names = pyarrow.parquet.read_schema(path).names
         elif suffix == ".xlsx":
@@ -140,4 +148,4 @@ def _is_ours(path: Path, suffix: str) -> bool:
         after = names[names.index("prediction") + 1 :]
     except Exception:  # whatever cannot be read as one
         return False
-    return len(after) > 1 and all(name.startswith("probability_") or name == "row" for name in after)
+    return bool(after) and all(name.startswith("probability_") or name in ("flagged", "row") for name in after)

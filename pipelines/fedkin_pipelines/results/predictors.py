@@ -9,8 +9,8 @@ from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import imports, usercode
+from fedkin.core.names import fold
 from fedkin.core.weights import Layout
-from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.schema import TRAVELS
 from fedkin.modules.handling import tensors_of
 from fedkin.storage import files, formats, packs
@@ -58,7 +58,8 @@ class PredictorWriter:
         about = {
             "method": spec.method.name,
             "label": spec.config.data.label,
-            "labels": spec.federated.label_names,
+            "labels": spec.setup.task.labels,
+            "task": spec.setup.task.described(),
             "preprocessing": asdict(spec.federated.preprocessing),
             "reading": _reading(spec),
             "models": recipes,

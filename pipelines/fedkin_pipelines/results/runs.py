@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import numpy as np
 import yaml
 
 from fedkin.core.numerics import NUMERICS
@@ -13,7 +12,7 @@ from fedkin.storage import files, formats
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
-from fedkin_pipelines.results import predictors
+from fedkin_pipelines.results import predictions, predictors
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.tables import read_table, table_of, write_table
 
@@ -42,7 +41,8 @@ def describe(spec: RunSpec) -> Summary:
         "partition_digest": spec.partition_key,
         "code_version": f"numerics-{NUMERICS}",
         "code": spec.code,
-        "labels": spec.federated.label_names,
+        "labels": list(spec.setup.task.labels),
+        "task": spec.setup.task.described(),
         "tuned": schema.plain(spec.tuned),
         "config": spec.resolved(),
     }
@@ -57,13 +57,11 @@ def write_config(folder: Path, spec: RunSpec) -> None:
 
 
 def write_run(folder: Path, spec: RunSpec, outcome: Outcome) -> Summary:
-    population, stages = spec.setup.population, getattr(spec.setup.method, "stages", None)
+    stages = getattr(spec.setup.method, "stages", None)
     rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
-    labels, clients = population.labels.numpy(), [dict(row) for row in outcome.clients]
-    for row in clients:
-        own = labels[population.index(row.pop("id"), "train")].ravel()
-        row["label_counts"] = np.bincount(own, minlength=population.classes).tolist()
+    clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]
     tables = {"rounds": table_of(rounds, ROUND_COLUMNS), "clients": table_of(clients, CLIENT_COLUMNS)}
+    tables["predictions"] = predictions.table_of(spec, outcome.predicted)
     if outcome.layers:
         tables["layers"] = table_of(outcome.layers)
     for name, table in tables.items():

@@ -16,15 +16,16 @@ from fedkin.storage import files, formats
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
-from fedkin_pipelines.report import comparison, page
+from fedkin_pipelines.report import page
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.runs import write_config
-from fedkin_pipelines.running import backends, dag
+from fedkin_pipelines.running import backends, dag, importance
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.stages import Stages
 from fedkin_pipelines.tracking.tracker import Tracker
+from fedkin_pipelines.verdict import comparison, contenders
 
 
 def default_out(name: str) -> Path:
@@ -104,7 +105,7 @@ def execute(
                 "runs": summaries,
                 "tuning": experiment.tuning(stages.done),
             }
-            found = publish(folder, summary, report)
+            found = publish(folder, summary, runs, report)
             status = "FINISHED" if found.ok else "FAILED"
             return found
         except (KeyboardInterrupt, SystemExit):
@@ -114,14 +115,18 @@ def execute(
             stages.tracker.close(status)
 
 
-def publish(folder: Path, summary: dict[str, Any], report: bool = True) -> ResultsFolder:
+def publish(folder: Path, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True) -> ResultsFolder:
     ownership.check_file(folder / SUMMARY)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
     found = ResultsFolder(folder)
-    comparison.add_incentives(found)
+    contenders.add_incentives(found)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, found.summary)
     if report:
-        page.write(found)
+        every = comparison.federations(found)
+        leaders = [contest.leader.runs[0]["id"] for contest in every[: page.DRAWN_FEDERATIONS] if contest.scored]
+        for spec in (spec for spec in runs if spec.id in leaders):
+            importance.ensure(spec, folder / "runs" / spec.id)
+        page.write(found, every)
     return found
 
 

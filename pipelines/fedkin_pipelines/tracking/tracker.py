@@ -64,7 +64,7 @@ class Tracker:
             for name in TOTALS if "stage" in row else ():
                 final[f"{row['stage']}.{name}"] = final.get(f"{row['stage']}.{name}", 0) + (row.get(name) or 0)
         del final["seed"], final["cached"]
-        artifacts = [folder / "config.yaml", *sorted(folder.glob("*.parquet"))]
+        artifacts = [folder / "config.yaml", *(folder / f"{name}.parquet" for name in ("clients", "layers", "rounds"))]
         by_round = {row["round"]: row for row in rows}
         self._update(self._child(run), rows=by_round, final=final, artifacts=artifacts, status="FINISHED")
 
@@ -78,7 +78,11 @@ class Tracker:
         for entry in self._children.values():
             if entry.status == "RUNNING":
                 self._update(entry, status=status)
-        self._update(self._parent, status=status, artifacts=[self.out / "summary.json", self.out / "report.html"])
+        self._update(
+            self._parent,
+            status=status,
+            artifacts=[self.out / name for name in ("summary.json", "verdict.json", "report.html")],
+        )
         if self._sync:
             if not self._sync.down:
                 self._sync.flush()

@@ -29,6 +29,8 @@ class Trainer:
         self.public = Rows(scenario.population.pool)
         """The unlabelled pool that everyone holds."""
         self.batch, self.classes = scenario.train.batch, scenario.task.classes
+        self.task = scenario.task
+        """What is learned. `task.link(logits)` gives probabilities, or their like."""
         self._turn: Turn | None = None
 
     @cached_property

@@ -21,7 +21,7 @@ from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE
 from fedkin.engine.runner import Engine, Failure, Work
-from fedkin.tasks.measures import Scores, pooled
+from fedkin.tasks.scores import Scores, pooled
 
 
 class Replies(dict[int, Any]):
@@ -55,7 +55,7 @@ class Federation:
         self.clients = scenario.population.members
         """The ids of all who take part."""
         self.public = Rows(scenario.population.pool)
-        self.classes = scenario.task.classes
+        self.task, self.classes = scenario.task, scenario.task.classes
         self.evaluating = False
         """Whether this round will be evaluated, and so whether costly diagnostics are wanted."""
 
@@ -106,20 +106,22 @@ class Federation:
             Score, function, self.clients, args, self.round, self.evaluating, final=self._ledger.final
         )
         self._ledger.log_means(answer, self._sizes("test"))
-        common = self._scenario.population.at(self.round).common() if shared_model is not None else np.zeros(0)
+        marks, population = dict(sorted(answer.values.items())), self._scenario.population.at(self.round)
+        if shared_model is None or not len(common := population.common()):
+            return Scores(self.task, marks, shared_model=shared_model)
         hands = {host: rows for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts))) if len(rows)}
-        shared = (
-            self._dispatch.hosts.ask(Mark(self.round, shared_model), hands).values if shared_model is not None else {}
-        )
-        marks = dict(sorted(answer.values.items()))
-        return Scores(self._scenario.task, marks, list(shared.values()), shared_model)
+        parts = self._dispatch.hosts.ask(Mark(self.round, shared_model), hands).values
+        predictions = np.concatenate([parts[int(rows[0])] for rows in hands.values()])
+        names = self.task.measures if self._ledger.final else self.task.brief
+        shared = self.task.mark(predictions, population.truth(common), names)
+        return Scores(self.task, marks, shared, shared_model, predictions)
 
     def measure(self, function: Callable[..., Any], *args: Any) -> float | None:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
         marks = self._dispatch.ask(Score, function, self.clients, args, self.round, self.evaluating).values
         self._ledger.scoring_seconds += time.perf_counter() - began
-        return pooled([marks[client].test for client in self.clients], self._scenario.task.metric)
+        return pooled(self.task, [marks[client].test for client in self.clients], self.task.metric)
 
     def trainer(self, name: object) -> Trainer:
         """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fedkin.api.federation import Federation
-from fedkin.tasks.measures import Scores
+from fedkin.tasks import TASKS
+from fedkin.tasks.scores import Scores
 
 
 class Method(Protocol):
     """A frozen dataclass whose fields are its hyperparameters. It never changes a state that it is given.
 
-    It may also define `admit(fed, state) -> state`, which takes the place of `round` for newcomers,
-    and any of the `Traits` as class attributes.
+    It may also define `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
+    `refuses(task)`, which says why it cannot serve a task with these options; and any `Traits` as class attributes.
     """
 
     def start(self, fed: Federation) -> Any: ...
@@ -32,7 +33,7 @@ class Traits:
     min_pool: int | None = None
     """The fewest public rows that it can work with; None if it uses no pool."""
     min_layers: int = 1
-    tasks: tuple[str, ...] = ("classification", "segmentation")
+    tasks: tuple[str, ...] = tuple(TASKS)
     trains_on_server: bool = False
     """Whether it calls `Federation.run`, for which the server is placed beside the clients and may get a GPU."""
     stages: tuple[str, str] | None = None

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedkin.core.weights import Weights
+from fedkin.tasks.classification import Classification
+from fedkin.tasks.task import Task
+
+CLASSES = Classification(())
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +26,15 @@ class Predictor:
     def models(self) -> list[Weights]:
         return [self.weights] if self.expert is None else [self.weights, self.expert]
 
-    def confidence(self, expert_logits: Tensor) -> Tensor:
-        return (expert_logits / self.temperature).softmax(1).amax(1, keepdim=True)
+    def confidence(self, expert_logits: Tensor, task: Task = CLASSES) -> Tensor:
+        return task.confidence(expert_logits / self.temperature)
 
-    def probabilities(self, logits: Sequence[Tensor]) -> Tensor:
-        """Class probabilities [rows, classes, ...] from the logits of each of `models`."""
+    def probabilities(self, logits: Sequence[Tensor], task: Task = CLASSES) -> Tensor:
+        """Probabilities [rows, classes, ...], or what else the task links to, from the logits of each of `models`."""
         if self.expert is None:
-            return logits[0].softmax(1)
-        c = self.confidence(logits[1])
-        return c * logits[1].softmax(1) + (1 - c) * logits[0].softmax(1)
+            return task.link(logits[0])
+        c = self.confidence(logits[1], task)
+        return c * task.link(logits[1]) + (1 - c) * task.link(logits[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,7 @@ class Blend:
     def models(self) -> list[Weights]:
         return [model for member in self.members for model in member.models]
 
-    def probabilities(self, logits: Sequence[Tensor]) -> Tensor:
+    def probabilities(self, logits: Sequence[Tensor], task: Task = CLASSES) -> Tensor:
         remaining = iter(logits)
-        parts = [member.probabilities([next(remaining) for _ in member.models]) for member in self.members]
+        parts = [member.probabilities([next(remaining) for _ in member.models], task) for member in self.members]
         return sum((share * part for share, part in zip(self.shares[1:], parts[1:])), self.shares[0] * parts[0])

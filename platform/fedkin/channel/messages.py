@@ -52,7 +52,7 @@ class Study(Run):
 
 @dataclass(frozen=True)
 class Mark(Order[np.ndarray]):
-    """Tally a shared model on some of the common test rows."""
+    """Give a shared model's predictions on some of the common test rows."""
 
     round: int
     weights: Weights

@@ -20,7 +20,9 @@ class Training:
     weight_decay: float = option(0.0, "Weight decay, as in the torch optimiser of that name.", least=0)
     amsgrad: bool = option(False, "The AMSGrad variant of `adam` and `adamw`.")
     focal: float = option(0.0, "γ of the focal loss; 0 is plain cross-entropy.", least=0)
-    class_weights: tuple[float, ...] | None = option(None, "A factor on the loss of each class.", least=0)
+    class_weights: tuple[float, ...] | dict[str, float] | Literal["balanced"] | None = option(
+        None, "A factor on each class's loss: a list, {label: factor}, or `balanced` over all training rows.", least=0
+    )
     augment: bool = option(False, "Shift training images by up to 2 pixels and turn them by up to 10°.")
     eval_every: int = option(1, "Rounds between evaluations; 0 evaluates only at the end.", least=0)
     transfer: bool = option(False, "Also score each client's final model on the common test set.")

@@ -8,8 +8,11 @@ import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin.core.rows import Kind
+from fedkin.data import labels
 from fedkin.data.tabular.columns import Column
 from fedkin.storage import packs
+from fedkin.tasks import TASKS
+from fedkin.tasks.task import Task
 
 MAX_CLASSES = 10_000
 
@@ -20,8 +23,9 @@ class Dataset:
     """An array [rows, ...], or a table whose preprocessing is yet to be fitted."""
     kind: Kind
     labels: np.ndarray
-    """Class numbers [rows], or masks [rows, height, width]."""
+    """Class numbers [rows], masks [rows, height, width], or what the task that it `learns` takes."""
     label_names: list[str]
+    """One for each of a model's outputs."""
     clients: np.ndarray | None = None
     client_names: list[str] = field(default_factory=list)
     own_test: int = 0
@@ -35,18 +39,31 @@ class Dataset:
     """Each row's part, as `folders.PARTS` numbers them, if the data says how it is split."""
     split_by: tuple[str | None, str | None] = (None, None)
     """The `split.by` and `split.column` that those two were read from."""
+    learns: str | None = None
+    """The task, if it is not plain from the labels' shape."""
+    positive: int | None = None
+    """Of two classes, the outcome."""
+    origins: np.ndarray | None = None
+    """Each row's number in the source, if some rows were left out."""
 
     def __post_init__(self) -> None:
-        if not 2 <= len(self.label_names) <= MAX_CLASSES:
+        if self.task.events(self.labels) == 0:
+            raise InputError("No row has the outcome, so there is nothing to learn. Check data.label.")
+        if self.task.has_classes and not 2 <= len(self.label_names) <= MAX_CLASSES:
             count = len(self.label_names)
             raise InputError(f"The labels have {count} different value(s); fedkin takes 2 to {MAX_CLASSES:,} classes.")
+
+    @cached_property
+    def task(self) -> Task:
+        kind = TASKS[self.learns or ("segmentation" if self.labels.ndim == 3 else "classification")]
+        return kind(tuple(self.label_names), **({} if self.positive is None else {"positive": self.positive}))  # type: ignore[arg-type]
 
     @cached_property
     def digest(self) -> str:
         """Of the content, so that the same table saved in another way is the same data."""
         inputs = self.inputs if isinstance(self.inputs, np.ndarray) else list(map(Column.content, self.inputs))
         content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
-        return packs.digest([*content, self.groups, self.parts])
+        return packs.digest([*content, self.groups, self.parts, self.task.name])
 
 
 def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
@@ -54,7 +71,9 @@ def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
     array = np.asarray(values)
     if array.dtype.kind == "f":
         if not np.isfinite(array).all() or (array != array.round()).any():
-            raise InputError("Labels and client names must be whole numbers or text; regression is not supported.")
+            raise InputError(
+                "Classes and names must be whole numbers or text. For a measurement, set data.task=regression."
+            )
         array = array.astype(np.int64)
     distinct, numbers = np.unique(array.astype(str) if array.dtype.kind in "OS" else array, return_inverse=True)
     small = np.uint8 if array.ndim > 1 and len(distinct) <= 256 else np.int64
@@ -94,8 +113,15 @@ def _channels_first(x: np.ndarray, channels: str | None, notices: list[str]) -> 
 
 
 def from_arrays(
-    x: Any, y: Any, client: Any = None, own_test: int = 0, tokens: bool = False, channels: str | None = None
+    x: Any,
+    y: Any,
+    client: Any = None,
+    own_test: int = 0,
+    tokens: bool = False,
+    channels: str | None = None,
+    learns: str | None = "classification",
 ) -> Dataset:
+    """`learns` is None where nobody has said whether the labels are classes."""
     y, notices = np.asarray(y), list[str]()
     y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
     x = np.asarray(x) if tokens else _channels_first(np.asarray(x), channels, notices)
@@ -105,10 +131,18 @@ def from_arrays(
         notices.append(
             "The inputs have whole numbers too large for float32 to hold exactly. If they are ids, set data.tokens."
         )
-    if y.ndim not in (1, 3) or (y.ndim == 3 and y.shape[1:] != inputs.shape[2:]):
-        raise InputError(f"Labels must be a class for each row, or a mask for each image, not of shape {y.shape}.")
+    if learns and not TASKS[learns].has_classes:
+        y, label_names = labels.measured(learns, y)
+    elif y.ndim == 1 or (y.ndim == 3 and y.shape[1:] == inputs.shape[2:]):
+        y, label_names = numbered(y)
+        notices, learns = notices + ([] if learns else labels.doubts("The label", y, label_names)), None
+    else:
+        raise InputError(
+            f"Labels must be a class for each row, or a mask for each image, not of shape {y.shape}."
+            " Others need data.task: multilabel or survival."
+        )
     if len(y) != len(inputs) or (client is not None and len(client) != len(y) - own_test):
         given = "" if client is None else f" and {len(client)} client names"
         raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{given}.")
     clients, names = (None, []) if client is None else numbered(client)
-    return Dataset(inputs, kind, *numbered(y), clients, names, own_test, notices, whole)
+    return Dataset(inputs, kind, y, label_names, clients, names, own_test, notices, whole, learns=learns)

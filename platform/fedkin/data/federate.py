@@ -14,6 +14,7 @@ from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Change, Population
 from fedkin.data.settings import Data, Partition, Split
 from fedkin.data.tabular.preprocessing import ENOUGH, People, Preprocessing
+from fedkin.tasks.task import Task
 
 AUTO_POOL = 2000
 
@@ -22,8 +23,9 @@ AUTO_POOL = 2000
 class Federated:
     population: Population
     preprocessing: Preprocessing
-    label_names: list[str]
+    task: Task
     notices: list[str]
+    dataset: Dataset
     origins: np.ndarray
     """Which row of the data set each of the population's is."""
     units: np.ndarray
@@ -66,11 +68,13 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
     given = np.full(len(rows), TRAIN) if dataset.parts is None or data.merge_test else dataset.parts[rows]
     if not (given == TRAIN).any():
         raise InputError("The data's own split has no training row.")
+    if partition.drift and partition.drift.kind == "relabel" and not dataset.task.has_classes:
+        raise InputError(f"partition.drift.kind=relabel shifts classes, and {dataset.task.name} has none.")
 
     pool = splits.pool(units, given, owners, int(split.public), seed)
     rest = np.setdiff1d(np.arange(len(rows)), pool)
     strata = np.zeros(len(rows), np.int64)
-    strata[rest] = _strata(labels[rest])
+    strata[rest] = dataset.task.strata(labels[rest])
     strata = splits.commonest(strata, units)
     common = np.arange(len(rows), len(kept))
     if owners is None:
@@ -88,23 +92,23 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
         names = [dataset.client_names[i] for i in present]
     shares = splits.split(hands, units, given, strata, split, seed)
     newcomers = splits.newcomers(names, split.newcomers, seed)
-    if split.test and TEST not in given and VALIDATION in given:
+    if split.test and not split.folds and TEST not in given and VALIDATION in given:
         notices.append("The data's own split has no test rows, so split.test of its training rows are held out.")
 
+    holders = np.repeat(range(len(names)), shares["train"].sizes)
+    training, holders = (x[~np.isin(holders, newcomers)] for x in (shares["train"].index, holders))
     if isinstance(dataset.inputs, np.ndarray):
         stored = dataset.inputs if len(kept) == len(dataset.labels) else dataset.inputs[kept]
         pixels = dataset.kind == "image" and stored.dtype == np.uint8
         preprocessing = Preprocessing(dataset.kind, list(stored.shape[1:]), pixels)
     else:
-        holders = np.repeat(range(len(names)), shares["train"].sizes)
-        training, holders = (x[~np.isin(holders, newcomers)] for x in (shares["train"].index, holders))
         columns = [column[kept[training]] for column in dataset.inputs]
         people = People(holders, None if dataset.groups is None else units[training])
         preprocessing = Preprocessing.fit(columns, people, data.tokens)
         notices += preprocessing.left_out(columns)
         stored = preprocessing.encode([column[kept] for column in dataset.inputs])
-    inputs, targets = Inputs(torch.from_numpy(stored), dataset.kind), torch.from_numpy(labels)
-    targets[pool] = 0
+    task, labels[pool] = dataset.task.fitted(labels[training]), 0
+    inputs, targets = Inputs(torch.from_numpy(stored), dataset.kind), torch.from_numpy(task.targets(labels))
     if inputs.kind == "features" and len(pool):
         inputs = replace(inputs, spread=inputs.take(pool).std(0, correction=0))
 
@@ -118,19 +122,21 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
         turns[np.concatenate(hands)] = np.repeat(groups, list(map(len, hands)))
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
         targets = turn(targets, torch.from_numpy(turns)) if targets.dim() == 3 else targets
-    classes, change = len(dataset.label_names), _change(partition, len(names), seed)
-    population = Population(inputs, targets, classes, names, shares, pool, common, newcomers, groups, change)
-    if split.test and (untested := int((shares["test"].sizes == 0).sum())):
+    change, measured = _change(partition, len(names), seed), None if task.has_classes else labels
+    population = Population(
+        inputs, targets, task.classes, names, shares, pool, common, newcomers, groups, change, measured
+    )
+    if split.test and not split.folds and (untested := int((shares["test"].sizes == 0).sum())):
         lack = (
             "no test row" if TEST in given else "a single row" if dataset.groups is None else "too few groups of rows"
         )
         notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
-    return Federated(population, preprocessing, dataset.label_names, notices, kept, units, _rare_classes(dataset))
+    return Federated(population, preprocessing, task, notices, dataset, kept, units, _rare_classes(dataset))
 
 
 def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
     """A class that is named by its own number tells nothing."""
-    if dataset.clients is None or dataset.labels.ndim > 1:
+    if dataset.clients is None or dataset.task.name != "classification":
         return {}
     labels = dataset.labels[: len(dataset.clients)]
     counts = People(dataset.clients, dataset.groups).count(labels, length=len(dataset.label_names))
@@ -171,14 +177,6 @@ def _dealt(
 
 def _square(inputs: Inputs) -> bool:
     return inputs.kind == "image" and inputs.stored.shape[-1] == inputs.stored.shape[-2]
-
-
-def _strata(labels: np.ndarray) -> np.ndarray:
-    """What label skew acts on: the class, or for masks the decile of the foreground's area."""
-    if labels.ndim == 1:
-        return labels
-    areas = (labels > 0).sum((1, 2))
-    return np.searchsorted(np.quantile(areas, np.arange(1, 10) / 10), areas) if len(areas) else areas
 
 
 def _change(partition: Partition, clients: int, seed: int) -> Change | None:

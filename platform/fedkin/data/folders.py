@@ -11,7 +11,7 @@ from fedkin.core.errors import InputError
 
 TRAIN, VALIDATION, TEST = range(3)
 PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
-PARTS |= dict.fromkeys(("val", "valid", "validation"), VALIDATION)
+PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION) | dict.fromkeys(("holdout", "heldout"), TEST)
 OUR_FOLDERS = ((".lock", "runs"), ("summary.json", "runs"), ("export.json", "weights.safetensors"))
 """What a folder of results, or an export, holds."""
 
@@ -44,7 +44,7 @@ def _is_ours(path: Path) -> bool:
 def without_parts(paths: Sequence[PurePath]) -> tuple[list[tuple[str, ...]], np.ndarray | None]:
     """The steps of each relative path less the one that names a part of the split, and those parts, if there are any.
 
-    A step names a part if it is `train`, `val` or `test`, or begins or ends with one, as `bonn_test` does. The paths
+    A step names a part if it is `train`, `val` or `test`, or has one as a word, as `bonn_test_2024` does. The paths
     are a split only if some are for training and some are not, and then each must name its part. A level that
     is a split by itself goes first, so that `val/train` can be the training rows of a client called Val.
     """
@@ -84,9 +84,10 @@ def _is_split(parts: Sequence[int | None]) -> bool:
 def _without_part(steps: tuple[str, ...]) -> tuple[tuple[str, ...], int | None]:
     words = "|".join(PARTS)
     patterns = (rf"(?P<part>{words})(?:[-_. ]?(?:set|data))?(?P<rest>)", rf"(?P<rest>.+)[-_. ](?P<part>{words})")
-    for pattern in (*patterns, rf"(?P<part>{words})[-_. ](?P<rest>.+)"):
+    inside = rf"(?P<rest>.+)[-_. ](?P<part>{words})(?P<more>[-_. ].+)"
+    for pattern in (*patterns, rf"(?P<part>{words})[-_. ](?P<rest>.+)", inside):
         for place, step in enumerate(steps):
             if found := re.fullmatch(pattern, step, re.IGNORECASE):
-                rest = (found["rest"],) if found["rest"] else ()
+                rest = (found["rest"] + found.groupdict().get("more", ""),) if found["rest"] else ()
                 return (*steps[:place], *rest, *steps[place + 1 :]), PARTS[found["part"].lower()]
     return steps, None

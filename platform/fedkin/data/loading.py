@@ -15,7 +15,7 @@ import torch
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, unknown
-from fedkin.data import file_types, folders, images, tables
+from fedkin.data import file_types, folders, images, labels, tables
 from fedkin.data.dataset import Dataset, from_arrays, numbered
 from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES, leaf
@@ -37,6 +37,14 @@ def load(settings: Data, split: Split = Split()) -> Dataset:  # noqa: B008
         raise InputError(
             f"{key} names a column of a table, or an array beside x and y, and data.source has neither."
             " Folders named train, val and test are the split by themselves."
+        )
+    if settings.learns not in (None, dataset.task.name):
+        raise InputError(f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}.")
+    if dataset.task.name == "classification" and len(dataset.label_names) == 2:
+        return replace(dataset, positive=labels.positive(settings.positive, dataset.labels, dataset.label_names))
+    if settings.positive is not None and not (settings.time and isinstance(dataset.inputs, list)):
+        raise InputError(
+            "data.positive is for a label with two classes, or for a table's events. data.recode can merge classes."
         )
     return dataset
 
@@ -72,7 +80,7 @@ def _load(settings: Data, split: Split) -> Dataset:
 
 
 def _how(settings: Data) -> dict[str, Any]:
-    return {"tokens": bool(settings.tokens), "channels": settings.channels}
+    return {"tokens": bool(settings.tokens), "channels": settings.channels, "learns": settings.learns}
 
 
 def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -120,6 +128,12 @@ def _from_named_arrays(arrays: Mapping[str, Any], what: str, settings: Data, spl
     arrays = {name.lower().removesuffix("_train"): value for name, value in arrays.items()}
     if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{what} needs x and y, and may have client, x_test and y_test. It has {', '.join(arrays)}.")
+    for end in ("", "_test") if settings.time else ():
+        if f"y{end}" in arrays:
+            time = arrays.get(name := f"{settings.time}{end}".lower())
+            if time is None or np.shape(time) != np.shape(arrays[f"y{end}"]):
+                raise InputError(f"For data.time, {what} needs an array {name!r} with a time for each event in y{end}.")
+            arrays[f"y{end}"] = np.stack([time, arrays[f"y{end}"]], 1)
     x, y, own_test = arrays["x"], arrays["y"], len(arrays.get("y_test", ()))
     if own_test:
         if np.shape(x)[1:] != np.shape(arrays["x_test"])[1:]:

@@ -50,7 +50,7 @@ class Change:
 class Population:
     inputs: Inputs
     labels: Tensor
-    """The pool's are blanked, so that no method can depend on them."""
+    """As training sees them. The pool's are blanked, so that no method can depend on them."""
     classes: int
     names: list[str]
     shares: dict[Part, Shares]
@@ -61,6 +61,8 @@ class Population:
     groups: np.ndarray | None = None
     """Each client's planted group."""
     change: Change | None = None
+    measured: np.ndarray | None = None
+    """The labels as the data gave them, unless they are classes."""
 
     @cached_property
     def members(self) -> list[int]:
@@ -75,7 +77,12 @@ class Population:
         return self.labelled(self.index(client, part))
 
     def labelled(self, index: np.ndarray) -> Rows:
-        return Rows(index, torch.from_numpy(self.labels.numpy()[index].astype(np.int64)))
+        targets = self.truth(index) if self.measured is None else self.labels.numpy()[index]
+        return Rows(index, torch.from_numpy(targets))
+
+    def truth(self, index: np.ndarray) -> np.ndarray:
+        """What predictions are measured against."""
+        return self.labels.numpy()[index].astype(np.int64) if self.measured is None else self.measured[index]
 
     def common(self) -> np.ndarray:
         """The rows on which a shared model is scored."""

@@ -9,7 +9,7 @@ from fedkin.core.options import option
 @dataclass(frozen=True)
 class Data:
     source: Any = option("digits", "A built-in name; a file or folder, relative to the config file; or file.py:name.")
-    label: str | None = option(None, "Tables: the column to predict.")
+    label: str | tuple[str, ...] | None = option(None, "Tables: the column to predict, or a list for `multilabel`.")
     client: str | None = option(None, "Tables: the column that names the client.")
     drop: tuple[str, ...] = option((), "Tables: columns to ignore.")
     categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
@@ -31,8 +31,28 @@ class Data:
     )
     rename: dict[str, str] | None = option(None, "Tables: {old: new} names of columns. Other keys use the new name.")
     recode: dict[str, dict[str, Any]] | None = option(None, "Tables: {column: {old: new}} values; null is missing.")
+    task: Literal["classification", "segmentation", "regression", "multilabel", "survival"] | None = option(
+        None, "What is learned; null follows from `label`, `time` and the labels' shape."
+    )
+    time: str | None = option(None, "`survival`: the column with the time to the event, or to the end of follow-up.")
+    positive: Any = option(None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer.")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return () if self.label is None else (self.label,) if isinstance(self.label, str) else self.label
+
+    @property
+    def learns(self) -> str | None:
+        """The task, as far as the config says."""
+        return self.task or ("survival" if self.time else "multilabel" if len(self.labels) > 1 else None)
 
     def __post_init__(self) -> None:
+        if self.time and self.learns != "survival":
+            raise ValueError(f"time is for survival, and task is {self.task}")
+        if len(self.labels) > 1 and self.learns != "multilabel":
+            raise ValueError(f"{self.learns} takes one label; a list is for multilabel")
+        if self.positive is not None and self.learns not in (None, "classification", "survival"):
+            raise ValueError(f"positive is not for {self.learns}")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError as error:
@@ -81,7 +101,11 @@ class Split:
     )
     column: str | None = option(None, "A column or array that says `train`, `validation` or `test`. It is no input.")
     stratify: bool = option(False, "Keep each client's shares of the labels in every part.")
+    folds: int | None = option(None, "In place of `test`: so many runs, which test each row once.", least=2, most=100)
+    fold: int | None = option(None, "Only this one of the `folds`, from 0; null runs all.", least=0)
 
     def __post_init__(self) -> None:
-        if self.test + self.validation >= 1:
+        if self.fold is not None and self.fold >= (self.folds or 0):
+            raise ValueError("fold must be below folds")
+        if (1 / self.folds if self.folds else self.test) + self.validation >= 1:
             raise ValueError("test and validation together must leave rows to train on")

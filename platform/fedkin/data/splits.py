@@ -6,12 +6,12 @@ What is drawn is a unit: a row, or all the rows of a group. `units` numbers them
 import numpy as np
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.names import fold
 from fedkin.core.seeding import rng
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.partitions import Hands
 from fedkin.data.population import Part, Shares
 from fedkin.data.settings import Split
-from fedkin.data.tabular.cells import fold
 
 OPEN = -1
 NAMES: dict[Part, int] = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
@@ -48,6 +48,14 @@ def _stratified(order: np.ndarray, strata: np.ndarray) -> np.ndarray:
     return order[place.argsort(kind="stable")]
 
 
+def _folds(orders: list[np.ndarray], units: int, folds: int) -> np.ndarray:
+    """The fold that tests each unit, dealt in turn."""
+    dealt, found = np.concatenate(orders), np.full(units, -1)
+    first = np.sort(np.unique(dealt, return_index=True)[1])
+    found[dealt[first]] = np.arange(len(first)) % folds
+    return found
+
+
 def split(
     hands: Hands, units: np.ndarray, given: np.ndarray, strata: np.ndarray, settings: Split, seed: int
 ) -> dict[Part, Shares]:
@@ -58,13 +66,19 @@ def split(
     generator, grouped = rng(seed, "split"), len(strata) < len(units)
     side = np.full(len(strata), OPEN)
     side[units[given != TRAIN]] = given[given != TRAIN]
-    drawn = [(part, share) for part, share in ((TEST, settings.test), (VALIDATION, settings.validation)) if share]
-    drawn = [(part, share) for part, share in drawn if part not in side]
+    if settings.folds and TEST in side:
+        raise InputError("split.folds cannot go with the data's own test rows. data.merge_test=true splits afresh.")
+    shares = (TEST, 0 if settings.folds else settings.test), (VALIDATION, settings.validation)
+    drawn = [(part, share) for part, share in shares if share and part not in side]
     orders = [generator.permutation(np.unique(units[hand]) if grouped else units[hand]) for hand in hands]
     orders = [order[side[order] == OPEN] for order in orders]
     if settings.stratify:
         orders = [_stratified(order, strata[order]) for order in orders]
-    side[[order[-1] for order in orders]] = TRAIN
+    kept = [order[-1] for order in orders]
+    if settings.folds:
+        tested = _folds(orders, len(side), settings.folds) == (settings.fold or 0)
+        side[tested], kept = TEST, [order[~tested[order] | tested[order].all()][-1] for order in orders]
+    side[kept] = TRAIN
     place = np.zeros(len(strata), np.int64)
     for order in orders:
         for part, share in drawn:

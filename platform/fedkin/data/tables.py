@@ -7,35 +7,40 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.names import fold
 from fedkin.core.rows import Kind
 from fedkin.data import folders
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data, Split
-from fedkin.data.tabular import containers, names, survey
-from fedkin.data.tabular.cells import fold
+from fedkin.data.tabular import containers, names, outcomes, survey
 from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.schema import Schema, field_of
 from fedkin.data.tabular.sheets import Request, Sheet
+from fedkin.tasks import TASKS
 
 
 def load(source: Any, settings: Data, split: Split) -> Dataset:
-    roles = {"data.label": settings.label, "data.client": settings.client, "data.text": settings.text}
-    roles |= {"split.by": split.by, "split.column": split.column}
-    request = Request(settings, [name for name in roles.values() if name is not None])
-    sources, client_of_file, part_of_file = _files(source, settings)
+    named = {"data.time": settings.time, "data.client": settings.client, "data.text": settings.text}
+    named |= {"split.by": split.by, "split.column": split.column}
+    roles = [*(("data.label", name) for name in settings.labels), *((k, x) for k, x in named.items() if x is not None)]
+    request = Request(settings, [name for _, name in roles])
+    notices: list[str] = []
+    sources, client_of_file, part_of_file = _files(source, settings, notices)
     sheets = [containers.read(file, request) for file in sources]
-    if settings.label is None:
+    if not settings.labels:
         raise InputError(
             f"Set data.label to the column to predict. The columns are: {', '.join(sheets[0].header)[:2000]}."
         )
+    if settings.learns == "survival" and settings.time is None:
+        raise InputError("Survival needs data.time, the column with each row's time. data.label is the event.")
+    if (learns := settings.learns or "classification") == "segmentation":
+        raise InputError("data.task is segmentation, which needs images and masks, and data.source is a table.")
     _check_names(sheets, request, roles)
-    notices: list[str] = []
     sheets = _recoded(sheets, settings, notices)
-    sheets = names.labelled(sheets, settings.label, notices)
+    sheets, origins = outcomes.labelled(sheets, settings, notices)
     file_of = np.repeat(np.arange(len(sheets)), list(map(len, sheets)))
 
     categorical = set(map(fold, settings.categorical))
-    labels, label_names = names.of_labels(sheets, settings.label, fold(settings.label) in categorical, notices)
     clients, client_names = None, list[str]()
     if settings.client is not None:
         clients, client_names = names.of_rows(sheets, settings.client, "client", notices)
@@ -58,18 +63,20 @@ def load(source: Any, settings: Data, split: Split) -> Dataset:
         fields.append(Field(sheets[0].column(settings.text).name, "text"))
     if not fields:
         raise InputError(f"{sheets[0].file} has no column left to predict from.")
-    columns = Schema(fields, settings).read(sheets)
-    outcome = names.as_column(settings.label, labels, label_names)
-    notices += survey.suspicions(columns, labels, [] if split.by else settings.drop, grouped=split.by is not None)
+    columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
+    columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices)
+    strata = TASKS[learns].strata(outcome.labels)
+    notices += survey.suspicions(columns, strata, settings.drop, groups)
     if clients is not None:
-        notices += survey.disagreements([outcome, *columns], clients, client_names)
+        notices += survey.disagreements([*outcome.columns, *columns], clients, client_names)
     notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
     kind: Kind = "tokens" if settings.tokens else "features"
     sides: dict[str, Any] = {"groups": groups, "parts": parts, "split_by": (split.by, split.column)}
-    return Dataset(columns, kind, labels, label_names, clients, client_names, notices=notices, **sides)
+    more: dict[str, Any] = {"notices": notices, "learns": learns, "origins": origins}
+    return Dataset(columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more)
 
 
-def _files(source: Any, settings: Data) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
+def _files(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
     """The tables, and what their paths say: each one's client, and its part of the split."""
     if not (isinstance(source, Path) and source.is_dir()):
         return [source], None, None
@@ -81,11 +88,15 @@ def _files(source: Any, settings: Data) -> tuple[list[Any], list[str] | None, np
     if twice := [path for path in paths if paths.count(path) > 1]:
         raise InputError(f"{source} has more than one file for the client {twice[0].as_posix()!r}.")
     steps, parts = folders.without_parts(paths)
-    clients = ["/".join(own) for own in steps]
+    clients, spelling = ["/".join(own) for own in steps], dict[str, str]()
+    if parts is not None:
+        clients = [spelling.setdefault(fold(name), name) for name in clients]
+    elif settings.client is None and (odd := [path for path in paths if any(map(folders.named_part, path.parts))]):
+        notices.append(f"{odd[0].as_posix()!r} is taken as a client. A split needs files named both train and test.")
     return found, clients if parts is None or len(set(clients)) > 1 else None, parts
 
 
-def _check_names(sheets: Sequence[Sheet], request: Request, roles: dict[str, str | None]) -> None:
+def _check_names(sheets: Sequence[Sheet], request: Request, roles: list[tuple[str, str]]) -> None:
     """Each column that the config names must be in some file, and have one role."""
     settings, saved = request.settings, dict.fromkeys(name for sheet in sheets for name in sheet.header)
     renamed = dict.fromkeys(map(request.name, saved))
@@ -94,9 +105,9 @@ def _check_names(sheets: Sequence[Sheet], request: Request, roles: dict[str, str
             if fold(name) not in map(fold, known):
                 raise unknown(f"column of {sheets[0].file} in data.{key}", name, known)
     taken: dict[str, str] = {}
-    for key, name in [*roles.items(), *(("data.drop", name) for name in settings.drop)]:
-        other = key if name is None else taken.setdefault(fold(name), key)
-        if other != key and (other == "data.label" or key != "data.drop"):
+    for key, name in [*roles, *(("data.drop", name) for name in settings.drop)]:
+        other, taken[fold(name)] = taken.get(fold(name)), key
+        if other and (other in ("data.label", "data.time") or key != "data.drop"):
             hint = " split.newcomers holds out whole clients." * ((other, key) == ("data.client", "split.by"))
             raise InputError(f"Column {name!r} is {other}, and cannot also be in {key}.{hint}")
 
@@ -120,7 +131,7 @@ def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndar
 
 
 def _recoded(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> list[Sheet]:
-    changed = [sheet.recoded(settings.recode) for sheet in sheets]
+    changed = [sheet.recoded(settings) for sheet in sheets]
     for column, changes in (settings.recode or {}).items():
         if absent := [old for old in changes if not any((column, old) in found for _, found in changed)]:
             notices.append(f"data.recode names {absent[0]!r}, which no cell of column {column!r} holds.")

@@ -31,7 +31,7 @@ class OneClient:
 
     def __init__(self, space: Workspace, request: Train, schedule: BatchOrder) -> None:
         self.space, self.request, self.schedule = space, request, schedule
-        self.lr, self.criterion = space.settings.lr, space.task.criterion
+        self.lr, self.criterion, self.link = space.settings.lr, space.task.criterion, space.task.link
         self.length = 0
         """Of the batch in hand."""
 

@@ -31,6 +31,9 @@ class Ops(Protocol):
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The task's loss of each row."""
 
+    def link(self, logits: Tensor) -> Tensor:
+        """The task's prediction from logits: probabilities, or a standardised measurement."""
+
     def augment(self, x: Tensor) -> Tensor:
         """A random variation of each row."""
 

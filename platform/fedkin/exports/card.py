@@ -9,6 +9,7 @@ import jinja2
 
 from fedkin.core.rows import VOCABULARY
 from fedkin.data.tabular.preprocessing import WORD_BINS
+from fedkin.exports.export import task_of
 from fedkin.exports.onnx_file import input_type
 
 README = "README.md"
@@ -59,6 +60,7 @@ def render(about: dict[str, Any], onnx: bool, code: bool) -> str:
     environment.filters["literal"] = literal
     return environment.get_template("card.md.jinja").render(
         about=about,
+        task=task_of(about),
         preprocessing=preprocessing,
         columns=columns,
         kinds={column["kind"] for column in columns},

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedkin import models
+from fedkin import models, tasks
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import usercode
 from fedkin.core.errors import InputError
@@ -24,6 +24,7 @@ from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
 from fedkin.storage import files, formats
+from fedkin.tasks.task import Task
 
 if TYPE_CHECKING:
     from fedkin.exports.inputs import Prepared
@@ -46,6 +47,11 @@ def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tup
     return described, safetensors.torch.save(tensors)
 
 
+def task_of(about: Mapping[str, Any]) -> Task:
+    """From export.json."""
+    return tasks.stored(about["labels"], about.get("task"), (about.get("score") or {}).get("metric"))
+
+
 class Export:
     """Inputs may be a path (a table, an image, a folder of images, `.npz`), a DataFrame or an array."""
 
@@ -54,7 +60,8 @@ class Export:
 
         self.about = files.read_versioned(folder / MANIFEST, formats.EXPORT)
         self.labels: list[str] = self.about["labels"]
-        """The name of each class."""
+        """The name of each class, or of each of the model's outputs."""
+        self.task = task_of(self.about)
         self._preprocessing = Preprocessing(**self.about["preprocessing"])
         try:
             tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
@@ -108,12 +115,13 @@ class Export:
 
         `spelling` may have `decimal`, `dates`, `encoding` and `sheet`, for a file that is not saved as training's were.
         """
+        if not self.task.has_probabilities:
+            raise InputError(f"A model of {self.task.name} gives no probabilities. Use `predict`.")
         return self.apply(inputs, **spelling)[0]
 
     def predict(self, inputs: Any, **spelling: Any) -> np.ndarray:
-        """The name of each row's likeliest class; for segmentation, masks of class numbers."""
-        best = self.probabilities(inputs, **spelling).argmax(1)
-        return np.array(self.labels)[best] if best.ndim == 1 else best
+        """Each row's likeliest class by name, measurement, relative log risk, 0 or 1 for each outcome, or mask."""
+        return self.task.decided(self.apply(inputs, **spelling)[0])
 
     def apply(self, inputs: Any, **spelling: Any) -> tuple[np.ndarray, list[str] | None]:
         """The probabilities, and for image files the file of each row. Values unlike training's draw a warning."""
@@ -128,19 +136,19 @@ class Export:
         return prepare(inputs, self._preprocessing, self.about.get("reading", {}), spelling, keep)
 
     def compute(self, stored: np.ndarray) -> np.ndarray:
-        """The probabilities of prepared rows."""
+        """The probabilities of prepared rows, or [rows, 1] for a task without them."""
         parts = []
         with seeded("eval"), torch.no_grad():
             for chunk in torch.tensor(stored).split(PREDICT_ROWS):
                 x = decode(chunk, self._preprocessing.kind)
-                parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules]))
+                parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules], self.task))
         found = torch.cat(parts).numpy()
         if len(broken := np.flatnonzero(~np.isfinite(found).reshape(len(found), -1).all(1))):
             raise InputError(
-                f"The model gives no finite probability for {len(broken):,} row(s), such as row {broken[0]} (from 0)."
+                f"The model gives no finite prediction for {len(broken):,} row(s), such as row {broken[0]} (from 0)."
                 " Look there for a value far outside training's range."
             )
-        return found
+        return self.task.in_units(found)
 
 
 def _factory(folder: Path, recipe: dict[str, Any]) -> Factory:

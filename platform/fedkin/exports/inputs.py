@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.core.names import fold
 from fedkin.data import folders, images, loading
 from fedkin.data.dataset import as_inputs
 from fedkin.data.tabular import containers
-from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import Schema
 from fedkin.data.tabular.sheets import Request
@@ -69,7 +69,7 @@ def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[st
     request = Request(schema.settings, [*names, *map(Request(schema.settings, ()).name, keep)], only=True)
     saved = containers.read(source, request)
     sheet = replace(saved, columns={key: saved.columns[key] for key in map(fold, names)})
-    sheet = sheet.recoded(schema.settings.recode)[0]
+    sheet = sheet.recoded(schema.settings)[0]
     columns = schema.read([sheet])
     notices = list(dict.fromkeys(sheet.notices))
     if (blank := sheet.blank()).any():

@@ -18,7 +18,7 @@ from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
 from fedkin.exports.export import Export
 
-ONNX, INPUT, OUTPUT = "model.onnx", "x", "probabilities"
+ONNX, INPUT = "model.onnx", "x"
 TRACED_ROWS, CHECKED_ROWS, TOLERANCE = 3, (1, 11), 1e-4
 
 
@@ -38,16 +38,17 @@ def input_type(preprocessing: dict[str, Any]) -> str:
 
 
 class Whole(nn.Module):
-    """From stored rows to probabilities."""
+    """From stored rows to probabilities, or to predictions in their units."""
 
     def __init__(self, export: Export) -> None:
         super().__init__()
         modules, self.predictor = export.parts
         self.models, self.kind = nn.ModuleList(modules), export.about["preprocessing"]["kind"]
+        self.task, self.output = export.task, "probabilities" if export.task.has_probabilities else "prediction"
 
     def forward(self, stored: Tensor) -> Tensor:
         x = decode(stored, self.kind)
-        return self.predictor.probabilities([model(x.clone()) for model in self.models])
+        return self.task.in_units(self.predictor.probabilities([model(x.clone()) for model in self.models], self.task))
 
 
 def _made_up(whole: Whole, preprocessing: dict[str, Any], rows: int) -> Tensor:
@@ -89,7 +90,7 @@ def _translated(whole: Whole, example: Tensor, labels: list[str]) -> bytes:
         whole,
         (example,),
         input_names=[INPUT],
-        output_names=[OUTPUT],
+        output_names=[whole.output],
         dynamic_shapes=({0: torch.export.Dim("rows")},),
         dynamo=True,
         verbose=False,
@@ -113,16 +114,17 @@ def convert(export: Export) -> bytes:
                 expected = [whole(x).numpy() for x in batches]
             content = _translated(whole, example, export.labels)
             session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-            served = [session.run([OUTPUT], {INPUT: x.numpy()})[0] for x in batches]
+            served = [session.run([whole.output], {INPUT: x.numpy()})[0] for x in batches]
         except Exception as error:
             cause = error.__cause__ or error
             reason = str(cause).strip().partition("\n")[0][:300]
             raise InputError(f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx.") from error
+    allowed = np.ptp(export.task.in_units(np.array([0, TOLERANCE])))
     for ours, theirs in zip(expected, served):
-        alike = ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=0, atol=TOLERANCE, equal_nan=True)
+        alike = ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=1e-6, atol=allowed, equal_nan=True)
         if not alike or np.isnan(ours).all():
             raise InputError(
-                f"{refusal}: on a batch of {len(ours)}, onnxruntime's probabilities differ from torch's."
+                f"{refusal}: on a batch of {len(ours)}, onnxruntime's outputs differ from torch's."
                 " Export it without --onnx."
             )
     return content

@@ -1,12 +1,13 @@
 """The common part of methods whose clients exchange only predictions on the public pool."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from fedkin import Client, Federation, Scores, option
+from fedkin import Client, Federation, Scores, Task, option
+from fedkin.api.predictor import CLASSES
 from fedkin.methods.local import Local, own
 
 Encoding = Literal["hard", "float16", "float32"]
@@ -19,19 +20,20 @@ def encode(probabilities: Tensor, encoding: Encoding) -> Tensor:
     return probabilities.to(getattr(torch, encoding))
 
 
-def decode(message: Tensor, classes: int) -> Tensor:
-    """Rows of float32 probabilities that sum to 1."""
+def decode(message: Tensor, classes: int, task: Task = CLASSES) -> Tensor:
+    """Rows of float32, as the task's link gives them."""
     if not message.is_floating_point():
         return torch.eye(classes)[message.long()]
-    return message.float() / message.float().sum(1, keepdim=True)
+    return task.mended(message.float())
 
 
-def mean_of(messages: list[Tensor], classes: int) -> Tensor:
-    return sum((decode(message, classes) for message in messages[1:]), decode(messages[0], classes)) / len(messages)
+def mean_of(messages: list[Tensor], classes: int, task: Task = CLASSES) -> Tensor:
+    rest = (decode(message, classes, task) for message in messages[1:])
+    return sum(rest, decode(messages[0], classes, task)) / len(messages)
 
 
 async def distil(client: Client, message: Tensor, epochs: int) -> None:
-    rows = client.public.labelled(decode(message, client.classes))
+    rows = client.public.labelled(decode(message, client.classes, client.task))
     client.state["own"] = (await client.train(own(client), rows=rows, epochs=epochs, stream="distil")).weights
 
 
@@ -41,7 +43,7 @@ class PoolMethod:
 
     mixed_models = True
     min_pool = 1
-    tasks = ("classification",)
+    tasks: ClassVar[tuple[str, ...]] = ("classification",)
 
     pretrain_epochs: int = option(5, "Epochs on private rows before the first exchange.", least=0)
 
@@ -57,7 +59,7 @@ class PoolMethod:
     async def predictions(self, client: Client, encoding: Encoding) -> Tensor:
         """Q_i. A newcomer is pre-trained first."""
         await self.pretrain(client)
-        return encode((await client.predict(own(client), client.public)).softmax(1), encoding)
+        return encode(client.task.link(await client.predict(own(client), client.public)), encoding)
 
     def evaluate(self, fed: Federation, state: Any) -> Scores:
         return Local().evaluate(fed, None)

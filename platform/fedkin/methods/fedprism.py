@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Predictor, Replies, Rows, Scores, Weights, mix, option
+from fedkin import Client, Each, Federation, Predictor, Replies, Rows, Scores, Task, Weights, mix, option
 from fedkin.methods._clusters import distinct, kmeans, unit
 
 HELD_OUT, NUDGE, LOWEST, HIGHEST, LOGGED_CLIENTS = 0.15, 0.05, 0.05, 0.5, 300
@@ -58,6 +58,10 @@ class FedPrism:
     @property
     def routes(self) -> bool:
         return self.routing and self.ablation != "no-routing"
+
+    def refuses(self, task: Task) -> str | None:
+        unsure = self.routes and not task.has_probabilities
+        return "it routes by the expert's confidence; set method.routing=false" if unsure else None
 
     def start(self, fed: Federation) -> State:
         initial = fed.initial_weights()

@@ -12,6 +12,7 @@ __all__ = ["find", "names"]
 
 ENTRY_POINTS = "fedkin.models"
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "linear": small.linear,
     "mlp": small.mlp,
     "lenet": small.lenet,
     "cnn": small.cnn,

@@ -8,6 +8,11 @@ from torch import nn
 from fedkin.models.parts import Shape, channels_of, dense, kaiming, pooled_head
 
 
+def linear(shape: Shape, classes: int) -> nn.Module:
+    """One dense layer: logistic, linear or Cox regression, as the task has it."""
+    return nn.Sequential(*dense(math.prod(shape), classes))
+
+
 def mlp(shape: Shape, classes: int, widths: tuple[int, ...] = (200, 200), dropout: float = 0.0) -> nn.Module:
     """Dense layers of the given widths."""
     return nn.Sequential(*dense(math.prod(shape), *widths, classes, dropout=dropout))

@@ -63,8 +63,8 @@ class Architecture:
             raise ModelFails(f"The model {name} fails on inputs of shape {shape}: {error!r}") from error
         in_eval = self._logits_among(scored, label_shape, None)
         in_training = self._logits_among(trained, label_shape, scored.sources[in_eval])
-        self.output_shape = tuple(scored.outputs[in_eval].shape[1:])
-        self.logits = outputs.Logits(in_eval, in_training, 1 + len(self.output_shape))
+        self.output_shape = tuple(scored.outputs[in_eval].shape[1:]) or (1,)
+        self.logits = outputs.Logits(in_eval, in_training, scored.outputs[in_eval].dim())
         aside = set().union(*scored.sources.values()) - scored.sources[in_eval]
         self.layout = self._layout([key for key in scored.order if key not in aside], scored.written | trained.written)
         self.initial = self._weights(self.module)

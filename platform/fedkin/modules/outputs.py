@@ -36,6 +36,7 @@ def choose(sources: Mapping[str, frozenset[str]], scored: frozenset[str] | None 
 def are_probabilities(logits: Tensor) -> bool:
     return (
         logits.dim() > 1
+        and logits.shape[1] > 1
         and logits.is_floating_point()
         and bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all())
     )
@@ -52,6 +53,8 @@ class Logits:
     def __call__(self, module: nn.Module, _inputs: Any, output: Any) -> Tensor:
         if not isinstance(output, Tensor):
             output = parts_of(output)[self.in_training if module.training else self.in_eval]
-        if output.dim() < self.dims:  # `squeeze()` takes the rows' axis too, if there is only one row
+        if self.dims == 1:  # one number for each row
+            output = output.reshape(-1, 1)
+        elif output.dim() < self.dims:  # `squeeze()` takes the rows' axis too, if there is only one row
             output = output[None]
         return output if output.dtype == torch.float32 else output.float()

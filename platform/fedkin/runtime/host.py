@@ -35,8 +35,7 @@ from fedkin.runtime.client_store import ClientStore, Scratch
 from fedkin.runtime.layer_study import study
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
-from fedkin.tasks.measures import Marks
-from fedkin.tasks.task import Tally
+from fedkin.tasks.scores import Marks
 
 
 class Host:
@@ -96,10 +95,13 @@ class Host:
         )
 
     def _mark(self, order: Mark, rows: np.ndarray) -> Answer:
-        round, weights = order.round, order.weights
-        labelled = self._enter(round).labelled(rows)
-        ((_, logits),) = self.engine.run([(None, Trainer(self.setup, round, "shared").predict(weights, labelled))])
-        return Answer(values={int(rows[0]): self.setup.task.mark(logits.softmax(1), labelled.labels)[0]})
+        task, truth, trainer = (
+            self.setup.task,
+            self._enter(order.round).truth(rows),
+            Trainer(self.setup, order.round, "shared"),
+        )
+        ((_, logits),) = self.engine.run([(None, trainer.predict(order.weights, Rows(rows)))])
+        return Answer(values={int(rows[0]): task.predictions(task.link(logits).numpy(), truth)})
 
     def _dump(self, _: Dump, clients: list[int]) -> Answer:
         packer = packs.Packer()
@@ -170,23 +172,22 @@ class Host:
     async def _marks(self, client: Client, predictor: Predictor, order: Score) -> Marks:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
-        sets = [population.rows(client.id, part) for part in parts]
+        sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
         if order.final and self.setup.train.transfer:
-            sets.append(population.labelled(population.common()))
-        joined, lengths = Rows(np.concatenate([rows.index for rows in sets])), [len(rows) for rows in sets]
+            sets["transfer"] = population.common()
+        joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
         logits = [await client.predict(model, joined) for model in predictor.models]
         if not trees.is_finite(logits):
             raise RunError("the predictions are not finite; a lower train.lr may help")
-        marked = [task.mark(p, rows.labels) for p, rows in zip(predictor.probabilities(logits).split(lengths), sets)]
+        linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]
+        labels = {part: population.truth(index) for part, index in sets.items()}
         if predictor.expert is not None and lengths[0]:
-            alone = [task.mark(x[: lengths[0]].softmax(1), sets[0].labels)[0] for x in logits]
-            client.log(
-                backbone_score=getattr(alone[0], task.metric),
-                expert_score=getattr(alone[1], task.metric),
-                expert_confidence=float(predictor.confidence(logits[1][: lengths[0]]).mean()),
-            )
-        transfer = marked[2][0] if len(marked) > 2 else Tally()
-        return Marks(marked[0][0], marked[1][0], transfer, marked[0][1], predictor.cluster)
+            tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
+            for name, x in zip(("backbone_score", "expert_score"), tested):
+                score = task.measures[task.metric].value(task.predictions(task.link(x).numpy(), truth), truth)
+                client.log(**({} if np.isnan(score) else {name: score}))
+            client.log(expert_confidence=float(predictor.confidence(tested[1], task).mean()))
+        return Marks.of(task, dict(zip(sets, linked)), labels, order.final)._replace(cluster=predictor.cluster)
 
 
 class LocalHosts:

@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from fedkin.data.population import EVERYONE, Part
 from fedkin.runtime.setup import Setup
-from fedkin.tasks import measures
-from fedkin.tasks.measures import Scores
+from fedkin.tasks.scores import Scores, defined, forgetting
 
 Row = dict[str, Any]
 ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
+HELD_OUT: tuple[Part, ...] = ("validation", "test")
+COMMON = "common"
+
+
+class Final(NamedTuple):
+    """The last evaluation of the members, or of the newcomers."""
+
+    round: int
+    scores: Scores
+
+
+class Predicted(NamedTuple):
+    """One client's predictions on one part, or the shared model's on the common test set."""
+
+    client: int
+    part: str
+    rows: np.ndarray
+    predictions: np.ndarray
+    labels: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -21,53 +43,66 @@ class Outcome:
     clients: list[Row]
     layers: list[Row]
     notices: list[str]
+    predicted: list[Predicted]
 
     @classmethod
     def of(
-        cls, setup: Setup, rounds: list[Row], clients: list[Row], layers: list[Row], more: Row, notices: list[str]
+        cls, setup: Setup, rounds: list[Row], finals: Sequence[Final], layers: list[Row], more: Row, notices: list[str]
     ) -> Outcome:
-        last, population, metric = rounds[-1], setup.population, setup.task.metric
+        last, population, task = rounds[-1], setup.population, setup.task
         timed = [row["seconds"] for row in rounds if row["round"] > 1]
-        figures = {
+        figures: Row = {
             "rounds": last["round"],
             "clients": len(population.names),
             "rows": sum(len(shares.index) for shares in population.shares.values()),
             "classes": population.classes,
             "common_test_rows": len(population.common()),
-            "metric": metric,
+            "metric": task.metric,
             **{name: last.get(name) for name in ALWAYS},
-            **{name: value for name, value in last.items() if name in _scored_names(metric)},
-            **measures.forgetting([row[metric] for row in rounds if row.get(metric) is not None]),
+            **finals[0].scores.figures(task.measures),
+            **{name: last[name] for name in ("forgetting", "class_forgetting") if name in last},
+            **forgetting([task.sign * row[task.metric] for row in rounds if row.get(task.metric) is not None]),
             **{name: sum(row.get(name, 0) for row in rounds) for name in ("bytes_up", "bytes_down", "client_steps")},
             "seconds": sum(row.get("seconds", 0.0) for row in rounds),
             "seconds_per_round": statistics.median(timed) if timed else None,
+            "trivial": task.trivial(population.truth(population.index(EVERYONE, "train"))).tolist(),
         }
-        return cls(figures | more, rounds, clients, layers, notices)
+        for _, newcomers in finals[1:]:
+            figures |= {f"newcomer_{k}": x for k, x in newcomers.figures(task.measures).items() if k in task.measures}
+        clients = sorted((row for final in finals for row in _clients(setup, *final)), key=lambda row: row["id"])
+        predicted = sorted((part for final in finals for part in _predicted(setup, *final)), key=lambda x: x.client)
+        if (shared := finals[0].scores.shared_predictions) is not None and len(common := population.common_test):
+            predicted.append(Predicted(EVERYONE, COMMON, common, shared, population.truth(common)))
+        return cls(figures | more, rounds, clients, layers, notices, predicted)
 
 
-def _scored_names(metric: str) -> set[str]:
-    kinds = ("", "mean_", "worst_", "global_", "validation_", "transfer_")
-    return {kind + name for kind in kinds for name in ("accuracy", metric)} | {
-        "validation_loss",
-        "forgetting",
-        "class_forgetting",
-    }
-
-
-def client_rows(setup: Setup, round: int, scores: Scores) -> list[Row]:
-    population, metric = setup.population.at(round), setup.task.metric
-    newcomers, clustered = set(population.newcomers), bool(scores.clusters())
-    rows = []
+def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:
+    population = setup.population.at(round)
     for client, marks in scores.marks.items():
+        for part in HELD_OUT if marks.held else ():
+            index = population.index(client, part)
+            yield Predicted(client, part, index, (marks.held or {})[part], population.truth(index))
+
+
+def _clients(setup: Setup, round: int, scores: Scores) -> Iterator[Row]:
+    population, task = setup.population.at(round), setup.task
+    newcomers, clustered = set(population.newcomers), bool(scores.clusters())
+    for client, marks in scores.marks.items():
+        labels = {part: population.truth(shares[client]) for part, shares in population.shares.items()}
         row: Row = {"id": client, "client": population.names[client], "model": setup.model_of(client).name}
-        row |= {f"n_{part}": int(shares.sizes[client]) for part, shares in population.shares.items()}
-        row |= {name: measures.defined(getattr(marks.test, name)) for name in ("accuracy", metric, "macro_f1", "loss")}
-        row[f"validation_{metric}"] = measures.defined(getattr(marks.validation, metric))
+        row |= {f"n_{part}": len(own) for part, own in labels.items()}
+        row |= {name: defined(marks.test.value(name)) for name in task.measures}
+        row |= {f"validation_{name}": defined(marks.validation.value(name)) for name in (task.metric, "loss")}
+        if task.events(labels["train"]) is not None:
+            row |= {f"events_{part}": task.events(own) for part, own in labels.items()}
+        if "sensitivity" in task.measures:
+            row["threshold"] = marks.threshold
         if clustered:
             row["cluster"] = marks.cluster
         if population.groups is not None:
             row["group"] = int(population.groups[client])
         if newcomers:
             row["newcomer"] = client in newcomers
-        rows.append(row)
-    return rows
+        if (counts := task.counts(labels["train"])) is not None:
+            row["label_counts"] = counts.tolist()
+        yield row | {"trivial": task.trivial(labels["train"]).tolist()}

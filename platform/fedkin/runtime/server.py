@@ -18,11 +18,10 @@ from fedkin.core.errors import Lost, RunError
 from fedkin.core.weights import Weights
 from fedkin.engine.runner import Failure
 from fedkin.runtime import layer_study
-from fedkin.runtime.outcome import Outcome, client_rows
+from fedkin.runtime.outcome import Final, Outcome
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
-from fedkin.tasks import measures
-from fedkin.tasks.measures import Scores
+from fedkin.tasks.scores import Scores, real_forgetting
 
 Row = dict[str, Any]
 
@@ -97,15 +96,15 @@ class Server:
         scores = self._evaluate()
         digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
         digest = packs.digest([self.state, sorted(digests.items())])
-        clients, figures = client_rows(self.setup, fed.round, scores), Row()
+        finals, figures = [Final(fed.round, scores)], Row()
         if self.setup.population.newcomers:
-            clients_new, figures = self._admit()
-            clients = sorted(clients + clients_new, key=lambda row: row["id"])
+            finals.append(self._admit())
+            figures = {f"newcomer_{name}": self.ledger.row.get(name, 0) for name in ("bytes_down", "bytes_up")}
         engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
-        return Outcome.of(self.setup, self.record.rows, clients, self.record.layers, figures, list(self.ledger.notices))
+        return Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures, list(self.ledger.notices))
 
-    def _admit(self) -> tuple[list[Row], Row]:
+    def _admit(self) -> Final:
         """Newcomers personalise by the method's own rule, and change nothing that the members share."""
         fed, method, state = self.fed, self.setup.method, self.state
         fed.clients, self.ledger.admitting, self.ledger.row = self.setup.population.newcomers, True, {}
@@ -117,10 +116,7 @@ class Server:
                     state = method.admit(fed, state)
                 else:
                     method.round(fed, state)
-            scores = method.evaluate(fed, state)
-        figures = scores.figures() | {name: self.ledger.row.get(name, 0) for name in ("bytes_up", "bytes_down")}
-        names = {"accuracy", self.setup.task.metric, "macro_f1", "bytes_up", "bytes_down"}
-        return client_rows(self.setup, fed.round, scores), {f"newcomer_{k}": figures[k] for k in sorted(names)}
+            return Final(fed.round, method.evaluate(fed, state))
 
     @contextmanager
     def _blame(self) -> Iterator[None]:
@@ -164,8 +160,8 @@ class Server:
                 row["server_drift"] = (scores.shared_model - before).norm()
         clients, recalls = scores.by_client(), scores.recalls()
         if record.best_clients is not None and record.best_recalls is not None:
-            row["forgetting"] = measures.real_forgetting(record.best_clients, clients)
-            row["class_forgetting"] = measures.real_forgetting(record.best_recalls, recalls)
+            row["forgetting"] = real_forgetting(record.best_clients, clients)
+            row["class_forgetting"] = real_forgetting(record.best_recalls, recalls)
             clients, recalls = np.fmax(record.best_clients, clients), np.fmax(record.best_recalls, recalls)
         record.best_clients, record.best_recalls = clients, recalls
         record.evaluated, record.shared_model = fed.round, scores.shared_model

@@ -18,9 +18,10 @@ class Format(NamedTuple):
 PACK = Format(1)
 CHECKPOINT = Format(1)
 EXPORT = Format(2)
-"""2 added dates, units, limits and unused columns to the preprocessing, and more of how files are read."""
+"""2 added the task; dates, units, limits and unused columns in the preprocessing; and more of how files are read."""
 RESULTS = Format(1)
 PREDICTORS = Format(2)
 """2 holds what export format 2 needs."""
+VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)

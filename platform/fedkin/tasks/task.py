@@ -1,83 +1,190 @@
-"""The loss and the measures of classification and segmentation. Methods do not know which they serve."""
+"""What every task has. Methods do not know which they serve.
+
+A model gives *logits*. `link` makes them comparable with the *targets* that training sees, and `predictions` puts those
+in the form that measures and files take, beside the *labels* as the data gave them.
+"""
+
+from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from fedkin.core.errors import InputError
+from fedkin.core.settings import Training
+from fedkin.tasks.measure import Measure
 
 SMALLEST_PROBABILITY = 1e-12
+Columns = dict[str, Any]
 
 
 class Tally(NamedTuple):
-    """One predictor's marks on some rows. Each measure is a mean over the rows, and NaN if there are none."""
+    """One predictor's marks on some rows."""
 
     rows: int = 0
-    accuracy: float = np.nan
-    loss: float = np.nan
-    macro_f1: float = np.nan
-    dice: float = np.nan
+    values: Mapping[str, float] = {}
+    stats: Mapping[str, list[float]] = {}
+    """Of the measures that are merged by their sums."""
+
+    def value(self, name: str) -> float:
+        return self.values.get(name, np.nan)
 
 
 @dataclass(frozen=True)
 class Task:
-    name: Literal["classification", "segmentation"]
-    classes: int
-    focal: float = 0.0
-    class_weights: tuple[float, ...] | None = None
+    labels: tuple[str, ...]
+    """A name for each of a model's outputs."""
+    chosen: str | None = None
+    """The config's `metric`."""
+
+    name: ClassVar[str]
+    own_metric: ClassVar[str]
+    has_classes: ClassVar[bool] = False
+    """Whether a label is one of `labels`, by its number."""
+    has_probabilities: ClassVar[bool] = False
+    by_row: ClassVar[bool] = True
+    """Whether a row's loss depends on that row alone."""
+    threshold = None
+    """The risk above which a row is flagged, once validation rows have chosen one."""
+
+    @property
+    def classes(self) -> int:
+        """How many outputs a model needs."""
+        return len(self.labels)
 
     @property
     def metric(self) -> str:
-        """The headline measure."""
-        return "dice" if self.name == "segmentation" else "accuracy"
+        return self.chosen or self.own_metric
+
+    @property
+    def sign(self) -> int:
+        """1 if a higher metric is better, and else -1."""
+        return self.measures[self.metric].sign
+
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        """With `loss` among them."""
+        raise NotImplementedError
+
+    @property
+    def brief(self) -> list[str]:
+        """The measures that every evaluation takes. The last takes all."""
+        return [name for name in dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"]) if name in self.measures]
+
+    @staticmethod
+    def strata(labels: np.ndarray) -> np.ndarray:
+        """A small number for each row, on which label skew and `split.stratify` act."""
+        raise NotImplementedError
+
+    def fitted(self, labels: np.ndarray) -> Self:
+        """With what it must know of the training rows' labels."""
+        return self
+
+    def configured(self, metric: str | None, train: Training, labels: np.ndarray) -> Self:
+        """For one run, given the training rows' labels."""
+        able = [name for name, measure in self.measures.items() if measure.sign and name != "loss"]
+        if metric not in (None, *able):
+            classes = f" with {self.classes} classes" * self.has_classes
+            raise InputError(f"metric cannot be {metric} for {self.name}{classes}. It can be {', '.join(able)}.")
+        return replace(self._trained_by(train, labels), chosen=metric)
+
+    def _trained_by(self, train: Training, labels: np.ndarray) -> Self:
+        if train.focal or train.class_weights:
+            raise InputError(f"train.{'focal' if train.focal else 'class_weights'} is not for {self.name}.")
+        return self
+
+    def described(self) -> dict[str, Any]:
+        """What `stored` needs, as JSON."""
+        return {"name": self.name}
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        return labels.astype(np.float32)
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each row, from logits [rows, classes, ...] and class numbers or probabilities."""
-        weight = None if self.class_weights is None else _on_device(self.class_weights, logits.device)
-        loss = F.cross_entropy(logits, targets, weight, reduction="none")
-        if self.focal and not targets.is_floating_point():
-            missed = -torch.expm1(-F.cross_entropy(logits, targets, reduction="none"))
-            loss = loss * missed.clamp_min(SMALLEST_PROBABILITY) ** self.focal
-        return loss.flatten(1).mean(1) if loss.dim() > 1 else loss
+        """The loss of each row of one client's batch. The targets may be another model's `link`."""
+        raise NotImplementedError
 
-    def mark(self, probabilities: Tensor, labels: Tensor) -> tuple[Tally, np.ndarray]:
-        """The tally, and each class's hits and size as [2, classes]. Segmentation counts pixels."""
+    def stacked_criterion(self, logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        """The same for batches end to end. `shares` [clients, batch] is 0 for padding."""
+        return self.criterion(logits, targets)
+
+    def link(self, logits: Tensor) -> Tensor:
+        return logits
+
+    def mended(self, linked: Tensor) -> Tensor:
+        """After rounding or averaging, again what `link` could give."""
+        return linked
+
+    def confidence(self, logits: Tensor) -> Tensor:
+        """How sure a model is, for a task that `has_probabilities`."""
+        raise TypeError(f"A model has no confidence in {self.name}, so a Predictor can have no expert.")
+
+    def in_units(self, linked: Any) -> Any:
+        """As an export gives it, from a tensor or an array."""
+        return linked
+
+    def predictions(self, linked: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """[rows, k]"""
+        return self.in_units(linked)
+
+    def tuned(self, predictions: np.ndarray, labels: np.ndarray) -> Self:
+        """With what one client's validation rows decide."""
+        return self
+
+    def mark(self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]) -> Tally:
         if not len(labels):
-            return Tally(), np.zeros((2, self.classes), np.int64)
-        p, truth = probabilities.numpy(), labels.numpy()
-        guess = p.argmax(1)
-        hits, size, guessed = (
-            np.bincount(x.ravel(), minlength=self.classes) for x in (truth[guess == truth], truth, guess)
-        )
-        present = size + guessed > 0
-        tally = Tally(
-            rows=len(truth),
-            accuracy=float(hits.sum() / truth.size),
-            loss=float(-np.log(chance_of(p, truth)).mean()),
-            macro_f1=float((2 * hits[present] / (size + guessed)[present]).mean()),
-            dice=dice(guess, truth, self.classes) if self.name == "segmentation" else np.nan,
-        )
-        return tally, np.stack([hits, size])
+            return Tally()
+        measures = self.measures
+        stats = {name: measures[name].stat(predictions, labels) for name in names}
+        values = {name: float(measures[name].result(stat)) for name, stat in stats.items()}
+        return Tally(len(labels), values, {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"})
+
+    def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Each class's hits and size, [2, classes]."""
+        return np.zeros((2, 1), np.int64)
+
+    def counts(self, labels: np.ndarray) -> np.ndarray | None:
+        """How often each of `labels` occurs."""
+        return None
+
+    def events(self, labels: np.ndarray) -> int | None:
+        """How many rows have the outcome."""
+        return None
+
+    def trivial(self, labels: np.ndarray) -> np.ndarray:
+        """The best that `link` could give without looking at a row, from training rows' labels."""
+        raise NotImplementedError
+
+    def constant(self, trivial: np.ndarray, predictions: np.ndarray) -> np.ndarray:
+        """What `predictions` would be, had `link` always given `trivial`."""
+        return self.in_units(np.tile(trivial, (len(predictions), 1)))
+
+    def decided(self, values: np.ndarray) -> np.ndarray:
+        """The answer for each row, from what an export gives."""
+        return values[:, 0]
+
+    def outputs(self, values: np.ndarray, prefix: str) -> Columns:
+        """`prediction` and any probabilities, likewise."""
+        return {"prediction": self.decided(values)}
+
+    def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
+        """For predictions.parquet."""
+        raise NotImplementedError
+
+    def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Predictions and labels, from `columns`."""
+        raise NotImplementedError
+
+
+def deciles(values: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.quantile(values, np.arange(1, 10) / 10), values) if len(values) else values.astype(int)
 
 
 @functools.cache
-def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+def on_device(values: tuple[Any, ...], device: torch.device) -> Tensor:
     return torch.tensor(values).to(device, non_blocking=True)
-
-
-def chance_of(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The probability given to each true label, floored above zero."""
-    return np.maximum(np.take_along_axis(probabilities, truth[:, None], 1)[:, 0], SMALLEST_PROBABILITY)
-
-
-def dice(guess: np.ndarray, truth: np.ndarray, classes: int) -> float:
-    """The mean over images [images, height, width] and foreground classes; 1 where both masks are empty."""
-    scores = []
-    for label in range(1, classes):
-        a, b = guess == label, truth == label
-        sizes = a.sum((1, 2)) + b.sum((1, 2))
-        scores.append(np.where(sizes > 0, 2 * (a & b).sum((1, 2)) / np.maximum(sizes, 1), 1.0))
-    return float(np.mean(scores))

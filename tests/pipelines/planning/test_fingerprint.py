@@ -24,7 +24,7 @@ from torch import nn
 from fedkin.core.settings import Training
 from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines.planning import fingerprint, spec_maker
-from fedkin_pipelines.report import comparison
+from fedkin_pipelines.verdict import comparison
 from helpers import NARROW, TINY, plan, run
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from fedkin import load_export
 from fedkin_pipelines import Results
-from fedkin_pipelines.report import comparison
 from fedkin_pipelines.running import dag
+from fedkin_pipelines.verdict import comparison
 from helpers import HERE, NARROW, TINY, fedkin, fedkin_run, keys, plan, run
 
 

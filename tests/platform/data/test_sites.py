@@ -8,8 +8,10 @@ import pytest
 
 from fedkin import InputError, load_export
 from fedkin.data.loading import load
-from fedkin.data.settings import Data
+from fedkin.data.settings import Data, Split
 from helpers import fedkin, plan, run
+
+IDS = "{}", "{:04}"
 
 
 def site(seed, rows=60):
@@ -87,3 +89,64 @@ def test_fedkin_data_shows_what_was_understood():
     assert "Note: The sites disagree in column 'sex'" in ended.err
     assert not Path("results").exists()
     assert "1,797 rows, 20 clients, 10 classes" in fedkin("data", "data=digits").out
+
+
+def column(name, **settings):
+    return next(found for found in load(Data("sites", "y", **settings)).inputs if found.name == name)
+
+
+@pytest.mark.parametrize("written", ["99.9", "99,9", "99,90"])
+def test_recode_finds_a_number_however_a_site_writes_it(written):
+    def spelled(frame):
+        weights = frame.weight.astype(str).str.replace(".", written[2])
+        return frame.assign(weight=[written, *weights[1:]])
+
+    save(c=spelled)
+    assert np.flatnonzero(~column("weight", recode={"weight": {"99.9": None}}).known).tolist() == [120]
+
+
+def test_a_patient_is_one_group_with_or_without_leading_zeros():
+    plain, padded = (lambda frame, form=form: frame.assign(id=list(map(form.format, range(60)))) for form in IDS)
+    save(a=plain, b=plain, c=padded)
+    groups = load(Data("sites", "y"), Split(by="id")).groups
+    assert groups[:60].tolist() == groups[120:].tolist() and len(set(groups)) == 60
+
+
+def test_percentages_with_and_without_their_sign_are_refused():
+    save(c=lambda frame: frame.assign(weight=frame.weight.astype(str) + "%"))
+    with pytest.raises(InputError, match=r"a.csv, row 2, column 'weight'.* has no % sign"):
+        column("weight")
+
+
+def test_a_power_is_not_read_as_more_digits():
+    save(c=lambda frame: frame.assign(weight=["10³", *frame.weight[1:]]))
+    with pytest.raises(InputError, match=r"c.csv, row 2, column 'weight'"):
+        column("weight")
+
+
+@pytest.mark.parametrize(("one", "other"), [("None", ""), ("-", ""), ("250.0", "250")])
+def test_categories_that_are_merged_draw_a_notice_and_can_be_kept_apart(one, other):
+    save(**dict.fromkeys("abc", lambda frame: frame.assign(code=[one, other, "V12"] * 20)))
+    assert sum(f"{one!r} and" in notice for notice in load(Data("sites", "y", categorical=["code"])).notices) == 1
+    assert len(column("code", categorical=["code"], recode={"code": {one: "own"}}).names) == 3
+
+
+@pytest.mark.parametrize("names", [("bonn_train_2024", "bonn_test_2024"), ("Bonn_train", "bonn_holdout")])
+def test_two_files_of_one_site_are_its_split(names):
+    Path("sites").mkdir()
+    for seed, name in enumerate([*names, "ulm_train", "ulm_test"]):
+        site(seed).to_csv(f"sites/{name}.csv", index=False)
+    found = load(Data("sites", "y"))
+    assert len(found.client_names) == 2 and np.bincount(found.parts).tolist() == [120, 0, 120]
+
+
+def test_a_file_that_sounds_like_a_part_of_no_split_draws_a_notice():
+    save()
+    site(5).to_csv("sites/holdout.csv", index=False)
+    assert "'holdout' is taken as a client" in load(Data("sites", "y")).notices[0]
+
+
+def test_a_patients_own_constant_is_no_copy_of_the_label():
+    visits = site(0).assign(id=range(60), weight=np.arange(60) + 50.5).loc[np.repeat(range(60), 5)]
+    visits.to_csv("visits.csv", index=False)
+    assert not load(Data("visits.csv", "y"), Split(by="id")).notices

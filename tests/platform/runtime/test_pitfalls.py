@@ -14,8 +14,9 @@ from fedkin.engine.requests import Train
 from fedkin.methods.fedavg import FedAvg
 from fedkin.methods.local import Local
 from fedkin.storage import packs
-from fedkin.tasks.measures import Marks, Scores
-from fedkin.tasks.task import Tally, Task
+from fedkin.tasks.classification import Classification
+from fedkin.tasks.scores import Marks, Scores
+from fedkin.tasks.task import Tally
 from helpers import HERE, NARROW, TINY, fedkin, keys, plan, run, served, state_of, vector
 
 ENGINES = pytest.mark.parametrize("engine", ["eager", "stacked"])
@@ -205,9 +206,10 @@ def test_personal_and_shared_models_are_scored_apart():
 
 
 def test_each_average_has_its_own_name():
-    tallies = [Tally(90, 1.0, 0.0, 1.0), Tally(10, 0.0, 1.0, 0.0), Tally()]
+    task = Classification(("a", "b"))
+    tallies = [task.mark(np.eye(2)[[0] * n], np.full(n, y), task.brief) for n, y in ((90, 0), (10, 1), (0, 0))]
     marks = {i: Marks(tally, Tally(), Tally(), np.zeros((2, 2)), None) for i, tally in enumerate(tallies)}
-    figures = Scores(Task("classification", 2), marks).figures()
+    figures = Scores(task, marks).figures()
     names = ("accuracy", "mean_accuracy", "worst_accuracy", "fairness", "global_accuracy")
     assert [figures[name] for name in names] == [0.9, 0.5, 0, 0.25, None]
 

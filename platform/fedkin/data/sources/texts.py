@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fedkin.core.names import fold
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data
-from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.columns import Column, Field
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,20 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedkin.core.names import NUMBER, fold, tidy
 from fedkin.data.tabular import readings
 from fedkin.data.tabular.readings import Reading
 
 STRAIGHT = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----")
 """Undoes what a word processor does to quotes and dashes."""
-
-
-def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
-
-
-def fold(text: str) -> str:
-    """What two spellings of one name have in common."""
-    return tidy(unicodedata.normalize("NFKC", text)).casefold().removesuffix(".")
+MARKED = r"^[-+−]?\d*([.,'’ ]\d+)+$"
 
 
 def whole(text: str, marks: str = ".") -> str:
@@ -141,11 +133,21 @@ class Cells:
         texts, codes = _distinct(self.text.fill_null(""))
         return read(texts)[codes].beside(found) if found else read(texts)[codes]
 
-    def recoded(self, changes: Mapping[str, Any]) -> tuple[Cells, set[str]]:
-        """With new values for old ones, and which of the old ones were there."""
+    def _as_numbers(self, wanted: Mapping[float, str]) -> list[str | None]:
+        """For each spelling with a decimal or thousands mark, which of the `wanted` it means."""
+        spelled, style = pa.array(self.spellings[0], pa.string()), self.numbers.style
+        read = readings.numbers(pc.if_else(pc.match_substring_regex(spelled, MARKED), spelled, "")).values
+        styles = [read[style].tolist()] if style else [values.tolist() for values in read.values()]
+        return [next((wanted[x] for x in values if x in wanted), None) for values in zip(*styles)]
+
+    def recoded(self, changes: Mapping[str, Any], are_codes: bool) -> tuple[Cells, set[str]]:
+        """With new values for old ones, and which of the old ones were there. Among codes, `2.1` is not `2.10`."""
         texts, codes = self.spellings
-        old_of = {fold(whole(tidy(old))): old for old in changes}
-        olds = [old_of.get(fold(text), old_of.get(fold(whole(text, ".,")))) for text in texts]
+        old_of = {fold(old): old for old in changes}
+        numbers = {float(old): old for old in changes if NUMBER.fullmatch(old) and not (are_codes and "." in old)}
+        alike = self._as_numbers(numbers) if numbers else [None] * len(texts)
+        old_of = {fold(whole(old)): old for old in numbers.values()} | old_of
+        olds = [old_of.get(fold(text), old) for text, old in zip(texts, alike)]
         changed = np.array([old is not None for old in olds], bool)[codes]
         new = Cells._of_mixed(self.name, [None if old is None else changes[old] for old in olds])
         text, typed = (None if part is None else part.take(codes) for part in (new.text, new.typed))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from fedkin.data.tabular.cells import fold
+from fedkin.core.names import fold
 
 
 @dataclass(frozen=True)

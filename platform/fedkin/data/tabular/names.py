@@ -7,58 +7,33 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.core.names import NUMBER, fold
 from fedkin.data.folders import PARTS
-from fedkin.data.tabular.cells import STRAIGHT, fold, whole
-from fedkin.data.tabular.columns import Column, Field
-from fedkin.data.tabular.readings import BOOLEANS, MISSING
+from fedkin.data.tabular.cells import STRAIGHT, whole
+from fedkin.data.tabular.readings import BOOLEANS
 from fedkin.data.tabular.sheets import Sheet
 
-NO_LABEL = MISSING - {"none", "nil", "missing", "-"}  # those four can be the name of a class
 TRUTHS = {name: str(int(value)) for name, value in BOOLEANS.items()} | {"0": "0", "1": "1"}
-NUMBER = re.compile(r"[-+]?(\d{1,100}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", re.ASCII)
-
-
-def labelled(sheets: Sequence[Sheet], label: str, notices: list[str]) -> list[Sheet]:
-    """Without the rows that have no label."""
-    spelled = [sheet.column(label).spellings for sheet in sheets]
-    numeric = all(sheet.column(label).numbers.plain for sheet in sheets)
-    kept, lost = [], []
-    for sheet, (texts, codes) in zip(sheets, spelled):
-        missing = np.array([text.lower() in (MISSING if numeric else NO_LABEL) for text in texts])[codes]
-        if missing.all():
-            raise InputError(f"Column {label!r} of {sheet.file} is empty.")
-        if missing.any() and (filled := ~(unlabelled := sheet[missing]).blank()).any():
-            lost.append((filled.sum(), unlabelled.where(sheet.column(label), filled)))
-        kept.append(sheet[~missing] if missing.any() else sheet)
-    if lost:
-        notices.append(
-            f"{sum(count for count, _ in lost)} row(s) have no label and are left out, such as {lost[0][1]}."
-        )
-    return kept
 
 
 def of_labels(sheets: Sequence[Sheet], label: str, classes: bool, notices: list[str]) -> tuple[np.ndarray, list[str]]:
-    """`classes` says that the user knows them to be no measurements."""
+    """`classes` says that the user knows them to be codes, so that `1.0` and `1` differ."""
     texts, codes = _spellings(sheets, label)
     texts = [re.sub(r"^([-+]?\d+),(\d+)$", r"\1.\2", text) for text in texts]
     texts = texts if classes else list(map(whole, texts))
-    if not classes and len(set(texts)) > 20 and all(map(NUMBER.fullmatch, texts)) and "." in "".join(texts):
-        raise InputError(
-            f"Column {label!r} holds measurements, not classes; regression is not supported."
-            " If they are codes, name it in data.categorical."
-        )
     truths = [TRUTHS.get(text) for text in set(map(fold, texts))]
     mixed = None not in truths and len(set(truths)) < len(truths)
     return _numbered(texts, codes, (lambda text: TRUTHS[fold(text)]) if mixed else fold, label, notices)
 
 
 def of_rows(sheets: Sequence[Sheet], name: str, role: str, notices: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Each row's client or group."""
+    """Each row's client or group. A person's number may have lost its leading zeros in one site's spreadsheet."""
     for sheet in sheets:
         texts, codes = sheet.column(name).spellings
         if (nameless := (np.array(texts, object) == "")[codes]).any():
             raise InputError(f"{sheet.where(sheet.column(name), nameless)}: the row names no {role}.")
-    return _numbered(*_spellings(sheets, name), lambda text: fold(whole(text)), name, notices)
+    padding = re.compile(r"^0+(?=\d+$)" if role == "group" else "^")
+    return _numbered(*_spellings(sheets, name), lambda text: padding.sub("", fold(whole(text))), name, notices)
 
 
 def of_parts(sheet: Sheet, name: str) -> np.ndarray:
@@ -67,10 +42,6 @@ def of_parts(sheet: Sheet, name: str) -> np.ndarray:
     why = "is not train, validation or test, as split.column needs. data.recode can give it one of those names."
     sheet.refuse(sheet.column(name), parts < 0, why)
     return parts
-
-
-def as_column(name: str, codes: np.ndarray, names: list[str]) -> Column:
-    return Column.of_texts(Field(name, "category"), names, codes)
 
 
 def _spellings(sheets: Sequence[Sheet], name: str) -> tuple[list[str], np.ndarray]:

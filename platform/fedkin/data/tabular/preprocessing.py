@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.core.names import fold
 from fedkin.core.rows import VOCABULARY, Kind
-from fedkin.data.tabular.cells import fold
 from fedkin.data.tabular.columns import Column
 from fedkin.storage import memory
 

@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 
 MISSING = {"", "na", "n/a", "n.a.", "nan", "null", "none", "nil", "?", "-", "--", "–", "—", ".", "missing", "<na>"}
 MISSING |= {"#n/a", "#na", "#value!", "#div/0!", "#ref!", "#num!", "#null!", "#name?", "\\n", "(null)", "(blank)"}
+WORDS = {"none", "nil", "missing", "-"}
+"""Those of `MISSING` that can also be a finding."""
 BOOLEANS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 MONTH_NUMBERS = {name[:length]: place + 1 for place, name in enumerate(MONTHS) for length in (3, 4, 9)}
@@ -24,7 +26,7 @@ LETTERS = r"a-z\x{c0}-\x{1fff}\x{3040}-\x{d7ff}"
 AFFIXED = (
     r"^'?(?P<limit>[<>≤≥]?)=? ?(?P<open>\(?)(?P<sign>[-+]?)[$€£¥]? ?(?P<inner>-?)"
     r"(?P<digits>[\d.,](?:[\d.,'’ ]*[\d.,])?(?:e[-+]?\d+)?|inf|infinity)"
-    rf" ?(?P<percent>%?)[$€£¥]?(?P<unit>[{LETTERS}°/][{LETTERS}°/\d ]{{0,11}})?(?P<close>\)?)$"
+    rf" ?(?P<percent>%?)[$€£¥]?(?P<unit>[{LETTERS}°/][{LETTERS}°/\d^ ]{{0,11}})?(?P<close>\)?)$"
 )
 DATE = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<a>\d{1,4}|[a-z]{3,9})(?:st|nd|rd|th)?(?P<mark>[-/. 年]) ?"
@@ -44,12 +46,13 @@ class Reading:
     limits: np.ndarray | None = None
     """-1 for a cell like `<0.01`, and 1 for one like `>200`."""
     units: np.ndarray | None = None
+    percents: np.ndarray | None = None
     short_years: bool = False
 
     def __getitem__(self, rows: np.ndarray) -> Reading:
-        limits, units = (None if part is None else part[rows] for part in (self.limits, self.units))
+        limits, units, percents = (None if x is None else x[rows] for x in (self.limits, self.units, self.percents))
         values = {style: values[rows] for style, values in self.values.items()}
-        return Reading(values, self.filled[rows], limits, units, self.short_years)
+        return Reading(values, self.filled[rows], limits, units, percents, self.short_years)
 
     def beside(self, typed: Reading) -> Reading:
         """With the cells of the column that are not text."""
@@ -99,6 +102,7 @@ def _where(pattern: str, texts: Any) -> Any:
 
 
 def _normal(texts: Any) -> Any:
+    texts = pc.replace_substring_regex(texts, r"(\d)([⁰¹²³⁴-⁹])", r"\1^\2")  # or 10³ would become 103
     texts = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), "−", "-")
     return pc.utf8_trim_whitespace(pc.replace_substring_regex(pc.replace_substring(texts, "\u200b", ""), r"\s+", " "))
 
@@ -114,15 +118,16 @@ def numbers(texts: pa.Array) -> Reading:
     limits = np.nan_to_num(_looked_up(part["limit"], {"<": -1, "≤": -1, ">": 1, "≥": 1})).astype(np.int8)
     opened, closed, minus, inner = (_among(part[name], "()-") for name in ("open", "close", "sign", "inner"))
     factor = np.where(opened != closed, np.nan, np.where(opened | minus | inner, -1.0, 1.0))
+    percents = _among(part["percent"], "%")
     for mark, other in (".,", ",."):
         whole = rf"[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+"
         digits = _where(rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf|infinity", part["digits"])
         digits = pc.replace_substring_regex(digits, rf"[{other} '’]", "")
         found = floats(_where(r"[^.]*\.?[^.]*", pc.replace_substring(digits, ",", "."))) * factor
-        found = found / np.where(_among(part["percent"], "%"), 100, 1)
+        found = found / np.where(percents, 100, 1)
         values[mark] = np.where(_among(texts, BOOLEANS), _looked_up(texts, BOOLEANS), found)
     units = part["unit"].fill_null("").to_numpy(zero_copy_only=False)
-    return Reading(values, ~_among(texts, MISSING), limits if limits.any() else None, units if any(units) else None)
+    return Reading(values, ~_among(texts, MISSING), *(x if any(x) else None for x in (limits, units, percents)))
 
 
 def bare_numbers(texts: pa.ChunkedArray) -> Reading | None:

@@ -12,14 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.names import fold
 from fedkin.data.settings import Data
-from fedkin.data.tabular.cells import STRAIGHT, Cells, fold, whole
+from fedkin.data.tabular.cells import STRAIGHT, Cells, whole
 from fedkin.data.tabular.columns import Column, Field
-from fedkin.data.tabular.readings import MISSING, Reading
+from fedkin.data.tabular.readings import MISSING, WORDS, Reading
 from fedkin.data.tabular.sheets import Sheet
 
 MAX_CATEGORIES, FEW, MOSTLY, FLOAT32 = 2_000, 20, 0.8, 3.4e38
-TRAVELS = ("decimal", "dates", "encoding", "sheet", "channels", "rename", "recode")
+TRAVELS = ("decimal", "dates", "encoding", "sheet", "channels", "rename", "recode", "categorical")
 """The settings that an export keeps."""
 STYLES = {
     "number": ("decimal", "could have a decimal mark or a thousands mark", "',' or '.'"),
@@ -54,7 +55,11 @@ class Schema:
 
     def read(self, sheets: Sequence[Sheet]) -> list[Column]:
         """The sheets' rows, end to end."""
-        return list(map(Column.joined, zip(*map(self._read, sheets))))
+        parts = list(zip(*map(self._read, sheets)))
+        for field, columns in zip(self.fields, parts):
+            if field.kind == "number":
+                _check_percents(sheets, columns)
+        return list(map(Column.joined, parts))
 
     def _read(self, sheet: Sheet) -> list[Column]:
         styles = self._styles(sheet, "number") | self._styles(sheet, "date")
@@ -112,10 +117,26 @@ def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
     return Column(replace(field, style=style), values, (), limits if field.limits else None)
 
 
+def _check_percents(sheets: Sequence[Sheet], columns: Sequence[Column]) -> None:
+    """`45%` is 0.45, so a bare `45` beside it is in doubt."""
+    marked = [_reading(sheet, column.field).percents for sheet, column in zip(sheets, columns)]
+    if tops := [abs(column.values[rows]).max() for column, rows in zip(columns, marked) if np.any(rows)]:
+        why = "has no % sign, while other cells have one, and 45% is read as 0.45. Write the column in one way."
+        for sheet, column in zip(sheets, columns):
+            sheet.refuse(sheet.column(column.name), abs(column.values) > 2 * (max(tops) or 0.5), why)
+
+
 def _named(sheet: Sheet, field: Field, commas: bool) -> Column:
     texts, codes = sheet.column(field.name).spellings
     if field.kind == "category":
-        texts = ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in texts]
+        saved, texts = texts, ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in texts]
+        for old, new in zip(saved, texts):
+            if old != new and (new or old.lower() in WORDS) and new in saved:
+                sheet.notices.append(
+                    f"In column {field.name!r}, {old!r} and {repr(new) if new else 'an empty cell'} are taken as one"
+                    " category. If they differ, name the column in data.categorical and give one a name in data.recode."
+                )
+                break
         texts = [text.translate(STRAIGHT) for text in texts] if field.straight else texts
     return Column.of_texts(field, list(map(fold, texts)), codes)
 

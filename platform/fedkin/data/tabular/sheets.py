@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.names import fold, tidy
 from fedkin.data.settings import Data
-from fedkin.data.tabular.cells import Cells, fold, tidy
+from fedkin.data.tabular.cells import Cells
 
 MAX_COLUMNS, HEADER_WITHIN = 20_000, 100
 
@@ -54,12 +55,13 @@ class Sheet:
         if rows.any():
             raise InputError(f"{self.where(cells, rows)}: {self.text(cells, rows)!r} {why}")
 
-    def recoded(self, recode: Mapping[str, Mapping[str, Any]] | None) -> tuple[Sheet, set[tuple[str, str]]]:
+    def recoded(self, settings: Data) -> tuple[Sheet, set[tuple[str, str]]]:
         """After `data.recode`, and the columns and old values that it found."""
         columns, found = dict(self.columns), set[tuple[str, str]]()
-        for name, changes in (recode or {}).items():
+        for name, changes in (settings.recode or {}).items():
             if fold(name) in columns:
-                columns[fold(name)], olds = columns[fold(name)].recoded(changes)
+                are_codes = fold(name) in map(fold, settings.categorical)
+                columns[fold(name)], olds = columns[fold(name)].recoded(changes, are_codes)
                 found |= {(name, old) for old in olds}
         return replace(self, columns=columns), found
 

@@ -14,8 +14,11 @@ ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
 
 
-def suspicions(columns: Sequence[Column], labels: np.ndarray, dropped: Sequence[str], grouped: bool) -> Iterator[str]:
-    for name in filter(PERSON_ID.fullmatch, dropped):
+def suspicions(
+    columns: Sequence[Column], labels: np.ndarray, dropped: Sequence[str], groups: np.ndarray | None
+) -> Iterator[str]:
+    people = slice(None) if groups is None else np.unique(groups, return_index=True)[1]
+    for name in filter(PERSON_ID.fullmatch, dropped if groups is None else ()):
         yield f"Column {name!r} is dropped. If its values repeat, {LEAK}; name it in split.by instead."
     for column in columns if len(labels) >= 10 else ():
         head = column.values[:HEAD][column.known[:HEAD]]
@@ -26,14 +29,17 @@ def suspicions(columns: Sequence[Column], labels: np.ndarray, dropped: Sequence[
         if len(distinct) == len(labels):
             if column.field.kind == "category" or np.ptp(distinct) < 4 * len(labels) or ANY_ID.fullmatch(column.name):
                 yield f"Column {column.name!r} looks like a row id. If it is one, name it in data.drop."
-        elif counted and not grouped and _is_person(column, codes, columns):
+        elif counted and groups is None and _is_person(column, codes, columns):
             yield f"Column {column.name!r} looks like a repeated id. If it is one, {LEAK}; name it in split.by."
-        elif len(distinct) <= len(labels) // 4:
-            best = np.zeros(len(distinct), np.int64)
-            pairs, counts = np.unique(codes * (labels.max() + 1) + labels, return_counts=True)
-            np.maximum.at(best, pairs // (labels.max() + 1), counts)
-            if best.sum() >= 0.99 * len(labels) > np.bincount(labels).max():
-                yield f"Column {column.name!r} looks like a copy of the label. If it is one, name it in data.drop."
+        elif len(distinct) <= len(labels[people]) // 4 and _decides(codes, labels):
+            yield f"Column {column.name!r} looks like a copy of the label. If it is one, name it in data.drop."
+
+
+def _decides(codes: np.ndarray, labels: np.ndarray) -> bool:
+    best = np.zeros(codes.max() + 1, np.int64)
+    pairs, counts = np.unique(codes * (labels.max() + 1) + labels, return_counts=True)
+    np.maximum.at(best, pairs // (labels.max() + 1), counts)
+    return best.sum() >= 0.99 * len(labels) > np.bincount(labels).max()
 
 
 def _is_person(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> bool:

@@ -42,7 +42,7 @@ class Stack:
 
     def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
         self.planner, self.space, self.recipe, self.requests = planner, planner.space, recipe, requests
-        self.lr, self.criterion = self.space.settings.lr, row_wise.row_wise(self.space.task.criterion)
+        self.lr, self.link = self.space.settings.lr, row_wise.row_wise(self.space.task.link)
         self.layout = requests[0].carry[0].layout
         self.feed = Feed(self.space, recipe.plan.batch, requests, random=recipe.plan.random or recipe.apart)
         self.model: dict[str, Any] = {}
@@ -66,6 +66,11 @@ class Stack:
         logits = self._forward(row_wise.unguarded(x, self._batch.x))
         self._passes.add(logits.grad_fn)
         return row_wise.guarded(logits)
+
+    def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not self.space.task.by_row:
+            raise NotRowWise("a criterion that compares rows")
+        return row_wise.row_wise(self.space.task.criterion)(logits, targets)
 
     def augment(self, x: Tensor) -> Tensor:
         return row_wise.guarded(self.space.inputs.augment(row_wise.unguarded(x), self.feed.noise()))
@@ -92,7 +97,8 @@ class Stack:
     def _terms(self, batch: Batch) -> list[Tensor]:
         loss = self.requests[0].loss
         if loss is None:
-            return [self.space.task.criterion(self._forward(batch.x), batch.y)]
+            shares = self.feed.shares.view(-1, self.feed.size)
+            return [self.space.task.stacked_criterion(self._forward(batch.x), batch.y, shares)]
         with self.space.on_device():
             if self.recipe.apart:
                 return per_client_loss.terms(self.feed, self._forward_padded, batch, self._unreached)

@@ -1,0 +1,157 @@
+"""The verdict in words: the outcome, whether joining pays, which method is best, and at what cost."""
+
+from collections.abc import Sequence
+
+from fedkin_pipelines.report.figures import number, size
+from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, Contest
+from fedkin_pipelines.verdict.contenders import Contender
+from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining
+
+NAMED, RARE = 8, 0.2
+GUESSES = {
+    "classification": "giving every row its site's commonest class and usual risk",
+    "segmentation": "giving every pixel its site's commonest class",
+    "regression": "giving every row its site's mean",
+    "multilabel": "giving every row its site's usual risks",
+    "survival": "giving every row the same risk",
+}
+
+
+def _listed(items: Sequence[str], most: int = 4) -> str:
+    shown = list(items) if len(items) <= most + 1 else [*items[:most], f"{len(items) - most} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _labels(contenders: Sequence[Contender]) -> str:
+    return _listed([contender.label for contender in contenders])
+
+
+def _events(joining: Joining) -> tuple[int, int | None]:
+    rows = sum(site.rows for site in joining.sites)
+    return rows, None if joining.sites[0].events is None else sum(site.events or 0 for site in joining.sites)
+
+
+def _outcome(joining: Joining) -> str:
+    task, data = joining.contest.task, joining.contest.runs[0]["config"]["data"]
+    label = f"“{data['label']}”" if isinstance(data["label"], str) else "the label"
+    if (positive := task.described().get("positive")) is not None:
+        what = f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[1 - positive]}”."
+    else:
+        what = {
+            "classification": f"Which of {task.classes:,} classes {label} is.",
+            "segmentation": f"Which of {task.classes:,} classes each pixel of an image is.",
+            "regression": f"The value of {label}.",
+            "multilabel": f"Whether each of {_listed([f'“{name}”' for name in task.labels], NAMED)} is present.",
+            "survival": f"How soon the event in {label} happens"
+            + f", by the time in “{data.get('time')}”" * bool(data.get("time"))
+            + ".",
+        }[task.name]
+    (rows, events), count = _events(joining), len(joining.sites)
+    sites = f"{count:,} {'' if joining.natural else 'generated '}site{'s' * (count > 1)}"
+    having = {"multilabel": "at least one outcome", "survival": "the event"}.get(task.name, "the outcome")
+    with_it = "" if events is None else f", of which {events:,} ({events / rows:.0%}) have {having}"
+    return f"{what} There are {rows:,} rows at {sites}{with_it}."
+
+
+def answer(joining: Joining) -> str:
+    if not joining.contest.personal:
+        return "No site has a score of its own, so it is unclear whether joining pays."
+    if not joining.judged:
+        missing = "local, which trains each site alone," if joining.joined else "a method such as fedavg"
+        return f"Add {missing} to sweep.method to learn whether joining pays."
+
+    def those(word: str) -> str:
+        names = [site.client for site in joining.sites if site.answer == word]
+        if names and joining.natural and len(joining.sites) <= NAMED:
+            return _listed(names, NAMED)
+        return f"{len(names):,} site{'s' * (len(names) > 1)}" if names else "no site"
+
+    text = f"Joining pays for {those(PAYS)}. It harms {those(HARMS)}."
+    text += f" The data cannot say for {those(UNCLEAR)}." * bool(joining.count(UNCLEAR))
+    if (judged := sum(site.low is not None for site in joining.sites)) >= 20:
+        text += f" Of {judged:,} sites, chance alone could put up to {round(judged / 40):,} on each side."
+    return text
+
+
+def _trivial(joining: Joining) -> str:
+    contest, (rows, events) = joining.contest, _events(joining)
+    text = f"The trivial predictor, {GUESSES[contest.task.name]}, scores {number(contest, contest.trivial)}. "
+    beating = contest.above_trivial
+    if len(beating) == len(contest.scored):
+        text += "Every method beats it."
+    elif beating:
+        text += f"Not shown to beat it: {_labels([c for c in contest.scored if c not in beating])}."
+    else:
+        text += "Nothing beats it beyond the noise, so no model here has been shown to be of use."
+    if contest.metric == "accuracy" and events is not None and not RARE < events / rows < 1 - RARE:
+        text += " Accuracy says little when the outcome is so one-sided; set metric to auroc."
+    return text
+
+
+def _best(contest: Contest) -> str:
+    leader, score = contest.leader, contest.measure.words
+    figure = number(contest, leader.mean(contest.score), leader.interval)
+    if len(contest.scored) == 1:
+        return f"{leader.label} reaches a test {score} of {figure}. Add others to sweep.method to compare it."
+    if contest.on_validation:
+        parts = [f"{leader.label} is best on validation rows, with a test {score} of {figure}."]
+    else:
+        parts = [f"{leader.label} has the {'highest' if contest.sign > 0 else 'lowest'} test {score}, {figure}."]
+    sentences = {
+        BETTER: "On the test rows it is beaten beyond the noise by {}, so the validation rows may have misled.",
+        TIE: "It ties with {}.",
+        CLOSE: "It cannot be told apart from {}, and any gap is small.",
+        UNKNOWN: "It cannot be told apart from {}: with so few test rows or seeds, one cannot tell if there is a gap.",
+    }
+    parts += [words.format(_labels(found)) for name, words in sentences.items() if (found := contest.standing(name))]
+    return " ".join(parts + ["Its lead is beyond the noise."] * contest.beyond_noise)
+
+
+def _flags(contest: Contest) -> str | None:
+    leader = contest.leader
+    found, spared = leader.mean("sensitivity"), leader.mean("specificity")
+    if found is None or spared is None:
+        return None
+    at = "each site's threshold from its validation rows" if contest.on_validation else "a risk of one half"
+    return (
+        f"At {at}, {leader.label} flags {found:.0%} of the rows with the outcome (sensitivity),"
+        f" and clears {spared:.0%} of those without it (specificity)."
+    )
+
+
+def _for_whom(contest: Contest) -> str:
+    leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
+    if (share := leader.mean("above_local")) is not None and leader.method != "local":
+        parts.append(f"Under {leader.label}, {share:.0%} of sites score better than alone, by any margin.")
+    top = max(contest.merit(contender, worst) for contender in contest.scored)
+    kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
+    parts.append(f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)}).")
+    return " ".join(parts)
+
+
+def _cost(contest: Contest) -> str:
+    def of(contender: Contender) -> str:
+        traffic = f"{size(contender.traffic)} of" if contender.traffic else "no"
+        return f"{traffic} traffic and {contender.mean('seconds') or 0:.1f} s"
+
+    leader = contest.leader
+    cheapest = min([leader, *contest.standing(TIE, CLOSE, UNKNOWN)], key=lambda contender: contender.traffic)
+    other = f" The cheapest that is not shown to be worse is {cheapest.label}, with {of(cheapest)}."
+    return f"{leader.label} takes {of(leader)} of training." + other * (cheapest is not leader)
+
+
+def opening(joining: Joining) -> dict[str, str]:
+    contest, measure = joining.contest, joining.contest.measure
+    found = {
+        "Outcome": _outcome(joining),
+        "Score": f"{measure.words[0].upper()}{measure.words[1:]}: {measure.meaning}.",
+    }
+    found["Answer"] = answer(joining)
+    return found | ({} if contest.trivial is None else {"Against guessing": _trivial(joining)})
+
+
+def methods(contest: Contest) -> dict[str, str]:
+    if not contest.scored:
+        return {"Best": f"No run has a score: there are no test rows on which {contest.measure.words} is defined."}
+    found = {"Best": _best(contest), "In use": _flags(contest), "For whom": contest.personal and _for_whom(contest)}
+    return {question: words for question, words in found.items() if words} | {"Cost": _cost(contest)}

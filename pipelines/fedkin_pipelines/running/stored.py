@@ -1,0 +1,24 @@
+"""A finished run's predictors, applied in the driver."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedkin.api.client import Trainer
+from fedkin.api.predictor import Blend, Predictor
+from fedkin.core.rows import Inputs, Rows
+from fedkin.runtime.setup import Setup
+from fedkin_pipelines.results.predictors import Predictors
+
+
+def linked(
+    setup: Setup, stored: Predictors | Mapping[int, Predictor | Blend], inputs: Inputs, rows: Mapping[int, np.ndarray]
+) -> dict[int, np.ndarray]:
+    """What each client's predictor gives for its `rows` of `inputs`."""
+
+    async def apply(client: int) -> np.ndarray:
+        predictor, trainer = stored[client], Trainer(setup, 0, client)
+        logits = [await trainer.predict(model, Rows(rows[client])) for model in predictor.models]
+        return predictor.probabilities(logits, setup.task).numpy()
+
+    return dict(setup.engine(inputs, "cpu").run((client, apply(client)) for client in stored if client in rows))

@@ -1,0 +1,1 @@
+"""What the results show: which method is best, and whether joining pays for each client."""

@@ -1,0 +1,129 @@
+"""For each federation: which contender is best, and which differences stand above the noise."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedkin.tasks import scores
+from fedkin_pipelines.results.folder import ResultsFolder, Summary
+from fedkin_pipelines.verdict import contenders
+from fedkin_pipelines.verdict.contenders import Contender, differences, settings, text
+from fedkin_pipelines.verdict.evidence import task_of
+from fedkin_pipelines.verdict.intervals import Estimate, estimate
+
+BEST, TIE, CLOSE, UNKNOWN, BETTER, WORSE = "best", "tie", "within noise", "cannot tell", "better on test rows", ""
+SMALL = 0.05
+"""A gap that may be no larger is within noise: in points, or for an error as a share of it."""
+
+
+@dataclass(eq=False)
+class Contest:
+    results: ResultsFolder
+    title: str
+    runs: list[Summary]
+
+    def __post_init__(self) -> None:
+        self.task = task_of(self.runs[0])
+        self.metric, self.sign = self.task.metric, self.task.sign
+        self.measure = self.task.measures[self.metric]
+        self.personal = any(run.get(self.metric) is not None for run in self.runs)
+        """Whether clients have scores of their own. Else only shared models have one."""
+        self.score = self.metric if self.personal else f"global_{self.metric}"
+        self.listed = contenders.of(self.results, self.runs, self.score)
+        self.contenders = sorted(self.listed, key=lambda contender: -self.merit(contender, self.score))
+        self.scored = [contender for contender in self.contenders if contender.splits]
+        self.splits = len({run["partition_digest"] for run in self.runs})
+        self.seeds = len({run["seed"] for run in self.runs})
+        self.on_validation = bool(self.scored) and all(len(c.values(f"validation_{self.metric}")) for c in self.scored)
+        for contender in self.scored:
+            contender.standing = BEST if contender is self.leader else self._standing(contender)
+
+    def merit(self, contender: Contender, name: str) -> float:
+        """A figure of the metric, such that higher is better."""
+        return -np.inf if (value := contender.mean(name)) is None else self.sign * value
+
+    def by_validation(self, contender: Contender) -> tuple[float, float]:
+        return self.merit(contender, f"validation_{self.metric}"), -(contender.mean("validation_loss") or 0)
+
+    @cached_property
+    def leader(self) -> Contender:
+        """Chosen on validation rows where there are any. Otherwise it is merely the first in the table."""
+        listed = [contender for contender in self.listed if contender.splits]
+        return max(listed, key=self.by_validation) if self.on_validation else self.scored[0]
+
+    @property
+    def comparisons(self) -> int:
+        """Among the contenders and the trivial predictor.
+
+        Only one split's validation rows choose without the test rows: those of one seed are another's test rows.
+        """
+        count = len(self.scored)
+        return count if self.on_validation and self.splits == 1 else count * (count + 1) // 2
+
+    def gap(self, other: Contender) -> Estimate:
+        """The leader's score less another's, on the splits that both have."""
+        own = self.leader.splits
+        gaps = [own[key].overall.minus(split.overall) for key, split in other.splits.items() if key in own]
+        return estimate(gaps) if gaps else Estimate(np.nan)
+
+    def _standing(self, other: Contender) -> str:
+        gap = self.gap(other)
+        if abs(gap.mean) < 1e-12:
+            return TIE
+        if np.isfinite(gap.mean) and (side := self.sign * gap.side(self.comparisons)):
+            return WORSE if side > 0 else BETTER
+        scale = 1 if self.sign > 0 else self.leader.mean(self.score) or 0
+        return CLOSE if abs(gap.mean) + gap.margin() <= SMALL * scale else UNKNOWN
+
+    def standing(self, *standings: str) -> list[Contender]:
+        return [contender for contender in self.scored if contender.standing in standings]
+
+    @property
+    def beyond_noise(self) -> bool:
+        return 0 < len(self.standing(WORSE)) == len(self.scored) - 1
+
+    @cached_property
+    def trivial(self) -> float | None:
+        """The score of guessing from each client's training labels alone."""
+        splits = self.leader.splits.values() if self.scored else ()
+        return scores.mean(np.array([split.trivial.overall.value for split in splits if split.has_predictions]))
+
+    @cached_property
+    def above_trivial(self) -> list[Contender]:
+        def beats(contender: Contender) -> bool:
+            own = self.leader.splits
+            gaps = [x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()]
+            return self.sign * estimate(gaps).side(self.comparisons) > 0
+
+        return [] if self.trivial is None else list(filter(beats, self.scored))
+
+
+def federations(results: ResultsFolder) -> list[Contest]:
+    groups: dict[str, list[Summary]] = {}
+    for run in results.runs:
+        if run["status"] == "finished":
+            groups.setdefault(json.dumps([run["data_digest"], settings(run, True)]), []).append(run)
+    every = [settings(runs[0], True) for runs in groups.values()]
+    found = []
+    for own, runs in zip(every, groups.values()):
+        kind = own["partition.kind"] + (
+            f" {own['partition.alpha']:g}" if own["partition.kind"] in ("dirichlet", "quantity") else ""
+        )
+        shown = ("source=", "kind=", "alpha=", "clients=")
+        more = [words for words in differences(own, every) if not words.startswith(shown)]
+        title = ", ".join([text(own["data.source"]), kind, f"{runs[0]['clients']:,} clients", *more])
+        found.append(Contest(results, title, runs))
+    return found
+
+
+def ranks(every: list[Contest]) -> dict[str, Any] | None:
+    """Mean ranks of the contenders that all federations have, with Friedman's test."""
+    blocks = [{c.label: federation.merit(c, federation.score) for c in federation.scored} for federation in every]
+    labels = [label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)]
+    if len(blocks) < 2 or len(labels) < 2:
+        return None
+    mean, statistic, p = scores.mean_ranks(np.array([[block[label] for label in labels] for block in blocks]))
+    return {"ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]), "statistic": statistic, "p": p}

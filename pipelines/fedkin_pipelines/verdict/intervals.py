@@ -1,0 +1,75 @@
+"""Intervals for a score, or for a paired difference, from splits that share their rows. See docs/verdict.md."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+LEVEL, ROUNDING = 0.95, 1e-6
+
+
+class Sample(NamedTuple):
+    """A figure on the test rows of one split."""
+
+    value: float
+    tested: float
+    """The test rows' share of all rows."""
+    influence: np.ndarray | None = None
+    """How far it falls without each row. Results of format 1 cannot say."""
+    units: np.ndarray = np.zeros(0)
+    step: float = 0.0
+    """About how far one row could move it."""
+
+    def minus(self, other: Sample) -> Sample:
+        """On the same rows. A gap that is only rounding is none."""
+        gap, rounding = self.value - other.value, ROUNDING * abs(self.value)
+        influence = None if self.influence is None or other.influence is None else self.influence - other.influence
+        return Sample(gap * (abs(gap) > rounding), self.tested, influence, self.units, max(self.step, rounding))
+
+
+class Estimate(NamedTuple):
+    mean: float
+    error: float = np.inf
+    freedom: float = 1.0
+
+    def margin(self, comparisons: int = 1) -> float:
+        """Half the width of an interval that holds together with so many others, after Bonferroni."""
+        return float(stats.t.isf((1 - LEVEL) / 2 / comparisons, self.freedom) * self.error)
+
+    def side(self, comparisons: int = 1) -> int:
+        """1 if it is surely above 0, -1 if it is surely below, and else 0."""
+        return int(np.sign(self.mean)) * (abs(self.mean) > self.margin(comparisons))
+
+
+def _within(sample: Sample) -> tuple[float, float]:
+    """The jackknife's variance and its degrees of freedom, which are few if a few units make most of it.
+
+    One more unit that disagrees is assumed, as in Agresti and Min's interval, since a small sample may have seen none.
+    """
+    sums = np.bincount(np.unique(sample.units, return_inverse=True)[1], sample.influence)
+    if (count := len(sums)) < 2:
+        return np.inf, 1.0
+    squares = (sums - sums.mean()) ** 2 * count / (count - 1)
+    variance, uneven = squares.sum() + (sample.step * len(sample.units) / count) ** 2, count * squares.var()
+    return variance, min(count - 1, 2 * variance**2 / uneven) if uneven else count - 1
+
+
+def estimate(samples: Sequence[Sample]) -> Estimate:
+    """The mean over splits. They share rows, so its variance falls only to Nadeau and Bengio's floor."""
+    values, splits = np.array([sample.value for sample in samples]), len(samples)
+    tested, between = np.mean([sample.tested for sample in samples]), values.var(ddof=1) if splits > 1 else 0.0
+    mean, kept = float(values.mean()), min(1, 1 / splits + tested / max(1 - tested, ROUNDING))
+    if any(sample.influence is None for sample in samples):
+        return Estimate(mean, float(np.sqrt(kept * between)), splits - 1) if between else Estimate(mean)
+    within, freedom = np.mean(list(map(_within, samples)), 0)
+    if not 0 < within < np.inf:
+        return Estimate(mean, within)
+    times = np.unique(np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True)[1]
+    overlap = (times * (times - 1)).sum() / times.sum() / max(splits - 1, 1)
+    of_rows = within * max(kept, overlap + (1 - overlap) / splits)
+    of_training = max(0, between - within * (1 - overlap)) / splits
+    unsure = of_rows**2 / (freedom * splits / times.mean()) + of_training**2 / max(splits - 1, 1)
+    return Estimate(mean, float(np.sqrt(of_rows + of_training)), float((of_rows + of_training) ** 2 / unsure))

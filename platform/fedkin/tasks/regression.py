@@ -1,0 +1,67 @@
+"""A measurement for each row. Models learn it standardised; measures and predictions are in its own units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from torch import Tensor
+
+from fedkin.tasks.measure import Measure, mean_of, ratio
+from fedkin.tasks.task import Columns, Task, deciles
+
+
+def _r2(stat: np.ndarray) -> np.ndarray:
+    rows, total, squares, errors = np.moveaxis(stat, -1, 0)
+    spread = squares - total**2 / np.maximum(rows, 1)
+    return 1 - errors / np.where(spread > 1e-12 * squares, spread, np.nan)
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    mean: float = 0.0
+    deviation: float = 1.0
+
+    name, own_metric = "regression", "rmse"
+    strata = staticmethod(deciles)  # type: ignore[assignment]
+
+    @cached_property
+    def measures(self) -> Mapping[str, Measure]:
+        def squared(p: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return mean_of((p[:, 0] - y) ** 2)
+
+        def moments(p: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return np.stack([np.ones(len(y)), y - self.mean, (y - self.mean) ** 2, (p[:, 0] - y) ** 2], 1)
+
+        typical = "the typical error of a prediction, in the outcome's own units; lower is better"
+        return {
+            "rmse": Measure("RMSE", typical, squared, lambda stat: np.sqrt(ratio(stat).clip(0)), sign=-1),
+            "mae": Measure("MAE", typical.replace("typical", "mean"), lambda p, y: mean_of(abs(p[:, 0] - y)), sign=-1),
+            "r2": Measure("R²", "the share of the outcome's variance that is explained; 1 is perfect", moments, _r2),
+            "loss": Measure("loss", "squared error", squared, lambda stat: ratio(stat) / self.deviation**2, sign=-1),
+        }
+
+    def fitted(self, labels: np.ndarray) -> Self:
+        return replace(self, mean=float(labels.mean()), deviation=float(labels.std()) if np.ptp(labels) else 1.0)
+
+    def described(self) -> dict[str, Any]:
+        return {"name": self.name, "mean": self.mean, "deviation": self.deviation}
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        return ((labels - self.mean) / self.deviation).astype(np.float32)
+
+    def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (logits[:, 0] - targets.reshape(-1)).square()
+
+    def in_units(self, linked: Any) -> Any:
+        return (linked.astype(float) if isinstance(linked, np.ndarray) else linked) * self.deviation + self.mean
+
+    def trivial(self, labels: np.ndarray) -> np.ndarray:
+        return (labels.mean(keepdims=True) - self.mean) / self.deviation
+
+    def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
+        return {"label": labels, "prediction": predictions[:, 0]}
+
+    def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        return columns["prediction"][:, None], columns["label"]

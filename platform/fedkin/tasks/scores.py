@@ -1,0 +1,139 @@
+"""From clients' marks to a run's figures. A figure that is undefined is None."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fedkin.core.weights import Weights
+from fedkin.tasks.task import Tally, Task
+
+Held = dict[str, np.ndarray]
+"""Predictions by part."""
+
+
+class Marks(NamedTuple):
+    """One client's predictor on its held-out rows."""
+
+    test: Tally
+    validation: Tally
+    transfer: Tally
+    by_class: np.ndarray
+    cluster: int | None
+    threshold: float | None = None
+    held: Held | None = None
+
+    @classmethod
+    def of(cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool) -> "Marks":
+        """From the rows of `test`, `validation` and perhaps `transfer`. Only the `final` marks have every measure."""
+        held = {part: task.predictions(linked[part], labels[part]) for part in labels}
+        task = task.tuned(held["validation"], labels["validation"]) if final else task
+        test, validation = (
+            task.mark(held[part], labels[part], task.measures if final else task.brief)
+            for part in ("test", "validation")
+        )
+        transfer = task.mark(held.pop("transfer"), labels["transfer"], task.brief) if "transfer" in held else Tally()
+        by_class = task.by_class(held["test"], labels["test"])
+        return cls(test, validation, transfer, by_class, None, task.threshold, held if final else None)
+
+
+def defined(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _values(tallies: Sequence[Tally], name: str) -> np.ndarray:
+    values = np.array([tally.value(name) for tally in tallies])
+    return values[~np.isnan(values)]
+
+
+def pooled(task: Task, tallies: Sequence[Tally], name: str) -> float | None:
+    """Over all clients, as the measure is merged."""
+    measure, tallies = task.measures[name], [tally for tally in tallies if name in tally.values]
+    if not tallies:
+        return None
+    if measure.merge == "sums":
+        return defined(float(measure.result(np.sum([tally.stats[name] for tally in tallies], 0))))
+    values, rows = np.array([(tally.values[name], tally.rows) for tally in tallies]).T
+    return defined(measure.shares(values, rows) @ np.nan_to_num(values))
+
+
+def mean(values: np.ndarray) -> float | None:
+    return defined(values.mean()) if len(values) else None
+
+
+def worst_tenth(values: np.ndarray, sign: int = 1) -> float | None:
+    return mean(sign * np.sort(sign * values)[: -(-len(values) // 10)])
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """One evaluation. A method returns it from `evaluate` as `Federation.score` gave it."""
+
+    task: Task
+    marks: dict[int, Marks]
+    shared: Tally = Tally()
+    shared_model: Weights | None = None
+    shared_predictions: np.ndarray | None = None
+
+    def figures(self, names: Iterable[str] | None = None) -> dict[str, float | None]:
+        """Of some measures; by default, of those that every evaluation has."""
+        task, parts, figures = self.task, ("test", "validation", "transfer"), {}
+        test, validation, transfer = ([getattr(marks, part) for marks in self.marks.values()] for part in parts)
+        for name in names or task.brief:
+            figures[name] = pooled(task, test, name)
+            if sign := task.measures[name].sign:
+                figures[f"validation_{name}"] = pooled(task, validation, name)
+            if sign and name != "loss":
+                figures |= {
+                    f"mean_{name}": mean(_values(test, name)),
+                    f"worst_{name}": worst_tenth(_values(test, name), sign),
+                    f"global_{name}": defined(self.shared.value(name)),
+                }
+            if name in ("accuracy", task.metric):
+                figures[f"transfer_{name}"] = mean(_values(transfer, name))
+        headline = _values(test, task.metric)
+        return figures | {"fairness": defined(headline.var()) if len(headline) else None}
+
+    def by_client(self) -> np.ndarray:
+        """Each client's headline score, negated if lower is better; NaN where it has none."""
+        values = np.array([marks.test.value(self.task.metric) for marks in self.marks.values()])
+        return self.task.sign * values
+
+    def recalls(self) -> np.ndarray:
+        hits, rows = sum(marks.by_class for marks in self.marks.values())  # type: ignore[misc]
+        return np.where(rows > 0, hits / np.maximum(rows, 1), np.nan)
+
+    def clusters(self) -> dict[int, int]:
+        return {client: marks.cluster for client, marks in self.marks.items() if marks.cluster is not None}
+
+
+def forgetting(curve: Sequence[float]) -> dict[str, float | None]:
+    """FedRef's ζ and ζ⁺ of the headline score over the evaluated rounds."""
+    if len(curve) < 2:
+        return {"zeta": None, "zeta_plus": None}
+    gaps = np.array(curve) - curve[-1]
+    return {"zeta": float(gaps.sum()), "zeta_plus": float(gaps.clip(min=0).sum())}
+
+
+def real_forgetting(best_before: np.ndarray, now: np.ndarray) -> float | None:
+    """The mean fall from the best earlier score, over clients or classes."""
+    falls = (best_before - now).clip(min=0)
+    return mean(falls[~np.isnan(falls)])
+
+
+def share_above(scores: np.ndarray, *others: np.ndarray) -> float | None:
+    """Incentivization: the share of scored clients who are strictly above all of their other scores."""
+    return mean((scores > np.max(others, axis=0))[~np.isnan(scores)])
+
+
+def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:
+    """From scores [blocks, methods]: each method's mean rank (1 is best), Friedman's χ² and its p-value."""
+    from scipy import stats
+
+    ranks = stats.rankdata(-blocks, axis=1).mean(0)
+    if blocks.shape[1] < 3 or len(blocks) < 2 or not np.ptp(blocks, axis=1).any():
+        return ranks, None, None
+    test = stats.friedmanchisquare(*blocks.T)
+    return ranks, float(test.statistic), float(test.pvalue)
