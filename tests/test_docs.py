@@ -25,8 +25,8 @@ def test_commands(page, monkeypatch):
     monkeypatch.setattr("fedkin_pipelines.report.page.DRAWN_FEDERATIONS", 0)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "cluster.yaml", ".")
-    rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{int(i % 23 > 11)}\n" for i in range(80))
-    Path("patients.csv").write_text("id,hospital,age,num\n" + "".join(rows))
+    rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{i % 7},{i % 23 // 5}\n" for i in range(80))
+    Path("patients.csv").write_text("id,hospital,age,chol,num\n" + "".join(rows))
     for kind, text in BLOCK.findall(page.read_text()):
         if kind == "python":
             exec(text, {})

@@ -8,7 +8,9 @@ from typing import Any
 
 from fedkin import methods, models
 from fedkin.api.method import traits_of
+from fedkin.core.errors import unknown
 from fedkin.runtime.pick import Pick
+from fedkin.tasks import TASKS
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning import components
@@ -30,9 +32,12 @@ def _meaning(setting: schema.Setting) -> str:
     return f"{setting.about.get('meaning', '')}{f' One of: {choices}.' if listed else ''}"
 
 
-def list_methods() -> str:
+def list_methods(task: str | None = None) -> str:
+    if task not in (None, *TASKS):
+        raise unknown("task", task, TASKS)
     width = max(map(len, methods.names()))
-    return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in methods.names())
+    names = [name for name in methods.names() if task in (None, *traits_of(methods.find(name)).tasks)]
+    return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in names)
 
 
 def describe_method(name: str) -> str:

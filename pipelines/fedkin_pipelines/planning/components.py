@@ -55,7 +55,11 @@ def hash_options(options: Mapping[str, Any]) -> str:
 
 def changed(values: Mapping[str, Any], settings: Mapping[str, schema.Setting]) -> dict[str, Any]:
     """The values that are not their setting's default. A release that adds a setting thus changes no id."""
-    return {k: x for k, x in values.items() if k not in settings or hashed(x)[0] != hashed(settings[k].default)[0]}
+
+    def is_default(value: Any, default: Any) -> bool:
+        return value is default or hashed(value)[0] == hashed(default)[0]
+
+    return {k: x for k, x in values.items() if k not in settings or not is_default(x, settings[k].default)}
 
 
 def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:

@@ -194,7 +194,7 @@ class _Walk:
         words = {word.upper().strip("_") for word in self.words if self.reads_environment} - {""}
         return [
             (name, value)
-            for name, value in sorted(os.environ.items())
+            for name, value in sorted(os.environ.items() if words else ())
             if any(f"{name.upper()}_".startswith(f"{word}_") or name.upper().endswith(f"_{word}") for word in words)
         ]
 

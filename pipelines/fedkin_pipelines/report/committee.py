@@ -36,7 +36,7 @@ def _forest(joining: Joining) -> Iterator[Picture]:
             axes.plot(gains, places, marker, color=colour, ms=5, label=answer)
     axes.set_yticks(range(len(sites)), [f"{short(site.client, 22)} ({site.rows:,})" for site in sites])
     change = f"{'gain' if contest.sign > 0 else 'fall'} in {contest.measure.words}"
-    axes.set(xlabel=f"← better alone     {change}     better joined →", ylim=(len(sites) - 0.5, -0.5))
+    axes.set(xlabel=f"{change}\n← better alone | better joined →", ylim=(len(sites) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=3)
     some = f" These are the {SITES} largest of {len(judged):,} sites." * (len(judged) > SITES)
     caption = f"Each site, with its rows. A line is a 95% interval; one that crosses 0 leaves the answer unclear.{some}"

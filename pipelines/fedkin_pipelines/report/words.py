@@ -62,12 +62,15 @@ def answer(joining: Joining) -> str:
 
     def those(word: str) -> str:
         names = [site.client for site in joining.sites if site.answer == word]
-        if names and joining.natural and len(joining.sites) <= NAMED:
-            return _listed(names, NAMED)
-        return f"{len(names):,} site{'s' * (len(names) > 1)}" if names else "no site"
+        named = joining.natural and len(joining.sites) <= NAMED
+        return _listed(names, NAMED) if named else f"{len(names):,} site{'s' * (len(names) > 1)}"
 
-    text = f"Joining pays for {those(PAYS)}. It harms {those(HARMS)}."
-    text += f" The data cannot say for {those(UNCLEAR)}." * bool(joining.count(UNCLEAR))
+    forms = {
+        PAYS: "Joining pays for {}.",
+        HARMS: "Joining harms {}.",
+        UNCLEAR: "Whether joining pays is unclear for {}.",
+    }
+    text = " ".join(form.format(those(word)) for word, form in forms.items() if joining.count(word))
     if (judged := sum(site.low is not None for site in joining.sites)) >= 20:
         text += f" Of {judged:,} sites, chance alone could put up to {round(judged / 40):,} on each side."
     return text
@@ -122,7 +125,7 @@ def _flags(contest: Contest) -> str | None:
 def _for_whom(contest: Contest) -> str:
     leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
     if (share := leader.mean("above_local")) is not None and leader.method != "local":
-        parts.append(f"Under {leader.label}, {share:.0%} of sites score better than alone, by any margin.")
+        parts.append(f"Under {leader.label}, {share:.0%} of the sites' scores are better than alone, by any margin.")
     top = max(contest.merit(contender, worst) for contender in contest.scored)
     kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
     parts.append(f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)}).")

@@ -71,7 +71,7 @@ def layers_of(module: nn.Module, keys: list[str], used: list[str]) -> tuple[Laye
     groups = _groups(keys, [key for key in used if key in keys])
     learned = [[key for key in group if tensors[key].requires_grad] for group in groups]
     # What only scales or shifts after the last matrix, such as a learned temperature, is part of the head.
-    matrices = [place for place, own in enumerate(learned) if any(_is_matrix(tensors[key]) for key in own)]
+    matrices = [place for place, own in enumerate(learned) if any(_is_matrix(module, key, tensors[key]) for key in own)]
     layers: list[Layer] = []
     leading: tuple[str, ...] = ()
     for place, (group, own) in enumerate(zip(groups, learned)):
@@ -88,8 +88,10 @@ def layers_of(module: nn.Module, keys: list[str], used: list[str]) -> tuple[Laye
     return tuple(layers or [Layer(_owner(leading[0]), leading, ())])
 
 
-def _is_matrix(tensor: Tensor) -> bool:
+def _is_matrix(module: nn.Module, key: str, tensor: Tensor) -> bool:
     """A dense layer with one input or output is one; a factor for each channel, [1, channels, 1, 1], is not."""
+    if isinstance(module.get_submodule(_owner(key)), nn.Linear | nn.modules.conv._ConvNd):
+        return True
     return tensor.squeeze().dim() > 1 or (tensor.dim() > 1 and tensor.shape[0] > 1 and tensor.dim() != 3)
 
 

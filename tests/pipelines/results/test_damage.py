@@ -26,8 +26,9 @@ DAMAGE = {
     "missing": Path.unlink,
 }
 IN_RUN = ["config.yaml", "result.json", "rounds.parquet", "clients.parquet", "layers.parquet", "predictors/index.json"]
+IN_RUN += ["predictions.parquet"]
 IN_RUN += ["predictors/*.safetensors", "predictors/code/*/net.py", "checkpoint/*.json", "checkpoint/*.safetensors"]
-TOP = ["summary.json", "tracking.json", "report.html"]
+TOP = ["summary.json", "tracking.json", "report.html", "verdict.json"]
 FILES = [*TOP, *(f"runs/*/{name}" for name in IN_RUN)]
 
 

@@ -104,7 +104,7 @@ def test_no_nan_passes_as_a_prediction():
     assert "row 3, column 'dose'" in ended.err
     stored = model.prepare(TABLE[:3]).stored
     stored[1] = np.inf
-    with pytest.raises(InputError, match=r"no finite probability for 1 row.*row 1"):
+    with pytest.raises(InputError, match=r"no finite prediction for 1 row.*row 1"):
         model.compute(stored)
 
 

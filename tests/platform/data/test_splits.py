@@ -69,8 +69,8 @@ def test_a_column_is_the_split(partition):
     assert sorted(rows["validation"]) == list(range(1, 400, 4))
     with pytest.raises(InputError, match="is on two sides"):
         dealt(frame, column="part", by="who")
-    with pytest.raises(InputError, match=r"row 2, column 'part': 'dev' is not train"):
-        dealt(frame.replace("val", "dev"), column="part")
+    with pytest.raises(InputError, match=r"row 2, column 'part': 'spare' is not train"):
+        dealt(frame.replace("val", "spare"), column="part")
 
 
 def test_a_part_that_the_data_lacks_comes_from_its_training_rows():

@@ -1,0 +1,105 @@
+"""How often the verdict is wrong, on made-up tables whose truth is known. Every figure comes from real runs.
+
+A table has four sites and a yes-or-no outcome.
+    coin tosses    400 rows of random labels; `local` against `fedavg`, and no validation rows
+    equal skill    400 rows; two models that each see one of two equally telling columns, chosen on validation rows
+    10 points      4,000 rows, so 1,000 test rows; the same, but the columns allow accuracies of 0.8 and 0.7
+A score's or a gap's truth is its mean over all tables: what a method is worth on a new table of that size.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+
+import numpy as np
+from scipy import stats
+from torch import nn
+
+from fedkin.core.threads import threads
+from fedkin_pipelines.config import loading
+from fedkin_pipelines.planning.experiment import Experiment
+from fedkin_pipelines.running import command
+from fedkin_pipelines.verdict.comparison import BETTER, Contest
+from fedkin_pipelines.verdict.joining import UNCLEAR, Joining
+
+COMMON = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0, "train.lr": 1.0}
+COMMON |= {"train.rounds": 2, "train.keep_predictors": False, "train.engine": "eager"}
+DESIGNS = {"1 seed": 1, "3 seeds": 3, "20 seeds": 20, "5 folds": None}
+SKILLS = {"coin tosses": (400, 0.5, 0.5), "equal skill": (400, 0.7, 0.7), "10 points": (4000, 0.8, 0.7)}
+
+
+class OneColumn(nn.Linear):
+    def __init__(self, shape, classes, column: int = 0):
+        super().__init__(1, classes)
+        self.column = column
+
+    def forward(self, x):
+        return super().forward(x[:, self.column, None])
+
+
+def contests(case: str, table: int, folder: str) -> dict[str, Contest]:
+    (rows, *accuracies), random = SKILLS[case], np.random.default_rng([table, *case.encode()])
+    y, x = random.integers(0, 2, rows), random.normal(size=(rows, 8))
+    x[:, :2] += (2 * y[:, None] - 1) * stats.norm.ppf(accuracies)
+    settings = COMMON | {"data.source": (x, y, np.arange(rows) % 4), "train.batch": rows // 8}
+    if case == "coin tosses":
+        settings |= {"model": "linear", "sweep.method": ["local", "fedavg"]}
+    else:
+        settings |= {"model": f"{__file__}:OneColumn", "method": "fedavg", "sweep.model.column": [0, 1]}
+        settings |= {"split.validation": 0.15}
+    seeds, folds = (
+        command.execute(Experiment(loading.read({}, [*settings.items(), more])), folder + name, True, report=False)
+        for name, more in (("/seeds", ("sweep.seed", list(range(20)))), ("/folds", ("split.folds", 5)))
+    )
+    return {
+        design: Contest(seeds, "", [run for run in seeds.runs if run["seed"] < count])
+        if count
+        else Contest(folds, "", folds.runs)
+        for design, count in DESIGNS.items()
+    }
+
+
+def figures(contest: Contest) -> dict[str, float]:
+    first, second = contest.listed
+    side = 1 if contest.leader is first else -1
+    gap, joining = contest.gap(second if side > 0 else first), Joining(contest)
+    winner = side * (contest.beyond_noise - bool(contest.standing(BETTER)))
+    return {
+        "winner": winner,
+        "useful": bool(contest.above_trivial),
+        "answered": np.mean([site.answer != UNCLEAR for site in joining.sites]) if joining.judged else np.nan,
+        "score": first.mean(contest.score),
+        "score margin": first.interval,
+        "gap": side * gap.mean,
+        "gap margin": gap.margin(),
+    }
+
+
+def trial(job: tuple[str, int]) -> dict[str, dict[str, float]]:
+    with threads(1), tempfile.TemporaryDirectory() as folder:
+        return {design: figures(contest) for design, contest in contests(*job, folder).items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tables", type=int, default=100)
+    parser.add_argument("--processes", type=int, default=2)
+    arguments = parser.parse_args()
+    print(f"| tables | share | {' | '.join(DESIGNS)} |\n{'|---' * (len(DESIGNS) + 2)}|")
+    with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
+        for case, (_, first, second) in SKILLS.items():
+            trials = pool.map(trial, [(case, table) for table in range(arguments.tables)], 1)
+            found = {
+                key: np.array([[x[design][key] for design in DESIGNS] for x in trials]) for key in trials[0]["1 seed"]
+            }
+            shares = {"lead found": found["winner"] > 0} if first > second else {"false lead": found["winner"] != 0}
+            if first == 0.5:
+                shares |= {"said to beat guessing": found["useful"], "sites told pays or harms": found["answered"]}
+            for name in ("score", "gap"):
+                shares[f"{name} covered"] = abs(found[name] - found[name].mean(0)) <= found[f"{name} margin"]
+            for name, share in shares.items():
+                print(f"| {case} | {name} |", " | ".join(f"{x:.0%}" for x in share.mean(0)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
