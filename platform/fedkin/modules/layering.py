@@ -90,7 +90,7 @@ def layers_of(module: nn.Module, keys: list[str], used: list[str]) -> tuple[Laye
 
 def _is_matrix(module: nn.Module, key: str, tensor: Tensor) -> bool:
     """A dense layer with one input or output is one; a factor for each channel, [1, channels, 1, 1], is not."""
-    if isinstance(module.get_submodule(_owner(key)), nn.Linear | nn.modules.conv._ConvNd):
+    if isinstance(module.get_submodule(_owner(key)), nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return True
     return tensor.squeeze().dim() > 1 or (tensor.dim() > 1 and tensor.shape[0] > 1 and tensor.dim() != 3)
 
