@@ -2,6 +2,7 @@
 
 A table has four sites and a yes-or-no outcome.
     coin tosses    400 rows of random labels; `local` against `fedavg`, and no validation rows
+    rare tosses    the same, but 800 rows of which a tenth have the outcome, stratified, and judged by AUROC
     equal skill    400 rows; two models that each see one of two equally telling columns, chosen on validation rows
     10 points      4,000 rows, so 1,000 test rows; the same, but the columns allow accuracies of 0.8 and 0.7
 A score's or a gap's truth is its mean over all tables: what a method is worth on a new table of that size.
@@ -25,7 +26,12 @@ from fedkin_pipelines.verdict.joining import UNCLEAR, Joining
 COMMON = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0, "train.lr": 1.0}
 COMMON |= {"train.rounds": 2, "train.keep_predictors": False, "train.engine": "eager"}
 DESIGNS = {"1 seed": 1, "3 seeds": 3, "20 seeds": 20, "5 folds": None}
-SKILLS = {"coin tosses": (400, 0.5, 0.5), "equal skill": (400, 0.7, 0.7), "10 points": (4000, 0.8, 0.7)}
+SKILLS = {
+    "coin tosses": (400, 0.5, 0.5),
+    "rare tosses": (800, 0.5, 0.5),
+    "equal skill": (400, 0.7, 0.7),
+    "10 points": (4000, 0.8, 0.7),
+}
 
 
 class OneColumn(nn.Linear):
@@ -39,10 +45,12 @@ class OneColumn(nn.Linear):
 
 def contests(case: str, table: int, folder: str) -> dict[str, Contest]:
     (rows, *accuracies), random = SKILLS[case], np.random.default_rng([table, *case.encode()])
-    y, x = random.integers(0, 2, rows), random.normal(size=(rows, 8))
+    y, x = 1 * (random.random(rows) < (0.1 if case == "rare tosses" else 0.5)), random.normal(size=(rows, 8))
     x[:, :2] += (2 * y[:, None] - 1) * stats.norm.ppf(accuracies)
     settings = COMMON | {"data.source": (x, y, np.arange(rows) % 4), "train.batch": rows // 8}
-    if case == "coin tosses":
+    if case == "rare tosses":
+        settings |= {"metric": "auroc", "split.stratify": True}
+    if case.endswith("tosses"):
         settings |= {"model": "linear", "sweep.method": ["local", "fedavg"]}
     else:
         settings |= {"model": f"{__file__}:OneColumn", "method": "fedavg", "sweep.model.column": [0, 1]}

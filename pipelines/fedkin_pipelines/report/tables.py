@@ -61,7 +61,7 @@ def sites(joining: Joining, few: int) -> list[list[str]]:
 
     def row(site: Site) -> dict[str, str]:
         return {
-            "site": site.client,
+            "site": site.client + " (newcomer)" * site.newcomer,
             "rows": f"{site.rows:,}",
             "events": shown(site.events, ","),
             "tested": f"{site.test_rows:,}",

@@ -72,7 +72,9 @@ def answer(joining: Joining) -> str:
     }
     text = " ".join(form.format(those(word)) for word, form in forms.items() if joining.count(word))
     if (judged := sum(site.low is not None for site in joining.sites)) >= 20:
-        text += f" Of {judged:,} sites, chance alone could put up to {round(judged / 40):,} on each side."
+        text += (
+            f" Of the {judged:,} with an interval, chance alone could put up to {round(judged / 40):,} on each side."
+        )
     return text
 
 
@@ -115,7 +117,11 @@ def _flags(contest: Contest) -> str | None:
     found, spared = leader.mean("sensitivity"), leader.mean("specificity")
     if found is None or spared is None:
         return None
-    at = "each site's threshold from its validation rows" if contest.on_validation else "a risk of one half"
+    at = (
+        "each site's threshold from its validation rows (one half where they lack a class)"
+        if contest.on_validation
+        else "a risk of one half"
+    )
     return (
         f"At {at}, {leader.label} flags {found:.0%} of the rows with the outcome (sensitivity),"
         f" and clears {spared:.0%} of those without it (specificity)."
@@ -125,7 +131,8 @@ def _flags(contest: Contest) -> str | None:
 def _for_whom(contest: Contest) -> str:
     leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
     if (share := leader.mean("above_local")) is not None and leader.method != "local":
-        parts.append(f"Under {leader.label}, {share:.0%} of the sites' scores are better than alone, by any margin.")
+        cases = "of sites, counted in each split," if contest.splits > 1 else "of sites"
+        parts.append(f"Under {leader.label}, {share:.0%} {cases} score better than alone, by any margin.")
     top = max(contest.merit(contender, worst) for contender in contest.scored)
     kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
     parts.append(f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)}).")

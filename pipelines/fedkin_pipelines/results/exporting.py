@@ -45,6 +45,8 @@ def _own(run: Path, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], {}
     for row in read_table(run / "clients.parquet").to_pylist():
         own = found[row["client"]] = {"score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}}
+        if task and task["name"] == "multilabel":
+            own["unseen"] = [place for place, count in enumerate(row["label_counts"]) if not count]
         if task and row.get("threshold") is not None:
             own["task"] = task | {"threshold": row["threshold"]}
     return found

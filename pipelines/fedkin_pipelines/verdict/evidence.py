@@ -41,7 +41,7 @@ def pooled_sample(measure: Measure, held: Held, tested: float) -> Sample:
     values, steps, rows = np.array([(sample.value, sample.step, len(sample.units)) for sample in own]).T
     shares = measure.shares(values, rows)
     influence = np.concatenate([share * sample.influence for share, sample in zip(shares, own)])
-    return Sample(shares @ np.nan_to_num(values), tested, influence, held.units, float(np.linalg.norm(shares * steps)))
+    return Sample(shares @ np.nan_to_num(values), tested, influence, held.units, float(max(shares * steps)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +96,8 @@ class Evidence:
         metric, rows = self.task.metric, list(self.clients.values())
         tested = [row["n_test"] / size(row, "n") for row in rows]
         if self.has_predictions:
-            parts = by_client(self.held(newcomers=True))
-            found = {i: sample_of(self.task.measures[metric], own, tested[i]) for i, own in parts}
+            measure, parts = self.task.measures[metric], by_client(self.held(newcomers=True))
+            found = {i: sample_of(measure, own, tested[i]) for i, own in parts if len(own.rows) >= measure.fewest}
         else:
             found = {i: Sample(row[metric], tested[i]) for i, row in enumerate(rows) if row[metric] is not None}
         return {rows[i]["client"]: sample for i, sample in found.items() if not np.isnan(sample.value)}

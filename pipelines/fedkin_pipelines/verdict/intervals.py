@@ -44,16 +44,19 @@ class Estimate(NamedTuple):
         return int(np.sign(self.mean)) * (abs(self.mean) > self.margin(comparisons))
 
 
-def _within(sample: Sample) -> tuple[float, float]:
+def _within(sample: Sample, spare: float) -> tuple[float, float]:
     """The jackknife's variance and its degrees of freedom, which are few if a few units make most of it.
 
     One more unit that disagrees is assumed, as in Agresti and Min's interval, since a small sample may have seen none.
+    `spare` is this split's share of it.
     """
     sums = np.bincount(np.unique(sample.units, return_inverse=True)[1], sample.influence)
     if (count := len(sums)) < 2:
         return np.inf, 1.0
     squares = (sums - sums.mean()) ** 2 * count / (count - 1)
-    variance, uneven = squares.sum() + (sample.step * len(sample.units) / count) ** 2, count * squares.var()
+    variance, uneven = squares.sum() + spare * (sample.step * len(sample.units) / count) ** 2, count * squares.var()
+    if not variance:  # two rows that happen to agree prove nothing
+        return 0.0 if sample.value == 0 else np.inf, 1.0
     return variance, min(count - 1, 2 * variance**2 / uneven) if uneven else count - 1
 
 
@@ -64,10 +67,10 @@ def estimate(samples: Sequence[Sample]) -> Estimate:
     mean, kept = float(values.mean()), min(1, 1 / splits + tested / max(1 - tested, ROUNDING))
     if any(sample.influence is None for sample in samples):
         return Estimate(mean, float(np.sqrt(kept * between)), splits - 1) if between else Estimate(mean)
-    within, freedom = np.mean(list(map(_within, samples)), 0)
+    times = np.unique(np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True)[1]
+    within, freedom = np.mean([_within(sample, times.mean() / splits) for sample in samples], 0)
     if not 0 < within < np.inf:
         return Estimate(mean, within)
-    times = np.unique(np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True)[1]
     overlap = (times * (times - 1)).sum() / times.sum() / max(splits - 1, 1)
     of_rows = within * max(kept, overlap + (1 - overlap) / splits)
     of_training = max(0, between - within * (1 - overlap)) / splits

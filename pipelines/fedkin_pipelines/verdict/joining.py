@@ -1,6 +1,6 @@
 """For each client: whether joining pays. Its method is chosen without the test rows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ class Site:
     rows: int
     events: int | None
     test_rows: int
-    """In one split, or over the folds."""
+    """Behind its scores: in one split, or over the folds in which it has one."""
     method: str | None = None
     alone: float | None = None
     joined: float | None = None
@@ -29,6 +29,7 @@ class Site:
     low: float | None = None
     high: float | None = None
     answer: str = UNCLEAR
+    newcomer: bool = False
 
 
 class Joining:
@@ -49,11 +50,11 @@ class Joining:
         own = {run["partition_digest"]: run for run in contest.runs if self.natural or run["seed"] == first["seed"]}
         self._keys, self._seed = list(own), first["seed"]
         self._comparisons = max(1, len(self.joined) * len(self.alone)) if len(own) > 1 else 1
-        counts: dict[str, dict[int, list[dict[str, Any]]]] = {}
-        for run in own.values():
+        counts: dict[str, dict[int, dict[str, dict[str, Any]]]] = {}
+        for key, run in own.items():
             for name, row in Evidence(contest.results, run, True).clients.items():
-                counts.setdefault(name, {}).setdefault(run["seed"], []).append(row)
-        self.sites = [self._site(name, next(iter(seeds.values()))) for name, seeds in counts.items()]
+                counts.setdefault(name, {}).setdefault(run["seed"], {})[key] = row
+        self.sites = [self._site(name, list(seeds.values())) for name, seeds in counts.items()]
 
     @property
     def judged(self) -> bool:
@@ -82,9 +83,9 @@ class Joining:
 
         return max(contenders, key=merit) if len(contenders) > 1 else next(iter(contenders), None)
 
-    def _site(self, client: str, folds: list[dict[str, Any]]) -> Site:
-        events = size(folds[0], "events") if "events_train" in folds[0] else None
-        counts = client, size(folds[0], "n"), events, sum(fold["n_test"] for fold in folds)
+    def _site(self, client: str, seeds: list[dict[str, dict[str, Any]]]) -> Site:
+        """`seeds` has the client's row in each split of each seed."""
+        first = next(iter(seeds[0].values()))
         chosen = [self._choose(side, client) for side in (self.alone, self.joined)]
         alone, joined = (
             {key: x.each[client] for key, x in self._splits(c, client).items() if client in x.each} if c else {}
@@ -92,14 +93,18 @@ class Joining:
         )
         both = [key for key in joined if key in alone]
         means = (mean(np.array([side[key].value for key in both or side])) for side in (alone, joined))
+        tested = max(sum(row["n_test"] for key, row in x.items() if key in (both or joined or alone)) for x in seeds)
+        counts = client, size(first, "n"), size(first, "events") if "events_train" in first else None, tested
         known: list[Any] = [*counts, chosen[1].label if chosen[1] else None, *means]
+        site = Site(*known, newcomer=first.get("newcomer", False))  # type: ignore[misc]
         if not both:
-            return Site(*known)
+            return site
         gap, sign = estimate([joined[key].minus(alone[key]) for key in both]), self.contest.sign
         gain, margin = sign * gap.mean + 0.0, gap.margin(self._comparisons)
         most = 1.0 if self.contest.measure.step else np.inf
-        ends = (defined(np.clip(gain + side * margin, -most, most)) for side in (-1, 1))
-        return Site(*known, gain, *ends, (UNCLEAR, PAYS, HARMS)[sign * gap.side(self._comparisons)])  # type: ignore[call-arg]
+        low, high = (defined(np.clip(gain + side * margin, -most, most)) for side in (-1, 1))
+        answer = (UNCLEAR, PAYS, HARMS)[sign * gap.side(self._comparisons)]
+        return replace(site, gain=gain, low=low, high=high, answer=answer)
 
     def described(self) -> dict[str, Any]:
         """As in verdict.json."""

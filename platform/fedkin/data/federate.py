@@ -131,6 +131,14 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
             "no test row" if TEST in given else "a single row" if dataset.groups is None else "too few groups of rows"
         )
         notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
+    if task.name == "multilabel":
+        known = np.array([(labels[shares["train"][client]] >= 0).any(0) for client in range(len(names))])
+        notices += [
+            f"{names[own.argmin()]!r}{f' and {others} more' * bool(others := (~own).sum() - 1)} has no training label"
+            f" for {name!r}. Its scores leave that outcome out, and alone it cannot learn it."
+            for name, own in zip(task.labels, known.T)
+            if not own.all()
+        ]
     return Federated(population, preprocessing, task, notices, dataset, kept, units, _rare_classes(dataset))
 
 

@@ -72,13 +72,14 @@ def split(
     drawn = [(part, share) for part, share in shares if share and part not in side]
     orders = [generator.permutation(np.unique(units[hand]) if grouped else units[hand]) for hand in hands]
     orders = [order[side[order] == OPEN] for order in orders]
+    tested = np.zeros(len(side), bool)
+    if settings.folds:  # dealt in turn, one stratum after another
+        dealt = [order[strata[order].argsort(kind="stable")] for order in orders] if settings.stratify else orders
+        tested = _folds(dealt, len(side), settings.folds) == (settings.fold or 0)
     if settings.stratify:
-        orders = [_stratified(order, strata[order]) for order in orders]
-    kept = [order[-1] for order in orders]
-    if settings.folds:
-        tested = _folds(orders, len(side), settings.folds) == (settings.fold or 0)
-        side[tested], kept = TEST, [order[~tested[order] | tested[order].all()][-1] for order in orders]
-    side[kept] = TRAIN
+        orders = [_stratified(order, 2 * strata[order] + tested[order]) for order in orders]
+    side[tested] = TEST
+    side[[order[~tested[order] | tested[order].all()][-1] for order in orders]] = TRAIN
     place = np.zeros(len(strata), np.int64)
     for order in orders:
         for part, share in drawn:

@@ -51,6 +51,8 @@ class Measure:
     """1 if higher is better, -1 if lower is, and 0 if nothing should be chosen by it."""
     step: Callable[[np.ndarray], float] | None = None
     """From the labels, about how far one row can move it, if it moves in steps. It then lies between 0 and 1."""
+    fewest: int = 1
+    """The test rows that a client needs for a verdict by it."""
 
     def stat(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.terms(predictions, labels).sum(0)

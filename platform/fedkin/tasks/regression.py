@@ -35,10 +35,11 @@ class Regression(Task):
             return np.stack([np.ones(len(y)), y - self.mean, (y - self.mean) ** 2, (p[:, 0] - y) ** 2], 1)
 
         typical = "the typical error of a prediction, in the outcome's own units; lower is better"
+        explained = "the share of the outcome's variance that is explained; 1 is perfect"
         return {
             "rmse": Measure("RMSE", typical, squared, lambda stat: np.sqrt(ratio(stat).clip(0)), sign=-1),
             "mae": Measure("MAE", typical.replace("typical", "mean"), lambda p, y: mean_of(abs(p[:, 0] - y)), sign=-1),
-            "r2": Measure("R²", "the share of the outcome's variance that is explained; 1 is perfect", moments, _r2),
+            "r2": Measure("R²", explained, moments, _r2, fewest=20),  # a few rows may have next to no variance
             "loss": Measure("loss", "squared error", squared, lambda stat: ratio(stat) / self.deviation**2, sign=-1),
         }
 

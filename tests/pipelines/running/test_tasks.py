@@ -14,6 +14,8 @@ from sklearn import linear_model, metrics
 from fedkin import InputError, load_export, methods
 from fedkin.api.method import traits_of
 from fedkin_pipelines import Results
+from fedkin_pipelines.verdict.comparison import federations
+from fedkin_pipelines.verdict.joining import Joining
 from helpers import HERE, fedkin, finish, keys, near, plan, run, spawn, vector
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
@@ -144,6 +146,27 @@ def test_the_linear_model_is_the_textbook_one(task):
 def test_a_head_with_one_output_is_a_layer_of_its_own():
     (model,) = plan(study("regression")).specs[0].setup.models.values()
     assert [value.shape for value in model.initial.head().values()] == [(1, 8), (1,)]
+
+
+def test_a_site_without_labels_is_named_and_so_is_an_outcome_that_a_site_lacks():
+    settings, frame = study("multilabel"), pd.read_csv("t.csv")
+    frame.loc[frame.site == "N", ["ill", "lame"]] = frame.loc[frame.site == "S", "lame"] = None
+    frame.to_csv("t.csv", index=False)
+    results = run(settings)
+    said = " ".join(results.runs[0]["notices"])
+    assert "The client 'N' has no label" in said
+    assert "'S' has no training label for 'lame'" in said
+    assert 'never have `"lame"`' in (results.export("s", client="S")["S"] / "README.md").read_text()
+
+
+def test_r2_gives_no_answer_from_a_few_rows():
+    frame = patients()[[*INPUTS, "grams"]].assign(site=["big"] * 392 + ["tiny"] * 8)
+    data = {"source": frame, "label": "grams", "task": "regression", "client": "site"}
+    results = run(
+        {"data": data, "metric": "r2", "split.folds": 4, "train.rounds": 1, "sweep.method": ["local", "fedavg"]}
+    )
+    big, tiny = Joining(*federations(results)).sites
+    assert (big.test_rows, tiny.test_rows, tiny.gain, tiny.answer) == (392, 0, None, "unclear")
 
 
 def test_folds_test_each_patient_once_and_whole():

@@ -61,6 +61,15 @@ def test_stratify_keeps_each_clients_shares(seed):
             assert abs(rows.labels.sum() - share * len(rows)) <= 1.01
 
 
+@pytest.mark.parametrize("rows", [115, 120, 121, 413, 1000])
+def test_stratified_folds_share_out_rare_events(rows):
+    frame = pd.DataFrame({"x": np.arange(rows) % 7, "y": np.arange(rows) < rows // 10, "site": "a"})
+    for fold in range(5):
+        population = dealt(frame, stratify=True, validation=0.2, folds=5, fold=fold).population
+        for own in (population.rows(0, part) for part in ("test", "validation")):
+            assert abs(own.labels.sum() - frame.y.mean() * len(own)) <= 1.01
+
+
 @pytest.mark.parametrize("partition", [Partition(), Partition("iid", 150)])
 def test_a_column_is_the_split(partition):
     frame = VISITS.assign(part=np.array(["Train", "val", "test", "train"])[VISITS.index % 4])

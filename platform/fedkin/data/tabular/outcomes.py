@@ -39,6 +39,11 @@ def _missing(sheets: Sequence[Sheet], name: str, settings: Data) -> list[np.ndar
     return [np.array([x.lower() in (MISSING if numeric else NO_LABEL) for x in xs])[codes] for xs, codes in spelled]
 
 
+def _sites(sheets: Sequence[Sheet], column: str) -> dict[str, str]:
+    spelled = (sheet.column(column).spellings for sheet in sheets)
+    return {fold(texts[code]): texts[code] for texts, codes in spelled for code in np.unique(codes) if texts[code]}
+
+
 def labelled(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> tuple[list[Sheet], np.ndarray | None]:
     """Without the rows that have no label, and if there are any, the others' numbers among all rows."""
     columns = [*settings.labels, *filter(None, [settings.time])]
@@ -57,6 +62,11 @@ def labelled(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> tup
         notices.append(
             f"{sum(count for count, _ in lost)} row(s) have no label and are left out, such as {lost[0][1]}."
         )
+    if lost and settings.client:
+        every, left = (_sites(own, settings.client) for own in (sheets, kept))
+        notices += [
+            f"The client {name!r} has no label, and takes no part." for key, name in every.items() if key not in left
+        ]
     origins = np.flatnonzero(~np.concatenate(masks))
     return kept, origins if origins[-1] >= len(origins) else None
 
