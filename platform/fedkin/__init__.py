@@ -2,7 +2,9 @@
 
 from fedkin.api.client import Client, Trainer
 from fedkin.api.federation import Federation, Replies
-from fedkin.api.predictor import Predictor
+from fedkin.api.fitting import Learner
+from fedkin.api.method import Sizes
+from fedkin.api.predictor import Blend, Predictor
 from fedkin.channel.messages import Each
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.options import option
@@ -15,18 +17,21 @@ from fedkin.tasks.task import Task
 
 __all__ = [
     "Batch",
+    "Blend",
     "Client",
     "Each",
     "Export",
     "Federation",
     "InputError",
     "LayerChoice",
+    "Learner",
     "Ops",
     "Predictor",
     "Replies",
     "Rows",
     "RunError",
     "Scores",
+    "Sizes",
     "Task",
     "Trained",
     "Trainer",

@@ -64,7 +64,8 @@ class Contract:
     @staticmethod
     def _weights(run: Summary, out: Path) -> torch.Tensor:
         stored = Predictors(out / "runs" / run["id"])
-        return torch.cat([x.flatten().double() for i in sorted(stored) for x in trees.leaves(stored[i].models)])
+        parts = [(member.models, member.context) for client in sorted(stored) for member in stored[client].members]
+        return torch.cat([torch.as_tensor(x).flatten().double() for x in trees.leaves(parts)])
 
     def learns(self) -> None:
         accuracy = self._run(LEARNS)[0]["accuracy"]
@@ -108,7 +109,8 @@ class Contract:
         scored = ResultsFolder(out).clients()["accuracy"].to_pylist()
         for client, folder in enumerate(exporting.export(out, run["id"], None, self.folder / "exports").values()):
             rows = population.rows(client, "test")
-            guesses = load_export(folder).probabilities(population.inputs.stored[rows.index].numpy()).argmax(1)
+            model = load_export(folder, method=None if isinstance(self.method, str | dict) else self.method)
+            guesses = model.probabilities(population.inputs.stored[rows.index].numpy()).argmax(1)
             accuracy = (guesses == rows.labels.numpy()).mean()
             _require(accuracy == scored[client], f"Client {client}'s export scores {accuracy}, not {scored[client]}.")
 

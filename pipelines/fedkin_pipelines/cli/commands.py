@@ -88,11 +88,12 @@ def data(arguments: Arguments = None) -> None:
 def methods(
     name: Annotated[str | None, typer.Argument()] = None,
     task: Annotated[str | None, typer.Option(help="Only those that can serve this task.")] = None,
+    family: Annotated[str | None, typer.Option(help="Only this family, such as shared, private or clusters.")] = None,
 ) -> None:
     """List the methods, or show one method's options and paper."""
     from fedkin_pipelines.cli import reference
 
-    print(reference.describe_method(name) if name else reference.list_methods(task))
+    print(reference.describe_method(name) if name else reference.list_methods(task, family))
     if not name:
         print("\nIn a sweep, `pick` blends the other methods for each client.", file=sys.stderr)
 

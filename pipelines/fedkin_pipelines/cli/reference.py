@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fedkin import methods, models
-from fedkin.api.method import traits_of
+from fedkin.api.method import FAMILIES, traits_of
 from fedkin.core.errors import unknown
 from fedkin.runtime.pick import Pick
 from fedkin.tasks import TASKS
@@ -32,11 +32,14 @@ def _meaning(setting: schema.Setting) -> str:
     return f"{setting.about.get('meaning', '')}{f' One of: {choices}.' if listed else ''}"
 
 
-def list_methods(task: str | None = None) -> str:
+def list_methods(task: str | None = None, family: str | None = None) -> str:
     if task not in (None, *TASKS):
         raise unknown("task", task, TASKS)
+    if family not in (None, *FAMILIES):
+        raise unknown("family", family, FAMILIES)
     width = max(map(len, methods.names()))
-    names = [name for name in methods.names() if task in (None, *traits_of(methods.find(name)).tasks)]
+    traits = {name: traits_of(methods.find(name)) for name in methods.names()}
+    names = [name for name, own in traits.items() if task in (None, *own.tasks) and family in (None, own.family)]
     return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in names)
 
 
@@ -44,6 +47,7 @@ def describe_method(name: str) -> str:
     kind = components.method_class(name)[1]
     traits, settings = traits_of(kind), schema.settings_of(kind)
     lines = [f"{name}: {_summary(kind)}", *([f"Paper: {traits.paper}"] if traits.paper else [])]
+    lines += [f"Family: {traits.family}"] * bool(traits.family)
     lines += ["It uses the public pool."] * (traits.min_pool is not None)
     lines += ["Clients may have different architectures."] * traits.mixed_models
     lines += [f"Tasks: {', '.join(traits.tasks)}", "", "Options (method.NAME=VALUE):" if settings else "No options."]

@@ -31,7 +31,23 @@ def check_method(spec: RunSpec) -> None:
         )
     if len(setup.population.pool) < (traits.min_pool or 0):
         raise InputError(f"The method {name} needs a public pool; raise split.public.")
+    if traits.reads_features:
+        try:
+            widths = {model.name: model.split.width for model in setup.models.values()}
+        except InputError as error:
+            raise InputError(f"The method {name} needs a model's features. {error}") from error
+        if len(set(widths.values())) > 1:
+            listed = ", ".join(f"{width} in {model}" for model, width in widths.items())
+            raise InputError(
+                f"The method {name} needs features of one width before the last layer, and finds {listed}."
+            )
     for model in (setup.models[dealt] for dealt in setup.dealt):
+        known = model.layout.typed(*traits.layer_types)
+        if traits.layer_types != ("*",) and (odd := [x for x in model.layout.modules if x not in known]):
+            raise InputError(
+                f"The method {name} deals with {', '.join(traits.layer_types)} layers, and {model.name} has"
+                f" {odd[0].name or 'weights of its own'}, a {odd[0].types[0]}."
+            )
         if len(model.layout.layers) < traits.min_layers:
             raise InputError(f"The method {name} needs a model with at least {traits.min_layers} layers.")
         for option, setting in schema.settings_of(spec.method.target).items():

@@ -42,7 +42,8 @@ class RunSpec:
     """For `pick`, the runs that it blends."""
 
     def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
-        train = changed_fields(self.config.train, "checkpoint_every", *skip_train)
+        planned = ["rounds"] * traits_of(self.setup.method).reads_rounds
+        train = changed_fields(self.config.train, "checkpoint_every", *(set(skip_train) - set(planned)))
         method = [
             self.method.name,
             components.hash_options(changed_fields(self.setup.method, *skip_method)),
@@ -72,7 +73,10 @@ class RunSpec:
 
     @property
     def notices(self) -> list[str]:
-        return [*self.federated.notices, *(notice for model in self.setup.models.values() for notice in model.notices)]
+        return [
+            *self.federated.notices,
+            *(notice for name in self.models for notice in self.setup.models[name].notices),
+        ]
 
     @cached_property
     def code(self) -> str | None:

@@ -22,7 +22,7 @@ from fedkin.storage import packs
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, fingerprint, sweeps
+from fedkin_pipelines.planning import checks, components, fingerprint, own_modules, sweeps
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
@@ -98,6 +98,8 @@ class SpecMaker:
         )
         checks.check_method(spec)
         checks.check_training(spec)
+        if hasattr(instance, "modules"):
+            spec = replace(spec, setup=own_modules.added(setup, method))
         for model in built.values() if train.engine == "stacked" else ():
             self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
         self.notices |= dict.fromkeys(spec.notices)

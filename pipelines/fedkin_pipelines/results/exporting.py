@@ -60,6 +60,10 @@ def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: 
                 f"The model {name} cannot be exported as ONNX: it, or an option of it, was a live Python object."
                 " Give its factory: Results.export(..., onnx=True, model=factory)."
             )
+    if any(recipe["name"] is None for recipe in about["readouts"].values()):
+        raise InputError(
+            f"The method {about['method']} has a readout and was a live Python object. For ONNX, name it as file.py:Class."
+        )
     with tempfile.TemporaryDirectory() as draft:
         handover.place(Path(draft), about, weights, code)
         return onnx_file.convert(load_export(draft, model))
@@ -82,17 +86,24 @@ def export(
         targets = {found[0]: to}
     if onnx:
         onnx_file.import_runtime()
-    code = {name: stored.code(name) for name in stored.about["models"]}
+    code = {
+        (kind, name): stored.code(x)
+        for kind in ("models", "readouts")
+        for name, x in stored.about.get(kind, {}).items()
+    }
+
+    def files_of(number: int) -> dict[str, bytes]:
+        needed = (code[kind, name] for kind, own in stored.recipes(number).items() for name in own)
+        return {path: content for own in needed for path, content in own.items()}
+
     for number, target in targets.items():
-        needed = [path for weights in stored[number].models for path in code[weights.layout.model]]
-        handover.check(target, [card.README, *[onnx_file.ONNX] * onnx, *needed])
+        handover.check(target, [card.README, *[onnx_file.ONNX] * onnx, *files_of(number)])
     constants, own = stored.constants(), _own(folder, stored.about.get("task"))
     for number, target in targets.items():
         members, weights = serialise(stored[number], constants)
-        recipes = {name: stored.about["models"][name] for member in members for name in member["models"]}
         about = {"run": folder.name, "client": stored.clients[number], **stored.about, "labels": stored.labels(number)}
-        about |= {"models": recipes, "members": members, "score": None} | own.get(stored.clients[number], {})
-        others = {path: content for name in recipes for path, content in code[name].items()}
+        about |= stored.recipes(number) | {"members": members, "score": None} | own.get(stored.clients[number], {})
+        others = files_of(number)
         readme = card.render(about, onnx, code=bool(others))
         if onnx:
             others[onnx_file.ONNX] = _onnx(about, weights, others, model)

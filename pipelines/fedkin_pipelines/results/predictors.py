@@ -10,12 +10,12 @@ from typing import Any
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import imports, usercode
 from fedkin.core.names import fold
-from fedkin.core.weights import Layout
 from fedkin.data.tabular.schema import TRAVELS
 from fedkin.modules.handling import tensors_of
 from fedkin.storage import files, formats, packs
 from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
 from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.tables import damaged, read_result
 
@@ -41,20 +41,31 @@ class PredictorWriter:
     def add(self, pack: bytes, clients: list[int]) -> None:
         self.packs[store_pack(self.folder, pack)] = clients
 
+    def _recipe(self, part: Component, code: dict[str, str]) -> dict[str, Any]:
+        """How to make a model or a method again. Its files are copied, and noted in `code`."""
+        source = part.source if isinstance(part.source, str) and schema.is_plain(part.options) else None
+        if source and (reference := usercode.split_reference(source)):
+            home = Path("code") / str(part.code)[:8]
+            for place, file in usercode.code_of(reference[0], _words(schema.plain(part.options))).items():
+                files.write(self.folder / home / place, content := file.read_bytes())
+                code[(home / place).as_posix()] = files.digest(content)
+            source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
+        return {"name": source, "options": schema.plain(part.options)}
+
     def close(self) -> None:
-        spec, recipes, constants, code = self.spec, {}, {}, {}
+        spec, recipes, readouts, constants, code = self.spec, dict[str, Any](), {}, {}, dict[str, str]()
         for owner in spec.members or [spec]:
-            for name in dict.fromkeys(owner.setup.dealt):
-                model, built = owner.models[name], owner.setup.models[name]
-                source = model.source if isinstance(model.source, str) and schema.is_plain(model.options) else None
-                if source and (reference := usercode.split_reference(source)):
-                    home = Path("code") / str(model.code)[:8]
-                    for place, file in usercode.code_of(reference[0], _words(schema.plain(model.options))).items():
-                        files.write(self.folder / home / place, content := file.read_bytes())
-                        code[(home / place).as_posix()] = files.digest(content)
-                    source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
-                recipes[name] = {"name": source, "options": schema.plain(model.options), "output": built.logits.in_eval}
-                constants[name] = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
+            setup, reads, key = owner.setup, hasattr(owner.setup.method, "readout"), owner.id if spec.members else ""
+            if reads:
+                readouts[key] = self._recipe(owner.method, code) | {"sizes": setup.sizes and setup.sizes._asdict()}
+            for name, built in setup.models.items():
+                fixed = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
+                if name in setup.dealt:
+                    recipe = self._recipe(owner.models[name], code) | {"output": built.logits.in_eval}
+                    recipes[name] = recipes.get(name, {}) | recipe | ({"split": asdict(built.split)} if reads else {})
+                    constants[name] = fixed
+                elif reads:
+                    constants[f"{key}/{name}"] = fixed
         about = {
             "method": spec.method.name,
             "label": spec.config.data.label,
@@ -63,6 +74,7 @@ class PredictorWriter:
             "preprocessing": asdict(spec.federated.preprocessing),
             "reading": _reading(spec),
             "models": recipes,
+            "readouts": readouts,
         }
         index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
         index["rare"] = spec.federated.rare
@@ -90,9 +102,7 @@ class Predictors:
         self.index = read_result(self.folder / INDEX, formats.PREDICTORS, "about", "clients", "packs", "constants")
         self.clients: list[str] = self.index["clients"]
         self.about: dict[str, Any] = self.index["about"]
-        self._unpack = packs.Unpacker(
-            {name: Layout(name, (), frozenset()) for name in self.about["models"]}, [Predictor, Blend]
-        )
+        self._unpack = packs.Unpacker({}, [Predictor, Blend])
         self._pack_of = {client: name for name, held in self.index["packs"].items() for client in held}
         self._open: dict[str, dict[str, Any]] = {}
 
@@ -111,9 +121,17 @@ class Predictors:
         for name in (*self.index["packs"], self.index["constants"]):
             self._check_pack(name)
 
-    def code(self, model: str) -> dict[str, bytes]:
-        """A model's file and what it imports, by their paths. Earlier releases stored more than that."""
-        recipe = self.about["models"][model]
+    def recipes(self, client: int) -> dict[str, dict[str, Any]]:
+        """Those of `about`'s `models` and `readouts` that a client's predictor needs."""
+        predictor = self[client]
+        readouts = [member.method for member in predictor.members if member.context is not None]
+        return {
+            "models": {own.layout.model: self.about["models"][own.layout.model] for own in predictor.models},
+            "readouts": {key: self.about["readouts"][key] for key in readouts},
+        }
+
+    def code(self, recipe: dict[str, Any]) -> dict[str, bytes]:
+        """A model's or method's file and what it imports, by their paths. Earlier releases stored more than that."""
         if not (reference := usercode.split_reference(recipe["name"] or "")):
             return {}
         self._check_code()

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedkin.api.predictor import Blend, Predictor
+from fedkin.api.predictor import Blend
 from fedkin.core.errors import RunError
 from fedkin.runtime.outcome import HELD_OUT, Final, Outcome
 from fedkin.runtime.pick import Pick, Trial
@@ -44,8 +45,9 @@ def blend(spec: RunSpec, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> O
             "test": test @ shares[client].astype(np.float32),
         }
         marks[client] = Marks.of(task, blended, labels[client], final=True)
-        predictors = [p for store in stores if isinstance(p := store[client], Predictor)]
-        shelf.add(client, Blend(predictors, shares[client].tolist()))
+        own = [(member.id, store[client], float(x)) for member, store, x in zip(members, stores, shares[client])]
+        predictors = [replace(part, method=run) for run, whole, _ in own for part in whole.members]
+        shelf.add(client, Blend(predictors, [share * part for _, whole, share in own for part in whole.shares]))
     shelf.flush()
     writer.close()
 
@@ -61,6 +63,6 @@ def blend(spec: RunSpec, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> O
         "blends": [member.id for member in members],
     }
     outcome = Outcome.of(setup, [row], finals, [], figures, [])
-    for own in outcome.clients:
-        own["blend"] = shares[own["id"]].tolist()
+    for found_row in outcome.clients:
+        found_row["blend"] = shares[found_row["id"]].tolist()
     return outcome

@@ -42,17 +42,19 @@ def _write(spec: RunSpec, folder: Path) -> None:
     rows = dict(zip(clients, np.split(np.arange(ends[-1]), ends[:-1])))
     plain = federated.origins[np.concatenate([np.tile(index, SHUFFLES) for index in own])]
     shuffled = federated.origins[np.concatenate([random.permutation(x) for x in own for _ in range(SHUFFLES)])]
-    models = {name: model for run in spec.members or [spec] for name, model in run.setup.models.items()}
-    setup, store = (
-        replace(spec.setup, models=models, train=replace(spec.setup.train, engine="eager")),
-        Predictors(folder),
-    )
-    predictors = {client: store[client] for client in store if client in rows}
+    runs = [
+        (replace(run.setup, train=replace(run.setup.train, engine="eager")), Predictors(folder.with_name(run.id)))
+        for run in spec.members or [spec]
+    ]
+    predictors = [{client: store[client] for client in store if client in rows} for _, store in runs]
+    table = read_table(folder / "clients.parquet")
+    blends = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
 
     def score(moved: int | None) -> float:
-        table = [column[shuffled if place == moved else plain] for place, column in enumerate(columns)]
-        inputs = Inputs(torch.from_numpy(federated.preprocessing.encode(table)), population.inputs.kind)
-        found = stored.linked(setup, predictors, inputs, rows)
+        cells = [column[shuffled if place == moved else plain] for place, column in enumerate(columns)]
+        inputs = Inputs(torch.from_numpy(federated.preprocessing.encode(cells)), population.inputs.kind)
+        each = [stored.linked(setup, own, inputs, rows) for (setup, _), own in zip(runs, predictors)]
+        found = {client: np.stack([own[client] for own in each], -1) @ blends[client] for client in clients}
         tallies = [
             [task.mark(task.predictions(part, y), y, [task.metric]) for part in np.split(found[client], SHUFFLES)]
             for client, y in zip(clients, labels)

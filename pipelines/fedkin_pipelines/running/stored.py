@@ -7,6 +7,7 @@ import numpy as np
 from fedkin.api.client import Trainer
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.rows import Inputs, Rows
+from fedkin.runtime.predicting import logits_of
 from fedkin.runtime.setup import Setup
 from fedkin_pipelines.results.predictors import Predictors
 
@@ -17,8 +18,8 @@ def linked(
     """What each client's predictor gives for its `rows` of `inputs`."""
 
     async def apply(client: int) -> np.ndarray:
-        predictor, trainer = stored[client], Trainer(setup, 0, client)
-        logits = [await trainer.predict(model, Rows(rows[client])) for model in predictor.models]
+        predictor = stored[client]
+        logits = await logits_of(setup, Trainer(setup, 0, client), predictor, Rows(rows[client]))
         return predictor.probabilities(logits, setup.task).numpy()
 
     return dict(setup.engine(inputs, "cpu").run((client, apply(client)) for client in stored if client in rows))

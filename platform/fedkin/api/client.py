@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, MutableMapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from fedkin.channel.turn import NON_FINITE, Turn
 from fedkin.core import seeding
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
-from fedkin.core.weights import Weights
+from fedkin.core.settings import Optimiser
+from fedkin.core.weights import LOOSE, Weights
+from fedkin.engine.context import Context, require_keys
 from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
 from fedkin.modules.handling import tensors_of
 from fedkin.tasks.task import Task
@@ -31,7 +33,15 @@ class Trainer:
         self.batch, self.classes = scenario.train.batch, scenario.task.classes
         self.task = scenario.task
         """What is learned. `task.link(logits)` gives probabilities, or their like."""
+        self.round, self.epochs = round, scenario.train.epochs
+        self.optimiser = scenario.train.optimiser(round)
+        """This round's `lr`, and the run's `optimizer`, `momentum`, `weight_decay` and `clip_norm`."""
+        self.lr = self.optimiser.lr
         self._turn: Turn | None = None
+
+    def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
+        """As `Federation.initial_weights`. They follow from the seed, so they are no traffic."""
+        return self._scenario.initial(model, draw)
 
     @cached_property
     def rows(self) -> Rows:
@@ -55,15 +65,22 @@ class Trainer:
         loss: Loss | None = None,
         step: Step | None = None,
         extra: Rows | None = None,
+        gradient: Step | None = None,
+        context: Any = None,
+        lr: float | None = None,
+        optimizer: Literal["sgd", "adam"] | None = None,
     ) -> Trained:
         """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
 
         Calls with the same `stream` in one round see the same batches. `mu` and `anchor` add (μ/2)‖w − anchor‖².
         `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives a scalar or
-        each row's loss, or a tuple of such terms. `step(weights, batch, ops)` replaces the optimiser, and may carry a
-        tuple of weights.
+        each row's loss, or a tuple of such terms; with a tuple of weights, it trains them all. `gradient(weights,
+        batch, ops)` gives the optimiser its gradient. `step(weights, batch, ops)` replaces the optimiser, and may carry
+        a tuple of weights. All three find `context` in `ops.context`. `lr` is the rate for this call, and `optimizer`
+        a plain one in place of the run's.
         """
         count = self._scenario.train.epochs if epochs is None else epochs
+        optimiser = Optimiser(self.lr, optimizer) if optimizer else self.optimiser
         request = Train(
             weights,
             self.rows if rows is None else rows,
@@ -73,18 +90,27 @@ class Trainer:
             anchor if mu else None,
             frozenset(frozen),
             loss,
-            step,
+            step or gradient,
             extra,
+            context=Context(context),
+            optimiser=optimiser if lr is None else optimiser._replace(lr=lr),
+            descends=gradient is not None,
         )
-        if step and (mu or request.frozen):
-            raise TypeError("A custom step applies its own proximal term and frozen layers.")
+        if request.step and (mu or request.frozen):
+            raise TypeError("A custom step or gradient applies its own proximal term and frozen layers.")
+        if gradient and (step or not isinstance(weights, Weights)):
+            raise TypeError("`gradient` is for one `Weights`, and cannot go with `step`.")
+        if step and {part.layout.model for part in request.carry} - {request.model, LOOSE.model}:
+            raise TypeError("A step carries weights of one model, and loose ones. A `loss` can train several models.")
+        if request.carry[1:] and not (step or loss):
+            raise TypeError("Several `Weights` need a `loss` or a `step` that uses them.")
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
-        self._require_whole(*request.carry)
-        all_frozen = request.frozen and request.frozen.issuperset(request.carry[0].parameters())
-        if not count or not len(request.rows) or all_frozen:
+        require_keys(request.networks[0], "whole")
+        if not count or not len(request.rows) or (request.frozen and not request.trained):
             return Trained(request.carry, ())
         trained: Trained = await request
+        request.context.require_unchanged()
         if not trained.finite:
             raise RunError(NON_FINITE)
         if self._turn:
@@ -92,18 +118,18 @@ class Trainer:
             self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
         return trained
 
-    def _require_whole(self, *parts: Weights) -> None:
-        model = self._scenario.models[parts[0].layout.model]
-        if missing := set(model.initial).difference(*parts):
-            raise ValueError(f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`.")
-
     async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """Logits [rows, classes, ...] in eval mode."""
-        rows = self.rows if rows is None else rows
-        self._require_whole(weights)
-        if not len(rows):
-            return torch.zeros(0, *self._scenario.models[weights.layout.model].output_shape)
-        return await Predict(weights, rows)
+        return await self._output(Predict(weights, self.rows if rows is None else rows))
+
+    async def features(self, weights: Weights, rows: Rows | None = None) -> Tensor:
+        """What the last layer reads, [rows, width], in eval mode."""
+        return await self._output(Predict(weights, self.rows if rows is None else rows, "features"))
+
+    async def _output(self, request: Predict) -> Tensor:
+        model = self._scenario.models[request.model]
+        require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
+        return await request if len(request.rows) else torch.zeros(0, *model.view(request.view).output_shape)
 
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
         """The mean loss in eval mode."""
@@ -113,7 +139,7 @@ class Trainer:
     async def grad(self, weights: Weights, rows: Rows | None = None) -> Weights:
         """The gradient of the mean loss in eval mode, on `rows` as one batch."""
         rows = self.rows if rows is None else rows
-        self._require_whole(weights)
+        require_keys(weights, "whole")
         function = partial(_gradient, self._scenario.task, weights.parameters(), rows.labels)
         return await Inspect(weights, (rows,), function)
 
@@ -147,13 +173,30 @@ class Client(Trainer):
     def size(self) -> int:
         return len(self.rows)
 
+    @property
+    def steps(self) -> int:
+        """The batches of one ordinary call of `train`."""
+        return self.epochs * self._scenario.train.steps(self.size)
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """Its training rows of each class, as floats."""
+        if not self.task.has_classes:
+            raise TypeError(f"There are no classes in {self.task.name}.")
+        return torch.bincount(self.rows.labels.flatten(), minlength=self.classes).float()
+
     def some(self, count: int, purpose: str) -> Rows:
         """A random `count` of the training rows, or all if there are fewer."""
         return self.rows[self.rng(purpose).permutation(self.size)[:count]]
 
-    def send(self, weights: Weights, *, to: Hashable = None, weight: float | None = None) -> None:
-        """Add to the server's weighted mean named `to`. The weight is the client's size unless given."""
-        self._turn.send(weights, to, self.size if weight is None else weight)
+    def send(
+        self, weights: Weights, *, to: Hashable = None, weight: float | None = None, mask: Weights | None = None
+    ) -> None:
+        """Add to the server's weighted mean named `to`. The weight is the client's size unless given.
+
+        With a `mask` of ones and zeros, only those entries are sent, and each is averaged over those who sent it.
+        """
+        self._turn.send(weights, to, self.size if weight is None else weight, mask)
 
     def log(self, **values: float) -> None:
         """Diagnostics, which are not traffic. The round's row gets each one's mean over the clients."""

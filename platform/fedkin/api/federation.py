@@ -8,19 +8,25 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedkin.api import fitting
 from fedkin.api.client import Trainer
+from fedkin.api.fitting import Learner
 from fedkin.api.scenario import Scenario
 from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.messages import Answer, Call, Each, Mark, Score
+from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score
 from fedkin.core import seeding, trees
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
+from fedkin.core.settings import Optimiser
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE
+from fedkin.engine.context import require_keys
 from fedkin.engine.runner import Engine, Failure, Work
+from fedkin.modules.handling import load
+from fedkin.modules.split import View
 from fedkin.tasks.scores import Scores, pooled
 
 
@@ -32,11 +38,21 @@ class Replies(dict[int, Any]):
         self.sizes = sizes
         self.means = answer.means()
         """The weighted mean for each `to` that was sent to."""
+        self._senders = {to: self.means.pop((ENTRIES, to)) for to in list(self.means) if (ENTRIES, to) in self.means}
+        for to, senders in self._senders.items():
+            if any(
+                share < 0.999999 * answer.sums[to].shares[key] for key, share in answer.sums[ENTRIES, to].shares.items()
+            ):
+                raise RunError("All who send to one mean must give a mask, or none of them.")
+            self.means[to] = self.means[to].map(lambda total, share: total / share, senders)
 
-    def mean(self, to: Hashable = None) -> Weights:
+    def mean(self, to: Hashable = None, otherwise: Weights | None = None) -> Weights:
+        """Under masks, an entry that nobody sent is `otherwise`'s, or NaN."""
         if to not in self.means:
             raise RunError("No client called `client.send`" + ("." if to is None else f" with to={to!r}."))
-        return self.means[to]
+        if otherwise is None or to not in self._senders:
+            return self.means[to]
+        return self.means[to].map(lambda new, old, share: new.where(share > 0, old), otherwise, self._senders[to])
 
     def average(self) -> float:
         """The mean of the numbers returned, weighted by the clients' sizes."""
@@ -47,7 +63,17 @@ class Federation:
     everyone = (EVERYONE,)
     """In place of clients: one trainer that holds all their training rows."""
 
-    def __init__(self, scenario: Scenario, dispatch: Dispatch, device: str = "cpu", server_threads: int = 1) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        dispatch: Dispatch,
+        device: str = "cpu",
+        server_threads: int = 1,
+        rounds: int | None = None,
+    ) -> None:
+        self._rounds, self.batch = rounds, scenario.train.batch
+        self.models = tuple(dict.fromkeys(scenario.dealt))
+        """The names of the clients' architectures."""
         self._scenario, self._device, self._threads = scenario, device, server_threads
         self._dispatch, self._ledger = dispatch, dispatch.ledger
         self.round = 0
@@ -58,6 +84,20 @@ class Federation:
         self.task, self.classes = scenario.task, scenario.task.classes
         self.evaluating = False
         """Whether this round will be evaluated, and so whether costly diagnostics are wanted."""
+
+    @property
+    def rounds(self) -> int:
+        """T: how many rounds the run has."""
+        if self._rounds is None:
+            raise TypeError(
+                "A method that uses fed.rounds must say `reads_rounds = True`, so that no shorter run is continued."
+            )
+        return self._rounds
+
+    @property
+    def optimiser(self) -> Optimiser:
+        """The clients', with this round's `lr`."""
+        return self._scenario.train.optimiser(self.round)
 
     def rng(self, purpose: str) -> np.random.Generator:
         """The server's stream for this round and purpose, from its start."""
@@ -74,9 +114,8 @@ class Federation:
         return sorted(client for client, present in zip(chosen, stays) if present)
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
-        """θ_0 of the clients' (largest) architecture, or of `model`. Another `draw` is another initialisation."""
-        models = self._scenario.models
-        return models[model or max(self._scenario.dealt, key=lambda name: models[name].nbytes)].draw(draw)
+        """θ_0 of the clients' (largest) architecture, or of a model or module. Another `draw` is another start."""
+        return self._scenario.initial(model, draw)
 
     def call(self, function: Callable[..., Any], clients: Iterable[int], *args: Any) -> Replies:
         """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
@@ -136,6 +175,42 @@ class Federation:
             raise RunError(f"In round {self.round}, the server's job {failure.owner}: {failure}") from failure
         self._ledger.note(self._engine.used, self._engine.notices)
         return [results[place] for place in range(len(results))]
+
+    def module(self, weights: Weights, *, head: bool = False) -> nn.Module:
+        """A plain module with these weights, in eval mode and without gradients; or its `head`, from features."""
+        return self._module(weights, "head" if head else "whole").eval().requires_grad_(False)
+
+    def _module(self, weights: Weights, view: View) -> nn.Module:
+        require_keys(weights, view)
+        load(module := self._scenario.models[weights.layout.model].view(view).copy(), weights)
+        return module
+
+    def fit(
+        self,
+        start: Learner,
+        losses: fitting.Losses,
+        optimizer: fitting.Optimizer,
+        *,
+        head: bool = False,
+        clip: float | None = None,
+        schedule: Callable[[int], float] | None = None,
+    ) -> Learner:
+        """Train on the server: a step of `optimizer(parameters)` for each loss that `losses(module)` yields.
+
+        torch's own randomness is seeded meanwhile. `schedule(step)` is a factor on the rate.
+        """
+        space, key = self._engine.space, (self._scenario.seed, self.round, "server", start.weights.layout.model)
+        module = self._module(start.weights, "head" if head else "whole").to(space.device)
+        with threads(self._threads), seeding.seeded(*key, device=space.device), space.repeatable(), space.on_device():
+            return fitting.fit(module, start, losses, optimizer, clip, schedule)
+
+    def pool(self, positions: Any) -> Tensor:
+        """Some of the public rows, as a model takes them."""
+        return self._engine.space.inputs.take(self.public.index[positions])
+
+    def note(self, notice: str) -> None:
+        """Say something to the user, once, and in the report."""
+        self._ledger.note(set(), [notice])
 
     def log(self, diagnostics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add numbers, text or lists of them to this round's row."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fedkin.api.federation import Federation
 from fedkin.tasks import TASKS
@@ -14,8 +14,12 @@ from fedkin.tasks.scores import Scores
 class Method(Protocol):
     """A frozen dataclass whose fields are its hyperparameters. It never changes a state that it is given.
 
-    It may also define `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
-    `refuses(task)`, which says why it cannot serve a task with these options; and any `Traits` as class attributes.
+    It may also have any `Traits` as class attributes, and define:
+    `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
+    `finish(fed, state) -> state`, which runs once after the last round;
+    `modules(sizes) -> {name: nn.Module}`, its own networks, whose weights come from `initial_weights(name)`;
+    `readout(z, ops) -> logits`, the rule of a `Predictor` that has a context;
+    `refuses(task)`, which says why it cannot serve a task with these options.
     """
 
     def start(self, fed: Federation) -> Any: ...
@@ -25,9 +29,37 @@ class Method(Protocol):
     def evaluate(self, fed: Federation, state: Any) -> Scores: ...
 
 
+class Sizes(NamedTuple):
+    """What a method's own modules may depend on."""
+
+    features: int
+    """The width of what the models' heads read; 0 if they have no such width in common."""
+    classes: int
+    clients: int
+    parameters: int
+    """Of the clients' largest model."""
+
+
+FAMILIES = {
+    "reference": "No federation",
+    "shared": "One shared model",
+    "private": "Private parts",
+    "clusters": "Mixtures and clusters",
+    "architectures": "Mixed architectures",
+}
+
+
 @dataclass(frozen=True)
 class Traits:
     paper: str = ""
+    family: str = ""
+    """One of `FAMILIES`."""
+    reads_features: bool = False
+    """Whether every model must be one that can be cut before its head, and all at one width."""
+    reads_rounds: bool = False
+    """Whether it uses `Federation.rounds`. A longer run then starts afresh, and does not continue a shorter one."""
+    layer_types: tuple[str, ...] = ("*",)
+    """The classes of the modules with weights that it can deal with."""
     mixed_models: bool = False
     """Whether clients may have different architectures."""
     min_pool: int | None = None

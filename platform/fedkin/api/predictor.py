@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -21,6 +22,16 @@ class Predictor:
     temperature: float = 1.0
     cluster: int | None = None
     """The cluster that the method puts this client in, if it has clusters."""
+    context: Any = None
+    """Unless it is None, the method's `readout(z, ops)` makes the logits, and finds this in `ops.context`."""
+    method: str = ""
+    """In a blend of several runs, the one whose readout that is."""
+
+    shares = (1.0,)
+
+    @property
+    def members(self) -> list["Predictor"]:
+        return [self]
 
     @property
     def models(self) -> list[Weights]:
@@ -43,6 +54,8 @@ class Blend:
 
     members: list[Predictor]
     shares: list[float]
+
+    cluster = None
 
     @property
     def models(self) -> list[Weights]:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fedkin.core.errors import unknown
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
+from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE, Population
 from fedkin.engine.runner import Engine
 from fedkin.engine.workspace import Workspace
@@ -25,6 +27,11 @@ class Scenario:
 
     def model_of(self, client: int) -> Architecture:
         return self.models[self.dealt[max(client, 0) % len(self.dealt)]]
+
+    def initial(self, model: str | None, draw: int) -> Weights:
+        if model and model not in self.models:
+            raise unknown("model or module", model, self.models)
+        return self.models[model or max(self.dealt, key=lambda name: self.models[name].nbytes)].draw(draw)
 
     def name_of(self, client: int) -> str:
         return "the central trainer" if client == EVERYONE else f"client {self.population.names[client]}"

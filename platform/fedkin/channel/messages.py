@@ -13,6 +13,7 @@ from fedkin.core.weights import Weights
 from fedkin.engine.stacked.results import SlotSum
 
 Own = TypeVar("Own")
+ENTRIES = "the share who sent each entry of"
 Arguments = Mapping[int, tuple[Any, ...]]
 """The clients of one call, each with its own arguments."""
 

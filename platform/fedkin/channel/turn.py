@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedkin.channel.messages import Answer
+from fedkin.channel.messages import ENTRIES, Answer
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
@@ -32,8 +32,13 @@ class Turn:
         self._latest, self._steps = (request, result), self._steps + steps
         self._loss = result.loss if counts_as_loss else self._loss
 
-    def send(self, weights: Weights, to: Hashable, share: float) -> None:
-        self._upload(weights)
+    def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
+        if mask is None:
+            self._upload(weights)
+        else:
+            weights, mask = weights * mask.parameters(), mask.only(weights.parameters())
+            self._upload([weights.vector()[mask.vector() > 0], weights.without(mask)])
+            self.answer.add(self.client, (ENTRIES, to), mask, share)
         self.answer.add(self.client, to, weights, share)
 
     def log(self, name: str, value: float | None) -> None:

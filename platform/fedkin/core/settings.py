@@ -1,9 +1,25 @@
 """How clients train: the `train` section of a config."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedkin.core.options import option
+
+
+class Optimiser(NamedTuple):
+    """How one call of `train` descends."""
+
+    lr: float
+    optimizer: str = "sgd"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+    clip_norm: float | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether each weight's step is the rate times its own gradient."""
+        return self.optimizer == "sgd" and not self.momentum and self.clip_norm is None
 
 
 @dataclass(frozen=True)
@@ -31,11 +47,13 @@ class Training:
     precision: Literal["float32", "bfloat16"] = option("float32", "`bfloat16` trains under torch's autocast.")
     checkpoint_every: int | None = option(None, "Rounds between checkpoints; null keeps their cost under 5%.", least=1)
     keep_predictors: bool = option(True, "Store every client's final predictor, which `export` and `pick` need.")
+    lr_decay: float = option(1.0, "A factor on the rate after each round.", above=0, most=1)
+    clip_norm: float | None = option(None, "A cap on the norm of a step's gradient, for each model.", above=0)
 
     def steps(self, rows: int) -> int:
         """The batches in an epoch over so many rows."""
         return rows // self.batch if self.drop_last and rows >= self.batch else -(-rows // self.batch)
 
-    @property
-    def plain_sgd(self) -> bool:
-        return self.optimizer == "sgd" and not self.momentum
+    def optimiser(self, round: int = 1) -> Optimiser:
+        lr = self.lr * self.lr_decay ** max(round - 1, 0)
+        return Optimiser(lr, self.optimizer, self.momentum, self.weight_decay, self.amsgrad, self.clip_norm)

@@ -14,7 +14,9 @@ from torch import Tensor
 from fedkin.core.errors import InputError, unknown
 
 LayerChoice = int | tuple[str, ...]
-"""The last so many layers, or the layers whose names match these patterns."""
+"""The last so many layers, or those whose names match these patterns. `type:NAME` takes modules by their class."""
+Scalar = float | Tensor
+BY_TYPE, COUNTER = "type:", "num_batches_tracked"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Layer:
     keys: tuple[str, ...]
     kernels: tuple[str, ...]
     """The keys that are neither biases nor part of a normalisation."""
+    types: tuple[str, ...] = ()
+    """For one of `Layout.modules`: its class's name and its bases', and `norm` for a normalisation."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,11 @@ class Layout:
     buffers: frozenset[str]
     unbounded: frozenset[str] = frozenset()
     """The buffers that are not finite from the start, such as a mask of -inf."""
+    modules: tuple[Layer, ...] = ()
+    """Each module that owns tensors, by itself."""
+
+    def typed(self, *patterns: str) -> list[Layer]:
+        return [x for x in self.modules if any(fnmatchcase(name, pattern) for name in x.types for pattern in patterns)]
 
     def choose(self, choice: LayerChoice) -> list[Layer]:
         if isinstance(choice, int):
@@ -44,23 +53,32 @@ class Layout:
             return list(self.layers[len(self.layers) - choice :])
         chosen: set[Layer] = set()
         for pattern in choice:
+            if (kind := pattern.removeprefix(BY_TYPE)) != pattern:
+                if not (typed := self.typed(kind)):
+                    raise unknown(f"type of layer in {self.model}", kind, {t for x in self.modules for t in x.types})
+                chosen.update(typed)
+                continue
             found = {x for x in self.layers if fnmatchcase(x.name, pattern) or x.name.startswith(f"{pattern}.")}
             if not found:
                 raise unknown(f"layer of {self.model}", pattern, (layer.name for layer in self.layers))
             chosen |= found
-        return [layer for layer in self.layers if layer in chosen]
+        return [layer for layer in (*self.layers, *self.modules) if layer in chosen]
+
+
+LOOSE = Layout("", (), frozenset())
+"""Of tensors that belong to no module."""
 
 
 class Weights(Mapping[str, Tensor]):
     """Some or all of one model's tensors. Nothing here changes a tensor in place, and callers must not either.
 
-    Arithmetic, norms and `vector` cover parameters alone: the result keeps the left operand's buffers.
-    Only `mix` and the server's means combine buffers. `a | b` lays b over a.
+    Arithmetic, norms and `vector` cover parameters alone. The result keeps the buffers of the operand whose BatchNorm
+    has seen more batches, and else the left one's. Only `mix` and the server's means combine buffers. `a | b` lays b over a.
     """
 
     __slots__ = ("_tensors", "layout")
 
-    def __init__(self, tensors: dict[str, Tensor], layout: Layout) -> None:
+    def __init__(self, tensors: dict[str, Tensor], layout: Layout = LOOSE) -> None:
         self._tensors = tensors
         self.layout = layout
 
@@ -117,6 +135,10 @@ class Weights(Mapping[str, Tensor]):
         """All but `head(choice)`."""
         return self.without(self.head(choice))
 
+    def typed(self, *patterns: str) -> Weights:
+        """The tensors of the modules of some classes, such as `BatchNorm`, `Conv*` or `norm`. There may be none."""
+        return self.of(self.layout.typed(*patterns))
+
     def parameters(self) -> Weights:
         return self.without(self.layout.buffers)
 
@@ -125,29 +147,42 @@ class Weights(Mapping[str, Tensor]):
         parts = [self[key].flatten() for key in sorted(self.parameters())]
         return torch.cat(parts) if parts else torch.zeros(0)
 
+    def with_vector(self, vector: Tensor) -> Weights:
+        """The inverse of `vector`."""
+        keys = sorted(self.parameters())
+        parts = vector.split([self[key].numel() for key in keys])
+        return self._with(self._tensors | {key: part.view(self[key].shape) for key, part in zip(keys, parts)})
+
     def norm(self) -> float:
         return float(self.vector().norm())
+
+    def dot(self, other: Weights) -> Tensor:
+        """The inner product of the parameters. Unlike `norm`, it keeps a step stacked."""
+        return (self * other)._total()
+
+    def _total(self) -> Tensor:
+        return torch.stack([value.sum() for value in self.parameters().values()]).sum()
 
     def map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         """Apply `function` to each parameter, together with its namesakes in `others`."""
         return self._beside(others)._map(function, *others)
 
-    def _beside(self, others: Iterable[Weights | float]) -> Weights:
+    def _beside(self, others: Iterable[Weights | Scalar]) -> Weights:
         return reduce(lambda mine, x: x._adopt(mine) if isinstance(x, Weights) else mine, others, self)
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         return self._update(lambda *columns: list(map(function, *columns)), *others)
 
-    def __add__(self, other: Weights | float) -> Weights:
+    def __add__(self, other: Weights | Scalar) -> Weights:
         return self._beside([other])._update(torch._foreach_add, other)
 
-    def __sub__(self, other: Weights | float) -> Weights:
+    def __sub__(self, other: Weights | Scalar) -> Weights:
         return self._beside([other])._update(torch._foreach_sub, other)
 
-    def __mul__(self, other: Weights | float) -> Weights:
+    def __mul__(self, other: Weights | Scalar) -> Weights:
         return self._beside([other])._update(torch._foreach_mul, other)
 
-    def __truediv__(self, other: Weights | float) -> Weights:
+    def __truediv__(self, other: Weights | Scalar) -> Weights:
         return self._beside([other])._update(torch._foreach_div, other)
 
     def __neg__(self) -> Weights:
@@ -156,12 +191,23 @@ class Weights(Mapping[str, Tensor]):
     __rmul__ = __mul__
     __array_ufunc__ = None  # so that a numpy number on the left defers to __rmul__
 
-    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
+    def _update(self, operation: Callable[..., Any], *others: Weights | Scalar) -> Weights:
         keys = [key for key in self._tensors if key not in self.layout.buffers]
         if not keys:
             return self
         columns = [[x._tensors[key] for key in keys] if isinstance(x, Weights) else float(x) for x in (self, *others)]
-        return self._with(self._tensors | dict(zip(keys, operation(*columns))))
+        return self._with(self._tensors | self._newer(others) | dict(zip(keys, operation(*columns))))
+
+    def _newer(self, others: Iterable[Weights | Scalar]) -> dict[str, Tensor]:
+        """So that `w + (mean - w) * lr` has the mean's statistics."""
+        counters = [key for key in self.layout.buffers if key.endswith(COUNTER) and key in self._tensors]
+        rivals = [
+            x for x in others if isinstance(x, Weights) and any(x._tensors.get(k) is not self[k] for k in counters)
+        ]
+        if not rivals:
+            return {}
+        newest = max([self, *rivals], key=lambda x: sum(int(x._tensors.get(key, 0)) for key in counters))
+        return {key: newest[key] for key in self.layout.buffers if key in newest and key in self._tensors}
 
 
 def _is_whole(value: Tensor) -> bool:

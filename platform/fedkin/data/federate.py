@@ -134,8 +134,8 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
     if task.name == "multilabel":
         known = np.array([(labels[shares["train"][client]] >= 0).any(0) for client in range(len(names))])
         notices += [
-            f"{names[own.argmin()]!r}{f' and {others} more' * bool(others := (~own).sum() - 1)} has no training label"
-            f" for {name!r}. Its scores leave that outcome out, and alone it cannot learn it."
+            f"{names[own.argmin()]!r} has no training label for {name!r} ({(~own).sum()} such client(s))."
+            " Its scores leave that outcome out, and alone it cannot learn it."
             for name, own in zip(task.labels, known.T)
             if not own.all()
         ]

@@ -20,6 +20,10 @@ def epoch_lengths(count: int, settings: Training, batch_norm: bool) -> list[int]
     return lengths
 
 
+def has_batch_norm(request: Train, space: Workspace) -> bool:
+    return any(space.models[request.carry[place].layout.model].batch_norm for place in request.parts)
+
+
 class BatchOrder:
     """`order[step, :lengths[step]]` are the positions in the request's rows of that step's batch.
 
@@ -29,7 +33,7 @@ class BatchOrder:
     def __init__(self, request: Train, space: Workspace) -> None:
         self.request = request
         count = len(request.rows)
-        lengths = epoch_lengths(count, space.settings, space.models[request.model].batch_norm)
+        lengths = epoch_lengths(count, space.settings, has_batch_norm(request, space))
         batch, used, self._per_epoch = min(space.settings.batch, count), sum(lengths), len(lengths)
         order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
         real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if used % batch else slice(None)

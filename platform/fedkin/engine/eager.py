@@ -1,44 +1,86 @@
 """One client at a time in plain PyTorch: the oracle for the stacked path, and the home of what cannot be stacked."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
-from fedkin.core.settings import Training
+from fedkin.core.settings import Optimiser
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
+from fedkin.engine.context import require_keys
 from fedkin.engine.one_client import OneClient, terms_of
-from fedkin.engine.requests import Batch, Inspect, Predict, Train, Trained
+from fedkin.engine.readout import Reader
+from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, name_in
 from fedkin.engine.workspace import Workspace
 from fedkin.modules.handling import load, set_mode, tensors_of
+from fedkin.modules.split import View
 
 PREDICT_ROWS = 256
 
 
-def serve(space: Workspace, request: Train | Predict | Inspect) -> Any:
+def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
     if isinstance(request, Train):
         with seeded(*request.stream, "globals", request.epochs.start, device=space.device):
             return _Training(space, request).run()
-    module = space.module(request.weights.layout.model)
-    load(module, request.weights)
-    set_mode(module, False)
     with seeded("eval", device=space.device):  # for a model that is random even then
+        if isinstance(request, Read):
+            return _read(space, request)
+        module = space.module(request.weights)
         if isinstance(request, Inspect):
             return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
         chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
+        function = space.models[request.model].function(request.view, module)
         with torch.no_grad():
-            return torch.cat([module(space.inputs.take(chunk)) for chunk in chunks]).cpu()
+            return torch.cat([function(space.inputs.take(chunk)) for chunk in chunks]).cpu()
 
 
-def _optimizer(parameters: Iterable[Tensor], settings: Training) -> torch.optim.Optimizer:
-    if settings.optimizer == "sgd":
-        return torch.optim.SGD(parameters, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
-    kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-    return kind(parameters, settings.lr, weight_decay=settings.weight_decay, amsgrad=settings.amsgrad)
+def _read(space: Workspace, request: Read) -> Tensor:
+    def applied(place: int, weights: Weights, view: View) -> Callable[[Tensor], Tensor]:
+        require_keys(weights, view)
+        return space.models[weights.layout.model].function(view, space.module(weights, place))
+
+    ops, chunks = Reader(request.weights, request.context, applied), request.features.split(PREDICT_ROWS)
+    with torch.no_grad(), space.on_device():
+        logits = torch.cat([request.readout(z.to(space.device), ops) for z in chunks]).float().cpu()
+    if logits.shape != (wanted := (len(request.features), space.task.classes)):
+        raise TypeError(f"A readout must give logits of shape {wanted}, not {tuple(logits.shape)}.")
+    request.context.require_unchanged()
+    return logits
+
+
+@contextmanager
+def _frozen(module: nn.Module, wanted: bool) -> Iterator[None]:
+    learned = [value for value in module.parameters() if value.requires_grad] if wanted else []
+    try:
+        for value in learned:
+            value.requires_grad_(False)
+        yield
+    finally:
+        for value in learned:
+            value.requires_grad_()
+
+
+class _Descent:
+    """torch's optimiser over some models' parameters, each model's gradient being clipped by itself."""
+
+    def __init__(self, models: list[list[Tensor]], settings: Optimiser) -> None:
+        self.models, self.clip, every = models, settings.clip_norm, [value for own in models for value in own]
+        self.optimizer: torch.optim.Optimizer
+        if settings.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(every, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
+        else:
+            kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+            self.optimizer = kind(every, settings.lr, weight_decay=settings.weight_decay, amsgrad=settings.amsgrad)
+
+    def step(self) -> None:
+        for own in self.models if self.clip is not None else ():
+            nn.utils.clip_grad_norm_(own, self.clip or 0)
+        self.optimizer.step()
 
 
 class _Training(OneClient):
@@ -46,21 +88,19 @@ class _Training(OneClient):
 
     def __init__(self, space: Workspace, request: Train) -> None:
         super().__init__(space, request, BatchOrder(request, space))
-        self.module = space.module(request.model)
-        self.layout = request.carry[0].layout
-        self.start = {key: value for part in reversed(request.carry) for key, value in part.items()}
-        load(self.module, self.start)
+        self.modules = {place: space.module(request.networks[place], place, True) for place in self.parts}
+        self.module, self.layout = self.modules[0], request.carry[0].layout
         self.losses: list[Tensor] = []
         self.batch: Batch
         self.recorded = False
 
     def run(self) -> Trained:
-        carry = self._custom_steps() if self.request.step else self._optimise()
-        ends, own = [], tensors_of(self.module)  # anew, since a pass may have replaced a buffer
-        for part in carry:
-            buffers = {key: own[key] for key in part if key in self.layout.buffers}
+        carry, ends = self._custom_steps() if self.request.step else self._optimise(), []
+        for place, part in enumerate(carry):
+            own = tensors_of(self.modules[place if place in self.parts else 0])  # anew: a pass may replace a buffer
+            buffers = {key: own[key] for key in part if key in part.layout.buffers}
             tensors = {key: value.detach().to("cpu", copy=True) for key, value in (dict(part) | buffers).items()}
-            ends.append(Weights(tensors, self.layout))
+            ends.append(Weights(tensors, part.layout))
         terms = tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ()
         return Trained(tuple(ends), terms, trees.is_finite([terms, ends]))
 
@@ -69,7 +109,8 @@ class _Training(OneClient):
         for step, (positions, length) in enumerate(zip(self.schedule.order, self.schedule.lengths)):
             if single != (length == 1):
                 single = length == 1
-                set_mode(self.module, True, single_row=single)
+                for place in self.parts:
+                    set_mode(self.modules[place], True, single_row=single)
             default_generator(self.space.device).manual_seed(self.schedule.seed(step))
             self.batch, self.length, self.recorded = self.take(self.request.rows, positions[:length]), length, False
             yield self.batch
@@ -82,45 +123,64 @@ class _Training(OneClient):
             return torch.stack(terms_of(self.request.loss(batch, self), batch))
 
     def _optimise(self) -> tuple[Weights, ...]:
-        request, tensors = self.request, tensors_of(self.module)
-        trained = {key: tensors[key] for key in request.trained}
+        request, names = self.request, set(self.request.trained)
+        models = [
+            {name: tensors[key] for key in part if (name := name_in(place, key)) in names}
+            for place, (part, tensors) in enumerate(zip(request.carry, map(tensors_of, self.modules.values())))
+        ]
+        trained = {name: value for own in models for name, value in own.items()}
         # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
         inputs = list(trained.values()) if request.frozen and not request.loss else None
-        anchors = {key: value.to(self.space.device) for key, value in (request.anchor or {}).items() if key in trained}
-        optimizer = _optimizer(trained.values(), self.space.settings)
+        anchors = {name: value.to(self.space.device) for name, value in request.anchors.items() if name in trained}
+        descent = _Descent([list(own.values()) for own in models], self.space.optimiser(request))
         for batch in self._batches():
-            optimizer.zero_grad()
+            descent.optimizer.zero_grad()
             terms = self._terms(batch)
             terms.sum(0).mean().backward(inputs=inputs)
-            for key, anchor in anchors.items():
-                if (gradient := trained[key].grad) is not None:
-                    gradient.add_(trained[key].detach() - anchor, alpha=request.mu)
-            optimizer.step()
+            for name, anchor in anchors.items():
+                if (gradient := trained[name].grad) is not None:
+                    gradient.add_(trained[name].detach() - anchor, alpha=request.mu)
+            descent.step()
             self.losses.append(terms.detach())
-        self.module.zero_grad()
-        tensors = tensors_of(self.module)
-        return (Weights({key: tensors[key] for key in request.carry[0]}, self.layout),)
+        for module in self.modules.values():
+            module.zero_grad()
+        ends = zip(request.carry, map(tensors_of, self.modules.values()))
+        return tuple(Weights({key: tensors[key] for key in part}, part.layout) for part, tensors in ends)
 
     def _custom_steps(self) -> tuple[Weights, ...]:
-        assert self.request.step
-        device, single = self.space.device, isinstance(self.request.start, Weights)
-        parts = tuple(Weights({k: v.to(device) for k, v in part.items()}, self.layout) for part in self.request.carry)
+        request, single = self.request, isinstance(self.request.start, Weights)
+        parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=request.descends), request.carry)
+        moved = parts[0].parameters()
+        descent = _Descent([list(moved.values())], self.space.optimiser(request)) if request.descends else None
+        assert request.step
         for batch in self._batches():
             with self.space.on_device():
-                result = self.request.step(parts[0] if single else parts, batch, self)
-            parts = (result,) if single else tuple(result)
+                result = request.step(parts[0] if single else parts, batch, self)
+            if descent:
+                for key, value in moved.items():
+                    value.grad = result[key].to(value, copy=True) if key in result else None
+                descent.step()
+            else:
+                parts = (result,) if single else tuple(result)
         return parts
 
-    def forward(self, x: Tensor) -> Tensor:
-        with self.space.model_pass():
-            return self.module(x).float()
+    def _apply(self, place: int, view: View, x: Tensor) -> Tensor:
+        weights = self.request.networks[place]
+        if place:
+            require_keys(weights, view)
+        if place not in self.modules:
+            self.modules[place] = self.space.module(weights, place)
+        module = self.modules[place]
+        # Frozen weights take no gradient, but pass one on to their input.
+        with self.space.model_pass(), _frozen(module, place not in self.parts):
+            return self.space.models[weights.layout.model].function(view, module)(x).float()
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
         """Only the first gradient on a step's own batch moves the running statistics and counts in the mean loss."""
         if self.request.step is None:
             return super().grad(weights, batch, fixed)
         counts = batch is self.batch and not self.recorded
-        wanted, whole = weights.parameters(), Weights(self.start, self.layout)
+        wanted, whole = weights.parameters(), self.request.networks[0]
         tensors = load(self.module, (whole if fixed is None else whole | fixed).parameters() | wanted)
         kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
         terms = self._terms(batch)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
+from fedkin.engine.context import Passes
 from fedkin.engine.requests import Batch, Train
 from fedkin.engine.workspace import Workspace
 
@@ -26,13 +27,13 @@ def terms_of(loss: Any, batch: Batch) -> list[Tensor]:
     return terms
 
 
-class OneClient:
+class OneClient(Passes):
     """`Ops`, but for the model's passes."""
 
     def __init__(self, space: Workspace, request: Train, schedule: BatchOrder) -> None:
         self.space, self.request, self.schedule = space, request, schedule
-        self.lr, self.criterion, self.link = space.settings.lr, space.task.criterion, space.task.link
-        self.length = 0
+        self.lr, self.criterion, self.link = space.optimiser(request).lr, space.task.criterion, space.task.link
+        self.parts, self._context, self.length = request.parts, request.context, 0
         """Of the batch in hand."""
 
     def take(self, rows: Rows, positions: np.ndarray) -> Batch:

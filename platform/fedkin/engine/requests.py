@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Hashable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from fedkin.core.rows import Rows
+from fedkin.core.settings import Optimiser
 from fedkin.core.weights import Weights
+from fedkin.engine.context import Context, Network
+from fedkin.engine.readout import Readout
+from fedkin.modules.split import View
 
 
 class Batch(NamedTuple):
@@ -23,10 +27,24 @@ class Ops(Protocol):
 
     @property
     def lr(self) -> float:
-        """`train.lr`."""
+        """The rate of this training."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        """In a `loss`: the logits of the model in training."""
+    @property
+    def context(self) -> Any:
+        """The constants that were passed as `context`."""
+
+    @property
+    def parts(self) -> range:
+        """Stands for each of the `Weights` that are trained together, as the `of` of a pass."""
+
+    def forward(self, x: Tensor, of: Network = 0) -> Tensor:
+        """In a `loss`: the output of the model in training, of another part, or of frozen `Weights` in eval mode."""
+
+    def features(self, x: Tensor, of: Network = 0) -> Tensor:
+        """Likewise, what its last layer reads: [rows, width]."""
+
+    def head(self, z: Tensor, of: Network = 0) -> Tensor:
+        """Likewise, the logits for features. `of` needs only its last layer."""
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The task's loss of each row."""
@@ -41,7 +59,7 @@ class Ops(Protocol):
         """Another random batch of the same length, from `extra` if that was given."""
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        """In a `step`: the gradient of the mean loss. `fixed` supplies the layers that `weights` lacks."""
+        """In a `step` or `gradient`: the gradient of the mean loss. `fixed` supplies the layers that `weights` lacks."""
 
 
 Loss = Callable[[Batch, Ops], Tensor | tuple[Tensor | float, ...]]
@@ -89,6 +107,10 @@ class Train(Request):
     extra: Rows | None = None
     only_steps: tuple[int, ...] | None = None
     """In a sample for verification, the steps that are taken."""
+    context: Context = field(default_factory=Context)
+    optimiser: Optimiser | None = None
+    descends: bool = False
+    """Whether what `step` gives is a gradient for the optimiser, and not the next weights."""
 
     verb = "trains"
 
@@ -100,20 +122,55 @@ class Train(Request):
     def model(self) -> str:
         return self.carry[0].layout.model
 
+    @cached_property
+    def networks(self) -> list[Any]:
+        """By their places. A step's parts together are the model."""
+        model = self.carry[0]
+        for part in self.carry[1:] if self.step else ():
+            model = part | model if part.layout.model == self.model else model
+        return [*([model] if self.step else self.carry), *self.context.leaves]
+
+    @property
+    def parts(self) -> range:
+        return range(1 if self.step else len(self.carry))
+
     @property
     def trained(self) -> list[str]:
-        """The parameters that the optimiser moves."""
-        return [key for key in self.carry[0].parameters() if key not in self.frozen]
+        """The parameters that the optimiser moves, by `name_in`."""
+        names = (name_in(place, key) for place, part in enumerate(self.carry) for key in part.parameters())
+        return [name for name in names if name not in self.frozen]
+
+    @property
+    def anchors(self) -> dict[str, Tensor]:
+        """For the first part of the anchor's model, by `name_in`."""
+        if not self.anchor:
+            return {}
+        place = next((i for i, part in enumerate(self.carry) if part.layout.model == self.anchor.layout.model), 0)
+        return {name_in(place, key): value for key, value in self.anchor.items()}
 
     def kind(self) -> Hashable:
-        return self.subject(), self.mu, self.step
+        return self.subject(), self.mu, self.step, self.optimiser
 
     def subject(self) -> Hashable:
         """Its kind, less the numbers that may change from call to call. This is what is verified."""
-        keys = tuple(frozenset(part) for part in self.carry) if self.step else None
+        keys = tuple((x.layout.model, frozenset(x)) for x in self.carry) if self.step or self.carry[1:] else None
         targets = [(rows.labels.dtype, rows.labels.shape[1:]) for rows in (self.rows, self.extra) if rows is not None]
-        anchored = frozenset(self.anchor or ())
-        return "train", self.model, keys, anchored, self.frozen, _code_of(self.loss), _code_of(self.step), *targets
+        code = _code_of(self.loss), _code_of(self.step), self.descends, self.context.form
+        return (
+            "train",
+            self.model,
+            keys,
+            frozenset(self.anchors),
+            self.frozen,
+            (self.optimiser or ())[1:],
+            code,
+            *targets,
+        )
+
+
+def name_in(place: int, key: str) -> str:
+    """A tensor's name among those of all parts."""
+    return f"{place}/{key}" if place else key
 
 
 def _code_of(function: Any) -> Any:
@@ -124,10 +181,11 @@ def _code_of(function: Any) -> Any:
 
 @dataclass(eq=False)
 class Predict(Request):
-    """Logits in eval mode."""
+    """Logits, or features, in eval mode."""
 
     weights: Weights
     rows: Rows
+    view: View = "whole"
 
     verb = "predicts"
 
@@ -136,7 +194,7 @@ class Predict(Request):
         return self.weights.layout.model
 
     def kind(self) -> Hashable:
-        return "predict", self.model
+        return "predict", self.model, self.view
 
     subject = kind
 
@@ -151,3 +209,16 @@ class Inspect(Request):
 
     def kind(self) -> Hashable:
         return "inspect"
+
+
+@dataclass(eq=False)
+class Read(Request):
+    """The logits that a method's readout makes of features."""
+
+    weights: Weights
+    features: Tensor
+    readout: Readout
+    context: Context
+
+    def kind(self) -> Hashable:
+        return "read"

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedkin.core import trees
 from fedkin.core.errors import RunError
-from fedkin.core.settings import Training
+from fedkin.core.settings import Optimiser
 from fedkin.engine import eager
 from fedkin.engine.refusals import Doubt, Unstackable, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
@@ -17,7 +17,7 @@ from fedkin.engine.stacked.routing import Router
 from fedkin.engine.workspace import Workspace
 
 WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
-OPTIMISER = ("optimizer", "momentum", "weight_decay")
+OPTIMISER = ("optimizer", "momentum", "weight_decay", "clip_norm")
 Work = Coroutine[Any, Any, Any]
 
 
@@ -67,7 +67,7 @@ class Engine:
                 try:
                     request = coroutine.send(answer)
                     if not isinstance(request, Request):
-                        raise TypeError("Only train, predict, loss and grad can be awaited.")
+                        raise TypeError("Only train, predict, features, loss and grad can be awaited.")
                     waiting.setdefault(request.kind(), {})[request] = owner, coroutine
                 except StopIteration as end:
                     yield owner, end.value
@@ -80,8 +80,8 @@ class Engine:
     def _serve(self, group: dict[Any, tuple[Any, Work]]) -> Iterator[tuple[tuple[Any, Work], Any]]:
         """Answer requests of one kind. Whatever stacking leaves runs eagerly, where an error has an owner."""
         first, engine, fault = next(iter(group)), self.space.settings.engine, None
-        if isinstance(first, Train) and first.step:
-            self._say_what_a_step_ignores(first.step)
+        if isinstance(first, Train) and first.step and not first.descends:
+            self._say_what_a_step_ignores(first.step, self.space.optimiser(first))
         if isinstance(first, Train | Predict) and engine != "eager":
             try:
                 for request, answer in self.router.serve(list(group)):
@@ -117,8 +117,8 @@ class Engine:
             self._said.add(notice)
             self.notices.append(notice)
 
-    def _say_what_a_step_ignores(self, step: Step) -> None:
-        settings, usual = self.space.settings, Training()
+    def _say_what_a_step_ignores(self, step: Step, settings: Optimiser) -> None:
+        usual = Optimiser(0)
         if unused := [name for name in OPTIMISER if getattr(settings, name) != getattr(usual, name)]:
             name = getattr(getattr(step, "func", step), "__qualname__", "The method's step")
             self.say(f"{name} replaces the optimiser, so it trains without train.{', train.'.join(unused)}.")

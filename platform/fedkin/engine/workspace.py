@@ -12,8 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedkin.core.rows import Inputs
-from fedkin.core.settings import Training
+from fedkin.core.settings import Optimiser, Training
+from fedkin.core.weights import Weights
+from fedkin.engine.requests import Train
 from fedkin.modules.architecture import Architecture
+from fedkin.modules.handling import load, set_mode
 from fedkin.tasks.task import Task
 
 
@@ -25,17 +28,24 @@ class Workspace:
     inputs: Inputs
     task: Task
     settings: Training
-    _modules: dict[str, nn.Module] = field(default_factory=dict)
+    _modules: dict[tuple[str, int], nn.Module] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
         return self.inputs.stored.device
 
-    def module(self, model: str) -> nn.Module:
-        """A scratch copy of a model, whose weights each user overwrites."""
-        if model not in self._modules or not self.models[model].reusable:
-            self._modules[model] = self.models[model].copy().to(self.device)
-        return self._modules[model]
+    def module(self, weights: Weights, place: int = 0, training: bool = False) -> nn.Module:
+        """A scratch copy of a model with these weights in it. The next user of that `place` overwrites it."""
+        name = weights.layout.model
+        if (name, place) not in self._modules or not self.models[name].reusable:
+            self._modules[name, place] = self.models[name].copy().to(self.device)
+        load(module := self._modules[name, place], weights)
+        if not training:
+            set_mode(module, False)
+        return module
+
+    def optimiser(self, request: Train) -> Optimiser:
+        return request.optimiser or self.settings.optimiser()
 
     def repeatable(self) -> AbstractContextManager[None]:
         """Left to itself, cuDNN rounds float32 to TF32 and may add in another order each time."""

@@ -1,7 +1,7 @@
 """One client's predictor as safetensors and JSON, and its use in a process that has neither Ray nor the run."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,20 +10,25 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from fedkin import models, tasks
+from fedkin import methods, models, tasks
+from fedkin.api.method import Sizes
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import usercode
 from fedkin.core.errors import InputError
 from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Layout, Weights
+from fedkin.engine.context import Context
 from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.exports.code import Scoped, scope_of
+from fedkin.exports.readout import WithReadout
 from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
-from fedkin.storage import files, formats
+from fedkin.modules.split import Split, View, Viewed
+from fedkin.storage import files, formats, packs
 from fedkin.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -34,17 +39,30 @@ MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
 
 def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bytes]:
     """The manifest's `members`, and the weights. `constants` has each model's frozen tensors."""
-    members = predictor.members if isinstance(predictor, Blend) else [predictor]
     tensors = {
-        f"{place}/{key}": value.clone(memory_format=torch.contiguous_format)
+        f"{place}/{key}": value
         for place, weights in enumerate(predictor.models)
         for key, value in (constants.get(weights.layout.model, {}) | dict(weights)).items()
     }
-    described = [
-        {"share": share, "models": [w.layout.model for w in member.models], "temperature": member.temperature}
-        for member, share in zip(members, predictor.shares if isinstance(predictor, Blend) else [1.0])
-    ]
-    return described, safetensors.torch.save(tensors)
+
+    def name(value: Tensor) -> str:
+        tensors[key := f"context/{len(tensors)}"] = value
+        return key
+
+    def described(member: Predictor, share: float) -> dict[str, Any]:
+        def whole(own: Weights) -> Weights:
+            return Weights(constants.get(f"{member.method}/{own.layout.model}", {}) | dict(own), own.layout)
+
+        found = {"share": share, "models": [w.layout.model for w in member.models], "temperature": member.temperature}
+        if member.context is None:
+            return found
+        context = tree_map_only(Weights, whole, member.context)
+        return found | {"readout": member.method, "context": packs.encode(context, name)}
+
+    members = list(map(described, predictor.members, predictor.shares))
+    return members, safetensors.torch.save(
+        {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
+    )
 
 
 def task_of(about: Mapping[str, Any]) -> Task:
@@ -55,7 +73,7 @@ def task_of(about: Mapping[str, Any]) -> Task:
 class Export:
     """Inputs may be a path (a table, an image, a folder of images, `.npz`), a DataFrame or an array."""
 
-    def __init__(self, folder: Path, factory: Factory | None) -> None:
+    def __init__(self, folder: Path, factory: Factory | None, method: Any = None) -> None:
         from fedkin.data.tabular.preprocessing import Preprocessing
 
         self.about = files.read_versioned(folder / MANIFEST, formats.EXPORT)
@@ -75,8 +93,14 @@ class Export:
                 prefix = f"{len(self._modules)}/"
                 own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
                 recipe = self.about["models"][name]
-                self._modules.append(self._module(folder, recipe, factory, own))
                 parts.append(Weights(own, Layout(name, (), frozenset())))
+                build = partial(self._module, folder, recipe, factory)
+                if "readout" in member:
+                    context = Context(packs.Unpacker({}).decode(member["context"], tensors))
+                    rule = self.about["readouts"][member["readout"]]
+                    self._modules.append(self._with_readout(folder, rule, method, parts[0], context, build))
+                else:
+                    self._modules.append(build(own))
             members.append(Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"]))
         self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
 
@@ -85,21 +109,49 @@ class Export:
         """The modules, and what makes probabilities of their logits."""
         return self._modules, self._predictor
 
-    def _module(self, folder: Path, recipe: dict[str, Any], given: Factory | None, own: dict[str, Tensor]) -> nn.Module:
-        output, reference = recipe.get("output", ""), usercode.split_reference(recipe["name"] or "")
-        if given or not reference:
-            return self._build(given or _factory(folder, recipe), own, output)
-        scope = scope_of(folder / reference[0])
-        with scope.entered():
-            return Scoped(self._build(_factory(folder, recipe), own, output), scope).eval()
+    def _module(
+        self, folder: Path, recipe: dict[str, Any], given: Factory | None, own: dict[str, Tensor], view: View = "whole"
+    ) -> nn.Module:
+        def build() -> nn.Module:
+            module = self._build(given or _factory(folder, recipe), own, recipe.get("output", ""))
+            return (
+                module
+                if view == "whole"
+                else Viewed(module, Split(**recipe["split"]).function(view, module, self._example))
+            )
+
+        return _scoped(folder, None if given else recipe["name"], build)
+
+    @property
+    def _example(self) -> Tensor:
+        """Token 0 is padding, and a model may refuse a row of it."""
+        return decode(torch.ones(2, *self._preprocessing.shape), self._preprocessing.kind)
+
+    def _with_readout(
+        self, folder: Path, recipe: dict[str, Any], given: Any, weights: Weights, context: Context, of_model: Any
+    ) -> nn.Module:
+        def make() -> nn.Module:
+            method = given or _factory(folder, recipe, "method")
+            method = method(**recipe["options"]) if given is None or isinstance(given, type) else method
+
+            def build(own: Weights, view: View) -> nn.Module:
+                if own.layout.model == weights.layout.model:
+                    return of_model(dict(weights) | dict(own), view)
+                with seeded("export"):
+                    load(module := method.modules(Sizes(**recipe["sizes"]))[own.layout.model], own)
+                return module.eval()
+
+            with seeded("export"), torch.no_grad():
+                (module := WithReadout(method, weights, context, build))(self._example)  # builds all that it applies
+            return module.eval()
+
+        return _scoped(folder, None if given else recipe["name"], make)
 
     def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
-        shape, kind = tuple(self._preprocessing.shape), self._preprocessing.kind
         try:
             with seeded("export"):
-                module = factory(shape, len(self.labels))
-                # Token 0 is padding, and a model may refuse a row of it.
-                logits = parts_of(materialise(module, decode(torch.ones(2, *shape), kind)))[output]
+                module = factory(tuple(self._preprocessing.shape), len(self.labels))
+                logits = parts_of(materialise(module, self._example))[output]
             module = clone(module)  # a factory may give the same module every time
             module.register_forward_hook(Logits(output, output, logits.dim()))
             if missing := dict(module.named_parameters()).keys() - tensors.keys():
@@ -151,19 +203,28 @@ class Export:
         return self.task.in_units(found)
 
 
-def _factory(folder: Path, recipe: dict[str, Any]) -> Factory:
+def _scoped(folder: Path, source: str | None, build: Callable[[], nn.Module]) -> nn.Module:
+    if not (reference := usercode.split_reference(source or "")):
+        return build()
+    with (scope := scope_of(folder / reference[0])).entered():
+        return Scoped(build(), scope).eval()
+
+
+def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
+    registry, what = (models, "factory") if kind == "model" else (methods, "its class")
     if recipe["name"] is None:
         raise InputError(
-            "This model, or an option of it, was a live Python object. Load it with load_export(folder, model=factory)."
+            f"This {kind}, or an option of it, was a live Python object. Load it with load_export(folder, {kind}={what})."
         )
     reference = usercode.split_reference(recipe["name"])
-    function = usercode.load(folder / reference[0], reference[1]) if reference else models.find(recipe["name"])
+    function = usercode.load(folder / reference[0], reference[1]) if reference else registry.find(recipe["name"])
     return partial(function, **recipe["options"])
 
 
-def load_export(folder: str | Path, model: Factory | None = None) -> Export:
+def load_export(folder: str | Path, model: Factory | None = None, method: Any = None) -> Export:
     """Open a folder that `fedkin export` wrote. If its model came from a file, the copy of that file is run.
 
-    `model` is needed only if the run was given a live factory, which cannot be stored.
+    `model` is needed only if the run was given a live factory, which cannot be stored; `method` likewise, for a live
+    method with a readout.
     """
-    return Export(Path(folder), model)
+    return Export(Path(folder), model, method)

@@ -27,6 +27,14 @@ def auto_radius(distances: np.ndarray) -> float:
     return float(distances.max())
 
 
+def radius_for(distances: np.ndarray, count: int) -> float:
+    """The least distance that gives at most `count` clusters. With many clients, of a thousand quantiles."""
+    radii = np.unique(
+        np.quantile(distances, np.linspace(0, 1, 1001), method="lower") if len(distances) > 45 else distances
+    )
+    return float(next(radius for radius in radii if max(greedy_clusters(distances, radius)) < count))
+
+
 def greedy_clusters(distances: np.ndarray, radius: float) -> list[int]:
     near, labels = distances <= radius, np.full(len(distances), -1)
     while (free := labels < 0).any():

@@ -32,15 +32,18 @@ def mean_of(messages: list[Tensor], classes: int, task: Task = CLASSES) -> Tenso
     return sum(rest, decode(messages[0], classes, task)) / len(messages)
 
 
-async def distil(client: Client, message: Tensor, epochs: int) -> None:
+async def distil(client: Client, message: Tensor, epochs: int, loss: Any = None) -> None:
     rows = client.public.labelled(decode(message, client.classes, client.task))
-    client.state["own"] = (await client.train(own(client), rows=rows, epochs=epochs, stream="distil")).weights
+    client.state["own"] = (
+        await client.train(own(client), rows=rows, epochs=epochs, stream="distil", loss=loss)
+    ).weights
 
 
 @dataclass(frozen=True)
 class PoolMethod:
     """The state is each client's latest message; those of absent clients stay in it."""
 
+    family = "architectures"
     mixed_models = True
     min_pool = 1
     tasks: ClassVar[tuple[str, ...]] = ("classification",)

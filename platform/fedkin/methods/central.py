@@ -9,6 +9,7 @@ class Central(FedAvg):
     """One model trained on all clients' rows together, which no real federation could do."""
 
     paper = ""
+    family = "reference"
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         (trained,) = fed.call(self.train, fed.everyone, shared).values()

@@ -7,10 +7,10 @@ from torch import Tensor
 from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Trained, Trainer, Weights, option
 from fedkin.methods import _pool
 from fedkin.methods._clusters import unit
-from fedkin.methods._neighbours import auto_radius, greedy_clusters
+from fedkin.methods._neighbours import auto_radius, greedy_clusters, radius_for
 from fedkin.methods.local import Local, own
 
-LOGGED_CLIENTS = 300
+LOGGED_CLIENTS, NOISE = 300, 0.05
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ def distances(rows: list[Tensor], columns: list[Tensor], classes: int, cosine: b
 class Cosmos(_pool.PoolMethod):
     """Clients of any architecture are clustered by their predictions, and each cluster gets a teacher on the server."""
 
-    paper = "Rachmut, Ge, Yeoh, Zhang and Vorobeychik, 2026: COSMOS"
+    paper = (
+        "Rachmut, Ge, Yeoh, Zhang and Vorobeychik, 2026: COSMOS: Model-Agnostic Personalized Federated Learning with"
+        " Clustered Server Models and Pseudo-Label-Only Communication, https://arxiv.org/abs/2605.11165"
+    )
     trains_on_server = True
     stages = ("ptc", "ifft")
     after_start = ("ft_epochs",)
@@ -45,7 +48,18 @@ class Cosmos(_pool.PoolMethod):
     consistency: float = option(1.0, "λ: the weight of a teacher's agreement on augmented rows.", least=0)
     teacher_model: str | None = option(None, "The teachers' model; null is the clients' largest.", names="model")
     ft_epochs: int = option(0, "Epochs on private rows for a copy that is scored in the model's place.", least=0)
-    distance: Literal["cosine", "euclidean"] | None = option(None, "null is `cosine` if the radius is `auto`.")
+    distance: Literal["cosine", "euclidean"] | None = option(None, "null is `cosine` if the radius is found by a gap.")
+    clusters: int | None = option(None, "K: the authors' rule, the least radius with at most K clusters.", least=1)
+    last: Literal["distil", "private"] = option(
+        "distil", "What a client does before it is scored. The authors': `private`."
+    )
+    consistency_loss: Literal["kl", "mse"] = option(
+        "kl", "`kl` under augmentation, for teachers; or the authors' `mse` under Gaussian noise, for clients too."
+    )
+
+    def __post_init__(self) -> None:
+        if self.clusters and self.radius != "auto":
+            raise ValueError("give radius or clusters, not both")
 
     @property
     def encoding(self) -> _pool.Encoding:
@@ -53,23 +67,30 @@ class Cosmos(_pool.PoolMethod):
 
     @property
     def cosine(self) -> bool:
-        return self.distance == "cosine" if self.distance else self.radius == "auto"
+        return self.distance == "cosine" if self.distance else self.radius == "auto" and not self.clusters
 
     def start(self, fed: Federation) -> State:
         """PTC: pre-training and clustering."""
         latest = fed.call(self.introduce, fed.clients)
         d = distances(list(latest.values()), list(latest.values()), fed.classes, self.cosine).numpy()
-        radius = auto_radius(d) if self.radius == "auto" else self.radius
+        radius = (
+            radius_for(d, self.clusters) if self.clusters else auto_radius(d) if self.radius == "auto" else self.radius
+        )
         labels = greedy_clusters(d, radius)
         shown = d[:LOGGED_CLIENTS, :LOGGED_CLIENTS].round(4)
         fed.log(distances=shown, radius=radius, clusters=max(labels) + 1, membership=labels)
         teachers = [fed.initial_weights(self.teacher_model)] * (max(labels) + 1)
-        return self.teach(fed, State(dict(zip(latest, labels)), teachers, dict(latest)), fed.clients)
+        state = self.teach(fed, State(dict(zip(latest, labels)), teachers, dict(latest)), fed.clients)
+        return self.privately(fed, state, fed.clients) if self.last == "private" else state
 
     def round(self, fed: Federation, state: State) -> State:
         """IFFT: one round of iterative federated fine-tuning."""
-        latest = state.latest | fed.call(self.update, fed.sample())
-        return self.teach(fed, replace(state, latest=latest), fed.sample())
+        if self.last == "private":
+            return self.privately(fed, self.teach(fed, state, fed.sample()), fed.sample())
+        return self.teach(fed, self.privately(fed, state, fed.sample()), fed.sample())
+
+    def privately(self, fed: Federation, state: State, present: list[int]) -> State:
+        return replace(state, latest=state.latest | fed.call(self.update, present))
 
     async def introduce(self, client: Client) -> Tensor:
         return await self.predictions(client, self.encoding)
@@ -99,11 +120,18 @@ class Cosmos(_pool.PoolMethod):
         return await server.train(state.teachers[cluster], rows=rows, epochs=self.teacher_epochs, loss=self.loss)
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
-        """CE(Q̄, h(x)) and λ·KL(stopgrad h(x) ‖ h(aug x))."""
+        """CE(Q̄, h(x)), and λ·KL(stopgrad h(x) ‖ h(aug x)) or λ·MSE(h(x), stopgrad h(x + noise))."""
         clean = ops.forward(batch.x).log_softmax(1)
         fit = -(batch.y * clean).sum(1)
         if not self.consistency:
             return fit, torch.zeros_like(fit)
+        if self.consistency_loss == "mse":
+            with torch.no_grad():
+                noisy = (
+                    batch.x + NOISE * torch.randn_like(batch.x) if batch.x.is_floating_point() else ops.augment(batch.x)
+                )
+                theirs = ops.forward(noisy).softmax(1)
+            return fit, self.consistency * (clean.exp() - theirs).square().mean(1)
         varied, fixed = ops.forward(ops.augment(batch.x)).log_softmax(1), clean.detach()
         return fit, self.consistency * (fixed.exp() * (fixed - varied)).sum(1)
 
@@ -115,14 +143,17 @@ class Cosmos(_pool.PoolMethod):
         return state
 
     async def distil(self, client: Client, message: Tensor) -> None:
-        await _pool.distil(client, message, self.distill_epochs)
+        await _pool.distil(client, message, self.distill_epochs, self.loss if self.consistency_loss == "mse" else None)
 
     def admit(self, fed: Federation, state: State) -> State:
         """A newcomer joins the cluster of the member who predicts most like it, and learns from that teacher."""
         new, known = fed.call(self.update, fed.clients), list(state.latest)
         nearest = distances(list(new.values()), list(state.latest.values()), fed.classes, self.cosine).argmin(1)
         members = {client: state.members[known[place]] for client, place in zip(new, nearest)} | state.members
-        return self.hand_down(fed, replace(state, members=members), fed.clients)
+        state = self.hand_down(fed, replace(state, members=members), fed.clients)
+        if self.last == "private":
+            fed.call(Local().update, fed.clients)
+        return state
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(self.personal, Each(state.members))

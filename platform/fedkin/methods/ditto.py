@@ -10,6 +10,7 @@ class Ditto(FedAvg):
     """A shared model, and a private one held near it."""
 
     paper = "Li et al., 2021: Ditto: Fair and Robust Federated Learning Through Personalization"
+    family = "private"
 
     lam: float = option(0.1, "λ: the pull of the private model towards the shared one.", least=0)
 

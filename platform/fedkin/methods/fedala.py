@@ -21,6 +21,7 @@ class FedALA(FedAvg):
     """FedAvg from a learned, element-wise blend of the shared head and the client's own."""
 
     paper = "Zhang et al., 2023: FedALA: Adaptive Local Aggregation for Personalized Federated Learning"
+    family = "private"
 
     eta: float = option(1.0, "η_W: the learning rate of the blend W.", least=0)
     fraction: float = option(0.8, "The share of a client's rows on which W is learned.", above=0, most=1)

@@ -12,6 +12,7 @@ class FedAMP:
     """Each client's model is pulled towards a mixture of the models that resemble it."""
 
     paper = "Huang et al., 2021: Personalized Cross-Silo Federated Learning on Non-IID Data"
+    family = "clusters"
 
     self_weight: float = option(0.5, "s: a client's own share of its mixture.", least=0, most=1)
     mu: float = option(0.1, "μ: the pull towards the mixture.", least=0)

@@ -8,6 +8,7 @@ class FedAvg:
     """One shared model: the mean of the clients' trained copies."""
 
     paper = "McMahan et al., 2017: Communication-Efficient Learning of Deep Networks from Decentralized Data"
+    family = "shared"
 
     def start(self, fed: Federation) -> Weights:
         return fed.initial_weights()

@@ -9,6 +9,7 @@ class FedAvgFineTuned(FedAvg):
     """FedAvg, with a copy that each client fine-tunes before it is scored."""
 
     paper = "Wang et al., 2019: Federated Evaluation of On-device Personalization"
+    family = "private"
 
     ft_epochs: int = option(1, "Epochs of fine-tuning.", least=0)
 

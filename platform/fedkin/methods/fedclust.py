@@ -18,6 +18,7 @@ class FedClust:
     """Clients are grouped once, by their first trained heads, and each group runs FedAvg."""
 
     paper = "Islam et al., 2024: FedClust"
+    family = "clusters"
 
     clusters: int = option(3, "K: the number of clusters.", least=1)
 

@@ -12,6 +12,7 @@ class FedCluster:
     """FedAvg at first; then clients are grouped by the direction of their updates, and each group goes its own way."""
 
     paper = "Our reading of a baseline in PLayer-FL and FedPrism; after Sattler, Müller and Samek, 2021"
+    family = "clusters"
 
     clusters: int = option(3, "K: the number of clusters.", least=1)
     warmup: int = option(5, "Rounds of FedAvg before clustering.", least=0)

@@ -19,6 +19,7 @@ class FedOpt:
     """FedAvg's clients, with an optimiser on the server that takes their mean update as a gradient."""
 
     paper = "Reddi et al., 2021: Adaptive Federated Optimization"
+    family = "shared"
 
     optimizer: Literal["adam", "yogi", "adagrad", "momentum"] = option("adam", "The server's optimiser.")
     server_lr: float | None = option(None, "η_s; null is 1 for `momentum` and 0.01 otherwise.", above=0)

@@ -9,6 +9,7 @@ class FedPer:
     """A shared body and a private head, trained together."""
 
     paper = "Arivazhagan et al., 2019: Federated Learning with Personalization Layers"
+    family = "private"
 
     private_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
 

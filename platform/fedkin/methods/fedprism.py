@@ -32,7 +32,11 @@ class State:
 class FedPrism:
     """A backbone mixed from global, cluster and private models, and a local expert that takes over when it is sure."""
 
-    paper = "Kumbhakar, Srivastava and Lone, 2026: FedPrism"
+    paper = (
+        "Kumbhakar, Srivastava and Lone, 2026: FedPrism: Adaptive Personalized Federated Learning under Non-IID Data,"
+        " https://arxiv.org/abs/2603.08252"
+    )
+    family = "clusters"
 
     mix: tuple[float, float, float] = option((0.4, 0.4, 0.2), "(a, b, g): global, cluster, private shares.", least=0)
     clusters: int = option(3, "K: the number of cluster models.", least=1)

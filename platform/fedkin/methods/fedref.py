@@ -17,7 +17,11 @@ class State:
 class FedRef:
     """FedAvg's clients, with a server that holds the mean near a reference made of its recent models."""
 
-    paper = "Yoon, Choi and De Neve, 2026: FedRef"
+    paper = (
+        "Yoon, Choi and De Neve, 2026: FedRef: Communication-Efficient Bayesian Fine Tuning with Reference Model,"
+        " https://arxiv.org/abs/2506.23210"
+    )
+    family = "shared"
 
     mode: Literal["anchor", "trend"] = option("anchor", "`anchor` is the MAP step; `trend` follows the authors' code.")
     window: int = option(3, "ρ: how many past models make the reference.", least=1)

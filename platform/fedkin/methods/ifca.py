@@ -9,6 +9,7 @@ class IFCA:
     """Several models, of which each client trains the one that fits its rows best."""
 
     paper = "Ghosh et al., 2020: An Efficient Framework for Clustered Federated Learning"
+    family = "clusters"
 
     clusters: int = option(3, "K: the number of models.", least=1)
 

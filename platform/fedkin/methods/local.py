@@ -12,6 +12,7 @@ def own(client: Client) -> Weights:
 class Local:
     """Each client trains alone."""
 
+    family = "reference"
     mixed_models = True
 
     def start(self, fed: Federation) -> None:

@@ -10,6 +10,7 @@ class PerFedAvg(FedAvg):
     """A shared model that is trained to be good after one step on a client's rows."""
 
     paper = "Fallah, Mokhtari and Ozdaglar, 2020: Personalized Federated Learning: A Meta-Learning Approach"
+    family = "private"
 
     variant: Literal["fo", "hf"] = option("fo", "First-order, or with a finite-difference Hessian product.")
     alpha: float | None = option(None, "α: the size of the personal step; null is `train.lr`.", least=0)

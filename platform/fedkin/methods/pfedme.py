@@ -10,13 +10,14 @@ class PFedMe(FedAvg):
     """Personal models that solve a proximal problem around a local copy of the shared one."""
 
     paper = "Dinh, Tran and Nguyen, 2020: Personalized Federated Learning with Moreau Envelopes"
+    family = "private"
 
     lam: float = option(15.0, "λ: how tightly the personal model is tied to the local one.", least=0)
     inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
     personal_lr: float = option(0.01, "η_p: their learning rate.", above=0)
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
-    scored: Literal["personal", "local"] = option(
-        "personal", "The model that a client keeps: the paper's personal one, or the local copy, which PFLlib scores."
+    scored: Literal["personal", "local", "shared"] = option(
+        "personal", "The paper's personal model, the client's local copy, or the shared model, which PFLlib scores."
     )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
@@ -35,4 +36,4 @@ class PFedMe(FedAvg):
         return local - ops.lr * self.lam * (local - personal), personal
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        return Predictor(client.state.get("own", shared))
+        return Predictor(shared if self.scored == "shared" else client.state.get("own", shared))

@@ -23,7 +23,11 @@ def first_jump(total: Tensor, threshold: float) -> int | None:
 class PLayerFL:
     """Shares the early layers, up to the one after which sensitivity jumps."""
 
-    paper = "Elhussein, Pollet and Gürsoy, 2026: PLayer-FL"
+    paper = (
+        "Elhussein, Pollet and Gürsoy, 2026: PLayer-FL: A Principled Approach to Personalized Layer-wise Cross-Silo"
+        " Federated Learning, https://arxiv.org/abs/2502.08829"
+    )
+    family = "private"
     min_layers = 2
 
     threshold: float = option(1.1, "t: the cut is at the first layer l with F_{l+1} / F_l above it.", above=0)

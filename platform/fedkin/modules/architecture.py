@@ -1,7 +1,9 @@
 """A model's module, its initial weights, the order of its layers, and what a first look shows of its habits."""
 
+import copy
 import uuid
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,10 @@ from fedkin.core.errors import InputError
 from fedkin.core.seeding import seeded
 from fedkin.core.snapshot import SHARED_GENERATORS, Snapshot, equal
 from fedkin.core.weights import Layout, Weights
-from fedkin.modules import outputs
+from fedkin.modules import outputs, split
 from fedkin.modules.handling import BatchNorm, clone, is_frozen, materialise, set_mode, tensors_of
-from fedkin.modules.layering import Flow, layers_of
+from fedkin.modules.layering import Flow, head_of, layers_of, modules_of
+from fedkin.modules.split import Split, View, Viewed
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -44,7 +47,13 @@ class Architecture:
     """One model of a run. Parameters that the factory froze are constants: they are in no client's `Weights`."""
 
     def __init__(
-        self, name: str, factory: Factory, example: Tensor, classes: int, seed: int, label_shape: tuple[int, ...] = ()
+        self,
+        name: str,
+        factory: Factory,
+        example: Tensor,
+        classes: int,
+        seed: object,
+        label_shape: tuple[int, ...] = (),
     ) -> None:
         """`example` is a batch of two or more inputs."""
         self.name, self.factory, self.classes, self.seed = name, factory, classes, seed
@@ -52,6 +61,8 @@ class Architecture:
         self.identity = uuid.uuid4().hex
         """Models with one identity differ at most in their `initial` weights, and share the engine's plans."""
         self.notices: list[str] = []
+        self._views: dict[View, Architecture] = {}
+        self._viewed: tuple[Architecture, View] | None = None
         try:
             self.module = self._build(0)
             """In training mode, and never run: `copy` gives one that may be."""
@@ -103,9 +114,41 @@ class Architecture:
 
     def copy(self) -> nn.Module:
         """A module of its own, which gives the logits alone."""
+        if self._viewed:
+            whole, view = self._viewed
+            return Viewed(module := whole.copy(), whole.function(view, module))
         module = clone(self.module)
         module.register_forward_hook(self.logits)
         return module
+
+    @cached_property
+    def split(self) -> Split:
+        last = self.layout.layers[-1]
+        try:
+            return split.find(self.copy, head_of(last), self.example)
+        except Exception as error:
+            raise InputError(
+                f"The model {self.name} cannot be cut before its last layer, {last.name}: {error}."
+            ) from error
+
+    def function(self, view: View, module: nn.Module) -> Callable[[Tensor], Tensor]:
+        """A view of one of its copies."""
+        return module if view == "whole" else self.split.function(view, module, self.example)
+
+    def view(self, view: View) -> "Architecture":
+        """The features or the head as a model, for tracing."""
+        if view != "whole" and view not in self._views:
+            twin, cut = copy.copy(self), self.split
+            twin.identity, twin._viewed = f"{self.identity}/{view}", (self, view)  # noqa: SLF001
+            if view == "features":
+                twin.output_shape = (cut.width,)
+            else:
+                with seeded("split"):
+                    twin.example = torch.randn(len(self.example), cut.width)
+                twin.initial, twin.batch_norm = self.initial.head(), False
+                twin.written = {mode: keys & twin.initial.keys() for mode, keys in self.written.items()}
+            self._views[view] = twin
+        return self._views.get(view, self)
 
     def _build(self, draw: int) -> nn.Module:
         with seeded(self.seed, "initial", draw):
@@ -153,7 +196,7 @@ class Architecture:
         }
         layers = layers_of(module, [key for key in tensors_of(module) if key in trained or key in buffers], used)
         unbounded = frozenset(key for key, value in buffers.items() if not value.isfinite().all())
-        return Layout(self.name, layers, frozenset(buffers), unbounded)
+        return Layout(self.name, layers, frozenset(buffers), unbounded, modules_of(module, layers))
 
 
 def _changes_with_its_mode(original: nn.Module) -> bool:

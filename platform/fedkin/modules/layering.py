@@ -88,6 +88,27 @@ def layers_of(module: nn.Module, keys: list[str], used: list[str]) -> tuple[Laye
     return tuple(layers or [Layer(_owner(leading[0]), leading, ())])
 
 
+def modules_of(module: nn.Module, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    """The layers' tensors again, by the module that owns them."""
+    owned: dict[str, list[str]] = {}
+    kernels = {key for layer in layers for key in layer.kernels}
+    for key in (key for layer in layers for key in layer.keys):
+        owned.setdefault(_owner(key), []).append(key)
+
+    def types(part: nn.Module) -> tuple[str, ...]:
+        return (*(kind.__name__.strip("_") for kind in type(part).__mro__[:-2]), *["norm"] * isinstance(part, NORMS))
+
+    return tuple(
+        Layer(name, tuple(keys), tuple(key for key in keys if key in kernels), types(module.get_submodule(name)))
+        for name, keys in owned.items()
+    )
+
+
+def head_of(layer: Layer) -> str:
+    """The path of the module that a layer starts with."""
+    return _owner((*layer.kernels, *layer.keys)[0])
+
+
 def _is_matrix(module: nn.Module, key: str, tensor: Tensor) -> bool:
     """A dense layer with one input or output is one; a factor for each channel, [1, channels, 1, 1], is not."""
     if isinstance(module.get_submodule(_owner(key)), nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.client import Client, Trainer
-from fedkin.api.predictor import Predictor
+from fedkin.api.predictor import Blend, Predictor
 from fedkin.channel.messages import (
     Answer,
     Arguments,
@@ -33,6 +33,7 @@ from fedkin.engine.kernels import native
 from fedkin.engine.runner import Failure
 from fedkin.runtime.client_store import ClientStore, Scratch
 from fedkin.runtime.layer_study import study
+from fedkin.runtime.predicting import logits_of
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
 from fedkin.tasks.scores import Marks
@@ -77,8 +78,8 @@ class Host:
         return self._run(order, clients, act, state)
 
     def _score(self, order: Score, clients: Arguments) -> Answer:
-        async def act(client: Client, _: Turn, predictor: Predictor) -> Marks:
-            if not isinstance(predictor, Predictor):
+        async def act(client: Client, _: Turn, predictor: Predictor | Blend) -> Marks:
+            if not isinstance(predictor, Predictor | Blend):
                 raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
             if order.final and self.setup.train.keep_predictors:
                 shelf.add(client.id, predictor)
@@ -91,7 +92,7 @@ class Host:
 
     def _study(self, order: Study, clients: Arguments) -> Answer:
         return self._run(
-            order, clients, lambda client, _, found: study(self.setup.task, client, found), self._read_only
+            order, clients, lambda client, _, found: study(self.setup.task, client, found.members[0]), self._read_only
         )
 
     def _mark(self, order: Mark, rows: np.ndarray) -> Answer:
@@ -169,19 +170,19 @@ class Host:
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
 
-    async def _marks(self, client: Client, predictor: Predictor, order: Score) -> Marks:
+    async def _marks(self, client: Client, predictor: Predictor | Blend, order: Score) -> Marks:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
         sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
         if order.final and self.setup.train.transfer:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
-        logits = [await client.predict(model, joined) for model in predictor.models]
+        logits = await logits_of(self.setup, client, predictor, joined)
         if not trees.is_finite(logits):
             raise RunError("the predictions are not finite; a lower train.lr may help")
         linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]
         labels = {part: population.truth(index) for part, index in sets.items()}
-        if predictor.expert is not None and lengths[0]:
+        if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):
                 score = task.measures[task.metric].value(task.predictions(task.link(x).numpy(), truth), truth)

@@ -57,8 +57,11 @@ class Server:
         self.setup, self.hosts = setup, hosts
         self.ledger = Ledger()
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
-        self.fed = Federation(setup, self.dispatch, device, threads)
-        if traits_of(setup.method).trains_on_server:
+        traits = traits_of(setup.method)
+        self.fed = Federation(
+            setup, self.dispatch, device, threads, setup.train.rounds if traits.reads_rounds else None
+        )
+        if traits.trains_on_server:
             self.fed.run([])  # starts its engine outside the timed rounds
         self.state: Any = None
         self.record = Record()
@@ -92,8 +95,15 @@ class Server:
         fed = self.fed
         if not self.record.rows:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
+        if hasattr(self.setup.method, "finish"):
+            self.ledger.row, began = self.record.rows[-1], time.perf_counter()
+            with self._blame():
+                self.state = self.setup.method.finish(fed, self.state)
+            self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
         self.ledger.final = fed.evaluating = True
         scores = self._evaluate()
+        if scores.shared_model is not None:
+            self._check_statistics(scores.shared_model)
         digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
         digest = packs.digest([self.state, sorted(digests.items())])
         finals, figures = [Final(fed.round, scores)], Row()
@@ -103,6 +113,17 @@ class Server:
         engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
         return Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures, list(self.ledger.notices))
+
+    def _check_statistics(self, shared: Weights) -> None:
+        model = self.setup.models[shared.layout.model]
+        kept = [
+            key for key in sorted(model.written[True] & shared.layout.buffers) if shared[key].equal(model.initial[key])
+        ]
+        if kept and (shared - model.initial).norm():
+            self.fed.note(
+                f"The shared model has learned, but its buffer {kept[0]} is as it was at the start. Arithmetic on"
+                " weights does not average buffers: take them from the mean, as in `mean | stepped.parameters()`."
+            )
 
     def _admit(self) -> Final:
         """Newcomers personalise by the method's own rule, and change nothing that the members share."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedkin.api.method import Method
+from fedkin.api.fitting import Learner
+from fedkin.api.method import Method, Sizes
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.api.scenario import Scenario
 from fedkin.storage import records
@@ -15,7 +16,9 @@ class Setup(Scenario):
     newcomer_rounds: int = 5
     state_bytes: int = 1 << 30
     """The private state that a host keeps in memory."""
+    sizes: Sizes | None = None
+    """What the method's own modules were built for."""
 
     def unpacker(self) -> Unpacker:
         layouts = {name: model.layout for name, model in self.models.items()}
-        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend])
+        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend, Learner])

@@ -22,7 +22,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
-def _encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
+def encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
     """`homes` says where each record's class is from. A digest leaves that out."""
     if isinstance(tree, np.generic):
         tree = tree.item()
@@ -35,13 +35,13 @@ def _encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any
     if isinstance(tree, Weights):
         return {"weights": {key: name(value) for key, value in tree.items()}, "model": tree.layout.model}
     if isinstance(tree, dict):
-        return {"dict": [[_encode(key, name, homes), _encode(value, name, homes)] for key, value in tree.items()]}
+        return {"dict": [[encode(key, name, homes), encode(value, name, homes)] for key, value in tree.items()]}
     if trees.is_record(tree) or hasattr(tree, "_asdict"):
         fields = trees.fields_of(tree) if trees.is_record(tree) else tree._asdict()
-        record = {"record": type(tree).__name__, "fields": {k: _encode(x, name, homes) for k, x in fields.items()}}
+        record = {"record": type(tree).__name__, "fields": {k: encode(x, name, homes) for k, x in fields.items()}}
         return record | {"home": records.home_of(type(tree))} if homes else record
     if isinstance(tree, list | tuple):
-        return {"list" if isinstance(tree, list) else "tuple": [_encode(item, name, homes) for item in tree]}
+        return {"list" if isinstance(tree, list) else "tuple": [encode(item, name, homes) for item in tree]}
     raise RunError(
         f"State cannot hold a {type(tree).__name__}: use Weights, tensors, numbers and strings,"
         " in dataclasses, lists and dicts."
@@ -54,7 +54,7 @@ def digest(tree: Any) -> str:
     def name(tensor: Tensor) -> str:
         return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
 
-    return hashlib.sha256(json.dumps(_encode(tree, name, homes=False), sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(encode(tree, name, homes=False), sort_keys=True).encode()).hexdigest()
 
 
 class Packer:
@@ -66,7 +66,7 @@ class Packer:
         self._tensors: dict[int, tuple[str, Tensor]] = {}
 
     def add(self, key: object, tree: Any) -> None:
-        self.entries[str(key)] = _encode(tree, self._name)
+        self.entries[str(key)] = encode(tree, self._name)
 
     def _name(self, tensor: Tensor) -> str:
         if id(tensor) not in self._tensors:
@@ -108,7 +108,7 @@ def pack(**entries: Any) -> bytes:
 
 
 class Unpacker:
-    """Reads packs, given the layouts of the models in them and the classes of the records that they may hold."""
+    """Reads packs, given the classes of the records that they may hold. Weights without a layout know no layers."""
 
     def __init__(self, layouts: Mapping[str, Layout], kinds: Sequence[type] = ()) -> None:
         self.layouts, self.kinds = layouts, kinds
@@ -117,24 +117,27 @@ class Unpacker:
         tensors = safetensors.torch.load(data)
         structure = json.loads(bytes(raw_bytes(tensors["structure"])))
         formats.PACK.check(structure["format"], "This pack of weights")
-        return {key: self._decode(node, tensors) for key, node in structure["entries"].items()}
+        return {key: self.decode(node, tensors) for key, node in structure["entries"].items()}
 
-    def _decode(self, node: Any, tensors: dict[str, Tensor]) -> Any:
+    def decode(self, node: Any, tensors: dict[str, Tensor]) -> Any:
         match node:
             case {"tensor": name}:
                 return tensors[name]
             case {"array": name}:
                 return tensors[name].numpy()
             case {"weights": names, "model": model}:
-                return Weights({key: tensors[name] for key, name in names.items()}, self.layouts[model])
+                return Weights(
+                    {key: tensors[name] for key, name in names.items()},
+                    self.layouts.get(model) or Layout(model, (), frozenset()),
+                )
             case {"dict": pairs}:
-                return {self._decode(key, tensors): self._decode(value, tensors) for key, value in pairs}
+                return {self.decode(key, tensors): self.decode(value, tensors) for key, value in pairs}
             case {"list": items}:
-                return [self._decode(item, tensors) for item in items]
+                return [self.decode(item, tensors) for item in items]
             case {"tuple": items}:
-                return tuple(self._decode(item, tensors) for item in items)
+                return tuple(self.decode(item, tensors) for item in items)
             case {"record": name, "fields": fields}:
                 kind = records.find(self.kinds, name, node.get("home"), fields)
-                values = {key: self._decode(value, tensors) for key, value in fields.items()}
+                values = {key: self.decode(value, tensors) for key, value in fields.items()}
                 return kind(**values) if issubclass(kind, tuple) else trees.record_of(kind, values)
         return node

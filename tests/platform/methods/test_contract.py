@@ -6,6 +6,7 @@ import pytest
 from torch import nn
 
 from fedkin import methods
+from fedkin.api.method import FAMILIES, traits_of
 from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.api.contract import CLAUSES, Contract
@@ -22,9 +23,24 @@ VARIATIONS = {
         "radius": {"radius": 1e-3},
         "teacher_model": {"teacher_model": "lenet"},
         "distance": {"radius": 0.5, "distance": "cosine"},
+        "clusters": {"clusters": 3},
     },
     "fedprism": {"mix": {"mix": [0.2, 0.3, 0.5]}},
     "fedopt": {"server_lr": {"server_lr": 0.02}, "beta1": {"beta1": 0.5}},
+    "fml": {"shared_model": {"shared_model": "linear"}},
+    "fedkd": {"shared_model": {"shared_model": {"name": "mlp", "widths": [16]}}},
+    "fedselect": {"limit": {"limit": 0.1}},
+    "fedfomo": {"models": {"models": 1}},
+    "apple": {"mu": {"span": 1.0, "mu": 50}, "span": {"span": 1.0}},
+    "cfl": {
+        "warmup": {"eps1": 9, "eps2": 0, "warmup": 2},
+        "eps1": {"warmup": 2, "eps2": 0, "eps1": 0},
+        "eps2": {"warmup": 2, "eps1": 9, "eps2": 0},
+    },
+    "fedcac": {"beta": {"beta": 1}},
+    "fedtgp": {"margin": {"margin": 0}},
+    "pfedhn": {"clip": {"clip": 0.01}},
+    **{name: {"widths": {"widths": [1, 0.3]}} for name in ("heterofl", "fedrolex")},
     "perfedavg": {"alpha": {"alpha": 0.01}, "epsilon": {"variant": "hf"}},
 }
 
@@ -39,8 +55,10 @@ def test_clause(contract, clause):
     getattr(contract, clause)()
 
 
-def test_there_are_26_methods():
-    assert len(NAMES) == 26
+def test_every_method_has_a_family_and_a_paper_of_its_own():
+    traits = [traits_of(methods.find(name)) for name in NAMES]
+    assert {own.family for own in traits} == FAMILIES.keys()
+    assert len({own.paper for own in traits}) >= len(NAMES) - 3  # two references, and two variants
 
 
 def test_ray_equals_in_process_for_every_method(head):

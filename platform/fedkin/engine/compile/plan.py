@@ -65,6 +65,7 @@ class Plan:
         nodes = list(traced.graph.nodes)
         placeholders = {node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]}
         self.keys, self.batch, self.random = list(placeholders), batch, bool(mask_axes)
+        self.used = {key for key, node in placeholders.items() if node.users}
         self._row_axis = dict(zip(filter(drawn_shape, nodes), mask_axes))
         self.dense = {key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))}
         """For each matrix that only dense layers use, the rows that one step multiplies it with."""
@@ -82,7 +83,7 @@ class Plan:
         del self._values, self._row_axis, self._pooled
 
     def __call__(self, step: rules.Pass, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
-        return self._program(step, x, *(weights[key] for key in self.keys))
+        return self._program(step, x, *(weights[key] if key in self.used else None for key in self.keys))
 
     def _form(self, node: fx.Node) -> Form:
         return next(iter(self._values[node]))

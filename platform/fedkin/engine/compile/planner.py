@@ -15,8 +15,9 @@ from fedkin.engine.compile.tracing import trace
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.workspace import Workspace
 from fedkin.modules.architecture import Architecture
+from fedkin.modules.split import View
 
-KEPT_MODELS = 8  # beyond those of the runs in hand
+KEPT_MODELS = 16  # beyond those of the runs in hand
 _tracing = threading.Lock()  # torch's tracer keeps global state
 
 
@@ -45,11 +46,12 @@ def _known(_identity: str) -> _Known:
 class Planner:
     def __init__(self, space: Workspace) -> None:
         self.space = space
-        self._known = {name: _known(model.identity) for name, model in space.models.items()}
+        self._known: dict[str, _Known] = {}
 
-    def plan(self, name: str, training: bool, batch: int, lengths: Iterable[int] = ()) -> Plan:
+    def plan(self, name: str, training: bool, batch: int, lengths: Iterable[int] = (), view: View = "whole") -> Plan:
         """A plan for `batch` rows, which stands in for the module on batches of `lengths`."""
-        model, known, key = self.space.models[name], self._known[name], (training, batch, self.space.device)
+        model, key = self.space.models[name].view(view), (training, batch, self.space.device)
+        known = self._known.get(model.identity) or self._known.setdefault(model.identity, _known(model.identity))
         with _tracing:
             screening = known.screening(model, training)
             screening.admit([batch, *lengths])

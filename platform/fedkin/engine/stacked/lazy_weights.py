@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin.core.weights import Layout, Weights
+from fedkin.core.weights import Layout, Scalar, Weights
 from fedkin.engine.kernels.formula import sweep
-from fedkin.engine.refusals import Unstackable, first_line, out_of_memory
+from fedkin.engine.refusals import NotRowWise, Unstackable, first_line, out_of_memory
+from fedkin.engine.stacked.row_wise import RowWise, guarded, unguarded
 
 SIGNS = {torch._foreach_add: "+", torch._foreach_sub: "-", torch._foreach_mul: "*", torch._foreach_div: "/"}
 MOST_OPERATIONS = 8
@@ -44,7 +45,16 @@ class StackedWeights(Weights):
         """Weights that the step closes over are the same for every client."""
         if isinstance(other, StackedWeights):
             return other
-        return self._with({key: x.to(self._device).expand(self._width, *x.shape) for key, x in other.items()})
+        return StackedWeights(
+            {key: self._spread(x) for key, x in other.items()}, other.layout, self._width, self._device
+        )
+
+    def _spread(self, x: Tensor) -> Tensor:
+        if not isinstance(x, RowWise):
+            return x.to(self._device).expand(self._width, *x.shape)
+        if (own := unguarded(x)).shape != (self._width,):
+            raise NotRowWise("weights that are made from a batch's rows")
+        return own
 
     _adopt = adopt
 
@@ -63,9 +73,25 @@ class StackedWeights(Weights):
         return self._formula
 
     def __getitem__(self, key: str = "") -> Any:
+        """A number for each client can be treated as a row for each."""
+        if key in self._tensors and self._tensors[key].dim() == 1:
+            return guarded(self._tensors[key])
         raise Unstackable("its step looks at whole tensors or their norm")
 
     values = items = __getitem__
+
+    def _total(self) -> Tensor:
+        own = [x for key, x in self._tensors.items() if key not in self.layout.buffers]
+        return guarded(torch.stack([x.sum(tuple(range(1, x.dim()))) if x.dim() > 1 else x for x in own]).sum(0))
+
+    def _newer(self, others: Any) -> dict[str, Tensor]:
+        return {}  # the stack keeps the buffers
+
+    def _like(self, x: Weights | Scalar) -> Weights | Scalar:
+        if not isinstance(x, RowWise):
+            return self.adopt(x) if isinstance(x, Weights) else x
+        own = self._spread(x)
+        return self._with({k: own.view(-1, *[1] * (v.dim() - 1)).expand_as(v) for k, v in self._tensors.items()})
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         try:
@@ -83,8 +109,8 @@ class StackedWeights(Weights):
             {key: value[:width] for key, value in self._tensors.items()}, self.layout, width, self._device
         )
 
-    def _update(self, operation: Callable[..., Any], *others: Weights | float) -> Weights:
-        others = tuple(self.adopt(x) if isinstance(x, Weights) else x for x in others)
+    def _update(self, operation: Callable[..., Any], *others: Weights | Scalar) -> Weights:
+        others = tuple(map(self._like, others))
         if operation not in SIGNS:
             return super()._update(operation, *others)
         left, right = _operand(self), _operand(*others)
@@ -95,7 +121,7 @@ def _size(formula: Formula) -> int:
     return formula.size if isinstance(formula, Operation) else 0
 
 
-def _operand(value: Weights | float) -> Formula:
+def _operand(value: Weights | Scalar) -> Formula:
     return value.operand() if isinstance(value, StackedWeights) else float(value)  # type: ignore[arg-type]
 
 

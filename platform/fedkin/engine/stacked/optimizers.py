@@ -7,11 +7,21 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fedkin.core.settings import Training
+from fedkin.core.settings import Optimiser
+
+
+def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Tensor]:
+    """As `clip_grad_norm_` does, for each client and each part."""
+    parts = [head if found and head.isdecimal() else "" for head, found, _ in (name.partition("/") for name in names)]
+    squares: dict[str, Tensor | int] = defaultdict(int)
+    for part, gradient in zip(parts, gradients):
+        squares[part] += gradient.square().reshape(len(gradient), -1).sum(1)
+    factors = {part: (most / (total**0.5 + 1e-6)).clamp(max=1) for part, total in squares.items()}  # type: ignore[union-attr]
+    return [x * factors[part].view(-1, *[1] * (x.dim() - 1)) for part, x in zip(parts, gradients)]
 
 
 class StackedOptimizer:
-    def __init__(self, settings: Training, mu: float, anchors: Mapping[str, Tensor]) -> None:
+    def __init__(self, settings: Optimiser, mu: float, anchors: Mapping[str, Tensor]) -> None:
         self.settings, self.mu, self.anchors = settings, mu, anchors
         self._moments: dict[tuple[str, str], Tensor] = {}
         self._steps: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
@@ -31,6 +41,8 @@ class StackedOptimizer:
             if key in self.anchors:
                 pull = weight - self.anchors[key][: len(weight)]
                 gradients[position] = gradients[position].add(pull, alpha=self.mu)
+        if settings.clip_norm is not None:
+            gradients = _clipped(list(weights), gradients, settings.clip_norm)
         if settings.optimizer != "sgd":
             adam(
                 values,

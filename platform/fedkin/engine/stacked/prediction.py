@@ -35,12 +35,12 @@ class PredictionPath:
 
     def __init__(self, planner: Planner, requests: Sequence[Predict], route: Route) -> None:
         self.space, self.requests, self.fast = planner.space, requests, route.fast
-        self.model, self._shares = self.space.models[requests[0].model], _shares(requests)
+        self.model, self._shares = self.space.models[requests[0].model].view(requests[0].view), _shares(requests)
         require_types(self.model, (group[0].weights for group, _ in self._shares))
         batch = MANY_ROWS if len(self._shares[len(self._shares) // 2][1]) >= MANY_ROWS else FEW_ROWS
         sizes = {len(request.rows) for request in requests}
         chunks = {min(size, PREDICT_ROWS) for size in sizes} | {(size - 1) % PREDICT_ROWS + 1 for size in sizes}
-        self.plan = planner.plan(self.model.name, False, batch, sorted(chunks))
+        self.plan = planner.plan(self.model.name, False, batch, sorted(chunks), requests[0].view)
         # Without a backward pass, only about half of the activations are alive at once.
         width = width_for(self.model.nbytes + 2 * self.plan.activations, self.space.device)
         self.width = min(width, route.widest, len(self._shares))
@@ -53,7 +53,7 @@ class PredictionPath:
         (first, *_), rows = self._shares[0]
         counts = self.plan.batch * (self.width > 1) + 3, 5
         models = first.weights, shaken(first.weights)
-        return [Predict(weights, Rows(np.resize(rows, count))) for weights, count in zip(models, counts)]
+        return [Predict(own, Rows(np.resize(rows, count)), first.view) for own, count in zip(models, counts)]
 
     def serve(self, requests: Sequence[Predict]) -> Iterator[tuple[Predict, Tensor]]:
         found: dict[Predict, Tensor] = {}

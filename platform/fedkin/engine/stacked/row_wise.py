@@ -138,7 +138,7 @@ def guarded(x: Tensor) -> Tensor:
 
 
 def unguarded(x: Any, like: Tensor | None = None) -> Tensor:
-    """`like` is a batch whose shape it must have."""
+    """`like` is a batch whose shape it must have, without a gradient."""
     if not isinstance(x, RowWise):
         raise NotRowWise("a value that is not made from the batch's rows")
     plain = x.as_subclass(Tensor)

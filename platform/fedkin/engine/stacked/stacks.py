@@ -13,15 +13,19 @@ from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.rules import Pass
 from fedkin.engine.compile.transcript import own_backward
+from fedkin.engine.context import Passes, require_keys
 from fedkin.engine.kernels.dense import Dense, LowRank
 from fedkin.engine.refusals import Doubt, NotRowWise
-from fedkin.engine.requests import Batch, Train, Trained
+from fedkin.engine.requests import Batch, Train, Trained, name_in
 from fedkin.engine.stacked import per_client_loss, row_wise
 from fedkin.engine.stacked.feed import Feed
+from fedkin.engine.stacked.given import Given
 from fedkin.engine.stacked.lazy_weights import StackedWeights
 from fedkin.engine.stacked.optimizers import StackedOptimizer
+from fedkin.engine.stacked.per_client_loss import Target
 from fedkin.engine.stacked.results import Ends, Slot
 from fedkin.engine.stacked.sizing import stack
+from fedkin.modules.split import View
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,26 @@ class Recipe:
     """Whether a custom loss runs once for each client."""
 
 
-class Stack:
+class Stack(Passes):
     """Some clients' training. It is also the `Ops` of a custom loss or step that runs for all of them together."""
 
     def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
         self.planner, self.space, self.recipe, self.requests = planner, planner.space, recipe, requests
-        self.lr, self.link = self.space.settings.lr, row_wise.row_wise(self.space.task.link)
-        self.layout = requests[0].carry[0].layout
-        self.feed = Feed(self.space, recipe.plan.batch, requests, random=recipe.plan.random or recipe.apart)
+        self.optimiser, self.parts, self._context = (
+            self.space.optimiser(requests[0]),
+            requests[0].parts,
+            requests[0].context,
+        )
+        self.lr, self.link = self.optimiser.lr, row_wise.row_wise(self.space.task.link)
+        self.layout, self.given = requests[0].carry[0].layout, Given(recipe.plan, requests, self.space.device)
+        random = recipe.plan.random or recipe.apart or len(self.parts) > 1
+        self.feed = Feed(self.space, recipe.plan.batch, requests, random)
         self.model: dict[str, Any] = {}
         self._batch: Batch | None = None
         """The batch whose loss is being taken."""
         self._passes: set[Any] = set()
         """Where that loss's graph meets the model's."""
-        self._unreached: set[int] = set()
+        self._reach = per_client_loss.Reach()
 
     def train(self) -> None:
         """Take every step, without once waiting for the device."""
@@ -60,12 +70,21 @@ class Stack:
         """Each client's result, on the CPU. Its tensors may be slices of the stack."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def _leaves(self) -> Sequence[Any]:
+        return self.given.leaves(self.feed.step.width, self._batch is not None)
+
+    def _apply(self, place: int, view: View, x: Tensor) -> Tensor:
         if self._batch is None:
             raise NotRowWise("ops.forward")
-        logits = self._forward(row_wise.unguarded(x, self._batch.x))
-        self._passes.add(logits.grad_fn)
-        return row_wise.guarded(logits)
+        x, (step, target) = row_wise.unguarded(x), (self.feed.step, Target(place, view))
+        if len(x) != len(self._batch.x) or not target.takes(self.space, self.requests[0], x):
+            raise NotRowWise("an input that is not shaped like the batch")
+        if own := own_backward([x], self._passes):
+            raise NotRowWise(own)
+        output = self._forward_padded(target, x.unflatten(0, (-1, step.batch)), step.lengths)
+        self._passes.add(output.grad_fn)
+        return row_wise.guarded(output)
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         if not self.space.task.by_row:
@@ -81,27 +100,33 @@ class Stack:
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
         raise NotRowWise("ops.grad")
 
-    def _forward(self, x: Tensor) -> Tensor:
-        return self._pass(self.recipe.plan, self.feed.step, x.unflatten(0, (-1, self.recipe.plan.batch)))
-
-    def _forward_padded(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
-        plan = self.planner.plan(self.requests[0].model, True, x.shape[1], lengths)
-        if self.recipe.fused - plan.dense.keys():
+    def _forward_padded(self, target: Target, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        (place, view), step, weights = target, self.feed.step, self.model
+        network = self.requests[0].networks[place]
+        if place:
+            require_keys(network, view)
+        plan = self.planner.plan(network.layout.model, place in self.parts, x.shape[1], lengths, view)
+        if place not in self.parts:
+            weights = self.given.tensors(place - len(self.parts), step.width)
+        elif place:
+            weights = {key: self.model[name_in(place, key)] for key in network}
+        elif (self.recipe.fused & plan.used) - plan.dense.keys():
             raise Doubt("its graph changes with the batch's length")
-        return self._pass(plan, Pass(lengths, plan.batch, self.feed.step.generators), x)
+        return self._pass(plan, Pass(lengths, plan.batch, step.generators), x, weights)
 
-    def _pass(self, plan: Plan, step: Pass, x: Tensor) -> Tensor:
+    def _pass(self, plan: Plan, step: Pass, x: Tensor, weights: dict[str, Any]) -> Tensor:
         with self.space.model_pass():
-            return plan(step, x, self.model).flatten(0, 1).float()
+            return plan(step, x, weights).flatten(0, 1).float()
 
     def _terms(self, batch: Batch) -> list[Tensor]:
         loss = self.requests[0].loss
         if loss is None:
             shares = self.feed.shares.view(-1, self.feed.size)
-            return [self.space.task.stacked_criterion(self._forward(batch.x), batch.y, shares)]
+            logits = self._pass(self.recipe.plan, self.feed.step, batch.x.unflatten(0, shares.shape), self.model)
+            return [self.space.task.stacked_criterion(logits, batch.y, shares)]
         with self.space.on_device():
             if self.recipe.apart:
-                return per_client_loss.terms(self.feed, self._forward_padded, batch, self._unreached)
+                return per_client_loss.terms(self.feed, self._forward_padded, batch, self._reach)
             self._batch = batch
             terms, self._batch = row_wise.terms(loss(row_wise.guarded_batch(batch), self)), None
         passes, self._passes = self._passes, set()
@@ -123,7 +148,7 @@ class Stack:
                 value.grad = None
         else:
             gradients = torch.autograd.grad(total, at, shares, allow_unused=True)
-        if self._unreached:  # torch's optimisers would skip those clients' step
+        if self._reach.uneven():  # torch's optimisers would skip those clients' step
             raise Doubt("its loss gives the model no gradient on some batches")
         return gradients
 
@@ -136,16 +161,18 @@ class OptimisedStack(Stack):
         first, starts = requests[0], [request.carry[0] for request in requests]
         plan, device = recipe.plan, self.space.device
         self.tensors = {key: stack(plan, key, starts, device) for key in starts[0] if key not in recipe.low_rank}
+        for place in self.parts[1:]:
+            column = [request.carry[place] for request in requests]
+            self.tensors |= {name_in(place, key): stack(plan, key, column, device) for key in column[0]}
         self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in recipe.low_rank.items()}
         self.dense |= {key: Dense(value) for key, value in self.tensors.items() if key in recipe.fused}
         self.leaves = [key for key in first.trained if key not in self.dense]
-        anchors = [request.anchor for request in requests if request.anchor]
-        if all(anchor is anchors[0] for anchor in anchors):
-            anchors = anchors[:1]
-        self.anchors = {key: stack(plan, key, anchors, device) for key in first.trained if key in (first.anchor or ())}
+        shared = all(request.anchor is first.anchor for request in requests)
+        anchors = [request.anchors for request in (requests[:1] if shared else requests)]
+        self.anchors = {key: stack(plan, key, anchors, device) for key in first.trained if key in anchors[0]}
 
     def train(self) -> None:
-        settings, mu, width = self.space.settings, self.requests[0].mu, 0
+        settings, mu, width = self.optimiser, self.requests[0].mu, 0
         optimizer = StackedOptimizer(settings, mu, self.anchors)
         for batch in self.feed:
             if width != self.feed.step.width:
@@ -169,26 +196,35 @@ class OptimisedStack(Stack):
         low_rank = {key: dense for key, dense in self.dense.items() if isinstance(dense, LowRank)}
         for matrix in low_rank.values():
             matrix.close()
-        changed = {key: value for key, value in self.tensors.items() if key not in frozen}
+        first, *others = self.requests[0].carry
+        changed = {key: value for key, value in self.tensors.items() if key in first and key not in frozen}
         ends = Ends([request.carry[0] for request in self.requests], changed, low_rank)
         for slot, (terms, finite) in enumerate(zip(self.feed.mean_losses(), ends.surely_finite())):
             end = Slot(ends, slot)
-            yield Trained((end,), terms, trees.is_finite([terms, None if finite else end]))
+            more = [
+                Weights({key: self.tensors[name_in(place, key)][slot].cpu() for key in part}, part.layout)
+                for place, part in enumerate(others, 1)
+            ]
+            yield Trained((end, *more), terms, trees.is_finite([terms, more, None if finite else end]))
 
 
 class CustomStack(Stack):
-    """Training by a method's own step."""
+    """Training by a method's own step, or by the optimiser on its own gradient."""
 
     def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
         super().__init__(planner, recipe, requests)
         device = self.space.device
-        self.parts = tuple(
+        self.carry = tuple(
             StackedWeights(
-                {key: stack(recipe.plan, key, column, device) for key in column[0]}, self.layout, len(column), device
+                {key: stack(recipe.plan, key, column, device) for key in column[0]},
+                column[0].layout,
+                len(column),
+                device,
             )
             for column in zip(*(request.carry for request in requests))
         )
-        self.start = {key: value for part in reversed(self.parts) for key, value in part.tensors.items()}
+        own = [part for part in reversed(self.carry) if part.layout.model == self.layout.model]
+        self.start = {key: value for part in own for key, value in part.tensors.items()}
         self.buffers = {key: self.start[key] for key in self.layout.buffers}
         self.finished: dict[int, tuple[StackedWeights, ...]] = {}
         self.pending: Batch | None = None
@@ -196,19 +232,25 @@ class CustomStack(Stack):
     def train(self) -> None:
         step, single, width = self.requests[0].step, isinstance(self.requests[0].start, Weights), len(self.requests)
         assert step
+        optimizer = StackedOptimizer(self.optimiser, 0.0, {}) if self.requests[0].descends else None
         for batch in self.feed:
             if width != self.feed.step.width:
-                self.finished |= dict.fromkeys(range(self.feed.step.width, width), self.parts)
+                self.finished |= dict.fromkeys(range(self.feed.step.width, width), self.carry)
                 width = self.feed.step.width
-                self.parts = tuple(part.narrow(width) for part in self.parts)
+                self.carry = tuple(part.narrow(width) for part in self.carry)
                 self.start = {key: value[:width] for key, value in self.start.items()}
             self.pending = row_wise.guarded_batch(batch)
             with self.space.on_device():
-                result = step(self.parts[0] if single else self.parts, self.pending, self)
-            self.parts = tuple(self.parts[0].adopt(part).evaluated() for part in ((result,) if single else result))
+                result = step(self.carry[0] if single else self.carry, self.pending, self)
+            results = tuple(self.carry[0].adopt(part).evaluated() for part in ((result,) if single else result))
+            if optimizer:
+                slopes = {key: x for key, x in results[0].tensors.items() if key not in self.buffers}
+                optimizer.step({key: self.carry[0].tensors[key] for key in slopes}, list(slopes.values()))
+            else:
+                self.carry = results
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        counts, width, weights = batch is self.pending, self.feed.step.width, self.parts[0].adopt(weights)
+        counts, width, weights = batch is self.pending, self.feed.step.width, self.carry[0].adopt(weights)
         leaves = {
             key: value.detach().requires_grad_() for key, value in weights.tensors.items() if key not in self.buffers
         }
@@ -224,7 +266,8 @@ class CustomStack(Stack):
 
     def results(self) -> Iterator[Trained]:
         for slot, terms in enumerate(self.feed.mean_losses()):
-            parts = (part.tensors.items() for part in self.finished.get(slot, self.parts))
-            ends = ({key: self.buffers.get(key, value)[slot].cpu() for key, value in part} for part in parts)
-            carry = tuple(Weights(tensors, self.layout) for tensors in ends)
+            carry = tuple(
+                Weights({key: self.buffers.get(key, x)[slot].cpu() for key, x in part.tensors.items()}, part.layout)
+                for part in self.finished.get(slot, self.carry)
+            )
             yield Trained(carry, terms, trees.is_finite([terms, carry]))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from fedkin.core import weights
+from fedkin.core import trees, weights
 from fedkin.core.seeding import default_generator
 from fedkin.core.snapshot import Snapshot
-from fedkin.engine.batch_order import epoch_lengths
+from fedkin.engine.batch_order import epoch_lengths, has_batch_norm
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.samples import shaken
@@ -20,6 +20,7 @@ from fedkin.engine.kernels.dense import LowRank
 from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked import row_wise
+from fedkin.engine.stacked.given import is_shared
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.stacked.sizing import require_types, split_evenly, width_for
 from fedkin.engine.stacked.stacks import CustomStack, OptimisedStack, Recipe, Stack
@@ -39,20 +40,24 @@ class TrainingPath:
         model, settings = space.models[first.model], space.settings
         if model.nbytes > LARGE_MODEL and space.device.type == "cpu" and settings.engine == "auto":
             raise Unstackable("it is too large for a CPU to gain from stacking")
-        if len(first.carry) > 1 and not first.step:
-            raise Unstackable("it is given weights in several parts")
-        require_types(model, (part for request in requests for part in (*request.carry, request.anchor) if part))
+        for column in zip(*((*request.carry, request.anchor, *request.context.leaves) for request in requests)):
+            if isinstance(column[0], weights.Weights) and column[0].layout.model in space.models:
+                require_types(space.models[column[0].layout.model], column)
+        batch_norm, optimiser = has_batch_norm(first, space), space.optimiser(first)
         self.planner, self.fast = planner, route.fast
-        self._epochs = {n: epoch_lengths(n, settings, model.batch_norm) for n in {len(r.rows) for r in requests}}
+        self._epochs = {n: epoch_lengths(n, settings, batch_norm) for n in {len(r.rows) for r in requests}}
         self.requests = sorted(requests, key=lambda request: -self._steps(request))
         self._lengths = {length for epoch in self._epochs.values() for length in epoch}
-        batch = max(min(settings.batch, 1 << (max(self._epochs) - 1).bit_length()), 1 + model.batch_norm)
+        batch = max(min(settings.batch, 1 << (max(self._epochs) - 1).bit_length()), 1 + batch_norm)
         plan = planner.plan(first.model, True, batch, sorted(self._lengths))
 
-        fusing = route.fast and settings.plain_sgd and not first.step
+        fusing = route.fast and optimiser.plain and not first.step
         fused = frozenset(plan.dense.keys() & set(first.trained) if fusing else ())
         low_rank, copies = self._low_rank(plan, fused), 1 if first.step or fusing else 3
         own = sum(value.nbytes for key, value in model.initial.items() if key not in low_rank)
+        columns = zip(*(request.networks[len(first.parts) :] for request in requests))
+        given = [x[0] for x in columns if isinstance(x[0], weights.Weights) and (first.loss or not is_shared(x))]
+        own += trees.nbytes([given, [first.carry[place] for place in first.parts[1:]]])
         width = width_for(copies * own + 4 * plan.activations, space.device)
         if low_rank and min(width, len(requests)) * plan.batch < LOW_RANK_ROWS:
             low_rank, width = {}, width_for(model.nbytes + 4 * plan.activations, space.device)
@@ -65,8 +70,8 @@ class TrainingPath:
     def _low_rank(self, plan: Plan, fused: frozenset[str]) -> dict[str, int]:
         """The matrices that are cheaper to keep as a shared start plus each client's updates, with their ranks."""
         space, first = self.planner.space, self.requests[0]
-        plain = not space.settings.weight_decay and space.settings.precision == "float32"
-        if not plain or first.loss or first.mu or space.device.type != "cpu":
+        plain = not space.optimiser(first).weight_decay and space.settings.precision == "float32"
+        if not plain or first.loss or first.carry[1:] or first.mu or space.device.type != "cpu":
             return {}
         start, steps = first.carry[0], self._steps(first)
         return {

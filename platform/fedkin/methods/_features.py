@@ -1,0 +1,31 @@
+"""Small pieces that several methods on features share."""
+
+import torch
+from torch import Tensor
+
+from fedkin import RunError, Weights
+
+TASKS = ("classification", "regression", "multilabel", "survival")
+BANDWIDTHS = (10, 15, 20, 50)
+
+
+def mmd(x: Tensor, y: Tensor) -> Tensor:
+    """The squared maximum mean discrepancy of two batches of one length, under a sum of Gaussian kernels."""
+    both = torch.cat([x, y])
+    lengths = both.square().sum(1)
+    squared = lengths[:, None] + lengths - 2 * both @ both.T
+    kernel = (squared[..., None] / (-2 * torch.tensor(BANDWIDTHS))).exp().sum(2)
+    return kernel[: len(x), : len(x)].mean() + kernel[len(x) :, len(x) :].mean() - 2 * kernel[: len(x), len(x) :].mean()
+
+
+def as_head_of(model: Weights, head: Weights) -> Weights:
+    """A head under the names that another architecture has for it."""
+    own = model.head()
+    if [value.shape for value in own.values()] != [value.shape for value in head.values()]:
+        raise RunError(f"The last layers of {model.layout.model} and {head.layout.model} have different shapes.")
+    return Weights(dict(zip(own, head.values())), model.layout)
+
+
+def head_rows(model: Weights) -> Tensor:
+    """The last layer's matrix, with a row for each output."""
+    return model[model.layout.layers[-1].kernels[0]].flatten(1)

@@ -1,0 +1,44 @@
+"""The common part of methods that work with each class's mean features."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fedkin import Client, Weights
+
+Means = dict[int, Tensor]
+Table = tuple[Tensor, Tensor]
+"""A row for each class, and whether it is known."""
+
+
+def class_means(values: Tensor, labels: Tensor) -> Means:
+    return {label: values[labels == label].mean(0) for label in labels.unique().tolist()}
+
+
+async def of(client: Client, weights: Weights) -> Means:
+    """P_ic, in eval mode."""
+    return class_means(await client.features(weights), client.rows.labels)
+
+
+def pairs(uploads: Iterable[Means]) -> tuple[Tensor, Tensor]:
+    """All of the clients' means, and their classes."""
+    labels, means = zip(*(pair for upload in uploads for pair in upload.items()))
+    return torch.stack(means), torch.tensor(labels)
+
+
+def empty(classes: int) -> Table:
+    return torch.zeros(classes, 1), torch.zeros(classes, dtype=torch.bool)
+
+
+def updated(table: Table, means: Means) -> Table:
+    """A class without a new mean keeps its row."""
+    rows, known = table[0].expand(-1, len(next(iter(means.values())))).clone(), table[1].clone()
+    rows[list(means)], known[list(means)] = torch.stack(list(means.values())), True
+    return rows, known
+
+
+def distance(z: Tensor, labels: Tensor, table: Table) -> Tensor:
+    """MSE(z, P_y) for each row; 0 where there is no P_y."""
+    rows, known = table
+    return known[labels] * (z - rows[labels]).square().mean(1)

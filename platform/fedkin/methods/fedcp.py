@@ -1,0 +1,76 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedkin import Batch, Client, Federation, Ops, Predictor, Scores, Sizes, Weights, mix, option
+from fedkin.methods import _features
+
+State = tuple[Weights, Weights]
+
+
+class Gate(nn.Module):
+    """For each feature, a logit for the private head and one for the shared."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(width, 2 * width), nn.LayerNorm(2 * width), nn.ReLU())
+        self.v = nn.Buffer(torch.ones(width))
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.layers(z * self.v).unflatten(1, (2, -1))
+
+
+@dataclass(frozen=True)
+class FedCP:
+    """A gate deals each feature of a row to a private head or to a frozen shared one."""
+
+    paper = (
+        "Zhang et al., 2023: FedCP: Separating Feature Information for Personalized Federated Learning via"
+        " Conditional Policy"
+    )
+    family, reads_features, tasks = "private", True, _features.TASKS
+
+    lam: float = option(5.0, "λ: the pull of the features to the shared model's.", least=0)
+    gated: bool = option(True, "Otherwise s is 1, and the private head gets all features.")
+
+    def modules(self, sizes: Sizes) -> dict[str, nn.Module]:
+        return {"gate": Gate(sizes.features)}
+
+    def start(self, fed: Federation) -> State:
+        return fed.initial_weights(), fed.initial_weights("gate").parameters()
+
+    def round(self, fed: Federation, state: State) -> State:
+        replies = fed.call(self.update, fed.sample(), *state)
+        return replies.mean(), replies.mean("gate")
+
+    def own(self, client: Client, shared: Weights, gate: Weights) -> State:
+        model = shared | (client.state.get("head") or client.initial.head())
+        return model, gate | Weights({"v": F.normalize(_features.head_rows(model).sum(0), dim=0)})
+
+    async def update(self, client: Client, shared: Weights, gate: Weights) -> None:
+        model, gate = (await client.train(self.own(client, shared, gate), loss=self.loss, context=shared)).carry
+        client.state["head"] = model.head()
+        client.send(model | mix([model.head(), shared.head()], [1, 1]))
+        client.send(gate.parameters(), to="gate")
+
+    def logits(self, z: Tensor, shares: Tensor, ops: Ops, shared: Weights) -> Tensor:
+        s = shares[:, 0] if self.gated else 1
+        return ops.head(s * z) + ops.head((1 - s) * z, shared)
+
+    def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        z, shared = ops.features(batch.x), ops.context
+        logits = self.logits(z, F.gumbel_softmax(ops.forward(z, ops.parts[1]), dim=1), ops, shared)
+        return ops.criterion(logits, batch.y), self.lam * _features.mmd(z, ops.features(batch.x, shared))
+
+    def evaluate(self, fed: Federation, state: State) -> Scores:
+        return fed.score(self.personal, *state)
+
+    async def personal(self, client: Client, shared: Weights, gate: Weights) -> Predictor:
+        model, gate = self.own(client, shared, gate)
+        return Predictor(model, context=(gate, shared.head()))
+
+    def readout(self, z: Tensor, ops: Ops) -> Tensor:
+        gate, head = ops.context
+        return self.logits(z, ops.forward(z, gate).softmax(1), ops, head)

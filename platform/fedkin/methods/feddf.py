@@ -1,0 +1,60 @@
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedkin import Client, Federation, Learner, Weights, mix, option
+from fedkin.methods.fedavg import FedAvg
+
+BATCH, HELD, MOST_HELD = 128, 0.1, 512
+
+
+@dataclass(frozen=True)
+class FedDF(FedAvg):
+    """FedAvg whose server distils the ensemble of the uploads into their mean, on the pool."""
+
+    paper = "Lin et al., 2020: Ensemble Distillation for Robust Model Fusion in Federated Learning"
+    min_pool, trains_on_server, tasks = 3, True, ("classification",)
+
+    steps: int = option(10_000, "The most steps of distillation in a round.", least=0)
+    server_lr: float = option(1e-3, "Adam's rate, which falls along a cosine over those steps.", above=0)
+
+    def round(self, fed: Federation, shared: Weights) -> Weights:
+        uploads = fed.call(self.upload, fed.sample(), shared)
+        logits = fed.run(fed.trainer(i).predict(model, fed.public) for i, model in uploads.items())
+        start = Learner(mix(list(uploads.values()), uploads.sizes.values()))
+        losses, adam = (
+            partial(self.losses, fed, torch.stack(logits).mean(0).softmax(1)),
+            partial(torch.optim.Adam, lr=self.server_lr),
+        )
+        return fed.fit(
+            start, losses, adam, schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2
+        ).weights
+
+    async def upload(self, client: Client, shared: Weights) -> Weights:
+        return (await client.train(shared)).weights
+
+    def losses(self, fed: Federation, targets: Tensor, student: nn.Module) -> Iterator[Tensor]:
+        """It stops after a pass that does not bring a tenth of the pool 1% nearer to the ensemble."""
+
+        def loss(rows: np.ndarray) -> Tensor:
+            return F.kl_div(student(fed.pool(rows)).log_softmax(1), targets[rows], reduction="batchmean")
+
+        order, best, left = fed.rng("held"), math.inf, self.steps
+        held, rest = np.split(order.permutation(len(targets)), [min(MOST_HELD, math.ceil(HELD * len(targets)))])
+        while left > 0:
+            student.eval()
+            if not (now := loss(held).item()) < 0.99 * best:
+                return
+            student.train()
+            batches = np.array_split(order.permutation(rest), math.ceil(len(rest) / BATCH))[:left]
+            best, left = now, left - len(batches)
+            yield from map(loss, batches)
+
+    def admit(self, fed: Federation, shared: Weights) -> Weights:
+        return shared

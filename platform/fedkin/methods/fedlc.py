@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedkin import Batch, Client, Ops, Weights, option
+from fedkin.methods.fedavg import FedAvg
+
+
+@dataclass(frozen=True)
+class FedLC(FedAvg):
+    """FedAvg with logits that are lowered in training for a client's rare classes."""
+
+    paper = "Zhang et al., 2022: Federated Learning with Label Distribution Skew via Logits Calibration"
+    tasks = ("classification",)
+
+    tau: float = option(1.0, "τ: the strength of the calibration.", least=0)
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        margins = self.tau * client.counts.clamp_min(1e-8) ** -0.25
+        client.send((await client.train(shared, loss=self.loss, context=margins)).weights)
+
+    def loss(self, batch: Batch, ops: Ops) -> Tensor:
+        margins = ops.context
+        return ops.criterion(ops.forward(batch.x) - margins, batch.y)

@@ -1,0 +1,20 @@
+from dataclasses import dataclass
+
+from fedkin import Batch, Client, Ops, Weights, option
+from fedkin.methods.fedavg import FedAvg
+
+
+@dataclass(frozen=True)
+class FedSAM(FedAvg):
+    """FedAvg with sharpness-aware steps, which take the gradient a little way uphill."""
+
+    paper = "Caldarola, Caputo and Ciccone, 2022: Improving Generalization in Federated Learning by Seeking Flat Minima"
+
+    rho: float = option(0.05, "ρ: how far uphill.", least=0)
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        client.send((await client.train(shared, gradient=self.gradient)).weights)
+
+    def gradient(self, weights: Weights, batch: Batch, ops: Ops) -> Weights:
+        slope = ops.grad(weights, batch)
+        return ops.grad(weights + slope * (self.rho / (slope.dot(slope).sqrt() + 1e-12)), batch)
