@@ -1,14 +1,17 @@
-"""Seconds a round of four personalised methods, stacked against eager, on 100 Dirichlet clients with `lenet`."""
+"""Seconds a round of some methods, stacked against eager, on 100 Dirichlet clients with `lenet`."""
+
+import sys
 
 from common import fedkin
 
+METHODS = ["ditto", "fedprism", "pfedme", "cosmos", "fedproto", "moon", "fedrod", "scaffold", "gpfl"]
 SETTINGS = {
     "data": {"source": "fashion-mnist", "limit": 20_000},
     "partition": {"kind": "dirichlet", "clients": 100, "alpha": 0.5},
     "split.public": 500,
     "model": "lenet",
     "train": {"rounds": 4, "eval_every": 0},
-    "sweep": {"method": ["ditto", "fedprism", "pfedme", "cosmos"], "train.engine": ["eager", "stacked"]},
+    "sweep": {"method": sys.argv[1:] or METHODS, "train.engine": ["eager", "stacked"]},
 }
 
 if __name__ == "__main__":

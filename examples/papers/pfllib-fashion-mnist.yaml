@@ -1,5 +1,5 @@
 # PFLlib's Fashion-MNIST table, on its own draw of clients. It has no validation rows, so nothing is tuned:
-# FedBABU's epochs and pFedMe's scored model are PFLlib's, and the other options are our defaults. It trains 2,000 rounds.
+# FedBABU's epochs are PFLlib's, pFedMe scores its local copy, and the other options are our defaults. It trains 2,000 rounds.
 data: {source: "pfllib_clients.py:federation"}
 model: cnn
 train: {rounds: 50, batch: 10, drop_last: true, lr: 0.005, eval_every: 0, keep_predictors: false}

@@ -42,7 +42,7 @@ def _folder_names(clients: list[str]) -> list[str]:
 
 def _own(run: Path, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     """What each client's manifest says of it alone."""
-    metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], {}
+    metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], dict[str, dict[str, Any]]()
     for row in read_table(run / "clients.parquet").to_pylist():
         own = found[row["client"]] = {"score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}}
         if task and task["name"] == "multilabel":
@@ -62,7 +62,7 @@ def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: 
             )
     if any(recipe["name"] is None for recipe in about["readouts"].values()):
         raise InputError(
-            f"The method {about['method']} has a readout and was a live Python object. For ONNX, name it as file.py:Class."
+            f"The method {about['method']} has a readout and was a live object. For ONNX, name it as file.py:Class."
         )
     with tempfile.TemporaryDirectory() as draft:
         handover.place(Path(draft), about, weights, code)

@@ -73,7 +73,8 @@ class Weights(Mapping[str, Tensor]):
     """Some or all of one model's tensors. Nothing here changes a tensor in place, and callers must not either.
 
     Arithmetic, norms and `vector` cover parameters alone. The result keeps the buffers of the operand whose BatchNorm
-    has seen more batches, and else the left one's. Only `mix` and the server's means combine buffers. `a | b` lays b over a.
+    has seen more batches, and else the left one's. Only `mix` and the server's means combine buffers.
+    `a | b` lays b over a.
     """
 
     __slots__ = ("_tensors", "layout")

@@ -22,7 +22,7 @@ class Context:
         for leaf in leaves:
             if not isinstance(leaf, Weights | Tensor | Real | str | None):
                 raise TypeError(
-                    f"A context holds Weights, tensors and numbers in tuples, lists and dicts, not a {type(leaf).__name__}."
+                    f"A context has Weights, tensors and numbers in tuples, lists and dicts; no {type(leaf).__name__}."
                 )
         self.leaves = [Weights(dict(x.items()), x.layout) if isinstance(x, Weights) else x for x in leaves]
         models = tuple((x.layout.model, frozenset(x)) if isinstance(x, Weights) else None for x in leaves)

@@ -214,7 +214,7 @@ def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
     registry, what = (models, "factory") if kind == "model" else (methods, "its class")
     if recipe["name"] is None:
         raise InputError(
-            f"This {kind}, or an option of it, was a live Python object. Load it with load_export(folder, {kind}={what})."
+            f"This {kind}, or an option of it, was a live Python object. Use load_export(folder, {kind}={what})."
         )
     reference = usercode.split_reference(recipe["name"])
     function = usercode.load(folder / reference[0], reference[1]) if reference else registry.find(recipe["name"])

@@ -10,7 +10,7 @@ from fedkin.methods.local import Local, own
 
 @dataclass(frozen=True)
 class FedAS:
-    """FedPer that first aligns the shared body with the client's last features, and weights bodies by Fisher's trace."""
+    """FedPer that aligns the shared body with the client's last features, and weights bodies by Fisher's trace."""
 
     paper = "Yang, Huang and Ye, 2024: FedAS: Bridging Inconsistency in Personalized Federated Learning"
     family, reads_features, min_layers, tasks = "private", True, 2, ("classification",)

@@ -35,7 +35,8 @@ class FedDBE:
 
     def start(self, fed: Federation) -> State:
         means = fed.call(self.mean, fed.clients)
-        return fed.initial_weights(), sum(means.sizes[i] * z for i, z in means.items()) / sum(means.sizes.values())
+        total = torch.stack([means.sizes[client] * z for client, z in means.items()]).sum(0)
+        return fed.initial_weights(), total / sum(means.sizes.values())
 
     async def mean(self, client: Client) -> Tensor:
         return (await client.features((await client.train(client.initial, stream="first")).weights)).mean(0)

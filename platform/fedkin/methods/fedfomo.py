@@ -27,7 +27,7 @@ class FedFomo:
         rows = {i: state.affinity.get(i, {i: 1.0}) for i in fed.sample()}
         liked = {
             i: sorted(sorted(state.latest), key=lambda j: -row.get(j, 0))[: self.models] for i, row in rows.items()
-        }  # noqa: B023
+        }
         replies = fed.call(self.update, rows, Each({i: {j: state.latest[j] for j in liked[i]} for i in rows}))
         rows = {i: row | {j: row.get(j, 0) + u for j, u in replies[i][1].items()} for i, row in rows.items()}
         return State(state.latest | {i: model for i, (model, _) in replies.items()}, state.affinity | rows)

@@ -45,7 +45,9 @@ class FedGen:
     def start(self, fed: Federation) -> State:
         counts, model = fed.call(lambda client: client.counts, fed.clients), fed.initial_weights()
         return State(
-            model.head() if fed.models[1:] else model, Learner(fed.initial_weights("generator")), sum(counts.values())
+            model.head() if fed.models[1:] else model,
+            Learner(fed.initial_weights("generator")),
+            torch.stack(list(counts.values())).sum(0),
         )
 
     def round(self, fed: Federation, state: State) -> State:

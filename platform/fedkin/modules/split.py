@@ -1,4 +1,4 @@
-"""A model cut before its last layer: the features that the head reads, and the head alone. The module is not changed."""
+"""A model cut before its last layer: the features that the head reads, and the head alone."""
 
 import math
 from collections.abc import Callable

@@ -127,7 +127,8 @@ def numbers(texts: pa.Array) -> Reading:
         found = found / np.where(percents, 100, 1)
         values[mark] = np.where(_among(texts, BOOLEANS), _looked_up(texts, BOOLEANS), found)
     units = part["unit"].fill_null("").to_numpy(zero_copy_only=False)
-    return Reading(values, ~_among(texts, MISSING), *(x if any(x) else None for x in (limits, units, percents)))
+    marks: list[Any] = [x if any(x) else None for x in (limits, units, percents)]
+    return Reading(values, ~_among(texts, MISSING), marks[0], marks[1], marks[2])
 
 
 def bare_numbers(texts: pa.ChunkedArray) -> Reading | None:

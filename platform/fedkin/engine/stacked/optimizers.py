@@ -16,7 +16,7 @@ def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Ten
     squares: dict[str, Tensor | int] = defaultdict(int)
     for part, gradient in zip(parts, gradients):
         squares[part] += gradient.square().reshape(len(gradient), -1).sum(1)
-    factors = {part: (most / (total**0.5 + 1e-6)).clamp(max=1) for part, total in squares.items()}  # type: ignore[union-attr]
+    factors = {part: (most / (total**0.5 + 1e-6)).clamp(max=1) for part, total in squares.items()}
     return [x * factors[part].view(-1, *[1] * (x.dim() - 1)) for part, x in zip(parts, gradients)]
 
 
