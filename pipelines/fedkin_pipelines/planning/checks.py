@@ -42,11 +42,11 @@ def check_method(spec: RunSpec) -> None:
                 f"The method {name} needs features of one width before the last layer, and finds {listed}."
             )
     for model in (setup.models[dealt] for dealt in setup.dealt):
-        known = model.layout.typed(*traits.layer_types)
-        if traits.layer_types != ("*",) and (odd := [x for x in model.layout.modules if x not in known]):
+        odd = [x.types[0] for x in model.layout.modules if x not in model.layout.typed("Linear", "Conv?d", "BatchNorm")]
+        if traits.slices and (odd or model.joins):
             raise InputError(
-                f"The method {name} deals with {', '.join(traits.layer_types)} layers, and {model.name} has"
-                f" {odd[0].name or 'weights of its own'}, a {odd[0].types[0]}."
+                f"The method {name} slices dense, convolutional and BatchNorm layers, and the model {model.name}"
+                f" {f'has weights in a {odd[0]}' if odd else 'concatenates their outputs'}."
             )
         if len(model.layout.layers) < traits.min_layers:
             raise InputError(f"The method {name} needs a model with at least {traits.min_layers} layers.")

@@ -9,7 +9,8 @@ from fedkin_pipelines.report import drawing
 from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, picture, short
 from fedkin_pipelines.report.figures import size
 from fedkin_pipelines.verdict.comparison import Contest
-from fedkin_pipelines.verdict.contenders import Contender, baseline, column
+from fedkin_pipelines.verdict.contenders import Contender
+from fedkin_pipelines.verdict.incentives import baseline, column
 
 DOTS, MAP_ROWS = 60, 400
 

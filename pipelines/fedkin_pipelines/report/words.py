@@ -109,6 +109,8 @@ def _best(contest: Contest) -> str:
         UNKNOWN: "It cannot be told apart from {}: with so few test rows or seeds, one cannot tell if there is a gap.",
     }
     parts += [words.format(_labels(found)) for name, words in sentences.items() if (found := contest.standing(name))]
+    if failing := [contender for contender in contest.scored if contender not in contest.whole]:
+        parts.append(f"{_labels(failing)} lacks a score on some splits, and so was not chosen.")
     return " ".join(parts + ["Its lead is beyond the noise."] * contest.beyond_noise)
 
 

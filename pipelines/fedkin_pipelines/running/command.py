@@ -25,7 +25,7 @@ from fedkin_pipelines.running import backends, dag, importance
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.stages import Stages
 from fedkin_pipelines.tracking.tracker import Tracker
-from fedkin_pipelines.verdict import comparison, contenders
+from fedkin_pipelines.verdict import comparison, incentives
 
 
 def default_out(name: str) -> Path:
@@ -119,7 +119,7 @@ def publish(folder: Path, summary: dict[str, Any], runs: Sequence[RunSpec] = (),
     ownership.check_file(folder / SUMMARY)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
     found = ResultsFolder(folder)
-    contenders.add_incentives(found)
+    incentives.add_incentives(found)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, found.summary)
     if report:
         every = comparison.federations(found)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from fedkin.tasks import scores
 from fedkin_pipelines.results.folder import ResultsFolder, Summary
@@ -35,6 +36,9 @@ class Contest:
         self.listed = contenders.of(self.results, self.runs, self.score)
         self.contenders = sorted(self.listed, key=lambda contender: -self.merit(contender, self.score))
         self.scored = [contender for contender in self.contenders if contender.splits]
+        most = max((len(contender.splits) for contender in self.scored), default=0)
+        self.whole = [contender for contender in self.listed if 0 < len(contender.splits) == most]
+        """Those that may be chosen. One that failed on some splits has a score of its luckier ones."""
         self.splits = len({run["partition_digest"] for run in self.runs})
         self.seeds = len({run["seed"] for run in self.runs})
         self.on_validation = bool(self.scored) and all(len(c.values(f"validation_{self.metric}")) for c in self.scored)
@@ -51,8 +55,7 @@ class Contest:
     @cached_property
     def leader(self) -> Contender:
         """Chosen on validation rows where there are any. Otherwise it is merely the first in the table."""
-        listed = [contender for contender in self.listed if contender.splits]
-        return max(listed, key=self.by_validation) if self.on_validation else self.scored[0]
+        return max(self.whole, key=self.by_validation if self.on_validation else lambda c: self.merit(c, self.score))
 
     @property
     def comparisons(self) -> int:
@@ -125,5 +128,14 @@ def ranks(every: list[Contest]) -> dict[str, Any] | None:
     labels = [label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)]
     if len(blocks) < 2 or len(labels) < 2:
         return None
-    mean, statistic, p = scores.mean_ranks(np.array([[block[label] for label in labels] for block in blocks]))
+    mean, statistic, p = mean_ranks(np.array([[block[label] for label in labels] for block in blocks]))
     return {"ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]), "statistic": statistic, "p": p}
+
+
+def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:
+    """From scores [blocks, methods]: each method's mean rank (1 is best), Friedman's χ² and its p-value."""
+    ranks = stats.rankdata(-blocks, axis=1).mean(0)
+    if blocks.shape[1] < 3 or len(blocks) < 2 or not np.ptp(blocks, axis=1).any():
+        return ranks, None, None
+    test = stats.friedmanchisquare(*blocks.T)
+    return ranks, float(test.statistic), float(test.pvalue)

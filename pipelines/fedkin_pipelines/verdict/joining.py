@@ -35,7 +35,7 @@ class Site:
 class Joining:
     def __init__(self, contest: Contest) -> None:
         self.contest, first = contest, contest.runs[0]
-        scored = [contender for contender in contest.listed if contender.splits and contest.personal]
+        scored = contest.whole if contest.personal else []
         self.joined = [c for c in scored if c.method not in ("local", "central")]
         self.alone = [c for c in scored if c.method == "local"]
         if contest.on_validation:
@@ -120,7 +120,13 @@ class Joining:
             "trivial": contest.trivial,
             "beats_trivial": [c.label for c in contest.above_trivial],
             "methods": [
-                {"method": c.label, "score": c.mean(c.score), "interval": c.interval, "standing": c.standing or "worse"}
+                {
+                    "method": c.label,
+                    "score": c.mean(c.score),
+                    "interval": c.interval,
+                    "splits": len(c.splits),
+                    "standing": c.standing or "worse",
+                }
                 for c in contest.scored
             ],
             "clients": list(map(asdict, self.sites)),

@@ -58,8 +58,8 @@ class Traits:
     """Whether every model must be one that can be cut before its head, and all at one width."""
     reads_rounds: bool = False
     """Whether it uses `Federation.rounds`. A longer run then starts afresh, and does not continue a shorter one."""
-    layer_types: tuple[str, ...] = ("*",)
-    """The classes of the modules with weights that it can deal with."""
+    slices: bool = False
+    """Whether it takes a model apart by its hidden units, which needs plain layers whose outputs are never joined."""
     mixed_models: bool = False
     """Whether clients may have different architectures."""
     min_pool: int | None = None

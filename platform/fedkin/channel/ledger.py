@@ -25,6 +25,7 @@ class Ledger:
     """Whether training is over, so that the predictors scored now are the run's."""
     admitting: bool = False
     """Whether the clients in hand are newcomers."""
+    _noted: tuple[object, dict[str, dict[int, float]]] = field(default_factory=lambda: (None, {}))
 
     def note(self, engines: set[str], notices: Iterable[str]) -> None:
         self.engines |= engines
@@ -35,6 +36,10 @@ class Ledger:
             self.row[name] = self.row.get(name, 0) + amount
 
     def log_means(self, answer: Answer, sizes: np.ndarray) -> None:
-        for name, values in answer.notes.items():
+        """Over all of the round's calls. A client's later value replaces its earlier one."""
+        if self._noted[0] is not self.row:
+            self._noted = self.row, {}
+        for name, new in answer.notes.items():
+            (values := self._noted[1].setdefault(name, {})).update(new)
             clients = sorted(values)
             self.row[name] = float(np.average([values[i] for i in clients], weights=np.maximum(sizes[clients], 1)))

@@ -78,8 +78,9 @@ class _Descent:
             self.optimizer = kind(every, settings.lr, weight_decay=settings.weight_decay, amsgrad=settings.amsgrad)
 
     def step(self) -> None:
-        for own in self.models if self.clip is not None else ():
-            nn.utils.clip_grad_norm_(own, self.clip or 0)
+        if self.clip is not None:
+            for own in self.models:
+                nn.utils.clip_grad_norm_(own, self.clip)
         self.optimizer.step()
 
 

@@ -131,8 +131,9 @@ class Export:
         self, folder: Path, recipe: dict[str, Any], given: Any, weights: Weights, context: Context, of_model: Any
     ) -> nn.Module:
         def make() -> nn.Module:
-            method = given or _factory(folder, recipe, "method")
-            method = method(**recipe["options"]) if given is None or isinstance(given, type) else method
+            method = (
+                given(**recipe["options"]) if isinstance(given, type) else given or _factory(folder, recipe, "method")()
+            )
 
             def build(own: Weights, view: View) -> nn.Module:
                 if own.layout.model == weights.layout.model:

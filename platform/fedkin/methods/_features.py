@@ -1,4 +1,6 @@
-"""Small pieces that several methods on features share."""
+"""Small pieces that several methods on features and logits share."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,6 +18,17 @@ def mmd(x: Tensor, y: Tensor) -> Tensor:
     squared = lengths[:, None] + lengths - 2 * both @ both.T
     kernel = (squared[..., None] / (-2 * torch.tensor(BANDWIDTHS))).exp().sum(2)
     return kernel[: len(x), : len(x)].mean() + kernel[len(x) :, len(x) :].mean() - 2 * kernel[: len(x), len(x) :].mean()
+
+
+def divergence(teacher: Tensor, student: Tensor) -> Tensor:
+    """KL(teacher ‖ student) of each row's logits. The teacher gets no gradient."""
+    taught = teacher.detach().log_softmax(1)
+    return (taught.exp() * (taught - student.log_softmax(1))).sum(1)
+
+
+def shuffled(count: int, batch: int, epochs: int) -> Iterator[Tensor]:
+    """Batches of positions, inside `Federation.fit`."""
+    return (part for _ in range(epochs) for part in torch.randperm(count).split(batch))
 
 
 def as_head_of(model: Weights, head: Weights) -> Weights:

@@ -1,6 +1,6 @@
 """The common part of methods that share some layers and keep the rest on the client."""
 
-from fedkin import Client, Predictor, Weights
+from fedkin import Client, Federation, Predictor, Scores, Weights
 
 
 def joined(client: Client, shared: Weights) -> Weights:
@@ -21,3 +21,18 @@ async def update(client: Client, shared: Weights) -> None:
 
 async def personal(client: Client, shared: Weights) -> Predictor:
     return Predictor(joined(client, shared))
+
+
+class Partly:
+    """A method that only says, in `start`, what is shared."""
+
+    family = "private"
+
+    def round(self, fed: Federation, shared: Weights) -> Weights:
+        return fed.call(self.update, fed.sample(), shared).mean()
+
+    async def update(self, client: Client, shared: Weights) -> None:
+        await update(client, shared)
+
+    def evaluate(self, fed: Federation, shared: Weights) -> Scores:
+        return fed.score(personal, shared)

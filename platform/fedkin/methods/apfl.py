@@ -4,7 +4,7 @@ import torch
 
 from fedkin import Batch, Client, Ops, Predictor, Weights, option
 from fedkin.methods.fedavg import FedAvg
-from fedkin.methods.local import own
+from fedkin.methods.local import own, settled
 
 Carry = tuple[Weights, Weights, Weights]
 
@@ -39,4 +39,4 @@ class APFL(FedAvg):
         return w - ops.lr * slope, v - g * (ops.lr * share["alpha"]), moved
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        return Predictor(blended(*self.carry(client, shared)))
+        return Predictor(await settled(client, blended(*self.carry(client, shared))))

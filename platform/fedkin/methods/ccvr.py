@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin import Client, Federation, Learner, Weights, option
+from fedkin.methods._features import shuffled
 from fedkin.methods.fedavg import FedAvg
 
 Moments = tuple[int, Tensor, Tensor]
@@ -44,7 +45,7 @@ class CCVR(FedAvg):
         def losses(head: nn.Module) -> Iterator[Tensor]:
             z = torch.cat([drawn(self.samples, *gaussian) for gaussian in gaussians.values()])
             y = torch.tensor(list(gaussians)).repeat_interleave(self.samples)
-            for batch in (part for _ in range(self.epochs) for part in torch.randperm(len(y)).split(fed.batch)):
+            for batch in shuffled(len(y), fed.batch, self.epochs):
                 yield fed.task.criterion(head(z[batch]), y[batch]).mean()
 
         sgd = partial(torch.optim.SGD, lr=fed.optimiser.lr)

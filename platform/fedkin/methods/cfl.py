@@ -3,8 +3,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Scores, Weights, mix, option
-from fedkin.methods import _clusters
+from fedkin import Each, Federation, Scores, mix, option
+from fedkin.methods import _clusters, fedavg
 from fedkin.methods._clusters import Clustered
 
 
@@ -29,7 +29,7 @@ class CFL:
 
     def round(self, fed: Federation, state: Clustered) -> Clustered:
         starts = Each({client: state.models[state.members[client]] for client in fed.sample()})
-        trained, models, members = fed.call(self.update, starts, starts), list(state.models), dict(state.members)
+        trained, models, members = fed.call(fedavg.trained, starts, starts), list(state.models), dict(state.members)
         for cluster in sorted({members[client] for client in trained}):
             own = [client for client in trained if members[client] == cluster]
             updates = torch.stack([(trained[client] - starts[client]).vector() for client in own])
@@ -39,9 +39,6 @@ class CFL:
             staying = [trained[client] for client in own if members[client] == cluster]
             models[cluster] = mix(staying, [1] * len(staying))
         return Clustered(models, members)
-
-    async def update(self, client: Client, start: Weights) -> Weights:
-        return (await client.train(start)).weights
 
     def leaving(self, updates: Tensor) -> list[int]:
         """The smaller half of a cluster that splits. Absent clients stay with the larger."""

@@ -27,7 +27,8 @@ class FedAS:
 
     async def update(self, client: Client, body: Weights) -> float | None:
         table = _prototypes.updated(_prototypes.empty(client.classes), await _prototypes.of(client, own(client)))
-        plainly = {"epochs": self.align_epochs, "lr": self.align_lr, "optimizer": "sgd", "stream": "align"}
+        epochs = self.align_epochs * ("own" in client.state or client.round == 1)  # a latecomer has no last model
+        plainly = {"epochs": epochs, "lr": self.align_lr, "optimizer": "sgd", "stream": "align"}
         aligned = await client.train(own(client) | body, loss=self.misalignment, context=table, **plainly)  # type: ignore[arg-type]
         client.state["own"] = (await client.train(aligned.weights)).weights
         carry = own(client), Weights({"trace": torch.tensor(1e-20)})

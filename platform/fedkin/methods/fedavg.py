@@ -3,6 +3,15 @@ from dataclasses import dataclass
 from fedkin import Client, Federation, Predictor, Scores, Weights
 
 
+async def trained(client: Client, start: Weights) -> Weights:
+    """For a server that needs each upload by itself."""
+    return (await client.train(start)).weights
+
+
+def as_given(client: Client, model: Weights) -> Predictor:
+    return Predictor(model)
+
+
 @dataclass(frozen=True)
 class FedAvg:
     """One shared model: the mean of the clients' trained copies."""

@@ -1,23 +1,16 @@
 from dataclasses import dataclass
 
-from fedkin import Federation, Scores, Weights
+from fedkin import Federation, Weights
 from fedkin.methods import _split
 
 
 @dataclass(frozen=True)
-class FedBN:
+class FedBN(_split.Partly):
     """A shared model in which each client keeps its own BatchNorm."""
 
     paper = "Li et al., 2021: FedBN: Federated Learning on Non-IID Features via Local Batch Normalization"
-    family = "private"
 
     def start(self, fed: Federation) -> Weights:
         if not (private := fed.initial_weights().typed("BatchNorm")):
             fed.note(f"The model {fed.models[0]} has no BatchNorm, so fedbn is fedavg.")
         return fed.initial_weights().without(private)
-
-    def round(self, fed: Federation, shared: Weights) -> Weights:
-        return fed.call(_split.update, fed.sample(), shared).mean()
-
-    def evaluate(self, fed: Federation, shared: Weights) -> Scores:
-        return fed.score(_split.personal, shared)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Predictor, Scores, Weights, mix, option
+from fedkin import Client, Each, Federation, Scores, Weights, mix, option
+from fedkin.methods import fedavg
 
 
 @dataclass(frozen=True)
@@ -65,4 +66,4 @@ class FedCAC:
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         starts = Each({client: state.start_of(client) for client in fed.clients})
-        return fed.score(lambda _, start: Predictor(start), starts, shared_model=state.shared)
+        return fed.score(fedavg.as_given, starts, shared_model=state.shared)

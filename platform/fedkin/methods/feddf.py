@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedkin import Client, Federation, Learner, Weights, mix, option
-from fedkin.methods.fedavg import FedAvg
+from fedkin import Federation, Learner, Weights, mix, option
+from fedkin.methods.fedavg import FedAvg, trained
 
 BATCH, HELD, MOST_HELD = 128, 0.1, 512
 
@@ -25,7 +25,7 @@ class FedDF(FedAvg):
     server_lr: float = option(1e-3, "Adam's rate, which falls along a cosine over those steps.", above=0)
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
-        uploads = fed.call(self.upload, fed.sample(), shared)
+        uploads = fed.call(trained, fed.sample(), shared)
         logits = fed.run(fed.trainer(i).predict(model, fed.public) for i, model in uploads.items())
         start = Learner(mix(list(uploads.values()), uploads.sizes.values()))
         losses, adam = (
@@ -36,9 +36,6 @@ class FedDF(FedAvg):
             start, losses, adam, schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2
         ).weights
 
-    async def upload(self, client: Client, shared: Weights) -> Weights:
-        return (await client.train(shared)).weights
-
     def losses(self, fed: Federation, targets: Tensor, student: nn.Module) -> Iterator[Tensor]:
         """It stops after a pass that does not bring a tenth of the pool 1% nearer to the ensemble."""
 
@@ -47,11 +44,13 @@ class FedDF(FedAvg):
 
         order, best, left = fed.rng("held"), math.inf, self.steps
         held, rest = np.split(order.permutation(len(targets)), [min(MOST_HELD, math.ceil(HELD * len(targets)))])
+        modes = {part: part.training for part in student.modules()}
         while left > 0:
             student.eval()
             if not (now := loss(held).item()) < 0.99 * best:
                 return
-            student.train()
+            for part, mode in modes.items():  # frozen layers stay in eval mode
+                part.training = mode
             batches = np.array_split(order.permutation(rest), math.ceil(len(rest) / BATCH))[:left]
             best, left = now, left - len(batches)
             yield from map(loss, batches)

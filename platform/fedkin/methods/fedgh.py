@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fedkin import Client, Federation, Learner, Scores, Weights, option
 from fedkin.methods import _prototypes
-from fedkin.methods._features import as_head_of
+from fedkin.methods._features import as_head_of, shuffled
 from fedkin.methods.local import Local, own
 
 
@@ -28,7 +28,7 @@ class FedGH:
         z, y = _prototypes.pairs(fed.call(self.update, fed.sample(), head).values())
 
         def losses(module: nn.Module) -> Iterator[Tensor]:
-            return (F.cross_entropy(module(z[batch]), y[batch]) for batch in torch.randperm(len(y)).split(fed.batch))
+            return (F.cross_entropy(module(z[batch]), y[batch]) for batch in shuffled(len(y), fed.batch, 1))
 
         return fed.fit(Learner(head), losses, partial(torch.optim.SGD, lr=self.server_lr), head=True).weights
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin import Batch, Client, Federation, Ops, Scores, Sizes, Weights, mix, option
-from fedkin.methods.fml import divergence
+from fedkin.methods._features import divergence
 from fedkin.methods.local import Local, own
 
 Packed = tuple[Weights, dict[str, tuple[Tensor, Tensor]]]

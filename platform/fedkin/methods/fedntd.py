@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedkin import Batch, Client, Ops, Weights, option
+from fedkin.methods._features import divergence
 from fedkin.methods.fedavg import FedAvg
 
 
@@ -23,5 +24,5 @@ class FedNTD(FedAvg):
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         logits, taught = ops.forward(batch.x), ops.forward(batch.x, ops.context)
         true = F.one_hot(batch.y, logits.shape[1]).bool()
-        own, shared = ((x / self.tau).masked_fill(true, -1e9).log_softmax(1) for x in (logits, taught))
-        return ops.criterion(logits, batch.y), self.beta * self.tau**2 * (shared.exp() * (shared - own)).sum(1)
+        own, shared = ((x / self.tau).masked_fill(true, -1e9) for x in (logits, taught))
+        return ops.criterion(logits, batch.y), self.beta * self.tau**2 * divergence(shared, own)

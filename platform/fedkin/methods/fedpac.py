@@ -4,8 +4,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Weights, mix, option
-from fedkin.methods import _prototypes
+from fedkin import Batch, Client, Each, Federation, Ops, Scores, Weights, mix, option
+from fedkin.methods import _prototypes, fedavg
 from fedkin.methods._prototypes import Means, Table
 
 
@@ -85,4 +85,4 @@ class FedPAC:
         return replace(state, heads=self.round(fed, state).heads)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(lambda _, model: Predictor(model), state.models(fed.clients))
+        return fed.score(fedavg.as_given, state.models(fed.clients))

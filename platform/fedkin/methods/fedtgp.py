@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from fedkin import Federation, Learner, Scores, Sizes, option
 from fedkin.methods import _prototypes
+from fedkin.methods._features import shuffled
 from fedkin.methods._prototypes import Table
 from fedkin.methods.fedproto import FedProto
 
@@ -42,7 +43,7 @@ class FedTGP(FedProto):
         margins = min(self.margin, float(gaps.max()) if len(gaps) > 1 else 0) * every[y]
 
         def losses(prototypes: nn.Module) -> Iterator[Tensor]:
-            for batch in (part for _ in range(self.server_epochs) for part in torch.randperm(len(y)).split(fed.batch)):
+            for batch in shuffled(len(y), fed.batch, self.server_epochs):
                 yield F.cross_entropy(-(z[batch, None] - prototypes(every)).norm(dim=2) - margins[batch], y[batch])
 
         learner = fed.fit(state[1], losses, partial(torch.optim.SGD, lr=fed.optimiser.lr))

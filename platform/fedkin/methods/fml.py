@@ -3,13 +3,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedkin import Batch, Client, Federation, Ops, Scores, Weights, option
+from fedkin.methods._features import divergence
 from fedkin.methods.local import Local, own
-
-
-def divergence(teacher: Tensor, student: Tensor) -> Tensor:
-    """KL(teacher ‖ student) of each row's logits. The teacher gets no gradient."""
-    taught = teacher.detach().log_softmax(1)
-    return (taught.exp() * (taught - student.log_softmax(1))).sum(1)
 
 
 @dataclass(frozen=True)

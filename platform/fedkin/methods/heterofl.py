@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Weights, option
-
-SETTLING_STEPS = 60
+from fedkin.methods.local import settled
 
 
 def sliced(model: Weights, width: float, shift: int) -> tuple[Weights, Weights]:
@@ -38,7 +37,7 @@ class HeteroFL:
         "Diao, Ding and Tarokh, 2021: HeteroFL: Computation and Communication Efficient Federated Learning for"
         " Heterogeneous Clients"
     )
-    family, layer_types = "architectures", ("Linear", "Conv?d", "BatchNorm")
+    family, slices = "architectures", True
 
     widths: tuple[float, ...] = option(
         (1, 0.5, 0.25, 0.125, 0.0625), "ρ: dealt to the clients in turn.", above=0, most=1
@@ -71,6 +70,4 @@ class HeteroFL:
         return fed.score(self.personal, shared, shared_model=None if shared.typed("BatchNorm") else shared)
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        """BatchNorm's statistics are measured on the client's rows, at a rate of 0."""
-        epochs = math.ceil(SETTLING_STEPS * client.epochs / client.steps) if shared.typed("BatchNorm") else 0
-        return Predictor((await client.train(shared, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")).weights)
+        return Predictor(await settled(client, shared))

@@ -1,23 +1,16 @@
 from dataclasses import dataclass
 
-from fedkin import Federation, LayerChoice, Scores, Weights, option
+from fedkin import Federation, LayerChoice, Weights, option
 from fedkin.methods import _split
 
 
 @dataclass(frozen=True)
-class LGFedAvg:
+class LGFedAvg(_split.Partly):
     """A private body under a shared head."""
 
     paper = "Liang et al., 2020: Think Locally, Act Globally: Federated Learning with Local and Global Representations"
-    family = "private"
 
     shared_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
 
     def start(self, fed: Federation) -> Weights:
         return fed.initial_weights().head(self.shared_layers)
-
-    def round(self, fed: Federation, head: Weights) -> Weights:
-        return fed.call(_split.update, fed.sample(), head).mean()
-
-    def evaluate(self, fed: Federation, head: Weights) -> Scores:
-        return fed.score(_split.personal, head)

@@ -1,6 +1,15 @@
+import math
 from dataclasses import dataclass
 
 from fedkin import Client, Federation, Predictor, Scores, Weights
+
+SETTLING_STEPS = 60
+
+
+async def settled(client: Client, model: Weights) -> Weights:
+    """With BatchNorm's statistics measured on the client's rows, for a model that never trained as it is."""
+    epochs = math.ceil(SETTLING_STEPS * client.epochs / client.steps) if model.typed("BatchNorm") else 0
+    return (await client.train(model, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")).weights
 
 
 def own(client: Client) -> Weights:

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Weights, mix, option
+from fedkin import Batch, Client, Each, Federation, Ops, Scores, Weights, mix, option
+from fedkin.methods import fedavg
 from fedkin.methods._clusters import unit
 
 State = dict[int, tuple[Weights, int]]
@@ -61,4 +62,4 @@ class PFedGraph:
         return self.round(fed, latest)
 
     def evaluate(self, fed: Federation, latest: State) -> Scores:
-        return fed.score(lambda _, mixture: Predictor(mixture), self.graph(fed, latest, fed.clients)[0])
+        return fed.score(fedavg.as_given, self.graph(fed, latest, fed.clients)[0])

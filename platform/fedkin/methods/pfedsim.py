@@ -2,10 +2,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fedkin import Client, Each, Federation, Predictor, Scores, Weights, mix, option
+from fedkin import Each, Federation, Scores, Weights, mix, option
+from fedkin.methods import fedavg
 from fedkin.methods._clusters import unit
 from fedkin.methods._features import head_rows
-from fedkin.methods.fedavg import FedAvg
 
 ALIKE = 0.9999
 
@@ -32,8 +32,8 @@ class PFedSim:
 
     def round(self, fed: Federation, state: State) -> State:
         if fed.round <= self.warmup * fed.rounds:
-            return replace(state, shared=FedAvg().round(fed, state.shared))
-        trained = fed.call(self.update, fed.sample(), Each({i: self.start_of(i, state) for i in fed.sample()}))
+            return replace(state, shared=fedavg.FedAvg().round(fed, state.shared))
+        trained = fed.call(fedavg.trained, fed.sample(), Each({i: self.start_of(i, state) for i in fed.sample()}))
         rows = torch.stack([unit(head_rows(model).double()) for model in trained.values()])
         s = (torch.einsum("icd,jcd->ij", rows, rows) / rows.shape[1]).fill_diagonal_(1).clamp(0, ALIKE)
         met = {
@@ -46,13 +46,8 @@ class PFedSim:
             return state.shared
         return state.latest[client] | mix([state.latest[j].body() for j in shares], shares.values())
 
-    async def update(self, client: Client, start: Weights) -> Weights:
-        return (await client.train(start)).weights
-
     def admit(self, fed: Federation, state: State) -> State:
         return self.round(fed, state)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(
-            lambda _, model: Predictor(model), Each({i: state.latest.get(i, state.shared) for i in fed.clients})
-        )
+        return fed.score(fedavg.as_given, Each({i: state.latest.get(i, state.shared) for i in fed.clients}))

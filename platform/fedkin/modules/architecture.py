@@ -41,6 +41,7 @@ class Habits(NamedTuple):
     random: bool
     opaque: list[str]
     """What the module reaches whose changes cannot be seen."""
+    joins: bool
 
 
 class Architecture:
@@ -90,7 +91,7 @@ class Architecture:
         """For each mode, what a pass changes that is no client's weight."""
         self.written = {False: scored.written, True: trained.written}
         """For each mode, the weights that a pass changes."""
-        self.opaque = scored.opaque
+        self.opaque, self.joins = scored.opaque, scored.joins
         self.reusable = not (any(kept) or switches or self.opaque)
         """Whether loading weights is all that a copy needs between two uses."""
         if any(kept):
@@ -245,4 +246,5 @@ def _habits(original: nn.Module, example: Tensor, training: bool) -> Habits:
         outside,
         drew,
         within.opaque,
+        flow.joins,
     )

@@ -22,6 +22,8 @@ class Flow(TorchFunctionMode):
         # Each value is held, so that its id is not reused.
         self._sources = {id(value): (value, {key: None}) for key, value in (*named, (DATA, x))}
         self.order: dict[str, None] = {}
+        self.joins = False
+        """Whether values that have met weights are concatenated."""
 
     def sources(self, value: Tensor) -> dict[str, None]:
         return self._sources.get(id(value), (value, {}))[1]
@@ -33,6 +35,12 @@ class Flow(TorchFunctionMode):
         self._sources |= {id(value): (value, sources) for value in made}
         if DATA in sources:
             self.order |= sources
+            self.joins |= len(sources) > 1 and getattr(func, "__name__", "") in (
+                "cat",
+                "concat",
+                "concatenate",
+                "hstack",
+            )
         return result
 
 

@@ -121,19 +121,3 @@ def real_forgetting(best_before: np.ndarray, now: np.ndarray) -> float | None:
     """The mean fall from the best earlier score, over clients or classes."""
     falls = (best_before - now).clip(min=0)
     return mean(falls[~np.isnan(falls)])
-
-
-def share_above(scores: np.ndarray, *others: np.ndarray) -> float | None:
-    """Incentivization: the share of scored clients who are strictly above all of their other scores."""
-    return mean((scores > np.max(others, axis=0))[~np.isnan(scores)])
-
-
-def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:
-    """From scores [blocks, methods]: each method's mean rank (1 is best), Friedman's χ² and its p-value."""
-    from scipy import stats
-
-    ranks = stats.rankdata(-blocks, axis=1).mean(0)
-    if blocks.shape[1] < 3 or len(blocks) < 2 or not np.ptp(blocks, axis=1).any():
-        return ranks, None, None
-    test = stats.friedmanchisquare(*blocks.T)
-    return ranks, float(test.statistic), float(test.pvalue)

@@ -85,3 +85,13 @@ def test_methods_with_the_same_predictions_tie():
     settings = {"data.source": (x, x[:, 0] > 0, np.arange(200) % 2), "sweep.method": ["fedavg", "fedprox"]}
     (contest,) = comparison.federations(run(LINEAR, settings, {"method.mu": 0}))
     assert "It ties with fedprox" in words.methods(contest)["Best"]
+
+
+def test_a_method_that_failed_on_some_seeds_is_not_chosen():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    results = run(LINEAR, BOTH, {"data.source": (x, x[:, 0] > 0, np.arange(200) % 2), "sweep.seed": [0, 1]})
+    lucky, failed = (found for found in results.runs if found["method"] == "fedavg")
+    lucky["accuracy"], failed["status"] = 1.01, "failed"
+    (contest,) = comparison.federations(results)
+    assert contest.leader.label == "local"
+    assert "fedavg lacks a score on some splits" in words.methods(contest)["Best"]

@@ -108,7 +108,8 @@ def test_mixed_architectures(method):
     [
         ({"method": "moon", "model": {"name": Ordinary, "skip": True}}, "moon needs a model's features.*does not pass"),
         ({"method": "fedproto", "model": ["mlp", "lenet"]}, "one width.*200 in mlp, 84 in lenet"),
-        ({"method": "heterofl", "model": Ordinary}, "heterofl deals with.*weights of its own"),
+        ({"method": "heterofl", "model": Ordinary}, "heterofl slices.*weights in a Ordinary"),
+        ({"method": "fedrolex", "model": "squeezenet"}, "fedrolex slices.*concatenates"),
         ({"method": {"name": "fedper", "private_layers": ["type:norm"]}}, "type of layer"),
     ],
 )

@@ -147,8 +147,8 @@ def test_forgetting_incentives_and_ranks():
     assert scores.forgetting([0.5, 0.8, 0.7]) == pytest.approx({"zeta": -0.1, "zeta_plus": 0.1})
     assert scores.real_forgetting(np.array([0.8, 0.2, np.nan]), np.array([0.7, 0.9, np.nan])) == pytest.approx(0.05)
     own, alone, shared = np.array([[0.9, 0.8, 0.5, np.nan], [0.5, 0.7, 0.5, np.nan], [0.6, 0.9, 0.1, np.nan]])
-    assert (scores.share_above(own, alone), scores.share_above(own, alone, shared)) == (2 / 3, 1 / 3)
+    assert (share_above(own, alone), share_above(own, alone, shared)) == (2 / 3, 1 / 3)
     assert [scores.worst_tenth(np.arange(11.0), sign) for sign in (1, -1)] == [0.5, 9.5]
-    ranks, statistic, p = scores.mean_ranks(np.array([[3.0, 2, 1]] * 4))
+    ranks, statistic, p = mean_ranks(np.array([[3.0, 2, 1]] * 4))
     assert [*ranks, statistic, p] == near([1, 2, 3, 8, 0.0183])
-    assert all(scores.mean_ranks(x)[2] is None for x in (np.ones((4, 3)), np.eye(2), np.array([[1.0, 2, 3]])))
+    assert all(mean_ranks(x)[2] is None for x in (np.ones((4, 3)), np.eye(2), np.array([[1.0, 2, 3]])))
