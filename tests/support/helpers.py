@@ -28,6 +28,13 @@ ROOT = Path(__file__).parents[2]
 HERE = {"cluster.backend": "inprocess", "tracking.enabled": False}
 TINY = {"data.limit": 300, "partition.clients": 4, "partition.alpha": 0.5, "train.rounds": 3}
 NARROW = {"model": {"name": "mlp", "widths": [16, 16]}}
+SLICES = {"widths": [1, 0.5, 0.25]}  # a sixteenth of a narrow layer is a single unit
+LIGHTER = {"fedtgp": {"server_epochs": 8}, "fedgen": {"server_steps": 8}, "heterofl": SLICES, "fedrolex": SLICES}
+
+
+def light(method):
+    """With options that suit a small test."""
+    return {"name": method} | LIGHTER.get(method, {})
 
 
 def plan(*settings):

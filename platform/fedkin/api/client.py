@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, MutableMapping
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import Any, Literal
 
 import numpy as np
@@ -102,14 +104,18 @@ class Trainer:
             raise TypeError("`gradient` is for one `Weights`, and cannot go with `step`.")
         if step and {part.layout.model for part in request.carry} - {request.model, LOOSE.model}:
             raise TypeError("A step carries weights of one model, and loose ones. A `loss` can train several models.")
-        if request.carry[1:] and not (step or loss):
-            raise TypeError("Several `Weights` need a `loss` or a `step` that uses them.")
+        first, *others = request.carry
+        if others and not step and not (loss and len(first) == len(self._scenario.models[request.model].initial)):
+            whole = reduce(or_, reversed(request.carry))  # pieces of one model, of which the first is trained
+            request = replace(request, start=whole, frozen=request.frozen.union(whole.without(first)))
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
         require_keys(request.networks[0], "whole")
         if not count or not len(request.rows) or (request.frozen and not request.trained):
-            return Trained(request.carry, ())
+            return Trained((first, *others), ())
         trained: Trained = await request
+        if len(request.carry) <= len(others):
+            trained = replace(trained, carry=(trained.weights.only(first),))
         request.context.require_unchanged()
         if not trained.finite:
             raise RunError(NON_FINITE)

@@ -16,7 +16,7 @@ class Method(Protocol):
 
     It may also have any `Traits` as class attributes, and define:
     `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
-    `finish(fed, state) -> state`, which runs once after the last round;
+    `after_rounds(fed, state) -> state`, which runs once after the last round;
     `modules(sizes) -> {name: nn.Module}`, its own networks, whose weights come from `initial_weights(name)`;
     `readout(z, ops) -> logits`, the rule of a `Predictor` that has a context;
     `refuses(task)`, which says why it cannot serve a task with these options.

@@ -38,7 +38,7 @@ class CCVR(FedAvg):
     samples: int = option(200, "The features that are drawn for each class.", least=1)
     epochs: int = option(1, "The head's epochs on them.", least=0)
 
-    def finish(self, fed: Federation, shared: Weights) -> Weights:
+    def after_rounds(self, fed: Federation, shared: Weights) -> Weights:
         uploads = fed.call(self.moments, fed.clients, shared).values()
         gaussians = {c: pooled([own[c] for own in uploads if c in own]) for c in sorted(set().union(*uploads))}
 

@@ -95,10 +95,10 @@ class Server:
         fed = self.fed
         if not self.record.rows:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
-        if hasattr(self.setup.method, "finish"):
+        if hasattr(self.setup.method, "after_rounds"):
             self.ledger.row, began = self.record.rows[-1], time.perf_counter()
             with self._blame():
-                self.state = self.setup.method.finish(fed, self.state)
+                self.state = self.setup.method.after_rounds(fed, self.state)
             self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
         self.ledger.final = fed.evaluating = True
         scores = self._evaluate()

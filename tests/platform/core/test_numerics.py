@@ -20,7 +20,7 @@ from fedkin.core.settings import Training
 from fedkin.data.settings import Data, Drift, Partition, Split
 from fedkin.runtime.pick import Pick
 from fedkin_pipelines.config import schema
-from helpers import NARROW, TINY, run
+from helpers import NARROW, TINY, light, run
 
 RECORD = Path(__file__).with_name("numerics") / f"{NUMERICS}.json"
 BASE = TINY | NARROW | {"method": "fedavg", "train.engine": "eager", "train.batch": 16, "train.lr": 0.2}
@@ -29,7 +29,7 @@ TABLE = {"n": np.where(ROWS % 7, ROWS**0.5, np.nan), "c": (ROWS % 5).astype(str)
 TABLE |= {"words": [f"word{row % 4} and {row % 3}" for row in ROWS]}
 TEXT = {"data": {"source": pa.table(TABLE), "label": "y", "text": "words"}}
 RUNS = {
-    **{name: {"method": name, "train.rounds": 7, "train.eval_every": 0} for name in methods.built_in()},
+    **{name: {"method": light(name), "train.rounds": 7, "train.eval_every": 0} for name in methods.built_in()},
     **{kind: {"partition": {"kind": kind, "clients": 6}} for kind in ("iid", "pathological", "quantity", "groups")},
     **{f"drift by {kind}": {"partition.drift": {"kind": kind, "at": 2}} for kind in ("rotate", "relabel", "swap")},
     "rotated groups": {"partition": {"kind": "groups", "by": "rotation", "clients": 6}},

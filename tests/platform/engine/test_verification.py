@@ -192,9 +192,7 @@ def test_verifying_changes_no_bits():
     assert [(r["digest"], r["loss"]) for r in verified.runs] == [(r["digest"], r["loss"]) for r in plain.runs]
 
 
-@pytest.mark.parametrize(
-    "start", [lambda w: w.map(torch.Tensor.double), lambda w: w.map(torch.Tensor.half), lambda w: (w.head(), w.body())]
-)
+@pytest.mark.parametrize("start", [lambda w: w.map(torch.Tensor.double), lambda w: w.map(torch.Tensor.half)])
 def test_weights_that_only_the_eager_path_takes_go_there(start):
     expected, found, engine = both(ZOO["dense"][1], start=start)
     assert_identical(expected, found)

@@ -9,9 +9,9 @@ from fedkin import methods
 from fedkin.api.method import FAMILIES, traits_of
 from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
-from fedkin_pipelines.api.contract import CLAUSES, Contract
+from fedkin_pipelines.api.contract import CLAUSES, LEARNS, Contract
 from fedkin_pipelines.results.predictors import Predictors
-from helpers import NARROW, TINY, finish, keys, run, spawn
+from helpers import NARROW, TINY, finish, keys, light, run, spawn
 
 NAMES = methods.built_in()
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
@@ -37,6 +37,7 @@ VARIATIONS = {
         "eps1": {"warmup": 2, "eps2": 0, "eps1": 0},
         "eps2": {"warmup": 2, "eps1": 9, "eps2": 0},
     },
+    "feddf": {"steps": {"steps": 1}},
     "fedcac": {"beta": {"beta": 1}},
     "fedtgp": {"margin": {"margin": 0}},
     "pfedhn": {"clip": {"clip": 0.01}},
@@ -45,13 +46,22 @@ VARIATIONS = {
 }
 
 
+# `check_method` has a larger problem. Here one of a third of the cost must do, for 66 methods.
+QUICKER = {"model": {"name": "mlp", "widths": [64]}, "train.rounds": 12, "train.lr": 0.15, "train.batch": 24}
+QUICK_CLAUSES = ("stacked_equals_eager", "export_predicts_what_was_scored")
+
+
 @pytest.fixture(scope="module", params=NAMES)
 def contract(request, tmp_path_factory):
-    return Contract(request.param, tmp_path_factory.mktemp("contract"), VARIATIONS.get(request.param))
+    return Contract(light(request.param), tmp_path_factory.mktemp("contract"), VARIATIONS.get(request.param))
 
 
-@pytest.mark.parametrize("clause", [clause for clause in CLAUSES if clause != "ray_equals_in_process"])
-def test_clause(contract, clause):
+@pytest.mark.parametrize(
+    "clause",
+    [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if "ray" not in x],
+)
+def test_clause(contract, clause, monkeypatch):
+    monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
     getattr(contract, clause)()
 
 
@@ -63,7 +73,7 @@ def test_every_method_has_a_family_and_a_paper_of_its_own():
 
 def test_ray_equals_in_process_for_every_method(head):
     """One sweep in place of the clause, so that the actors start once. Its runs go two at a time."""
-    sweep = {"sweep.method": list(NAMES), "train.engine": "eager", "train.rounds": 7, "train.eval_every": 4}
+    sweep = {"sweep.method": list(map(light, NAMES)), "train.engine": "eager", "train.rounds": 7, "train.eval_every": 4}
     ray = {"cluster.address": head.address, "cluster.actors": 2, "tracking.enabled": False}
     process = spawn("run", *keys(TINY, NARROW, sweep, ray), "--out", "ray", env=head.env)
     here = run(TINY, NARROW, sweep)
@@ -80,9 +90,13 @@ def normed(shape, classes):
     return nn.Sequential(*layers, nn.ReLU(), nn.Linear(16, classes))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_batch_norm_statistics_are_learned_and_stay_valid(name):
-    results = run(TINY, {"model": normed, "method": name, "train.rounds": 7, "train.eval_every": 0, "train.batch": 16})
+    method = light(name) | {"apple": {"prior": "own"}, "fedcp": {"lam": 0.1}}.get(name, {})  # or they start slowly
+    results = run(
+        TINY, {"model": normed, "method": method, "train.rounds": 7, "train.eval_every": 0, "train.batch": 16}
+    )
     assert results.runs[0]["engine"] == "stacked"
     assert results.runs[0]["accuracy"] > 0.3  # three times chance, after seven rounds on few rows
     stored = Predictors(results.folder / "runs" / results.runs[0]["id"])

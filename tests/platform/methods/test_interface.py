@@ -146,6 +146,18 @@ def test_a_server_step_takes_the_means_statistics_or_is_told():
     assert "is as it was at the start" in served(settings, {"method": Halfway(stale=True)}).conclude().notices[0]
 
 
+def test_of_a_model_in_pieces_the_first_is_trained():
+    @dataclass(frozen=True)
+    class HeadOnly(FedAvg):
+        pieces: bool = True
+
+        async def update(self, client, w):
+            trained = client.train((w.head(), w.body())) if self.pieces else client.train(w, frozen=w.body())
+            client.send(w | (await trained).weights)
+
+    torch.testing.assert_close(*(dict(served(TINY, NARROW, {"method": HeadOnly(x)}).state) for x in (True, False)))
+
+
 def test_a_method_that_plans_by_the_rounds_does_not_continue_a_shorter_run():
     settings = TINY | NARROW | {"method": "fedphp", "train.eval_every": 0}
     run(settings, {"train.rounds": 2})

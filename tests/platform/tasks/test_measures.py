@@ -16,6 +16,8 @@ from fedkin.tasks.multilabel import MultiLabel
 from fedkin.tasks.regression import Regression
 from fedkin.tasks.segmentation import Segmentation
 from fedkin.tasks.survival import Survival
+from fedkin_pipelines.verdict.comparison import mean_ranks
+from fedkin_pipelines.verdict.incentives import share_above
 from helpers import near
 
 SEEDS = pytest.mark.parametrize("seed", range(4))

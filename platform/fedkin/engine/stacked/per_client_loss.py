@@ -90,7 +90,7 @@ def _pass(feed: Feed, forward: Forward, target: Target, inputs: Sequence[Tensor]
     lengths, space, first = list(map(len, inputs)), feed.space, feed.requests[0]
     if not all(lengths) or not all(target.takes(space, first, x) for x in inputs):
         raise Unstackable(
-            "its loss gives the model inputs of another shape than the rows', or takes a gradient through them"
+            "its loss takes a gradient through the model's input, or gives it another shape than the rows'"
         )
     normalises = target.place in first.parts and target.model(space, first).batch_norm
     if normalises and any((a == 1) != (b == 1) for a, b in zip(lengths, feed.step.lengths)):
