@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, MutableMapping
 from dataclasses import replace
 from functools import cached_property, partial, reduce
@@ -70,7 +71,7 @@ class Trainer:
         gradient: Step | None = None,
         context: Any = None,
         lr: float | None = None,
-        optimizer: Literal["sgd", "adam"] | None = None,
+        optimizer: Literal["sgd", "adam", "adamw"] | None = None,
     ) -> Trained:
         """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
 
@@ -82,6 +83,8 @@ class Trainer:
         a plain one in place of the run's.
         """
         count = self._scenario.train.epochs if epochs is None else epochs
+        if optimizer not in (None, "sgd", "adam", "adamw") or (lr or 0) < 0:
+            raise ValueError(f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}.")
         optimiser = Optimiser(self.lr, optimizer) if optimizer else self.optimiser
         request = Train(
             weights,
@@ -111,6 +114,10 @@ class Trainer:
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
         require_keys(request.networks[0], "whole")
+        if request.frozen and (odd := request.frozen.difference(request.networks[0])):
+            raise ValueError(
+                f"`frozen` has {min(odd)!r}, which is no tensor of the model. Pass `weights.head([name])`."
+            )
         if not count or not len(request.rows) or (request.frozen and not request.trained):
             return Trained((first, *others), ())
         trained: Trained = await request
@@ -202,6 +209,10 @@ class Client(Trainer):
 
         With a `mask` of ones and zeros, only those entries are sent, and each is averaged over those who sent it.
         """
+        if weight is not None and not 0 <= weight < math.inf:
+            raise ValueError(f"An upload's weight must be a number from 0, not {weight}.")
+        if mask is not None and (weights.parameters().keys() - mask.keys() or (mask * mask - mask).norm()):
+            raise ValueError("A mask has a 1 or a 0 for each entry of the parameters that are sent.")
         self._turn.send(weights, to, self.size if weight is None else weight, mask)
 
     def log(self, **values: float) -> None:

@@ -3,12 +3,16 @@
 import cmath
 import dataclasses
 from collections.abc import Callable, Container, Iterator
+from enum import Enum
+from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
 
 NUMBER_BYTES = 4
@@ -57,6 +61,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return record_of(type(tree), map_tensors(function, fields_of(tree))) if is_record(tree) else tree
 
 
+def versions(tree: Any) -> list[int]:
+    """They go up when a tensor is changed in place."""
+    return [leaf._version for leaf in leaves(tree) if isinstance(leaf, Tensor)]  # noqa: SLF001
+
+
 def owned(tree: Any) -> Any:
     """The tree with tensors that own their memory: a slice would keep its whole stack alive."""
 
@@ -73,8 +82,16 @@ def nbytes(tree: Any, skip: Container[int] = ()) -> int:
     for leaf in leaves(tree):
         if isinstance(leaf, Tensor | np.ndarray):
             total += 0 if id(leaf) in skip else leaf.nbytes
+        elif isinstance(leaf, str | bytes):
+            total += len(leaf.encode() if isinstance(leaf, str) else leaf)
+        elif isinstance(leaf, set | frozenset | range):
+            total += nbytes(list(leaf))
+        elif isinstance(leaf, torch.nn.Module | SimpleNamespace):
+            total += nbytes(leaf.state_dict() if isinstance(leaf, torch.nn.Module) else vars(leaf), skip)
+        elif isinstance(leaf, Number | np.generic | Enum) or callable(leaf):
+            total += NUMBER_BYTES
         else:
-            total += len(leaf.encode()) if isinstance(leaf, str) else NUMBER_BYTES
+            raise RunError(f"The bytes of a {type(leaf).__name__} cannot be counted. Make it a dataclass.")
     return total
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fedkin.core import trees
 from fedkin.core.weights import Weights
 from fedkin.modules.split import View
 
@@ -27,17 +28,14 @@ class Context:
         self.leaves = [Weights(dict(x.items()), x.layout) if isinstance(x, Weights) else x for x in leaves]
         models = tuple((x.layout.model, frozenset(x)) if isinstance(x, Weights) else None for x in leaves)
         self.form: Hashable = None if tree is None else (str(self._shape), models)
-        self._versions = self._now()
+        self._versions = trees.versions(self.leaves)
 
     def of(self, leaves: Sequence[Any]) -> Any:
         """The tree, with these in its leaves' places."""
         return tree_unflatten(leaves, self._shape)
 
-    def _now(self) -> list[int]:
-        return [x._version for x in self.leaves if isinstance(x, Tensor)]  # noqa: SLF001
-
     def require_unchanged(self) -> None:
-        if self._now() != self._versions:
+        if trees.versions(self.leaves) != self._versions:
             raise TypeError("A tensor of ops.context was changed in place, and a context is constant.")
 
 

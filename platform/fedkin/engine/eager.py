@@ -47,6 +47,10 @@ def _read(space: Workspace, request: Read) -> Tensor:
     ops, chunks = Reader(request.weights, request.context, applied), request.features.split(PREDICT_ROWS)
     with torch.no_grad(), space.on_device():
         logits = torch.cat([request.readout(z.to(space.device), ops) for z in chunks]).float().cpu()
+        few = chunks[0][:4].to(space.device)
+        among, alone = (request.readout(z, ops)[0] for z in (few, few[:1].repeat(len(few), 1)))
+    if not torch.allclose(among, alone, 1e-3, 1e-3, equal_nan=True):
+        raise TypeError("A readout must give a row the same logits, whatever rows are beside it.")
     if logits.shape != (wanted := (len(request.features), space.task.classes)):
         raise TypeError(f"A readout must give logits of shape {wanted}, not {tuple(logits.shape)}.")
     request.context.require_unchanged()

@@ -81,7 +81,7 @@ def find(copy: Callable[[], nn.Module], layer: str, example: Tensor) -> Split:
                     return Split(layer, tuple(seen[0].shape[1:]), alone)
             except TypeError:  # it takes more than the features
                 continue
-    raise ValueError("the logits also depend on what does not pass through it")
+    raise ValueError("the logits also depend on what does not pass through it, or BatchNorm or dropout follows it")
 
 
 class Viewed(nn.Module):

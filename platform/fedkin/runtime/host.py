@@ -159,10 +159,13 @@ class Host:
             result = order.function(client, *args)
             return await then(client, turn, await result if isinstance(result, Awaitable) else result)
 
+        versions = trees.versions(order.args)
         try:
             answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
         except Failure as failure:
             raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        if trees.versions(order.args) != versions:
+            raise RunError(f"In round {order.round}, a client changed in place a tensor that all of them were sent.")
         for total in answer.sums.values():
             total.settle()
         if "stacked" in self.engine.used and self.engine.space.device.type == "cpu" and (reason := native.why_off()):

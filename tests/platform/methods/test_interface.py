@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedkin import InputError, RunError, load_export
+from fedkin.core import trees
 from fedkin.methods.fedavg import FedAvg
 from helpers import NARROW, TINY, fedkin, near, plan, run, served
 
@@ -198,3 +199,34 @@ def test_methods_are_listed_by_family_and_task():
     assert {"scaffold", "moon"} <= set(names)
     assert not {"fedlc", "fedper"} & set(names)
     assert fedkin("methods", "--family", "sharde").status == 2
+
+
+async def changes_what_it_was_sent(client, w):
+    w["1.bias"].add_(1)
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (lambda client, w: client.train(w, optimizer="SGD"), "must be sgd, adam or adamw"),
+        (lambda client, w: client.train(w, frozen=["5"]), "'5', which is no tensor"),
+        (lambda client, w: client.send(w, weight=-1), "a number from 0"),
+        (lambda client, w: client.send(w, mask=w * 0 + 0.5), "a 1 or a 0"),
+        (lambda client, w: client.send(w, mask=w.head() * 0), "a 1 or a 0"),
+        (lambda client, w: object(), "cannot be counted"),
+        (changes_what_it_was_sent, "changed in place"),
+    ],
+)
+def test_mistakes_on_a_client_are_errors(work, message):
+    fed = served(TINY, NARROW, {"train.rounds": 0}).fed
+    with pytest.raises(RunError, match=message):
+        fed.call(work, fed.clients, fed.initial_weights())
+
+
+def test_a_module_or_a_set_counts_with_its_content():
+    assert trees.nbytes([nn.Linear(10, 10), set(range(100))]) == 4 * (110 + 100)
+
+
+def test_a_readout_that_mixes_rows_is_an_error():
+    Path("mine.py").write_text(READOUT.replace("ops.forward(z,", "ops.forward(z - z.mean(0),"))
+    assert "whatever rows are beside it" in run(TINY, SHORT, NARROW, {"method": "mine.py:Turned"}).runs[0]["error"]
