@@ -61,7 +61,8 @@ def contract(request, tmp_path_factory):
     [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if "ray" not in x],
 )
 def test_clause(contract, clause, monkeypatch):
-    monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
+    if contract.method["name"] not in ("fedcp", "fedct", "fedtgp"):  # which start slowly
+        monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
     getattr(contract, clause)()
 
 
