@@ -429,7 +429,9 @@ def _(s):
             cosines = F.cosine_similarity(ws[i] - s.start, torch.stack(ws) - s.start)
             point = (torch.tensor(s.n) / sum(s.n) + cosines.masked_fill(cosines > 0.9, 1) / 1.6).double()
             graph[i] = (
-                (point - optimize.brentq(lambda t: (point - t).clamp_min(0).sum() - 1, -9, 9)).clamp_min(0).float()
+                (point - optimize.brentq(lambda t: float((point - t).clamp_min(0).sum()) - 1, -9, 9))
+                .clamp_min(0)
+                .float()
             )
     return models([avg(ws, shares) for shares in graph])
 
