@@ -111,10 +111,12 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")], format: Forma
     """Print the comparison, and rewrite report.html and verdict.json."""
     from fedkin_pipelines.report import page, tables
     from fedkin_pipelines.results.folder import ResultsFolder
+    from fedkin_pipelines.verdict import comparison
 
     results = ResultsFolder(folder)
-    page.write(results)
-    print(tables.render(results, format.value))
+    every = comparison.federations(results)
+    page.write(results, every)
+    print(tables.render(results, format.value, every))
 
 
 @app.command()

@@ -42,12 +42,14 @@ def check_method(spec: RunSpec) -> None:
                 f"The method {name} needs features of one width before the last layer, and finds {listed}."
             )
     for model in (setup.models[dealt] for dealt in setup.dealt):
-        odd = [x.types[0] for x in model.layout.modules if x not in model.layout.typed("Linear", "Conv?d", "BatchNorm")]
-        if traits.slices and (odd or model.joins):
-            raise InputError(
-                f"The method {name} slices dense, convolutional and BatchNorm layers, and the model {model.name}"
-                f" {f'has weights in a {odd[0]}' if odd else 'concatenates their outputs'}."
-            )
+        if traits.slices:
+            sliceable = model.layout.typed("Linear", "Conv?d", "BatchNorm")
+            odd = [x.types[0] for x in model.layout.modules if x not in sliceable]
+            if odd or model.joins:
+                raise InputError(
+                    f"The method {name} slices dense, convolutional and BatchNorm layers, and the model {model.name}"
+                    f" {f'has weights in a {odd[0]}' if odd else 'concatenates their outputs'}."
+                )
         if len(model.layout.layers) < traits.min_layers:
             raise InputError(f"The method {name} needs a model with at least {traits.min_layers} layers.")
         for option, setting in schema.settings_of(spec.method.target).items():

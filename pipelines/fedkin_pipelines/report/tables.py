@@ -133,8 +133,9 @@ def _csv(every: list[Contest]) -> str:
     return file.getvalue().rstrip("\n")
 
 
-def render(results: ResultsFolder, form: str) -> str:
-    every = comparison.federations(results)
+def render(results: ResultsFolder, form: str, every: list[Contest] | None = None) -> str:
+    """`every` is the results' federations, if they are at hand."""
+    every = comparison.federations(results) if every is None else every
     if form == "csv":
         return _csv(every)
     tables = []

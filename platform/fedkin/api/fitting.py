@@ -33,7 +33,8 @@ def fit(
     clip: float | None,
     schedule: Callable[[int], float] | None,
 ) -> Learner:
-    trained = [tensors_of(module)[key] for key in sorted(start.weights.parameters())]
+    tensors = tensors_of(module)
+    trained = [tensors[key] for key in sorted(start.weights.parameters())]
     optimizer = make(trained)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(start.moments)})
     scheduler = schedule and torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
@@ -46,7 +47,7 @@ def fit(
         optimizer.step()
         if scheduler:
             scheduler.step()
-    tensors = tensors_of(module)
+    tensors = tensors_of(module)  # training may have replaced a buffer
     end = Learner(
         Weights({key: tensors[key] for key in start.weights}, start.weights.layout), optimizer.state_dict()["state"]
     )

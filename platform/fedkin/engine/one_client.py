@@ -33,7 +33,8 @@ class OneClient(Passes):
     def __init__(self, space: Workspace, request: Train, schedule: BatchOrder) -> None:
         self.space, self.request, self.schedule = space, request, schedule
         self.lr, self.criterion, self.link = space.optimiser(request).lr, space.task.criterion, space.task.link
-        self.parts, self._context, self.length = request.parts, request.context, 0
+        self.parts, self._context = request.parts, request.context
+        self.length = 0
         """Of the batch in hand."""
 
     def take(self, rows: Rows, positions: np.ndarray) -> Batch:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fedkin import Client, Weights
+from fedkin import Batch, Client, Ops, Weights
 
 Means = dict[int, Tensor]
 Table = tuple[Tensor, Tensor]
@@ -38,7 +38,18 @@ def updated(table: Table, means: Means) -> Table:
     return rows, known
 
 
+def averaged(table: Table, uploads: Iterable[Means]) -> Table:
+    """Each class gets the plain mean of those who sent one."""
+    return updated(table, class_means(*pairs(uploads)))
+
+
 def distance(z: Tensor, labels: Tensor, table: Table) -> Tensor:
     """MSE(z, P_y) for each row; 0 where there is no P_y."""
     rows, known = table
     return known[labels] * (z - rows[labels]).square().mean(1)
+
+
+def pulled(batch: Batch, ops: Ops, strength: float) -> tuple[Tensor, Tensor]:
+    """The task's loss, and the pull of features to the table that is the context."""
+    z = ops.features(batch.x)
+    return ops.criterion(ops.head(z), batch.y), strength * distance(z, batch.y, ops.context)

@@ -24,8 +24,7 @@ class FD:
         return _prototypes.empty(fed.classes)
 
     def round(self, fed: Federation, table: Table) -> Table:
-        uploads = fed.call(self.update, fed.sample(), table).values()
-        return _prototypes.updated(table, _prototypes.class_means(*_prototypes.pairs(uploads)))
+        return _prototypes.averaged(table, fed.call(self.update, fed.sample(), table).values())
 
     async def update(self, client: Client, table: Table) -> Means:
         client.state["own"] = (await client.train(own(client), loss=self.loss, context=table)).weights

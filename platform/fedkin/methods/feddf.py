@@ -28,10 +28,8 @@ class FedDF(FedAvg):
         uploads = fed.call(trained, fed.sample(), shared)
         logits = fed.run(fed.trainer(i).predict(model, fed.public) for i, model in uploads.items())
         start = Learner(mix(list(uploads.values()), uploads.sizes.values()))
-        losses, adam = (
-            partial(self.losses, fed, torch.stack(logits).mean(0).softmax(1)),
-            partial(torch.optim.Adam, lr=self.server_lr),
-        )
+        losses = partial(self.losses, fed, torch.stack(logits).mean(0).softmax(1))
+        adam = partial(torch.optim.Adam, lr=self.server_lr)
         return fed.fit(
             start, losses, adam, schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2
         ).weights

@@ -34,12 +34,8 @@ class FedFomo:
 
     async def update(self, client: Client, others: dict[int, Weights]) -> tuple[Weights, dict[int, float]]:
         order, count = client.rng("holdout", fixed=True).permutation(client.size), int(self.holdout * client.size)
-        held, before, start, gains = (
-            client.rows[order[:count]],
-            client.state.get("start", client.initial),
-            own(client),
-            {},
-        )
+        held, before = client.rows[order[:count]], client.state.get("start", client.initial)
+        start, gains = own(client), {}
         if count and others:
             loss = await client.loss(before, held)
             gains = {j: (loss - await client.loss(w, held)) / ((w - before).norm() + 1e-5) for j, w in others.items()}

@@ -57,10 +57,8 @@ class FedPAC:
     def round(self, fed: Federation, state: State) -> State:
         replies = fed.call(self.update, fed.sample(), state.models(fed.sample()), state.table)
         uploads, heads = list(replies.values()), {client: upload.head for client, upload in replies.items()}
-        h, variances = (
-            torch.stack([x.h.flatten() for x in uploads]).double(),
-            torch.tensor([x.variance for x in uploads]),
-        )
+        h = torch.stack([x.h.flatten() for x in uploads]).double()
+        variances = torch.tensor([x.variance for x in uploads])
         for client, own in zip(replies, h) if self.combine else ():
             heads[client] = mix([x.head for x in uploads], least_on_simplex(variances.diag() + (own - h) @ (own - h).T))
         totals = torch.stack([upload.counts for upload in uploads]).sum(0)
@@ -78,8 +76,7 @@ class FedPAC:
         return Upload(model.head(), h, variance, await _prototypes.of(client, model), client.counts)
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
-        z = ops.features(batch.x)
-        return ops.criterion(ops.head(z), batch.y), self.lam * _prototypes.distance(z, batch.y, ops.context)
+        return _prototypes.pulled(batch, ops, self.lam)
 
     def admit(self, fed: Federation, state: State) -> State:
         return replace(state, heads=self.round(fed, state).heads)

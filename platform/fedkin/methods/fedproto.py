@@ -22,16 +22,14 @@ class FedProto:
         return _prototypes.empty(fed.classes)
 
     def round(self, fed: Federation, table: Any) -> Any:
-        uploads = fed.call(self.update, fed.sample(), table).values()
-        return _prototypes.updated(table, _prototypes.class_means(*_prototypes.pairs(uploads)))
+        return _prototypes.averaged(table, fed.call(self.update, fed.sample(), table).values())
 
     async def update(self, client: Client, table: Table) -> Means:
         client.state["own"] = (await client.train(own(client), loss=self.loss, context=table)).weights
         return await _prototypes.of(client, own(client))
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
-        z = ops.features(batch.x)
-        return ops.criterion(ops.head(z), batch.y), self.lam * _prototypes.distance(z, batch.y, ops.context)
+        return _prototypes.pulled(batch, ops, self.lam)
 
     def evaluate(self, fed: Federation, table: Any) -> Scores:
         return fed.score(self.personal, table)

@@ -15,6 +15,7 @@ def sliced(model: Weights, width: float, shift: int) -> tuple[Weights, Weights]:
         return ((torch.arange(units) - shift) % units < math.ceil(width * units)).float()
 
     masks, factors, before, layers = {}, {}, None, model.layout.layers
+    norms = model.typed("norm")
     for layer in layers:
         for key, value in model.of([layer]).parameters().items():
             mask = torch.ones(len(value)) if layer is layers[-1] else window(len(value))
@@ -25,7 +26,7 @@ def sliced(model: Weights, width: float, shift: int) -> tuple[Weights, Weights]:
                 mask = mask[:, None] * (1 if before is None else window(units).repeat_interleave(inputs // units))
                 before = value
             masks[key] = mask.view(*mask.shape, *[1] * (value.dim() - mask.dim())).expand(value.shape).contiguous()
-            factors[key] = masks[key] / (1 if layer is layers[-1] or key in model.typed("norm") else width)
+            factors[key] = masks[key] / (1 if layer is layers[-1] or key in norms else width)
     return Weights(masks, model.layout), Weights(factors, model.layout)
 
 
@@ -54,7 +55,8 @@ class HeteroFL:
         return fed.initial_weights()
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
-        entries = Each({i: shared.vector()[self.part(shared, i, fed.round)[0].vector() > 0] for i in fed.sample()})
+        whole = shared.vector()
+        entries = Each({i: whole[self.part(shared, i, fed.round)[0].vector() > 0] for i in fed.sample()})
         return shared | fed.call(self.update, entries, entries).mean(otherwise=shared)
 
     async def update(self, client: Client, entries: Tensor) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from fedkin.tasks import classification
 from fedkin.tasks.classification import Classification, chance_of
 from fedkin.tasks.measure import Measure, mean_of
-from fedkin.tasks.task import Columns, deciles
+from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, deciles
 
 COUNTS = ("hits", "pixels", "predicted")
 
@@ -64,7 +64,7 @@ class Segmentation(Classification):
     def constant(self, trivial: np.ndarray, predictions: np.ndarray) -> np.ndarray:
         pixels, guess = _counts(predictions)[1], np.arange(self.classes) == trivial.argmax()
         total = pixels.sum(1, keepdims=True)
-        loss = -pixels @ np.log(trivial.clip(1e-12))[:, None] / total
+        loss = -pixels @ np.log(trivial.clip(SMALLEST_PROBABILITY))[:, None] / total
         return np.hstack([pixels * guess, pixels, total * guess, loss])
 
     def decided(self, values: np.ndarray) -> np.ndarray:
