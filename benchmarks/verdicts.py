@@ -22,6 +22,7 @@ from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.running import command
 from fedkin_pipelines.verdict.comparison import BETTER, Contest
 from fedkin_pipelines.verdict.joining import UNCLEAR, Joining
+from fedkin_pipelines.verdict.variants import grouped
 
 COMMON = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0, "train.lr": 1.0}
 COMMON |= {"train.rounds": 2, "train.keep_predictors": False, "train.engine": "eager"}
@@ -60,9 +61,9 @@ def contests(case: str, table: int, folder: str) -> dict[str, Contest]:
         for name, more in (("/seeds", ("sweep.seed", list(range(20)))), ("/folds", ("split.folds", 5)))
     )
     return {
-        design: Contest(seeds, "", [run for run in seeds.runs if run["seed"] < count])
+        design: Contest(seeds, *grouped(run for run in seeds.runs if run["seed"] < count))
         if count
-        else Contest(folds, "", folds.runs)
+        else Contest(folds, *grouped(folds.runs))
         for design, count in DESIGNS.items()
     }
 

@@ -52,6 +52,6 @@ def test_every_method_is_described_and_every_link_leads_somewhere():
 @pytest.mark.parametrize("file", sorted((ROOT / "examples/papers").glob("*.yaml")), ids=lambda file: file.name)
 def test_the_papers_configs_are_valid(file):
     """As far as that can be known without their data."""
-    raws = [raw for candidates in sweeps.expand(loading.read(file)) for raw, _ in candidates]
+    raws = [point.with_values(x) for point in sweeps.expand(loading.read(file)) for x in point.grid.candidates()]
     SpecMaker(raws)
     assert len({str(schema.plain(raw)) for raw in raws}) > 5

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fedkin import load_export
+from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines.config import loading, schema
@@ -114,11 +115,29 @@ class Contract:
             accuracy = (guesses == rows.labels.numpy()).mean()
             _require(accuracy == scored[client], f"Client {client}'s export scores {accuracy}, not {scored[client]}.")
 
+    def shares_training(self) -> None:
+        """Runs that differ only in an option of `after_training` end as they would alone."""
+        options = components.method_options(self.method)
+        for name in traits_of(self._experiment({}).specs[0].setup.method).after_training:
+            (given, changed), key = self._changes(name, options[name]), f"method.{name}"
+            given["train.eval_every"] = 3
+            both = self._experiment(given | {f"sweep.{key}": [options[name].default, changed]})
+            shared = command.execute(both, self.folder / f"shared-{name}", quiet=True, report=False)
+            alone, out = self._run(given | {key: changed})
+            histories = shared.rounds(alone["id"]), ResultsFolder(out).rounds()
+            columns = ["round", "loss", "bytes_up"]
+            same = histories[0].select(columns) == histories[1].select(columns)
+            _require(same, f"{name} is in after_training, and yet it changes the training.")
+
+    def _changes(self, name: str, setting: schema.Setting) -> tuple[dict[str, Any], Any]:
+        """The options under which this one has an effect, and another value of it."""
+        given = {f"method.{key}": value for key, value in self.variations.get(name, {}).items()}
+        changed = given.pop(f"method.{name}", None)
+        return given, _another(name, setting) if changed is None else changed
+
     def every_option_matters(self) -> None:
-        for name, setting in schema.settings_of(components.method(self.method).target).items():
-            given = {f"method.{key}": value for key, value in self.variations.get(name, {}).items()}
-            changed = given.pop(f"method.{name}", None)
-            changed = _another(name, setting) if changed is None else changed
+        for name, setting in components.method_options(self.method).items():
+            given, changed = self._changes(name, setting)
             before, after = self._run(given) if given else self._plain, self._run(given | {f"method.{name}": changed})
             same = all(before[0][key] == after[0][key] for key in ("digest", "loss"))
             _require(not same, f"Changing {name} to {changed!r} changes nothing.")

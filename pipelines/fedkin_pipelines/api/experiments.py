@@ -1,20 +1,50 @@
 """`run`, and the `Results` that it gives."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import tables
 from fedkin_pipelines.results import exporting
 from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.results.tables import table_of
 from fedkin_pipelines.running import command
+from fedkin_pipelines.verdict import variants
 
 
 class Results(ResultsFolder):
-    """A results folder. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
+    """A results folder, or several joined. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
+
+    @cached_property
+    def _keys(self) -> dict[str, dict[str, Any]]:
+        return variants.columns(self.runs)
+
+    @property
+    def table(self) -> pa.Table:
+        """A row for each run: its figures, its variant and federation, and each key that is swept or tuned."""
+        plain = [{k: v for k, v in run.items() if not isinstance(v, dict | list)} for run in self.runs]
+        return table_of([own | self._keys[own["id"]] for own in plain])
+
+    def _long(self, read: Callable[[str], pa.Table]) -> pa.Table:
+        rows = []
+        for run in (run for run in self.runs if run["status"] == "finished"):
+            own = {key: run[key] for key in ("id", "method", "seed")} | self._keys[run["id"]]
+            rows += [own | row | own for row in read(run["id"]).to_pylist()]
+        return table_of(rows)
+
+    def all_rounds(self) -> pa.Table:
+        """A row for each round of each run, with the columns that tell the runs apart."""
+        return self._long(self.rounds)
+
+    def all_clients(self) -> pa.Table:
+        """A row for each client of each run, likewise."""
+        return self._long(self.clients)
 
     def export(
         self,

@@ -32,6 +32,10 @@ Decimal = Literal[".", ","]
 Dates = Literal["day-first", "month-first"]
 
 
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
+
+
 def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.planning.experiment import Experiment
@@ -81,7 +85,7 @@ def data(arguments: Arguments = None) -> None:
     for dataset, federated in spec_maker.federations(loading.read(*loading.split_arguments(arguments or []))):
         print(data_view.render(dataset, federated), end="\n\n", flush=True)
         for notice in federated.notices:
-            print(f"Note: {notice}", file=sys.stderr)
+            _note(notice)
 
 
 @app.command()
@@ -107,16 +111,16 @@ def config() -> None:
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR")], format: Format = Format.text) -> None:
-    """Print the comparison, and rewrite report.html and verdict.json."""
-    from fedkin_pipelines.report import page, tables
-    from fedkin_pipelines.results.folder import ResultsFolder
-    from fedkin_pipelines.verdict import comparison
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...")],
+    format: Format = Format.text,
+    by: Annotated[list[str] | None, typer.Option(help="One table, with this key's values across. Repeatable.")] = None,
+    figures: Annotated[Path | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")] = None,
+) -> None:
+    """Print the comparison of one folder or of several. One folder's report.html and verdict.json are rewritten."""
+    from fedkin_pipelines.paper import command
 
-    results = ResultsFolder(folder)
-    every = comparison.federations(results)
-    page.write(results, every)
-    print(tables.render(results, format.value, every))
+    print(command.report(folders, format.value, by or [], figures, _note))
 
 
 @app.command()

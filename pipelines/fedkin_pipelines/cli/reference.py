@@ -3,7 +3,7 @@
 import inspect
 import json
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fedkin import methods, models
@@ -29,7 +29,15 @@ def _default(setting: schema.Setting) -> str:
 def _meaning(setting: schema.Setting) -> str:
     choices = schema.in_words(setting.kind).removesuffix(" or null")
     listed = "Literal" in str(setting.kind) and "number" not in choices
-    return f"{setting.about.get('meaning', '')}{f' One of: {choices}.' if listed else ''}"
+    parts = [setting.about.get("meaning", ""), f"One of: {choices}." * listed]
+    parts += [f"Only where `{key}` is {_either(able)}." for key, able in setting.about.get("when", {}).items()]
+    parts += [f"`tune: auto` tries {_either(grid)}."] if (grid := setting.about.get("tune")) else []
+    return " ".join(filter(None, parts))
+
+
+def _either(values: Iterable[Any]) -> str:
+    *others, last = (x if isinstance(x, str) else json.dumps(schema.plain(x)) for x in values)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def list_methods(task: str | None = None, family: str | None = None) -> str:

@@ -11,10 +11,11 @@ import yaml
 from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
-from fedkin_pipelines.config.schema import TABLES
+from fedkin.data.settings import Partition
+from fedkin_pipelines.config.schema import TABLES, idle, settings_of
 
 MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
-GRIDS = ("sweep", "tune")
+GRIDS, AUTO = ("sweep", "tune"), "auto"
 SHORT = {"data": "source", "partition": "kind"}
 COMPARISON = {
     "partition": {"kind": "dirichlet", "clients": 10, "alpha": 0.3},
@@ -75,7 +76,7 @@ def put(tree: Raw, key: str, value: Any) -> Raw:
     first, _, rest = key.partition(".")
     old = tree.get(first)
     if first in GRIDS:
-        grid = {rest: value} if rest else value or {}
+        grid = {rest: value} if rest else {AUTO: True} if (first, value) == ("tune", AUTO) else value or {}
         if not isinstance(grid, Mapping):
             raise InputError(f"{first} must map keys to lists of values, not {value!r:.80}.")
         return tree | {first: ((old or {}) if grid else {}) | _dotted(grid)}
@@ -113,7 +114,8 @@ def _section(name: str, value: Any) -> Raw:
 def _dotted(grid: Mapping[str, Any], prefix: str = "") -> Raw:
     flat: Raw = {}
     for key, value in grid.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        section = isinstance(value, Mapping) and not value.keys() & {"low", "high"}
+        flat |= _dotted(value, f"{prefix}{key}.") if section else {f"{prefix}{key}": value}
     return flat
 
 
@@ -153,6 +155,10 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: S
     for key, value in given.items():
         raw = put(raw, str(key), _anchored(str(key), value, folder))
     fresh = {key.partition(".")[2] for key, _ in overrides if key.startswith(GRIDS)}
+    kinds = [put({}, key, value).get("partition") for key, value in overrides if key.startswith("partition")]
+    for kind in (own["kind"] for own in kinds if isinstance(own, dict) and own.get("kind")):
+        unused = idle(settings_of(Partition), {"kind": kind})  # another kind replaces the file's, with its keys
+        raw["partition"] = {k: v for k, v in _section("partition", raw.get("partition")).items() if k not in unused}
     for key, value in overrides:
         for grid in filter(raw.get, GRIDS):  # a value on the command line wins over the file's list for that key
             raw[grid] = {name: values for name, values in raw[grid].items() if name != key or name in fresh}

@@ -32,10 +32,13 @@ class Setting(NamedTuple):
     about: Mapping[str, Any]
 
 
+_hints = functools.lru_cache(256)(typing.get_type_hints)
+
+
 def settings_of(target: Callable[..., Any], skip: int = 0) -> dict[str, Setting]:
     """A dataclass's fields, or a function's parameters after the first `skip`."""
     try:
-        hints = typing.get_type_hints(target.__init__ if skip and isinstance(target, type) else target)  # type: ignore[misc]
+        hints = _hints(target.__init__ if skip and isinstance(target, type) else target)  # type: ignore[misc]
     except (NameError, TypeError):
         hints = {}
     if dataclasses.is_dataclass(target) and not skip:
@@ -53,6 +56,17 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     return REQUIRED if field.default is dataclasses.MISSING else field.default
+
+
+def idle(settings: Mapping[str, Setting], values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that have no effect beside these values, each with the one that decides so."""
+    conditions = ((name, *pair) for name, setting in settings.items() for pair in setting.about.get("when", {}).items())
+    return {name: other for name, other, able in conditions if values[other] not in able}
+
+
+def is_whole(setting: Setting) -> bool:
+    kinds = _alternatives(setting.kind)
+    return type(setting.default) is int if setting.kind is Any else int in kinds and float not in kinds
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:

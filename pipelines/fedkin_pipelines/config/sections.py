@@ -17,8 +17,17 @@ class Tracking:
 
 
 @dataclass(frozen=True)
+class Search:
+    trials: int | None = option(
+        None, "The most trials for each method. null is the whole grid, or 9 under `tune: auto`.", least=2, most=1000
+    )
+    stop_early: bool = option(False, "End a trial that is below the median after a quarter or half of its rounds.")
+
+
+@dataclass(frozen=True)
 class Config:
     name: str = option("demo", "The MLflow experiment. The default --out is results/<name>.")
+    label: str | None = option(None, "A variant's name in tables and figures; null is made from its settings.")
     seed: int = option(0, "Fixes the partition, the initial weights, the sampled clients and the batches.", least=0)
     data: Data = option(Data(), "")
     partition: Partition = option(Partition(), "")
@@ -32,9 +41,12 @@ class Config:
     cluster: Cluster = option(Cluster(), "")
     tracking: Tracking = option(Tracking(), "")
     sweep: Any = option(None, "Dotted key → list of values, crossed. `runs` lists sets of keys that go together.")
-    tune: Any = option(None, "Dotted key → list of values, chosen for each method on validation rows.")
+    tune: Any = option(
+        None, "Dotted key → list of values or {low, high, log}, chosen on validation rows; or `auto`. Also in `runs`."
+    )
+    search: Search = option(Search(), "")
     retune: bool = option(
-        False, "Every seed chooses on its own validation rows, where otherwise the first does for all."
+        True, "Every seed chooses for itself. false lets the first choose for all, by rows that others test on."
     )
 
 

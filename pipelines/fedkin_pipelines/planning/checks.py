@@ -64,6 +64,10 @@ def check_training(spec: RunSpec) -> None:
     train, population = spec.config.train, spec.setup.population
     if train.per_round and train.per_round > len(population.members):
         raise InputError(f"train.per_round is {train.per_round}, and {len(population.members)} clients take part.")
+    if train.select == "validation" and not len(population.shares["validation"].index):
+        raise InputError("train.select chooses on validation rows; set split.validation above 0.")
+    if train.select == "validation" and not train.eval_every:
+        raise InputError("train.select chooses among the rounds that are evaluated; set train.eval_every above 0.")
     if train.augment and population.inputs.kind != "image":
         raise InputError("train.augment is for images.")
     if train.momentum and train.optimizer != "sgd":

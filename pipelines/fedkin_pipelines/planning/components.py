@@ -102,20 +102,39 @@ def is_pick(spec: Any) -> bool:
     return _method_parts(spec)[0] == PICK
 
 
-def method_options(spec: Any) -> list[str]:
-    return list(schema.settings_of(method_class(_method_parts(spec)[0])[1]))
+def method_options(spec: Any) -> dict[str, schema.Setting]:
+    return schema.settings_of(method_class(_method_parts(spec)[0])[1])
 
 
-def method(spec: Any) -> Component:
+def given_options(spec: Any) -> dict[str, Any]:
+    return _method_parts(spec)[1]
+
+
+def model_options(spec: Any) -> dict[str, schema.Setting]:
+    first = spec[0] if isinstance(spec, list | tuple) and spec else spec
+    return schema.settings_of(_find(as_named(first).get("name") or "mlp", models, "model")[1], skip=2)
+
+
+Hashes = dict[object, tuple[str | None, str | None]]
+"""Of code that was hashed before, so that what it has changed by running since does not count."""
+
+
+def _known_code(source: Any, target: Any, known: Hashes) -> tuple[str | None, str | None]:
+    if (key := source if isinstance(source, str) else id(source)) not in known:
+        known[key] = _code(source, target)
+    return known[key]
+
+
+def method(spec: Any, known: Hashes) -> Component:
     source, options = _method_parts(spec)
     name, kind = method_class(source)
     settings = schema.settings_of(kind)
     # An option that names a model takes whatever `model` takes.
     settings |= {key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"}
-    return Component(name, source, kind, schema.check(settings, options, "method"), *_code(source, kind))
+    return Component(name, source, kind, schema.check(settings, options, "method"), *_known_code(source, kind, known))
 
 
-def model(spec: Any) -> Component:
+def model(spec: Any, known: Hashes) -> Component:
     options = as_named(spec)
     source = options.pop("name", "mlp")
     if isinstance(source, nn.Module):
@@ -125,7 +144,7 @@ def model(spec: Any) -> Component:
     values = schema.check(settings, options, "model")
     if given := changed(values, settings):
         name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
-    return Component(name, source, partial(factory, **given), given, *_code(source, factory))
+    return Component(name, source, partial(factory, **given), given, *_known_code(source, factory, known))
 
 
 def slug(text: str) -> str:

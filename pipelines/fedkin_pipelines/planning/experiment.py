@@ -1,40 +1,25 @@
 """All the runs of one command: the trials that tune, the runs themselves, and the blends that come after them."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
-from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import components, fingerprint, sweeps
+from fedkin_pipelines.config.sections import Config, Search
+from fedkin_pipelines.planning import components, effects, fingerprint, sweeps
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
+from fedkin_pipelines.planning.tuning import Done, Tuning
 
 
-@dataclass(frozen=True)
-class Point:
-    """One point of the sweep."""
-
-    candidates: list[RunSpec]
-    trials: list[RunSpec]
-    """The same candidates under the seed that chooses; empty if there is nothing to choose."""
-
-    def choose(self, done: Mapping[str, Mapping[str, Any]]) -> RunSpec:
-        """By the validation score, then the validation loss. If every trial failed, the first fails again."""
-
-        def merit(place: int) -> tuple[float, float]:
-            run = done[self.trials[place].id]
-            if run["status"] != "finished" or run[f"validation_{run['metric']}"] is None:
-                return -math.inf, -(run.get("validation_loss") or math.inf)
-            return self.trials[place].setup.task.sign * run[f"validation_{run['metric']}"], -run["validation_loss"]
-
-        return self.candidates[max(range(len(self.trials)), key=merit, default=0)]
-
-
-def unique(specs: list[RunSpec]) -> list[RunSpec]:
+def unique(specs: Iterable[RunSpec]) -> list[RunSpec]:
     return list({spec.id: spec for spec in specs}.values())
 
 
@@ -42,38 +27,58 @@ class Experiment:
     """Making one raises `InputError` for whatever is wrong with any of its runs."""
 
     def __init__(self, raw: Raw) -> None:
-        expanded = sweeps.expand(raw)
-        maker = SpecMaker([config for candidates in expanded for config, _ in candidates])
-        self.points: list[Point] = []
+        points = sweeps.expand(raw)
+        maker = SpecMaker([point.with_values(values) for point in points for values in point.grid.candidates()])
+        every = [Tuning(point, maker) for point in points]
+        _check_keys(every, raw)
+        _check_labels(every)
         self._picks: list[RunSpec] = []
-        first_seed: dict[str, list[RunSpec]] = {}
-        for candidates in expanded:
-            specs = unique([maker.spec(config, tuned) for config, tuned in candidates])
-            if specs[0].method.name == components.PICK and not specs[0].method.code:
-                self._picks += specs
+        self._choosers: dict[Tuning, Tuning] = {}
+        """For each point, the one whose trials choose for it."""
+        cells: dict[str, Tuning] = {}
+        for own in every:
+            first = own.candidates[0]
+            if first.method.name == components.PICK and not first.method.code:
+                self._picks.append(first)
                 continue
-            any_seed = {} if specs[0].config.retune else {"seed": 0}
-            cell = fingerprint.hash_of([(spec.resolved() | any_seed, spec.code) for spec in specs])
-            trials = first_seed.setdefault(cell, specs) if len(specs) > 1 else []
-            self.points.append(Point(specs, trials))
-        self.notices = list(maker.notices)
-        self.trials = unique([spec for point in self.points for spec in point.trials])
-        for spec in self.trials + self._picks:
+            any_seed = {} if first.config.retune else {"seed": 0}
+            cell = [(spec.resolved() | any_seed, spec.code) for spec in own.candidates]
+            self._choosers[own] = cells.setdefault(fingerprint.hash_of(cell, schema.plain(first.config.search)), own)
+        self.searches = [own for own in cells.values() if len(own.candidates) > 1]
+        self.notices, self.fairness = [*maker.notices, *maker.fairness], list(maker.fairness)
+        for spec in [own.candidates[0] for own in self.searches] + self._picks:
             if not len(spec.setup.population.shares["validation"].index):
                 raise InputError("`tune` and `pick` choose on validation rows; set split.validation above 0.")
-        self.specs = [spec for point in self.points for spec in point.candidates]
+        self.specs = [spec for own in self._choosers for spec in own.candidates]
         self._blends(self.specs)
         self.config: Config = self.specs[0].config
 
-    def runs(self, trials: Mapping[str, Mapping[str, Any]]) -> list[RunSpec]:
+    def trials(self, done: Done) -> Iterator[list[RunSpec]]:
+        """The next trials of all searches. They must be in `done` before more are asked for."""
+        for batches in itertools.zip_longest(*(own.batches(done) for own in self.searches), fillvalue=()):
+            yield unique(spec for batch in batches for spec in batch)
+
+    def _chosen(self, done: Done) -> dict[Tuning, RunSpec]:
+        """Two variants that come to the same settings stay two runs, of which the second trains nothing."""
+        found, variants = {}, defaultdict[str, list[str]](list)
+        for own, chooser in sorted(self._choosers.items(), key=lambda pair: not pair[0].grid.axes):
+            spec = own.candidates[0]
+            if len(own.candidates) > 1:
+                spec = chooser.choice(done) if chooser is own else own.spec(chooser.choice(done).tuned)
+            variant, others = json.dumps([spec.config.label, schema.plain(spec.grid)]), variants[spec.id]
+            others += [variant] * (variant not in others)
+            found[own] = replace(spec, twin=twin) if (twin := others.index(variant)) else spec
+        return {own: found[own] for own in self._choosers}
+
+    def runs(self, done: Done) -> list[RunSpec]:
         """The runs that the command reports, once the trials are done."""
-        chosen = unique([point.choose(trials) for point in self.points])
+        chosen = unique(self._chosen(done).values())
         return chosen + self._blends(chosen)
 
     def _blends(self, runs: list[RunSpec]) -> list[RunSpec]:
         blends = []
         for pick in self._picks:
-            members = [spec for spec in runs if spec.partition_key == pick.partition_key]
+            members = [spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin]
             if not members or not all(spec.config.train.keep_predictors for spec in members):
                 raise InputError("`pick` blends the other methods of a sweep, and needs their train.keep_predictors.")
             if len({spec.config.train.rounds for spec in members}) > 1 and pick.setup.population.change:
@@ -81,20 +86,80 @@ class Experiment:
             blends.append(replace(pick, members=members))
         return unique(blends)
 
-    def tuning(self, done: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def tuning(self, done: Done) -> list[dict[str, Any]]:
         """Each trial with its validation score, and whether it was chosen."""
-        rows = {}
-        for point in self.points:
-            choice = point.choose(done).tuned
-            for spec in point.trials:
-                run = done[spec.id]
-                rows[spec.id] = {
-                    "id": spec.id,
-                    "method": spec.method.name,
-                    "seed": spec.config.seed,
-                    "values": schema.plain(spec.tuned),
-                    "validation": run.get(f"validation_{spec.setup.task.metric}"),
-                    "error": run["error"],
-                    "chosen": spec.tuned is choice or spec.tuned == choice,
-                }
-        return list(rows.values())
+        chosen = self._chosen(done)
+        return [
+            {
+                "id": spec.id,
+                "run": chosen[own].id,
+                "method": spec.method.name,
+                "seed": spec.config.seed,
+                "values": schema.plain(spec.tuned),
+                "validation": done[spec.id].get(f"validation_{spec.setup.task.metric}"),
+                "rounds": spec.config.train.rounds,
+                "stopped": spec.id != whole,
+                "error": done[spec.id]["error"],
+                "chosen": whole == replace(chosen[own], twin=0).id if chosen[own].twin else whole == chosen[own].id,
+            }
+            for own in self.searches
+            for whole, spec in own.trials.items()
+        ]
+
+    def doubts(self, done: Done) -> list[str]:
+        """What a reader should know of how the choices were made."""
+        chosen, edges, searches = self._chosen(done), Counter[tuple[str, str, str]](), Counter[str]()
+        for own in (own for own in self.searches if done[chosen[own].id]["status"] == "finished"):
+            spec = chosen[own]
+            searches[name := spec.config.label or spec.method.name] += 1
+            edges.update((name, key, side) for key, value in spec.tuned.items() if (side := own.grid.edge(key, value)))
+        told = defaultdict[str, list[str]](list)
+        for (name, key, side), count in edges.most_common():
+            told[name].append(f"the {side} {key} in {count} of {searches[name]}")
+        found = [
+            f"Choices for {name} lie on the edge of its grid: {', '.join(told[name])}. A wider grid may do better."
+            for name in searches
+            if name in told
+        ]
+        pairs = [(chosen[by], chosen[own]) for own, by in self._choosers.items() if by is not own and by.trials]
+        if shared := max((_seen_before(*pair) for pair in pairs), default=0):
+            found.append(
+                f"With retune=false, up to {shared:.0%} of a seed's test rows were validation rows when the first"
+                " seed chose for it, so its score may be too high."
+            )
+        return found
+
+
+def _seen_before(chooser: RunSpec, spec: RunSpec) -> float:
+    chose, tested = (
+        own.federated.origins[own.setup.population.shares[part].index]  # type: ignore[index]
+        for own, part in ((chooser, "validation"), (spec, "test"))
+    )
+    return float(np.isin(tested, chose).mean()) if len(tested) else 0.0
+
+
+def _check_keys(every: list[Tuning], raw: Raw) -> None:
+    effects.require([spec.idle for own in every for spec in own.candidates])
+    items = defaultdict[str, list[Tuning]](list)
+    for own in (own for own in every if own.point.item is not None):
+        items[repr(own.point.item)].append(own)
+    for item, found in ((found[0].point.item or {}, found) for found in items.values()):
+        keys = [key.removeprefix("tune.") for key in schema.flatten(item)]
+        effects.require([spec.idle for own in found for spec in own.candidates], keys)
+        if any(key.startswith("search") for key in item) and not any(own.grid.axes for own in found):
+            raise InputError("search has no effect in an item of `runs` that is not tuned. Remove it.")
+    config = every[0].candidates[0].config
+    if "tune" not in raw and not any(own.grid.axes for own in every):  # an override may have emptied it
+        for key in ["search"] * (config.search != Search()) + ["retune"] * (not config.retune):
+            raise InputError(f"{key} has no effect, since nothing is tuned. Remove it, or set `tune`.")
+
+
+def _check_labels(every: list[Tuning]) -> None:
+    """What else is swept is added to a label. But two items of `runs` must be told apart by their own."""
+    owners: dict[tuple[str, str], Raw | None] = {}
+    for own in every:
+        spec, item = own.candidates[0], own.point.item
+        if item and item.get("label") and spec.config.label:
+            other = owners.setdefault((spec.config.label, spec.partition_key), item)
+            if repr(other) != repr(item):
+                raise InputError(f"Two items of `runs` have the label {spec.config.label!r}. Give each its own.")

@@ -15,8 +15,9 @@ from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config, without_password
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.components import Component
+from fedkin_pipelines.planning.effects import Idle
 
-AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors")
+AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors", "select")
 
 
 def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
@@ -37,7 +38,14 @@ class RunSpec:
     partition_key: str
     built: list[str]
     """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
+    idle: dict[str, Idle] = field(default_factory=dict)
+    """The keys that have no effect on it. They are at their defaults."""
+    swept: Raw = field(default_factory=dict)
     tuned: Raw = field(default_factory=dict)
+    grid: Raw = field(default_factory=dict)
+    """What `tuned` was chosen from."""
+    twin: int = 0
+    """Above 0 if another variant of the command has come to the same settings."""
     members: Sequence["RunSpec"] = ()
     """For `pick`, the runs that it blends."""
 
@@ -61,7 +69,12 @@ class RunSpec:
     @cached_property
     def id(self) -> str:
         newcomers = f"n{self.setup.newcomer_rounds}" if self.setup.population.newcomers else ""
-        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}"
+        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}" + f"v{self.twin + 1}" * (self.twin > 0)
+
+    @cached_property
+    def training(self) -> str:
+        """Shared by the runs that differ only in how many rounds they have, and in what acts after training."""
+        return self._key(["rounds"], later) if (later := traits_of(self.setup.method).after_training) else self.lineage
 
     @cached_property
     def start_stage(self) -> str | None:
@@ -98,5 +111,5 @@ class RunSpec:
         dealt = [self.models[name].described() for name in self.setup.dealt]
         config |= {"model": dealt if len(dealt) > 1 else dealt[0], "method": self.method.described()}
         config["tracking"]["uri"] = self.config.tracking.uri and without_password(self.config.tracking.uri)
-        del config["sweep"], config["tune"], config["retune"]
+        del config["sweep"], config["tune"], config["search"], config["retune"]
         return config

@@ -22,8 +22,9 @@ from fedkin.storage import packs
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, fingerprint, own_modules, sweeps
+from fedkin_pipelines.planning import checks, components, effects, fingerprint, own_modules, sweeps
 from fedkin_pipelines.planning.components import Component
+from fedkin_pipelines.planning.effects import Idle
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
 DEFAULT_TOKENS = 48
@@ -36,10 +37,11 @@ class SpecMaker:
         self._made: dict[Any, Any] = {}
         self._nonce = uuid.uuid4().hex
         self.notices: dict[str, None] = {}
-        # All code is hashed before any of it has run.
-        self._parsed = {id(raw): self._parse(raw) for raw in raws}
-        parsed = self._parsed.values()
-        self._pool = any(traits_of(method.target).min_pool is not None for _, method, _ in parsed)
+        self.fairness: dict[str, None] = {}
+        """Notices of the comparison, not of one run."""
+        self._known: components.Hashes = {}
+        parsed = list(map(self._parse, raws))  # all code is hashed before any of it has run
+        self._pool = [method.name for _, method, _ in parsed if traits_of(method.target).min_pool is not None]
         self._study = any(config.train.layer_study for config, _, _ in parsed)
 
     def _once(self, key: Any, make: Any) -> Any:
@@ -47,30 +49,34 @@ class SpecMaker:
             self._made[key] = make()
         return self._made[key]
 
-    @staticmethod
-    def _parse(raw: Raw) -> tuple[Config, Component, list[Component]]:
+    def _parse(self, raw: Raw) -> tuple[Config, Component, list[Component]]:
         config: Config = schema.build(Config, raw, "")
         given = config.model if isinstance(config.model, list | tuple) else [config.model]
         if not given:
             raise InputError("model is an empty list.")
-        return config, components.method(config.method), list(map(components.model, given))
+        return config, components.method(config.method, self._known), [components.model(x, self._known) for x in given]
 
-    def spec(self, raw: Raw, tuned: Raw) -> RunSpec:
-        config, method, dealt = self._parsed[id(raw)]
+    def spec(self, raw: Raw) -> RunSpec:
+        config, method, dealt = self._parse(raw)
         try:
-            return self._spec(config, method, dealt, tuned)
+            return self._spec(config, method, dealt)
         except NeedsTokens as error:
             try:
-                return self._spec(replace(config, data=replace(config.data, tokens=error.length)), method, dealt, tuned)
+                return self._spec(replace(config, data=replace(config.data, tokens=error.length)), method, dealt)
             except ModelFails as again:
                 raise InputError(f"{error} With the whole numbers as token ids: {again.__cause__!r}") from error
 
-    def _spec(self, config: Config, method: Component, dealt: list[Component], tuned: Raw) -> RunSpec:
+    def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
         if any(model.source == "transformer" for model in dealt) and not config.data.tokens:
             config = replace(config, data=replace(config.data, tokens=DEFAULT_TOKENS))
-        config, dataset, key, federated = self.federation(config)
-        settings, options = schema.settings_of(method.target), dict(method.options)
-        extra = {k: components.model(v) for k, v in options.items() if settings[k].about.get("names") == "model" and v}
+        auto, settings = config.split.public == "auto", schema.settings_of(method.target)
+        config, dataset, key, federated, idle = self.federation(config)
+        if auto:
+            self._tell_of_pool(config, method)
+        options, unused = effects.settled(settings, method.options, "method")
+        method = replace(method, options=dict(options))
+        named = {k: v for k, v in options.items() if settings[k].about.get("names") == "model" and v}
+        extra = {option: components.model(value, self._known) for option, value in named.items()}
         models: dict[str, Component] = {}
         names = [_register(models, model) for model in dealt]
         options |= {option: _register(models, model) for option, model in extra.items()}
@@ -93,9 +99,8 @@ class SpecMaker:
         setup = Setup(
             population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
         )
-        spec = RunSpec(
-            config, method, models, federated, setup, dataset.digest, key, self._hashes(method, models, built), tuned
-        )
+        hashes = self._hashes(method, models, built)
+        spec = RunSpec(config, method, models, federated, setup, dataset.digest, key, hashes, idle | unused)
         checks.check_method(spec)
         checks.check_training(spec)
         if hasattr(instance, "modules"):
@@ -105,8 +110,17 @@ class SpecMaker:
         self.notices |= dict.fromkeys(spec.notices)
         return spec
 
-    def federation(self, config: Config) -> tuple[Config, Dataset, str, Federated]:
-        """The config with what depends on the data filled in; the data; and the name and content of its dealing."""
+    def _tell_of_pool(self, config: Config, method: Component) -> None:
+        needs = traits_of(method.target).min_pool is not None or (config.train.layer_study and not self._pool)
+        if (rows := config.split.public) and not needs:
+            self.fairness[
+                f"{self._pool[0] if self._pool else 'train.layer_study'} needs a public pool, so {rows:,} rows are set"
+                " aside for every method, and all figures differ from those of a command without it. To keep them"
+                f" alike, set split.public={rows} in both."
+            ] = None
+
+    def federation(self, config: Config) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
+        """The config as the data settles it; the data; the name and content of its dealing; and the idle keys."""
         data, source = config.data, config.data.source
         reading = replace(data, source=source if isinstance(source, str) else id(source), limit=None)
         dataset: Dataset = self._once(
@@ -116,12 +130,12 @@ class SpecMaker:
             public = federate.auto_pool(dataset, data)
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
-        config = replace(config, partition=federate.resolve(dataset, config.partition))
+        config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), dataset)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
         deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed)
-        return config, dataset, key, self._once(key, deal)
+        return config, dataset, key, self._once(key, deal), idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
         own = [name for name, model in models.items() if model.code]
@@ -140,10 +154,10 @@ class SpecMaker:
 
 def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
     """Each way in which a command deals its data, under its first seed. No model is built."""
-    raws = [config for candidates in sweeps.expand(raw) for config, _ in candidates]
+    raws = [point.config for point in sweeps.expand(raw)]
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
     found = [maker.federation(config) for config in configs if config.seed == configs[0].seed and not config.split.fold]
-    yield from {key: (dataset, federated) for _, dataset, key, federated in found}.values()
+    yield from {key: (dataset, federated) for _, dataset, key, federated, _ in found}.values()
 
 
 class NeedsTokens(InputError):

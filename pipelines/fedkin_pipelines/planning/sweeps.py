@@ -1,65 +1,111 @@
-"""From a config with `sweep` and `tune` to the configs of single runs."""
+"""From a config with `sweep` to its points, each with the grid that is tuned there."""
 
-import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.data.settings import Split
 from fedkin_pipelines.config import schema
-from fedkin_pipelines.config.loading import GRIDS, Raw, as_named, put
-from fedkin_pipelines.planning import components
+from fedkin_pipelines.config.loading import AUTO, Raw, as_named, put
+from fedkin_pipelines.planning import components, grids
+from fedkin_pipelines.planning.grids import Grid
 
 MAX_RUNS = 10_000
-ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "tune", "retune")
-NOT_TUNED = ("seed", "metric", "data", "partition", "split", "cluster")
+ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "retune")
+NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
+NOT_TUNED = (*NOT_CROSSED, "seed", "metric", "data", "partition", "split", "cluster", "runs", "method.name")
 
 
-def _grid(raw: Raw, name: str) -> dict[str, list[Any]]:
-    grid = {key: list(v) if isinstance(v, tuple | range) else v for key, v in (raw.get(name) or {}).items()}
-    for key, values in grid.items():
-        if not isinstance(values, list) or not values:
-            raise InputError(f"{name}.{key} must be a list with at least one value, not {values!r:.80}.")
-        refused = ONE_FOR_ALL + (NOT_TUNED if name == "tune" else ())
-        if any(f"{key}.".startswith(f"{prefix}.") for prefix in refused) or (name, key) == ("tune", "method"):
-            raise InputError(f"{key} cannot be in `{name}`.")
-    return dict(sorted(grid.items(), key=lambda item: "." in item[0]))  # wholes before their parts
+@dataclass(frozen=True)
+class Point:
+    config: Raw
+    swept: Raw = field(default_factory=dict)
+    """The values that made it, by their dotted keys."""
+    item: Raw | None = None
+    """Its item of `runs`."""
+    grid: Grid = field(default_factory=Grid)
+
+    def with_values(self, values: Raw) -> Raw:
+        config = self.config
+        for key in _wholes_first(values):
+            config = put(config, key, values[key])
+        return config
 
 
-def _options(raw: Raw) -> list[str]:
+def _wholes_first(keys: Iterable[str]) -> list[str]:
+    return sorted(keys, key=lambda key: "." in key)
+
+
+def _refuse(keys: Iterable[str], refused: tuple[str, ...], where: str) -> None:
+    for key in keys:
+        if any(f"{key}.".startswith(f"{prefix}.") for prefix in refused) or (where, key) == ("tune", "method"):
+            raise InputError(f"{key} cannot be in `{where}`.")
+
+
+def _options(raw: Raw) -> Mapping[str, Any]:
     return components.method_options(raw.get("method"))
 
 
-def _crossed(raw: Raw, grid: Mapping[str, list[Any]], shared: Raw) -> list[tuple[Raw, Raw]]:
-    """Each config with the values that made it. A method's option applies only to the methods that have it."""
-    found = []
-    for values in itertools.product(*grid.values()):
-        config, chosen = raw, Raw()
-        for key, value in zip(grid, values):
-            if key.startswith("method.") and key != "method.name" and key[7:] not in _options(config):
-                continue
-            if key == "runs":  # each value sets several keys together
-                if not isinstance(value, Mapping):
-                    raise InputError(f"Each item of `runs` must hold keys, not {value!r:.80}.")
-                config = functools.reduce(lambda tree, item: put(tree, *item), value.items(), config)
-                chosen |= value
-                continue
-            config, chosen[key] = put(config, key, value), value
-            if key == "method":
-                own = as_named(value)
-                same = shared.get("name") in (None, own.get("name"))
-                config["method"] = {k: v for k, v in shared.items() if same and k in _options(config)} | own
-        found.append((config, chosen))
-    return found
+def _applies(key: str, raw: Raw) -> bool:
+    """A method's option applies only to the methods that have it."""
+    return not key.startswith("method.") or key == "method.name" or key[7:] in _options(raw)
 
 
-def _folds(raw: Raw) -> list[Raw]:
-    split = schema.build(Split, raw.get("split"), "split")
-    return (
-        [put(raw, "split.fold", fold) for fold in range(split.folds)] if split.folds and split.fold is None else [raw]
-    )
+def _set(point: Point, key: str, value: Any, shared: Raw) -> Point:
+    config = put(point.config, key, value)
+    if key == "method":
+        own = as_named(value)
+        same = shared.get("name") in (None, own.get("name"))
+        config["method"] = {k: v for k, v in shared.items() if same and k in _options(config)} | own
+    own = {} if key.startswith(("tune", "search", "label")) else schema.flatten({key: value})
+    return replace(point, config=config, swept=point.swept | own)
+
+
+def _with_item(point: Point, item: Any, sweep: Mapping[str, Any], shared: Raw) -> Point:
+    if not isinstance(item, Mapping):
+        raise InputError(f"Each item of `runs` must hold keys, not {item!r:.80}.")
+    item = {str(key): value for key, value in item.items()}
+    _refuse(schema.flatten(item), ONE_FOR_ALL, "sweep.runs")
+    if both := {*item, *schema.flatten(item)} & sweep.keys():
+        raise InputError(f"{min(both)} is in both `sweep` and an item of its `runs`.")
+    for key in _wholes_first(item):
+        point = _set(point, key, item[key], shared)
+    if components.is_pick(point.config.get("method")):
+        _refuse(item, ("tune", "search", "model", "train"), "pick's item of sweep.runs")
+    for key in put({}, "tune", item.get("tune"))["tune"].keys() | {key[5:] for key in item if key.startswith("tune.")}:
+        if not _applies(key, point.config):
+            raise unknown("key", key, (f"method.{option}" for option in _options(point.config)))
+    return replace(point, item=item)
+
+
+def _crossed(base: Raw, sweep: Mapping[str, list[Any]]) -> Iterable[Point]:
+    shared = as_named(base.get("method", {}))
+    for values in itertools.product(*sweep.values()):
+        point = Point(base)
+        for key, value in zip(sweep, values):
+            if key == "runs":
+                point = _with_item(point, value, sweep, shared)
+            elif _applies(key, point.config):
+                point = _set(point, key, value, shared)
+        split = schema.build(Split, point.config.get("split"), "split")
+        folds = range(split.folds) if split.folds and split.fold is None else ()
+        yield from [_set(point, "split.fold", fold, shared) for fold in folds] or [point]
+
+
+def _with_grid(point: Point) -> Point:
+    config = {key: value for key, value in point.config.items() if key != "tune"}
+    given = point.config.get("tune") or {}
+    _refuse(given, NOT_TUNED, "tune")
+    own = {} if components.is_pick(config.get("method")) else {k: v for k, v in given.items() if _applies(k, config)}
+    if both := own.keys() & point.swept.keys():
+        raise InputError(
+            f"{min(both)} is in both `sweep` and `tune`. To fix it for one item of `runs`, give that item a `tune`"
+            " with one value."
+        )
+    return replace(point, config=config, grid=grids.of(config, own, point.swept))
 
 
 def _require_few(runs: int) -> None:
@@ -67,19 +113,19 @@ def _require_few(runs: int) -> None:
         raise InputError(f"The sweep has {runs:,} runs; the limit for one command is {MAX_RUNS:,}.")
 
 
-def expand(raw: Raw) -> list[list[tuple[Raw, Raw]]]:
-    """For each point of the sweep, its candidates: a config, and the values that `tune` gave it."""
-    sweep, tune = _grid(raw, "sweep"), _grid(raw, "tune")
-    _require_few(math.prod(map(len, [*sweep.values(), *tune.values()])))
-    if both := sweep.keys() & tune.keys():
-        raise InputError(f"{min(both)} is in both `sweep` and `tune`.")
-    base = {key: value for key, value in raw.items() if key not in GRIDS}
-    shared = as_named(base.get("method", {}))
-    points = [fold for config, _ in _crossed(base, sweep, shared) for fold in _folds(config)]
-    _require_few(len(points) * math.prod(map(len, tune.values())))
-    known = sorted({name for config in points for name in _options(config)})
-    loose = [key[7:] for key in (*sweep, *tune) if key.startswith("method.")] + list(shared) * ("name" not in shared)
-    for name in loose:
+def expand(raw: Raw) -> list[Point]:
+    given = raw.get("sweep") or {}
+    _refuse(given, NOT_CROSSED, "sweep")
+    sweep = {key: grids.listed(given[key], f"sweep.{key}") for key in _wholes_first(given)}
+    _require_few(math.prod(map(len, sweep.values())))
+    points = list(map(_with_grid, _crossed({key: value for key, value in raw.items() if key != "sweep"}, sweep)))
+    _require_few(sum(point.grid.trials for point in points))
+    known, shared = {name for point in points for name in _options(point.config)}, as_named(raw.get("method", {}))
+    loose = [key[7:] for key in (*sweep, *(raw.get("tune") or ())) if key.startswith("method.")]
+    for name in loose + list(shared) * ("name" not in shared):
         if name not in (*known, "name"):
-            raise unknown("key", f"method.{name}", (f"method.{option}" for option in known))
-    return [_crossed(config, {} if components.is_pick(config.get("method")) else tune, {}) for config in points]
+            raise unknown("key", f"method.{name}", (f"method.{option}" for option in sorted(known)))
+    for key in (raw.get("tune") or {}).keys() - {AUTO}:
+        if not any(key in point.grid.axes for point in points):
+            raise InputError(f"tune.{key} has no effect, since no run is tuned by it. Remove it.")
+    return points

@@ -9,7 +9,7 @@ from fedkin.data.federate import Federated
 from fedkin.data.tabular.columns import Column
 from fedkin.tasks.task import Task
 from fedkin_pipelines.report.figures import NONE
-from fedkin_pipelines.report.tables import aligned
+from fedkin_pipelines.report.markup import aligned
 
 CLIENTS, NAMES = 50, 8
 

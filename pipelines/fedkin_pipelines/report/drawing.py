@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from fedkin_pipelines.report.markup import one_line
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and labels repeat what colour says.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -48,8 +51,13 @@ def whole_numbers(*axes: Any) -> None:
 
 
 def short(text: str, most: int = 28) -> str:
-    text = "".join(character for character in " ".join(text.split()) if character.isprintable())
+    text = one_line(text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def wrapped(text: str, width: int = 30) -> str:
+    """On several lines. Nothing is cut, so that variants' names stay different."""
+    return textwrap.fill(one_line(text), width, break_on_hyphens=False)
 
 
 def picture(figure: Figure, title: str, caption: str) -> Picture:

@@ -6,13 +6,13 @@ import numpy as np
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, picture, short
+from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, picture, short, wrapped
 from fedkin_pipelines.report.figures import size
 from fedkin_pipelines.verdict.comparison import Contest
 from fedkin_pipelines.verdict.contenders import Contender
-from fedkin_pipelines.verdict.incentives import baseline, column
+from fedkin_pipelines.verdict.incentives import Baselines, column
 
-DOTS, MAP_ROWS = 60, 400
+DOTS, MAP_ROWS, NAMED = 60, 400, 40
 
 
 def pictures(federation: Contest) -> Iterator[Picture]:
@@ -45,7 +45,7 @@ def _curves(federation: Contest) -> Iterator[Picture]:
     curves = {contender: _curve(federation, contender) for contender in federation.scored}
     if all(len(rounds) < 2 for rounds, _ in curves.values()):
         return
-    (figure, axes), chosen = canvas(), _highlighted(federation)
+    (figure, axes), chosen = canvas(height=3.8), _highlighted(federation)
     lines = {}
     for contender, (rounds, scores) in curves.items():
         if contender in chosen:
@@ -55,17 +55,23 @@ def _curves(federation: Contest) -> Iterator[Picture]:
             axes.plot(rounds, scores, color=GREY, lw=0.7, zorder=1)
     axes.set(xlabel="round", ylabel=federation.score.replace("_", " "))
     drawing.whole_numbers(axes.xaxis)
-    figure.legend(list(lines.values()), [f" {short(c.label)}" for c in lines], loc="outside right upper")
+    names = [f" {wrapped(c.label, 80)}" for c in lines]
+    figure.legend(list(lines.values()), names, loc="outside lower center", ncols=max(1, 80 // max(map(len, names)) - 1))
     rest = " The other methods are grey." * (len(chosen) < len(curves))
     yield picture(figure, "Learning curves", f"The test score after each evaluated round, averaged over seeds.{rest}")
 
 
+def _height(names: list[str]) -> float:
+    return len(names) * (0.05 + 0.14 * max(1 + name.count("\n") for name in names))
+
+
+def _some(federation: Contest) -> str:
+    return f" These are the first {NAMED} of {len(federation.scored):,}." * (len(federation.scored) > NAMED)
+
+
 def _costs(federation: Contest) -> Picture:
-    (figure, axes), chosen, scored = (
-        canvas(height=max(3.4, 0.17 * len(federation.scored))),
-        _highlighted(federation),
-        federation.scored,
-    )
+    chosen, scored = _highlighted(federation), federation.scored[:NAMED]
+    figure, axes = canvas(height=max(3.4, _height([wrapped(c.label) for c in scored])))
     sent = [c.traffic for c in scored if c.traffic] or [1000.0]
     floor = 10 ** np.floor(np.log10(min(sent)) - 0.5)  # where no traffic is drawn
     for place, contender in enumerate(scored):
@@ -74,7 +80,7 @@ def _costs(federation: Contest) -> Picture:
         label = (1.03, 1 - (place + 0.5) / len(scored))
         line = {"arrowstyle": "-", "color": "#d0d0d0", "lw": 0.6, "relpos": (0, 0.5)}
         axes.annotate(
-            short(contender.label), at, label, textcoords="axes fraction", va="center", arrowprops=line, zorder=1
+            wrapped(contender.label), at, label, textcoords="axes fraction", va="center", arrowprops=line, zorder=1
         )
     axes.set(xscale="log", xlabel="bytes up and down", ylabel=federation.score.replace("_", " "))
     axes.set_xlim(floor / 1.5, max(sent) * 2)
@@ -83,22 +89,23 @@ def _costs(federation: Contest) -> Picture:
     return picture(
         figure,
         "Score against traffic",
-        f"{'Up' if federation.sign > 0 else 'Down'} and to the left is better. Bars are 95% intervals.",
+        f"{'Up' if federation.sign > 0 else 'Down'} and to the left is better. Bars are 95% intervals."
+        + _some(federation),
     )
 
 
 def _gains(federation: Contest) -> Iterator[Picture]:
-    results, gains = federation.results, {}
-    for contender in federation.scored if federation.personal else ():
-        pairs = [(run, local) for run in contender.runs if (local := baseline(results, run, "local"))]
+    results, gains, alone = federation.results, {}, Baselines(federation.runs, "local")
+    for contender in federation.scored[:NAMED] if federation.personal else ():
+        pairs = [(run, local) for run in contender.runs if (local := alone.of(run))]
         if pairs and contender.method != "local":
             found = np.concatenate(
                 [column(results, a, federation.metric) - column(results, b, federation.metric) for a, b in pairs]
             )
-            gains[contender.label] = federation.sign * found[~np.isnan(found)]
+            gains[wrapped(contender.label)] = federation.sign * found[~np.isnan(found)]
     if not gains:
         return
-    figure, axes = canvas(height=max(3.4, 0.2 * len(gains) + 0.8))
+    figure, axes = canvas(height=max(3.4, _height(list(gains)) + 0.8))
     axes.axvline(0, color="black", lw=0.8)
     for place, values in enumerate(gains.values()):
         if len(values) <= DOTS:
@@ -107,7 +114,7 @@ def _gains(federation: Contest) -> Iterator[Picture]:
             low, first, third, high = np.percentile(values, [5, 25, 75, 95])
             axes.hlines([place] * 2, [low, first], [high, third], color=COLOURS[0], lw=[1, 5])
         axes.plot(values.mean(), place, "D", ms=5, color=COLOURS[4], mec="black")
-    axes.set_yticks(range(len(gains)), list(map(short, gains)))
+    axes.set_yticks(range(len(gains)), list(gains))
     axes.set(
         xlabel=f"{'gain' if federation.sign > 0 else 'fall'} in {federation.measure.words} from training alone",
         ylim=(len(gains) - 0.5, -0.5),
@@ -116,7 +123,7 @@ def _gains(federation: Contest) -> Iterator[Picture]:
     marks = (
         "Bars hold the middle half of clients and lines the middle 90%" if many else "A dot is a client in one split"
     )
-    yield picture(figure, "Each client's gain over local", f"{marks}; the diamond is the mean.")
+    yield picture(figure, "Each client's gain over local", f"{marks}; the diamond is the mean.{_some(federation)}")
 
 
 def _label_map(federation: Contest) -> Picture:

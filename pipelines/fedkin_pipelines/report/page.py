@@ -1,5 +1,6 @@
 """report.html, one file that needs no network, and verdict.json."""
 
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -19,6 +20,8 @@ DRAWN_FEDERATIONS, OPEN_SITES, LISTED_SITES = 12, 20, 1000
 def _section(joining: Joining, drawn: bool) -> dict[str, Any]:
     contest = joining.contest
     header, *sites = tables.sites(joining, OPEN_SITES)
+    for_sites = list(committee.pictures(joining)) if drawn else []
+    of_methods = [*overview.pictures(contest), *views.pictures(contest)] if drawn else []
     return {
         "contest": contest,
         "joining": joining,
@@ -26,22 +29,24 @@ def _section(joining: Joining, drawn: bool) -> dict[str, Any]:
         "sites": [header, *sites[:OPEN_SITES]],
         "more_sites": [header, *sites[OPEN_SITES:LISTED_SITES]],
         "notices": dict.fromkeys(notice for run in contest.runs for notice in run.get("notices", ())),
-        "committee": list(committee.pictures(joining)) if drawn else [],
+        "committee": for_sites * joining.judged,
         "methods": words.methods(contest),
         "cells": tables.cells(contest),
         "measures": tables.measures(contest),
-        "pictures": [*overview.pictures(contest), *views.pictures(contest)] if drawn else [],
+        "pictures": of_methods + for_sites * (not joining.judged),
+        "selected": any(run["config"]["train"].get("select") == "validation" for run in contest.runs),
     }
 
 
-def write(results: ResultsFolder, every: list[Contest] | None = None) -> None:
-    """`every` is the results' federations, if they are at hand."""
+def write(results: ResultsFolder, every: list[Contest] | None = None, folder: Path | None = None) -> None:
+    """`every` is the results' federations, if they are at hand. The files go into the results' folder, or `folder`."""
+    folder = folder or results.folder
     every = comparison.federations(results) if every is None else every
     joinings = list(map(Joining, every))
     for name in (ownership.VERDICT, ownership.REPORT):
-        ownership.check_file(results.folder / name)
+        ownership.check_file(folder / name)
     verdict = {"federations": [joining.described() for joining in joinings]}
-    files.write_versioned(results.folder / ownership.VERDICT, formats.VERDICT, verdict)
+    files.write_versioned(folder / ownership.VERDICT, formats.VERDICT, verdict)
     with matplotlib.rc_context(drawing.STYLE):
         sections = [_section(joining, place < DRAWN_FEDERATIONS) for place, joining in enumerate(joinings)]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
@@ -50,6 +55,7 @@ def write(results: ResultsFolder, every: list[Contest] | None = None) -> None:
         sections=sections,
         ranks=tables.rank_table(every),
         failed=[run for run in results.runs if run["status"] != "finished"],
-        tuning=results.summary["tuning"],
+        tuning=tables.tuning(results, every),
+        notices=results.summary.get("notices", ()),
     )
-    files.write(results.folder / ownership.REPORT, page)
+    files.write(folder / ownership.REPORT, page)

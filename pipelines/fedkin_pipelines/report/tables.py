@@ -1,24 +1,16 @@
 """The comparison as text, Markdown, LaTeX or CSV."""
 
-import csv
-import io
-import re
-from collections.abc import Collection
+from typing import Any
 
-from fedkin_pipelines.report import words
+from fedkin_pipelines.report import markup, words
 from fedkin_pipelines.report.figures import NONE, number, places, shown, size
 from fedkin_pipelines.results.folder import ResultsFolder
-from fedkin_pipelines.results.tables import inert
-from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict import comparison, variants
 from fedkin_pipelines.verdict.comparison import Contest
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining, Site
 
 PRINTED_SITES = 20
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", NONE: "--"}
-LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "χ": r"$\chi$", "²": "$^2$", "[": "{[}"} | {
-    c: "\\" + c for c in "&%$#_{}"
-}
 
 
 def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
@@ -86,51 +78,34 @@ def rank_table(every: list[Contest]) -> tuple[str, list[list[str]]] | None:
     return f"Mean rank over {len(every)} federations{test}", [["method", "mean rank"], *rows]
 
 
-def aligned(title: str, rows: list[list[str]], left: Collection[str] = ("method", "standing", "site", "answer")) -> str:
-    """Plain text, in which the columns named in `left` are flush left."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = [name in left for name in rows[0]]
-    lines = ["  ".join(c.ljust(w) if flush else c.rjust(w) for c, w, flush in zip(row, widths, sides)) for row in rows]
-    return "\n".join([title, *map(str.rstrip, lines)])
-
-
-def _markdown(title: str, rows: list[list[str]]) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", " ".join(text.split()))
-
-    lines = ["| " + " | ".join(map(escape, row)) + " |" for row in rows]
-    return "\n".join([escape(title), "", lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
-
-
-def _latex(title: str, rows: list[list[str]]) -> str:
-    def escape(text: str) -> str:
-        return "".join(LATEX.get(character, character) for character in " ".join(text.split()))
-
-    head, *body = (" & ".join(map(escape, row)) + r" \\" for row in rows)
-    table = [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", head, r"\hline", *body, r"\hline"]
-    return "\n".join([r"\begin{table}", rf"\caption{{{escape(title)}}}", *table, r"\end{tabular}", r"\end{table}"])
-
-
 def _csv(every: list[Contest]) -> str:
     figures = ("macro_f1", "fairness", "above_local", "incentivized", "bytes_up", "bytes_down", "seconds")
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(
-        ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth", *figures, "standing", "trivial"]
-    )
+    start = ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth"]
+    rows: list[list[Any]] = [[*start, *figures, "standing", "trivial"]]
     for f in every:
         for c in f.contenders:
-            start = [
-                f.title,
-                c.label,
-                len({run["seed"] for run in c.runs}),
-                f.score,
-                c.mean(f.score),
-                c.interval,
-                c.mean(f"worst_{f.metric}"),
-            ]
-            writer.writerow(map(inert, [*start, *map(c.mean, figures), c.standing, f.trivial]))
-    return file.getvalue().rstrip("\n")
+            scores = [f.score, c.mean(f.score), c.interval, c.mean(f"worst_{f.metric}"), *map(c.mean, figures)]
+            rows.append([f.title, c.label, len({run["seed"] for run in c.runs}), *scores, c.standing, f.trivial])
+    return markup.comma_separated(rows)
+
+
+def tuning(results: ResultsFolder, every: list[Contest]) -> list[list[str]]:
+    """A row for each trial."""
+    places = {run["id"]: (x.name, f.title) for f in every for x in f.setting.variants for run in x.runs}
+
+    def row(trial: dict[str, Any]) -> dict[str, str]:
+        name, federation = places.get(trial.get("run"), (trial["method"], NONE))
+        stopped = f"stopped after {trial['rounds']} round(s)" if trial.get("stopped") else ""
+        return {
+            "method": name,
+            "federation": federation,
+            "seed": str(trial.get("seed", "")),
+            "values": " ".join(f"{key}={variants.text(value)}" for key, value in trial["values"].items()),
+            "validation score": "failed" if trial["validation"] is None else f"{trial['validation']:.3f}",
+            "choice": "chosen" if trial["chosen"] else stopped,
+        }
+
+    return _filled(list(map(row, results.summary["tuning"]))) if results.summary["tuning"] else []
 
 
 def render(results: ResultsFolder, form: str, every: list[Contest] | None = None) -> str:
@@ -147,4 +122,4 @@ def render(results: ResultsFolder, form: str, every: list[Contest] | None = None
     tables += filter(None, [rank_table(every)])
     if failed := [[run["method"], run["id"]] for run in results.runs if run["status"] != "finished"]:
         tables.append(("Failed runs", [["method", "run"], *failed]))
-    return "\n\n".join({"text": aligned, "markdown": _markdown, "latex": _latex}[form](*table) for table in tables)
+    return "\n\n".join(markup.FORMS[form](*table) for table in tables)

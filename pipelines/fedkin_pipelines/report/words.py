@@ -17,13 +17,13 @@ GUESSES = {
 }
 
 
-def _listed(items: Sequence[str], most: int = 4) -> str:
+def listed(items: Sequence[str], most: int = 4) -> str:
     shown = list(items) if len(items) <= most + 1 else [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def _labels(contenders: Sequence[Contender]) -> str:
-    return _listed([contender.label for contender in contenders])
+    return listed([contender.label for contender in contenders])
 
 
 def _events(joining: Joining) -> tuple[int, int | None]:
@@ -41,7 +41,7 @@ def _outcome(joining: Joining) -> str:
             "classification": f"Which of {task.classes:,} classes {label} is.",
             "segmentation": f"Which of {task.classes:,} classes each pixel of an image is.",
             "regression": f"The value of {label}.",
-            "multilabel": f"Whether each of {_listed([f'“{name}”' for name in task.labels], NAMED)} is present.",
+            "multilabel": f"Whether each of {listed([f'“{name}”' for name in task.labels], NAMED)} is present.",
             "survival": f"How soon the event in {label} happens"
             + f", by the time in “{data.get('time')}”" * bool(data.get("time"))
             + ".",
@@ -63,7 +63,7 @@ def answer(joining: Joining) -> str:
     def those(word: str) -> str:
         names = [site.client for site in joining.sites if site.answer == word]
         named = joining.natural and len(joining.sites) <= NAMED
-        return _listed(names, NAMED) if named else f"{len(names):,} site{'s' * (len(names) > 1)}"
+        return listed(names, NAMED) if named else f"{len(names):,} site{'s' * (len(names) > 1)}"
 
     forms = {
         PAYS: "Joining pays for {}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -12,35 +13,60 @@ import pyarrow.parquet
 from fedkin.core.errors import InputError, unknown
 from fedkin.storage import formats
 from fedkin_pipelines.results.ownership import SUMMARY
-from fedkin_pipelines.results.tables import read_result, read_table, table_of
+from fedkin_pipelines.results.tables import read_result, read_table
 
 Summary = dict[str, Any]
 IMPORTANCE = "importance"
 
 
+def _variant(run: Summary) -> tuple[Any, ...]:
+    return run["config"].get("label"), run.get("grid") or {}
+
+
 class ResultsFolder:
     """A results folder. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> None:
+        """With `more` folders, it holds the runs of them all, each once."""
         self.folder = Path(folder)
-        if not (self.folder / SUMMARY).is_file():
-            raise InputError(f"{self.folder} is not a results folder: it has no {SUMMARY}.")
-        self.summary = read_result(self.folder / SUMMARY, formats.RESULTS, "runs")
-        self.runs: list[Summary] = self.summary["runs"]
+        self.runs: list[Summary] = []
         """As in summary.json."""
+        self._places: dict[str, tuple[Summary, Path]] = {}
         self._tables: dict[Path, pa.Table] = {}
+        first, *others = (self._take(Path(path)) for path in (folder, *more))
+        self.summary: Summary = first | {"runs": self.runs}
+        for other in others:
+            self.summary["name"] += f" + {other['name']}" * (other["name"] != first["name"])
+            for key in ("tuning", "notices"):
+                both = (*self.summary.get(key, ()), *other.get(key, ()))
+                self.summary[key] = list({json.dumps(item): item for item in both}.values())
+
+    def _take(self, folder: Path) -> Summary:
+        if not (folder / SUMMARY).is_file():
+            raise InputError(f"{folder} is not a results folder: it has no {SUMMARY}.")
+        summary, names = read_result(folder / SUMMARY, formats.RESULTS, "runs"), {}
+        for run in summary["runs"]:
+            stored, twin = run["id"], 1
+            while (other := self._places.get(run["id"])) and _variant(other[0]) != _variant(run):
+                run["id"] = names[stored] = f"{stored}v{(twin := twin + 1)}"
+            if not other:
+                self.runs.append(run)
+                self._places[run["id"]] = run, folder / "runs" / stored
+            elif other[0]["status"] != "finished":
+                other[0].update(run)
+                self._places[run["id"]] = other[0], folder / "runs" / stored
+        for trial in summary.get("tuning", ()) if names else ():
+            trial["run"] = names.get(trial.get("run"), trial.get("run"))
+        return summary
 
     @property
     def ok(self) -> bool:
         return all(run["status"] == "finished" for run in self.runs)
 
-    @property
-    def table(self) -> pa.Table:
-        """A row for each run."""
-        return table_of([{k: v for k, v in run.items() if not isinstance(v, dict | list)} for run in self.runs])
-
     def find(self, run: str | None = None) -> Summary:
         """A run by its id, by the start of its id, or by its method's name. With one run, None will do."""
+        if run in self._places:
+            return self._places[run][0]
         found = [other for other in self.runs if run in (other["id"], other["method"], None)]
         found = found or [other for other in self.runs if other["id"].startswith(str(run))]
         if not found:
@@ -50,7 +76,7 @@ class ResultsFolder:
         return found[0]
 
     def path(self, run: str | None, table: str) -> Path:
-        return self.folder / "runs" / self.find(run)["id"] / f"{table}.parquet"
+        return self._places[self.find(run)["id"]][1] / f"{table}.parquet"
 
     def _read(self, run: str | None, name: str) -> pa.Table:
         path = self.path(run, name)

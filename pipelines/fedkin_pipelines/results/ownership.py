@@ -9,6 +9,8 @@ from fedkin.core.errors import InputError
 from fedkin.storage import checkpoints, files, formats
 
 SUMMARY, TRACKING, REPORT, VERDICT = "summary.json", "tracking.json", "report.html", "verdict.json"
+SELECTED = "selected"
+"""In a stage: for each variant, a folder with the checkpoint from which its best round is reached."""
 KEYS = {
     SUMMARY: (formats.RESULTS, "runs"),
     TRACKING: (formats.TRACKING, "token"),
@@ -23,7 +25,7 @@ STARTS = {
     b'<metaname="viewport"content="width=device-width,initial-scale=1"><metaname="fedkin-format"',
 }
 """How each file begins, without its spaces."""
-STAGE = re.compile(r".+-[0-9a-f]{10}(-r\d+(n\d+)?)?")
+STAGE = re.compile(r".+-[0-9a-f]{10}(-r\d+(n\d+)?(v\d+)?)?")
 IN_STAGE = re.compile(
     r"config\.yaml|result\.json|(rounds|clients|layers|predictions|importance)\.parquet|predictors/(index\.json|code/.+\.py)"
     rf"|(predictors|checkpoint)/({checkpoints.NAMES.pattern})"
@@ -78,6 +80,7 @@ def check(folder: Path) -> None:
     for stage in _stages(folder):
         files.require_folder(stage / "predictors")
         files.require_folder(stage / "checkpoint")
+        files.require_folder(stage / SELECTED)
         for path in (*stage.glob("*"), *stage.glob("checkpoint/*"), *(stage / "predictors").rglob("*")):
             if IN_STAGE.fullmatch(path.relative_to(stage).as_posix()):
                 files.require_regular(path)

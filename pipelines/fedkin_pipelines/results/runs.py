@@ -43,16 +43,23 @@ def describe(spec: RunSpec) -> Summary:
         "code": spec.code,
         "labels": list(spec.setup.task.labels),
         "task": spec.setup.task.described(),
-        "tuned": schema.plain(spec.tuned),
-        "config": spec.resolved(),
+        **variant(spec),
     }
+
+
+def variant(spec: RunSpec) -> Summary:
+    """What may differ where one run serves several variants, as a trial of each."""
+    made = {"swept": spec.swept, "tuned": spec.tuned, "grid": spec.grid, "idle": list(spec.idle)}
+    return schema.plain(made) | {"config": spec.resolved()}
 
 
 def write_config(folder: Path, spec: RunSpec) -> None:
     config = spec.resolved()
     if spec.members:
-        varied = [{key: member.resolved()[key] for key in ("model", "method", "train")} for member in spec.members]
-        config["sweep"] = {"runs": [*varied, {"method": config.pop("method")}]}
+        varied = [
+            {key: member.resolved()[key] for key in ("label", "model", "method", "train")} for member in spec.members
+        ]
+        config["sweep"] = {"runs": [*varied, {key: config.pop(key) for key in ("label", "method")}]}
     files.write(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 

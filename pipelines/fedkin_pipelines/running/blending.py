@@ -10,15 +10,13 @@ import numpy as np
 
 from fedkin.api.predictor import Blend
 from fedkin.core.errors import RunError
-from fedkin.runtime.outcome import HELD_OUT, Final, Outcome
+from fedkin.runtime.outcome import COSTS, HELD_OUT, Final, Outcome
 from fedkin.runtime.pick import Pick, Trial
 from fedkin.storage import packs
 from fedkin.tasks.scores import Marks, Scores
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.predictors import Predictors, PredictorWriter
 from fedkin_pipelines.running import stored
-
-COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
 
 
 def blend(spec: RunSpec, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcome:

@@ -20,7 +20,7 @@ from fedkin_pipelines.report import page
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.ownership import SUMMARY
-from fedkin_pipelines.results.runs import write_config
+from fedkin_pipelines.results.runs import variant, write_config
 from fedkin_pipelines.running import backends, dag, importance
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.stages import Stages
@@ -32,17 +32,28 @@ def default_out(name: str) -> Path:
     return Path("results") / components.slug(name)
 
 
+def _stored_trials(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], bool]:
+    """The trials as far as the folder's runs lead, and whether that is to their end."""
+    trials: list[RunSpec] = []
+    for batch in experiment.trials(stages.done):
+        stages.of(batch)
+        trials += batch
+        if not all(spec.id in stages.done for spec in batch):
+            return trials, False
+    return trials, True
+
+
 def dry_run(experiment: Experiment, out: Path) -> str:
     ownership.check(out)
     stages = Stages(out, Reporter())
-    found = stages.of(experiment.trials)
-    if all(spec.id in stages.done for spec in experiment.trials):
+    trials, tuned = _stored_trials(experiment, stages)
+    if tuned:
         runs = experiment.runs(stages.done)
-        found, needs = stages.of([*experiment.trials, *runs]), tuple(spec.id for spec in runs)
+        found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
     else:
-        found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in experiment.trials), False, lambda: None))
-        found.append(dag.Stage("train", f"{len(experiment.points)} chosen runs", ("choose",), False, lambda: None))
-        needs = (found[-1].id,)
+        found, needs = stages.of(trials), ("chosen runs",)
+        found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None))
+        found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
     return dag.outline([*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)])
 
@@ -93,18 +104,18 @@ def execute(
         for notice in experiment.notices:
             reporter.note(notice)
         stages, status = Stages(folder, reporter), "FAILED"
-        stages.tracker = Tracker(
-            config.tracking, config.name, folder, [spec.id for spec in experiment.specs], reporter.say
-        )
+        stages.tracker = Tracker(experiment, folder, reporter.say)
         try:
             runs = _compute(experiment, stages)
-            ids = stages.tracker.run_ids()
-            summaries = [stages.done[spec.id] | {"mlflow_run_id": ids.get(spec.id)} for spec in runs]
-            summary = {
+            summary: dict[str, Any] = {
                 "name": config.name,
-                "runs": summaries,
+                "runs": [stages.done[spec.id] | variant(spec) for spec in runs],
                 "tuning": experiment.tuning(stages.done),
+                "notices": [*experiment.fairness, *experiment.doubts(stages.done)],
             }
+            for notice in summary["notices"]:
+                reporter.note(notice)
+            stages.tracker.conclude(summary)
             found = publish(folder, summary, runs, report)
             status = "FINISHED" if found.ok else "FAILED"
             return found
@@ -136,10 +147,12 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
     with ExitStack() as stack:
 
         def complete(specs: Sequence[RunSpec]) -> None:
+            before = set(stages.done)
             found, workers = stages.of(specs), 1
-            for spec in specs:
-                if stages.done.get(spec.id, {}).get("cached"):
+            for spec in (spec for spec in specs if spec.id in stages.done):
+                if spec.id not in before or stages.done[spec.id]["config"] != spec.resolved():
                     write_config(stages.folder(spec), spec)
+                if spec.id not in before:
                     stages.tracker.ended(stages.done[spec.id])
                     for notice in stages.done[spec.id]["notices"]:
                         stages.reporter.note(notice)
@@ -152,7 +165,8 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
                 workers = min(len(training), *(stages.backend.side_by_side(*need) for need in needs))
             dag.execute(found, workers, stop)
 
-        complete(experiment.trials)
+        for trials in experiment.trials(stages.done):
+            complete(trials)
         runs = experiment.runs(stages.done)
         complete(runs)
     return runs
@@ -160,15 +174,13 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
 
 def adopt(experiment: Experiment, out: Path, summary: dict[str, Any]) -> ResultsFolder:
     """Publish results that were computed elsewhere, and log those that MLflow does not have yet."""
-    config, missing = experiment.config, [run for run in summary["runs"] if not run["mlflow_run_id"]]
-    if not missing:
+    if all(run["mlflow_run_id"] for run in summary["runs"]):
         return publish(out, summary)
-    tracker = Tracker(config.tracking, config.name, out, [spec.id for spec in experiment.specs], Reporter().say)
-    for run in missing:
+    stages, tracker = Stages(out, Reporter()), Tracker(experiment, out, Reporter().say)
+    _stored_trials(experiment, stages)
+    for run in (stages.done | {run["id"]: run for run in summary["runs"]}).values():
         tracker.ended(run)
-    ids = tracker.run_ids()
-    for run in missing:
-        run["mlflow_run_id"] = ids[run["id"]]
+    tracker.conclude(summary)
     found = publish(out, summary)
     tracker.close("FINISHED" if found.ok else "FAILED")
     return found

@@ -1,7 +1,9 @@
 """The stages of a command's runs, and the work of each."""
 
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError, RunError
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage.checkpoints import Checkpoints
+from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
 from fedkin_pipelines.results.folder import Summary
@@ -26,14 +29,17 @@ class Stages:
         self.done: dict[str, Summary] = {}
         self.tracker: Tracker
         self.backend: Backend
-        self._failed_starts: dict[str, str] = {}
+        self._failed: dict[str, str] = {}
+        """The errors of stages that runs share."""
 
     def folder(self, spec: RunSpec) -> Path:
         return self.out / "runs" / spec.id
 
     def of(self, specs: Sequence[RunSpec]) -> list[Stage]:
         """In order, each once. Runs that are stored already go into `done`."""
-        stages: list[Stage] = []
+        stages, alike = list[Stage](), defaultdict[tuple[str, int], dict[str, RunSpec]](dict)
+        for spec in specs:
+            alike[spec.training, spec.config.train.rounds][spec.lineage] = spec
         for spec in sorted(specs, key=lambda spec: bool(spec.members)):
             if spec.id not in self.done and (run := runs.cached_run(self.folder(spec), spec)):
                 self.done[spec.id] = run
@@ -47,7 +53,14 @@ class Stages:
                 stages.append(Stage(names[0], spec.start_stage, needs, stored or cached, work))
                 needs = (spec.start_stage,)
             kind = "pick" if spec.members else names[1] if names else "train"
-            stages.append(Stage(kind, spec.id, needs, cached, None if cached else partial(self._run, spec)))
+            if len(variants := alike[spec.training, spec.config.train.rounds]) > 1:
+                lineage = f"{components.slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
+                work = None if cached else partial(self._train, list(variants.values()), lineage, needs)
+                stages.append(Stage(kind, shared := f"{lineage}-r{spec.config.train.rounds}", needs, cached, work))
+                kind, needs = "evaluate", (shared,)
+            elif spec.twin and (first := replace(spec, twin=0).id) not in self.done:
+                needs = (first,)
+            stages.append(Stage(kind, spec.id, needs, cached, None if cached else partial(self._run, spec, needs)))
         merged: dict[str, Stage] = {}
         for stage in stages:
             if stage.id not in merged or stage.work:
@@ -58,34 +71,54 @@ class Stages:
         run = runs.describe(spec)
 
         def progress(done: int, rows: list[Summary]) -> None:
-            self.reporter.progress(spec.id, done, spec.config.train.rounds)
-            self.tracker.rounds(run, rows)
+            self.reporter.progress(folder.name, done, spec.config.train.rounds)
+            if folder == self.folder(spec):
+                self.tracker.rounds(run, rows)
 
         progress(0, [])
         return Driver(spec, self.backend, folder, self.reporter.say, progress)
 
+    def _shared(self, name: str, needs: Sequence[str], work: Callable[[], None]) -> None:
+        if error := self._error_before(needs) or _error_of(work):
+            self._failed[name] = error
+        self.reporter.end(name, "failed" if error else "done")
+
+    def _error_before(self, needs: Sequence[str]) -> str | None:
+        return next(filter(None, map(self._failed.get, needs)), None)
+
+    def _relatives(self, folder: Path, lineage: str, needs: Sequence[str]) -> list[Path]:
+        """The folders whose checkpoints a stage may go on from."""
+        return sorted(
+            {*folder.parent.glob(f"{lineage}-r*"), *(self.out / "stages" / name for name in needs)} - {folder}
+        )
+
     def _start(self, spec: RunSpec) -> None:
         name = str(spec.start_stage)
-        if error := _error_of(self._driver(spec, self.out / "stages" / name).start):
-            self._failed_starts[name] = error
-        self.reporter.say(f"{name}: {'failed' if error else 'done'}")
+        self._shared(name, (), self._driver(spec, self.out / "stages" / name).start)
 
-    def _outcome(self, spec: RunSpec) -> Outcome:
+    def _train(self, variants: list[RunSpec], lineage: str, needs: Sequence[str]) -> None:
+        """The rounds of runs that differ only in what acts after training. Each is evaluated on the way."""
+        first = variants[0]
+        folder = self.out / "stages" / f"{lineage}-r{first.config.train.rounds}"
+        setup = replace(first.setup, variants=tuple(spec.setup.method for spec in variants))
+        driver = self._driver(replace(first, setup=setup), folder)
+        self._shared(folder.name, needs, partial(driver.train, self._relatives(folder, lineage, needs)))
+
+    def _outcome(self, spec: RunSpec, needs: Sequence[str]) -> Outcome:
         if spec.members:
             return blending.blend(spec, self.out / "runs", self.done)
-        relatives = [path for path in self.folder(spec).parent.iterdir() if path.name.startswith(f"{spec.lineage}-r")]
-        relatives += [self.out / "stages" / spec.start_stage] if spec.start_stage else []
-        return self._driver(spec, self.folder(spec)).train(sorted(set(relatives) - {self.folder(spec)}))
+        starts = [*needs, *filter(None, [spec.start_stage])]
+        return self._driver(spec, self.folder(spec)).finish(self._relatives(self.folder(spec), spec.lineage, starts))
 
-    def _run(self, spec: RunSpec) -> None:
+    def _run(self, spec: RunSpec, needs: Sequence[str]) -> None:
         def work() -> None:
             runs.write_config(self.folder(spec), spec)
-            outcome = self._outcome(spec)
+            outcome = self._outcome(spec, needs)
             for notice in outcome.notices:
                 self.reporter.note(notice)
             self.done[spec.id] = runs.write_run(self.folder(spec), spec, outcome)
 
-        if error := self._failed_starts.get(str(spec.start_stage)) or _error_of(work):
+        if error := self._error_before(needs) or _error_of(work):
             self.done[spec.id] = runs.describe(spec) | {"error": error}
         run = self.done[spec.id]
         self.tracker.ended(run)

@@ -1,6 +1,7 @@
 """Keeps MLflow in step with what the driver knows, from a thread of its own. An outage only leaves it behind."""
 
 import contextlib
+import copy
 import hashlib
 import logging
 import math
@@ -21,7 +22,7 @@ from fedkin_pipelines.config.sections import without_password
 SYNC_SECONDS, PATIENCE_SECONDS = 3.0, 20.0
 WORKING_SHARE = 0.0025
 """A thread that gets this much of a core is computing, however slowly, and not waiting for an answer."""
-KEY, COMPLETE = "fedkin.key", "fedkin.complete"
+KEY, COMPLETE, REPORTED, PARENT = "fedkin.key", "fedkin.complete", "fedkin.reported", "mlflow.parentRunId"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # `MlflowSync` retries by itself
@@ -65,6 +66,15 @@ def _batches(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a run was made from. It is logged once."""
+
+    tags: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    dataset: dict[str, str] | None = None
+
+
 @dataclass
 class Entry:
     """What one MLflow run should hold. Sending it again sends only what is missing."""
@@ -74,6 +84,8 @@ class Entry:
     parent: "Entry | None" = None
     params: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, Any] = field(default_factory=dict)
+    """They follow the latest command, also in a run that is complete."""
+    origin: Origin = field(default_factory=Origin)
     rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     final: dict[str, Any] = field(default_factory=dict)
     artifacts: list[Path] = field(default_factory=list)
@@ -83,6 +95,10 @@ class Entry:
     run_id: str | None = None
     steps: set[int] = field(default_factory=set)
     """The rounds that MLflow has."""
+    held: dict[str, str] = field(default_factory=dict)
+    """The tags that MLflow has."""
+    reports: set[str] | None = None
+    """Of a parent, the keys of the children that are in its table."""
 
     @property
     def behind(self) -> bool:
@@ -192,23 +208,26 @@ class MlflowSync:
             part.unlink(missing_ok=True)
         self._beat = time.monotonic()
 
-    def _attach(self, entry: Entry) -> bool:
-        """Find or create the run. Returns whether MLflow holds all of it already."""
-        client, entities = self._client, self._mlflow.entities
-        tags = {safe_key(name): safe_text(value) for name, value in entry.tags.items()} | {KEY: entry.key}
-        if entry.parent:
-            if not entry.parent.run_id:
-                self._send(entry.parent)
-            tags["mlflow.parentRunId"] = str(entry.parent.run_id)
+    def _tags(self, entry: Entry) -> dict[str, str]:
+        if entry.parent and not entry.parent.run_id:
+            self._send(entry.parent)
+        tags = {safe_key(name): safe_text(value) for name, value in entry.tags.items()}
+        tags |= {KEY: entry.key, "mlflow.runName": safe_text(entry.name, 250)}
+        return tags | ({PARENT: str(entry.parent.run_id)} if entry.parent else {})
+
+    def _attach(self, entry: Entry) -> None:
+        """Find or create the run."""
+        client, entities, tags = self._client, self._mlflow.entities, self._tags(entry)
         found = client.search_runs([self._experiment_id], f"tags.`{KEY}` = '{entry.key}'", max_results=1)
-        run = (
-            found[0]
-            if found
-            else client.create_run(self._experiment_id, tags=tags, run_name=safe_text(entry.name, 250))
-        )
-        if COMPLETE in run.data.tags and entry.parent:
+        run = found[0] if found else client.create_run(self._experiment_id, tags=tags | entry.origin.tags)
+        entry.held = {name: value for name, value in run.data.tags.items() if entry.parent or name != COMPLETE}
+        if COMPLETE in entry.held:
             entry.run_id = run.info.run_id
-            return True
+            return
+        if entry.origin.dataset:
+            client.log_inputs(run.info.run_id, [entities.DatasetInput(entities.Dataset(**entry.origin.dataset))])
+        for name, text in entry.origin.code.items():
+            client.log_text(run.info.run_id, text, f"code/{name}")
         params = {safe_key(name): safe_text(value) for name, value in entry.params.items()}
         missing = [entities.Param(name, value) for name, value in params.items() if name not in run.data.params]
         for batch in _batches(missing, 100):
@@ -217,20 +236,27 @@ class MlflowSync:
             entry.steps = {metric.step for metric in client.get_metric_history(run.info.run_id, "round")}
             client.update_run(run.info.run_id, "RUNNING")
         entry.run_id = run.info.run_id
-        return False
 
     def _send(self, entry: Entry) -> None:
-        if not entry.run_id and self._attach(entry):
-            entry.sent = 1 << 62
-            return
+        if not entry.run_id:
+            self._attach(entry)
         with self._lock:
-            version, rows, final, artifacts, status = (
-                entry.version,
-                entry.rows,
-                entry.final,
-                entry.artifacts,
-                entry.status,
-            )
+            now = copy.copy(entry)
+        if COMPLETE not in entry.held:
+            self._send_results(entry, now.rows, now.final, now.artifacts, now.status)
+        tags = self._tags(now) | ({COMPLETE: "true"} if now.status == "FINISHED" else {})
+        if changed := [self._mlflow.entities.RunTag(*tag) for tag in tags.items() - entry.held.items()]:
+            self._client.log_batch(entry.run_id, tags=changed)
+        if now.reports is not None:
+            reported = f"tags.`{PARENT}` = '{entry.run_id}' and tags.`{REPORTED}` = 'true'"
+            for run in self._client.search_runs([self._experiment_id], reported, max_results=50_000):
+                if run.data.tags.get(KEY) not in now.reports:
+                    self._client.set_tag(run.info.run_id, REPORTED, "false")
+        entry.held, entry.sent, self._beat = entry.held | tags, now.version, time.monotonic()
+
+    def _send_results(
+        self, entry: Entry, rows: dict[int, dict[str, Any]], final: dict[str, Any], artifacts: list[Path], status: str
+    ) -> None:
         client, new = self._client, [row for step, row in sorted(rows.items()) if step not in entry.steps]
         # `round` goes last and marks a row as sent. A value sent twice with one timestamp is stored once.
         metrics = [metric for row in new for metric in self._metrics(row, row)]
@@ -246,9 +272,6 @@ class MlflowSync:
                 client.log_artifact(entry.run_id, str(path))
                 self._beat = time.monotonic()
             client.set_terminated(entry.run_id, status)
-            if status == "FINISHED":
-                client.set_tag(entry.run_id, COMPLETE, "true")
-        entry.sent, self._beat = version, time.monotonic()
 
     def _metrics(self, values: dict[str, Any], row: dict[str, Any]) -> list[Any]:
         numbers = {name: v for name, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}

@@ -1,6 +1,6 @@
 """For each federation: which contender is best, and which differences stand above the noise."""
 
-import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 from scipy import stats
 
 from fedkin.tasks import scores
-from fedkin_pipelines.results.folder import ResultsFolder, Summary
-from fedkin_pipelines.verdict import contenders
-from fedkin_pipelines.verdict.contenders import Contender, differences, settings, text
+from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import task_of
 from fedkin_pipelines.verdict.intervals import Estimate, estimate
 
@@ -23,17 +23,18 @@ SMALL = 0.05
 @dataclass(eq=False)
 class Contest:
     results: ResultsFolder
-    title: str
-    runs: list[Summary]
+    setting: variants.Setting
 
     def __post_init__(self) -> None:
+        self.title, self.runs = self.setting.title, [run for run in self.setting.runs if run["status"] == "finished"]
         self.task = task_of(self.runs[0])
         self.metric, self.sign = self.task.metric, self.task.sign
         self.measure = self.task.measures[self.metric]
         self.personal = any(run.get(self.metric) is not None for run in self.runs)
         """Whether clients have scores of their own. Else only shared models have one."""
         self.score = self.metric if self.personal else f"global_{self.metric}"
-        self.listed = contenders.of(self.results, self.runs, self.score)
+        self.listed = [c for own in self.setting.variants if (c := Contender.of(self.results, own, self.score)).runs]
+        """In the order of the sweep."""
         self.contenders = sorted(self.listed, key=lambda contender: -self.merit(contender, self.score))
         self.scored = [contender for contender in self.contenders if contender.splits]
         most = max((len(contender.splits) for contender in self.scored), default=0)
@@ -66,9 +67,9 @@ class Contest:
         count = len(self.scored)
         return count if self.on_validation and self.splits == 1 else count * (count + 1) // 2
 
-    def gap(self, other: Contender) -> Estimate:
-        """The leader's score less another's, on the splits that both have."""
-        own = self.leader.splits
+    def gap(self, other: Contender, first: Contender | None = None) -> Estimate:
+        """The leader's score, or that of `first`, less another's, on the splits that both have."""
+        own = (first or self.leader).splits
         gaps = [own[key].overall.minus(split.overall) for key, split in other.splits.items() if key in own]
         return estimate(gaps) if gaps else Estimate(np.nan)
 
@@ -80,6 +81,19 @@ class Contest:
             return WORSE if side > 0 else BETTER
         scale = 1 if self.sign > 0 else self.leader.mean(self.score) or 0
         return CLOSE if abs(gap.mean) + gap.margin() <= SMALL * scale else UNKNOWN
+
+    @cached_property
+    def top(self) -> Contender:
+        """The first on the test rows. That describes them, and chooses nothing."""
+        return max(self.whole, key=lambda contender: self.merit(contender, self.score))
+
+    def equals_top(self, other: Contender) -> bool:
+        same = abs(self.merit(other, self.score) - self.merit(self.top, self.score)) < 1e-12
+        return same and len(other.splits) == len(self.top.splits)
+
+    def is_below_top(self, other: Contender) -> bool:
+        gap, count = self.gap(other, self.top), len(self.scored)
+        return bool(np.isfinite(gap.mean)) and self.sign * gap.side(count * (count + 1) // 2) > 0
 
     def standing(self, *standings: str) -> list[Contender]:
         return [contender for contender in self.scored if contender.standing in standings]
@@ -104,22 +118,10 @@ class Contest:
         return [] if self.trivial is None else list(filter(beats, self.scored))
 
 
-def federations(results: ResultsFolder) -> list[Contest]:
-    groups: dict[str, list[Summary]] = {}
-    for run in results.runs:
-        if run["status"] == "finished":
-            groups.setdefault(json.dumps([run["data_digest"], settings(run, True)]), []).append(run)
-    every = [settings(runs[0], True) for runs in groups.values()]
-    found = []
-    for own, runs in zip(every, groups.values()):
-        kind = own["partition.kind"] + (
-            f" {own['partition.alpha']:g}" if own["partition.kind"] in ("dirichlet", "quantity") else ""
-        )
-        shown = ("source=", "kind=", "alpha=", "clients=")
-        more = [words for words in differences(own, every) if not words.startswith(shown)]
-        title = ", ".join([text(own["data.source"]), kind, f"{runs[0]['clients']:,} clients", *more])
-        found.append(Contest(results, title, runs))
-    return found
+def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Contest]:
+    """Those in which some run has finished."""
+    settings = variants.grouped(results.runs, by)
+    return [Contest(results, own) for own in settings if any(run["status"] == "finished" for run in own.runs)]
 
 
 def ranks(every: list[Contest]) -> dict[str, Any] | None:

@@ -1,11 +1,17 @@
 """The share of clients who do better in a run than alone, by any margin."""
 
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from fedkin.tasks.scores import mean
 from fedkin_pipelines.results.folder import ResultsFolder, Summary
-from fedkin_pipelines.verdict.contenders import likeness
 from fedkin_pipelines.verdict.evidence import task_of
+from fedkin_pipelines.verdict.variants import settings
 
 
 def share_above(scores: np.ndarray, *others: np.ndarray) -> float | None:
@@ -20,11 +26,26 @@ def column(results: ResultsFolder, run: Summary, name: str) -> np.ndarray:
     return values[~np.array(table["newcomer"].to_pylist())] if "newcomer" in table.column_names else values
 
 
-def baseline(results: ResultsFolder, run: Summary, method: str) -> Summary | None:
-    """That method's run on the same partition and seed, with the settings most like this run's."""
-    wanted = (method, run["partition_digest"], run["metric"], "finished")
-    found = [r for r in results.runs if (r["method"], r["partition_digest"], r["metric"], r["status"]) == wanted]
-    return max(found, key=lambda other: likeness(run, other), default=None)
+def _training(run: Summary) -> dict[str, Any]:
+    return {key: value for key, value in settings(run, False).items() if not key.startswith("method.")}
+
+
+def likeness(run: Summary, other: Summary) -> int:
+    own = _training(run)
+    return sum(own.get(key) == value for key, value in _training(other).items())
+
+
+class Baselines:
+    """For any run, a method's run on the same partition and seed whose settings are most like its own."""
+
+    def __init__(self, runs: Iterable[Summary], method: str) -> None:
+        self._runs = defaultdict[tuple[str, str], dict[str, Summary]](dict)
+        for run in (run for run in runs if (run["method"], run["status"]) == (method, "finished")):
+            self._runs[run["partition_digest"], run["metric"]].setdefault(json.dumps(_training(run)), run)
+
+    def of(self, run: Summary) -> Summary | None:
+        found = self._runs[run["partition_digest"], run["metric"]]
+        return found.get(json.dumps(_training(run))) or max(found.values(), key=partial(likeness, run), default=None)
 
 
 def add_incentives(results: ResultsFolder) -> None:
@@ -33,9 +54,10 @@ def add_incentives(results: ResultsFolder) -> None:
     def merits(run: Summary) -> np.ndarray:
         return task_of(run).sign * column(results, run, run["metric"])
 
+    alone, together = Baselines(results.runs, "local"), Baselines(results.runs, "fedavg")
     for run in results.runs:
         run |= {"above_local": None, "incentivized": None}
-        if run["status"] == "finished" and (local := baseline(results, run, "local")):
+        if run["status"] == "finished" and (local := alone.of(run)):
             run["above_local"] = share_above(merits(run), merits(local))
-            if shared := baseline(results, run, "fedavg"):
+            if shared := together.of(run):
                 run["incentivized"] = share_above(merits(run), merits(local), merits(shared))

@@ -7,8 +7,9 @@ import numpy as np
 
 from fedkin.tasks.scores import defined, mean
 from fedkin_pipelines.verdict.comparison import BETTER, TIE, Contest
-from fedkin_pipelines.verdict.contenders import Contender, likeness
+from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import Evidence, size
+from fedkin_pipelines.verdict.incentives import likeness
 from fedkin_pipelines.verdict.intervals import estimate
 
 PAYS, HARMS, UNCLEAR = "pays", "harms", "unclear"

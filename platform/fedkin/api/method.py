@@ -72,8 +72,13 @@ class Traits:
     """Names for `start` and for the rounds, which make `start` a cached stage of its own."""
     after_start: tuple[str, ...] = ()
     """The fields on which `start` does not depend."""
+    after_training: tuple[str, ...] = ()
+    """The fields that `start` and `round` never read. Runs that differ only in those are trained once.
+
+    It is not inherited, since a subclass may read them."""
 
 
 def traits_of(method: object) -> Traits:
     names = (field.name for field in dataclasses.fields(Traits))
-    return Traits(**{name: getattr(method, name) for name in names if hasattr(method, name)})
+    own = vars(method if isinstance(method, type) else type(method)).get("after_training", ())
+    return Traits(**{name: getattr(method, name) for name in names if hasattr(method, name)} | {"after_training": own})

@@ -31,7 +31,7 @@ class Dispatch:
         common = tuple(None if isinstance(arg, Each) else arg for arg in args)
         hands = self.deal(clients, round)
         own = {host: {i: tuple(args[position][i] for position in each) for i in hand} for host, hand in hands.items()}
-        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final), own)
+        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final, self.ledger.variant), own)
         self.placement.settle(hands, answer.stateful)
         self.ledger.note(answer.engines, answer.notices)
         return answer

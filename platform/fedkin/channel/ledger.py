@@ -23,6 +23,8 @@ class Ledger:
     notices: dict[str, None] = field(default_factory=dict)
     final: bool = False
     """Whether training is over, so that the predictors scored now are the run's."""
+    variant: int | None = None
+    """Which of the method's variants is being evaluated."""
     admitting: bool = False
     """Whether the clients in hand are newcomers."""
     _noted: tuple[object, dict[str, dict[int, float]]] = field(default_factory=lambda: (None, {}))

@@ -37,6 +37,8 @@ class Run(Order[Arguments]):
     evaluating: bool
     final: bool
     """Whether training is over, so that the predictors scored now are the run's."""
+    variant: int | None = None
+    """Which of the method's variants is being evaluated."""
 
 
 class Call(Run):

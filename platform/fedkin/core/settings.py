@@ -49,6 +49,9 @@ class Training:
     keep_predictors: bool = option(True, "Store every client's final predictor, which `export` and `pick` need.")
     lr_decay: float = option(1.0, "A factor on the rate after each round.", above=0, most=1)
     clip_norm: float | None = option(None, "A cap on the norm of a step's gradient, for each model.", above=0)
+    select: Literal["last", "validation"] = option(
+        "last", "The round that is reported and exported; `validation` takes the best of those evaluated."
+    )
 
     def steps(self, rows: int) -> int:
         """The batches in an epoch over so many rows."""

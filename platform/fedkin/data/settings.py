@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from fedkin.core.options import option
 
+GENERATED = {"kind": ["iid", "dirichlet", "pathological", "quantity", "groups"]}
+UNEVEN = {"kind": ["dirichlet", "quantity"]}
+
 
 @dataclass(frozen=True)
 class Data:
@@ -74,20 +77,36 @@ class Partition:
     kind: Literal["iid", "dirichlet", "pathological", "quantity", "groups", "natural"] | None = option(
         None, "null is `natural` if the data names its clients, else `dirichlet`."
     )
-    clients: int = option(20, "How many clients to generate (N).", least=1, most=10_000_000)
-    alpha: float | None = option(None, "Concentration; null is 0.1 for `dirichlet` and 1 for `quantity`.", above=0)
-    balance: bool = option(False, "`dirichlet`: clients that hold 1/N of the rows get no later classes.")
-    min_size: int = option(10, "`dirichlet`, `quantity`: the fewest rows of a client.", least=1)
-    classes: int = option(2, "`pathological`: the classes of each client (k).", least=1)
-    groups: int = option(3, "`groups`: the planted groups (K).", least=1)
-    by: Literal["labels", "rotation"] = option("labels", "`groups`: what sets the groups apart.")
-    sample: int | None = option(None, "`natural`: keep a seeded sample of this many clients.", least=1)
+    clients: int = option(20, "How many clients to generate (N).", least=1, most=10_000_000, when=GENERATED)
+    alpha: float | None = option(
+        None, "Concentration; null is 0.1 for `dirichlet` and 1 for `quantity`.", above=0, when=UNEVEN
+    )
+    balance: bool = option(
+        False, "`dirichlet`: clients that hold 1/N of the rows get no later classes.", when={"kind": ["dirichlet"]}
+    )
+    min_size: int = option(10, "`dirichlet`, `quantity`: the fewest rows of a client.", least=1, when=UNEVEN)
+    classes: int = option(
+        2, "`pathological`: the classes of each client (k).", least=1, when={"kind": ["pathological"]}
+    )
+    groups: int = option(3, "`groups`: the planted groups (K).", least=1, when={"kind": ["groups"]})
+    by: Literal["labels", "rotation"] = option(
+        "labels", "`groups`: what sets the groups apart.", when={"kind": ["groups"]}
+    )
+    sample: int | None = option(
+        None, "`natural`: keep a seeded sample of this many clients.", least=1, when={"kind": ["natural"]}
+    )
     drift: Drift | None = option(None, "Concept drift.")
 
 
 @dataclass(frozen=True)
 class Split:
-    test: float = option(0.25, "Of each client's rows; 0 leaves only the source's own test set.", least=0, below=1)
+    test: float = option(
+        0.25,
+        "Of each client's rows; 0 leaves only the source's own test set.",
+        least=0,
+        below=1,
+        when={"folds": [None]},
+    )
     validation: float = option(0.0, "Of each client's rows. All selection uses these.", least=0, below=1)
     public: int | Literal["auto"] = option(
         "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0

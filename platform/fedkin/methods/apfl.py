@@ -21,7 +21,7 @@ class APFL(FedAvg):
     paper = "Deng, Kamani and Mahdavi, 2020: Adaptive Personalized Federated Learning"
     family = "private"
 
-    alpha: float = option(0.5, "α: the private model's share at the start.", least=0, most=1)
+    alpha: float = option(0.5, "α: the private model's share at the start.", least=0, most=1, tune=(0.25, 0.5, 0.75))
     adapt: bool = option(True, "Whether α is learned.")
 
     def carry(self, client: Client, shared: Weights) -> Carry:

@@ -23,7 +23,7 @@ class Apple:
     paper = "Luo and Wu, 2022: Adapt to Adaptation: Learning Personalization for Cross-Silo Federated Learning"
     family, reads_rounds = "clusters", True
 
-    p_lr: float = option(1e-3, "The rate of the factors p.", least=0)
+    p_lr: float = option(1e-3, "The rate of the factors p.", least=0, tune=(1e-4, 1e-3, 1e-2))
     mu: float = option(0.1, "μ: their pull to where they started.", least=0)
     span: float = option(0.1, "The share of the rounds over which that pull fades.", least=0, most=1)
     prior: Literal["rows", "own"] = option(

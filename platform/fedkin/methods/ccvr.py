@@ -34,9 +34,10 @@ class CCVR(FedAvg):
         "Luo et al., 2021: No Fear of Heterogeneity: Classifier Calibration for Federated Learning with Non-IID Data"
     )
     reads_features, tasks = True, ("classification",)
+    after_training = ("samples", "epochs")
 
     samples: int = option(200, "The features that are drawn for each class.", least=1)
-    epochs: int = option(1, "The head's epochs on them.", least=0)
+    epochs: int = option(1, "The head's epochs on them.", least=0, tune=(1, 3, 10))
 
     def after_rounds(self, fed: Federation, shared: Weights) -> Weights:
         uploads = fed.call(self.moments, fed.clients, shared).values()

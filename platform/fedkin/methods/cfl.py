@@ -22,7 +22,7 @@ class CFL:
     eps1: float = option(
         0.4, "ε1: the mean update's norm must be below this. It depends on the rate and the model.", least=0
     )
-    eps2: float = option(1.6, "ε2: and some client's must be above this.", least=0)
+    eps2: float = option(1.6, "ε2: and some client's must be above this.", least=0, tune=(0.4, 1.6, 6.4))
 
     def start(self, fed: Federation) -> Clustered:
         return Clustered([fed.initial_weights()], dict.fromkeys(fed.clients, 0))

@@ -22,7 +22,7 @@ class Comet(_pool.PoolMethod):
     tasks = ("classification", "regression", "multilabel")
 
     clusters: int = option(3, "K: the number of clusters.", least=1)
-    lam: float = option(1.0, "λ: the weight of the distance to the centroid.", least=0)
+    lam: float = option(1.0, "λ: the weight of the distance to the centroid.", least=0, tune=(0.1, 1.0, 10.0))
     soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
 
     def round(self, fed: Federation, state: State) -> State:

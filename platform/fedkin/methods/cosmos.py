@@ -38,16 +38,20 @@ class Cosmos(_pool.PoolMethod):
     )
     trains_on_server = True
     stages = ("ptc", "ifft")
-    after_start = ("ft_epochs",)
+    after_start = after_training = ("ft_epochs",)
 
     radius: float | Literal["auto"] = option("auto", "B0: the distance within which clients are neighbours.", least=0)
     labels: Literal["soft", "hard"] = option("soft", "Send probabilities, or only the likeliest class.")
-    soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
+    soft_dtype: Literal["float16", "float32"] = option(
+        "float16", "The type of probabilities on the wire.", when={"labels": ["soft"]}
+    )
     teacher_epochs: int = option(2, "A teacher's epochs on the pool in each round.", least=0)
     distill_epochs: int = option(1, "A client's epochs on its teacher's labels in each round.", least=0)
     consistency: float = option(1.0, "λ: the weight of a teacher's agreement on augmented rows.", least=0)
     teacher_model: str | None = option(None, "The teachers' model; null is the clients' largest.", names="model")
-    ft_epochs: int = option(0, "Epochs on private rows for a copy that is scored in the model's place.", least=0)
+    ft_epochs: int = option(
+        0, "Epochs on private rows for a copy that is scored in the model's place.", least=0, tune=(0, 1, 3)
+    )
     distance: Literal["cosine", "euclidean"] | None = option(None, "null is `cosine` if the radius is found by a gap.")
     clusters: int | None = option(None, "K: the authors' rule, the least radius with at most K clusters.", least=1)
     last: Literal["distil", "private"] = option(

@@ -18,7 +18,7 @@ class FD:
     )
     family, mixed_models, tasks = "architectures", True, ("classification",)
 
-    lam: float = option(1.0, "λ: the weight of the distillation.", least=0)
+    lam: float = option(1.0, "λ: the weight of the distillation.", least=0, tune=(0.1, 1.0, 10.0))
 
     def start(self, fed: Federation) -> Table:
         return _prototypes.empty(fed.classes)

@@ -23,7 +23,7 @@ class FedALA(FedAvg):
     paper = "Zhang et al., 2023: FedALA: Adaptive Local Aggregation for Personalized Federated Learning"
     family = "private"
 
-    eta: float = option(1.0, "η_W: the learning rate of the blend W.", least=0)
+    eta: float = option(1.0, "η_W: the learning rate of the blend W.", least=0, tune=(0.1, 1.0, 10.0))
     fraction: float = option(0.8, "The share of a client's rows on which W is learned.", above=0, most=1)
     layers: LayerChoice = option(1, "The blended layers: the last so many, or a list of names.", names="layers")
 

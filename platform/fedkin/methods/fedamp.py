@@ -14,7 +14,7 @@ class FedAMP:
     paper = "Huang et al., 2021: Personalized Cross-Silo Federated Learning on Non-IID Data"
     family = "clusters"
 
-    self_weight: float = option(0.5, "s: a client's own share of its mixture.", least=0, most=1)
+    self_weight: float = option(0.5, "s: a client's own share of its mixture.", least=0, most=1, tune=(0.1, 0.5, 0.9))
     mu: float = option(0.1, "μ: the pull towards the mixture.", least=0)
 
     def start(self, fed: Federation) -> dict[int, Weights]:

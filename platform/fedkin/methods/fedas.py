@@ -16,7 +16,7 @@ class FedAS:
     family, reads_features, min_layers, tasks = "private", True, 2, ("classification",)
 
     align_epochs: int = option(1, "Epochs of alignment.", least=0)
-    align_lr: float = option(0.01, "Their rate, under plain SGD.", above=0)
+    align_lr: float = option(0.01, "Their rate, under plain SGD.", above=0, tune=(0.001, 0.01, 0.1))
     fisher: bool = option(True, "Otherwise bodies are weighted by rows.")
 
     def start(self, fed: Federation) -> Weights:

@@ -10,8 +10,9 @@ class FedAvgFineTuned(FedAvg):
 
     paper = "Wang et al., 2019: Federated Evaluation of On-device Personalization"
     family = "private"
+    after_training = ("ft_epochs",)
 
-    ft_epochs: int = option(1, "Epochs of fine-tuning.", least=0)
+    ft_epochs: int = option(1, "Epochs of fine-tuning.", least=0, tune=(1, 3, 5))
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
         return Predictor((await client.train(shared, epochs=self.ft_epochs, stream="tune")).weights)

@@ -35,7 +35,7 @@ class FedCAC:
     )
     family = "private"
 
-    tau: float = option(0.5, "τ: the share of each tensor that is critical.", least=0, most=1)
+    tau: float = option(0.5, "τ: the share of each tensor that is critical.", least=0, most=1, tune=(0.1, 0.5, 0.9))
     beta: float = option(100.0, "β: the round after which clients have no partners.", above=0)
 
     def start(self, fed: Federation) -> State:

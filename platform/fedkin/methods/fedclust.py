@@ -20,7 +20,7 @@ class FedClust:
     paper = "Islam et al., 2024: FedClust"
     family = "clusters"
 
-    clusters: int = option(3, "K: the number of clusters.", least=1)
+    clusters: int = option(3, "K: the number of clusters.", least=1, tune=(2, 3, 5))
 
     def start(self, fed: Federation) -> State:
         from sklearn.cluster import AgglomerativeClustering

@@ -14,7 +14,7 @@ class FedCluster:
     paper = "Our reading of a baseline in PLayer-FL and FedPrism; after Sattler, Müller and Samek, 2021"
     family = "clusters"
 
-    clusters: int = option(3, "K: the number of clusters.", least=1)
+    clusters: int = option(3, "K: the number of clusters.", least=1, tune=(2, 3, 5))
     warmup: int = option(5, "Rounds of FedAvg before clustering.", least=0)
 
     def start(self, fed: Federation) -> Clustered:

@@ -26,7 +26,9 @@ class FedDBE:
     paper = "Zhang et al., 2023: Eliminating Domain Bias for Federated Learning in Representation Space"
     family, reads_features, tasks = "private", True, _features.TASKS
 
-    kappa: float = option(50.0, "κ: the pull of the features' mean to the federation's.", least=0)
+    kappa: float = option(
+        50.0, "κ: the pull of the features' mean to the federation's.", least=0, tune=(0.5, 5.0, 50.0)
+    )
     mu: float = option(1.0, "μ: the latest batch's share of the running mean.", above=0, most=1)
     shift: bool = option(True, "Whether the private shift b is trained.")
 

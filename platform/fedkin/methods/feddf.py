@@ -22,7 +22,9 @@ class FedDF(FedAvg):
     min_pool, trains_on_server, tasks = 3, True, ("classification",)
 
     steps: int = option(10_000, "The most steps of distillation in a round.", least=0)
-    server_lr: float = option(1e-3, "Adam's rate, which falls along a cosine over those steps.", above=0)
+    server_lr: float = option(
+        1e-3, "Adam's rate, which falls along a cosine over those steps.", above=0, tune=(1e-4, 1e-3, 1e-2)
+    )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         uploads = fed.call(trained, fed.sample(), shared)

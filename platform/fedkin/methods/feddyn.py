@@ -13,7 +13,7 @@ class FedDyn:
     paper = "Acar et al., 2021: Federated Learning Based on Dynamic Regularization"
     family = "shared"
 
-    alpha: float = option(0.01, "α: the strength of the regulariser.", above=0)
+    alpha: float = option(0.01, "α: the strength of the regulariser.", above=0, tune=(0.001, 0.01, 0.1))
 
     def start(self, fed: Federation) -> State:
         return fed.initial_weights(), fed.initial_weights().parameters() * 0

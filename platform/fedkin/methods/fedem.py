@@ -13,7 +13,7 @@ class FedEM:
     paper = "Marfoq et al., 2021: Federated Multi-Task Learning under a Mixture of Distributions"
     family, tasks = "clusters", ("classification",)
 
-    components: int = option(3, "K: the number of models.", least=1)
+    components: int = option(3, "K: the number of models.", least=1, tune=(2, 3, 5))
 
     def start(self, fed: Federation) -> list[Weights]:
         return [fed.initial_weights(draw=k) for k in range(self.components)]

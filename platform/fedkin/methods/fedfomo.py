@@ -17,7 +17,7 @@ class FedFomo:
     paper = "Zhang et al., 2021: Personalized Federated Learning with First Order Model Optimization"
     family = "clusters"
 
-    models: int = option(5, "M: the models that a client receives.", least=0)
+    models: int = option(5, "M: the models that a client receives.", least=0, tune=(2, 5, 10))
     holdout: float = option(0.2, "The share of its training rows on which it tries them.", least=0, below=1)
 
     def start(self, fed: Federation) -> State:

@@ -34,7 +34,7 @@ class FedGen:
     paper = "Zhu, Hong and Zhou, 2021: Data-Free Knowledge Distillation for Heterogeneous Federated Learning"
     family, mixed_models, reads_features, tasks = "shared", True, True, ("classification",)
 
-    lam: float = option(1.0, "The weight of the loss on generated features.", least=0)
+    lam: float = option(1.0, "The weight of the loss on generated features.", least=0, tune=(0.1, 1.0, 10.0))
     server_steps: int = option(100, "The generator's steps in a round.", least=0)
     server_lr: float = option(0.005, "Its rate, under Adam.", above=0)
 

@@ -19,7 +19,7 @@ class FedGH:
     paper = "Yi et al., 2023: FedGH: Heterogeneous Federated Learning with Generalized Global Header"
     family, mixed_models, reads_features, tasks = "architectures", True, True, ("classification",)
 
-    server_lr: float = option(0.01, "The rate of the server's epoch.", above=0)
+    server_lr: float = option(0.01, "The rate of the server's epoch.", above=0, tune=(0.001, 0.01, 0.1))
 
     def start(self, fed: Federation) -> Weights:
         return fed.initial_weights().head()

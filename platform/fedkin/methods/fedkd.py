@@ -33,7 +33,7 @@ class FedKD:
     paper = "Wu et al., 2022: Communication-efficient federated learning via knowledge distillation"
     family, mixed_models, reads_features, reads_rounds, tasks = "architectures", True, True, True, ("classification",)
 
-    lam: float = option(1.0, "The weight of what the models teach each other.", least=0)
+    lam: float = option(1.0, "The weight of what the models teach each other.", least=0, tune=(0.1, 1.0, 10.0))
     first_energy: float = option(0.95, "The share of Σσ² that a matrix keeps at the start.", above=0, most=1)
     last_energy: float = option(0.98, "And in the last round.", above=0, most=1)
     shared_model: str | None = option(None, "The shared model; null is the clients' largest.", names="model")

@@ -13,7 +13,7 @@ class FedLC(FedAvg):
     paper = "Zhang et al., 2022: Federated Learning with Label Distribution Skew via Logits Calibration"
     tasks = ("classification",)
 
-    tau: float = option(1.0, "τ: the strength of the calibration.", least=0)
+    tau: float = option(1.0, "τ: the strength of the calibration.", least=0, tune=(0.25, 1.0, 4.0))
 
     async def update(self, client: Client, shared: Weights) -> None:
         margins = self.tau * client.counts.clamp_min(1e-8) ** -0.25

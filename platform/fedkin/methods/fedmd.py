@@ -16,7 +16,7 @@ class FedMD(_pool.PoolMethod):
     paper = "Li and Wang, 2019: FedMD: Heterogenous Federated Learning via Model Distillation"
     tasks = ("classification", "regression", "multilabel")
 
-    distill_epochs: int = option(1, "Epochs on the pool in each round.", least=0)
+    distill_epochs: int = option(1, "Epochs on the pool in each round.", least=0, tune=(1, 2, 4))
     soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
 
     def round(self, fed: Federation, latest: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -15,7 +15,7 @@ class FedNTD(FedAvg):
     paper = "Lee et al., 2022: Preservation of the Global Knowledge by Not-True Distillation in Federated Learning"
     tasks = ("classification",)
 
-    beta: float = option(1.0, "β: the weight of the distillation.", least=0)
+    beta: float = option(1.0, "β: the weight of the distillation.", least=0, tune=(0.3, 1.0, 3.0))
     tau: float = option(1.0, "τ: its temperature.", above=0)
 
     async def update(self, client: Client, shared: Weights) -> None:

@@ -22,10 +22,12 @@ class FedOpt:
     family = "shared"
 
     optimizer: Literal["adam", "yogi", "adagrad", "momentum"] = option("adam", "The server's optimiser.")
-    server_lr: float | None = option(None, "η_s; null is 1 for `momentum` and 0.01 otherwise.", above=0)
+    server_lr: float | None = option(
+        None, "η_s; null is 1 for `momentum` and 0.01 otherwise.", above=0, tune=(None, 0.003, 0.03)
+    )
     beta1: float | None = option(None, "β1; null is 0 for `adagrad` and 0.9 otherwise.", least=0, below=1)
-    beta2: float = option(0.99, "β2 of `adam` and `yogi`.", least=0, below=1)
-    tau: float = option(1e-3, "τ, added to √v.", above=0)
+    beta2: float = option(0.99, "β2 of `adam` and `yogi`.", least=0, below=1, when={"optimizer": ["adam", "yogi"]})
+    tau: float = option(1e-3, "τ, added to √v.", above=0, when={"optimizer": ["adam", "yogi", "adagrad"]})
 
     def start(self, fed: Federation) -> State:
         zeros = fed.initial_weights().parameters() * 0

@@ -47,7 +47,7 @@ class FedPAC:
     )
     family, reads_features, min_layers, tasks = "private", True, 2, ("classification",)
 
-    lam: float = option(1.0, "λ: the pull of features to their class's mean.", least=0)
+    lam: float = option(1.0, "λ: the pull of features to their class's mean.", least=0, tune=(0.1, 1.0, 5.0))
     head_lr: float = option(0.1, "The rate of the head's epoch, under plain SGD.", above=0)
     combine: bool = option(True, "Whether heads are mixed.")
 

@@ -13,7 +13,13 @@ class FedPHP:
     paper = "Li et al., 2021: FedPHP: Federated Personalization with Inherited Private Models"
     family, reads_features, reads_rounds, tasks = "private", True, True, _features.TASKS
 
-    lam: float = option(0.01, "λ: the share of the loss that pulls features to the private model's.", least=0, below=1)
+    lam: float = option(
+        0.01,
+        "λ: the share of the loss that pulls features to the private model's.",
+        least=0,
+        below=1,
+        tune=(0.001, 0.01, 0.1),
+    )
     mu: float = option(0.9, "μ: the running mean's momentum in the last round.", least=0, below=1)
 
     def start(self, fed: Federation) -> Weights:

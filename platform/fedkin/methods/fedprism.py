@@ -37,12 +37,15 @@ class FedPrism:
         " https://arxiv.org/abs/2603.08252"
     )
     family = "clusters"
+    after_training = ("temperature",)
 
     mix: tuple[float, float, float] = option((0.4, 0.4, 0.2), "(a, b, g): global, cluster, private shares.", least=0)
-    clusters: int = option(3, "K: the number of cluster models.", least=1)
+    clusters: int = option(3, "K: the number of cluster models.", least=1, tune=(2, 3, 5))
     top: int = option(2, "How many clusters a client can belong to.", least=1)
     tau: float = option(0.1, "τ: the temperature of the soft assignment.", above=0)
-    temperature: float = option(4.0, "T_route: the temperature of the expert's confidence.", above=0)
+    temperature: float = option(
+        4.0, "T_route: the temperature of the expert's confidence.", above=0, when={"routing": [True]}
+    )
     adapt: bool = option(False, "Each client tunes its g on a held-out 15% of its training rows.")
     routing: bool = option(True, "Train the expert, and route between it and the backbone.")
     ablation: Literal["none", "no-global", "no-cluster", "no-private", "no-routing"] = option(

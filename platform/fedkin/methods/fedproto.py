@@ -16,7 +16,7 @@ class FedProto:
     paper = "Tan et al., 2022: FedProto: Federated Prototype Learning across Heterogeneous Clients"
     family, mixed_models, reads_features, tasks = "architectures", True, True, ("classification",)
 
-    lam: float = option(1.0, "λ: the pull of features to their class's prototype.", least=0)
+    lam: float = option(1.0, "λ: the pull of features to their class's prototype.", least=0, tune=(0.1, 1.0, 10.0))
 
     def start(self, fed: Federation) -> Any:
         return _prototypes.empty(fed.classes)

@@ -10,7 +10,7 @@ class FedProx(FedAvg):
 
     paper = "Li et al., 2020: Federated Optimization in Heterogeneous Networks"
 
-    mu: float = option(0.1, "μ in the penalty (μ/2)‖w − θ‖².", least=0)
+    mu: float = option(0.1, "μ in the penalty (μ/2)‖w − θ‖².", least=0, tune=(0.01, 0.1, 1.0))
 
     async def update(self, client: Client, shared: Weights) -> None:
         client.send((await client.train(shared, mu=self.mu, anchor=shared)).weights)

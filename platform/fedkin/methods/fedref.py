@@ -24,10 +24,14 @@ class FedRef:
     family = "shared"
 
     mode: Literal["anchor", "trend"] = option("anchor", "`anchor` is the MAP step; `trend` follows the authors' code.")
-    window: int = option(3, "ρ: how many past models make the reference.", least=1)
-    lambda_prev: float = option(0.1, "λ_g: the pull towards the previous model, in `anchor`.", least=0)
-    lambda_ref: float = option(0.1, "λ_r: the pull towards the reference, in `anchor`.", least=0)
-    kappa: float = option(0.2, "κ: the size of the correction, in `trend`.", least=0)
+    window: int = option(3, "ρ: how many past models make the reference.", least=1, tune=(1, 3, 5))
+    lambda_prev: float = option(
+        0.1, "λ_g: the pull towards the previous model, in `anchor`.", least=0, when={"mode": ["anchor"]}
+    )
+    lambda_ref: float = option(
+        0.1, "λ_r: the pull towards the reference, in `anchor`.", least=0, when={"mode": ["anchor"]}
+    )
+    kappa: float = option(0.2, "κ: the size of the correction, in `trend`.", least=0, when={"mode": ["trend"]})
     gate: bool | None = option(None, "Correct only when the loss rose; null is off for `anchor`, on for `trend`.")
     delta: float = option(0.0, "The rise of the loss beyond which the gate opens.")
 

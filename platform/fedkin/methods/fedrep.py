@@ -11,7 +11,7 @@ class FedRep(FedPer):
 
     paper = "Collins et al., 2021: Exploiting Shared Representations for Personalized Federated Learning"
 
-    head_epochs: int = option(1, "Epochs on the head before the body is trained.", least=0)
+    head_epochs: int = option(1, "Epochs on the head before the body is trained.", least=0, tune=(1, 3, 5))
 
     async def update(self, client: Client, body: Weights) -> None:
         start = _split.joined(client, body)

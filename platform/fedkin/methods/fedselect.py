@@ -22,7 +22,9 @@ class FedSelect:
     family = "private"
 
     every: int = option(3, "Rounds between selections.", least=1)
-    rate: float = option(0.25, "The share of a kernel's shared entries that a selection takes.", least=0, most=1)
+    rate: float = option(
+        0.25, "The share of a kernel's shared entries that a selection takes.", least=0, most=1, tune=(0.05, 0.25, 0.5)
+    )
     limit: float = option(0.8, "The most of a kernel that is private.", least=0, most=1)
 
     def start(self, fed: Federation) -> Weights:

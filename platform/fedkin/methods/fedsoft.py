@@ -16,7 +16,7 @@ class FedSoft:
     paper = "Ruan and Joe-Wong, 2022: FedSoft: Soft Clustered Federated Learning with Proximal Local Updating"
     family, tasks = "clusters", ("classification", "segmentation", "regression", "multilabel")
 
-    clusters: int = option(3, "K: the number of centres.", least=1)
+    clusters: int = option(3, "K: the number of centres.", least=1, tune=(2, 3, 5))
     lam: float = option(0.1, "λ: the pull towards the mixture.", least=0)
     every: int = option(2, "Rounds between estimates of the shares.", least=1)
 

@@ -24,7 +24,7 @@ class FedTGP(FedProto):
         " for Data and Model Heterogeneity in Federated Learning"
     )
 
-    lam: float = option(10.0, "λ: the pull of features to their class's prototype.", least=0)
+    lam: float = option(10.0, "λ: the pull of features to their class's prototype.", least=0, tune=(0.1, 1.0, 10.0))
     server_epochs: int = option(100, "The server's epochs on the uploads.", least=0)
     margin: float = option(100.0, "The cap on the margin δ.", least=0)
 

@@ -35,7 +35,9 @@ class GPFL:
     )
     family, reads_features, tasks = "private", True, ("classification",)
 
-    lam: float = option(0.01, "λ: the pull of the features to their class's embedding.", least=0)
+    lam: float = option(
+        0.01, "λ: the pull of the features to their class's embedding.", least=0, tune=(0.001, 0.01, 0.1)
+    )
     mu: float = option(0.1, "μ: weight decay on the embeddings and the valve.", least=0)
     angular: float = option(1.0, "The weight of the cross-entropy on cosines.", least=0)
     conditional: bool = option(True, "Otherwise V(z, u) is z.")

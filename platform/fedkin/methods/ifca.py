@@ -11,7 +11,7 @@ class IFCA:
     paper = "Ghosh et al., 2020: An Efficient Framework for Clustered Federated Learning"
     family = "clusters"
 
-    clusters: int = option(3, "K: the number of models.", least=1)
+    clusters: int = option(3, "K: the number of models.", least=1, tune=(2, 3, 5))
 
     def start(self, fed: Federation) -> list[Weights]:
         return [fed.initial_weights(draw=k) for k in range(self.clusters)]

@@ -13,9 +13,10 @@ class KNNPer(FedAvg):
 
     paper = "Marfoq et al., 2022: Personalized Federated Learning through Local Memorization"
     family, reads_features, tasks = "private", True, ("classification",)
+    after_training = ("k", "lam")
 
     k: int = option(5, "The neighbours that vote.", least=1)
-    lam: float = option(0.5, "λ: the vote's share.", least=0, most=1)
+    lam: float = option(0.5, "λ: the vote's share.", least=0, most=1, tune=(0.1, 0.5, 0.9))
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
         return Predictor(shared, context=(await client.features(shared), client.rows.labels))

@@ -16,7 +16,7 @@ class Moon(FedAvg):
     paper = "Li, He and Song, 2021: Model-Contrastive Federated Learning"
     reads_features, tasks = True, _features.TASKS
 
-    mu: float = option(1.0, "μ: the weight of the contrastive term.", least=0)
+    mu: float = option(1.0, "μ: the weight of the contrastive term.", least=0, tune=(0.1, 1.0, 5.0))
     tau: float = option(0.5, "τ: its temperature.", above=0)
 
     async def update(self, client: Client, shared: Weights) -> None:

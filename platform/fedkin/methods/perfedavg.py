@@ -14,7 +14,7 @@ class PerFedAvg(FedAvg):
 
     variant: Literal["fo", "hf"] = option("fo", "First-order, or with a finite-difference Hessian product.")
     alpha: float | None = option(None, "α: the size of the personal step; null is `train.lr`.", least=0)
-    epsilon: float = option(1e-3, "ε of the finite difference, in `hf`.", above=0)
+    epsilon: float = option(1e-3, "ε of the finite difference, in `hf`.", above=0, when={"variant": ["hf"]})
 
     async def update(self, client: Client, shared: Weights) -> None:
         client.send((await client.train(shared, step=self.step)).weights)

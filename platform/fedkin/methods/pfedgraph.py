@@ -26,7 +26,7 @@ class PFedGraph:
     paper = "Ye et al., 2023: Personalized Federated Learning with Inferred Collaboration Graphs"
     family = "clusters"
 
-    alpha: float = option(0.8, "α: the larger, the more size counts against likeness.", above=0)
+    alpha: float = option(0.8, "α: the larger, the more size counts against likeness.", above=0, tune=(0.2, 0.8, 3.2))
     lam: float = option(0.01, "λ: the pull of a model's direction to those that it mixes.", least=0)
 
     def start(self, fed: Federation) -> State:

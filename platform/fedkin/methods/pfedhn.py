@@ -37,7 +37,7 @@ class PFedHN:
     family = "clusters"
 
     layers: int = option(4, "The hypernetwork's hidden layers, of 100 units.", least=0)
-    server_lr: float = option(0.01, "Its rate, under SGD.", above=0)
+    server_lr: float = option(0.01, "Its rate, under SGD.", above=0, tune=(0.002, 0.01, 0.05))
     momentum: float = option(0.9, "Its momentum.", least=0, below=1)
     decay: float = option(1e-3, "Its weight decay.", least=0)
     clip: float = option(50.0, "The cap on its gradient's norm.", above=0)

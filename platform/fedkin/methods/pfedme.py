@@ -12,7 +12,9 @@ class PFedMe(FedAvg):
     paper = "Dinh, Tran and Nguyen, 2020: Personalized Federated Learning with Moreau Envelopes"
     family = "private"
 
-    lam: float = option(15.0, "λ: how tightly the personal model is tied to the local one.", least=0)
+    lam: float = option(
+        15.0, "λ: how tightly the personal model is tied to the local one.", least=0, tune=(1.0, 5.0, 15.0)
+    )
     inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
     personal_lr: float = option(0.01, "η_p: their learning rate.", above=0)
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)

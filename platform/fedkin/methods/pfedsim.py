@@ -25,7 +25,7 @@ class PFedSim:
     paper = "Tan et al., 2023: pFedSim: Similarity-Aware Model Aggregation Towards Personalized Federated Learning"
     family, reads_rounds = "clusters", True
 
-    warmup: float = option(0.5, "The share of the rounds that are FedAvg's.", least=0, most=1)
+    warmup: float = option(0.5, "The share of the rounds that are FedAvg's.", least=0, most=1, tune=(0.2, 0.5, 0.8))
 
     def start(self, fed: Federation) -> State:
         return State(fed.initial_weights(), {}, {})

@@ -30,7 +30,13 @@ class PLayerFL:
     family = "private"
     min_layers = 2
 
-    threshold: float = option(1.1, "t: the cut is at the first layer l with F_{l+1} / F_l above it.", above=0)
+    threshold: float = option(
+        1.1,
+        "t: the cut is at the first layer l with F_{l+1} / F_l above it.",
+        above=0,
+        tune=(1.02, 1.1, 1.5),
+        when={"split": [None]},
+    )
     split: int | None = option(None, "Share layers 1 to this one, without measuring.", least=0, names="layers")
 
     def start(self, fed: Federation) -> Weights | None:

@@ -180,7 +180,12 @@ class Host:
         if order.final and self.setup.train.transfer:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
-        logits = await logits_of(self.setup, client, predictor, joined)
+        logits = await logits_of(
+            self.setup.method if order.variant is None else self.setup.variants[order.variant],
+            client,
+            predictor,
+            joined,
+        )
         if not trees.is_finite(logits):
             raise RunError("the predictions are not finite; a lower train.lr may help")
         linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedkin.data.population import EVERYONE, Part
 from fedkin.runtime.setup import Setup
-from fedkin.tasks.scores import Scores, defined, forgetting
+from fedkin.tasks.scores import Scores, defined, forgetting, merit
 
 Row = dict[str, Any]
 ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COMMON = "common"
+COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
+OF_ALL_ROUNDS = ("rounds", *COSTS, "seconds_per_round", "zeta", "zeta_plus")
+
+
+def best_round(setup: Setup, rows: Sequence[Row]) -> int:
+    """The first that is best on validation rows, or -1. Rounds before a drift were scored on data that is gone."""
+    change = setup.population.change
+    first = change.at if change and change.at <= setup.train.rounds else 0
+    scored = (row for row in rows if row["round"] >= first and "validation_loss" in row)
+    return max(scored, key=lambda row: merit(setup.task, row), default={"round": -1})["round"]
 
 
 class Final(NamedTuple):
@@ -74,6 +84,11 @@ class Outcome:
         if (shared := finals[0].scores.shared_predictions) is not None and len(common := population.common_test):
             predicted.append(Predicted(EVERYONE, COMMON, common, shared, population.truth(common)))
         return cls(figures | more, rounds, clients, layers, notices, predicted)
+
+    def with_models_of(self, earlier: Outcome) -> Outcome:
+        """An earlier round's scores and predictions, with the history and the costs of all rounds."""
+        figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS}
+        return replace(self, figures=figures, clients=earlier.clients, predicted=earlier.predicted)
 
 
 def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:

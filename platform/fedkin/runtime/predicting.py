@@ -7,16 +7,15 @@ from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.rows import Rows
 from fedkin.engine.context import Context
 from fedkin.engine.requests import Read
-from fedkin.runtime.setup import Setup
 
 
-async def logits_of(setup: Setup, trainer: Trainer, predictor: Predictor | Blend, rows: Rows) -> list[Tensor]:
+async def logits_of(method: object, trainer: Trainer, predictor: Predictor | Blend, rows: Rows) -> list[Tensor]:
     """For each of its `models`."""
     found = []
     for member in predictor.members:
         if member.context is None or not len(rows):
             found += [await trainer.predict(model, rows) for model in member.models]
-        elif (readout := getattr(setup.method, "readout", None)) is None or member.expert is not None:
+        elif (readout := getattr(method, "readout", None)) is None or member.expert is not None:
             raise TypeError("A Predictor with a context needs a method with `readout`, and can have no expert.")
         else:
             z = await trainer.features(member.weights, rows)

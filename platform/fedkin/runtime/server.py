@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.federation import Federation
-from fedkin.api.method import traits_of
+from fedkin.api.method import Method, traits_of
 from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.ledger import Ledger
 from fedkin.channel.messages import Digest, Dump, HandOver, Hosts, Load, Study
@@ -18,7 +18,7 @@ from fedkin.core.errors import Lost, RunError
 from fedkin.core.weights import Weights
 from fedkin.engine.runner import Failure
 from fedkin.runtime import layer_study
-from fedkin.runtime.outcome import Final, Outcome
+from fedkin.runtime.outcome import Final, Outcome, best_round
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
 from fedkin.tasks.scores import Scores, real_forgetting
@@ -45,6 +45,12 @@ class Progress:
     rows: list[Row]
     """The finished rows that the driver has not seen yet."""
     notices: list[str]
+    best: list[int]
+    """Under `train.select`, each variant's best round so far."""
+
+
+def _variant(method: Method) -> str:
+    return repr([getattr(method, name) for name in traits_of(method).after_training])
 
 
 class Server:
@@ -64,15 +70,20 @@ class Server:
         if traits.trains_on_server:
             self.fed.run([])  # starts its engine outside the timed rounds
         self.state: Any = None
-        self.record = Record()
+        self._methods = setup.variants or (setup.method,)
+        self.records = [Record() for _ in self._methods]
         self._told = 0
+
+    @property
+    def record(self) -> Record:
+        return self.records[0]
 
     def begin(self) -> None:
         self.fed.evaluating = True
         with self._round():
             self.state = self.setup.method.start(self.fed)
         if not self.record.rows[0].keys() - {"round", "seconds", "timestamp", "bytes_up", "bytes_down"}:
-            self.record.rows.clear()
+            self.records = [Record() for _ in self.records]
 
     def advance(self, last: int, seconds: float) -> Progress:
         """Run rounds up to `last`, but return once `seconds` have passed."""
@@ -89,7 +100,9 @@ class Server:
                 break
         finished = [row for row in self.record.rows[self._told :] if row["round"] < self.setup.train.rounds]
         self._told += len(finished)
-        return Progress(fed.round, finished, list(self.ledger.notices))
+        selecting = self.records if self.setup.train.select == "validation" else []
+        best = [best_round(self.setup, record.rows) for record in selecting]
+        return Progress(fed.round, finished, list(self.ledger.notices), best)
 
     def conclude(self) -> Outcome:
         fed = self.fed
@@ -101,7 +114,7 @@ class Server:
                 self.state = self.setup.method.after_rounds(fed, self.state)
             self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
         self.ledger.final = fed.evaluating = True
-        scores = self._evaluate()
+        scores = self._evaluate(self.setup.method, self.record)
         if scores.shared_model is not None:
             self._check_statistics(scores.shared_model)
         digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
@@ -156,7 +169,9 @@ class Server:
         with self._blame():
             yield
         seconds = time.perf_counter() - began - self.ledger.scoring_seconds
-        self.record.rows.append(self.ledger.row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()})
+        row = self.ledger.row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()}
+        for record in self.records:
+            record.rows.append(dict(row))
 
     def _due(self) -> bool:
         train, round = self.setup.train, self.fed.round
@@ -164,16 +179,19 @@ class Server:
 
     def _evaluate_if_due(self) -> None:
         if self._due() and self.record.evaluated < self.fed.round < self.setup.train.rounds:
-            self._evaluate()
+            for place, method in enumerate(self._methods):
+                self.ledger.variant = place if self.setup.variants else None
+                self._evaluate(method, self.records[place])
+            self.ledger.variant = None
 
-    def _evaluate(self) -> Scores:
-        fed, record = self.fed, self.record
+    def _evaluate(self, method: Method, record: Record) -> Scores:
+        fed = self.fed
         self.ledger.row = row = record.rows[-1]
         with self._blame():
-            scores = self.setup.method.evaluate(fed, self.state)
+            scores = method.evaluate(fed, self.state)
             if not isinstance(scores, Scores):
                 raise TypeError("`evaluate` must return what `fed.score` gave.")
-        row |= scores.figures() | self._cluster_figures(scores.clusters())
+        row |= scores.figures() | self._cluster_figures(record, scores.clusters())
         if scores.shared_model is not None:
             before = record.shared_model if record.evaluated == fed.round - 1 else None
             before = fed.initial_weights() if fed.round == 1 else before
@@ -193,12 +211,12 @@ class Server:
             record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.clients], layouts)
         return scores
 
-    def _cluster_figures(self, clusters: dict[int, int]) -> Row:
+    def _cluster_figures(self, record: Record, clusters: dict[int, int]) -> Row:
         if not clusters:
             return {}
         from sklearn.metrics import adjusted_rand_score
 
-        before, self.record.clusters = self.record.clusters, clusters
+        before, record.clusters = record.clusters, clusters
         groups, found = self.setup.population.at(self.fed.round).groups, list(clusters.values())
         return {
             "cluster_sizes": np.bincount(found).tolist(),
@@ -212,14 +230,17 @@ class Server:
         changed, self.ledger.changed = sorted(self.ledger.changed), set()
         layout = {"hosts": len(self.hosts), "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64)}
         record = trees.fields_of(self.record)
+        variants = {_variant(method): trees.fields_of(own) for method, own in zip(self.setup.variants, self.records)}
         said = {"engines": sorted(self.ledger.engines), "notices": list(self.ledger.notices)}
-        return fed.round, packs.pack(state=self.state, record=record, layout=layout, **said), changed
+        return fed.round, packs.pack(state=self.state, record=record, variants=variants, layout=layout, **said), changed
 
     def restore(self, round: int, pack: bytes) -> None:
         found, fed = self.setup.unpacker()(pack), self.fed
         fed.round = round
         self.ledger.note(set(found["engines"]), found.get("notices", ()))
-        self.state, self.record = found["state"], Record(**found["record"])
+        self.state, variants = found["state"], found.get("variants", {})
+        records = (variants.get(_variant(method), found["record"]) for method in self._methods)
+        self.records = [Record(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")}) for x in records]
         homes = dict(found["layout"]["homes"].tolist())
         if found["layout"]["hosts"] == len(self.hosts):
             self.dispatch.placement.homes = homes

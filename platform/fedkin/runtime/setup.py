@@ -18,6 +18,8 @@ class Setup(Scenario):
     """The private state that a host keeps in memory."""
     sizes: Sizes | None = None
     """What the method's own modules were built for."""
+    variants: tuple[Method, ...] = ()
+    """Methods that differ from this one only `after_training`. Each is evaluated too, and has a record of its own."""
 
     def unpacker(self) -> Unpacker:
         layouts = {name: model.layout for name, model in self.models.items()}

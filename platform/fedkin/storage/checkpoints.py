@@ -63,7 +63,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._latest: Manifest | None = None
+        self.latest: Manifest | None = None
 
     def _paths(self) -> list[Path]:
         return sorted((path for path in self.folder.glob("round-*.json") if NAMES.fullmatch(path.name)), reverse=True)
@@ -100,19 +100,19 @@ class Checkpoints:
         server.restore(manifest.round, (self.folder / manifest.server).read_bytes())
         for name, clients in manifest.clients.items():
             server.load_clients((self.folder / name).read_bytes(), clients)
-        self._latest = manifest
+        self.latest = manifest
 
     def save(self, server: Saved, hosts: int) -> None:
         """Write what changed. The checkpoint counts from the moment its manifest is renamed into place."""
         round, pack, changed = server.snapshot()
         pending, clients, written = set(changed), {}, {}
-        for name, held in self._latest.clients.items() if self._latest else ():
-            assert self._latest
+        for name, held in self.latest.clients.items() if self.latest else ():
+            assert self.latest
             live = [client for client in held if client not in pending]
-            if 2 * len(live) < self._latest.written[name]:  # a pack that is mostly stale is written anew
+            if 2 * len(live) < self.latest.written[name]:  # a pack that is mostly stale is written anew
                 pending.update(live)
             else:
-                clients[name], written[name] = live, self._latest.written[name]
+                clients[name], written[name] = live, self.latest.written[name]
         try:
             while pending:
                 states, taken = server.dump_clients(sorted(pending))
@@ -134,11 +134,12 @@ class Checkpoints:
             except OSError:
                 shutil.copyfile(other.folder / name, self.folder / name)
         self._commit(manifest)
+        self._tidy()
 
     def _commit(self, manifest: Manifest) -> None:
         path = self.folder / f"round-{manifest.round:08}.json"
         files.write(path, json.dumps({"format": formats.CHECKPOINT.version, **asdict(manifest)}))
-        self._latest = manifest
+        self.latest = manifest
         for later in self._paths():
             if later > path:  # only a damaged one can be ahead of the run
                 later.unlink()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,6 +107,12 @@ class Scores:
 
     def clusters(self) -> dict[int, int]:
         return {client: marks.cluster for client, marks in self.marks.items() if marks.cluster is not None}
+
+
+def merit(task: Task, figures: Mapping[str, Any]) -> tuple[float, float]:
+    """What a round or a trial is chosen by: its validation score, then its validation loss. Higher is better."""
+    score, loss = (figures.get(f"validation_{name}") for name in (task.metric, "loss"))
+    return -math.inf if score is None else task.sign * score, -math.inf if loss is None else -loss
 
 
 def forgetting(curve: Sequence[float]) -> dict[str, float | None]:

@@ -52,7 +52,7 @@ def test_two_ifft_settings_share_one_ptc():
         "data",
         "partition",
         "ptc",
-        *["ifft"] * 4,
+        *["ifft", "evaluate", "evaluate"] * 2,
         "compare",
         "report",
     ]
@@ -143,6 +143,7 @@ def test_tuning_chooses_on_validation_rows_alone():
     tune = {
         "tune": {"train.lr": [1e30, 1e-4, 0.3], "method.lam": [0.01, 3]},
         "sweep": {"method": ["local", "ditto"], "seed": [0, 1]},
+        "retune": False,
     }
     assert "tune" in dict(stages(labelled(False), tune))
     honest, flipped = (fedkin_run(labelled(flip), tune, out=str(flip)) for flip in (False, True))
@@ -154,9 +155,9 @@ def test_tuning_chooses_on_validation_rows_alone():
     assert len(list(Path("False/runs").iterdir())) == 9 + 2
 
 
-def test_with_retune_each_seed_chooses_as_it_would_alone_and_they_stay_one_contender():
+def test_each_seed_chooses_as_it_would_alone_and_they_stay_one_contender():
     tune = {"split.validation": 0.2, "train.rounds": 1, "tune": {"train.lr": [0.2, 0.21, 0.9, 1.0]}}
-    together = run(TINY, tune, {"sweep.seed": [0, 1, 2, 3], "retune": True})
+    together = run(TINY, tune, {"sweep.seed": [0, 1, 2, 3]})
     (contender,) = comparison.federations(together)[0].contenders
     choices = [found["tuned"]["train.lr"] for found in contender.runs]
     assert len(set(choices)) > 1

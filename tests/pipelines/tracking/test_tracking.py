@@ -72,7 +72,11 @@ def test_a_parent_with_a_child_for_each_run(mlflow_server):
     (parent,) = found.values()
     assert {child.data.tags["mlflow.parentRunId"] for child in children} == {parent.info.run_id}
     assert [run.info.status for run in (*children, parent)] == ["FINISHED", "FINISHED", "FAILED", "FAILED"]
-    assert {a.path for a in client.list_artifacts(parent.info.run_id)} == {"report.html", "summary.json", "verdict.json"}
+    assert {a.path for a in client.list_artifacts(parent.info.run_id)} == {
+        "report.html",
+        "summary.json",
+        "verdict.json",
+    }
     assert {a.path for a in client.list_artifacts(ditto["mlflow_run_id"])} == {
         "clients.parquet",
         "config.yaml",

@@ -28,11 +28,13 @@ ROWS = np.arange(120)
 TABLE = {"n": np.where(ROWS % 7, ROWS**0.5, np.nan), "c": (ROWS % 5).astype(str).astype(object) + "x", "y": ROWS % 3}
 TABLE |= {"words": [f"word{row % 4} and {row % 3}" for row in ROWS]}
 TEXT = {"data": {"source": pa.table(TABLE), "label": "y", "text": "words"}}
+SIX = {"clients": 6, "alpha": Partition().alpha}
 RUNS = {
     **{name: {"method": light(name), "train.rounds": 7, "train.eval_every": 0} for name in methods.built_in()},
-    **{kind: {"partition": {"kind": kind, "clients": 6}} for kind in ("iid", "pathological", "quantity", "groups")},
+    **{kind: {"partition": {"kind": kind, **SIX}} for kind in ("iid", "pathological", "groups")},
+    "quantity": {"partition": {"kind": "quantity", "clients": 6}},
     **{f"drift by {kind}": {"partition.drift": {"kind": kind, "at": 2}} for kind in ("rotate", "relabel", "swap")},
-    "rotated groups": {"partition": {"kind": "groups", "by": "rotation", "clients": 6}},
+    "rotated groups": {"partition": {"kind": "groups", "by": "rotation", **SIX}},
     "balanced": {"partition.balance": True},
     "sampled": {"train.per_round": 3, "train.dropout": 0.3, "train.drop_last": True, "train.epochs": 2},
     "momentum": {"train.momentum": 0.5, "train.weight_decay": 0.01, "train.augment": True, "train.transfer": True},

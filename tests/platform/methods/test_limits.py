@@ -27,7 +27,7 @@ def balanced():
 
 TWO_CLASSES = {
     "data": {"source": balanced()},
-    "partition": {"kind": "natural"},
+    "partition": {"kind": "natural", "clients": 20, "alpha": None},
     "split": {"stratify": True, "test": 0.5, "public": 0},
 }
 LIMITS = [

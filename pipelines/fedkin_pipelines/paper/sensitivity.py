@@ -1,0 +1,97 @@
+"""The final score against the values of each swept key."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fedkin_pipelines.paper import sheets
+from fedkin_pipelines.paper.board import Board, axis_name, scale
+from fedkin_pipelines.paper.sheets import Sheet
+from fedkin_pipelines.planning.components import slug
+from fedkin_pipelines.report.drawing import wrapped
+from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict.comparison import Contest
+
+TICKS, LOG_FROM = 8, 8
+
+
+def _keys(board: Board) -> list[str]:
+    """Those in which one method has several values."""
+    runs, found = board.results.runs, {}
+    for key in dict.fromkeys([*board.by, *variants.telling(runs)]):
+        values = defaultdict[str, set[str]](set)
+        for run in runs:
+            values[run["method"]] |= {json.dumps(variants.value_of(run, key))} - {"null"}
+        found[key] = key != "split.fold" and max(map(len, values.values())) > 1
+    return [key for key, varies in found.items() if varies]
+
+
+def _panels(board: Board, key: str) -> list[list[tuple[Any, Contest]]]:
+    """Settings that differ only in this key, each with its value."""
+
+    def is_own(name: str) -> bool:
+        return f"{name}.".startswith(f"{key}.")
+
+    others = [x for x in variants.varying([contest.setting.settings for contest in board.columns]) if not is_own(x)]
+    panels = defaultdict[str, list[tuple[Any, Contest]]](list)
+    for contest in board.columns:
+        value = next((x for run in contest.runs if (x := variants.value_of(run, key)) is not None), None)
+        if value is not None and contest.scored:
+            rest = [axis_name(contest), *map(contest.setting.settings.get, others)]
+            panels[json.dumps(rest)].append((value, contest))
+    return [own for own in panels.values() if len(own) > 1]
+
+
+def _place(axes: Any, values: list[Any]) -> np.ndarray | None:
+    """Sets the horizontal axis. Returns the places of numbers, and None for names."""
+    names = [wrapped(variants.text(value), 16) for value in values]
+    if not all(type(value) in (int, float) for value in values):
+        slant = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 24 else {}
+        axes.set_xticks(range(len(values)), names, **slant)
+        axes.set_xlim(-0.5, len(values) - 0.5)
+        return None
+    axes.set_xscale("log" if 0 < LOG_FROM * min(values) <= max(values) else "linear")
+    if len(values) <= TICKS:
+        axes.set_xticks(values, [f"{value:g}" for value in values])
+        axes.minorticks_off()
+    return np.array(values, float)
+
+
+def _draw(column: Any, rows: list[dict[str, dict[str, Any]]], panel: list[tuple[Any, Contest]]) -> None:
+    if all(type(value) in (int, float) for value, _ in panel):
+        panel = sorted(panel, key=lambda pair: pair[0])
+    numbers = _place(column[-1], [value for value, _ in panel])
+    points = defaultdict[str, list[Any]](list)
+    for place, (_, contest) in enumerate(panel):
+        for own in contest.scored:
+            points[own.label].append((place, *np.array([own.mean(own.score), own.interval], float) * scale(contest)))
+    for axes, row in zip(column, rows):
+        for shift, name in zip((np.arange(len(row)) - (len(row) - 1) / 2) / len(row), row):
+            if name not in points:
+                continue
+            places, means, intervals = np.array(points[name]).T
+            if numbers is None:
+                axes.errorbar(places + 0.6 * shift, means, intervals, ls="", elinewidth=0.6, **row[name])
+            else:
+                x = numbers[places.astype(int)]
+                axes.plot(x, means, **row[name])
+                axes.fill_between(x, means - intervals, means + intervals, color=row[name]["color"], alpha=0.1, lw=0)
+
+
+def figures(whole: Board) -> Iterator[Sheet]:
+    keys = _keys(whole)
+    for key, stem in zip(keys, variants.numbered(f"sensitivity-{slug(key)}" for key in keys)):
+        board = whole if key in whole.by else Board(whole.results, [*whole.by, key])
+        rows = sheets.looks(board.best(sheets.METHODS))
+        for name, shown in sheets.files(stem, _panels(board, key)):
+            words = [[x for x in own[0][1].setting.words if all(x in c.setting.words for _, c in own)] for own in shown]
+            titles = [[x for x in own if len(words) == 1 or not all(x in y for y in words)] for own in words]
+            figure, panels = sheets.grid(rows, list(map(", ".join, titles)), key.removesuffix(".name"))
+            sheets.name_scores(panels, [axis_name(panel[0][1]) for panel in shown])
+            for column, panel in zip(panels.T, shown):
+                _draw(column, rows, panel)
+            caption = f"Test score against {key}: means over {board.splits()}, with 95% confidence intervals."
+            yield Sheet(name, figure, caption)

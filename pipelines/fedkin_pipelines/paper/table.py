@@ -1,0 +1,113 @@
+"""One table of methods against settings, with a caption that says how to read it."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from fedkin_pipelines.paper.board import Board, axis_name, digits, scale
+from fedkin_pipelines.report import markup
+from fedkin_pipelines.report.figures import NONE
+from fedkin_pipelines.report.words import listed
+from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict.comparison import Contest
+from fedkin_pipelines.verdict.contenders import Contender
+
+BEST, TIED, PARTIAL, FAILED = "best", "tied", "partial", "failed"
+SIGNS = {TIED: "†", PARTIAL: "‡"}
+NOT_OF_SCORES = ("train.keep_predictors", "train.checkpoint_every", "train.layer_study", "train.engine", "code")
+
+
+def _marks(contest: Contest) -> dict[str, list[str]]:
+    found = {variant.name: [FAILED] for variant in contest.setting.variants}
+    found |= {contender.label: [] for contender in contest.listed}
+    for own in contest.scored:
+        standing = [BEST] if contest.equals_top(own) else [] if contest.is_below_top(own) else [TIED]
+        found[own.label] = standing * (len(contest.scored) > 1) + [PARTIAL] * (len(own.splits) < contest.splits)
+    return found
+
+
+def _cell(contest: Contest, contender: Contender | None, marks: list[str]) -> str:
+    if contender is None:
+        return FAILED if marks else NONE
+    figures = (contender.mean(contest.score), contender.interval)
+    text = " ± ".join(f"{x * scale(contest):z.{digits(contest)}f}" for x in figures if x is not None)
+    text += "".join(SIGNS.get(mark, "") for mark in marks)
+    return markup.Bold(text) if BEST in marks else text
+
+
+def _scored(board: Board) -> str:
+    measures = set(map(axis_name, board.columns))
+    what = measures.pop() if len(measures) == 1 else "test scores"
+    whose = {"each client's own model" if contest.personal else "the shared model" for contest in board.columns}
+    rounds = {run["config"]["train"].get("select", "last") for contest in board.columns for run in contest.runs}
+    when = {"last": "after the last round", "validation": "in the best round by validation"}
+    text = f"T{what[1:]} of {' or '.join(sorted(whose))} {' or '.join(when[x] for x in sorted(rounds))}"
+    lower = all(contest.sign < 0 for contest in board.columns)
+    return text + f" ({board.common})" * bool(board.common) + "; lower is better" * lower + "."
+
+
+def _tuning(board: Board) -> str:
+    trials = Counter(trial.get("run") for trial in board.results.summary["tuning"])
+    runs = [(c.label, run) for contest in board.columns for c in contest.listed for run in c.runs]
+    if not any(run["tuned"] for _, run in runs):
+        return "Nothing is tuned."
+    counts = defaultdict[str, set[int]](set)
+    for name, run in runs:
+        counts[name] |= {trials[run["id"]]} - {0}
+    having = defaultdict[str, list[str]](list)
+    for name, own in counts.items():
+        having[" to ".join(map(str, sorted({min(own), max(own)}))) if own else "none"].append(name)
+    if set(having) == {"none"}:
+        return "Settings are chosen on validation rows."
+    if len(having) == 1:
+        return f"Each method is tuned on validation rows in {next(iter(having))} trials."
+    return f"Trials on validation rows: {'; '.join(f'{count} for {listed(own)}' for count, own in having.items())}."
+
+
+def _unlike(board: Board) -> list[str]:
+    """Keys in which cells differ, and which neither a row's name nor a column's shows."""
+    values = defaultdict[tuple[str, str], set[str]](set)
+    for variant in (variant for contest in board.columns for variant in contest.setting.variants):
+        for key, value in variant.settings.items() if variant.runs[0]["method"] != "pick" else ():
+            if key not in ("method", *NOT_OF_SCORES, *variant.said) and value not in (variants.TUNED, variants.IDLE):
+                values[key, variant.name * key.startswith("method.")].add(json.dumps(value))
+    return list(dict.fromkeys(key for (key, _), own in values.items() if len(own) > 1))
+
+
+def _caption(board: Board, marks: set[str], bold: str) -> Iterator[str]:
+    yield _scored(board)
+    many = max(contest.splits for contest in board.columns) > 1
+    yield f"Mean over {board.splits()}" if many else "One split"
+    covers = "the test rows and training, and allows for rows that splits share" if many else "the test rows alone"
+    yield f"± half the width of a 95% confidence interval, which covers {covers}."
+    meanings = {
+        BEST: f"{bold}: the best mean of its column.",
+        TIED: "†: tied, that is, not shown to be worse than the best (paired, and corrected for the number of pairs).",
+        PARTIAL: "‡: has a score on only some splits.",
+    }
+    yield from (meaning for mark, meaning in meanings.items() if mark in marks)
+    yield _tuning(board)
+    if keys := _unlike(board):
+        yield f"Cells also differ in {listed(keys, 8)}."
+
+
+def _figures(board: Board, marks: list[dict[str, list[str]]]) -> Iterator[list[Any]]:
+    yield ["method", *(f"{name}{part}" for name in board.headings for part in ("", " interval", " mark"))]
+    for name in board.rows:
+        row: list[Any] = [name]
+        for contest, cells, own in zip(board.columns, board.cells, marks):
+            found = (cells[name].mean(contest.score), cells[name].interval) if name in cells else (None, None)
+            row += [x and float(f"{x * scale(contest):.8g}") for x in found] + [" ".join(own.get(name, []))]
+        yield row
+
+
+def render(board: Board, form: str) -> str:
+    marks = list(map(_marks, board.columns))
+    if form == "csv":
+        return markup.comma_separated(_figures(board, marks))
+    columns = list(zip(board.columns, board.cells, marks))
+    rows = [[name, *(_cell(x, cells.get(name), own.get(name, [])) for x, cells, own in columns)] for name in board.rows]
+    used = {mark for own in marks for found in own.values() for mark in found}
+    caption = " ".join(_caption(board, used, "In brackets" if form == "text" else "Bold"))
+    return markup.FORMS[form](caption, [["method", *board.headings], *rows])

@@ -1,0 +1,54 @@
+"""Keys that have no effect on a run. One that has none wherever it stands is an error."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fedkin.core import trees
+from fedkin.core.errors import InputError
+from fedkin.data.dataset import Dataset
+from fedkin.data.sources import SOURCES
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.sections import Config
+
+OF_TABLES = ("client", "drop", "categorical", "text", "decimal", "sheet", "dates", "rename", "recode")
+
+
+class Idle(NamedTuple):
+    reason: str
+    given: bool
+    """Whether it had another value than its default."""
+
+
+def settled(
+    settings: Mapping[str, schema.Setting], values: Mapping[str, Any], section: str, **reasons: str
+) -> tuple[dict[str, Any], dict[str, Idle]]:
+    """The values with the idle ones at their defaults, so that runs which differ only in those are one; and those."""
+    for name, other in schema.idle(settings, values).items():
+        reasons[name] = f"{section}.{other} is {str(schema.plain(values[other])).lower()}"
+    idle = {f"{section}.{name}": Idle(why, values[name] != settings[name].default) for name, why in reasons.items()}
+    return {**values, **{name: settings[name].default for name in reasons if idle[f"{section}.{name}"].given}}, idle
+
+
+def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Idle]]:
+    source, data = config.data.source, dict[str, str]()
+    if not isinstance(dataset.inputs, list):
+        data |= dict.fromkeys(OF_TABLES, "data.source is not a table")
+    if dataset.kind != "image":
+        data["size"] = "data.source has no images"
+    if not (isinstance(source, str) and source in SOURCES):
+        data |= dict.fromkeys(("folder", "mirror"), "data.source is not built in")
+    split = {} if config.split.newcomers else {"newcomer_rounds": "there are no split.newcomers"}
+    idle: dict[str, Idle] = {}
+    for name, reasons in {"data": data, "partition": {}, "split": split}.items():
+        section = getattr(config, name)
+        values, found = settled(schema.settings_of(type(section)), trees.fields_of(section), name, **reasons)
+        config, idle = replace(config, **{name: replace(section, **values)}), idle | found
+    return config, idle
+
+
+def require(runs: Sequence[Mapping[str, Idle]], keys: Iterable[str] | None = None) -> None:
+    """That each of `keys`, or each key that is set, has an effect on one of these runs."""
+    for key in runs[0] if keys is None else keys:
+        if all(key in idle for idle in runs) and any(idle[key].given for idle in runs):
+            raise InputError(f"{key} has no effect, since {runs[0][key].reason}. Remove it.")
