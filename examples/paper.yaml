@@ -5,8 +5,7 @@ data: digits
 partition: {kind: dirichlet, clients: 10}
 split: {validation: 0.15}
 model: {name: mlp, widths: [64]}
-train: {rounds: 30, lr: 0.1}
-cluster: {backend: inprocess}
+train: {rounds: 30, lr: 0.4, batch: 32}
 tune: auto
 search: {trials: 6}
 sweep:

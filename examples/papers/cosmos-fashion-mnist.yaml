@@ -17,3 +17,4 @@ sweep:
     - {method: comet}
     - {method: fedavg, model: cnn}
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

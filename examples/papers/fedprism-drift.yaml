@@ -8,3 +8,4 @@ tune: {train.lr: [0.03, 0.1]}
 sweep:
   method: [local, fedavg, ifca, fedclust, fedamp, fedprism]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

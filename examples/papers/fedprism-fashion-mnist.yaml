@@ -9,3 +9,4 @@ sweep:
   partition.alpha: [0.1, 0.3, 0.5]
   method: [local, fedavg, ifca, fedclust, fedamp, fedprism]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

@@ -14,3 +14,4 @@ tune:
 sweep:
   method: [fedavg, fedprox, fedopt, fedref, {name: fedref, mode: trend}]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

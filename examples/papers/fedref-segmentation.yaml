@@ -9,3 +9,4 @@ tune: {train.lr: [0.03, 0.1]}
 sweep:
   method: [fedavg, fedprox, fedopt, fedref, {name: fedref, mode: trend}]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

@@ -11,3 +11,4 @@ sweep:
     - {kind: groups, clients: 21}
   method: [local, fedavg, fedavg-ft, fedper, ditto, fedprism, pick]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

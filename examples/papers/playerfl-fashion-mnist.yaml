@@ -17,3 +17,4 @@ tune: {train.lr: [0.0005, 0.001]}
 sweep:
   method: [playerfl, playerfl-random, fedavg-ft, local]
   seed: [0, 1, 2]
+retune: false  # as for the figures in docs/results.md

@@ -13,7 +13,6 @@ train:
   eval_every: 0
 cluster: {actors: 1}
 tune: {train.lr: [0.003, 0.01, 0.05], train.rounds: [20, 50]}
-retune: true
 sweep:
   method: [local, fedavg, fedavg-ft, playerfl, playerfl-random, pick]
   seed: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]

@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from fedkin_pipelines.paper import sheets
-from fedkin_pipelines.paper.board import Board, axis_name, scale
-from fedkin_pipelines.paper.sheets import Sheet
+from fedkin_pipelines.paper.board import Board, scale
+from fedkin_pipelines.paper.sheets import Sheet, kind
 from fedkin_pipelines.report import drawing
-from fedkin_pipelines.report.figures import size
 from fedkin_pipelines.verdict.comparison import Contest
 from fedkin_pipelines.verdict.contenders import Contender
 
-EARLY = 0.2
+EARLY = 0.4
 """Scores in this first share of the rounds may fall off the panel, so that the last ones can be told apart."""
 
 
@@ -59,7 +58,7 @@ def _limits(curves: list[Curve], sign: int) -> tuple[float, float] | None:
     worst = min((sign * own.mean(0)).min() for own in late)
     best = max((sign * own.scores).max() for own in curves if len(own.rounds))
     low, high = sorted([sign * worst, sign * best])
-    return (low - 0.05 * (high - low), high + 0.05 * (high - low)) if high > low else None
+    return (low - 0.08 * (high - low), high + 0.08 * (high - low)) if high > low else None
 
 
 def figures(board: Board) -> Iterator[Sheet]:
@@ -69,13 +68,13 @@ def figures(board: Board) -> Iterator[Sheet]:
         columns += [(contest, heading if board.columns[1:] else board.common, own)] * bool(own)
     for by_bytes, stem, xlabel in ((False, "curves-rounds", "round"), (True, "curves-bytes", "bytes up and down")):
         for name, shown in sheets.files(stem, columns):
-            figure, panels = sheets.grid(rows, [heading for _, heading, _ in shown], xlabel)
-            sheets.name_scores(panels, [axis_name(contest) for contest, _, _ in shown])
+            figure, panels = sheets.grid(rows, [own[:2] for own in shown], xlabel)
             for (contest, _, curves), column in zip(shown, panels.T):
                 for axes, row in zip(column, rows):
                     for place, method in enumerate(name for name in row if name in curves):
                         _draw(axes, curves[method], by_bytes, row[method], place)
-                column[0].set_ylim(_limits(list(curves.values()), contest.sign))
+                alike = [x for other, _, own in shown for x in own.values() if kind(other) == kind(contest)]
+                column[0].set_ylim(_limits(alike, contest.sign))
                 if not by_bytes:
                     drawing.whole_numbers(column[0].xaxis)
                 elif sent := [x for own in curves.values() for x in own.bytes if x > 0]:
@@ -95,5 +94,5 @@ def _in_bytes(axes: Any, least: float, most: float) -> None:
     middle, reach = np.sqrt(least * most), max(np.sqrt(most / least) * 1.2, 3.5)  # at least one power of ten
     axes.set(xscale="log", xlim=(middle / reach, middle * reach))
     axes.xaxis.set_major_locator(LogLocator(numticks=4))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: size(x)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedkin_pipelines.paper import sheets
-from fedkin_pipelines.paper.board import Board, axis_name, scale
-from fedkin_pipelines.paper.sheets import Sheet
+from fedkin_pipelines.paper.board import Board, axis_name, is_share, scale
+from fedkin_pipelines.paper.sheets import Sheet, kind
 from fedkin_pipelines.planning.components import slug
 from fedkin_pipelines.report.drawing import wrapped
 from fedkin_pipelines.verdict import variants
@@ -81,6 +81,15 @@ def _draw(column: Any, rows: list[dict[str, dict[str, Any]]], panel: list[tuple[
                 axes.fill_between(x, means - intervals, means + intervals, color=row[name]["color"], alpha=0.1, lw=0)
 
 
+def _limits(panels: list[Contest]) -> tuple[float, float] | None:
+    """A few wide intervals may run off the panel, so that they do not flatten the rest."""
+    found = np.array([[x.mean(x.score), x.interval or 0] for own in panels for x in own.scored]) * scale(panels[0])
+    low, high = found[:, 0].min(), found[:, 0].max()
+    room = 1.2 * np.quantile(found[:, 1], 0.8) + 0.05 * (high - low)
+    bounds = (-1, 101) if is_share(panels[0]) else (-np.inf, np.inf)
+    return (max(low - room, bounds[0]), min(high + room, bounds[1])) if room else None
+
+
 def figures(whole: Board) -> Iterator[Sheet]:
     keys = _keys(whole)
     for key, stem in zip(keys, variants.numbered(f"sensitivity-{slug(key)}" for key in keys)):
@@ -89,9 +98,10 @@ def figures(whole: Board) -> Iterator[Sheet]:
         for name, shown in sheets.files(stem, _panels(board, key)):
             words = [[x for x in own[0][1].setting.words if all(x in c.setting.words for _, c in own)] for own in shown]
             titles = [[x for x in own if len(words) == 1 or not all(x in y for y in words)] for own in words]
-            figure, panels = sheets.grid(rows, list(map(", ".join, titles)), key.removesuffix(".name"))
-            sheets.name_scores(panels, [axis_name(panel[0][1]) for panel in shown])
+            columns = [(panel[0][1], ", ".join(title)) for panel, title in zip(shown, titles)]
+            figure, panels = sheets.grid(rows, columns, key.removesuffix(".name"))
             for column, panel in zip(panels.T, shown):
                 _draw(column, rows, panel)
+                column[0].set_ylim(_limits([x for own in shown for _, x in own if kind(x) == kind(panel[0][1])]))
             caption = f"Test score against {key}: means over {board.splits()}, with 95% confidence intervals."
             yield Sheet(name, figure, caption)

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fedkin_pipelines.paper.board import axis_name
 from fedkin_pipelines.report import drawing
 from fedkin_pipelines.report.drawing import wrapped
+from fedkin_pipelines.verdict.comparison import Contest
 
 T = TypeVar("T")
 WIDTH, COLUMNS, METHODS = 6.75, 4, 28
@@ -50,26 +53,41 @@ def looks(names: Sequence[str]) -> list[dict[str, dict[str, Any]]]:
     return [dict(zip(own, drawing.styles())) for own in parts(names, len(drawing.COLOURS))]
 
 
-def grid(rows: list[dict[str, dict[str, Any]]], titles: Sequence[str], xlabel: str) -> tuple[Figure, Any]:
-    """A row of panels for each of `looks`, with its legend at its side, and a column for each title."""
-    lines = max(sum(1 + wrapped(name).count("\n") for name in row) for row in rows)
-    height = max(1.75 if len(rows) == 1 else 1.55, 0.15 * lines + 0.2) * len(rows) + 0.45
-    figure = Figure((WIDTH if len(titles) > 1 else 0.68 * WIDTH, height), layout="constrained")
-    panels = figure.subplots(len(rows), len(titles), sharex="col", sharey="col", squeeze=False)
-    for row, own in zip(rows, panels):
-        handles = [Line2D([], [], **style) for style in row.values()]
-        own[-1].legend(handles, [f" {wrapped(name)}" for name in row], loc="center left", bbox_to_anchor=(1, 0.5))
-    for title, top, bottom in zip(titles, panels[0], panels[-1]):
-        top.set_title(wrapped(title, 80 // len(titles)))
-        bottom.set_xlabel(xlabel)
-    for axes in panels.flat:
-        axes.grid(axis="y", color="#ebebeb", lw=0.5)
-        axes.set_axisbelow(True)
+def kind(contest: Contest) -> tuple[str, str]:
+    """Panels of one kind share their scale."""
+    return axis_name(contest), contest.runs[0]["data_digest"]
+
+
+def _legend(axes: Any, row: dict[str, dict[str, Any]], letters: int) -> float:
+    """Fills `axes` with it, and returns the inches that it needs."""
+    names = [f" {wrapped(name, letters - 8)}" for name in row]
+    across = max(1, min(len(names), letters // (5 + max(map(len, names)))))
+    handles = [Line2D([], [], **style) for style in row.values()]
+    legend = axes.legend(handles, names, loc="center", ncols=across, columnspacing=1.2, handletextpad=0.2)
+    legend.set_in_layout(False)
+    axes.set_axis_off()
+    return 0.155 * math.ceil(len(names) / across) * max(1 + name.count("\n") for name in names)
+
+
+def grid(
+    rows: list[dict[str, dict[str, Any]]], columns: Sequence[tuple[Contest, str]], xlabel: str
+) -> tuple[Figure, np.ndarray]:
+    """A row of panels for each of `looks`, under its legend, and a column for each setting with its title."""
+    width, heights = WIDTH if columns[1:] else 0.62 * WIDTH, []
+    figure, panels = Figure(layout="constrained"), np.empty((len(rows), len(columns)), object)
+    places = figure.add_gridspec(2 * len(rows), len(columns))
+    kinds = [kind(contest) for contest, _ in columns]
+    for y, row in enumerate(rows):
+        heights += [_legend(figure.add_subplot(places[2 * y, :]), row, int(15 * width)), 1.3 if rows[1:] else 1.6]
+        for x, (_, title) in enumerate(columns):
+            axes = figure.add_subplot(
+                places[2 * y + 1, x], sharex=panels[0, x], sharey=panels[0, kinds.index(kinds[x])]
+            )
+            panels[y, x], first = axes, not x or kinds[x] != kinds[x - 1]
+            axes.set(title="" if y else wrapped(title, 90 // len(columns)), ylabel=kinds[x][0] * first)
+            axes.set(xlabel=xlabel * (y == len(rows) - 1), axisbelow=True)
+            axes.tick_params(labelleft=first)
+            axes.grid(axis="y", color="#ebebeb", lw=0.5)
+    places.set_height_ratios(heights)
+    figure.set_size_inches(width, sum(heights) + 0.36 * len(rows) + 0.35)
     return figure, panels
-
-
-def name_scores(panels: Any, names: Sequence[str]) -> None:
-    """The vertical axes: at the left, and wherever the measure changes."""
-    for place, name in enumerate(names):
-        for axes in panels[:, place] if not place or name != names[place - 1] else ():
-            axes.set_ylabel(name)

@@ -53,7 +53,7 @@ def latex(title: str, rows: Rows) -> str:
     """It needs the package booktabs."""
     head, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in rows)
     table = [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    start = [r"\begin{table}", r"\centering\small", rf"\caption{{{in_latex(title)}}}"]
+    start = [r"\begin{table}", r"\centering\small", rf"\caption{{{in_latex(title)}}}", r"\smallskip"]
     return "\n".join([*start, *table, r"\end{tabular}", r"\end{table}"])
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedkin_pipelines.report import page, tables
+from fedkin_pipelines.report import markup, page
+from fedkin_pipelines.results.tables import inert
 from helpers import NARROW, TINY, fedkin, fedkin_run, run
 
 HOSTILE = "<script>document.title='owned'</script>$x^{ & 50%|_"
@@ -48,12 +49,12 @@ def test_the_table_holds_the_runs_figures(results, no_pictures):
 
 def test_formats_for_a_paper(results, no_pictures):
     markdown, latex = (fedkin("report", results.folder, "--format", form).out for form in ("markdown", "latex"))
-    assert markdown.count("\n| fedprism |") == latex.count("\nfedprism & ") == 3
+    assert markdown.count("\n| fedprism |") == latex.count("\nfedprism & ") == 4
     assert "Friedman" in markdown
     assert latex.isascii()
     assert not re.search(r"[^\\]%", latex)
-    assert tables._latex("t", [["a_b"], ["50% & $"]]).count("\\_") == 1
-    assert [tables.inert(cell) for cell in ("=1+1", "-1", "@x", "a")] == ["'=1+1", "-1", "'@x", "a"]
+    assert markup.latex("t", [["a_b"], ["50% & $"]]).count("\\_") == 1
+    assert [inert(cell) for cell in ("=1+1", "-1", "@x", "a")] == ["'=1+1", "-1", "'@x", "a"]
 
 
 @pytest.mark.full

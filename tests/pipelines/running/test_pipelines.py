@@ -52,7 +52,8 @@ def test_two_ifft_settings_share_one_ptc():
         "data",
         "partition",
         "ptc",
-        *["ifft", "evaluate", "evaluate"] * 2,
+        *["ifft", "evaluate"] * 2,
+        *["evaluate"] * 2,
         "compare",
         "report",
     ]

@@ -1,6 +1,7 @@
 """MLflow, against a real server on loopback."""
 
 import contextlib
+import re
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.running import command
 from fedkin_pipelines.tracking import mlflow_sync
-from helpers import NARROW, TINY, fedkin, keys, plan
+from helpers import NARROW, ROOT, TINY, fedkin, keys, plan
 
 
 class MlflowServer:
@@ -165,3 +166,31 @@ def test_a_mirror_that_computes_for_longer_than_its_patience_is_not_taken_for_an
         slow.update(entry)
         slow.flush()
     assert (said, slow.down, entry.behind) == ([], False, False)
+
+
+def test_the_documented_query_rebuilds_the_table_of_a_widened_sweep(mlflow_server, monkeypatch):
+    Path("mine.py").write_text("from fedkin.methods.fedavg import FedAvg\n\n\nclass Mine(FedAvg):\n    pass\n")
+    for words in (["init"], ["add", "mine.py"], ["-c", "user.name=a", "-c", "user.email=a@b.c", "commit", "-m", "a"]):
+        subprocess.run(["git", *words], check=True, capture_output=True)
+    tuned = {"split.validation": 0.2, "tune.train.lr": [0.01, 0.3], "sweep.seed": [0, 1]}
+    tracked(mlflow_server, "paper", tuned, {"sweep.method": ["mine.py:Mine"]})
+    results = Results(tracked(mlflow_server, "paper", tuned, {"sweep.method": ["mine.py:Mine", "ditto"]}).folder)
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.uri)
+    (query,) = re.findall(r"```py\n(import mlflow.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
+    exec(query, found := {})
+    own = results.table.to_pandas().pivot_table("accuracy", "variant", "federation")
+    assert found["table"].to_dict() == own.to_dict()
+
+    client = mlflow_server.client
+    runs = runs_in(client, "paper")
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    children = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
+    assert sorted(run.data.tags["fedkin.trial"] for run in children) == ["chosen"] * 4 + ["lost"] * 4
+    assert len({run.info.run_name for run in children}) == 8
+    assert len({frozenset(key for key in run.data.params if "method." not in key) for run in children}) == 1
+    mine = client.get_run(results.runs[0]["mlflow_run_id"])
+    assert re.fullmatch(r"Mine lr=[\d.]+, seed 0", mine.info.run_name)
+    assert mine.data.tags["mlflow.source.git.commit"] == subprocess.getoutput("git rev-parse HEAD")
+    assert [x.dataset.name for x in mine.inputs.dataset_inputs] == ["digits"]
+    assert [x.path for x in client.list_artifacts(mine.info.run_id, "code/method")] == ["code/method/mine.py"]
