@@ -15,11 +15,16 @@ from fedkin_pipelines.results import exporting
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.tables import table_of
 from fedkin_pipelines.running import command
-from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict import incentives, variants
 
 
 class Results(ResultsFolder):
     """A results folder, or several joined. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
+
+    def __init__(self, folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> None:
+        super().__init__(folder, *more)
+        if more:
+            incentives.add_incentives(self)
 
     @cached_property
     def _keys(self) -> dict[str, dict[str, Any]]:

@@ -30,7 +30,9 @@ def _meaning(setting: schema.Setting) -> str:
     choices = schema.in_words(setting.kind).removesuffix(" or null")
     listed = "Literal" in str(setting.kind) and "number" not in choices
     parts = [setting.about.get("meaning", ""), f"One of: {choices}." * listed]
-    parts += [f"Only where `{key}` is {_either(able)}." for key, able in setting.about.get("when", {}).items()]
+    if cases := setting.about.get("when"):
+        told = (" and ".join(f"`{key}` is {_either(able)}" for key, able in case.items()) for case in cases)
+        parts.append(f"Only where {', or '.join(told)}.")
     parts += [f"`tune: auto` tries {_either(grid)}."] if (grid := setting.about.get("tune")) else []
     return " ".join(filter(None, parts))
 

@@ -60,8 +60,12 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 def idle(settings: Mapping[str, Setting], values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that have no effect beside these values, each with the one that decides so."""
-    conditions = ((name, *pair) for name, setting in settings.items() for pair in setting.about.get("when", {}).items())
-    return {name: other for name, other, able in conditions if values[other] not in able}
+    found = {}
+    for name, setting in settings.items():
+        unmet = [[key for key in case if values[key] not in case[key]] for case in setting.about.get("when", ())]
+        if unmet and all(unmet):
+            found[name] = unmet[0][0]
+    return found
 
 
 def is_whole(setting: Setting) -> bool:

@@ -67,6 +67,12 @@ class Board:
         """For each column, those that have a score."""
         return [{contender.label: contender for contender in contest.scored} for contest in self.columns]
 
+    @cached_property
+    def failed(self) -> list[str]:
+        """The titles of the settings in which no run has finished."""
+        every = variants.grouped(self.results.runs, self.by)
+        return [own.title for own in every if all(run["status"] != "finished" for run in own.runs)]
+
     def best(self, most: int) -> list[str]:
         """The rows that have a score, in their order. Of more than `most`, those with the best mean place."""
         ranks = defaultdict[str, list[float]](list)

@@ -23,6 +23,8 @@ class Curve(NamedTuple):
     """Sent so far, up and down."""
     scores: np.ndarray
     """[splits, points]"""
+    cut: bool
+    """Whether some splits have further rounds."""
 
 
 def curve(contest: Contest, contender: Contender) -> Curve:
@@ -36,7 +38,7 @@ def curve(contest: Contest, contender: Contender) -> Curve:
         found.append({round: (so_far, score) for round, so_far, score in points if not np.isnan(score)})
     rounds = np.array(sorted(set.intersection(*map(set, found))))
     values = np.array([[own[round] for round in rounds] for own in found]).reshape(len(found), len(rounds), 2)
-    return Curve(rounds, values[..., 0].mean(0), values[..., 1] * scale(contest))
+    return Curve(rounds, values[..., 0].mean(0), values[..., 1] * scale(contest), max(map(len, found)) > len(rounds))
 
 
 def _draw(axes: Any, own: Curve, by_bytes: bool, style: dict[str, Any], place: int) -> None:
@@ -69,12 +71,14 @@ def figures(board: Board) -> Iterator[Sheet]:
     for by_bytes, stem, xlabel in ((False, "curves-rounds", "round"), (True, "curves-bytes", "bytes up and down")):
         for name, shown in sheets.files(stem, columns):
             figure, panels = sheets.grid(rows, [own[:2] for own in shown], xlabel)
+            clipped = False
             for (contest, _, curves), column in zip(shown, panels.T):
                 for axes, row in zip(column, rows):
                     for place, method in enumerate(name for name in row if name in curves):
                         _draw(axes, curves[method], by_bytes, row[method], place)
                 alike = [x for other, _, own in shown for x in own.values() if kind(other) == kind(contest)]
-                column[0].set_ylim(_limits(alike, contest.sign))
+                low, high = column[0].set_ylim(_limits(alike, contest.sign))
+                clipped |= any(((own.scores < low) | (own.scores > high)).any() for own in curves.values())
                 if not by_bytes:
                     drawing.whole_numbers(column[0].xaxis)
                 elif sent := [x for own in curves.values() for x in own.bytes if x > 0]:
@@ -85,6 +89,9 @@ def figures(board: Board) -> Iterator[Sheet]:
                 f"Test score against {'the bytes sent so far by all clients and the server' if by_bytes else 'rounds'}."
                 f" Lines are means over {board.splits()}, and bands run from the lowest to the highest of them."
             )
+            caption += " The worst scores lie off the panels." * clipped
+            if any(own.cut for _, _, curves in shown for own in curves.values()):
+                caption += " A line has only the rounds in which all of them were evaluated."
             silent = any(not own.bytes.any() for _, _, curves in shown for own in curves.values())
             dashed = " A method that sends nothing is a dashed line at its last score."
             yield Sheet(name, figure, caption + dashed * (by_bytes and silent))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedkin_pipelines.paper.board import Board, axis_name, digits, scale
+from fedkin_pipelines.planning.experiment import SHARED_CHOICE
 from fedkin_pipelines.report import markup
 from fedkin_pipelines.report.figures import NONE
 from fedkin_pipelines.report.words import listed
@@ -68,10 +69,13 @@ def _tuning(board: Board) -> str:
 def _unlike(board: Board) -> list[str]:
     """Keys in which cells differ, and which neither a row's name nor a column's shows."""
     values = defaultdict[tuple[str, str], set[str]](set)
-    for variant in (variant for contest in board.columns for variant in contest.setting.variants):
-        for key, value in variant.settings.items() if variant.runs[0]["method"] != "pick" else ():
+    every = [x for contest in board.columns for x in contest.setting.variants if x.runs[0]["method"] != "pick"]
+    of_models = dict.fromkeys(key for variant in every for key in variant.settings if key.startswith("model."))
+    for variant in every:
+        for key, value in (of_models | variant.settings).items():  # a model's options are absent at their defaults
             if key not in ("method", *NOT_OF_SCORES, *variant.said) and value not in (variants.TUNED, variants.IDLE):
-                values[key, variant.name * key.startswith("method.")].add(json.dumps(value))
+                model = str(variant.settings.get("model.name")) * (key in of_models and key != "model.name")
+                values[key, variant.name if key.startswith("method.") else model].add(json.dumps(value))
     return list(dict.fromkeys(key for (key, _), own in values.items() if len(own) > 1))
 
 
@@ -88,6 +92,17 @@ def _caption(board: Board, marks: set[str], bold: str) -> Iterator[str]:
     }
     yield from (meaning for mark, meaning in meanings.items() if mark in marks)
     yield _tuning(board)
+    if any(notice.startswith(SHARED_CHOICE) for notice in board.results.summary.get("notices", ())):
+        yield "The first seed chose for all, on rows that are among the others' test rows."
+    for key in board.by:
+        loose = [
+            x.name for own in board.columns for x in own.setting.variants if variants.value_of(x.runs[0], key) is None
+        ]
+        if loose:
+            names = listed(list(dict.fromkeys(loose)))
+            yield f"For {names}, {key} is tuned or has no effect, whatever the heading says."
+    if board.failed:
+        yield f"Left out, since every run failed: {'; '.join(board.failed)}."
     if keys := _unlike(board):
         yield f"Cells also differ in {listed(keys, 8)}."
 

@@ -68,9 +68,10 @@ def check_training(spec: RunSpec) -> None:
         raise InputError("train.select chooses on validation rows; set split.validation above 0.")
     if train.select == "validation" and not train.eval_every:
         raise InputError("train.select chooses among the rounds that are evaluated; set train.eval_every above 0.")
+    if train.select == "validation" and hasattr(spec.setup.method, "after_rounds"):
+        raise InputError(
+            f"train.select cannot choose a round for {spec.method.name}, whose model is made after the last one."
+            " Give it train.select=last in its item of sweep.runs, and tune its train.rounds."
+        )
     if train.augment and population.inputs.kind != "image":
         raise InputError("train.augment is for images.")
-    if train.momentum and train.optimizer != "sgd":
-        raise InputError(f"train.momentum is for sgd, and train.optimizer is {train.optimizer}.")
-    if train.amsgrad and train.optimizer == "sgd":
-        raise InputError("train.amsgrad is for adam and adamw, and train.optimizer is sgd.")

@@ -25,7 +25,7 @@ def settled(
 ) -> tuple[dict[str, Any], dict[str, Idle]]:
     """The values with the idle ones at their defaults, so that runs which differ only in those are one; and those."""
     for name, other in schema.idle(settings, values).items():
-        reasons[name] = f"{section}.{other} is {str(schema.plain(values[other])).lower()}"
+        reasons[name] = f"{section}.{other} is {'null' if values[other] is None else str(values[other]).lower()}"
     idle = {f"{section}.{name}": Idle(why, values[name] != settings[name].default) for name, why in reasons.items()}
     return {**values, **{name: settings[name].default for name in reasons if idle[f"{section}.{name}"].given}}, idle
 
@@ -38,9 +38,11 @@ def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Idle]]
         data["size"] = "data.source has no images"
     if not (isinstance(source, str) and source in SOURCES):
         data |= dict.fromkeys(("folder", "mirror"), "data.source is not built in")
+    else:
+        data["label"] = "data.source is built in"
     split = {} if config.split.newcomers else {"newcomer_rounds": "there are no split.newcomers"}
     idle: dict[str, Idle] = {}
-    for name, reasons in {"data": data, "partition": {}, "split": split}.items():
+    for name, reasons in {"data": data, "partition": {}, "split": split, "train": {}}.items():
         section = getattr(config, name)
         values, found = settled(schema.settings_of(type(section)), trees.fields_of(section), name, **reasons)
         config, idle = replace(config, **{name: replace(section, **values)}), idle | found

@@ -18,6 +18,8 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 from fedkin_pipelines.planning.tuning import Done, Tuning
 
+SHARED_CHOICE = "With retune=false"
+
 
 def unique(specs: Iterable[RunSpec]) -> list[RunSpec]:
     return list({spec.id: spec for spec in specs}.values())
@@ -124,7 +126,7 @@ class Experiment:
         pairs = [(chosen[by], chosen[own]) for own, by in self._choosers.items() if by is not own and by.trials]
         if shared := max((_seen_before(*pair) for pair in pairs), default=0):
             found.append(
-                f"With retune=false, up to {shared:.0%} of a seed's test rows were validation rows when the first"
+                f"{SHARED_CHOICE}, up to {shared:.0%} of a seed's test rows were validation rows when the first"
                 " seed chose for it, so its score may be too high."
             )
         return found

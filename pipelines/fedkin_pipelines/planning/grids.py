@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError
-from fedkin.core.seeding import rng
 from fedkin.core.settings import Training
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import AUTO, Raw
@@ -62,7 +61,8 @@ class Grid:
             rows = [tuple(axis[i % len(axis)] for axis in lists) for i in range(max(map(len, lists)))]
         else:
             rows = list(itertools.product(*lists))
-            rows = [rows[i] for i in sorted(rng("trials").permutation(len(rows))[: self.trials])]
+            if self.trials < len(rows):
+                rows = [rows[i] for i in _spread(list(map(len, lists)), self.trials)]
         return [dict(zip(self.axes, row)) for row in rows]
 
     def edge(self, key: str, value: Any) -> str | None:
@@ -77,6 +77,14 @@ class Grid:
             ends, near = (axis.low, axis.high), (axis.share(value) < MARGIN, axis.share(value) > 1 - MARGIN)
         sides = zip(("lowest", "highest"), ("least", "most"), ends, near)
         return next((side for side, bound, end, there in sides if there and end != about.get(bound)), None)
+
+
+def _spread(shape: list[int], count: int) -> list[int]:
+    """Places in a grid, one diagonal after another and each from its middle, so that all values come up alike."""
+    cells = np.indices(shape).reshape(len(shape), -1)
+    along = cells[np.argmax(shape)]
+    diagonals = (cells - along) % np.array(shape)[:, None]
+    return sorted(np.lexsort([abs(along - (max(shape) - 1) / 2), *diagonals])[:count].tolist())
 
 
 def listed(values: Any, key: str) -> list[Any]:

@@ -1,10 +1,12 @@
 """One run, and the names of its stages, which follow their content."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from fedkin.api.method import traits_of
 from fedkin.core import trees
@@ -89,7 +91,22 @@ class RunSpec:
         return [
             *self.federated.notices,
             *(notice for name in self.models for notice in self.setup.models[name].notices),
+            *self._unreached(),
         ]
+
+    def _unreached(self) -> Iterator[str]:
+        """No error, since more rounds continue a run."""
+        train = self.config.train
+        sections = {"train": train, "partition.drift": self.config.partition.drift, "method": self.setup.method}
+        for where, section in sections.items():
+            for name, setting in schema.settings_of(type(section)).items() if section else ():
+                if setting.about.get("names") == "round" and np.any(
+                    np.array(x := getattr(section, name)) > train.rounds
+                ):
+                    whose = f"{self.method.name}'s " * (where == "method")
+                    yield f"{whose}{where}.{name} is {schema.plain(x)}, which {train.rounds} round(s) do not reach."
+        if train.select == "validation" and train.eval_every >= train.rounds:
+            yield "Only the last round is evaluated, so train.select has nothing to choose from."
 
     @cached_property
     def code(self) -> str | None:

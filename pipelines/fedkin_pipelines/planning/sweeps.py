@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ MAX_RUNS = 10_000
 ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "retune")
 NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
 NOT_TUNED = (*NOT_CROSSED, "seed", "metric", "data", "partition", "split", "cluster", "runs", "method.name")
+OPTIONS = {"method": components.method_options, "model": components.model_options}
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,18 @@ def _applies(key: str, raw: Raw) -> bool:
     return not key.startswith("method.") or key == "method.name" or key[7:] in _options(raw)
 
 
+def _inherited(kind: str, value: Any, base: Raw) -> Raw:
+    """The options that the config itself gives to this method or model, or to any."""
+    given, own = base.get(kind), as_named(value)
+    if not isinstance(given, Mapping) or given.get("name") not in (None, own.get("name")):
+        return {}
+    return {name: option for name, option in given.items() if name in OPTIONS[kind](own)}
+
+
 def _set(point: Point, key: str, value: Any, shared: Raw) -> Point:
     config = put(point.config, key, value)
-    if key == "method":
-        own = as_named(value)
-        same = shared.get("name") in (None, own.get("name"))
-        config["method"] = {k: v for k, v in shared.items() if same and k in _options(config)} | own
+    if key in OPTIONS and not isinstance(value, list) and (inherited := _inherited(key, value, shared)):
+        config[key] = inherited | as_named(value)
     own = {} if key.startswith(("tune", "search", "label")) else schema.flatten({key: value})
     return replace(point, config=config, swept=point.swept | own)
 
@@ -82,17 +90,16 @@ def _with_item(point: Point, item: Any, sweep: Mapping[str, Any], shared: Raw) -
 
 
 def _crossed(base: Raw, sweep: Mapping[str, list[Any]]) -> Iterable[Point]:
-    shared = as_named(base.get("method", {}))
     for values in itertools.product(*sweep.values()):
         point = Point(base)
         for key, value in zip(sweep, values):
             if key == "runs":
-                point = _with_item(point, value, sweep, shared)
+                point = _with_item(point, value, sweep, base)
             elif _applies(key, point.config):
-                point = _set(point, key, value, shared)
+                point = _set(point, key, value, base)
         split = schema.build(Split, point.config.get("split"), "split")
         folds = range(split.folds) if split.folds and split.fold is None else ()
-        yield from [_set(point, "split.fold", fold, shared) for fold in folds] or [point]
+        yield from [_set(point, "split.fold", fold, base) for fold in folds] or [point]
 
 
 def _with_grid(point: Point) -> Point:
@@ -113,6 +120,19 @@ def _require_few(runs: int) -> None:
         raise InputError(f"The sweep has {runs:,} runs; the limit for one command is {MAX_RUNS:,}.")
 
 
+def _require_not_overridden(raw: Raw, points: list[Point]) -> None:
+    for kind in OPTIONS:
+        takers = defaultdict[str, list[bool]](list)
+        for point in points:
+            own = schema.flatten(point.item or {})
+            for name in (
+                _inherited(kind, point.config.get(kind), raw) if isinstance(point.config.get(kind), Mapping) else ()
+            ):
+                takers[f"{kind}.{name}"].append(f"{kind}.{name}" not in own)
+        for key in (key for key, takes in takers.items() if not any(takes)):
+            raise InputError(f"{key} has no effect, since the items of `runs` set their own. Remove it.")
+
+
 def expand(raw: Raw) -> list[Point]:
     given = raw.get("sweep") or {}
     _refuse(given, NOT_CROSSED, "sweep")
@@ -125,6 +145,7 @@ def expand(raw: Raw) -> list[Point]:
     for name in loose + list(shared) * ("name" not in shared):
         if name not in (*known, "name"):
             raise unknown("key", f"method.{name}", (f"method.{option}" for option in sorted(known)))
+    _require_not_overridden(raw, points)
     for key in (raw.get("tune") or {}).keys() - {AUTO}:
         if not any(key in point.grid.axes for point in points):
             raise InputError(f"tune.{key} has no effect, since no run is tuned by it. Remove it.")

@@ -114,6 +114,8 @@ class Tracker:
             tags[name] = {REPORTED: "true", TRIAL: "none", **place}
         for trial in sorted(summary["tuning"], key=lambda trial: trial["chosen"]):
             fate = "chosen" if trial["chosen"] else "stopped" if trial.get("stopped") else "lost"
+            if fate != "chosen" and trial["id"] in places:  # it is another variant's run
+                continue
             tags[trial["id"]] = places.get(trial.get("run"), {}) | tags.get(trial["id"], {}) | {TRIAL: fate}
         for name, entry in self._children.items():
             self._update(entry, tags=entry.tags | tags[name])

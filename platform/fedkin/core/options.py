@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import Any, Literal
 
+When = Mapping[str, Sequence[Any]]
+
 
 def option(
     default: Any,
@@ -13,14 +15,16 @@ def option(
     above: float | None = None,
     most: float | None = None,
     below: float | None = None,
-    names: Literal["model", "layers"] | None = None,
+    names: Literal["model", "layers", "round"] | None = None,
     tune: Sequence[Any] = (),
-    when: Mapping[str, Sequence[Any]] | None = None,
+    when: When | Sequence[When] = (),
 ) -> Any:
     """A dataclass field from which validation, `fedkin methods`, the config reference and MLflow's parameters come.
 
-    `names` says that the value names a model, or layers of the model, so that it is checked before training.
-    `tune` has the values that `tune: auto` tries. `when` has the values of other fields under which it has an effect.
+    `names` says that the value names a model, layers of the model or a round, so that it is checked before training.
+    `tune` has the values that `tune: auto` tries. `when` has the values of other fields under which it has an effect,
+    or a list of such cases.
     """
     about = {"meaning": meaning, "least": least, "above": above, "most": most, "below": below, "names": names}
-    return field(default=default, metadata=about | {"tune": tuple(tune), "when": when or {}})
+    cases = (when,) if isinstance(when, Mapping) else tuple(when)
+    return field(default=default, metadata=about | {"tune": tuple(tune), "when": cases})

@@ -32,9 +32,9 @@ class Training:
     drop_last: bool = option(False, "Leave out an epoch's short last batch, unless it is the only one.")
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option("sgd", "The clients' optimiser, fresh in each round.")
-    momentum: float = option(0.0, "Momentum of `sgd`.", least=0, below=1)
+    momentum: float = option(0.0, "Momentum.", least=0, below=1, when={"optimizer": ["sgd"]})
     weight_decay: float = option(0.0, "Weight decay, as in the torch optimiser of that name.", least=0)
-    amsgrad: bool = option(False, "The AMSGrad variant of `adam` and `adamw`.")
+    amsgrad: bool = option(False, "The AMSGrad variant.", when={"optimizer": ["adam", "adamw"]})
     focal: float = option(0.0, "γ of the focal loss; 0 is plain cross-entropy.", least=0)
     class_weights: tuple[float, ...] | dict[str, float] | Literal["balanced"] | None = option(
         None, "A factor on each class's loss: a list, {label: factor}, or `balanced` over all training rows.", least=0
@@ -42,7 +42,7 @@ class Training:
     augment: bool = option(False, "Shift training images by up to 2 pixels and turn them by up to 10°.")
     eval_every: int = option(1, "Rounds between evaluations; 0 evaluates only at the end.", least=0)
     transfer: bool = option(False, "Also score each client's final model on the common test set.")
-    layer_study: tuple[int, ...] = option((), "Rounds after which the layer study runs.", least=1)
+    layer_study: tuple[int, ...] = option((), "Rounds after which the layer study runs.", least=1, names="round")
     engine: Literal["auto", "stacked", "eager"] = option("auto", "`auto` stacks what it can; `stacked` insists.")
     precision: Literal["float32", "bfloat16"] = option("float32", "`bfloat16` trains under torch's autocast.")
     checkpoint_every: int | None = option(None, "Rounds between checkpoints; null keeps their cost under 5%.", least=1)

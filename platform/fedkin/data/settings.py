@@ -68,7 +68,7 @@ class Data:
 @dataclass(frozen=True)
 class Drift:
     kind: Literal["rotate", "relabel", "swap"] = option("swap", "Turn images, shift labels, or pass data round.")
-    at: int = option(10, "The round at whose start it happens.", least=1)
+    at: int = option(10, "The round at whose start it happens.", least=1, names="round")
     fraction: float = option(0.5, "The share of clients it happens to.", above=0, most=1)
 
 

@@ -18,7 +18,7 @@ class CFL:
     )
     family = "clusters"
 
-    warmup: int = option(20, "The first round in which a cluster may split.", least=1)
+    warmup: int = option(20, "The first round in which a cluster may split.", least=1, names="round")
     eps1: float = option(
         0.4, "ε1: the mean update's norm must be below this. It depends on the rate and the model.", least=0
     )

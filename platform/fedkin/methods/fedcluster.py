@@ -15,7 +15,7 @@ class FedCluster:
     family = "clusters"
 
     clusters: int = option(3, "K: the number of clusters.", least=1, tune=(2, 3, 5))
-    warmup: int = option(5, "Rounds of FedAvg before clustering.", least=0)
+    warmup: int = option(5, "Rounds of FedAvg before clustering.", least=0, names="round")
 
     def start(self, fed: Federation) -> Clustered:
         return Clustered([fed.initial_weights()], {})

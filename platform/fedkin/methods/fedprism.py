@@ -44,7 +44,10 @@ class FedPrism:
     top: int = option(2, "How many clusters a client can belong to.", least=1)
     tau: float = option(0.1, "τ: the temperature of the soft assignment.", above=0)
     temperature: float = option(
-        4.0, "T_route: the temperature of the expert's confidence.", above=0, when={"routing": [True]}
+        4.0,
+        "T_route: the temperature of the expert's confidence.",
+        above=0,
+        when={"routing": [True], "ablation": ["none", "no-global", "no-cluster", "no-private"]},
     )
     adapt: bool = option(False, "Each client tunes its g on a held-out 15% of its training rows.")
     routing: bool = option(True, "Train the expert, and route between it and the backbone.")

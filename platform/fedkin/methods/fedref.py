@@ -4,6 +4,8 @@ from typing import Literal
 from fedkin import Client, Federation, Scores, Weights, mix, option
 from fedkin.methods.fedavg import FedAvg
 
+GATED: list[dict[str, list[object]]] = [{"gate": [True]}, {"gate": [None], "mode": ["trend"]}]
+
 
 @dataclass(frozen=True)
 class State:
@@ -33,7 +35,7 @@ class FedRef:
     )
     kappa: float = option(0.2, "κ: the size of the correction, in `trend`.", least=0, when={"mode": ["trend"]})
     gate: bool | None = option(None, "Correct only when the loss rose; null is off for `anchor`, on for `trend`.")
-    delta: float = option(0.0, "The rise of the loss beyond which the gate opens.")
+    delta: float = option(0.0, "The rise of the loss beyond which the gate opens.", when=GATED)
 
     def start(self, fed: Federation) -> State:
         return State([fed.initial_weights()])

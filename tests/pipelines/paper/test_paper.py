@@ -55,6 +55,15 @@ def test_one_table_in_three_forms(results):
     assert all(words in printed["markdown"] for words in ("95% confidence", "2 seeds", "also differ in train.lr"))
 
 
+def test_the_caption_tells_what_the_headings_hide():
+    items = [{"train.lr": 0.1}, {"train.lr": 1e30}, {"method": "local", "model.widths": [200, 200], "train.lr": 0.1}]
+    text = table.render(Board(run(TINY, NARROW, {"sweep.runs": items}), ["train.lr"]), "markdown")
+    assert "every run failed: digits" in text and "also differ in model.widths" in text
+    items = [{"train.lr": 0.1}, {"label": "Tuned", "tune": {"train.lr": [0.2, 0.3]}}]
+    tuned = run(TINY, NARROW, {"sweep.runs": items, "split.validation": 0.2})
+    assert "For Tuned, train.lr is tuned" in table.render(Board(tuned, ["train.lr"]), "markdown")
+
+
 def test_the_files_compile(results):
     assert fedkin("report", results.folder, *BY, "--figures", "paper").status == 0
     stems = ["clients", "critical-difference", "curves-bytes", "curves-rounds", "sensitivity-partition.alpha"]

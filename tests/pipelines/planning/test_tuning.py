@@ -43,6 +43,27 @@ def test_auto_gives_every_method_the_same_number_of_different_trials(trials):
     assert sum(len(own.grid.axes) > 1 for own in searches) > 45
 
 
+@pytest.mark.parametrize("trials", [2, 3, 6])
+def test_few_trials_are_spread_over_the_grid(trials):
+    (search,) = plan(TUNED, {"method": "ditto", "tune": "auto", "search.trials": trials}).searches
+    for key, axis in search.grid.axes.items():
+        times = [sum(spec.tuned[key] == value for spec in search.candidates) for value in axis]
+        assert max(times) - min(times) <= 1
+
+
+def test_a_swept_model_keeps_the_options_that_the_config_gives_it():
+    specs = plan(TUNED, {"sweep.model": ["mlp", "linear"]}).specs
+    assert [spec.resolved()["model"] for spec in specs] == [NARROW["model"], {"name": "linear"}]
+
+
+def test_a_round_that_is_not_reached_is_told():
+    notices = plan(TUNED, {"partition.drift.at": 4, "method": "cfl", "train.layer_study": [1]}).notices
+    assert [notice.partition(" is ")[0] for notice in notices if "not reach" in notice] == [
+        "partition.drift.at",
+        "cfl's method.warmup",
+    ]
+
+
 def test_auto_leaves_alone_what_the_user_has_set():
     (search,) = plan(TUNED, {"method": {"name": "ditto", "lam": 0.7}, "tune": "auto"}).searches
     assert {spec.setup.method.lam for spec in search.candidates} == {0.7}
@@ -105,6 +126,11 @@ def test_a_method_that_needs_a_pool_says_what_it_does_to_the_others():
         ({"split.folds": 3, "split.test": 0.5}, "split.test has no effect"),
         ({"data.drop": ["x"]}, "data.drop has no effect"),
         ({"method": "fedopt", "method.optimizer": "momentum", "method.tau": 0.5}, "method.tau has no effect"),
+        ({"method": "fedref", "method.delta": 0.1}, "method.delta has no effect"),
+        ({"train.optimizer": "adam", "train.momentum": 0.9}, "train.momentum has no effect"),
+        ({"data.label": "y"}, "data.label has no effect"),
+        ({"method.lam": 2, "sweep.runs": [{"method": {"name": "ditto", "lam": 1}}]}, "method.lam has no effect"),
+        ({"method": "ccvr", "train.select": "validation", "train.eval_every": 1}, "cannot choose a round for ccvr"),
         ({"search.trials": 4}, "search has no effect"),
         ({"retune": False}, "retune has no effect"),
         ({"sweep.runs": [{"method": "fedavg", "method.lam": 1}, {"method": "ditto"}]}, "method.lam"),
@@ -122,6 +148,8 @@ def test_what_cannot_act_is_refused(settings, words):
 
 def test_a_key_that_acts_on_some_runs_does_not_multiply_the_others():
     experiment = plan(TINY, {"sweep": {"partition.kind": ["iid", "dirichlet"], "partition.alpha": [0.2, 0.5]}})
+    assert len(experiment.runs({})) == 3
+    experiment = plan(TINY, {"sweep": {"train.optimizer": ["sgd", "adam"], "train.momentum": [0, 0.9]}})
     assert len(experiment.runs({})) == 3
 
 
