@@ -15,19 +15,26 @@ auth:
 
 head_node_type: head
 available_node_types:
-  # It runs the driver and keeps the results. With no CPUs to offer, it gets no client actor.
+  # It runs the driver. With no CPUs to offer, it gets no client actor.
   head:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # AWS's current image with Docker and NVIDIA's driver. PyPI's torch 2.13 needs driver 580 or later.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
     min_workers: 0
     max_workers: 4
     resources: {CPU: 4, GPU: 1}
+    docker: {worker_image: "rayproject/ray:2.61.0-py311-gpu"}
+    worker_setup_commands:
+      - &install pip install -c ~/fedkin/constraints.txt ~/fedkin/dist/fedkin-*.whl
+      - &renew pip install --force-reinstall --no-deps ~/fedkin/dist/fedkin-*.whl
     node_config:
       InstanceType: g5.xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
   cpu:
@@ -36,12 +43,13 @@ available_node_types:
     resources: {CPU: 16}
     node_config:
       InstanceType: c7a.4xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
 
-# Ray's image brings Python 3.11 and CUDA. The launcher gives the container a GPU where the node has one.
+# Ray's images bring Python 3.11. The launcher gives the container a GPU where the node has one.
 docker:
-  image: rayproject/ray:2.61.0-py311-gpu
+  image: rayproject/ray:2.61.0-py311-cpu
   container_name: fedkin
   run_options: ["--ulimit nofile=65536:65536"]
 
@@ -49,9 +57,11 @@ file_mounts:
   ~/fedkin/dist: ./dist
   ~/fedkin/constraints.txt: ./constraints.txt
 
+# Nodes without a GPU take torch without CUDA. The GPU nodes' own commands replace these.
 setup_commands:
-  - pip install -c ~/fedkin/constraints.txt ~/fedkin/dist/fedkin-*.whl
-  - pip install --force-reinstall --no-deps ~/fedkin/dist/fedkin-*.whl
+  - pip install -c ~/fedkin/constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
+  - *install
+  - *renew
 
 head_start_ray_commands:
   - ray stop

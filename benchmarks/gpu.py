@@ -1,23 +1,120 @@
-"""The workloads of peers.py on one GPU: fedkin through Ray, beside the plain loop on that GPU."""
+"""Checks every method on a GPU against the CPU, and times the workloads and resnet18 beside the plain loop.
 
+Usage: gpu.py [--device DEVICE] [METHOD or WORKLOAD ...]
+It runs from a clone, with only torch 2.11 or later, numpy and scikit-learn. The exit status is 1 if a method differs.
+"""
+
+import argparse
+import statistics
 import sys
+import time
+from pathlib import Path
 
+import numpy as np
 import torch
+from sklearn.datasets import load_digits
 
-from common import fedkin, peer, settings_for
-from drivers.workloads import WORKLOADS
+sys.path.insert(0, str(Path(__file__).parents[1] / "platform"))
+
+from drivers.workloads import TRAINING_ROWS, WORKLOADS, Workload, epoch
+from fedkin import methods, models
+from fedkin.core import devices
+from fedkin.core.rows import Inputs
+from fedkin.core.settings import Training
+from fedkin.data.population import Population, Shares
+from fedkin.modules.architecture import Architecture
+from fedkin.runtime import own_modules
+from fedkin.runtime.host import LocalHosts
+from fedkin.runtime.server import Server
+from fedkin.runtime.setup import Setup
+from fedkin.tasks.classification import Classification
+
+TIMED = WORKLOADS | {"resnet18": Workload("resnet18", 300, 20, 50, 0.01, 3)}
+TASK, ROUNDS, TOLERANCE = Classification(tuple("0123456789")), 4, 0.01
+
+
+def population(x: np.ndarray, y: np.ndarray, sizes: list[int], tested: int) -> Population:
+    """Each client gets `tested` further rows, and the rest is the pool."""
+    train, rows = sum(sizes), np.arange(len(y))
+    parts = {"train": sizes, "validation": [0] * len(sizes), "test": [tested] * len(sizes)}
+    shares = {part: Shares.sized(rows[train * (part != "train") :][: sum(own)], own) for part, own in parts.items()}
+    inputs, names = Inputs(torch.from_numpy(x), "image"), list(map(str, range(len(sizes))))
+    return Population(inputs, torch.from_numpy(y), 10, names, shares, rows[train + tested * len(sizes) :], rows[:0], [])
+
+
+def server(clients: Population, model: str, method: str, train: Training, device: str) -> Server:
+    built = Architecture(model, models.find(model), clients.inputs.take(np.arange(8)), 10, 0)
+    setup = Setup(clients, TASK, {model: built}, (model,), train, 0, methods.find(method)())
+    setup = own_modules.added(setup, method) if hasattr(setup.method, "modules") else setup
+    started = Server(setup, LocalHosts(setup, device=device), device)
+    started.begin()
+    return started
+
+
+def check(method: str, device: str) -> bool:
+    """The test rows' probabilities after a few rounds on ragged clients, against the eager engine's on the CPU."""
+    digits = load_digits()
+    x, found = (digits.images[:400, None] * 15).astype(np.uint8), []
+    clients = population(x, digits.target[:400], [70, 41, 33, 12], 30)
+    for engine, where in (("eager", "cpu"), ("auto", device)):
+        running = server(clients, "lenet", method, Training(ROUNDS, engine=engine, keep_predictors=False), where)
+        running.advance(ROUNDS, float("inf"))
+        outcome = running.conclude()
+        found.append(np.concatenate([part.predictions for part in outcome.predicted]))
+    gap = np.linalg.norm(found[1] - found[0]) / np.linalg.norm(found[0] - 0.1)
+    print(f"| `{method}` | {outcome.figures['engine']} | {gap:.1e} |", *outcome.notices, flush=True)
+    return gap < TOLERANCE
+
+
+def plain(work: Workload, x: np.ndarray, y: np.ndarray, device: str) -> float:
+    model, size, laps = models.find(work.model)(x.shape[1:], 10).to(device), len(y) // work.clients, []
+    rows, labels = torch.from_numpy(x).to(device) / 127.5 - 1, torch.from_numpy(y).to(device)
+    shared = {key: value.clone() for key, value in model.state_dict().items()}
+    for _ in range(ROUNDS):
+        began, mean = time.perf_counter(), {key: torch.zeros_like(value).float() for key, value in shared.items()}
+        for client in torch.randperm(work.clients)[: work.per_round].tolist():
+            model.load_state_dict(shared)
+            epoch(model, work, rows.narrow(0, client * size, size), labels.narrow(0, client * size, size))
+            for key, value in model.state_dict().items():
+                mean[key].add_(value, alpha=1 / work.per_round)
+        next(iter((shared := mean).values())).cpu()  # waits for the device
+        laps.append(time.perf_counter() - began)
+    return statistics.median(laps[1:])
+
+
+def timed(name: str, device: str) -> None:
+    """Random rows do as well as real ones for timing. It is one actor's work; a card gets up to four."""
+    work, random = TIMED[name], np.random.default_rng(0)
+    x, y = random.integers(0, 256, (TRAINING_ROWS, 1, 28, 28), np.uint8), random.integers(0, 10, TRAINING_ROWS)
+    train = Training(ROUNDS + 1, work.per_round, batch=work.batch, lr=work.lr, eval_every=0)
+    running = server(population(x, y, [len(y) // work.clients] * work.clients, 0), work.model, "fedavg", train, device)
+    progress = running.advance(ROUNDS, float("inf"))
+    fast, slow = statistics.median(row["seconds"] for row in progress.rows[1:]), plain(work, x, y, device)
+    print(f"| `{name}` | {slow:.3f} | {fast:.3f} | {slow / fast:.1f}× |", *progress.notices, flush=True)
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("Skipped: this needs a CUDA device.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| workload | plain loop, s | fedkin, s | speed-up | accuracy, plain and fedkin |\n" + "|---" * 5 + "|")
-    for name, work in WORKLOADS.items():
-        slow, accuracy, _ = peer(sys.executable, "plain.py", name, "cuda")
-        (run,), _ = fedkin(settings_for(work) | {"tracking.enabled": False})
-        fast, scores = run["seconds_per_round"], f"{accuracy:.3f}, {run['global_accuracy']:.3f}"
-        print(f"| `{name}` | {slow:.3f} | {fast:.3f} | {slow / fast:.1f}× | {scores} |", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*methods.built_in(), *TIMED])
+    parser.add_argument("--device", default="cuda")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and (reason := devices.why_no_gpu()):
+        sys.exit(f"This needs a GPU, and {reason}.")
+    torch.backends.cudnn.allow_tf32 = False  # for the plain loop, as in fedkin
+    print(torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device, torch.__version__)
+    print("\n| method | engine | gap to the CPU, as a share of what was learned |\n|---|---|---|")
+    agree = {}
+    for name in (name for name in arguments.names if name not in TIMED):
+        try:
+            agree[name] = check(name, arguments.device)
+        except Exception as error:
+            agree[name] = False
+            print(f"| `{name}` | fails | {error} |")
+    print(f"\n{sum(agree.values())} of {len(agree)} methods agree.", *(name for name in agree if not agree[name]))
+    print("\n| workload | plain loop, s a round | fedkin | speed-up |\n|---|---|---|---|")
+    for name in (name for name in arguments.names if name in TIMED):
+        timed(name, arguments.device)
+    sys.exit(not all(agree.values()))
 
 
 if __name__ == "__main__":

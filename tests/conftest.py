@@ -1,5 +1,6 @@
 import gc
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,10 @@ from hypothesis import settings
 
 from clusters import Cluster
 from fedkin.core.threads import keep_freed_memory
+from s3 import CREDENTIALS, S3, WEED
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1")
+os.environ.update(CREDENTIALS)
 os.environ.setdefault("FEDKIN_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
@@ -22,7 +25,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"head", "fashion", "mlflow_server"} & set(item.fixturenames):
+        if {"head", "s3_server", "fashion", "mlflow_server"} & set(item.fixturenames):
             item.add_marker(pytest.mark.full)
 
 
@@ -47,6 +50,20 @@ def head():
     with Cluster() as cluster:
         cluster.start_head(cpus=4, dashboard=True)
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    if not WEED:
+        pytest.skip("seaweedfs is not installed (conda-forge); .ci/run installs it")
+    with S3() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """A prefix of its own."""
+    return s3_server.uri(uuid.uuid4().hex)
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ class ActorGroup:
     def _in_bundle(self, index: int) -> Any:
         return PlacementGroupSchedulingStrategy(self.placement, index)
 
-    def start(self, patience: float) -> list[tuple[str, list[str], str]]:
-        """Start the actors in the group, which must be ready. Returns each client actor's node, GPUs and device."""
+    def start(self, patience: float) -> list[str]:
+        """Start the actors in the group, which must be ready. Returns what keeps any of them from its GPU."""
         demand = self.demand
         for index in range(demand.actors):
             options = {
@@ -48,7 +48,7 @@ class ActorGroup:
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         server = ServerActor.options(num_cpus=0, num_gpus=demand.server_gpus, scheduling_strategy=where)  # type: ignore[attr-defined]
         self.server = server.remote(min(SERVER_THREADS, demand.actors), demand.server_gpus)
-        return self._get([actor.place.remote() for actor in (*self.clients, self.server)], patience)[:-1]
+        return list(filter(None, self._get([x.ready.remote() for x in (*self.clients, self.server)], patience)))
 
     def open(self, setup: bytes, population: Any) -> Server:
         """Set the actors up for a run. `population` is a reference into the object store."""

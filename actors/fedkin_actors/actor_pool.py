@@ -11,10 +11,13 @@ from typing import Any
 
 import ray
 
+from fedkin.core import devices
 from fedkin.core.errors import InputError, RunError
+from fedkin.core.row_file import RowFile
+from fedkin.data.population import Population
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
-from fedkin_actors import cluster_file, serialisation
+from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
 from fedkin_actors.capacity import Capacity, Demand, Nodes, demand_for, never_fits
 from fedkin_actors.settings import Cluster
@@ -24,9 +27,9 @@ AUTOSCALER_SECONDS = 12  # an autoscaler looks at the demand every five
 START_SECONDS = 120
 
 
-def capacity_up() -> Capacity:
+def capacity_up(gpus: bool = True) -> Capacity:
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    kinds = Counter((found.get("CPU", 0), int(found.get("GPU", 0))) for found in alive)
+    kinds = Counter((found.get("CPU", 0), int(found.get("GPU", 0)) * gpus) for found in alive)
     return Capacity([Nodes("node", cpus, gpus, count) for (cpus, gpus), count in sorted(kinds.items())])
 
 
@@ -47,7 +50,12 @@ class ActorPool:
         self._idle: list[ActorGroup] = []
         self._lock = threading.Lock()
         self._stored: dict[object, Any] = {}
+        self._reader: Any = None
         serialisation.send_users_code_by_value()
+        alone = not joined and len(ray.nodes()) == 1
+        self._no_gpu = devices.why_no_gpu() if alone and ray.cluster_resources().get("GPU") else None
+        if self._no_gpu:
+            say(f"This machine's GPU is not used: {self._no_gpu}.")
 
     def _can_grow_to(self, settings: Cluster) -> Capacity | None:
         launcher = Path.home() / BOOTSTRAP
@@ -58,7 +66,7 @@ class ActorPool:
         return None
 
     def _demand(self, settings: Cluster, clients: int, before: int | None = None) -> tuple[Demand, Capacity]:
-        capacity = self._can_grow_to(settings) or capacity_up()
+        capacity = self._can_grow_to(settings) or capacity_up(settings.logical_gpus or not self._no_gpu)
         return demand_for(settings, capacity, clients, self.teachers, before), capacity
 
     def side_by_side(self, settings: Cluster, clients: int) -> int:
@@ -83,12 +91,15 @@ class ActorPool:
             raise
         self._release(group)
 
-    def _store(self, population: object) -> Any:
+    def _store(self, population: Population) -> Any:
+        """Only the latest is kept: runs that share rows come together."""
         with self._lock:
             if population not in self._stored:
-                self._stored = {
-                    population: ray.put(serialisation.share(population))
-                }  # runs that share rows come together
+                sent = replace(population)  # without what it has cached
+                if isinstance(population.inputs.stored, RowFile) and (self.joined or len(ray.nodes()) > 1):
+                    self._reader = self._reader or row_reader.start()
+                    sent = row_reader.served_by(self._reader, population)
+                self._stored = {population: ray.put(serialisation.share(sent))}
             return self._stored[population]
 
     def _release(self, group: ActorGroup) -> None:
@@ -128,9 +139,11 @@ class ActorPool:
                     return idle
                 group = group or ActorGroup(demand, self.stop)
                 if group.placement.wait(1):
-                    devices = {device for *_, device in group.start(max(settings.wait, START_SECONDS))}
-                    if group.demand.gpus and "cpu" in devices:
-                        self.say("Ray gave the actors GPUs, but torch finds no CUDA there, so they train on CPUs.")
+                    if (troubles := group.start(max(settings.wait, START_SECONDS))) and not settings.logical_gpus:
+                        raise InputError(
+                            f"Ray gave an actor a GPU, but {troubles[0]}. Mend that node's torch or driver, or set"
+                            " cluster.gpus_per_actor=0 to train on CPUs."
+                        )
                     return group
                 if waited > settings.wait:
                     raise RunError(
@@ -148,3 +161,5 @@ class ActorPool:
     def close(self) -> None:
         self._take_idle(None)
         self._stored = {}
+        if self._reader:
+            ray.kill(self._reader)

@@ -9,6 +9,7 @@ import ray
 import torch
 
 from fedkin.channel.messages import Answer, Order, Own
+from fedkin.core import devices
 from fedkin.core.errors import InputError, Lost, RunError
 from fedkin.core.threads import keep_freed_memory
 from fedkin.runtime.host import Host
@@ -53,12 +54,14 @@ class _Actor:
         keep_freed_memory()
         self.outbox = Outbox()
         self.cores = max(1, int(cpus))
-        self.device = "cuda" if gpus and torch.cuda.is_available() else "cpu"
+        self.trouble = devices.why_no_gpu() if gpus else None
+        self.device = "cuda" if gpus and not self.trouble else "cpu"
         if self.device == "cuda":
-            torch.cuda.set_per_process_memory_fraction(float(gpus))  # Ray's fraction is only bookkeeping
+            devices.take_share(float(gpus))
 
-    def place(self) -> bytes:
-        return reply(lambda: (ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids())), self.device))
+    def ready(self) -> bytes:
+        """What keeps it from using its GPU, if anything does."""
+        return reply(lambda: self.trouble and f"on {ray.util.get_node_ip_address()}, {self.trouble}")
 
     @staticmethod
     def _setup(setup: bytes, population: Any) -> Setup:

@@ -95,9 +95,12 @@ def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bo
     else:
         tried = choices(before, cpu_shares, gpu_shares) if before else []
         tried += choices(clients, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU])
-        # One actor a slot. On GPUs the largest fraction is best, as stacks are then widest.
-        for one in choices(1, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU]):
-            tried.append(replace(one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1))))
+        # One actor a slot. A single core cannot keep a GPU busy, so the most actors are best, on the largest shares.
+        full = [
+            replace(one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1)))
+            for one in choices(1, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU])
+        ]
+        tried += sorted(full, key=lambda demand: (not demand.server_gpus, -demand.actors))
     return next((demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0])
 
 

@@ -1,7 +1,8 @@
-"""What a Ray launcher's cluster file can grow to."""
+"""What a Ray launcher's file, or a KubeRay manifest, can grow to."""
 
 import importlib.util
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,31 @@ def validate(path: Path) -> None:
         raise InputError(f"{path}, at {error.json_path}: {error.message}") from error
 
 
+def kuberay_spec(content: dict[str, Any]) -> dict[str, Any] | None:
+    spec = content.get("spec") or {}
+    return spec if content.get("kind") == "RayCluster" else spec.get("rayClusterSpec")
+
+
+def _pods(name: str, group: dict[str, Any], count: int) -> Nodes:
+    limits, told = group["template"]["spec"]["containers"][0]["resources"]["limits"], group.get("rayStartParams") or {}
+    cpus = str(told.get("num-cpus", limits.get("cpu")))
+    whole = math.ceil(float(cpus[:-1]) / 1000 if cpus.endswith("m") else float(cpus))
+    return Nodes(name, whole, int(told.get("num-gpus", limits.get("nvidia.com/gpu", 0))), count)
+
+
+def _of_kuberay(path: Path, spec: dict[str, Any]) -> Capacity:
+    most = "maxReplicas" if spec.get("enableInTreeAutoscaling") else "replicas"
+    try:
+        workers = [_pods(group["groupName"], group, group[most]) for group in spec.get("workerGroupSpecs", ())]
+        return Capacity([_pods("head", spec["headGroupSpec"], 1), *workers])
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: each group needs its {most} and its container's CPU limit ({error!r}).") from error
+
+
 def capacity_of(path: Path) -> Capacity:
     content, nodes = read(path), []
+    if spec := kuberay_spec(content):
+        return _of_kuberay(path, spec)
     kinds, head = content.get("available_node_types"), content.get("head_node_type")
     if not isinstance(kinds, dict) or head not in kinds:
         raise InputError(f"{path} needs available_node_types, with its head_node_type among them.")

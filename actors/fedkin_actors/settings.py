@@ -18,3 +18,4 @@ class Cluster:
     wait: float = option(600, "Seconds to wait for resources.", least=0)
     retries: int = option(5, "How often in a row a run may lose an actor without getting further.", least=0)
     state_mb: float = option(256, "Private state that an actor keeps in memory; the rest spills to disk.", least=0)
+    logical_gpus: bool = option(False, "Let actors train on CPUs where torch cannot use their GPUs, to rehearse.")

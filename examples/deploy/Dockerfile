@@ -1,7 +1,7 @@
-# From the root of a clone: docker build -f examples/deploy/Dockerfile -t fedkin .
+# From the root of a clone: docker build -f examples/deploy/Dockerfile -t fedkin:0.1.0 .
 FROM python:3.11-slim
-# KubeRay's health probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# fedkin compiles its kernels on first use. KubeRay's health probes call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY platform platform

@@ -1,5 +1,6 @@
 # One experiment on a KubeRay cluster that grows for it and goes afterwards.
 # It needs the image from the Dockerfile here, and a volume claim `fedkin` that holds experiment.yaml.
+# The GPU nodes need NVIDIA's driver 580 or later.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -12,6 +13,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token. This needs KubeRay 1.5.1 or later.
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
@@ -20,7 +22,7 @@ spec:
           securityContext: {fsGroup: 1000}
           containers:
             - name: head
-              image: fedkin
+              image: fedkin:0.1.0
               workingDir: /work
               resources:
                 limits: {cpu: "2", memory: 8Gi}
@@ -39,6 +41,6 @@ spec:
           spec:
             containers:
               - name: worker
-                image: fedkin
+                image: fedkin:0.1.0
                 resources:
                   limits: {cpu: "4", memory: 14Gi, nvidia.com/gpu: "1"}

@@ -2,14 +2,16 @@
 
 import sys
 
+from fedkin.storage.stores import is_uri
 from fedkin_pipelines import cli
 from fedkin_pipelines.deploy import archive
 
 
 def run(name: str) -> None:
-    folder = archive.folder_of(name)
-    (folder / "summary.json").unlink(missing_ok=True)  # so that an earlier job's is never taken for this one's
-    cli.main(["run", "config.yaml", "--out", str(folder), "--no-table"])
+    """`name` may also be a store's URI."""
+    if not is_uri(name):
+        (archive.folder_of(name) / "summary.json").unlink(missing_ok=True)  # an earlier job's is not this one's
+    cli.main(["run", "config.yaml", "--out", name if is_uri(name) else str(archive.folder_of(name)), "--no-table"])
 
 
 if __name__ == "__main__":

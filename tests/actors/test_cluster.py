@@ -1,6 +1,7 @@
 """Real Ray clusters on this machine: growth, loss, GPU fractions and jobs."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 from clusters import Cluster, free_port, is_alive, kill_tree, named, wait_for
 from fedkin_actors.shared_memory import Outbox, collect
@@ -159,17 +161,21 @@ class Where(FedAvg):
 
 
 @pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs are only logical")
 def test_the_autoscaler_grows_for_quarter_gpu_actors_and_shrinks_afterwards():
     Path("where.py").write_text(WHERE)
     with Cluster() as cluster:
         file = cluster.start_autoscaling({"CPU": 4, "GPU": 1}, most=3)
         assert len(named(cluster.nodes[0], "raylet")) == 1
         placement = {"file": file, "actors": "per-client", "gpus_per_actor": 0.25}
+        paid = finish(on(cluster, TINY, UNTRACKED, {"cluster": placement | {"actors": 1}}), 2)
+        placement["logical_gpus"] = True
         log = finish(
             on(cluster, TINY, UNTRACKED, {"partition.clients": 5, "method": "where.py:Where", "cluster": placement})
         )
         wait_for(lambda: len(named(cluster.nodes[0], "raylet")) == 1, "the workers to go")
     processes, devices, shares = zip(*Results("out").rounds()["places"][0].as_py())
+    assert "Ray gave an actor a GPU, but on " in paid and "CUDA" in paid
     assert "Waiting for 5 client actor(s)" in log
     assert (len(set(processes)), len(set(devices)), set(shares)) == (5, 2, {"0.25"})
     assert max(map(devices.count, devices)) <= 4
@@ -224,3 +230,11 @@ def test_an_address_where_nothing_listens_is_bad_input():
     ):
         ended = fedkin(*line)
         assert (ended.status, "No Ray answers" in ended.err) == (2, True)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPU is only logical")
+def test_a_laptops_gpu_that_torch_cannot_use_is_planned_as_absent():
+    counted = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 1}'}
+    log = finish(spawn("run", *keys(TINY, UNTRACKED), "--out", "out", env=counted))
+    assert ("GPU is not used" in log, Results("out").runs[0]["actors"]) == (True, 2)

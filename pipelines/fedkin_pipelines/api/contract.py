@@ -14,6 +14,7 @@ from fedkin import load_export
 from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.storage.checkpoints import Checkpoints
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
@@ -50,7 +51,7 @@ class Contract:
     def _experiment(self, changes: Mapping[str, Any]) -> Experiment:
         return Experiment(loading.read(SMALL, [("method", self.method), *changes.items()]))
 
-    def _run(self, changes: Mapping[str, Any], out: Path | None = None) -> tuple[Summary, Path]:
+    def _run(self, changes: Mapping[str, Any], out: Place | None = None) -> tuple[Summary, Place]:
         self._count += 1
         results = command.execute(
             self._experiment(changes), out or self.folder / str(self._count), quiet=True, report=False
@@ -59,11 +60,11 @@ class Contract:
         return results.runs[0], results.folder
 
     @cached_property
-    def _plain(self) -> tuple[Summary, Path]:
+    def _plain(self) -> tuple[Summary, Place]:
         return self._run({})
 
     @staticmethod
-    def _weights(run: Summary, out: Path) -> torch.Tensor:
+    def _weights(run: Summary, out: Place) -> torch.Tensor:
         stored = Predictors(out / "runs" / run["id"])
         parts = [(member.models, member.context) for client in sorted(stored) for member in stored[client].members]
         return torch.cat([torch.as_tensor(x).flatten().double() for x in trees.leaves(parts)])
@@ -111,7 +112,7 @@ class Contract:
         for client, folder in enumerate(exporting.export(out, run["id"], None, self.folder / "exports").values()):
             rows = population.rows(client, "test")
             model = load_export(folder, method=None if isinstance(self.method, str | dict) else self.method)
-            guesses = model.probabilities(population.inputs.stored[rows.index].numpy()).argmax(1)
+            guesses = model.probabilities(np.asarray(population.inputs.stored[rows.index])).argmax(1)
             accuracy = (guesses == rows.labels.numpy()).mean()
             _require(accuracy == scored[client], f"Client {client}'s export scores {accuracy}, not {scored[client]}.")
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from fedkin.storage.stores import Given, Place, place
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import tables
@@ -21,7 +21,7 @@ from fedkin_pipelines.verdict import incentives, variants
 class Results(ResultsFolder):
     """A results folder, or several joined. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
 
-    def __init__(self, folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: Given, *more: Given) -> None:
         super().__init__(folder, *more)
         if more:
             incentives.add_incentives(self)
@@ -53,18 +53,18 @@ class Results(ResultsFolder):
 
     def export(
         self,
-        to: str | os.PathLike[str],
+        to: Given,
         run: str | None = None,
         client: str | None = None,
         *,
         onnx: bool = False,
         model: Any = None,
-    ) -> dict[str, Path]:
+    ) -> dict[str, Place]:
         """Write one client's predictor, or all of them, as `fedkin export` does. Returns each client's folder.
 
         `onnx` also writes model.onnx. For that, `model` is the run's factory if it was a live object.
         """
-        return exporting.export(self.folder, run, None if client is None else str(client), Path(to), onnx, model)
+        return exporting.export(self.folder, run, None if client is None else str(client), place(to), onnx, model)
 
     def __repr__(self) -> str:
         return tables.render(self, "text")
@@ -72,7 +72,7 @@ class Results(ResultsFolder):
 
 def run(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Given | None = None,
     *,
     data: Any = None,
     model: Any = None,

@@ -11,6 +11,7 @@ import typer
 from fedkin_pipelines.cli.schedule_commands import app as schedule_app
 
 if TYPE_CHECKING:
+    from fedkin.storage.stores import Place
     from fedkin_pipelines.planning.experiment import Experiment
     from fedkin_pipelines.results.folder import ResultsFolder
 
@@ -26,7 +27,7 @@ app.add_typer(cluster_app, name="cluster")
 app.add_typer(schedule_app, name="schedule")
 
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)]
-Out = Annotated[Path | None, typer.Option(help="The results folder; results/<name> by default.")]
+Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI; results/<name> by default.")]
 Format = StrEnum("Format", "text markdown latex csv")
 Decimal = Literal[".", ","]
 Dates = Literal["day-first", "month-first"]
@@ -34,6 +35,18 @@ Dates = Literal["day-first", "month-first"]
 
 def _note(text: str) -> None:
     print(f"Note: {text}", file=sys.stderr)
+
+
+def _place(text: str) -> "Place":
+    from fedkin.storage import stores
+
+    return stores.place(text)
+
+
+def _local(text: str) -> Path:
+    from fedkin.storage import mirror
+
+    return mirror.local(_place(text))
 
 
 def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
@@ -66,7 +79,7 @@ def run(
 
     _, experiment = _plan(arguments)
     if dry_run:
-        print(command.dry_run(experiment, out or command.default_out(experiment.config.name)))
+        print(command.dry_run(experiment, _place(out) if out else command.default_out(experiment.config.name)))
         return
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
         results = command.execute(experiment, out)
@@ -112,21 +125,23 @@ def config() -> None:
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...")],
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...")],
     format: Format = Format.text,
     by: Annotated[list[str] | None, typer.Option(help="One table, with this key's values across. Repeatable.")] = None,
-    figures: Annotated[Path | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")] = None,
+    figures: Annotated[str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")] = None,
 ) -> None:
     """Print the comparison of one folder or of several. One folder's report.html and verdict.json are rewritten."""
     from fedkin_pipelines.paper import command
 
-    print(command.report(folders, format.value, by or [], figures, _note))
+    print(
+        command.report(list(map(_place, folders)), format.value, by or [], _place(figures) if figures else None, _note)
+    )
 
 
 @app.command()
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    to: Annotated[Path, typer.Option(help="The folder to write.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR")],
+    to: Annotated[str, typer.Option(help="The folder to write.")],
     run: Annotated[str | None, typer.Option(help="A run's id, or its method's name.")] = None,
     client: Annotated[str | None, typer.Option(help="A client's name; all clients by default.")] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx, which onnxruntime serves.")] = False,
@@ -137,16 +152,16 @@ def export(
     from fedkin_pipelines import serving
     from fedkin_pipelines.results import exporting
 
-    for name, target in exporting.export(folder, run, client, to, onnx).items():
-        print(name, target, *([serving.log_model(target, tracking_uri)] if mlflow else []), sep="\t")
+    for name, target in exporting.export(_place(folder), run, client, _place(to), onnx).items():
+        print(name, target, *([serving.log_model(_local(str(target)), tracking_uri)] if mlflow else []), sep="\t")
 
 
 @app.command()
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER")],
-    source: Annotated[Path, typer.Argument(metavar="INPUT")],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER")],
+    source: Annotated[str, typer.Argument(metavar="INPUT")],
     to: Annotated[
-        Path | None, typer.Option(help="A .csv, .tsv, .parquet, .xlsx or .npz file; CSV on stdout by default.")
+        str | None, typer.Option(help="A .csv, .tsv, .parquet, .xlsx or .npz file; CSV on stdout by default.")
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(help="An input column to copy to the output. Repeatable.")] = None,
     decimal: Annotated[Decimal | None, typer.Option(help="As data.decimal, in place of training's.")] = None,
@@ -157,11 +172,12 @@ def predict(
     """Apply an export to a table, to images or to an .npz file."""
     from fedkin_pipelines.results import predicting
 
-    to = None if str(to) in ("-", "/dev/stdout") else to
+    if not isinstance(file := None if to in (None, "-", "/dev/stdout") else _place(str(to)), Path | None):
+        raise typer.BadParameter("predictions go to a file of this machine, or to stdout.", param_hint="--to")
     spelling = {"decimal": decimal, "dates": dates, "encoding": encoding, "sheet": sheet}
-    count = predicting.predict(folder, source, to, keep or (), **spelling)
-    if to:
-        print(f"{count:,} predictions are in {to}", file=sys.stdout if to.is_file() else sys.stderr)
+    count = predicting.predict(_local(folder), _local(source), file, keep or (), **spelling)
+    if file:
+        print(f"{count:,} predictions are in {file}", file=sys.stdout if file.is_file() else sys.stderr)
 
 
 @app.command()
@@ -176,13 +192,13 @@ def submit(
     from fedkin_pipelines.running import command
 
     raw, experiment = _plan(arguments)
-    out = out or command.default_out(experiment.config.name)
-    with command.locked(out), command.sigterm_interrupts():
-        status, summary = jobs.submit(
-            raw, experiment, address, out, fresh, lambda text: print(text, end="", file=sys.stderr)
+    folder = _place(out) if out else command.default_out(experiment.config.name)
+    with command.sigterm_interrupts():
+        status, results = jobs.submit(
+            raw, experiment, address, folder, fresh, lambda text: print(text, end="", file=sys.stderr)
         )
-        if summary:
-            _show(command.adopt(experiment, out, summary), experiment)
+    if results:
+        _show(results, experiment)
     raise typer.Exit(status)
 
 
@@ -192,10 +208,10 @@ def check(
         list[str] | None, typer.Argument(metavar="[cluster.yaml] [CONFIG.yaml] [KEY=VALUE]...")
     ] = None,
 ) -> None:
-    """Validate a cluster file offline, and say whether an experiment fits and on how many nodes."""
+    """Check a launcher's file, a Kubernetes manifest or a Dockerfile offline, and say whether an experiment fits."""
     from fedkin_pipelines.deploy import cluster_check
 
     file, rest = cluster_check.split_arguments(arguments or [])
-    print(cluster_check.describe(file))
+    print(cluster_check.describe(file, _note))
     if rest:
         print(cluster_check.fit(file, _plan(rest)[1]))

@@ -20,17 +20,18 @@ def add(
     cron: Annotated[str, typer.Option(help='Minute, hour, day, month and weekday, such as "0 2 * * *".')],
     timezone: Annotated[str | None, typer.Option("--timezone", "--tz", help="This machine's by default.")] = None,
     address: Annotated[str | None, typer.Option(help="A Ray head's host:port, or its dashboard's URL.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")] = None,
+    out: Annotated[str | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")] = None,
     store: Folder = None,
 ) -> None:
     """Add a schedule. Its config and data are read anew at each firing."""
     import tzlocal
 
+    from fedkin.storage.stores import place
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.deploy import schedules
     from fedkin_pipelines.planning.experiment import Experiment
 
-    zone, folder = timezone or tzlocal.get_localzone_name() or "UTC", (out or Path("results") / name).absolute()
+    zone, folder = timezone or tzlocal.get_localzone_name() or "UTC", place(out or Path("results") / name).absolute()
     paths = (str(folder), str(Path.cwd()))
     schedule = schedules.Schedule(
         name, str(config.absolute()), cron, zone, *paths, schedules.now().isoformat(), address
@@ -99,6 +100,6 @@ def fire(context: typer.Context, name: str, store: Folder = None) -> None:
     with kept.lock(name):
         firing = kept.last(name)
         assert firing
-        status = exit_status(context.find_root().command, kept.get(name).command(Path(firing["out"])))
+        status = exit_status(context.find_root().command, kept.get(name).command(firing["out"]))
         kept.record(name, schedules.conclude(firing, status))
     raise typer.Exit(status)

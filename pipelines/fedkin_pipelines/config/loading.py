@@ -12,6 +12,7 @@ from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
 from fedkin.data.settings import Partition
+from fedkin.storage.stores import is_uri
 from fedkin_pipelines.config.schema import TABLES, idle, settings_of
 
 MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
@@ -130,6 +131,8 @@ def map_paths(key: str, value: Any, change: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)
+    if is_uri(text):
+        return text
     (file, _, name), is_source = text.rpartition(":"), key in ("data", "data.source")
     if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
         return f"{change(Path(file))}:{name}"

@@ -1,10 +1,13 @@
-"""`fedkin cluster check`: whether an experiment fits what a cluster file can grow to."""
+"""`fedkin cluster check`: whether a cluster file will work, and whether an experiment fits it."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError
 from fedkin_actors import capacity, cluster_file
+from fedkin_pipelines.deploy import pitfalls
 from fedkin_pipelines.planning.experiment import Experiment
 
 
@@ -13,13 +16,32 @@ def split_arguments(arguments: list[str]) -> tuple[Path, list[str]]:
     first, default = Path(arguments[0]) if arguments else None, Path("cluster.yaml")
     if first is None or ("=" in arguments[0] and not first.exists()):
         return default, arguments
-    is_config = {"provider", "cluster_name", "available_node_types"}.isdisjoint(cluster_file.read(first))
+    marks = {"provider", "cluster_name", "available_node_types", "apiVersion"}
+    is_config = not _is_dockerfile(first) and marks.isdisjoint(cluster_file.read(first))
     return (default, arguments) if is_config and default.exists() else (first, arguments[1:])
 
 
-def describe(file: Path) -> str:
-    cluster_file.validate(file)
-    return f"{file} is valid. It can grow to {cluster_file.capacity_of(file)}."
+def _is_dockerfile(file: Path) -> bool:
+    return "dockerfile" in file.name.lower() and file.is_file()
+
+
+def describe(file: Path, note: Callable[[str], None]) -> str:
+    if _is_dockerfile(file):
+        found, room = pitfalls.of_dockerfile(file.read_text(errors="replace")), None
+    elif "apiVersion" in (content := cluster_file.read(file)):
+        found, room = (
+            pitfalls.of_manifest(content),
+            cluster_file.kuberay_spec(content) and cluster_file.capacity_of(file),
+        )
+    else:
+        cluster_file.validate(file)
+        found, room = pitfalls.of_launcher(content), cluster_file.capacity_of(file)
+    every = list(dict.fromkeys(found))
+    for pitfall in (pitfall for pitfall in every if not pitfall.fatal):
+        note(pitfall.words)
+    if fatal := [pitfall.words for pitfall in every if pitfall.fatal]:
+        raise InputError(f"{file}: {' '.join(fatal)}")
+    return f"{file} is valid." + f" It can grow to {room}." * bool(room)
 
 
 def fit(file: Path, experiment: Experiment) -> str:

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from fedkin.core.errors import InputError, RunError, unknown
 from fedkin.storage import files, formats
+from fedkin.storage.stores import Place, place
 
 TICK_SECONDS = 1.0
 
@@ -44,10 +45,10 @@ class Schedule:
         except (ZoneInfoNotFoundError, ValueError, OSError) as error:
             raise InputError(f"Unknown time zone {self.timezone!r}; write one such as Europe/Berlin.") from error
 
-    def command(self, out: Path) -> list[str]:
+    def command(self, out: str) -> list[str]:
         if self.address and self.address.startswith("http"):
-            return ["submit", self.config, "--address", self.address, "--fresh", "--out", str(out)]
-        return ["run", self.config, *([f"cluster.address={self.address!r}"] if self.address else []), "--out", str(out)]
+            return ["submit", self.config, "--address", self.address, "--fresh", "--out", out]
+        return ["run", self.config, *([f"cluster.address={self.address!r}"] if self.address else []), "--out", out]
 
 
 class Store:
@@ -80,7 +81,8 @@ class Store:
             raise InputError(f"There is a schedule named {schedule.name!r} already. Remove it first.")
         self.lock(schedule.name)  # these three refuse what is in the way of a firing
         self.last(schedule.name)
-        files.require_folder(Path(schedule.out))
+        files.require_folder(out := place(schedule.out))
+        out.exists()  # a store must answer
         files.write_versioned(self._path(schedule.name), formats.SCHEDULE, asdict(schedule))
 
     def remove(self, name: str) -> None:
@@ -102,9 +104,17 @@ class Store:
             return True
 
     def record(self, name: str, firing: dict[str, Any]) -> None:
-        files.write_versioned(Path(firing["out"]) / "firing.json", formats.SCHEDULE, firing)
-        if self._path(name).exists():
+        out = place(firing["out"])
+        if self._path(name).exists():  # first, so that a store that is down fails one firing, and not each tick
             files.write_versioned(self._path(name, "last.json"), formats.SCHEDULE, firing)
+        if isinstance(out, Path) or firing["status"] != "running":
+            files.write_versioned(out / "firing.json", formats.SCHEDULE, firing)
+        if not isinstance(out, Path) and firing["status"] != "running":
+            files.write(out / "log.txt", self.log(name, out).read_bytes())
+
+    def log(self, name: str, out: Place) -> Path:
+        """A store gets a copy when the firing ends."""
+        return out / "log.txt" if isinstance(out, Path) else self._path(name, "log.txt")
 
     def last(self, name: str) -> dict[str, Any] | None:
         path = self._path(name, "last.json")
@@ -157,12 +167,13 @@ def _launch(
     store: Store, schedule: Schedule, say: Callable[[str], None]
 ) -> tuple[subprocess.Popen[bytes], dict[str, Any]]:
     started = now()
-    out = Path(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
+    out = place(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
     firing = {"started": started.isoformat(), "out": str(out), "status": "running", "exit": None}
-    out.mkdir(parents=True)  # a new folder holds nothing to replace
+    if isinstance(out, Path):
+        out.mkdir(parents=True)  # a new folder holds nothing to replace
     store.record(schedule.name, firing)
     arguments = ["schedule", "fire", schedule.name, "--store", str(store.folder)]
-    with (out / "log.txt").open("wb") as log:
+    with store.log(schedule.name, out).open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-m", "fedkin_pipelines", *arguments],
             cwd=schedule.workdir,
@@ -182,7 +193,7 @@ def _finish(
     store.record(name, ended)
     say(
         f"{name}: {ended['status']}"
-        + (f" with exit status {ended['exit']}; see {firing['out']}/log.txt" if ended["exit"] else "")
+        + (f" with exit status {ended['exit']}; see {store.log(name, place(firing['out']))}" if ended["exit"] else "")
     )
 
 

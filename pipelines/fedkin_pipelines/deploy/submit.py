@@ -1,4 +1,4 @@
-"""Sends an experiment through Ray's Jobs API, and brings its results back the same way."""
+"""Sends an experiment through Ray's Jobs API. Its results come back the same way, or through a store."""
 
 import base64
 import hashlib
@@ -12,6 +12,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +20,37 @@ import yaml
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, RunError
-from fedkin.storage import files
+from fedkin.storage import files, formats
+from fedkin.storage.stores import Place, StorePath
 from fedkin_actors import startup
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.deploy.archive import MARK
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.results import ownership
+from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.results.ownership import SUMMARY
+from fedkin_pipelines.results.tables import read_result
+from fedkin_pipelines.running import command
 
-POLL_SECONDS, MAX_UPLOAD_BYTES = 0.5, 500 << 20
+POLL_SECONDS, MAX_UPLOAD_BYTES = 0.5, 100 << 20
+ENTRY_BYTES = 200  # of a file in the archive, beside its name and content
 
 
 def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, str]:
     """Copy what the config names into `folder`, beside a config that names the copies. Returns where each came from."""
-    origins: dict[str, str] = {}
+    origins, sizes = dict[str, str](), dict[Path, int]()
 
     def copy(path: Path) -> str:
         home = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
         origins[home.name] = str(path.parent)
         near = usercode.files_of(path) if path.suffix == ".py" else []
         inside = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
-        if sum(file.stat().st_size for file in inside) > MAX_UPLOAD_BYTES:
+        sizes.update({file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file)) for file in (*inside, *near)})
+        if (total := sum(sizes.values()) + loading.MAX_CONFIG_BYTES // 16) > MAX_UPLOAD_BYTES:
             raise InputError(
-                f"{path} is over the {MAX_UPLOAD_BYTES >> 20} MB that a job carries. Copy it to the head and run there."
+                f"With {path} the job has {total / 2**20:,.1f} MiB, and Ray takes {MAX_UPLOAD_BYTES >> 20} MiB."
+                " Put the data in a store and give its URI as data.source, or copy it to the head and run there."
             )
         for file in (*inside, *near):
             target = folder / home / file.relative_to(path.parent)
@@ -124,25 +133,21 @@ def _at_home(value: Any, origins: dict[str, str]) -> Any:
     return loading.map_paths("", value, original)
 
 
-def submit(
-    raw: loading.Raw, experiment: Experiment, address: str, out: Path, fresh: bool, show: Callable[[str], None]
-) -> tuple[int, Any]:
-    """The job's exit status, and its summary if it has one. The other files of the results are put into `out`."""
-    name = (
-        components.slug(experiment.config.name)
-        + "-"
-        + fingerprint.hash_of(str(out.absolute()), uuid.uuid4().hex * fresh)[:10]
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
-        try:
-            with startup.environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
-                status, _ = jobs.run(["run", name], show, runtime_env={"working_dir": scratch})
-            archive = zipfile.ZipFile(io.BytesIO(jobs.fetch(name))) if status in (0, 1) else None
-        except (OSError, RuntimeError) as error:
-            raise RunError(f"The job on {address} was lost from sight: {error}. Submit again to resume it.") from error
-    if archive is None or "summary.json" not in archive.namelist():
-        return status or 1, None
+def _through_logs(jobs: Jobs, name: str, out: Path) -> Any:
+    """Puts the job's files into `out`, and returns its summary."""
+    archive = zipfile.ZipFile(io.BytesIO(jobs.fetch(name)))
+    if SUMMARY not in archive.namelist():
+        return None
+    ownership.check(out)  # again, for a job can take days
+    for member in archive.namelist():
+        if not (out / member).resolve().is_relative_to(out.resolve()):
+            raise RunError(f"The job sent a file outside its results: {member}")
+        if member != SUMMARY:
+            files.write(out / member, archive.read(member))
+    return json.loads(archive.read(SUMMARY))
+
+
+def _adopted(experiment: Experiment, out: Place, summary: Any, origins: dict[str, str]) -> ResultsFolder:
     own = {"cluster.address": experiment.config.cluster.address, "tracking": experiment.specs[0].resolved()["tracking"]}
 
     def localised(found: Any) -> Any:
@@ -150,16 +155,41 @@ def submit(
             found = loading.put(found, key, value)
         return _at_home(found, origins)
 
-    ownership.check(out)  # again, for a job can take days
-    for member in archive.namelist():
-        content, target = archive.read(member), out / member
-        if not target.resolve().is_relative_to(out.resolve()):
-            raise RunError(f"The job sent a file outside its results: {member}")
-        if target.name == "config.yaml":
-            content = yaml.safe_dump(localised(yaml.safe_load(content)), sort_keys=False, allow_unicode=True).encode()
-        if member != "summary.json":
-            files.write(target, content)
-    summary = json.loads(archive.read("summary.json"))
+    for name in {run["id"] for run in (*summary["runs"], *summary["tuning"])}:
+        if (path := out / "runs" / name / "config.yaml").exists():
+            config = localised(yaml.safe_load(path.read_bytes()))
+            files.write(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     for run in summary["runs"]:
         run["config"] = localised(run["config"])
-    return status, summary
+    return command.adopt(experiment, out, summary)
+
+
+def submit(
+    raw: loading.Raw, experiment: Experiment, address: str, out: Place, fresh: bool, show: Callable[[str], None]
+) -> tuple[int, ResultsFolder | None]:
+    """The job's exit status, and its results if it has any. A store is written by the job itself, which claims it."""
+    with ExitStack() as stack:
+        if isinstance(out, Path):
+            stack.enter_context(command.locked(out))
+            key = fingerprint.hash_of(str(out.absolute()), uuid.uuid4().hex * fresh)
+            name = f"{components.slug(experiment.config.name)}-{key[:10]}"
+        else:
+            ownership.check(out)
+            if fresh and (out / "runs").exists():
+                raise InputError(f"{out} has runs, from which a job always resumes. For --fresh, choose another --out.")
+            name, before = str(out), (out / SUMMARY).info().mtime_ns
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
+        try:
+            with startup.environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+                status, _ = jobs.run(["run", name], show, runtime_env={"working_dir": scratch})
+            summary = _through_logs(jobs, name, out) if status in (0, 1) and isinstance(out, Path) else None
+        except (OSError, RuntimeError) as error:
+            raise RunError(f"The job on {address} was lost from sight: {error}. Submit again to resume it.") from error
+        if isinstance(out, StorePath) and status in (0, 1):
+            if (out / SUMMARY).info().mtime_ns != before:
+                stack.enter_context(command.locked(out))
+                summary = read_result(out / SUMMARY, formats.RESULTS, "runs")
+            elif status == 0:
+                raise RunError(f"The job has finished, but {out} has nothing new. Does the head reach another store?")
+        return (status, _adopted(experiment, out, summary, origins)) if summary else (status or 1, None)

@@ -1,9 +1,9 @@
 """`fedkin report`: from one results folder, or several joined."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from fedkin.core.errors import InputError
+from fedkin.storage.stores import Place
 from fedkin_pipelines.paper import folder, table
 from fedkin_pipelines.paper.board import Board
 from fedkin_pipelines.report import page, tables
@@ -13,7 +13,7 @@ from fedkin_pipelines.verdict import comparison, incentives
 
 
 def report(
-    folders: Sequence[Path], form: str, by: Sequence[str], figures: Path | None, say: Callable[[str], None]
+    folders: Sequence[Place], form: str, by: Sequence[str], figures: Place | None, say: Callable[[str], None]
 ) -> str:
     """Returns what to print. The page of joined folders goes beside the figures, since each folder keeps its own."""
     results, joined = ResultsFolder(*folders), len(folders) > 1

@@ -3,12 +3,12 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import matplotlib
 
 from fedkin.core.errors import InputError
 from fedkin.storage import files
+from fedkin.storage.stores import Place
 from fedkin_pipelines.paper import curves, ranks, sensitivity, sheets, spread, table
 from fedkin_pipelines.paper.board import Board
 from fedkin_pipelines.paper.sheets import Sheet
@@ -52,7 +52,7 @@ def _made(board: Board, say: Callable[[str], None]) -> dict[str, bytes]:
     return {name: f"{text}\n".encode() for name, text in texts.items()} | made
 
 
-def _require_own(path: Path) -> None:
+def _require_own(path: Place) -> None:
     files.require_regular(path)
     content = path.read_bytes() if path.exists() else b""
     own = content.startswith(b"method,") and b" mark" in content if path.suffix == ".csv" else MARK.encode() in content
@@ -60,7 +60,7 @@ def _require_own(path: Path) -> None:
         raise InputError(f"{path} is not fedkin's, and would be lost. Move it, or choose another folder.")
 
 
-def write(board: Board, folder: Path, say: Callable[[str], None]) -> None:
+def write(board: Board, folder: Place, say: Callable[[str], None]) -> None:
     files.require_folder(folder)
     made = _made(board, say)
     for name in made:

@@ -15,14 +15,17 @@ from fedkin.data import federate, loading
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
 from fedkin.data.population import EVERYONE
+from fedkin.data.prepared import Spread
 from fedkin.modules.architecture import Architecture, ModelFails
+from fedkin.runtime import own_modules
 from fedkin.runtime.layer_study import STUDY_ROWS
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
+from fedkin_actors import preparing
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, effects, fingerprint, own_modules, sweeps
+from fedkin_pipelines.planning import checks, components, effects, fingerprint, sweeps
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
@@ -104,7 +107,11 @@ class SpecMaker:
         checks.check_method(spec)
         checks.check_training(spec)
         if hasattr(instance, "modules"):
-            spec = replace(spec, setup=own_modules.added(setup, method))
+            spec = replace(spec, setup=own_modules.added(setup, method.name))
+            for name in (
+                spec.setup.models.keys() - built.keys() if method.code is None else ()
+            ):  # as for built-in models
+                spec.setup.models[name].identity = fingerprint.hash_of(method.identity(), spec.setup.sizes, name)
         for model in built.values() if train.engine == "stacked" else ():
             self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
         self.notices |= dict.fromkeys(spec.notices)
@@ -124,7 +131,8 @@ class SpecMaker:
         data, source = config.data, config.data.source
         reading = replace(data, source=source if isinstance(source, str) else id(source), limit=None)
         dataset: Dataset = self._once(
-            (repr(reading), config.split.by, config.split.column), lambda: loading.load(data, config.split)
+            (repr(reading), config.split.by, config.split.column),
+            lambda: loading.load(data, config.split, _spread(config)),
         )
         if config.split.public == "auto":
             public = federate.auto_pool(dataset, data)
@@ -133,8 +141,9 @@ class SpecMaker:
         config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), dataset)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
+        dealing += filter(None, [scored := config.train.eval_clients])
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
-        deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed)
+        deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored)
         return config, dataset, key, self._once(key, deal), idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
@@ -158,6 +167,10 @@ def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
     found = [maker.federation(config) for config in configs if config.seed == configs[0].seed and not config.split.fold]
     yield from {key: (dataset, federated) for _, dataset, key, federated, _ in found}.values()
+
+
+def _spread(config: Config) -> Spread:
+    return map if config.cluster.backend == "inprocess" else partial(preparing.spread, config.cluster.address)
 
 
 class NeedsTokens(InputError):

@@ -17,7 +17,18 @@ from fedkin_pipelines.planning.grids import Grid
 MAX_RUNS = 10_000
 ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "retune")
 NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
-NOT_TUNED = (*NOT_CROSSED, "seed", "metric", "data", "partition", "split", "cluster", "runs", "method.name")
+NOT_TUNED: tuple[str, ...] = (
+    *NOT_CROSSED,
+    "seed",
+    "metric",
+    "data",
+    "partition",
+    "split",
+    "cluster",
+    "runs",
+    "method.name",
+)
+NOT_TUNED += ("train.eval_clients",)
 OPTIONS = {"method": components.method_options, "model": components.model_options}
 
 

@@ -1,12 +1,12 @@
 """report.html, one file that needs no network, and verdict.json."""
 
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
 
 from fedkin.storage import files, formats
+from fedkin.storage.stores import Place
 from fedkin_pipelines.report import committee, drawing, overview, tables, views, words
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
@@ -38,7 +38,7 @@ def _section(joining: Joining, drawn: bool) -> dict[str, Any]:
     }
 
 
-def write(results: ResultsFolder, every: list[Contest] | None = None, folder: Path | None = None) -> None:
+def write(results: ResultsFolder, every: list[Contest] | None = None, folder: Place | None = None) -> None:
     """`every` is the results' federations, if they are at hand. The files go into the results' folder, or `folder`."""
     folder = folder or results.folder
     every = comparison.federations(results) if every is None else every

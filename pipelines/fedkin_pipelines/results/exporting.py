@@ -10,6 +10,7 @@ from fedkin.exports import card, handover, onnx_file
 from fedkin.exports.export import load_export, serialise
 from fedkin.modules.architecture import Factory
 from fedkin.storage import formats
+from fedkin.storage.stores import Place
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.predictors import Predictors
@@ -18,7 +19,7 @@ from fedkin_pipelines.results.tables import read_result, read_table
 ALL = "all"
 
 
-def _run_folder(results: Path, run: str | None) -> Path:
+def _run_folder(results: Place, run: str | None) -> Place:
     """A run of the last command, or by its whole id any run in the folder."""
     if run and run == Path(run).name and (results / "runs" / run / "result.json").is_file():
         return results / "runs" / run
@@ -40,7 +41,7 @@ def _folder_names(clients: list[str]) -> list[str]:
     return list(map(name_of, clients))
 
 
-def _own(run: Path, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
+def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     """What each client's manifest says of it alone."""
     metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], dict[str, dict[str, Any]]()
     for row in read_table(run / "clients.parquet").to_pylist():
@@ -70,19 +71,21 @@ def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: 
 
 
 def export(
-    results: Path, run: str | None, client: str | None, to: Path, onnx: bool = False, model: Factory | None = None
-) -> dict[str, Path]:
+    results: Place, run: str | None, client: str | None, to: Place, onnx: bool = False, model: Factory | None = None
+) -> dict[str, Place]:
     """One client's predictor into `to`, or every client's into a folder of its own there. Returns the folders."""
     folder = _run_folder(results, run)
     stored = Predictors(folder)
     if client is None or (client == ALL and ALL not in stored.clients):
-        names = _folder_names(stored.clients)
-        targets = {number: to / names[number] for number in stored}
+        names = _folder_names([stored.clients[number] for number in stored])
+        targets = {number: to / name for number, name in zip(stored, names)}
     else:
         found = [i for i, name in enumerate(stored.clients) if name == client]
         found = found or [i for i, name in enumerate(stored.clients) if fold(name) == fold(client)]
         if not found:
             raise unknown("client", client, stored.clients)
+        if found[0] not in set(stored):
+            raise InputError(f"The client {client!r} is not among train.eval_clients, so it has no stored predictor.")
         targets = {found[0]: to}
     if onnx:
         onnx_file.import_runtime()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +10,7 @@ import pyarrow.parquet
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.storage import formats
+from fedkin.storage.stores import Given, Place, place
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result, read_table
 
@@ -26,14 +25,14 @@ def _variant(run: Summary) -> tuple[Any, ...]:
 class ResultsFolder:
     """A results folder. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
 
-    def __init__(self, folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: Given, *more: Given) -> None:
         """With `more` folders, it holds the runs of them all, each once."""
-        self.folder = Path(folder)
+        self.folder = place(folder)
         self.runs: list[Summary] = []
         """As in summary.json."""
-        self._places: dict[str, tuple[Summary, Path]] = {}
-        self._tables: dict[Path, pa.Table] = {}
-        first, *others = (self._take(Path(path)) for path in (folder, *more))
+        self._places: dict[str, tuple[Summary, Place]] = {}
+        self._tables: dict[Place, pa.Table] = {}
+        first, *others = (self._take(place(path)) for path in (folder, *more))
         self.summary: Summary = first | {"runs": self.runs}
         for other in others:
             self.summary["name"] += f" + {other['name']}" * (other["name"] != first["name"])
@@ -41,7 +40,7 @@ class ResultsFolder:
                 both = (*self.summary.get(key, ()), *other.get(key, ()))
                 self.summary[key] = list({json.dumps(item): item for item in both}.values())
 
-    def _take(self, folder: Path) -> Summary:
+    def _take(self, folder: Place) -> Summary:
         if not (folder / SUMMARY).is_file():
             raise InputError(f"{folder} is not a results folder: it has no {SUMMARY}.")
         summary, names = read_result(folder / SUMMARY, formats.RESULTS, "runs"), {}
@@ -75,7 +74,7 @@ class ResultsFolder:
             raise InputError(f"Name one run of these: {', '.join(other['id'] for other in found)}.")
         return found[0]
 
-    def path(self, run: str | None, table: str) -> Path:
+    def path(self, run: str | None, table: str) -> Place:
         return self._places[self.find(run)["id"]][1] / f"{table}.parquet"
 
     def _read(self, run: str | None, name: str) -> pa.Table:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedkin.core.errors import InputError
 from fedkin.storage import checkpoints, files, formats
+from fedkin.storage.stores import Place
 
 SUMMARY, TRACKING, REPORT, VERDICT = "summary.json", "tracking.json", "report.html", "verdict.json"
 SELECTED = "selected"
@@ -32,11 +33,11 @@ IN_STAGE = re.compile(
 )
 
 
-def _stages(folder: Path) -> Iterator[Path]:
+def _stages(folder: Place) -> Iterator[Place]:
     return (path for kind in ("runs", "stages") for path in folder.glob(f"{kind}/*") if STAGE.fullmatch(path.name))
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(path: Place) -> bool:
     """Raises for a later format."""
     if path.name == REPORT:
         return MARK in path.read_bytes()
@@ -58,26 +59,26 @@ def _is_debris(name: str, content: bytes) -> bool:
     return False
 
 
-def _is_damaged(path: Path) -> bool:
+def _is_damaged(path: Place) -> bool:
     """Debris is fedkin's if it begins as fedkin's, or lies among fedkin's runs."""
     content = path.read_bytes()
     begun = b"".join(content.split()).startswith(STARTS[path.name])
     return _is_debris(path.name, content) and (begun or any(_stages(path.parent)))
 
 
-def check_file(path: Path) -> None:
+def check_file(path: Place) -> None:
     files.require_regular(path)
     if path.exists() and not _is_whole(path) and not _is_damaged(path):
         raise InputError(f"{path} is not fedkin's, and would be lost. Move it, or choose another folder.")
 
 
-def check(folder: Path) -> None:
+def check(folder: Place) -> None:
     """Stages are named by a hash, so the files that have fedkin's names in them are its own."""
     for name in STARTS:
         check_file(folder / name)
     for kind in ("runs", "stages"):
         files.require_folder(folder / kind)
-    for stage in _stages(folder):
+    for stage in _stages(folder) if isinstance(folder, Path) else ():  # a store has no links or pipes
         files.require_folder(stage / "predictors")
         files.require_folder(stage / "checkpoint")
         files.require_folder(stage / SELECTED)

@@ -12,8 +12,9 @@ from fedkin.core import imports, usercode
 from fedkin.core.names import fold
 from fedkin.data.tabular.schema import TRAVELS
 from fedkin.modules.handling import tensors_of
-from fedkin.storage import files, formats, packs
+from fedkin.storage import files, formats, mirror, packs
 from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -30,7 +31,7 @@ def _words(options: Any) -> list[str]:
 
 
 class PredictorWriter:
-    def __init__(self, run: Path, spec: RunSpec) -> None:
+    def __init__(self, run: Place, spec: RunSpec) -> None:
         self.folder, self.spec = run / FOLDER, spec
         self.packs: dict[str, list[int]] = {}
         (self.folder / INDEX).unlink(missing_ok=True)
@@ -95,7 +96,7 @@ def _reading(spec: RunSpec) -> dict[str, Any]:
 
 
 class Predictors:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Place) -> None:
         self.folder = run / FOLDER
         if not (self.folder / INDEX).exists():
             raise files.Unreadable(f"{run} has no stored predictors. Run it with train.keep_predictors=true.")
@@ -137,7 +138,9 @@ class Predictors:
         self._check_code()
         if not (self.folder / reference[0]).is_file():
             raise damaged(self.folder / reference[0])
-        found = imports.closure(self.folder / reference[0], words=_words(recipe["options"]))
+        found = imports.closure(
+            mirror.local(self.folder / reference[0].parent) / reference[0].name, words=_words(recipe["options"])
+        )
         return {(reference[0].parent / place).as_posix(): file.read_bytes() for place, file in found.items()}
 
     def _read(self, name: str) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import yaml
 
 from fedkin.core.numerics import NUMERICS
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage import files, formats
 from fedkin.storage.checkpoints import Checkpoints
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import predictions, predictors
@@ -53,7 +52,7 @@ def variant(spec: RunSpec) -> Summary:
     return schema.plain(made) | {"config": spec.resolved()}
 
 
-def write_config(folder: Path, spec: RunSpec) -> None:
+def write_config(folder: Place, spec: RunSpec) -> None:
     config = spec.resolved()
     if spec.members:
         varied = [
@@ -63,7 +62,7 @@ def write_config(folder: Path, spec: RunSpec) -> None:
     files.write(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
-def write_run(folder: Path, spec: RunSpec, outcome: Outcome) -> Summary:
+def write_run(folder: Place, spec: RunSpec, outcome: Outcome) -> Summary:
     stages = getattr(spec.setup.method, "stages", None)
     rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
     clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]
@@ -79,7 +78,7 @@ def write_run(folder: Path, spec: RunSpec, outcome: Outcome) -> Summary:
     return describe(spec) | figures | {"status": "finished"}
 
 
-def cached_run(folder: Path, spec: RunSpec) -> Summary | None:
+def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
     """The run, if all of its files are whole. Else they are made again, from the newest checkpoint that is."""
     try:
         figures = files.read_versioned(folder / RESULT, formats.RESULTS, "rounds", "digest", "notices")

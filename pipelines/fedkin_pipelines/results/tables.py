@@ -6,13 +6,13 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet
 
 from fedkin.storage import files, formats
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config import schema
 
 
@@ -32,25 +32,25 @@ def table_of(rows: Sequence[dict[str, Any]], first: Sequence[str] = ()) -> pa.Ta
     return pa.table({str(name): _column([row.get(name) for row in rows]) for name in names})
 
 
-def write_table(path: Path, table: pa.Table) -> None:
+def write_table(path: Place, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
     marked = table.replace_schema_metadata({"fedkin.format": str(formats.RESULTS.version)})
     pyarrow.parquet.write_table(marked, sink, write_page_checksum=True)
     files.write(path, sink.getvalue().to_pybytes())
 
 
-def damaged(path: Path) -> files.Unreadable:
+def damaged(path: Place) -> files.Unreadable:
     return files.Unreadable(f"{path} is missing, damaged or not fedkin's. Run the experiment again to make it anew.")
 
 
-def read_result(path: Path, format: formats.Format, *keys: str) -> dict[str, Any]:
+def read_result(path: Place, format: formats.Format, *keys: str) -> dict[str, Any]:
     try:
         return files.read_versioned(path, format, *keys)
     except files.Unreadable as error:
         raise damaged(path) from error
 
 
-def read_table(path: Path) -> pa.Table:
+def read_table(path: Place) -> pa.Table:
     try:
         with path.open("rb") as file:
             return pyarrow.parquet.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)

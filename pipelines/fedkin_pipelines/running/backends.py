@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 
+from fedkin.core.devices import why_no_gpu
 from fedkin.core.threads import threads
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
@@ -32,7 +33,7 @@ class InProcess:
         count = (
             settings.actors if isinstance(settings.actors, int) else clients if settings.actors != "auto" else before
         )
-        device = "cuda" if settings.gpus_per_actor and torch.cuda.is_available() else "cpu"
+        device = "cuda" if settings.gpus_per_actor and not why_no_gpu() else "cpu"
         cores = 1 if settings.cpus_per_actor == "auto" or setup.train.engine == "eager" else settings.cpus_per_actor
         hosts = LocalHosts(setup, min(count or 1, clients), device)
         with threads(max(1, int(cores))):

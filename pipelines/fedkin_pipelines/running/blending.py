@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,26 +12,30 @@ from fedkin.core.errors import RunError
 from fedkin.runtime.outcome import COSTS, HELD_OUT, Final, Outcome
 from fedkin.runtime.pick import Pick, Trial
 from fedkin.storage import packs
+from fedkin.storage.stores import Place
 from fedkin.tasks.scores import Marks, Scores
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.predictors import Predictors, PredictorWriter
 from fedkin_pipelines.running import stored
 
 
-def blend(spec: RunSpec, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> Outcome:
+def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> Outcome:
     members = [member for member in spec.members if done[member.id]["status"] == "finished"]
     if len(members) < len(spec.members):
         raise RunError("A run that it blends has failed.")
     setup, rounds, pick = spec.setup, members[0].config.train.rounds, spec.setup.method
     assert isinstance(pick, Pick)
     population, task = setup.population.at(rounds), setup.task
-    stores, everyone = [Predictors(runs / member.id) for member in members], range(len(population.names))
+    stores, everyone = (
+        [Predictors(runs / member.id) for member in members],
+        sorted([*population.scored, *population.newcomers]),
+    )
     rows = {i: np.concatenate([population.index(i, part) for part in HELD_OUT]) for i in everyone}
     found = [stored.linked(member.setup, store, population.inputs, rows) for member, store in zip(members, stores)]
-    labels = [{str(part): population.truth(population.index(i, part)) for part in HELD_OUT} for i in everyone]
-    linked = [np.split(np.stack([own.pop(i) for own in found], -1), [len(labels[i]["validation"])]) for i in everyone]
+    labels = {i: {str(part): population.truth(population.index(i, part)) for part in HELD_OUT} for i in everyone}
+    linked = {i: np.split(np.stack([x.pop(i) for x in found], -1), [len(labels[i]["validation"])]) for i in everyone}
     trials = {i: Trial(linked[i][0], labels[i]["validation"]) for i in everyone}
-    shares, unseen = (weigh(task, trials, population.members) for weigh in (pick.shares, pick.unseen_shares))
+    shares, unseen = (weigh(task, trials, population.scored) for weigh in (pick.shares, pick.unseen_shares))
 
     marks, writer = {}, PredictorWriter(runs / spec.id, spec)
     shelf = packs.Shelf(writer.add)
@@ -49,7 +52,7 @@ def blend(spec: RunSpec, runs: Path, done: Mapping[str, Mapping[str, Any]]) -> O
     shelf.flush()
     writer.close()
 
-    sides = filter(None, (population.members, population.newcomers))
+    sides = filter(None, (population.scored, population.newcomers))
     finals = [Final(rounds, Scores(task, {client: marks[client] for client in side})) for side in sides]
     row = {"round": rounds, "timestamp": time.time()} | finals[0].scores.figures()
     row |= {cost: sum(done[member.id][cost] for member in members) for cost in COSTS}

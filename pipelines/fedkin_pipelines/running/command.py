@@ -1,6 +1,5 @@
 """One command from its config to its report."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,8 @@ from filelock import Timeout
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
-from fedkin.storage import files, formats
+from fedkin.storage import claims, files, formats
+from fedkin.storage.stores import Given, Place, StorePath, place
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -43,7 +43,7 @@ def _stored_trials(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec
     return trials, True
 
 
-def dry_run(experiment: Experiment, out: Path) -> str:
+def dry_run(experiment: Experiment, out: Place) -> str:
     ownership.check(out)
     stages = Stages(out, Reporter())
     trials, tuned = _stored_trials(experiment, stages)
@@ -59,8 +59,13 @@ def dry_run(experiment: Experiment, out: Path) -> str:
 
 
 @contextmanager
-def locked(out: Path) -> Iterator[None]:
+def locked(out: Place) -> Iterator[None]:
     """The folder for this command alone, unless writing to it would replace what is not fedkin's."""
+    if isinstance(out, StorePath):
+        ownership.check(out)
+        with claims.claimed(out, Reporter().say):
+            yield
+        return
     try:
         ownership.check(out)
         out.mkdir(parents=True, exist_ok=True)
@@ -95,12 +100,10 @@ def sigterm_interrupts() -> Iterator[None]:
             signal.signal(signal.SIGTERM, before)
 
 
-def execute(
-    experiment: Experiment, out: str | os.PathLike[str] | None, quiet: bool = False, report: bool = True
-) -> ResultsFolder:
+def execute(experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True) -> ResultsFolder:
     config = experiment.config
-    folder = Path(out) if out else default_out(config.name)
-    with locked(folder), sigterm_interrupts(), Reporter(quiet) as reporter:
+    folder = place(out) if out else default_out(config.name)
+    with sigterm_interrupts(), locked(folder), Reporter(quiet) as reporter:
         for notice in experiment.notices:
             reporter.note(notice)
         stages, status = Stages(folder, reporter), "FAILED"
@@ -126,7 +129,7 @@ def execute(
             stages.tracker.close(status)
 
 
-def publish(folder: Path, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True) -> ResultsFolder:
+def publish(folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True) -> ResultsFolder:
     ownership.check_file(folder / SUMMARY)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
     found = ResultsFolder(folder)
@@ -172,7 +175,7 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
     return runs
 
 
-def adopt(experiment: Experiment, out: Path, summary: dict[str, Any]) -> ResultsFolder:
+def adopt(experiment: Experiment, out: Place, summary: dict[str, Any]) -> ResultsFolder:
     """Publish results that were computed elsewhere, and log those that MLflow does not have yet."""
     if all(run["mlflow_run_id"] for run in summary["runs"]):
         return publish(out, summary)

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from fedkin.core.errors import Lost, RunError
 from fedkin.runtime.outcome import Outcome, best_round
 from fedkin.runtime.server import Server
 from fedkin.storage.checkpoints import Checkpoints
+from fedkin.storage.stores import Place
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.ownership import SELECTED
 from fedkin_pipelines.results.predictors import PredictorWriter
@@ -22,7 +22,7 @@ REPORT_SECONDS, CHECKPOINT_SHARE, CHECKPOINT_SECONDS = 0.5, 0.05, 2.0
 class Driver:
     spec: RunSpec
     backend: Backend
-    folder: Path
+    folder: Place
     say: Callable[[str], None]
     progress: Callable[[int, list[dict[str, Any]]], None]
     hosts: int | None = None
@@ -39,11 +39,11 @@ class Driver:
         """Only the method's `start`, kept as a checkpoint of round 0."""
         self._persist(lambda server, checkpoints: self.saved < 0 and self._save(server, checkpoints, 0), [])
 
-    def train(self, relatives: list[Path]) -> None:
+    def train(self, relatives: list[Place]) -> None:
         """Only the rounds. `relatives` are folders whose checkpoints this run may go on from."""
         self._persist(self._rounds, relatives)
 
-    def finish(self, relatives: list[Path]) -> Outcome:
+    def finish(self, relatives: list[Place]) -> Outcome:
         """The rounds and the last evaluation. A selected round is reached again from the last checkpoint before it."""
         outcome = self._persist(self._conclude, relatives)
         if (best := outcome.figures["selected_round"]) == self.last:
@@ -51,7 +51,7 @@ class Driver:
         kept = [path for folder in (self.folder, *relatives) for path in (folder, *folder.glob(f"{SELECTED}/*"))]
         return outcome.with_models_of(replace(self, replays=best, progress=lambda *_: None).finish(kept))
 
-    def _persist(self, work: Callable[[Server, Checkpoints], Any], relatives: list[Path]) -> Any:
+    def _persist(self, work: Callable[[Server, Checkpoints], Any], relatives: list[Place]) -> Any:
         settings, losses, reached = self.spec.config.cluster, 0, -1
         while True:
             checkpoints = Checkpoints(self.folder / "checkpoint") if self.replays is None else self._kept(0)
@@ -80,7 +80,7 @@ class Driver:
         if hosts != self.hosts and self.spec.config.train.engine != "eager":
             self.say(f"It had {hosts} actor(s) and now has {self.hosts}, so its sums will round differently.")
 
-    def _inherit(self, checkpoints: Checkpoints, relatives: list[Path]) -> Any:
+    def _inherit(self, checkpoints: Checkpoints, relatives: list[Place]) -> Any:
         others = [Checkpoints(folder / "checkpoint") for folder in relatives]
         found = [(manifest, other) for other in others if (manifest := other.newest(up_to=self.last))]
         if not found:

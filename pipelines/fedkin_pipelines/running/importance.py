@@ -1,7 +1,6 @@
 """Permutation importance: how far a run's metric falls when one column is shuffled among each client's test rows."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch
 from fedkin.core.rows import Inputs
 from fedkin.core.seeding import rng
 from fedkin.storage.files import Unreadable
+from fedkin.storage.stores import Place
 from fedkin.tasks.scores import mean, pooled
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import IMPORTANCE
@@ -19,18 +19,18 @@ from fedkin_pipelines.running import stored
 MOST_COLUMNS, CLIENTS, ROWS, SHUFFLES = 100, 50, 4000, 5
 
 
-def ensure(spec: RunSpec, folder: Path) -> None:
+def ensure(spec: RunSpec, folder: Place) -> None:
     try:
         read_table(folder / f"{IMPORTANCE}.parquet")
     except Unreadable:
         _write(spec, folder)
 
 
-def _write(spec: RunSpec, folder: Path) -> None:
+def _write(spec: RunSpec, folder: Place) -> None:
     """Only for a table that is not too wide, and from a seeded sample of the clients and their rows."""
     federated, population, task = spec.federated, spec.setup.population.at(spec.config.train.rounds), spec.setup.task
     columns, random = federated.dataset.inputs, rng(spec.config.seed, "importance")
-    able = [client for client in population.members if len(population.index(client, "test")) > 1]
+    able = [client for client in population.scored if len(population.index(client, "test")) > 1]
     kept = spec.config.train.keep_predictors or spec.members
     if not (isinstance(columns, list) and len(columns) <= MOST_COLUMNS and able and kept):
         return
@@ -48,7 +48,8 @@ def _write(spec: RunSpec, folder: Path) -> None:
     ]
     predictors = [{client: store[client] for client in store if client in rows} for _, store in runs]
     table = read_table(folder / "clients.parquet")
-    blends = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
+    listed = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
+    blends = dict(zip(sorted([*population.scored, *population.newcomers]), listed))
 
     def score(moved: int | None) -> float:
         cells = [column[shuffled if place == moved else plain] for place, column in enumerate(columns)]

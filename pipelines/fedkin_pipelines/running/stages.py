@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError, RunError
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage.checkpoints import Checkpoints
+from fedkin.storage.stores import Place, StoreLost
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
@@ -24,7 +24,7 @@ from fedkin_pipelines.tracking.tracker import Tracker
 
 
 class Stages:
-    def __init__(self, out: Path, reporter: Reporter) -> None:
+    def __init__(self, out: Place, reporter: Reporter) -> None:
         self.out, self.reporter = out, reporter
         self.done: dict[str, Summary] = {}
         self.tracker: Tracker
@@ -32,7 +32,7 @@ class Stages:
         self._failed: dict[str, str] = {}
         """The errors of stages that runs share."""
 
-    def folder(self, spec: RunSpec) -> Path:
+    def folder(self, spec: RunSpec) -> Place:
         return self.out / "runs" / spec.id
 
     def of(self, specs: Sequence[RunSpec]) -> list[Stage]:
@@ -67,7 +67,7 @@ class Stages:
                 merged[stage.id] = stage
         return list(merged.values())
 
-    def _driver(self, spec: RunSpec, folder: Path) -> Driver:
+    def _driver(self, spec: RunSpec, folder: Place) -> Driver:
         run = runs.describe(spec)
 
         def progress(done: int, rows: list[Summary]) -> None:
@@ -86,11 +86,10 @@ class Stages:
     def _error_before(self, needs: Sequence[str]) -> str | None:
         return next(filter(None, map(self._failed.get, needs)), None)
 
-    def _relatives(self, folder: Path, lineage: str, needs: Sequence[str]) -> list[Path]:
+    def _relatives(self, folder: Place, lineage: str, needs: Sequence[str]) -> list[Place]:
         """The folders whose checkpoints a stage may go on from."""
-        return sorted(
-            {*folder.parent.glob(f"{lineage}-r*"), *(self.out / "stages" / name for name in needs)} - {folder}
-        )
+        found = {*folder.parent.glob(f"{lineage}-r*"), *(self.out / "stages" / name for name in needs)}
+        return sorted(found - {folder}, key=str)
 
     def _start(self, spec: RunSpec) -> None:
         name = str(spec.start_stage)
@@ -126,10 +125,10 @@ class Stages:
 
 
 def _error_of(work: Callable[[], None]) -> str | None:
-    """A run that fails does not stop the others. Bad input and interruptions do."""
+    """A run that fails does not stop the others. Bad input, a lost store and interruptions do."""
     try:
         work()
-    except InputError:
+    except (InputError, StoreLost):
         raise
     except (RunError, OSError) as error:
         return str(error)

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedkin.storage import files
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config.sections import without_password
 
 SYNC_SECONDS, PATIENCE_SECONDS = 3.0, 20.0
@@ -88,7 +90,7 @@ class Entry:
     origin: Origin = field(default_factory=Origin)
     rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     final: dict[str, Any] = field(default_factory=dict)
-    artifacts: list[Path] = field(default_factory=list)
+    artifacts: list[Place] = field(default_factory=list)
     status: str = "RUNNING"
     version: int = 0
     sent: int = -1
@@ -255,7 +257,7 @@ class MlflowSync:
         entry.held, entry.sent, self._beat = entry.held | tags, now.version, time.monotonic()
 
     def _send_results(
-        self, entry: Entry, rows: dict[int, dict[str, Any]], final: dict[str, Any], artifacts: list[Path], status: str
+        self, entry: Entry, rows: dict[int, dict[str, Any]], final: dict[str, Any], artifacts: list[Place], status: str
     ) -> None:
         client, new = self._client, [row for step, row in sorted(rows.items()) if step not in entry.steps]
         # `round` goes last and marks a row as sent. A value sent twice with one timestamp is stored once.
@@ -268,8 +270,10 @@ class MlflowSync:
             self._beat = time.monotonic()
         entry.steps.update(row["round"] for row in new)
         if status != "RUNNING":
-            for path in filter(Path.exists, artifacts):
-                client.log_artifact(entry.run_id, str(path))
+            for path in (path for path in artifacts if path.exists()):
+                with tempfile.TemporaryDirectory() as scratch:
+                    files.duplicate(path, own := Path(scratch, path.name))
+                    client.log_artifact(entry.run_id, str(own))
                 self._beat = time.monotonic()
             client.set_terminated(entry.run_id, status)
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedkin.core import usercode
+from fedkin.storage.stores import is_uri
 from fedkin_pipelines.planning.components import Component, slug
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
@@ -58,7 +59,8 @@ class Origins:
 
     def of(self, run: Summary) -> Origin:
         known, source = self._known.get(run["code"], Origin()), run["config"]["data"]["source"]
-        kind, where = ("local", {"uri": source}) if os.path.isabs(source) else ("code", {"tags": {"source": source}})
+        kind = "local" if os.path.isabs(source) else source.partition(":")[0] if is_uri(source) else "code"
+        where = {"tags": {"source": source}} if kind == "code" else {"uri": source}
         name, digest = safe_text(text(source), 500), run["data_digest"][:32]
         return Origin(
             known.tags, known.code, {"name": name, "digest": digest, "source_type": kind, "source": json.dumps(where)}

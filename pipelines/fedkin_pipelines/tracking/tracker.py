@@ -5,10 +5,10 @@ import shlex
 import uuid
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from fedkin.storage import files, formats
+from fedkin.storage.stores import Place
 from fedkin_pipelines.config.sections import Tracking, without_password
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
@@ -42,7 +42,7 @@ def _parameters(run: Summary) -> dict[str, Any]:
 class Tracker:
     """Runs are found again by a key made of the results folder's own token and their id."""
 
-    def __init__(self, experiment: Experiment, out: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, experiment: Experiment, out: Place, say: Callable[[str], None]) -> None:
         settings, name = experiment.config.tracking, experiment.config.name
         self.out, self.uri = out, tracking_uri(settings.uri)
         self._sync = MlflowSync(self.uri, name, say) if settings.enabled else None

@@ -9,7 +9,7 @@ from typing import Any
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.results.folder import Summary
 
-FEDERATION = ("data.", "partition.", "split.", "metric.")
+FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.")
 IGNORED = ("name.", "label.", "seed.", "split.fold.", "cluster.", "tracking.", "method.name.")
 TUNED, IDLE = "tuned", "without effect"
 Settings = dict[str, Any]
@@ -137,7 +137,7 @@ def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[Setting]:
     """A setting for each federation and each value of the keys `by`. A run without such a key is in all of them."""
     groups, own_keys = defaultdict[str, list[Summary]](list), [k for k in by if not f"{k}.".startswith(FEDERATION)]
     for run in runs:
-        fixed = settings(run, True, ["data.source"])
+        fixed = {"train.eval_clients": None} | settings(run, True, ["data.source"])
         groups[json.dumps([run["data_digest"], run["code_version"], fixed], sort_keys=True)].append(run)
     found = []
     for group in groups.values():

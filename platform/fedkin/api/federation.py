@@ -95,6 +95,11 @@ class Federation:
         return self._rounds
 
     @property
+    def scored(self) -> list[int]:
+        """The ids of those whom `score` visits: all, or the sample of `train.eval_clients`."""
+        return self.clients if self._ledger.admitting else self._scenario.population.scored
+
+    @property
     def optimiser(self) -> Optimiser:
         """The clients', with this round's `lr`."""
         return self._scenario.train.optimiser(self.round)
@@ -136,13 +141,13 @@ class Federation:
         return Replies(answer, {client: int(sizes[client]) for client in clients})
 
     def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
-        """Score the `Predictor` that `function(client, *args)` gives on every client's held-out rows.
+        """Score the `Predictor` that `function(client, *args)` gives on each scored client's held-out rows.
 
         Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
         """
         self._ledger.scored = function, args
         answer = self._dispatch.ask(
-            Score, function, self.clients, args, self.round, self.evaluating, final=self._ledger.final
+            Score, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final
         )
         self._ledger.log_means(answer, self._sizes("test"))
         marks, population = dict(sorted(answer.values.items())), self._scenario.population.at(self.round)
@@ -158,9 +163,9 @@ class Federation:
     def measure(self, function: Callable[..., Any], *args: Any) -> float | None:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
-        marks = self._dispatch.ask(Score, function, self.clients, args, self.round, self.evaluating).values
+        marks = self._dispatch.ask(Score, function, self.scored, args, self.round, self.evaluating).values
         self._ledger.scoring_seconds += time.perf_counter() - began
-        return pooled(self.task, [marks[client].test for client in self.clients], self.task.metric)
+        return pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
 
     def trainer(self, name: object) -> Trainer:
         """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""

@@ -1,4 +1,4 @@
-"""Input rows: one array for the whole federation, and views of it by index."""
+"""Input rows: one array or file for the whole federation, and views of it by index."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedkin.core import devices
+from fedkin.core.row_file import RowFile
+
 Kind = Literal["image", "features", "tokens"]
+CPU = torch.device("cpu")
 VOCABULARY = 4096  # the ids that words are hashed to
 MAX_SHIFT_PIXELS, MAX_TURN_DEGREES, FEATURE_NOISE, TOKEN_DROP = 2.0, 10.0, 0.1, 0.1
 
@@ -29,23 +33,39 @@ def decode(stored: Tensor, kind: Kind) -> Tensor:
 class Inputs:
     """Every input of a federation, without labels."""
 
-    stored: Tensor
+    stored: Tensor | RowFile
     kind: Kind
     turns: Tensor | None = None
     """Quarter turns of each image, applied as it is read."""
     spread: Tensor | None = None
     """Each feature's standard deviation in the pool, which scales augmentation."""
+    device: torch.device = CPU
+    """Where batches are wanted."""
+
+    @property
+    def home(self) -> torch.device:
+        """Where the rows are, and so where their numbers are wanted."""
+        return self.stored.device if isinstance(self.stored, Tensor) else CPU
 
     def to(self, device: torch.device) -> Inputs:
-        turns, spread = (None if x is None else x.to(device) for x in (self.turns, self.spread))
-        return Inputs(self.stored.to(device), self.kind, turns, spread)
+        """Rows that would crowd the device stay where they are, and cross batch by batch."""
+        stored, device = self.stored, torch.empty(0, device=device).device
+        if isinstance(stored, Tensor) and stored.nbytes <= devices.room(device) // 4:
+            stored = stored.to(device)
+        home = replace(self, stored=stored).home
+        turns, spread = (None if x is None else x.to(place) for x, place in ((self.turns, home), (self.spread, device)))
+        return Inputs(stored, self.kind, turns, spread, device)
 
     def take(self, index: Tensor | np.ndarray) -> Tensor:
-        index = torch.as_tensor(index, device=self.stored.device)
-        x = self.stored.index_select(0, index)
+        index, stored = torch.as_tensor(index, device=self.home), self.stored
+        x = (
+            stored.index_select(0, index)
+            if isinstance(stored, Tensor)
+            else torch.from_numpy(stored.read(index.numpy()))
+        )
         if self.turns is not None:
             x = turn(x, self.turns[index])
-        return decode(x, self.kind)
+        return decode(x.to(self.device, non_blocking=True), self.kind)
 
     def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """The randomness that `augment` needs for `count` rows."""

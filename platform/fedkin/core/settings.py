@@ -52,6 +52,9 @@ class Training:
     select: Literal["last", "validation"] = option(
         "last", "The round that is reported and exported; `validation` takes the best of those evaluated."
     )
+    eval_clients: int | None = option(
+        None, "Score only a fixed seeded sample of so many clients; null is all.", least=1
+    )
 
     def steps(self, rows: int) -> int:
         """The batches in an epoch over so many rows."""

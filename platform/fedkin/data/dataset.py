@@ -1,12 +1,14 @@
 """Labelled rows before they are dealt to clients."""
 
-from dataclasses import dataclass, field
+import hashlib
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.core.row_file import RowFile
 from fedkin.core.rows import Kind
 from fedkin.data import labels
 from fedkin.data.tabular.columns import Column
@@ -19,7 +21,7 @@ MAX_CLASSES = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    inputs: np.ndarray | list[Column]
+    inputs: np.ndarray | RowFile | list[Column]
     """An array [rows, ...], or a table whose preprocessing is yet to be fitted."""
     kind: Kind
     labels: np.ndarray
@@ -45,6 +47,9 @@ class Dataset:
     """Of two classes, the outcome."""
     origins: np.ndarray | None = None
     """Each row's number in the source, if some rows were left out."""
+    known_digest: str | None = None
+    cache: str | None = None
+    """Of a large table, the folder in which it is prepared."""
 
     def __post_init__(self) -> None:
         if self.task.events(self.labels) == 0:
@@ -61,9 +66,32 @@ class Dataset:
     @cached_property
     def digest(self) -> str:
         """Of the content, so that the same table saved in another way is the same data."""
-        inputs = self.inputs if isinstance(self.inputs, np.ndarray) else list(map(Column.content, self.inputs))
+        if self.known_digest:
+            return self.known_digest
+        inputs: Any = list(map(Column.content, self.inputs)) if isinstance(self.inputs, list) else self.inputs
+        inputs = _scanned(inputs) if isinstance(inputs, RowFile) else inputs
         content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
         return packs.digest([*content, self.groups, self.parts, self.task.name])
+
+
+def _require_finite(x: np.ndarray, first: int = 0) -> None:
+    if not np.isfinite(x).all():
+        row, *place = map(int, np.argwhere(~np.isfinite(x))[0])
+        raise InputError(f"The inputs have a value that is not finite in row {first + row}, at {place}.")
+
+
+def _scanned(file: RowFile) -> packs.Hashed:
+    """The one pass over all of a file's rows, which also checks them."""
+    content = hashlib.sha256()
+    for rows in file.blocks():
+        content.update((x := file.converted(raw := file.raw(rows))).data)
+        if x.dtype.kind == "f":
+            _require_finite(x, int(rows[0]))
+        if raw.dtype.kind in "iu" and raw.itemsize > 2 and not (raw.astype(x.dtype) == raw).all():
+            raise InputError(
+                f"{file.path} has whole numbers too large for {x.dtype}. Save it as floats; for ids, set data.tokens."
+            )
+    return packs.Hashed(file.dtype, file.shape, content.hexdigest())
 
 
 def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
@@ -75,9 +103,18 @@ def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
                 "Classes and names must be whole numbers or text. For a measurement, set data.task=regression."
             )
         array = array.astype(np.int64)
-    distinct, numbers = np.unique(array.astype(str) if array.dtype.kind in "OS" else array, return_inverse=True)
+    distinct, numbers = renumbered(array.astype(str) if array.dtype.kind in "OS" else array)
     small = np.uint8 if array.ndim > 1 and len(distinct) <= 256 else np.int64
-    return numbers.reshape(array.shape).astype(small), [str(value) for value in distinct]
+    return numbers.reshape(array.shape).astype(small, copy=False), [str(value) for value in distinct]
+
+
+def renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and each value's place among them. Small whole numbers need no sort."""
+    if values.dtype.kind not in "iu" or not values.size or not 0 <= values.min() <= values.max() < 4 * values.size:
+        return np.unique(values, return_inverse=True)
+    present = np.zeros(int(values.max()) + 1, bool)
+    present[values] = True
+    return np.flatnonzero(present), (present.cumsum() - 1)[values]
 
 
 def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
@@ -93,9 +130,7 @@ def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
     if x.dtype != np.uint8:
         with np.errstate(over="ignore"):
             x = x.astype(np.float32, copy=False)
-        if not np.isfinite(x).all():
-            row, *place = map(int, np.argwhere(~np.isfinite(x))[0])
-            raise InputError(f"The inputs have a value that is not finite in row {row}, at {place}.")
+        _require_finite(x)
     if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
         x = x[:, None]
     return np.require(x, requirements=["C", "W"]), "image" if x.ndim == 4 else "features"
@@ -124,8 +159,13 @@ def from_arrays(
     """`learns` is None where nobody has said whether the labels are classes."""
     y, notices = np.asarray(y), list[str]()
     y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
-    x = np.asarray(x) if tokens else _channels_first(np.asarray(x), channels, notices)
+    file, given = (x, x.read(np.arange(1))) if isinstance(x, RowFile) else (None, np.asarray(x))
+    x = given if tokens else _channels_first(given, channels, notices)
+    inputs: np.ndarray | RowFile
     inputs, kind = as_inputs(x[:, None] if y.ndim == x.ndim == 3 else x, tokens)
+    if file is not None:  # every row is read as the first was
+        shape = (len(file), *inputs.shape[1:])
+        inputs = replace(file, dtype=np.dtype(inputs.dtype).name, shape=shape, channels_last=x is not given)
     whole = x.dtype.kind in "iu" and kind == "features"
     if whole and x.itemsize > 2 and max(int(x.max()), -int(x.min())) > 1 << 24:
         notices.append(
@@ -142,7 +182,7 @@ def from_arrays(
             " Others need data.task: multilabel or survival."
         )
     if len(y) != len(inputs) or (client is not None and len(client) != len(y) - own_test):
-        given = "" if client is None else f" and {len(client)} client names"
-        raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{given}.")
+        named = "" if client is None else f" and {len(client)} client names"
+        raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{named}.")
     clients, names = (None, []) if client is None else numbered(client)
     return Dataset(inputs, kind, y, label_names, clients, names, own_test, notices, whole, learns=learns)

@@ -8,10 +8,10 @@ import torch
 from fedkin.core.errors import InputError
 from fedkin.core.rows import Inputs, turn
 from fedkin.core.seeding import rng
-from fedkin.data import partitions, splits
-from fedkin.data.dataset import Dataset
+from fedkin.data import partitions, prepared, splits
+from fedkin.data.dataset import Dataset, renumbered
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
-from fedkin.data.population import Change, Population
+from fedkin.data.population import Change, Population, Shares
 from fedkin.data.settings import Data, Partition, Split
 from fedkin.data.tabular.preprocessing import ENOUGH, People, Preprocessing
 from fedkin.tasks.task import Task
@@ -28,8 +28,6 @@ class Federated:
     dataset: Dataset
     origins: np.ndarray
     """Which row of the data set each of the population's is."""
-    units: np.ndarray
-    """For the rows that were dealt: equal numbers are one group's."""
     rare: dict[str, list[str]]
     """Classes of too few people for other clients to learn their names, and the clients that have them."""
 
@@ -51,7 +49,9 @@ def resolve(dataset: Dataset, partition: Partition) -> Partition:
     return replace(partition, kind=kind, alpha=partition.alpha or {"dirichlet": 0.1, "quantity": 1.0}.get(kind))
 
 
-def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, seed: int) -> Federated:
+def federate(
+    dataset: Dataset, data: Data, partition: Partition, split: Split, seed: int, scored: int | None = None
+) -> Federated:
     """`split.public` must be a count here; `auto` depends on the other runs of a command."""
     partition, notices = resolve(dataset, partition), list(dataset.notices)
     dealt = _dealt_rows(dataset, data)
@@ -62,53 +62,59 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
     if data.limit and data.limit < len(rows):
         rows = np.sort(rng(seed, "limit").choice(rows, data.limit, replace=False))
     kept = np.concatenate([rows, np.arange(dealt, len(dataset.labels))])
-    labels, owners = dataset.labels[kept], None if owners is None else owners[rows]
+    rows, whole = kept[: len(rows)], len(kept) == len(dataset.labels)
+    owners = owners if owners is None or whole else owners[rows]
 
-    units = np.arange(len(rows)) if dataset.groups is None else np.unique(dataset.groups[rows], return_inverse=True)[1]
-    given = np.full(len(rows), TRAIN) if dataset.parts is None or data.merge_test else dataset.parts[rows]
+    every = rows if whole else np.arange(len(rows))
+    units = every if dataset.groups is None else renumbered(dataset.groups[rows])[1]
+    given = np.full(len(rows), TRAIN, np.int8) if dataset.parts is None or data.merge_test else dataset.parts[rows]
     if not (given == TRAIN).any():
         raise InputError("The data's own split has no training row.")
     if partition.drift and partition.drift.kind == "relabel" and not dataset.task.has_classes:
         raise InputError(f"partition.drift.kind=relabel shifts classes, and {dataset.task.name} has none.")
 
     pool = splits.pool(units, given, owners, int(split.public), seed)
-    rest = np.setdiff1d(np.arange(len(rows)), pool)
-    strata = np.zeros(len(rows), np.int64)
-    strata[rest] = dataset.task.strata(labels[rest])
+    rest = np.delete(every, pool) if len(pool) else every
+    strata = np.zeros(len(rows), np.int32)
+    strata[rest] = dataset.task.strata(dataset.labels[rows[rest]])
     strata = splits.commonest(strata, units)
     common = np.arange(len(rows), len(kept))
     if owners is None:
         hands = _dealt(rest, units, given, strata, partition, seed, notices)
         names = list(map(str, range(partition.clients)))
     else:
-        if len(idle := np.setdiff1d(owners[rest], owners[rest][given[rest] == TRAIN])):
+        held, trained = (
+            np.bincount(owners[own], minlength=owners.max() + 1) for own in (rest, rest[given[rest] == TRAIN])
+        )
+        if len(idle := np.flatnonzero((held > 0) & (trained == 0))):
             notices.append(
                 f"{len(idle)} client(s), such as {dataset.client_names[idle[0]]!r}, have no training row and take no"
                 " part. Their test rows count only towards the shared model's score."
             )
             rest, common = rest[~np.isin(owners[rest], idle)], np.flatnonzero(given == TEST)
-        present, owner = np.unique(owners[rest], return_inverse=True)
-        hands = [rest[hand] for hand in partitions.by_owner(owner, len(present))]
-        names = [dataset.client_names[i] for i in present]
+        hands = _among(rest, partitions.by_owner(renumbered(owners[rest])[1], int((trained > 0).sum())))
+        names = [dataset.client_names[i] for i in np.flatnonzero(trained).tolist()]
     shares = splits.split(hands, units, given, strata, split, seed)
+    del hands, strata
     newcomers = splits.newcomers(names, split.newcomers, seed)
     if split.test and not split.folds and TEST not in given and VALIDATION in given:
         notices.append("The data's own split has no test rows, so split.test of its training rows are held out.")
 
-    holders = np.repeat(range(len(names)), shares["train"].sizes)
-    training, holders = (x[~np.isin(holders, newcomers)] for x in (shares["train"].index, holders))
-    if isinstance(dataset.inputs, np.ndarray):
-        stored = dataset.inputs if len(kept) == len(dataset.labels) else dataset.inputs[kept]
-        pixels = dataset.kind == "image" and stored.dtype == np.uint8
+    members = np.delete(np.arange(len(names)), newcomers)
+    training = (holders := shares["train"].of_clients(members) if newcomers else shares["train"]).index
+    if not isinstance(dataset.inputs, list):
+        stored = dataset.inputs if whole else dataset.inputs[kept]
+        pixels = dataset.kind == "image" and np.dtype(stored.dtype) == np.uint8
         preprocessing = Preprocessing(dataset.kind, list(stored.shape[1:]), pixels)
     else:
-        columns = [column[kept[training]] for column in dataset.inputs]
-        people = People(holders, None if dataset.groups is None else units[training])
-        preprocessing = Preprocessing.fit(columns, people, data.tokens)
-        notices += preprocessing.left_out(columns)
-        stored = preprocessing.encode([column[kept] for column in dataset.inputs])
+        people, own = People(holders.owners(), None if dataset.groups is None else units[training]), kept[training]
+        preprocessing = Preprocessing.fit((column[own] for column in dataset.inputs), people, data.tokens)
+        notices += preprocessing.left_out(column[own] for column in dataset.inputs)
+        stored = prepared.encoded(dataset, preprocessing, kept)
+    labels = dataset.labels if whole and not len(pool) else dataset.labels[kept]
     task, labels[pool] = dataset.task.fitted(labels[training]), 0
-    inputs, targets = Inputs(torch.from_numpy(stored), dataset.kind), torch.from_numpy(task.targets(labels))
+    inputs = Inputs(torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored, dataset.kind)
+    targets = torch.from_numpy(task.targets(labels))
     if inputs.kind == "features" and len(pool):
         inputs = replace(inputs, spread=inputs.take(pool).std(0, correction=0))
 
@@ -119,12 +125,20 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
     if turning and groups is not None:
         turns = np.arange(len(kept)) % partition.groups  # the common test set and the pool mix all turns
         turns[pool] = np.arange(len(pool)) % partition.groups
-        turns[np.concatenate(hands)] = np.repeat(groups, list(map(len, hands)))
+        for part in shares.values():
+            turns[part.index] = part.spread(groups)
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
         targets = turn(targets, torch.from_numpy(turns)) if targets.dim() == 3 else targets
     change, measured = _change(partition, len(names), seed), None if task.has_classes else labels
+    sample = None
+    if scored and scored < len(members):
+        sample = sorted(rng(seed, "scored").permutation(members)[:scored].tolist())
+        notices.append(
+            f"Only {scored:,} of {len(members):,} clients are scored (train.eval_clients). Scores, their intervals and"
+            " the stored predictors are of those alone."
+        )
     population = Population(
-        inputs, targets, task.classes, names, shares, pool, common, newcomers, groups, change, measured
+        inputs, targets, task.classes, names, shares, pool, common, newcomers, groups, change, measured, sample
     )
     if split.test and not split.folds and (untested := int((shares["test"].sizes == 0).sum())):
         lack = (
@@ -132,14 +146,14 @@ def federate(dataset: Dataset, data: Data, partition: Partition, split: Split, s
         )
         notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
     if task.name == "multilabel":
-        known = np.array([(labels[shares["train"][client]] >= 0).any(0) for client in range(len(names))])
+        known = np.logical_or.reduceat(labels[shares["train"].index] >= 0, shares["train"].bounds[:-1])
         notices += [
             f"{names[own.argmin()]!r} has no training label for {name!r} ({(~own).sum()} such client(s))."
             " Its scores leave that outcome out, and alone it cannot learn it."
             for name, own in zip(task.labels, known.T)
             if not own.all()
         ]
-    return Federated(population, preprocessing, task, notices, dataset, kept, units, _rare_classes(dataset))
+    return Federated(population, preprocessing, task, notices, dataset, kept, _rare_classes(dataset))
 
 
 def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
@@ -163,24 +177,40 @@ def _dealt(
     partition: Partition,
     seed: int,
     notices: list[str],
-) -> partitions.Hands:
+) -> Shares:
     """Whole units go to generated clients, each of which needs one to train on."""
-    present, first, unit = np.unique(units[rest], return_index=True, return_inverse=True)
+    present, first, unit = rest, rest, rest
+    if (units[1:] <= units[:-1]).any():  # else each row is its own unit, and needs no sort
+        present, places, unit = np.unique(units[rest], return_index=True, return_inverse=True)
+        first = rest[places]
     try:
         hands = partitions.deal(strata[present], partition, rng(seed, "partition"), notices)
     except InputError as error:
         raise InputError(f"{error}{' Each group of rows counts as one row.' * (len(present) < len(rest))}") from error
-    trains = given[rest[first]] == TRAIN
-    for client in [client for client, hand in enumerate(hands) if not trains[hand].any()]:
-        donor = max(range(len(hands)), key=lambda other: trains[hands[other]].sum())
-        if len(spare := hands[donor][trains[hands[donor]]]) < 2:
-            raise InputError(f"There are too few training rows for {len(hands):,} clients. Lower partition.clients.")
-        hands[client], hands[donor] = np.append(hands[client], spare[0]), np.setdiff1d(hands[donor], spare[0])
+    hands = _with_training(hands, given[first] == TRAIN)
     if len(present) == len(rest):
-        return [rest[first[hand]] for hand in hands]
+        return _among(first, hands)
     owner = np.zeros(len(present), np.int64)
-    owner[np.concatenate(hands)] = np.repeat(range(len(hands)), list(map(len, hands)))
-    return [rest[hand] for hand in partitions.by_owner(owner[unit], len(hands))]
+    owner[hands.index] = hands.owners()
+    return _among(rest, partitions.by_owner(owner[unit], len(hands)))
+
+
+def _among(rows: np.ndarray, places: Shares) -> Shares:
+    return Shares(rows[places.index], places.bounds)
+
+
+def _with_training(dealt: Shares, trains: np.ndarray) -> Shares:
+    """A client without a unit that `trains` gets one from the client that has most."""
+    if (counts := dealt.count(trains[dealt.index])).all():
+        return dealt
+    hands = list(dealt)
+    for client in np.flatnonzero(counts == 0):
+        if counts[donor := counts.argmax()] < 2:
+            raise InputError(f"There are too few training rows for {len(hands):,} clients. Lower partition.clients.")
+        spare = hands[donor][trains[hands[donor]]][0]
+        hands[client], hands[donor] = np.append(hands[client], spare), np.setdiff1d(hands[donor], spare)
+        counts[[client, donor]] += [1, -1]
+    return Shares.of(hands)
 
 
 def _square(inputs: Inputs) -> bool:

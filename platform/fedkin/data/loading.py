@@ -1,9 +1,6 @@
 """Whatever `data.source` is, as a `Dataset`."""
 
 import functools
-import math
-import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import entry_points
@@ -15,12 +12,13 @@ import torch
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, unknown
-from fedkin.data import file_types, folders, images, labels, tables
-from fedkin.data.dataset import Dataset, from_arrays, numbered
+from fedkin.data import arrays, folders, images, labels, large_tables, tables
+from fedkin.data.dataset import Dataset, from_arrays
+from fedkin.data.prepared import Spread
 from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES, leaf
 from fedkin.data.tabular import containers
-from fedkin.storage import memory
+from fedkin.storage import mirror, stores
 
 ENTRY_POINTS = "fedkin.sources"
 
@@ -30,8 +28,8 @@ def source_names() -> list[str]:
     return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
-def load(settings: Data, split: Split = Split()) -> Dataset:  # noqa: B008
-    dataset = _load(settings, split)
+def load(settings: Data, split: Split = Split(), spread: Spread = map) -> Dataset:  # noqa: B008
+    dataset = _load(settings, split, spread)
     if dataset.split_by != (split.by, split.column):
         key = "split.by" if split.by else "split.column"
         raise InputError(
@@ -49,7 +47,7 @@ def load(settings: Data, split: Split = Split()) -> Dataset:  # noqa: B008
     return dataset
 
 
-def _load(settings: Data, split: Split) -> Dataset:
+def _load(settings: Data, split: Split, spread: Spread) -> Dataset:
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
@@ -63,12 +61,12 @@ def _load(settings: Data, split: Split) -> Dataset:
         except Exception as error:
             raise InputError(f"data.source {settings.source} fails: {error!r}") from error
     if isinstance(source, str | Path):
-        return _from_path(Path(source), settings, split)
+        return _from_path(mirror.local(stores.place(source)), settings, split, spread)
     if containers.is_table(source):
         return tables.load(source, settings, split)
-    how = _how(settings)
+    how = arrays.how_of(settings)
     if isinstance(source, Mapping) and "x" in source:
-        return _from_named_arrays(source, "The mapping of arrays", settings, split)
+        return arrays.from_named(source, "The mapping of arrays", settings, split)
     if isinstance(source, Mapping) and source:
         parts = [_pair(part) for part in source.values()]
         clients = np.repeat(list(source), [len(y) for _, y in parts])
@@ -77,10 +75,6 @@ def _load(settings: Data, split: Split) -> Dataset:
     if isinstance(source, tuple) and len(source) == 3:
         return from_arrays(source[0], source[1], source[2], **how)
     return from_arrays(*_pair(source), **how)
-
-
-def _how(settings: Data) -> dict[str, Any]:
-    return {"tokens": bool(settings.tokens), "channels": settings.channels, "learns": settings.learns}
 
 
 def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -100,68 +94,7 @@ def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    file_types.require(path, "an .npz file")
-    try:
-        memory.require(_declared_bytes(path), f"The arrays in {path}", "Save fewer rows, or in a smaller type.")
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive)
-    except InputError:
-        raise
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Arrays of Python objects are never loaded.") from error
-
-
-def _declared_bytes(path: Path) -> int:
-    """By the arrays' headers. Numbers other than bytes become float32."""
-    total, npy = 0, np.lib.format
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
-            with archive.open(name) as file:
-                read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-                shape, _, dtype = read(file)
-            total += math.prod(shape) * (1 if dtype == np.uint8 else max(dtype.itemsize, 4))
-    return total
-
-
-def _from_named_arrays(arrays: Mapping[str, Any], what: str, settings: Data, split: Split) -> Dataset:
-    arrays = {name.lower().removesuffix("_train"): value for name, value in arrays.items()}
-    if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
-        raise InputError(f"{what} needs x and y, and may have client, x_test and y_test. It has {', '.join(arrays)}.")
-    for end in ("", "_test") if settings.time else ():
-        if f"y{end}" in arrays:
-            time = arrays.get(name := f"{settings.time}{end}".lower())
-            if time is None or np.shape(time) != np.shape(arrays[f"y{end}"]):
-                raise InputError(f"For data.time, {what} needs an array {name!r} with a time for each event in y{end}.")
-            arrays[f"y{end}"] = np.stack([time, arrays[f"y{end}"]], 1)
-    x, y, own_test = arrays["x"], arrays["y"], len(arrays.get("y_test", ()))
-    if own_test:
-        if np.shape(x)[1:] != np.shape(arrays["x_test"])[1:]:
-            raise InputError(f"{what} has x and x_test of different shapes.")
-        x, y = np.concatenate([x, arrays["x_test"]]), np.concatenate([y, arrays["y_test"]])
-    dataset = from_arrays(x, y, arrays.get("client", arrays.get("clients")), own_test, **_how(settings))
-    if own_test and settings.merge_test and (split.by or split.column):
-        raise InputError(f"data.merge_test cannot go with split.by or split.column: {what} has none for x_test.")
-
-    def beside(key: str, name: str) -> tuple[np.ndarray, list[str]]:
-        if name.lower() not in arrays:
-            raise unknown(f"array in {key}", name, arrays)
-        if np.shape(arrays[name.lower()]) != (len(y) - own_test,):
-            raise InputError(f"The array {name!r} of {key} must have one value for each row of x.")
-        return numbered(arrays[name.lower()])
-
-    groups, parts = beside("split.by", split.by)[0] if split.by else None, None
-    if split.column:
-        codes, words = beside("split.column", split.column)
-        if odd := [word for word in words if word.strip().lower() not in folders.PARTS]:
-            raise InputError(f"The array {split.column!r} has {odd[0]!r}, which is not train, validation or test.")
-        parts = np.array([folders.PARTS[word.strip().lower()] for word in words], np.int8)[codes]
-    if not settings.merge_test and len(torn := np.flatnonzero(folders.torn(groups, parts))):
-        raise InputError(f"The group of row {torn[0]} is on two sides of the data's own split, against split.by.")
-    return replace(dataset, groups=groups, parts=parts, split_by=(split.by, split.column))
-
-
-def _from_path(path: Path, settings: Data, split: Split) -> Dataset:
+def _from_path(path: Path, settings: Data, split: Split, spread: Spread) -> Dataset:
     if not path.exists():
         if path.suffix:
             raise InputError(f"data.source {path} does not exist.")
@@ -170,8 +103,11 @@ def _from_path(path: Path, settings: Data, split: Split) -> Dataset:
         return leaf.load(path, settings)
     if path.is_file():
         if path.suffix.lower() == ".npz":
-            return _from_named_arrays(read_arrays(path), str(path), settings, split)
-        return tables.load(path, settings, split)
-    if settings.label is None and folders.visible_files(path, images.SUFFIXES):
-        return images.read_folder(path, settings.size)
-    return tables.load(path, settings, split)
+            return arrays.from_named(arrays.read_arrays(path), str(path), settings, split)
+        if path.suffix.lower() == ".npy":
+            raise InputError(f"{path} is one array. Give the folder that holds x.npy and y.npy.")
+    elif arrays.in_folder(path):
+        return arrays.read_folder(path, settings, split)
+    elif settings.label is None and folders.visible_files(path, images.SUFFIXES):
+        return images.read_folder(path, settings.size, spread)
+    return large_tables.load(path, settings, split, spread) or tables.load(path, settings, split)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.data.population import Shares
 from fedkin.data.settings import Partition
-
-Hands = list[np.ndarray]
 
 
 def largest_remainder(shares: np.ndarray, total: int) -> np.ndarray:
@@ -31,7 +30,7 @@ def _require_rows(rows: int, settings: Partition, each: int) -> None:
         raise InputError(f"{rows:,} rows cannot give {settings.clients:,} clients {each} or more each. Lower {lower}.")
 
 
-def _by_counts(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> Hands:
+def _by_counts(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> Shares:
     """`counts` is [classes, clients], over the classes in sorted order."""
     owner = np.empty(len(labels), np.int64)
     for label, row in zip(np.unique(labels), counts):
@@ -39,16 +38,17 @@ def _by_counts(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator)
     return by_owner(owner, counts.shape[1])
 
 
-def by_owner(owner: np.ndarray, clients: int) -> Hands:
-    return np.split(np.argsort(owner, kind="stable"), np.bincount(owner, minlength=clients).cumsum()[:-1])
+def by_owner(owner: np.ndarray, clients: int) -> Shares:
+    return Shares.sized(np.argsort(owner, kind="stable"), np.bincount(owner, minlength=clients))
 
 
-def iid(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Hands:
+def iid(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Shares:
     _require_rows(len(labels), settings, 1)
-    return np.array_split(rng.permutation(len(labels)), settings.clients)
+    each, more = divmod(len(labels), settings.clients)
+    return Shares.sized(rng.permutation(len(labels)), each + (np.arange(settings.clients) < more))
 
 
-def dirichlet(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> Hands:
+def dirichlet(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> Shares:
     _require_rows(len(labels), settings, settings.min_size)
     sizes, rows = np.zeros(settings.clients, np.int64), []
     for total in np.unique(labels, return_counts=True)[1]:
@@ -71,7 +71,7 @@ def dirichlet(labels: np.ndarray, settings: Partition, rng: np.random.Generator,
     return _by_counts(labels, counts, rng)
 
 
-def pathological(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Hands:
+def pathological(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Shares:
     totals, k = np.unique(labels, return_counts=True)[1], settings.classes
     if k > len(totals) or settings.clients * k < len(totals):
         raise InputError(
@@ -90,14 +90,14 @@ def pathological(labels: np.ndarray, settings: Partition, rng: np.random.Generat
     return _by_counts(labels, np.stack(list(map(largest_remainder, holds, totals))), rng)
 
 
-def quantity(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Hands:
+def quantity(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Shares:
     _require_rows(len(labels), settings, settings.min_size)
     shares = _dirichlet(rng, settings.alpha or 1.0, np.ones(settings.clients, bool))
     sizes = settings.min_size + largest_remainder(shares, len(labels) - settings.clients * settings.min_size)
-    return np.split(rng.permutation(len(labels)), sizes.cumsum()[:-1])
+    return Shares.sized(rng.permutation(len(labels)), sizes)
 
 
-def groups(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Hands:
+def groups(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> Shares:
     """Client i is in group i mod K. Rotation groups are dealt iid, and their images are turned afterwards."""
     count, classes = settings.groups, np.unique(labels)
     most = min(settings.clients, 4 if settings.by == "rotation" else len(classes))
@@ -107,16 +107,16 @@ def groups(labels: np.ndarray, settings: Partition, rng: np.random.Generator) ->
         )
     if settings.by == "rotation":
         return iid(labels, settings, rng)
-    hands: Hands = [labels[:0]] * settings.clients
+    hands = [labels[:0]] * settings.clients
     for group, own in enumerate(np.array_split(rng.permutation(classes), count)):
         rows, members = rng.permutation(np.flatnonzero(np.isin(labels, own))), len(hands[group::count])
         if len(rows) < members:
             raise InputError(f"Group {group} has {len(rows)} rows for {members} clients. Lower partition.clients.")
         hands[group::count] = np.array_split(rows, members)
-    return hands
+    return Shares.of(hands)
 
 
-GENERATED: dict[str, Callable[[np.ndarray, Partition, np.random.Generator], Hands]] = {
+GENERATED: dict[str, Callable[[np.ndarray, Partition, np.random.Generator], Shares]] = {
     "iid": iid,
     "pathological": pathological,
     "quantity": quantity,
@@ -124,7 +124,7 @@ GENERATED: dict[str, Callable[[np.ndarray, Partition, np.random.Generator], Hand
 }
 
 
-def deal(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> Hands:
+def deal(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> Shares:
     if settings.kind == "dirichlet":
         return dirichlet(labels, settings, rng, notices)
     return GENERATED[str(settings.kind)](labels, settings, rng)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -29,8 +30,51 @@ class Shares:
     def of(cls, parts: Sequence[np.ndarray]) -> Shares:
         return cls(np.concatenate(parts).astype(np.int64), np.cumsum([0, *map(len, parts)]))
 
+    @classmethod
+    def sized(cls, index: np.ndarray, sizes: np.ndarray) -> Shares:
+        return cls(index, np.concatenate([[0], np.cumsum(sizes)]))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.index[start:end] for start, end in itertools.pairwise(self.bounds.tolist()))
+
     def __getitem__(self, client: int) -> np.ndarray:
         return self.index[self.bounds[client] : self.bounds[client + 1]]
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """For each row, its client's value."""
+        return np.repeat(values, self.sizes)
+
+    def owners(self) -> np.ndarray:
+        return self.spread(np.arange(len(self), dtype=np.int32))
+
+    def count(self, chosen: np.ndarray) -> np.ndarray:
+        """Each client's rows among those that a mask chooses."""
+        return np.diff(np.flatnonzero(chosen).searchsorted(self.bounds))
+
+    def where(self, chosen: np.ndarray) -> Shares:
+        return self if chosen.all() else Shares.sized(self.index[chosen], self.count(chosen))
+
+    def sorted_by(self, keys: np.ndarray) -> Shares:
+        """Each client's rows, stably."""
+        return Shares(self.index[np.lexsort((keys, self.owners()))], self.bounds)
+
+    def blocks(self, clients: int) -> Iterator[Shares]:
+        """Views of so many clients at a time."""
+        for start in range(0, len(self), clients):
+            bounds = self.bounds[start : start + clients + 1]
+            yield Shares(self.index[bounds[0] : bounds[-1]], bounds - bounds[0])
+
+    @classmethod
+    def joined(cls, blocks: Sequence[Shares]) -> Shares:
+        return cls.sized(np.concatenate([x.index for x in blocks]), np.concatenate([x.sizes for x in blocks]))
+
+    def of_clients(self, clients: Sequence[int] | np.ndarray) -> Shares:
+        sizes = self.sizes[clients]
+        moves = np.repeat(self.bounds[clients] - sizes.cumsum() + sizes, sizes)
+        return Shares.sized(self.index[moves + np.arange(len(moves))], sizes)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -63,15 +107,23 @@ class Population:
     change: Change | None = None
     measured: np.ndarray | None = None
     """The labels as the data gave them, unless they are classes."""
+    sample: list[int] | None = None
+    """The members that are scored, unless that is all."""
 
     @cached_property
     def members(self) -> list[int]:
         """The clients that take part in training."""
-        return np.setdiff1d(np.arange(len(self.names)), self.newcomers).tolist()
+        return np.delete(np.arange(len(self.names)), self.newcomers).tolist()
+
+    @property
+    def scored(self) -> list[int]:
+        return self.members if self.sample is None else self.sample
 
     def index(self, client: int, part: Part) -> np.ndarray:
         shares = self.shares[part]
-        return np.concatenate([shares[i] for i in self.members]) if client == EVERYONE else shares[client]
+        if client != EVERYONE:
+            return shares[client]
+        return shares.of_clients(self.members).index if self.newcomers else shares.index
 
     def rows(self, client: int, part: Part) -> Rows:
         return self.labelled(self.index(client, part))
@@ -82,11 +134,13 @@ class Population:
 
     def truth(self, index: np.ndarray) -> np.ndarray:
         """What predictions are measured against."""
-        return self.labels.numpy()[index].astype(np.int64) if self.measured is None else self.measured[index]
+        return (
+            self.labels.numpy()[index].astype(np.int64, copy=False) if self.measured is None else self.measured[index]
+        )
 
     def common(self) -> np.ndarray:
         """The rows on which a shared model is scored."""
-        return self.common_test if len(self.common_test) else self.index(EVERYONE, "test")
+        return self.common_test if len(self.common_test) else self.shares["test"].of_clients(self.scored).index
 
     def at(self, round: int) -> Population:
         return self._changed if self.change and round >= self.change.at else self
@@ -98,11 +152,11 @@ class Population:
         if self.change.kind == "swap":
             source = np.arange(len(self.names))
             source[chosen] = np.roll(chosen, 1)
-            shares = {part: Shares.of([old[i] for i in source.tolist()]) for part, old in self.shares.items()}
+            shares = {part: old.of_clients(source) for part, old in self.shares.items()}
             return replace(
                 self, shares=shares, groups=None if self.groups is None else self.groups[source], change=None
             )
-        rows = np.concatenate([shares[i] for shares in self.shares.values() for i in chosen])
+        rows = np.concatenate([shares.of_clients(chosen).index for shares in self.shares.values()])
         labels, inputs = self.labels.clone(), self.inputs
         if self.change.kind == "relabel":
             labels[rows] = ((labels[rows].long() + 1) % self.classes).to(labels.dtype)

@@ -9,16 +9,18 @@ from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
 from fedkin.core.seeding import rng
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
-from fedkin.data.partitions import Hands
 from fedkin.data.population import Part, Shares
 from fedkin.data.settings import Split
 
-OPEN = -1
+OPEN, BLOCK = -1, 1024
+"""Clients are worked on a block at a time, which keeps a million of them quick and small."""
 NAMES: dict[Part, int] = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 
 
 def pool(units: np.ndarray, given: np.ndarray, owners: np.ndarray | None, count: int, seed: int) -> np.ndarray:
     """At most `count` rows, in whole units that the data does not hold out."""
+    if not count:
+        return np.zeros(0, np.int64)
     rank = rng(seed, "pool").permutation(units.max() + 1).argsort()
     order = rank[units].argsort(kind="stable")
     order = order[given[order] == TRAIN]
@@ -39,55 +41,78 @@ def commonest(strata: np.ndarray, units: np.ndarray) -> np.ndarray:
     return found
 
 
-def _stratified(order: np.ndarray, strata: np.ndarray) -> np.ndarray:
-    """Each stratum spread evenly, so that every stretch of the order has its share."""
-    place = np.zeros(len(order))
-    for stratum in np.unique(strata):
-        own = strata == stratum
-        place[own] = (np.arange(own.sum()) + 0.5) / own.sum()
-    return order[place.argsort(kind="stable")]
+def _evenly(orders: Shares, strata: np.ndarray) -> np.ndarray:
+    """Places from 0 to 1 that spread each of a client's strata, so that every stretch of its order has its share."""
+    _, kind, counts = np.unique(
+        orders.owners() * np.int64(strata.max() + 1) + strata, return_inverse=True, return_counts=True
+    )
+    ranks = kind.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[kind]
+    return (ranks + 0.5) / counts[kind]
 
 
-def _folds(orders: list[np.ndarray], units: int, folds: int) -> np.ndarray:
+def _folds(dealt: np.ndarray, units: int, folds: int) -> np.ndarray:
     """The fold that tests each unit, dealt in turn."""
-    dealt, found = np.concatenate(orders), np.full(units, -1)
-    first = np.sort(np.unique(dealt, return_index=True)[1])
+    found, first = np.full(units, -1), np.sort(np.unique(dealt, return_index=True)[1])
     found[dealt[first]] = np.arange(len(first)) % folds
     return found
 
 
+def _orders(hands: Shares, units: np.ndarray, count: int, generator: np.random.Generator) -> Shares:
+    """Each client's units, shuffled."""
+    orders = Shares(units[hands.index], hands.bounds)
+    if count < len(units):
+        owners, own = np.divmod(np.unique(hands.owners() * np.int64(count) + orders.index), count)
+        orders = Shares.sized(own, np.bincount(owners, minlength=len(hands)))
+    for order in orders:
+        generator.shuffle(order)
+    return orders
+
+
+def _draw(orders: Shares, side: np.ndarray, drawn: list[tuple[int, float]]) -> None:
+    """For clients that share no unit."""
+    for part, share in drawn:
+        missing = np.maximum(1, np.rint(share * orders.sizes)) - orders.count(side[orders.index] == part)
+        free = orders.where(side[orders.index] == OPEN)
+        side[free.index[np.arange(len(free.index)) < free.spread(free.bounds[:-1] + missing)]] = part
+    side[orders.index[side[orders.index] == OPEN]] = TRAIN
+
+
 def split(
-    hands: Hands, units: np.ndarray, given: np.ndarray, strata: np.ndarray, settings: Split, seed: int
+    hands: Shares, units: np.ndarray, given: np.ndarray, strata: np.ndarray, settings: Split, seed: int
 ) -> dict[Part, Shares]:
     """The parts that the data does not give are drawn from its training units. `strata` has each unit's.
 
     Each gets a unit if one is left, and training always keeps one. Two clients put a shared unit on one side.
     """
-    generator, grouped = rng(seed, "split"), len(strata) < len(units)
-    side = np.full(len(strata), OPEN)
+    side = np.full(len(strata), OPEN, np.int8)
     side[units[given != TRAIN]] = given[given != TRAIN]
     if settings.folds and TEST in side:
         raise InputError("split.folds cannot go with the data's own test rows. data.merge_test=true splits afresh.")
     shares = (TEST, 0 if settings.folds else settings.test), (VALIDATION, settings.validation)
     drawn = [(part, share) for part, share in shares if share and part not in side]
-    orders = [generator.permutation(np.unique(units[hand]) if grouped else units[hand]) for hand in hands]
-    orders = [order[side[order] == OPEN] for order in orders]
-    tested = np.zeros(len(side), bool)
+    orders = _orders(hands, units, len(strata), rng(seed, "split"))
+    orders, tested = orders.where(side[orders.index] == OPEN), np.zeros(len(side), bool)
     if settings.folds:  # dealt in turn, one stratum after another
-        dealt = [order[strata[order].argsort(kind="stable")] for order in orders] if settings.stratify else orders
-        tested = _folds(dealt, len(side), settings.folds) == (settings.fold or 0)
+        dealt = orders.sorted_by(strata[orders.index]) if settings.stratify else orders
+        tested = _folds(dealt.index, len(side), settings.folds) == (settings.fold or 0)
     if settings.stratify:
-        orders = [_stratified(order, 2 * strata[order] + tested[order]) for order in orders]
+        blocks = orders.blocks(BLOCK)
+        orders = Shares.joined([x.sorted_by(_evenly(x, 2 * strata[x.index] + tested[x.index])) for x in blocks])
     side[tested] = TEST
-    side[[order[~tested[order] | tested[order].all()][-1] for order in orders]] = TRAIN
-    place = np.zeros(len(strata), np.int64)
-    for order in orders:
-        for part, share in drawn:
-            missing = max(1, round(share * len(order))) - np.count_nonzero(side[order] == part)
-            side[order[side[order] == OPEN][: max(missing, 0)]] = part
-        side[order[side[order] == OPEN]], place[order] = TRAIN, np.arange(len(order))
-    hands = [hand[place[units[hand]].argsort(kind="stable")] for hand in hands]
-    return {name: Shares.of([hand[side[units[hand]] == part] for hand in hands]) for name, part in NAMES.items()}
+    spare = orders.where(~tested[orders.index] | orders.spread(orders.count(~tested[orders.index]) == 0))
+    side[spare.index[spare.bounds[1:] - 1]] = TRAIN
+    place, shared = np.zeros(len(strata), np.int32), len(strata) < len(units) and np.bincount(orders.index).max() > 1
+    for block in orders.blocks(1 if shared else BLOCK):
+        _draw(block, side, drawn)
+        place[block.index] = np.arange(len(block.index)) - block.spread(block.bounds[:-1])
+    del orders, spare, block
+    parts: dict[Part, list[Shares]] = {name: [] for name in NAMES}
+    for block in hands.blocks(BLOCK):
+        block = block.sorted_by(place[units[block.index]])
+        sides = side[units[block.index]]
+        for name, part in NAMES.items():
+            parts[name].append(block.where(sides == part))
+    return {name: Shares.joined(parts.pop(name)) for name in NAMES}
 
 
 def newcomers(names: list[str], wanted: float | tuple[str, ...], seed: int) -> list[int]:

@@ -1,6 +1,7 @@
 """One table, or a folder of them, as a `Dataset`."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,19 @@ from fedkin.data.tabular.sheets import Request, Sheet
 from fedkin.tasks import TASKS
 
 
-def load(source: Any, settings: Data, split: Split) -> Dataset:
+def roles_of(settings: Data, split: Split) -> list[tuple[str, str]]:
+    """Each key that names a column, with that column."""
     named = {"data.time": settings.time, "data.client": settings.client, "data.text": settings.text}
     named |= {"split.by": split.by, "split.column": split.column}
-    roles = [*(("data.label", name) for name in settings.labels), *((k, x) for k, x in named.items() if x is not None)]
-    request = Request(settings, [name for _, name in roles])
+    return [*(("data.label", name) for name in settings.labels), *((k, x) for k, x in named.items() if x is not None)]
+
+
+def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | None = None) -> Dataset:
+    """`inputs` has the folded names of the columns to take as inputs, unless that is all."""
+    roles = roles_of(settings, split)
+    request = Request(settings, [name for _, name in roles], inputs=inputs)
     notices: list[str] = []
-    sources, client_of_file, part_of_file = _files(source, settings, notices)
+    sources, client_of_file, part_of_file = files_of(source, settings, notices)
     sheets = [containers.read(file, request) for file in sources]
     if not settings.labels:
         raise InputError(
@@ -36,7 +43,7 @@ def load(source: Any, settings: Data, split: Split) -> Dataset:
     if (learns := settings.learns or "classification") == "segmentation":
         raise InputError("data.task is segmentation, which needs images and masks, and data.source is a table.")
     _check_names(sheets, request, roles)
-    sheets = _recoded(sheets, settings, notices)
+    sheets = _recoded(sheets, request, notices)
     sheets, origins = outcomes.labelled(sheets, settings, notices)
     file_of = np.repeat(np.arange(len(sheets)), list(map(len, sheets)))
 
@@ -61,7 +68,7 @@ def load(source: Any, settings: Data, split: Split) -> Dataset:
             fields.append(Field(cells[0].name, "category") if key in categorical else field_of(cells, notices))
     if settings.text is not None:
         fields.append(Field(sheets[0].column(settings.text).name, "text"))
-    if not fields:
+    if not fields and inputs is None:
         raise InputError(f"{sheets[0].file} has no column left to predict from.")
     columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
     columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices)
@@ -76,7 +83,7 @@ def load(source: Any, settings: Data, split: Split) -> Dataset:
     return Dataset(columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more)
 
 
-def _files(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
+def files_of(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
     """The tables, and what their paths say: each one's client, and its part of the split."""
     if not (isinstance(source, Path) and source.is_dir()):
         return [source], None, None
@@ -85,7 +92,7 @@ def _files(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], 
     if not found:
         raise InputError(f"{source} holds no table" + (" and no image." if settings.label is None else "."))
     paths = [file.relative_to(source).with_suffix("") for file in found]
-    if twice := [path for path in paths if paths.count(path) > 1]:
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise InputError(f"{source} has more than one file for the client {twice[0].as_posix()!r}.")
     steps, parts = folders.without_parts(paths)
     clients, spelling = ["/".join(own) for own in steps], dict[str, str]()
@@ -130,9 +137,10 @@ def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndar
         sheet.refuse(sheet.column(name), rows, "is on two sides of the data's own split, against split.by.")
 
 
-def _recoded(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> list[Sheet]:
-    changed = [sheet.recoded(settings) for sheet in sheets]
-    for column, changes in (settings.recode or {}).items():
-        if absent := [old for old in changes if not any((column, old) in found for _, found in changed)]:
+def _recoded(sheets: Sequence[Sheet], request: Request, notices: list[str]) -> list[Sheet]:
+    changed = [sheet.recoded(request.settings) for sheet in sheets]
+    for column, changes in (request.settings.recode or {}).items():
+        absent = [old for old in changes if not any((column, old) in found for _, found in changed)]
+        if absent and request.wants(column):
             notices.append(f"data.recode names {absent[0]!r}, which no cell of column {column!r} holds.")
     return [sheet for sheet, _ in changed]

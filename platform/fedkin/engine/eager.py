@@ -32,7 +32,8 @@ def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
             return _read(space, request)
         module = space.module(request.weights)
         if isinstance(request, Inspect):
-            return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
+            with space.without_cudnn():
+                return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
         chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
         function = space.models[request.model].function(request.view, module)
         with torch.no_grad():
@@ -177,7 +178,7 @@ class _Training(OneClient):
             self.modules[place] = self.space.module(weights, place)
         module = self.modules[place]
         # Frozen weights take no gradient, but pass one on to their input.
-        with self.space.model_pass(), _frozen(module, place not in self.parts):
+        with self.space.model_pass(), self.space.plain_dropout(), _frozen(module, place not in self.parts):
             return self.space.models[weights.layout.model].function(view, module)(x).float()
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:

@@ -14,9 +14,9 @@ from fedkin.engine import eager
 from fedkin.engine.refusals import Doubt, Unstackable, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
 from fedkin.engine.stacked.routing import Router
+from fedkin.engine.stacked.sizing import wave_for
 from fedkin.engine.workspace import Workspace
 
-WAVE_BYTES, WAVE_CLIENTS = 128 << 20, 512
 OPTIMISER = ("optimizer", "momentum", "weight_decay", "clip_norm")
 Work = Coroutine[Any, Any, Any]
 
@@ -49,7 +49,7 @@ class Engine:
     def run(self, work: Iterable[tuple[Any, Work]]) -> Iterator[tuple[Any, Any]]:
         """Yield each coroutine's owner and result as it ends. Only one wave of them is in memory at a time."""
         largest = max(model.nbytes for model in self.space.models.values())
-        size = 1 if self.space.settings.engine == "eager" else max(2, min(WAVE_CLIENTS, WAVE_BYTES // largest))
+        size = 1 if self.space.settings.engine == "eager" else wave_for(largest, self.space.device)
         work = iter(work)
         while wave := list(itertools.islice(work, size)):
             try:

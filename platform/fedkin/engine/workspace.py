@@ -1,14 +1,16 @@
 """What both paths of the engine work with."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedkin.core.rows import Inputs
@@ -32,7 +34,7 @@ class Workspace:
 
     @property
     def device(self) -> torch.device:
-        return self.inputs.stored.device
+        return self.inputs.device
 
     def module(self, weights: Weights, place: int = 0, training: bool = False) -> nn.Module:
         """A scratch copy of a model with these weights in it. The next user of that `place` overwrites it."""
@@ -54,6 +56,19 @@ class Workspace:
         return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
 
     @contextmanager
+    def plain_dropout(self) -> Iterator[None]:
+        """CUDA's fused dropout and attention draw masks that no stack can draw again."""
+        with ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                stack.enter_context(UnfusedDropout())
+            yield
+
+    def without_cudnn(self) -> AbstractContextManager[None]:
+        """Its recurrent layers have no backward pass in eval mode."""
+        return torch.backends.cudnn.flags(enabled=False) if self.device.type == "cuda" else nullcontext()
+
+    @contextmanager
     def model_pass(self) -> Iterator[None]:
         """In the run's precision, and out of the reach of `on_device`."""
         lower = self.settings.precision == "bfloat16"
@@ -70,6 +85,14 @@ class Workspace:
     @cached_property
     def _mixed_devices(self) -> bool:
         return self.device.type != "cpu" or torch.cuda.is_available()
+
+
+class UnfusedDropout(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+            kept = torch.empty_like(args[0]).bernoulli_(1 - args[1])
+            return args[0] * (kept / (1 - args[1])), kept.bool()
+        return func(*args, **(kwargs or {}))
 
 
 class _OnDevice(TorchFunctionMode):

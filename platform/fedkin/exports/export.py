@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -28,7 +27,8 @@ from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
 from fedkin.modules.split import Split, View, Viewed
-from fedkin.storage import files, formats, packs
+from fedkin.storage import files, formats, mirror, packs
+from fedkin.storage.stores import Given, place
 from fedkin.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tup
         return found | {"readout": member.method, "context": packs.encode(context, name)}
 
     members = list(map(described, predictor.members, predictor.shares))
+    import safetensors.torch  # `import fedkin` needs only torch
+
     return members, safetensors.torch.save(
         {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
     )
@@ -81,6 +83,8 @@ class Export:
         """The name of each class, or of each of the model's outputs."""
         self.task = task_of(self.about)
         self._preprocessing = Preprocessing(**self.about["preprocessing"])
+        import safetensors.torch
+
         try:
             tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
         except (OSError, safetensors.SafetensorError) as error:
@@ -222,10 +226,10 @@ def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
     return partial(function, **recipe["options"])
 
 
-def load_export(folder: str | Path, model: Factory | None = None, method: Any = None) -> Export:
+def load_export(folder: Given, model: Factory | None = None, method: Any = None) -> Export:
     """Open a folder that `fedkin export` wrote. If its model came from a file, the copy of that file is run.
 
     `model` is needed only if the run was given a live factory, which cannot be stored; `method` likewise, for a live
     method with a readout.
     """
-    return Export(Path(folder), model, method)
+    return Export(mirror.local(place(folder)), model, method)

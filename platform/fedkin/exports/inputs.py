@@ -9,7 +9,8 @@ import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin.core.names import fold
-from fedkin.data import folders, images, loading
+from fedkin.data import folders, images
+from fedkin.data.arrays import read_arrays
 from fedkin.data.dataset import as_inputs
 from fedkin.data.tabular import containers
 from fedkin.data.tabular.preprocessing import Preprocessing
@@ -38,7 +39,7 @@ def prepare(
     if keep:
         raise InputError("--keep names columns of a table, and this predictor takes none.")
     if path and path.suffix.lower() == ".npz":
-        arrays = {name.lower(): array for name, array in loading.read_arrays(path).items()}
+        arrays = {name.lower(): array for name, array in read_arrays(path).items()}
         if "x" not in arrays:
             raise InputError(f"{path} needs an array x. It has {', '.join(arrays)}.")
         inputs = arrays["x"]

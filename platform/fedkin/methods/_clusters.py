@@ -1,7 +1,7 @@
 """The common parts of methods that keep a model for each cluster of clients."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Predictor, Scores, Weights
+from fedkin import Client, Each, Federation, Predictor, Scores, Weights, mix
 from fedkin.methods.fedavg import FedAvg
 
 
@@ -46,6 +46,15 @@ def distinct(points: Tensor, enough: int) -> int:
 def unit(vector: Tensor) -> Tensor:
     """Scaled to length 1; zero stays zero."""
     return torch.nn.functional.normalize(vector, dim=-1, eps=1e-30)
+
+
+def mixtures(models: Sequence[Weights], vectors: Tensor, shares: Tensor) -> list[Weights]:
+    """`mix(models, row)` for each row of `shares`, as one product with the models' `vectors`."""
+    mixed = map(models[0].with_vector, (shares / shares.sum(1, keepdim=True)).to(vectors) @ vectors)
+    if not models[0].layout.buffers:
+        return list(mixed)
+    buffers = [model.only(model.layout.buffers) for model in models]
+    return [own | mix(buffers, row) for own, row in zip(mixed, shares.tolist())]
 
 
 async def lowest_loss(client: Client, models: list[Weights]) -> int:

@@ -6,8 +6,7 @@ from torch import Tensor
 
 from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Trained, Trainer, Weights, option
 from fedkin.methods import _pool
-from fedkin.methods._clusters import unit
-from fedkin.methods._neighbours import auto_radius, greedy_clusters, radius_for
+from fedkin.methods._neighbours import auto_radius, distances, greedy_clusters, radius_for
 from fedkin.methods.local import Local, own
 
 LOGGED_CLIENTS, NOISE = 300, 0.05
@@ -18,14 +17,6 @@ class State:
     members: dict[int, int]
     teachers: list[Weights]
     latest: dict[int, Tensor]
-
-
-def distances(rows: list[Tensor], columns: list[Tensor], classes: int, cosine: bool = False) -> Tensor:
-    """d_ij = ‖Q_i − Q_j‖_F / √|U|, or √(1 − cos(Q_i − 1/C, Q_j − 1/C)), which ignores how sure a model is."""
-    a, b = (torch.stack([_pool.decode(q, classes).flatten() for q in side]).double() for side in (rows, columns))
-    if cosine:
-        a, b = unit(a - 1 / classes), unit(b - 1 / classes)
-    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist") / (2 if cosine else len(rows[0])) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -76,12 +67,12 @@ class Cosmos(_pool.PoolMethod):
     def start(self, fed: Federation) -> State:
         """PTC: pre-training and clustering."""
         latest = fed.call(self.introduce, fed.clients)
-        d = distances(list(latest.values()), list(latest.values()), fed.classes, self.cosine).numpy()
+        d = distances(messages := list(latest.values()), messages, fed.classes, self.cosine).numpy()
         radius = (
             radius_for(d, self.clusters) if self.clusters else auto_radius(d) if self.radius == "auto" else self.radius
         )
         labels = greedy_clusters(d, radius)
-        shown = d[:LOGGED_CLIENTS, :LOGGED_CLIENTS].round(4)
+        shown = d[:LOGGED_CLIENTS, :LOGGED_CLIENTS].astype(float).round(4)
         fed.log(distances=shown, radius=radius, clusters=max(labels) + 1, membership=labels)
         teachers = [fed.initial_weights(self.teacher_model)] * (max(labels) + 1)
         state = self.teach(fed, State(dict(zip(latest, labels)), teachers, dict(latest)), fed.clients)

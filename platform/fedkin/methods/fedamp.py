@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Scores, Weights, mix, option
+from fedkin import Client, Each, Federation, Scores, Weights, option
+from fedkin.methods._clusters import mixtures
 from fedkin.methods.local import Local, own
 
 
@@ -22,9 +23,10 @@ class FedAMP:
 
     def round(self, fed: Federation, latest: dict[int, Weights]) -> dict[int, Weights]:
         models = list(latest.values())
-        shares = dict(zip(latest, self.attention(torch.stack([model.vector() for model in models]))))
-        mixtures = Each({client: mix(models, shares[client].tolist()) for client in fed.sample()})
-        return latest | fed.call(self.update, mixtures, mixtures)
+        vectors = torch.stack([model.vector() for model in models])
+        shares, present = dict(zip(latest, self.attention(vectors))), fed.sample()
+        mixed = mixtures(models, vectors, torch.stack([shares[client] for client in present]))
+        return latest | fed.call(self.update, present, Each(zip(present, mixed)))
 
     def attention(self, points: Tensor) -> Tensor:
         """Row i holds the shares of all models in client i's mixture."""

@@ -3,9 +3,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedkin import Batch, Client, Each, Federation, Ops, Scores, Weights, mix, option
+from fedkin import Batch, Client, Each, Federation, Ops, Scores, Weights, option
 from fedkin.methods import fedavg
-from fedkin.methods._clusters import unit
+from fedkin.methods._clusters import mixtures, unit
 
 State = dict[int, tuple[Weights, int]]
 """Each client's latest model, and its rows."""
@@ -44,7 +44,7 @@ class PFedGraph:
         likeness = unit((own - initial.vector()).double()) @ unit((vectors - initial.vector()).double()).T
         shares = on_simplex(torch.tensor(sizes) / sum(sizes) + likeness.where(likeness <= 0.9, 1) / (2 * self.alpha))
         directions = map(initial.parameters().with_vector, shares.float() @ unit(vectors))
-        return Each({i: mix(models, row) for i, row in zip(clients, shares)}), Each(zip(clients, directions))
+        return Each(zip(clients, mixtures(models, vectors, shares))), Each(zip(clients, directions))
 
     def round(self, fed: Federation, latest: State) -> State:
         replies = fed.call(self.update, fed.sample(), *self.graph(fed, latest, fed.sample()))
@@ -62,4 +62,4 @@ class PFedGraph:
         return self.round(fed, latest)
 
     def evaluate(self, fed: Federation, latest: State) -> Scores:
-        return fed.score(fedavg.as_given, self.graph(fed, latest, fed.clients)[0])
+        return fed.score(fedavg.as_given, self.graph(fed, latest, fed.scored)[0])

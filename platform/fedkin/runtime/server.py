@@ -206,9 +206,9 @@ class Server:
         record.evaluated, record.shared_model = fed.round, scores.shared_model
         if fed.round in self.setup.train.layer_study and self.ledger.scored:
             function, args = self.ledger.scored
-            studies = self.dispatch.ask(Study, function, fed.clients, args, fed.round, fed.evaluating).values
+            studies = self.dispatch.ask(Study, function, fed.scored, args, fed.round, fed.evaluating).values
             layouts = {name: model.layout for name, model in self.setup.models.items()}
-            record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.clients], layouts)
+            record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.scored], layouts)
         return scores
 
     def _cluster_figures(self, record: Record, clusters: dict[int, int]) -> Row:

@@ -2,28 +2,26 @@
 
 import hashlib
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Protocol
 
 from fedkin.storage import files, formats
+from fedkin.storage.stores import Place
 
 KEPT = 2
 NAMES = re.compile(r"round-\d+\.json|[0-9a-f]{32}\.safetensors|\.[0-9a-f]{32}\.part")
 """Of the files that are written here. Any other is left alone."""
 
 
-def store_pack(folder: Path, pack: bytes) -> str:
+def store_pack(folder: Place, pack: bytes) -> str:
     name = f"{hashlib.sha256(pack).hexdigest()[:32]}.safetensors"
     files.write(folder / name, pack)
     return name
 
 
-def is_intact(path: Path) -> bool:
+def is_intact(path: Place) -> bool:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32] == path.stem
@@ -61,14 +59,15 @@ class Saved(Protocol):
 class Checkpoints:
     """One run's checkpoints."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         self.folder = folder
         self.latest: Manifest | None = None
 
-    def _paths(self) -> list[Path]:
-        return sorted((path for path in self.folder.glob("round-*.json") if NAMES.fullmatch(path.name)), reverse=True)
+    def _paths(self) -> list[Place]:
+        found = (path for path in self.folder.glob("round-*.json") if NAMES.fullmatch(path.name))
+        return sorted(found, key=str, reverse=True)
 
-    def _read(self, path: Path) -> Manifest | None:
+    def _read(self, path: Place) -> Manifest | None:
         try:
             content = json.loads(path.read_bytes())
             version = content.pop("format")
@@ -103,7 +102,7 @@ class Checkpoints:
         self.latest = manifest
 
     def save(self, server: Saved, hosts: int) -> None:
-        """Write what changed. The checkpoint counts from the moment its manifest is renamed into place."""
+        """Write what changed. The checkpoint counts from the moment its manifest is in place."""
         round, pack, changed = server.snapshot()
         pending, clients, written = set(changed), {}, {}
         for name, held in self.latest.clients.items() if self.latest else ():
@@ -125,14 +124,9 @@ class Checkpoints:
             self._tidy()
 
     def adopt(self, other: "Checkpoints", manifest: Manifest) -> None:
-        """Go on from another run's checkpoint. The packs are linked, so either folder can be removed."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        """Go on from another run's checkpoint. Either folder can be removed afterwards."""
         for name in manifest.packs:
-            (self.folder / name).unlink(missing_ok=True)
-            try:
-                os.link(other.folder / name, self.folder / name)
-            except OSError:
-                shutil.copyfile(other.folder / name, self.folder / name)
+            files.duplicate(other.folder / name, self.folder / name)
         self._commit(manifest)
         self._tidy()
 
@@ -141,12 +135,12 @@ class Checkpoints:
         files.write(path, json.dumps({"format": formats.CHECKPOINT.version, **asdict(manifest)}))
         self.latest = manifest
         for later in self._paths():
-            if later > path:  # only a damaged one can be ahead of the run
+            if later.name > path.name:  # only a damaged one can be ahead of the run
                 later.unlink()
 
     def _tidy(self) -> None:
         kept = [(path, manifest) for path in self._paths() if (manifest := self._read(path))][:KEPT]
         needed = {name for path, manifest in kept for name in (path.name, *manifest.packs)}
-        for path in sorted(self.folder.glob("*"), key=lambda path: path.suffix != ".json"):
+        for path in sorted(list[Place](self.folder.glob("*")), key=lambda path: path.suffix != ".json"):
             if path.name not in needed and NAMES.fullmatch(path.name):
                 path.unlink()

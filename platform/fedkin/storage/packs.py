@@ -3,10 +3,9 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,6 +15,17 @@ from fedkin.core.weights import Layout, Weights
 from fedkin.storage import formats, records
 
 PACK_BYTES = 32 << 20
+
+
+class Hashed(NamedTuple):
+    """In a digest, it stands for an array whose bytes have this SHA-256."""
+
+    dtype: str
+    shape: Sequence[int]
+    sha256: str
+
+    def __str__(self) -> str:
+        return f"torch.{np.dtype(self.dtype).name}{list(self.shape)}{self.sha256}"
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -31,7 +41,9 @@ def encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
     if isinstance(tree, Tensor):
         return {"tensor": name(tree)}
     if isinstance(tree, np.ndarray):
-        return {"array": name(torch.tensor(tree))}
+        return {"array": name(torch.from_numpy(np.require(tree, requirements=["C", "W"])))}
+    if isinstance(tree, Hashed):
+        return {"array": str(tree)}
     if isinstance(tree, Weights):
         return {"weights": {key: name(value) for key, value in tree.items()}, "model": tree.layout.model}
     if isinstance(tree, dict):
@@ -75,6 +87,8 @@ class Packer:
         return self._tensors[id(tensor)][0]
 
     def pack(self) -> bytes:
+        import safetensors.torch  # training alone needs only torch
+
         tensors = {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in self._tensors.values()}
         # The structure is a tensor because safetensors caps the size of its header.
         structure = json.dumps({"format": formats.PACK.version, "entries": self.entries}).encode()
@@ -114,6 +128,8 @@ class Unpacker:
         self.layouts, self.kinds = layouts, kinds
 
     def __call__(self, data: bytes) -> dict[str, Any]:
+        import safetensors.torch
+
         tensors = safetensors.torch.load(data)
         structure = json.loads(bytes(raw_bytes(tensors["structure"])))
         formats.PACK.check(structure["format"], "This pack of weights")

@@ -1,12 +1,20 @@
 """The engine off the CPU: on torch's meta device everywhere, and on CUDA where there is one."""
 
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from fedkin import methods, models
+from fedkin.core import devices
+from fedkin.core.seeding import seeded
 from fedkin.engine.runner import Engine
+from fedkin.engine.stacked import sizing
+from fedkin.engine.workspace import UnfusedDropout
 from fedkin_pipelines import Results
-from helpers import TINY, finish, keys, run, spawn, vector
+from helpers import ROOT, TINY, finish, keys, run, spawn, vector
 from zoo import (
     CLASSES,
     IMAGE,
@@ -38,6 +46,58 @@ def test_a_step_never_reads_from_the_device(way):
     stack.train()
     assert len(stack.requests) == 120
     assert {value.device.type for value in stack.model.values() if torch.is_tensor(value)} == {"meta"}
+
+
+def test_rows_that_would_crowd_the_device_cross_batch_by_batch(monkeypatch):
+    monkeypatch.setattr(devices, "STAND_IN_BYTES", 1000)
+    stack = stack_for(next(iter(WAYS)), "meta", RAGGED)
+    stack.train()
+    inputs = workspace(IMAGE, normed, "stacked", "meta").inputs
+    assert (inputs.stored.device.type, inputs.take(torch.arange(2)).device.type) == ("cpu", "meta")
+
+
+def test_stacks_and_waves_follow_the_actors_share_of_the_card(monkeypatch):
+    card, found, fraction = torch.device("cuda"), [], [1.0]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", fraction.append)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: fraction[-1])
+    for share in (1 / 16, 1 / 4):
+        devices.take_share(share)
+        assert (devices.room(card) + devices.CONTEXT_BYTES) / share <= 80 << 30
+        found.append((sizing.width_for(200 << 20, card), sizing.wave_for(45 << 20, card)))
+    assert found == [(9, 17), (39, 73)]
+
+
+def test_results_come_back_whole_in_few_copies():
+    tensors = {"a": torch.randn(3, 4, 2).movedim(-1, 1), "count": torch.tensor(7), "b": torch.randn(5)}
+    back = devices.in_few_copies(tensors)
+    assert list(back) == list(tensors) and all(back[key].equal(value) for key, value in tensors.items())
+    assert len({value.untyped_storage().data_ptr() for value in back.values()}) == 2
+
+
+def test_fused_dropout_is_made_to_draw_as_a_stack_does():
+    x = torch.randn(6, 5, requires_grad=True)
+    with seeded(1), UnfusedDropout():
+        y = torch.native_dropout(x, 0.25, True)[0]
+    with seeded(1):
+        kept = torch.empty(6, 5).bernoulli_(0.75) / 0.75
+    assert torch.allclose(y, x * kept) and torch.allclose(torch.autograd.grad(y.sum(), x)[0], kept)
+
+
+ONLY_TORCH = """
+import runpy, sys
+for name in "safetensors pyarrow pydantic yaml psutil platformdirs PIL rich xxhash cloudpickle greenlet ray".split():
+    sys.modules[name] = None
+sys.path.insert(0, sys.argv[1])
+sys.argv = [sys.argv[1] + "/gpu.py", "--device", "cpu", "fedavg", "gpfl", "cosmos", "device-mlp"]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.full
+def test_the_gpu_check_needs_only_torch_numpy_and_scikit_learn():
+    printed = subprocess.check_output([sys.executable, "-c", ONLY_TORCH, ROOT / "benchmarks"], text=True)
+    assert "3 of 3 methods agree" in printed and "`device-mlp`" in printed
 
 
 @cuda

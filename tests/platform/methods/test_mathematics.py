@@ -200,3 +200,11 @@ def test_comet_is_its_plain_loop():
         )
         assert (held["5.bias"] - descended(w, loss)["5.bias"]).norm() > 0.01
         torch.testing.assert_close(dict(state_of(server, client)["own"]), held)
+
+
+def test_cosmos_distances_and_clusters_do_not_depend_on_their_blocks(monkeypatch):
+    q = list(torch.randn(5, 7, 3, generator=torch.Generator().manual_seed(0)).softmax(2)) * 3
+    monkeypatch.setattr(_neighbours, "BLOCK_BYTES", 400)
+    d, points = _neighbours.distances(q, q, 3), torch.stack(q).flatten(1)
+    assert torch.allclose(d, (points[:, None] - points).norm(dim=2) / 7**0.5, atol=1e-6) and d.equal(d.T)
+    assert _neighbours.greedy_clusters(d.numpy(), 0) == [0, 1, 2, 3, 4] * 3

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Preprocessing:
     """For a table, each column's `Field` and statistics."""
 
     @classmethod
-    def fit(cls, columns: Sequence[Column], people: People, tokens: int | None) -> "Preprocessing":
+    def fit(cls, columns: Iterable[Column], people: People, tokens: int | None) -> "Preprocessing":
         """From counts, sums, sums of squares and sets of categories: what clients could pool without their rows."""
         fitted = [asdict(column.field) | _statistics(column, people) for column in columns]
         if not (width := sum(map(_width, fitted))):
@@ -76,7 +76,7 @@ class Preprocessing:
             row[: len(words)] = [1 + _hash(word) % (VOCABULARY - 1) for word in words]
         return ids
 
-    def left_out(self, columns: Sequence[Column]) -> Iterator[str]:
+    def left_out(self, columns: Iterable[Column]) -> Iterator[str]:
         """A notice for each column of the training rows that loses much to `ENOUGH`."""
         for fitted, column in zip(self.columns, columns):
             if fitted.get("unused"):

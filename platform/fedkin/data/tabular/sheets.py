@@ -82,6 +82,16 @@ class Request:
     """Names by which its header is known."""
     only: bool = False
     """Whether to read just those, as `predict` does."""
+    inputs: Collection[str] | None = None
+    """The folded names of the other columns to read, unless that is all."""
+
+    def wants(self, name: str) -> bool:
+        other = not self.only and fold(name) not in self._dropped and (self.inputs is None or fold(name) in self.inputs)
+        return (other or fold(name) in self._needed) and not name.startswith("__index_level_")
+
+    @cached_property
+    def _dropped(self) -> set[str]:
+        return set(map(fold, self.settings.drop))
 
     @cached_property
     def _renamed(self) -> dict[str, str]:
@@ -107,13 +117,7 @@ class Request:
         """The columns to read, by position."""
         if len(header) > MAX_COLUMNS:
             raise InputError(f"{file} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-        dropped = set(map(fold, self.settings.drop))
-        return {
-            place: name
-            for place, name in enumerate(map(self.name, _named(header)))
-            if (fold(name) in self._needed or not (self.only or fold(name) in dropped))
-            and not name.startswith("__index_level_")
-        }
+        return {place: name for place, name in enumerate(map(self.name, _named(header))) if self.wants(name)}
 
     def sheet(self, file: str, header: Sequence[str], arrays: Iterable[Any], lines: np.ndarray, **more: Any) -> Sheet:
         """From the values of the `chosen` columns."""

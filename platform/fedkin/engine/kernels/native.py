@@ -59,11 +59,15 @@ def why_off() -> str | None:
     return "they need one thread for each actor" if torch.get_num_threads() > 1 else _failures.get(compiler)
 
 
-def serves(*tensors: Tensor | None) -> bool:
-    """Whether kernels may take these tensors: on the CPU, in float32, with one thread, and with a compiler."""
+def suits(*tensors: Tensor | None) -> bool:
+    """Whether these tensors may leave torch's usual way: on the CPU, in float32, and with one thread."""
     plain = all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors)
     usable = _allowed.get() and torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
-    return plain and usable and _exists(_compiler())
+    return plain and usable
+
+
+def serves(*tensors: Tensor | None) -> bool:
+    return suits(*tensors) and _exists(_compiler())
 
 
 def kernel(name: str, operands: Sequence[Tensor | None], **macros: int | str) -> Kernel | None:

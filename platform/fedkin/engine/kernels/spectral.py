@@ -98,7 +98,7 @@ def pays(
 ) -> bool:
     """Whether this conv2d of MAPS with `weight` [clients, out, in, ...] can be spectral, and is faster so."""
     rows, (outputs, inputs) = len(x), weight.shape[1:3]
-    if {*stride, *dilation, groups} != {1} or inputs % 16 or outputs % 16 or not native.serves(x, weight):
+    if {*stride, *dilation, groups} != {1} or inputs % 16 or outputs % 16 or not native.suits(x, weight):
         return False
     of_x, of_weight, of_y = _transforms_for(x, weight, padding)
     direct = rows * math.prod(of_y.sides) * weight[0].numel()

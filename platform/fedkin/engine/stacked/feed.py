@@ -16,7 +16,7 @@ from fedkin.engine.workspace import Workspace
 
 
 class _Joined:
-    """Several clients' rows end to end, on the device."""
+    """Several clients' rows end to end, where the inputs are."""
 
     def __init__(self, parts: Sequence[Rows], device: torch.device) -> None:
         self.starts = np.cumsum([0, *map(len, parts[:-1])])
@@ -33,7 +33,7 @@ class Feed:
     def __init__(self, space: Workspace, size: int, requests: Sequence[Train], random: bool) -> None:
         self.space, self.size, self.requests = space, size, requests
         self.schedules = [BatchOrder(request, space) for request in requests]
-        self._rows = _Joined([request.rows for request in requests], space.device)
+        self._rows = _Joined([request.rows for request in requests], space.inputs.home)
         self._extra: _Joined | None = None
         steps = len(self.schedules[0].lengths)
         order = np.zeros((steps, len(requests), size), np.int64)
@@ -41,7 +41,7 @@ class Feed:
         for slot, schedule in enumerate(self.schedules):
             order[: len(schedule.order), slot, : schedule.order.shape[1]] = schedule.order
             self._lengths[: len(schedule.lengths), slot] = schedule.lengths
-        self._order = torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.device)
+        self._order = torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.inputs.home)
         self._real = np.arange(size) < self._lengths[..., None]
         shares = self._real / np.maximum(self._lengths, 1)[..., None]
         self._shares = torch.from_numpy(shares.astype(np.float32)).flatten(1).to(space.device)
@@ -66,6 +66,7 @@ class Feed:
 
     def _take(self, rows: _Joined, positions: Tensor) -> Batch:
         x, y = self.space.inputs.take(rows.index.index_select(0, positions)), rows.targets.index_select(0, positions)
+        y = y.to(self.space.device, non_blocking=True)
         return (
             Batch(*self.space.inputs.augment_pair(x, y, self.noise())) if self.space.settings.augment else Batch(x, y)
         )
@@ -82,10 +83,10 @@ class Feed:
 
     def draw(self) -> Batch:
         if self._extra is None:
-            self._extra = _Joined([request.extra or request.rows for request in self.requests], self.space.device)
+            self._extra = _Joined([request.extra or request.rows for request in self.requests], self.space.inputs.home)
         drawn = self._padded([schedule.draw(length) for schedule, length in zip(self.schedules, self.step.lengths)])
         positions = torch.from_numpy(drawn + self._extra.starts[: len(drawn), None]).flatten()
-        return self._take(self._extra, positions.to(self.space.device, non_blocking=True))
+        return self._take(self._extra, positions.to(self.space.inputs.home, non_blocking=True))
 
     def record(self, terms: Sequence[Tensor]) -> None:
         """Keep this step's loss of each row, on the device."""

@@ -71,12 +71,12 @@ class PredictionPath:
         for padded, (_, rows) in zip(index, part):
             padded[:] = rows[0]
             padded[: len(rows)] = rows
-        on_device = torch.from_numpy(index).to(space.device)
+        at_home = torch.from_numpy(index).to(space.inputs.home)
         logits = torch.empty(*index.shape, *self.model.output_shape, device=space.device)
         for start in range(0, index.shape[1], plan.batch):
             active = sum(len(rows) > start for _, rows in part)
             chunk = (slice(active), slice(start, start + plan.batch))
-            x = space.inputs.take(on_device[chunk].flatten()).unflatten(0, (active, -1))
+            x = space.inputs.take(at_home[chunk].flatten()).unflatten(0, (active, -1))
             step = Pass([plan.batch] * active, plan.batch)
             logits[chunk] = plan(step, x, {key: value[:active] for key, value in weights.items()})
         return logits.cpu()

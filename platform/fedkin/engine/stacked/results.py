@@ -4,11 +4,13 @@ Weights that are merely sent are summed where they lie, as one product for the w
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import to_cpu
 from fedkin.core.weights import WeightedSum, Weights
 from fedkin.engine.kernels.dense import LowRank
 
@@ -26,20 +28,26 @@ class Ends:
         sums = [value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value for value in bounded]
         return torch.stack(sums + [matrix.bounds() for matrix in self.low_rank.values()]).isfinite().all(0).tolist()
 
+    @cached_property
+    def _on_cpu(self) -> dict[str, Tensor]:
+        return to_cpu(self.tensors)
+
     def of(self, slot: int) -> dict[str, Tensor]:
-        own = {key: value[slot].cpu() for key, value in self.tensors.items()}
+        own = {key: value[slot] for key, value in self._on_cpu.items()}
         return dict(self.starts[slot].items()) | own | {key: matrix.of(slot) for key, matrix in self.low_rank.items()}
 
     def weighted_sum(self, shares: Mapping[int, float]) -> dict[str, tuple[Tensor, Tensor | None]]:
         """Each tensor's sum; and for a buffer that these clients have alike, the buffer itself."""
         factors = torch.tensor([shares.get(slot, 0.0) for slot in range(len(self.starts))])
         sums, alike = {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()}, {}
-        for key, value in self.tensors.items():
-            own = factors
-            if key in self.starts[0].layout.buffers:
-                value, own = value[sorted(shares)], factors[sorted(shares)]
-                alike[key] = value[0].cpu() if (value == value[0]).all() else None
-            sums[key] = (torch.tensordot(own.to(value), value, 1) if value.is_floating_point() else value.amax(0)).cpu()
+        buffers = to_cpu({key: value for key, value in self.tensors.items() if key in self.starts[0].layout.buffers})
+        for key, value in buffers.items():
+            value, own = value[sorted(shares)], factors[sorted(shares)]
+            alike[key] = value[0] if (value == value[0]).all() else None
+            sums[key] = torch.tensordot(own.to(value), value, 1) if value.is_floating_point() else value.amax(0)
+        rest = {key: value for key, value in self.tensors.items() if key not in buffers}
+        factors = factors.to(next(iter(rest.values()), factors).device)
+        sums |= to_cpu({key: torch.tensordot(factors.to(value), value, 1) for key, value in rest.items()})
         return {key: (sums[key], alike.get(key)) for key in self.starts[0]}
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import room
 from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.refusals import Unstackable
@@ -15,13 +16,20 @@ T = TypeVar("T")
 
 # Bytes that a step may touch, and the widest stack. A CPU's stack should stay in cache; a GPU's should fill it.
 CPU_BUDGET, CPU_WIDTH = 18 << 20, 64
-GPU_BUDGET, GPU_WIDTH = 512 << 20, 512
+GPU_SHARE, GPU_WIDTH = 0.4, 512
+CPU_WAVE, GPU_WAVE, WAVE_CLIENTS = 128 << 20, 4 << 30, 512
 
 
 def width_for(bytes_per_client: int, device: torch.device) -> int:
     """A rule of sizes alone: a width chosen by timing would change a run's bits from one day to the next."""
-    budget, widest = (CPU_BUDGET, CPU_WIDTH) if device.type == "cpu" else (GPU_BUDGET, GPU_WIDTH)
+    budget, widest = (CPU_BUDGET, CPU_WIDTH) if device.type == "cpu" else (int(GPU_SHARE * room(device)), GPU_WIDTH)
     return max(1, min(widest, budget // max(bytes_per_client, 1)))
+
+
+def wave_for(model_bytes: int, device: torch.device) -> int:
+    """How many clients' coroutines are alive at once. No stack is wider, and their results wait on the CPU."""
+    budget = CPU_WAVE if device.type == "cpu" else min(GPU_WAVE, max(CPU_WAVE, room(device) // 6))
+    return max(2, min(WAVE_CLIENTS, budget // model_bytes))
 
 
 def split_evenly(items: Sequence[T], width: int) -> list[Sequence[T]]:

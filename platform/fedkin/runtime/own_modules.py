@@ -13,15 +13,13 @@ from fedkin.core.errors import InputError
 from fedkin.core.seeding import seeded
 from fedkin.modules.architecture import Architecture
 from fedkin.runtime.setup import Setup
-from fedkin_pipelines.planning import fingerprint
-from fedkin_pipelines.planning.components import Component
 
 
 def _factory(method: Any, sizes: Sizes, name: str, *_: Any) -> nn.Module:
     return method.modules(sizes)[name]
 
 
-def added(setup: Setup, method: Component) -> Setup:
+def added(setup: Setup, method: str) -> Setup:
     """A module takes rows as wide as the features, unless it or its first layer has other `in_features`."""
     widths, models = {0}, dict(setup.models)
     with suppress(InputError):
@@ -31,10 +29,8 @@ def added(setup: Setup, method: Component) -> Setup:
     with seeded("modules"):
         for name, module in setup.method.modules(sizes).items():  # type: ignore[attr-defined]
             if name in models:
-                raise InputError(f"The method {method.name} has a module {name}, and that is a model's name.")
+                raise InputError(f"The method {method} has a module {name}, and that is a model's name.")
             width = getattr(module[0] if isinstance(module, nn.Sequential) else module, "in_features", sizes.features)
             factory = partial(_factory, setup.method, sizes, name)
             models[name] = Architecture(name, factory, torch.randn(8, width), sizes.classes, (setup.seed, name))
-            if method.code is None:  # as for built-in models
-                models[name].identity = fingerprint.hash_of(method.identity(), sizes, name)
     return replace(setup, models=models, sizes=sizes)
