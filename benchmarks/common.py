@@ -66,6 +66,7 @@ def fedkin(settings: dict[str, object]) -> tuple[list[dict], list[int]]:
     with tempfile.TemporaryDirectory() as scratch:
         overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         command = [sys.executable, "-m", "fedkin_pipelines", "run", *overrides, "--out", "out"]
-        _, memory = measured(command, Path(scratch))
+        began, (_, memory) = time.time(), measured(command, Path(scratch))
         results = Results(Path(scratch) / "out")
-        return [run | {"history": results.rounds(run["id"]).to_pylist()} for run in results.runs], memory
+        times = {"began": began, "ended": time.time()}
+        return [run | times | {"history": results.rounds(run["id"]).to_pylist()} for run in results.runs], memory

@@ -26,13 +26,11 @@ def spread(address: str | None, function: Callable[[Any], Any], tasks: Sequence[
 
         from fedkin_actors.actors import opened
 
-        context = ray.data.DataContext.get_current().copy()
-        context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         rows = [{"place": i, "task": serialisation.dumps(partial(function, task))} for i, task in enumerate(tasks)]
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         workers = ray.data.ActorPoolStrategy(size=min(len(tasks), os.cpu_count() or 1))
-        with ray.data.DataContext.current(context):
-            dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
-            done = dataset.map(_Worker, compute=workers, num_cpus=0, label_selector=here).take_all()
+        dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
+        dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+        done = dataset.map(_Worker, compute=workers, num_cpus=0, label_selector=here).take_all()
     return [opened(row["reply"]) for row in sorted(done, key=lambda row: row["place"])]

@@ -27,7 +27,10 @@ class _Claim:
     def __init__(self, prefix: StorePath) -> None:
         self.prefix, self.path = prefix, prefix / FOLDER / uuid.uuid4().hex
         self._renewed, self._lost, self._lock = time.time(), False, threading.Lock()
-        self.path.write_bytes(socket.gethostname().encode())
+        try:
+            self.path.write_bytes(socket.gethostname().encode())
+        except StoreLost as error:
+            raise InputError(f"Cannot write results to {prefix}: {error.__cause__}") from error
 
     def _has_lapsed(self) -> bool:
         return abs(time.time() - self._renewed) > LEASE_SECONDS - 2 * RENEW_SECONDS

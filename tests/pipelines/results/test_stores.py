@@ -73,9 +73,10 @@ def test_what_is_not_fedkins_stays(bucket):
     assert (ended.status, "is not fedkin's" in ended.err) == (2, True)
 
 
-def test_a_store_that_cannot_be_used_is_bad_input(bucket):
-    ended = fedkin("run", *keys(HERE, TINY), "--out", bucket.replace("studies", "no-such-bucket"))
-    assert (ended.status, "no-such-bucket" in ended.err) == (2, True), ended.err
+def test_a_store_that_cannot_be_used_is_bad_input(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    ended = fedkin("run", *keys(HERE, TINY), "--out", f"{bucket}&region=us-east-1")  # not the store that is open
+    assert (ended.status, "ACCESS_DENIED" in ended.err) == (2, True), ended.err
 
 
 def test_a_copy_follows_its_prefix(bucket):

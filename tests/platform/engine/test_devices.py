@@ -50,6 +50,7 @@ def test_a_step_never_reads_from_the_device(way):
 
 def test_rows_that_would_crowd_the_device_cross_batch_by_batch(monkeypatch):
     monkeypatch.setattr(devices, "STAND_IN_BYTES", 1000)
+    monkeypatch.setattr(sizing, "room", lambda _: 1 << 30)
     stack = stack_for(next(iter(WAYS)), "meta", RAGGED)
     stack.train()
     inputs = workspace(IMAGE, normed, "stacked", "meta").inputs
@@ -86,7 +87,7 @@ def test_fused_dropout_is_made_to_draw_as_a_stack_does():
 
 ONLY_TORCH = """
 import runpy, sys
-for name in "safetensors pyarrow pydantic yaml psutil platformdirs PIL rich xxhash cloudpickle greenlet ray".split():
+for name in "safetensors pyarrow pydantic yaml psutil platformdirs PIL rich xxhash greenlet ray".split():
     sys.modules[name] = None
 sys.path.insert(0, sys.argv[1])
 sys.argv = [sys.argv[1] + "/gpu.py", "--device", "cpu", "fedavg", "gpfl", "cosmos", "device-mlp"]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from fedkin.core.seeding import default_generator
@@ -61,6 +60,10 @@ class _Pausing(OneClient):
 
     def start(self, batch: Batch, generator: torch.Generator) -> None:
         self.length, self._generator, self.with_grad = len(batch.y), generator, True
+        try:
+            from greenlet import getcurrent, greenlet
+        except ImportError:  # training alone needs only torch
+            raise Unstackable("its loss needs the package greenlet") from None
         self._stack, self.task = getcurrent(), greenlet(lambda _: terms_of(self.request.loss(batch, self), batch))  # type: ignore[misc]
 
     def resume(self, logits: Tensor | None) -> Any:
