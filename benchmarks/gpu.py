@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from sklearn.datasets import load_digits
+from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "platform"))
 
@@ -43,7 +44,7 @@ def population(x: np.ndarray, y: np.ndarray, sizes: list[int], tested: int) -> P
 
 
 def server(clients: Population, model: str, method: str, train: Training, device: str) -> Server:
-    built = Architecture(model, models.find(model), clients.inputs.take(np.arange(8)), 10, 0)
+    built = Architecture(model, OWN.get(model) or models.find(model), clients.inputs.take(np.arange(8)), 10, 0)
     setup = Setup(clients, TASK, {model: built}, (model,), train, 0, methods.find(method)())
     setup = own_modules.added(setup, method) if hasattr(setup.method, "modules") else setup
     started = Server(setup, LocalHosts(setup, device=device), device)
@@ -51,19 +52,36 @@ def server(clients: Population, model: str, method: str, train: Training, device
     return started
 
 
-def check(method: str, device: str) -> bool:
-    """The test rows' probabilities after a few rounds on ragged clients, against the eager engine's on the CPU."""
+def normed(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, classes))
+
+
+def dropping(shape: tuple[int, ...], classes: int) -> nn.Module:
+    attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), attention, nn.Dropout(0.2), nn.Flatten(), nn.Linear(64, classes))
+
+
+OWN = {"batch-norm": normed, "dropout": dropping}
+"""Checked under FedAvg. Dropout's masks differ by device, so its oracle is the eager engine on that same one."""
+
+
+def check(name: str, device: str) -> bool:
+    """The test rows' probabilities after a few rounds on ragged clients, against the eager engine's on the CPU.
+
+    A stack that disagrees with the eager engine steps down by itself, so that counts as a failure too.
+    """
+    model, method = (name, "fedavg") if name in OWN else ("lenet", name)
     digits = load_digits()
     x, found = (digits.images[:400, None] * 15).astype(np.uint8), []
     clients = population(x, digits.target[:400], [70, 41, 33, 12], 30)
-    for engine, where in (("eager", "cpu"), ("auto", device)):
-        running = server(clients, "lenet", method, Training(ROUNDS, engine=engine, keep_predictors=False), where)
+    for engine, where in (("eager", device if name == "dropout" else "cpu"), ("auto", device)):
+        running = server(clients, model, method, Training(ROUNDS, engine=engine, keep_predictors=False), where)
         running.advance(ROUNDS, float("inf"))
         outcome = running.conclude()
         found.append(np.concatenate([part.predictions for part in outcome.predicted]))
     gap = np.linalg.norm(found[1] - found[0]) / np.linalg.norm(found[0] - 0.1)
-    print(f"| `{method}` | {outcome.figures['engine']} | {gap:.1e} |", *outcome.notices, flush=True)
-    return gap < TOLERANCE
+    print(f"| `{name}` | {outcome.figures['engine']} | {gap:.1e} |", *outcome.notices, flush=True)
+    return gap < TOLERANCE and not any("on a sample" in notice for notice in outcome.notices)
 
 
 def plain(work: Workload, x: np.ndarray, y: np.ndarray, device: str) -> float:
@@ -95,11 +113,13 @@ def timed(name: str, device: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*methods.built_in(), *TIMED])
+    parser.add_argument("names", nargs="*", default=[*methods.built_in(), *OWN, *TIMED])
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and (reason := devices.why_no_gpu()):
         sys.exit(f"This needs a GPU, and {reason}.")
+    if arguments.device == "cuda":
+        devices.take_share(1.0)
     torch.backends.cudnn.allow_tf32 = False  # for the plain loop, as in fedkin
     print(torch.cuda.get_device_name() if arguments.device == "cuda" else arguments.device, torch.__version__)
     print("\n| method | engine | gap to the CPU, as a share of what was learned |\n|---|---|---|")
@@ -110,7 +130,7 @@ def main() -> None:
         except Exception as error:
             agree[name] = False
             print(f"| `{name}` | fails | {error} |")
-    print(f"\n{sum(agree.values())} of {len(agree)} methods agree.", *(name for name in agree if not agree[name]))
+    print(f"\n{sum(agree.values())} of {len(agree)} checks agree.", *(name for name in agree if not agree[name]))
     print("\n| workload | plain loop, s a round | fedkin | speed-up |\n|---|---|---|---|")
     for name in (name for name in arguments.names if name in TIMED):
         timed(name, arguments.device)

@@ -67,6 +67,7 @@ class ActorPool:
 
     def _demand(self, settings: Cluster, clients: int, before: int | None = None) -> tuple[Demand, Capacity]:
         capacity = self._can_grow_to(settings) or capacity_up(settings.logical_gpus or not self._no_gpu)
+        capacity = capacity.wanted_by(settings)
         return demand_for(settings, capacity, clients, self.teachers, before), capacity
 
     def side_by_side(self, settings: Cluster, clients: int) -> int:
@@ -83,8 +84,8 @@ class ActorPool:
         group = self._group(settings, len(setup.population.names), before)
         try:
             yield group.open(message, self._store(setup.population)), group.demand.actors
-        except RunError:  # the actors are well, and idle again
-            self._release(group)
+        except RunError:  # the actors are idle again, and well unless the error was CUDA's, which lasts
+            group.close() if group.demand.gpus or group.demand.server_gpus else self._release(group)
             raise
         except BaseException:
             group.close()

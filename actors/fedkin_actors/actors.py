@@ -1,5 +1,6 @@
 """The client actor and the server actor. Ray's own retries are off: a repeated call would train a client twice."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -63,6 +64,11 @@ class _Actor:
         """What keeps it from using its GPU, if anything does."""
         return reply(lambda: self.trouble and f"on {ray.util.get_node_ip_address()}, {self.trouble}")
 
+    def _drop(self, name: str) -> None:
+        """The last run's state goes before the next one's comes. Its engine is a cycle, and may hold GPU memory."""
+        if vars(self).pop(name, None) and self.device == "cuda":
+            gc.collect()
+
     @staticmethod
     def _setup(setup: bytes, population: Any) -> Setup:
         return replace(serialisation.loads(setup), population=serialisation.shared(population))
@@ -72,7 +78,7 @@ class _Actor:
 class ClientActor(_Actor):
     def open(self, setup: bytes, population: Any) -> bytes:
         def start() -> None:
-            vars(self).pop("host", None)  # the last run's state goes before the next one's comes
+            self._drop("host")
             whole = self._setup(setup, population)
             torch.set_num_threads(1 if whole.train.engine == "eager" else self.cores)
             self.host = Host(whole, self.device)
@@ -122,6 +128,7 @@ class RayHosts:
 class ServerActor(_Actor):
     def open(self, setup: bytes, population: Any, clients: list[Any]) -> bytes:
         def start() -> None:
+            self._drop("server")
             whole = self._setup(setup, population)
             torch.set_num_threads(1)
             # Clients wait while teachers train, so the server may use their cores.

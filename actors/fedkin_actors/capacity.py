@@ -36,6 +36,12 @@ class Capacity:
         every.sort(key=lambda kind: (bool(kind.gpus and not gpus), -kind.slots(cpus, gpus)))
         return every[: int(min(self.limit, len(every)))]
 
+    def wanted_by(self, settings: Cluster) -> "Capacity":
+        """A run that sizes itself and takes no GPU rents no GPU node, if there are others."""
+        plain = [kind for kind in self.nodes if not kind.gpus]
+        frugal = settings.actors == "auto" and not settings.gpus_per_actor and settings.server_gpus in ("auto", 0)
+        return replace(self, nodes=plain) if frugal and any(kind.cpus * kind.count for kind in plain) else self
+
     def slots(self, cpus: float, gpus: float) -> int:
         return sum(kind.slots(cpus, gpus) for kind in self._usable(cpus, gpus))
 

@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from fedkin.storage import memory
 from fedkin_actors import serialisation, startup
+
+WORKER_BYTES = 2 << 30
 
 
 class _Worker:
@@ -29,7 +32,9 @@ def spread(address: str | None, function: Callable[[Any], Any], tasks: Sequence[
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         rows = [{"place": i, "task": serialisation.dumps(partial(function, task))} for i, task in enumerate(tasks)]
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        workers = ray.data.ActorPoolStrategy(size=min(len(tasks), os.cpu_count() or 1))
+        workers = ray.data.ActorPoolStrategy(
+            size=max(1, min(len(tasks), os.cpu_count() or 1, memory.available() // WORKER_BYTES))
+        )
         dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
         done = dataset.map(_Worker, compute=workers, num_cpus=0, label_selector=here).take_all()

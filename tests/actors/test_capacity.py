@@ -42,6 +42,11 @@ def test_a_resumed_run_keeps_its_actors_on_a_smaller_cluster():
     assert demand_for(Cluster(), LAPTOP, 100, False, before=4).actors == 4
 
 
+def test_a_run_on_cpus_rents_no_gpu_node():
+    fits = fedkin("cluster", "check", ROOT / "cluster.yaml", "partition.clients=170", "cluster.gpus_per_actor=0")
+    assert "(8 × cpu)" in fits.out
+
+
 def test_cluster_check():
     file = ROOT / "cluster.yaml"
     fits = fedkin(

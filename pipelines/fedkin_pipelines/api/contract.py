@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fedkin import load_export
+from fedkin import InputError, load_export
 from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.storage.checkpoints import Checkpoints
@@ -33,6 +33,16 @@ SMALL = {
 }
 LEARNS = {"data.limit": None, "partition.clients": 10, "partition.alpha": 0.3, "model": "mlp", "split.public": "auto"}
 LEARNS |= {"train.rounds": 20, "train.lr": 0.05, "train.batch": 10, "cluster.actors": 1}
+CONDITIONS: dict[str, dict[str, Any]] = {
+    "row privacy": {"privacy": {"unit": "row", "noise": 0.5}},
+    "client privacy": {"privacy": {"unit": "client", "noise": 0.2, "clip": 0.1}},
+    "forged updates": {"faulty": "sign-flip"},
+    "robust rules": {"aggregate": "trimmed"},
+    "compression": {"compress": "int8"},
+    "time and flipped labels": {"time": {"invite": 1.3, "select": "power-of-choice"}, "faulty": "label-flip"},
+    "asynchrony": {"time": {"mode": "fedbuff", "buffer": 2}},
+}
+BRIEF = {"data.limit": 100, "partition.kind": "iid", "split.public": "auto", "train.rounds": 3, "train.per_round": 3}
 ROUNDING = 2e-3  # float32 sums in another order, carried through seven rounds
 
 
@@ -129,6 +139,17 @@ class Contract:
             columns = ["round", "loss", "bytes_up"]
             same = histories[0].select(columns) == histories[1].select(columns)
             _require(same, f"{name} is in after_training, and yet it changes the training.")
+
+    def takes_conditions(self) -> list[str]:
+        """Under each condition it either runs or is refused by name before training. Returns those that it takes."""
+        taken = []
+        for name, settings in CONDITIONS.items():
+            try:
+                self._run(BRIEF | settings)
+                taken.append(name)
+            except InputError as error:
+                _require(" cannot take " in str(error), f"Under {name}: {error}")
+        return taken
 
     def _changes(self, name: str, setting: schema.Setting) -> tuple[dict[str, Any], Any]:
         """The options under which this one has an effect, and another value of it."""

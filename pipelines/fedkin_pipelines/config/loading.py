@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from fedkin.conditions import profiles
 from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
@@ -17,7 +18,7 @@ from fedkin_pipelines.config.schema import TABLES, idle, settings_of
 
 MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
 GRIDS, AUTO = ("sweep", "tune"), "auto"
-SHORT = {"data": "source", "partition": "kind"}
+SHORT = {"data": "source", "partition": "kind", "faulty": "kind", "aggregate": "rule", "compress": "kind"}
 COMPARISON = {
     "partition": {"kind": "dirichlet", "clients": 10, "alpha": 0.3},
     "sweep": {"method": ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]},
@@ -136,7 +137,8 @@ def map_paths(key: str, value: Any, change: Any) -> Any:
     (file, _, name), is_source = text.rpartition(":"), key in ("data", "data.source")
     if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
         return f"{change(Path(file))}:{name}"
-    is_path = key in ("data.folder", "cluster.file") or (is_source and text not in source_names())
+    is_table = key == "time.devices" and text not in profiles.BUILT_IN
+    is_path = key in ("data.folder", "cluster.file") or is_table or (is_source and text not in source_names())
     return str(change(Path(text))) if is_path else text
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from fedkin.conditions.settings import Aggregate, Compress, Faulty, Privacy, Time
 from fedkin.core.options import option
 from fedkin.core.settings import Training
 from fedkin.data.settings import Data, Partition, Split
@@ -48,6 +49,11 @@ class Config:
     retune: bool = option(
         True, "Every seed chooses for itself. false lets the first choose for all, by rows that others test on."
     )
+    privacy: Privacy | None = option(None, "")
+    faulty: Faulty | None = option(None, "")
+    aggregate: Aggregate | None = option(None, "")
+    compress: Compress | None = option(None, "")
+    time: Time | None = option(None, "")
 
 
 def without_password(uri: str) -> str:

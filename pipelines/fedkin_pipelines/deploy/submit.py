@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 import uuid
@@ -20,6 +21,7 @@ import yaml
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, RunError
+from fedkin.data import folders
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
 from fedkin_actors import startup
@@ -33,7 +35,7 @@ from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result
 from fedkin_pipelines.running import command
 
-POLL_SECONDS, MAX_UPLOAD_BYTES = 0.5, 100 << 20
+POLL_SECONDS, SILENT_SECONDS, MAX_UPLOAD_BYTES = 0.5, 10, 100 << 20
 ENTRY_BYTES = 200  # of a file in the archive, beside its name and content
 
 
@@ -45,7 +47,7 @@ def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, 
         home = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
         origins[home.name] = str(path.parent)
         near = usercode.files_of(path) if path.suffix == ".py" else []
-        inside = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
+        inside = folders.visible_files(path, ("",)) if path.is_dir() else [path]
         sizes.update({file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file)) for file in (*inside, *near)})
         if (total := sum(sizes.values()) + loading.MAX_CONFIG_BYTES // 16) > MAX_UPLOAD_BYTES:
             raise InputError(
@@ -92,10 +94,18 @@ class Jobs:
         """Run `fedkin_pipelines.remote` on the head, and return its exit status and its log."""
         entrypoint, shown = shlex.join(["python", "-m", "fedkin_pipelines.remote", *arguments]), 0
         job = self.client.submit_job(entrypoint=entrypoint, submission_id=f"fedkin-{uuid.uuid4().hex[:12]}", **options)
+        answered = time.monotonic()
         try:
             while True:
-                info = self.client.get_job_info(job)
-                log = self.client.get_job_logs(job) if show or info.status.is_terminal() else ""
+                try:
+                    info = self.client.get_job_info(job)
+                    log = self.client.get_job_logs(job) if show or info.status.is_terminal() else ""
+                except OSError as error:
+                    if time.monotonic() - answered > SILENT_SECONDS:
+                        raise OSError(f"{error}. If its head lives, it goes on as {job}") from error
+                    time.sleep(POLL_SECONDS)
+                    continue
+                answered = time.monotonic()
                 if show:
                     show(log[shown:])
                     shown = max(shown, len(log))
@@ -148,6 +158,8 @@ def _through_logs(jobs: Jobs, name: str, out: Path) -> Any:
 
 
 def _adopted(experiment: Experiment, out: Place, summary: Any, origins: dict[str, str]) -> ResultsFolder:
+    if {run["data_digest"] for run in summary["runs"]} - {spec.data_key for spec in experiment.specs}:
+        print("Note: the job has read other data than data.source gives on this machine.", file=sys.stderr)
     own = {"cluster.address": experiment.config.cluster.address, "tracking": experiment.specs[0].resolved()["tracking"]}
 
     def localised(found: Any) -> Any:
@@ -171,7 +183,7 @@ def submit(
     with ExitStack() as stack:
         if isinstance(out, Path):
             stack.enter_context(command.locked(out))
-            key = fingerprint.hash_of(str(out.absolute()), uuid.uuid4().hex * fresh)
+            key = fingerprint.hash_of(str(out.absolute()), "")
             name = f"{components.slug(experiment.config.name)}-{key[:10]}"
         else:
             ownership.check(out)
@@ -182,7 +194,7 @@ def submit(
         origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
         try:
             with startup.environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
-                status, _ = jobs.run(["run", name], show, runtime_env={"working_dir": scratch})
+                status, _ = jobs.run(["run", name, *["fresh"] * fresh], show, runtime_env={"working_dir": scratch})
             summary = _through_logs(jobs, name, out) if status in (0, 1) and isinstance(out, Path) else None
         except (OSError, RuntimeError) as error:
             raise RunError(f"The job on {address} was lost from sight: {error}. Submit again to resume it.") from error

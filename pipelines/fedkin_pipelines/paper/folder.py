@@ -1,6 +1,7 @@
 """The folder that `--figures` names: the table, the figures and their captions. No other file is replaced."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,7 @@ from fedkin_pipelines.report.markup import in_latex
 
 MARK = "Written by fedkin report"
 METADATA = {"pdf": {"Creator": MARK, "CreationDate": None}, "svg": {"Creator": MARK, "Date": None}}
+STEMS = re.compile(r"(curves-(rounds|bytes)|clients|critical-difference)(-\d+)?")
 DRAWN = (curves, sensitivity, spread, ranks)
 
 
@@ -67,3 +69,6 @@ def write(board: Board, folder: Place, say: Callable[[str], None]) -> None:
         _require_own(folder / name)
     for name, content in made.items():
         files.write(folder / name, content)
+    for path in (path for form in METADATA for path in folder.glob(f"*.{form}") if path.name not in made):
+        if STEMS.fullmatch(path.stem) and path.is_file() and MARK.encode() in path.read_bytes():
+            path.unlink()  # of another table

@@ -82,8 +82,10 @@ def figures(board: Board) -> Iterator[Sheet]:
         return
     means, _, p = comparison.mean_ranks(blocks)
     critical = critical_difference(len(names), len(blocks))
+    natural = board.columns[0].runs[0]["config"]["partition"]["kind"] == "natural"
+    clients = "clients" + " of the first split" * (not natural and board.columns[0].splits > 1)
     caption = (
-        f"Mean rank over {len(blocks):,} {'settings' if board.columns[1:] else 'clients'}"
+        f"Mean rank over {len(blocks):,} {'settings' if board.columns[1:] else clients}"
         + ("" if p is None else f" (Friedman's test: p = {p:.2g})")
         + f". A bar joins methods whose ranks differ by less than Nemenyi's critical difference at 95%, {critical:.2f}."
     )

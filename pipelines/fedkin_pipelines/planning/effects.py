@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fedkin.conditions.settings import SECTIONS
 from fedkin.core import trees
 from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset
@@ -42,8 +43,11 @@ def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Idle]]
         data["label"] = "data.source is built in"
     split = {} if config.split.newcomers else {"newcomer_rounds": "there are no split.newcomers"}
     idle: dict[str, Idle] = {}
-    for name, reasons in {"data": data, "partition": {}, "split": split, "train": {}}.items():
-        section = getattr(config, name)
+    time = {"spell": "time.online is 1"} if config.time and config.time.online == 1 else {}
+    sections = {name: dict[str, str]() for name in ("partition", "train", *SECTIONS)}
+    for name, reasons in (sections | {"data": data, "split": split, "time": time}).items():
+        if (section := getattr(config, name)) is None:
+            continue
         values, found = settled(schema.settings_of(type(section)), trees.fields_of(section), name, **reasons)
         config, idle = replace(config, **{name: replace(section, **values)}), idle | found
     return config, idle

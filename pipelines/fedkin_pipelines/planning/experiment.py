@@ -44,7 +44,7 @@ class Experiment:
                 self._picks.append(first)
                 continue
             any_seed = {} if first.config.retune else {"seed": 0}
-            cell = [(spec.resolved() | any_seed, spec.code) for spec in own.candidates]
+            cell = [(spec.resolved() | any_seed, spec.code, spec.data_key) for spec in own.candidates]
             self._choosers[own] = cells.setdefault(fingerprint.hash_of(cell, schema.plain(first.config.search)), own)
         self.searches = [own for own in cells.values() if len(own.candidates) > 1]
         self.notices, self.fairness = [*maker.notices, *maker.fairness], list(maker.fairness)
@@ -81,6 +81,7 @@ class Experiment:
         blends = []
         for pick in self._picks:
             members = [spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin]
+            members = [spec for spec in members if spec.conditions == pick.conditions]
             if not members or not all(spec.config.train.keep_predictors for spec in members):
                 raise InputError("`pick` blends the other methods of a sweep, and needs their train.keep_predictors.")
             if len({spec.config.train.rounds for spec in members}) > 1 and pick.setup.population.change:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from fedkin.conditions.settings import SECTIONS
 from fedkin.core.errors import InputError
 from fedkin.core.settings import Training
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import AUTO, Raw
-from fedkin_pipelines.config.sections import Search
+from fedkin_pipelines.config.sections import Config, Search
 from fedkin_pipelines.planning import components
 
 AUTO_TRIALS, RATE_SPAN, MARGIN = 9, 4, 0.05
@@ -125,6 +126,9 @@ def of(config: Raw, given: Mapping[str, Any], swept: Mapping[str, Any]) -> Grid:
     if not axes:
         return Grid()
     sections = {"train": schema.settings_of(Training), "method": components.method_options(config.get("method"))}
+    sections |= {
+        name: schema.settings_of(schema.section_of(schema.settings_of(Config)[name].kind)) for name in SECTIONS
+    }
     if any(key.startswith("model.") for key in axes):
         sections["model"] = components.model_options(config.get("model"))
     settings = {f"{name}.{key}": setting for name, own in sections.items() for key, setting in own.items()}

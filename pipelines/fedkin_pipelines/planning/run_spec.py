@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.method import traits_of
+from fedkin.conditions.settings import SECTIONS
 from fedkin.core import trees
 from fedkin.data.federate import Federated
 from fedkin.runtime.setup import Setup
+from fedkin.storage import packs
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config, without_password
@@ -50,6 +52,14 @@ class RunSpec:
     """Above 0 if another variant of the command has come to the same settings."""
     members: Sequence["RunSpec"] = ()
     """For `pick`, the runs that it blends."""
+    cautions: Sequence[str] = ()
+    """The notices of its conditions."""
+
+    @cached_property
+    def conditions(self) -> dict[str, Any]:
+        """Those that are set. A table of devices counts by its content."""
+        own = {name: section for name in SECTIONS if (section := getattr(self.config, name))}
+        return {name: changed_fields(section, "devices") for name, section in own.items()}
 
     def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
         planned = ["rounds"] * traits_of(self.setup.method).reads_rounds
@@ -61,7 +71,10 @@ class RunSpec:
         ]
         models = [self.setup.dealt, [model.identity() for model in self.models.values()], self.built]
         members = [spec.id for spec in self.members]
-        return fingerprint.hash_of(self.partition_key, method, models, train, self.setup.task.metric, members)
+        found: list[Any] = [self.partition_key, method, models, train, self.setup.task.metric, members]
+        if own := self.setup.conditions:
+            found += [self.conditions, own.noise, own.most_turns, own.picks and own.cost, packs.digest(own.profiles)]
+        return fingerprint.hash_of(*found)
 
     @cached_property
     def lineage(self) -> str:
@@ -92,6 +105,7 @@ class RunSpec:
             *self.federated.notices,
             *(notice for name in self.models for notice in self.setup.models[name].notices),
             *self._unreached(),
+            *self.cautions,
         ]
 
     def _unreached(self) -> Iterator[str]:

@@ -25,7 +25,7 @@ from fedkin_actors import preparing
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, effects, fingerprint, sweeps
+from fedkin_pipelines.planning import checks, components, conditions, effects, fingerprint, sweeps
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
@@ -112,6 +112,7 @@ class SpecMaker:
                 spec.setup.models.keys() - built.keys() if method.code is None else ()
             ):  # as for built-in models
                 spec.setup.models[name].identity = fingerprint.hash_of(method.identity(), spec.setup.sizes, name)
+        spec = conditions.planned(spec, self._once)
         for model in built.values() if train.engine == "stacked" else ():
             self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
         self.notices |= dict.fromkeys(spec.notices)
@@ -141,9 +142,10 @@ class SpecMaker:
         config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), dataset)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
-        dealing += filter(None, [scored := config.train.eval_clients])
+        scored, faults = config.train.eval_clients, config.faulty.fraction if config.faulty else 0.0
+        dealing += [scored, faults] * bool(scored or faults)
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
-        deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored)
+        deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored, faults)
         return config, dataset, key, self._once(key, deal), idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:

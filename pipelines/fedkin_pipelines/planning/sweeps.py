@@ -28,7 +28,12 @@ NOT_TUNED: tuple[str, ...] = (
     "runs",
     "method.name",
 )
-NOT_TUNED += ("train.eval_clients",)
+NOT_TUNED += (
+    "train.eval_clients",
+    "faulty",
+    "time.devices",
+    *(f"privacy.{x}" for x in ("unit", "epsilon", "noise", "delta")),
+)
 OPTIONS = {"method": components.method_options, "model": components.model_options}
 
 

@@ -7,7 +7,7 @@ import matplotlib
 
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
-from fedkin_pipelines.report import committee, drawing, overview, tables, views, words
+from fedkin_pipelines.report import committee, drawing, overview, tables, tradeoffs, views, words
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.verdict import comparison
@@ -49,10 +49,12 @@ def write(results: ResultsFolder, every: list[Contest] | None = None, folder: Pl
     files.write_versioned(folder / ownership.VERDICT, formats.VERDICT, verdict)
     with matplotlib.rc_context(drawing.STYLE):
         sections = [_section(joining, place < DRAWN_FEDERATIONS) for place, joining in enumerate(joinings)]
+        costs = list(tradeoffs.pictures(every))
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     page = environment.get_template("page.html").render(
         name=results.summary["name"],
         sections=sections,
+        tradeoffs=costs,
         ranks=tables.rank_table(every),
         failed=[run for run in results.runs if run["status"] != "finished"],
         tuning=tables.tuning(results, every),

@@ -19,6 +19,14 @@ def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
     return [names, *([row.get(name, "") for name in names] for row in rows)]
 
 
+def _to_target(contender: Contender) -> str:
+    """A mean of only the runs that got there would flatter it."""
+    if (contender.runs[0]["config"].get("time") or {}).get("target") is None or contender.method == "pick":
+        return NONE
+    missed = len(contender.runs) - len(contender.values("seconds_to_target"))
+    return f"never in {missed} of {len(contender.runs)}" if missed else f"{contender.mean('seconds_to_target'):,.1f}"
+
+
 def cells(federation: Contest) -> list[list[str]]:
     """A row for each contender, and one for the trivial predictor."""
     metric, score = federation.metric, federation.score.replace("_", " ")
@@ -33,6 +41,11 @@ def cells(federation: Contest) -> list[list[str]]:
             "above local": shown(c.mean("above_local") if c.method != "local" else None, ".0%"),
             "bytes": size(c.traffic),
             "seconds": shown(c.mean("seconds"), ".1f"),
+            "ε": shown(max(c.values("epsilon"), default=None), ".3g"),
+            "simulated s": shown(c.mean("simulated_seconds"), ",.1f"),
+            "to target": _to_target(c),
+            "wasted": shown(c.mean("wasted_share"), ".0%"),
+            "slowest tenth": number(federation, c.mean("slowest_score")),
             "standing": c.standing if len(federation.scored) > 1 else "",
         }
 
@@ -80,12 +93,14 @@ def rank_table(every: list[Contest]) -> tuple[str, list[list[str]]] | None:
 
 def _csv(every: list[Contest]) -> str:
     figures = ("macro_f1", "fairness", "above_local", "incentivized", "bytes_up", "bytes_down", "seconds")
+    more = [x for x in ("epsilon", "simulated_seconds", "wasted_share") if any(r.get(x) for f in every for r in f.runs)]
     start = ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth"]
-    rows: list[list[Any]] = [[*start, *figures, "standing", "trivial"]]
+    rows: list[list[Any]] = [[*start, *figures, "standing", "trivial", *more]]
     for f in every:
         for c in f.contenders:
             scores = [f.score, c.mean(f.score), c.interval, c.mean(f"worst_{f.metric}"), *map(c.mean, figures)]
             rows.append([f.title, c.label, len({run["seed"] for run in c.runs}), *scores, c.standing, f.trivial])
+            rows[-1] += map(c.mean, more)
     return markup.comma_separated(rows)
 
 

@@ -46,6 +46,8 @@ def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], dict[str, dict[str, Any]]()
     for row in read_table(run / "clients.parquet").to_pylist():
         own = found[row["client"]] = {"score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}}
+        if "epsilon" in row:
+            own["epsilon"] = row["epsilon"]
         if task and task["name"] == "multilabel":
             own["unseen"] = [place for place, count in enumerate(row["label_counts"]) if not count]
         if task and row.get("threshold") is not None:
@@ -85,7 +87,9 @@ def export(
         if not found:
             raise unknown("client", client, stored.clients)
         if found[0] not in set(stored):
-            raise InputError(f"The client {client!r} is not among train.eval_clients, so it has no stored predictor.")
+            raise InputError(
+                f"The client {client!r} is faulty or not among train.eval_clients, so it has no stored predictor."
+            )
         targets = {found[0]: to}
     if onnx:
         onnx_file.import_runtime()

@@ -77,6 +77,8 @@ class PredictorWriter:
             "models": recipes,
             "readouts": readouts,
         }
+        if privacy := spec.setup.conditions.privacy:
+            about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta}
         index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
         index["rare"] = spec.federated.rare
         files.write_versioned(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import yaml
 
 from fedkin.core.numerics import NUMERICS
+from fedkin.runtime import accounts
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage import files, formats
 from fedkin.storage.checkpoints import Checkpoints
@@ -21,6 +22,7 @@ CLIENT_COLUMNS = ("client", "n_train", "n_test", "accuracy", "macro_f1")
 FIGURES = (
     *("rounds", "clients", "rows", "classes", "accuracy", "mean_accuracy", "worst_accuracy", "macro_f1"),
     *("global_accuracy", "bytes_up", "bytes_down", "seconds", "seconds_per_round", "engine", "actors", "digest"),
+    *accounts.FIGURES,
 )
 
 

@@ -6,13 +6,22 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedkin.conditions.settings import SECTIONS
 from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.results.folder import Summary
 
-FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.")
+FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.", "faulty.")
 IGNORED = ("name.", "label.", "seed.", "split.fold.", "cluster.", "tracking.", "method.name.")
 TUNED, IDLE = "tuned", "without effect"
 Settings = dict[str, Any]
+UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients")) | {
+    f"{name}.{key}": setting.default
+    for name in SECTIONS
+    for key, setting in list(schema.settings_of(schema.section_of(schema.settings_of(Config)[name].kind)).items())[1:]
+    if key != "fraction"
+}
+"""Values that go without saying, so that a condition adds only its kind and what was set to a name."""
 
 
 def keys_of(run: Summary) -> Settings:
@@ -26,6 +35,9 @@ def settings(run: Summary, federation: bool, without: Collection[str] = ()) -> S
     tuned = [*(run.get("grid") or schema.flatten(run["tuned"]))]
     skipped = (*IGNORED, *(f"{key}." for key in (*tuned, *without)))
     flat = {k: v for k, v in schema.flatten(run["config"]).items() if not f"{k}.".startswith(skipped)}
+    flat = {
+        k: v for k, v in flat.items() if v != UNSAID.get(k, UNSAID) or (v is not None and k in run.get("swept", ()))
+    }
     flat |= {key: IDLE for key in run.get("idle", ()) if key in flat}
     flat |= {key: TUNED for key in tuned if key not in without}
     return {k: v for k, v in flat.items() if f"{k}.".startswith(FEDERATION) == federation}
@@ -137,7 +149,7 @@ def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[Setting]:
     """A setting for each federation and each value of the keys `by`. A run without such a key is in all of them."""
     groups, own_keys = defaultdict[str, list[Summary]](list), [k for k in by if not f"{k}.".startswith(FEDERATION)]
     for run in runs:
-        fixed = {"train.eval_clients": None} | settings(run, True, ["data.source"])
+        fixed = settings(run, True, ["data.source"])
         groups[json.dumps([run["data_digest"], run["code_version"], fixed], sort_keys=True)].append(run)
     found = []
     for group in groups.values():

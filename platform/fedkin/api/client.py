@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.api.scenario import Scenario
-from fedkin.channel.turn import NON_FINITE, Turn
+from fedkin.channel.turn import Diverged, Turn
+from fedkin.conditions.sealed import ROW, SealedRows, SealedTrained
+from fedkin.conditions.settings import Refusal
 from fedkin.core import seeding
-from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
 from fedkin.core.settings import Optimiser
 from fedkin.core.weights import LOOSE, Weights
 from fedkin.engine.context import Context, require_keys
-from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
+from fedkin.engine.requests import Inspect, Loss, Predict, Private, Step, Train, Trained
 from fedkin.modules.handling import tensors_of
 from fedkin.tasks.task import Task
 
@@ -86,10 +87,18 @@ class Trainer:
         if optimizer not in (None, "sgd", "adam", "adamw") or (lr or 0) < 0:
             raise ValueError(f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}.")
         optimiser = Optimiser(self.lr, optimizer) if optimizer else self.optimiser
+        rows, private = self.rows if rows is None else rows, None
+        key: tuple[object, ...] = (self._scenario.seed, self._round, self._name, stream)
+        if isinstance(rows, SealedRows) or isinstance(extra, SealedRows):
+            if loss or step or gradient or not isinstance(rows, SealedRows):
+                raise Refusal(ROW, "its clients train by a loss or a step of their own")
+            assert self._turn and self._scenario.conditions.privacy
+            private = Private(self._scenario.conditions.privacy.clip, self._scenario.conditions.noise)
+            rows, key = rows.inside, (*key, self._turn.serial, self._turn.work.private_steps)  # no draw comes twice
         request = Train(
             weights,
-            self.rows if rows is None else rows,
-            (self._scenario.seed, self._round, self._name, stream),
+            rows,
+            key,
             range(first_epoch, first_epoch + count),
             mu,
             anchor if mu else None,
@@ -100,6 +109,7 @@ class Trainer:
             context=Context(context),
             optimiser=optimiser if lr is None else optimiser._replace(lr=lr),
             descends=gradient is not None,
+            private=private,
         )
         if request.step and (mu or request.frozen):
             raise TypeError("A custom step or gradient applies its own proximal term and frozen layers.")
@@ -120,16 +130,21 @@ class Trainer:
             )
         if not count or not len(request.rows) or (request.frozen and not request.trained):
             return Trained((first, *others), ())
+        steps = count * self._scenario.train.steps(len(rows))
+        if self._turn and self._turn.serial is not None:
+            own = not len(self.public) or rows.index[0] not in self.public.index
+            self._turn.count(
+                **{"rows" if own else "other_rows": count * len(rows)}, private_steps=steps * bool(private)
+            )
         trained: Trained = await request
         if len(request.carry) <= len(others):
             trained = replace(trained, carry=(trained.weights.only(first),))
         request.context.require_unchanged()
         if not trained.finite:
-            raise RunError(NON_FINITE)
+            raise Diverged
         if self._turn:
-            steps = count * self._scenario.train.steps(len(request.rows))
             self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
-        return trained
+        return SealedTrained(trained) if private else trained
 
     async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """Logits [rows, classes, ...] in eval mode."""
@@ -142,7 +157,7 @@ class Trainer:
     async def _output(self, request: Predict) -> Tensor:
         model = self._scenario.models[request.model]
         require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
-        return await request if len(request.rows) else torch.zeros(0, *model.view(request.view).output_shape)
+        return await request if len(request.rows.index) else torch.zeros(0, *model.view(request.view).output_shape)
 
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
         """The mean loss in eval mode."""
@@ -180,7 +195,11 @@ class Client(Trainer):
     @cached_property
     def rows(self) -> Rows:
         """The client's labelled training rows."""
-        return self._scenario.population.at(self._round).rows(self.id, "train")
+        population, conditions = self._scenario.population.at(self._round), self._scenario.conditions
+        rows = population.rows(self.id, "train")
+        if conditions.faulty and conditions.faulty.kind == "label-flip" and self.id in population.faulty:
+            rows = rows.labelled(self.classes - 1 - rows.labels)
+        return SealedRows(rows) if conditions.unit == "row" and self._turn.serial is not None else rows
 
     @property
     def size(self) -> int:

@@ -14,8 +14,10 @@ from fedkin.api import fitting
 from fedkin.api.client import Trainer
 from fedkin.api.fitting import Learner
 from fedkin.api.scenario import Scenario
+from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score
+from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms
+from fedkin.conditions import participation, sealed
 from fedkin.core import seeding, trees
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
@@ -59,6 +61,9 @@ class Replies(dict[int, Any]):
         return float(np.average(list(self.values()), weights=[self.sizes[client] for client in self]))
 
 
+SealedReplies, SealedSizes = (sealed.unreadable(x, "its server looks at who has replied") for x in (Replies, dict))
+
+
 class Federation:
     everyone = (EVERYONE,)
     """In place of clients: one trainer that holds all their training rows."""
@@ -70,7 +75,9 @@ class Federation:
         device: str = "cpu",
         server_threads: int = 1,
         rounds: int | None = None,
+        course: Course | None = None,
     ) -> None:
+        self._course = course
         self._rounds, self.batch = rounds, scenario.train.batch
         self.models = tuple(dict.fromkeys(scenario.dealt))
         """The names of the clients' architectures."""
@@ -97,7 +104,7 @@ class Federation:
     @property
     def scored(self) -> list[int]:
         """The ids of those whom `score` visits: all, or the sample of `train.eval_clients`."""
-        return self.clients if self._ledger.admitting else self._scenario.population.scored
+        return self._ledger.asking or (self.clients if self._ledger.admitting else self._scenario.population.scored)
 
     @property
     def optimiser(self) -> Optimiser:
@@ -110,13 +117,11 @@ class Federation:
 
     def sample(self) -> list[int]:
         """This round's participants: the same for every method, and never empty inside `round`."""
-        train, chosen = self._scenario.train, self.clients
         if self._ledger.admitting:
-            return list(chosen)
-        if train.per_round is not None and train.per_round < len(chosen):
-            chosen = [chosen[i] for i in self.rng("sample").choice(len(chosen), train.per_round, replace=False)]
-        stays = self.rng("dropout").random(len(chosen)) >= train.dropout
-        return sorted(client for client, present in zip(chosen, stays) if present)
+            return list(self.clients)
+        if self._course and (cohort := self._course.cohort()) is not None:
+            return cohort
+        return participation.fixed(self._scenario.seed, self.round, self._scenario.train, self.clients)
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
         """θ_0 of the clients' (largest) architecture, or of a model or module. Another `draw` is another start."""
@@ -124,8 +129,10 @@ class Federation:
 
     def call(self, function: Callable[..., Any], clients: Iterable[int], *args: Any) -> Replies:
         """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
-        clients = list(clients)
-        answer = self._dispatch.ask(Call, function, clients, args, self.round, self.evaluating)
+        if self._course:
+            clients, answer = self._course.call(function, clients, args, self.round, self.evaluating)
+        else:
+            answer = self._dispatch.ask(Call, function, clients := list(clients), args, self.round, self.evaluating)
         if clients != [EVERYONE]:
             down = sum(
                 sum(trees.nbytes(arg[i]) for i in clients)
@@ -138,6 +145,8 @@ class Federation:
         self._ledger.count(client_steps=int(sum(answer.notes.pop("client_steps", {}).values())))
         sizes = self._sizes("train")
         self._ledger.log_means(answer, sizes)
+        if self._scenario.conditions.unit == "client" and not self._ledger.admitting:
+            return SealedReplies(answer, SealedSizes())
         return Replies(answer, {client: int(sizes[client]) for client in clients})
 
     def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
@@ -146,6 +155,11 @@ class Federation:
         Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
         """
         self._ledger.scored = function, args
+        if self._course and (asked := self._ledger.asking):
+            terms = Terms(on_training=True)
+            marks = self._dispatch.ask(Score, function, asked, args, self.round, False, terms=terms).values
+            self._course.asked(asked, trees.nbytes([x[asked[0]] if isinstance(x, Each) else x for x in args]))
+            return Scores(self.task, dict(sorted(marks.items())))
         answer = self._dispatch.ask(
             Score, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final
         )

@@ -1,9 +1,10 @@
 """What all methods of one comparison meet: the clients, the task, the models and how they train."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from fedkin.conditions.settings import Conditions
 from fedkin.core.errors import unknown
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
@@ -24,6 +25,7 @@ class Scenario:
     """The models that are dealt round-robin to the clients."""
     train: Training
     seed: int
+    conditions: Conditions = field(default_factory=Conditions, kw_only=True)
 
     def model_of(self, client: int) -> Architecture:
         return self.models[self.dealt[max(client, 0) % len(self.dealt)]]

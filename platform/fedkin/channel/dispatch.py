@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedkin.channel.ledger import Ledger
-from fedkin.channel.messages import Answer, Each, Hosts, Run
+from fedkin.channel.messages import Answer, Each, Hosts, Run, Terms
 from fedkin.channel.placement import Placement
 from fedkin.data.population import Population
 
@@ -26,12 +26,13 @@ class Dispatch:
         round: int,
         evaluating: bool,
         final: bool = False,
+        terms: Terms = Terms(),  # noqa: B008
     ) -> Answer:
         each = tuple(position for position, arg in enumerate(args) if isinstance(arg, Each))
         common = tuple(None if isinstance(arg, Each) else arg for arg in args)
         hands = self.deal(clients, round)
         own = {host: {i: tuple(args[position][i] for position in each) for i in hand} for host, hand in hands.items()}
-        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final, self.ledger.variant), own)
+        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final, self.ledger.variant, terms), own)
         self.placement.settle(hands, answer.stateful)
         self.ledger.note(answer.engines, answer.notices)
         return answer

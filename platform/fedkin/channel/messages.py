@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,35 @@ class Order(Generic[Own]):
     """What all hosts of one call are told. Each is also given something of its own."""
 
 
+class Terms(NamedTuple):
+    """What a run's conditions ask of one order."""
+
+    serial: int = 0
+    """The call's number in the run."""
+    gather: bool = False
+    """Whether the server needs each upload by itself."""
+    void: bool = False
+    """Whether the clients' state stays as it was."""
+    on_training: bool = False
+    """Whether predictors are marked on training rows, in place of test rows."""
+
+
+class Work(NamedTuple):
+    """One client's counts."""
+
+    down: int = 0
+    up: int = 0
+    rows: int = 0
+    """Its own that it trained on, once for each epoch."""
+    other_rows: int = 0
+    private_steps: int = 0
+    compressed: int = 0
+    loss: float = 0.0
+
+    def plus(self, later: Work) -> Work:
+        return Work._make([*(a + b for a, b in zip(self[:-1], later)), later.loss or self.loss])
+
+
 @dataclass(frozen=True)
 class Run(Order[Arguments]):
     """A function for clients to run. Where `each` names a position, every client brings its own argument."""
@@ -39,6 +68,7 @@ class Run(Order[Arguments]):
     """Whether training is over, so that the predictors scored now are the run's."""
     variant: int | None = None
     """Which of the method's variants is being evaluated."""
+    terms: Terms = Terms()
 
 
 class Call(Run):
@@ -94,6 +124,10 @@ class Answer:
     stateful: list[int] = field(default_factory=list)
     engines: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
+    work: dict[int, Work] = field(default_factory=dict)
+    """Only under conditions."""
+    dropped: int = 0
+    """The clients whose update was not finite, where that does not end the run."""
 
     def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
         if self.exact:
@@ -110,6 +144,8 @@ class Answer:
             self.notes.setdefault(name, {}).update(values)
         self.uploads += other.uploads
         self.bytes_up += other.bytes_up
+        self.work |= other.work
+        self.dropped += other.dropped
         self.stateful += other.stateful
         self.engines |= other.engines
         self.notices += other.notices

@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fedkin.channel.messages import ENTRIES, Answer
+from fedkin.channel.messages import ENTRIES, Answer, Work
+from fedkin.conditions.changes import weights_in
+from fedkin.conditions.settings import Refusal
+from fedkin.conditions.uplink import Uplink
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
@@ -15,6 +18,11 @@ from fedkin.engine.stacked.results import Slot
 NON_FINITE = "the update is not finite; a lower train.lr may help"
 
 
+class Diverged(RunError):
+    def __init__(self, message: str = NON_FINITE) -> None:
+        super().__init__(message)
+
+
 def _tensor_ids(tree: Any) -> set[int]:
     return {id(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
 
@@ -22,8 +30,11 @@ def _tensor_ids(tree: Any) -> set[int]:
 class Turn:
     """`Client` writes it, and the host closes it. All of it goes into the host's answer."""
 
-    def __init__(self, client: int, answer: Answer) -> None:
-        self.client, self.answer = client, answer
+    def __init__(self, client: int, answer: Answer, serial: int | None = None, uplink: Uplink | None = None) -> None:
+        self.client, self.answer, self._uplink = client, answer, uplink
+        self.serial = serial
+        """Under conditions, the number of a call, in which anything may leave the client. None while it is scored."""
+        self.work = Work()
         self._latest: tuple[Train, Trained] | None = None
         self._steps, self._uploaded = 0, list[Any]()
         self._loss: float | None = None
@@ -34,7 +45,9 @@ class Turn:
 
     def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
         if mask is None:
-            self._upload(weights)
+            weights = self._upload(weights, to)
+        elif self._uplink:
+            raise Refusal("compress", "its clients send only some entries of a tensor")
         else:
             weights, mask = weights * mask.parameters(), mask.only(weights.parameters())
             self._upload([weights.vector()[mask.vector() > 0], weights.without(mask)])
@@ -45,26 +58,39 @@ class Turn:
         if value is not None:
             self.answer.notes.setdefault(name, {})[self.client] = float(value)
 
-    def close(self, result: Any, with_drift: bool) -> None:
-        """`result` is what the client's function returned."""
-        self._upload(result)
+    def close(self, result: Any, with_drift: bool) -> Any:
+        """From what the client's function returned, to what the server gets."""
+        result = self._upload(result, "returned")
+        self.work = self.work._replace(loss=self._loss or 0.0)
         self.log("client_steps", self._steps)
         self.log("train_loss", self._loss)
         self.log("client_drift", self._drift() if with_drift else None)
+        return result
 
-    def _upload(self, value: Any) -> None:
+    def count(self, **amounts: int) -> None:
+        if self.serial is not None:
+            self.work = self.work.plus(Work(**amounts))
+
+    def _upload(self, value: Any, to: Hashable = None) -> Any:
         """Check and count what leaves the client. A tensor that is both sent and returned counts once."""
         if value is None:
-            return
+            return None
         if isinstance(value, Slot) and not self._uploaded:  # `train` has checked it, and it stays in its stack
-            self.answer.bytes_up += value.ends.nbytes
+            size = value.ends.nbytes
         else:
             known = _tensor_ids(value) and _tensor_ids(self._uploaded)
             trained = _tensor_ids(value) and self._latest and _tensor_ids(self._latest[1].carry)
             if not trees.is_finite(value, skip=trained or ()):
-                raise RunError(NON_FINITE)
-            self.answer.bytes_up += trees.nbytes(value, skip=known)
+                raise Diverged
+            size = trees.nbytes(value, skip=known)
         self._uploaded.append(value)
+        if self._uplink:
+            value, saved = self._uplink.across(value, to)
+            size = trees.nbytes(value) - saved
+            self.count(compressed=int(any(weights_in(value))))
+        self.answer.bytes_up += size
+        self.count(up=size)
+        return value
 
     def _drift(self) -> float | None:
         """How far the latest training moved the parameters that were uploaded."""

@@ -49,16 +49,19 @@ def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
         yield tree
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+def map_tensors(
+    function: Callable[[Tensor], Tensor], tree: Any, whole: Callable[[Weights], Weights] | None = None
+) -> Any:
+    """With `whole`, that takes the `Weights`."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Weights):
-        return Weights({key: function(value) for key, value in tree.items()}, tree.layout)
+        return whole(tree) if whole else Weights({key: function(value) for key, value in tree.items()}, tree.layout)
     if isinstance(tree, dict):
-        return {key: map_tensors(function, value) for key, value in tree.items()}
+        return {key: map_tensors(function, value, whole) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(map_tensors(function, item) for item in tree)
-    return record_of(type(tree), map_tensors(function, fields_of(tree))) if is_record(tree) else tree
+        return getattr(tree, "_make", type(tree))(map_tensors(function, item, whole) for item in tree)
+    return record_of(type(tree), map_tensors(function, fields_of(tree), whole)) if is_record(tree) else tree
 
 
 def versions(tree: Any) -> list[int]:

@@ -28,14 +28,24 @@ def _key(name: str) -> str:
 
 def in_folder(folder: Path) -> dict[str, Path]:
     """Its arrays, if x is among them."""
-    found = {_key(x.stem): x for x in sorted(folder.iterdir()) if x.suffix.lower() == ".npy" and x.name[0] != "."}
-    return found if "x" in found else {}
+    found = {x.stem: x for x in sorted(folder.iterdir()) if x.suffix.lower() == ".npy" and x.name[0] != "."}
+    return _keyed(found, str(folder)) if "x" in map(_key, found) else {}
+
+
+def _keyed(arrays: Mapping[str, Any], what: str) -> dict[str, Any]:
+    if twice := [name for name in arrays if list(map(_key, arrays)).count(_key(name)) > 1]:
+        raise InputError(f"{what} has both {twice[0]} and {twice[1]}, which mean the same. Remove one.")
+    return {_key(name): value for name, value in arrays.items()}
+
+
+def _used(settings: Data, split: Split) -> set[str]:
+    named = ("x", "y", "client", "clients", "x_test", "y_test", split.by, split.column, settings.time)
+    return {*(_key(name) for name in named if name), _key(f"{settings.time}_test")}
 
 
 def read_folder(folder: Path, settings: Data, split: Split) -> Dataset:
     paths = in_folder(folder)
-    wanted = ("x", "y", "client", "clients", "x_test", "y_test", split.by, split.column, settings.time)
-    used = {*(_key(name) for name in wanted if name), f"{settings.time}_test".lower()}
+    used = _used(settings, split)
     large = paths["x"].stat().st_size > prepared.LARGE
     if large and "x_test" in paths:
         raise InputError(
@@ -90,12 +100,12 @@ def _declared_bytes(path: Path) -> int:
 
 
 def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Split) -> Dataset:
-    arrays = {_key(name): value for name, value in arrays.items()}
+    arrays = _keyed(arrays, what)
     if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
         raise InputError(f"{what} needs x and y, and may have client, x_test and y_test. It has {', '.join(arrays)}.")
     for end in ("", "_test") if settings.time else ():
         if f"y{end}" in arrays:
-            time = arrays.get(name := f"{settings.time}{end}".lower())
+            time = arrays.get(name := _key(f"{settings.time}{end}"))
             if time is None or np.shape(time) != np.shape(arrays[f"y{end}"]):
                 raise InputError(f"For data.time, {what} needs an array {name!r} with a time for each event in y{end}.")
             arrays[f"y{end}"] = np.stack([time, arrays[f"y{end}"]], 1)
@@ -109,11 +119,11 @@ def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Spli
         raise InputError(f"data.merge_test cannot go with split.by or split.column: {what} has none for x_test.")
 
     def beside(key: str, name: str) -> tuple[np.ndarray, list[str]]:
-        if name.lower() not in arrays:
+        if _key(name) not in arrays:
             raise unknown(f"array in {key}", name, arrays)
-        if np.shape(arrays[name.lower()]) != (len(y) - own_test,):
+        if np.shape(arrays[_key(name)]) != (len(y) - own_test,):
             raise InputError(f"The array {name!r} of {key} must have one value for each row of x.")
-        return numbered(arrays[name.lower()])
+        return numbered(arrays[_key(name)])
 
     groups, parts = beside("split.by", split.by)[0] if split.by else None, None
     if split.column:
@@ -123,4 +133,8 @@ def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Spli
         parts = np.array([folders.PARTS[word.strip().lower()] for word in words], np.int8)[codes]
     if not settings.merge_test and len(torn := np.flatnonzero(folders.torn(groups, parts))):
         raise InputError(f"The group of row {torn[0]} is on two sides of the data's own split, against split.by.")
+    if unused := sorted(arrays.keys() - _used(settings, split)):
+        dataset.notices.append(
+            f"These arrays are not used: {', '.join(unused)}. Rows for validation go in x, with split.column."
+        )
     return replace(dataset, groups=groups, parts=parts, split_by=(split.by, split.column))

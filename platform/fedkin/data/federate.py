@@ -50,7 +50,13 @@ def resolve(dataset: Dataset, partition: Partition) -> Partition:
 
 
 def federate(
-    dataset: Dataset, data: Data, partition: Partition, split: Split, seed: int, scored: int | None = None
+    dataset: Dataset,
+    data: Data,
+    partition: Partition,
+    split: Split,
+    seed: int,
+    scored: int | None = None,
+    faults: float = 0.0,
 ) -> Federated:
     """`split.public` must be a count here; `auto` depends on the other runs of a command."""
     partition, notices = resolve(dataset, partition), list(dataset.notices)
@@ -91,7 +97,7 @@ def federate(
                 f"{len(idle)} client(s), such as {dataset.client_names[idle[0]]!r}, have no training row and take no"
                 " part. Their test rows count only towards the shared model's score."
             )
-            rest, common = rest[~np.isin(owners[rest], idle)], np.flatnonzero(given == TEST)
+            rest, common = rest[~np.isin(owners[rest], idle)], np.append(np.flatnonzero(given == TEST), common)
         hands = _among(rest, partitions.by_owner(renumbered(owners[rest])[1], int((trained > 0).sum())))
         names = [dataset.client_names[i] for i in np.flatnonzero(trained).tolist()]
     shares = splits.split(hands, units, given, strata, split, seed)
@@ -130,15 +136,9 @@ def federate(
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
         targets = turn(targets, torch.from_numpy(turns)) if targets.dim() == 3 else targets
     change, measured = _change(partition, len(names), seed), None if task.has_classes else labels
-    sample = None
-    if scored and scored < len(members):
-        sample = sorted(rng(seed, "scored").permutation(members)[:scored].tolist())
-        notices.append(
-            f"Only {scored:,} of {len(members):,} clients are scored (train.eval_clients). Scores, their intervals and"
-            " the stored predictors are of those alone."
-        )
+    sample, faulty = _scored(members, scored, faults, seed, notices)
     population = Population(
-        inputs, targets, task.classes, names, shares, pool, common, newcomers, groups, change, measured, sample
+        inputs, targets, task.classes, names, shares, pool, common, newcomers, groups, change, measured, sample, faulty
     )
     if split.test and not split.folds and (untested := int((shares["test"].sizes == 0).sum())):
         lack = (
@@ -154,6 +154,25 @@ def federate(
             if not own.all()
         ]
     return Federated(population, preprocessing, task, notices, dataset, kept, _rare_classes(dataset))
+
+
+def _scored(
+    members: np.ndarray, most: int | None, faults: float, seed: int, notices: list[str]
+) -> tuple[list[int] | None, frozenset[int]]:
+    """The members that are scored, unless that is all; and the faulty ones, which never are."""
+    faulty = rng(seed, "faulty").permutation(members)[: round(faults * len(members))] if faults else members[:0]
+    if faults and not 0 < len(faulty) < len(members):
+        raise InputError(f"faulty.fraction={faults:g} makes {len(faulty)} of {len(members)} clients faulty.")
+    honest = np.setdiff1d(members, faulty) if faults else members
+    if faults:
+        notices.append(f"{len(faulty):,} of {len(members):,} clients are faulty, and have no score and no predictor.")
+    if most and most < len(honest):
+        notices.append(
+            f"Only {most:,} of {len(honest):,} clients are scored (train.eval_clients). Scores, their intervals and"
+            " the stored predictors are of those alone."
+        )
+        honest = np.sort(rng(seed, "scored").permutation(honest)[:most])
+    return honest.tolist() if len(honest) < len(members) else None, frozenset(faulty.tolist())
 
 
 def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:

@@ -12,7 +12,10 @@ from fedkin.core.errors import InputError
 TRAIN, VALIDATION, TEST = range(3)
 PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION) | dict.fromkeys(("holdout", "heldout"), TEST)
-OUR_FOLDERS = ((".lock", "runs"), ("summary.json", "runs"), ("export.json", "weights.safetensors"))
+OUR_FOLDERS = (
+    *((x, "runs") for x in (".lock", "summary.json", "tracking.json")),
+    ("export.json", "weights.safetensors"),
+)
 """What a folder of results, or an export, holds."""
 
 

@@ -109,6 +109,7 @@ class Population:
     """The labels as the data gave them, unless they are classes."""
     sample: list[int] | None = None
     """The members that are scored, unless that is all."""
+    faulty: frozenset[int] = frozenset()
 
     @cached_property
     def members(self) -> list[int]:

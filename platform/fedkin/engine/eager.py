@@ -70,7 +70,7 @@ def _frozen(module: nn.Module, wanted: bool) -> Iterator[None]:
             value.requires_grad_()
 
 
-class _Descent:
+class Descent:
     """torch's optimiser over some models' parameters, each model's gradient being clipped by itself."""
 
     def __init__(self, models: list[list[Tensor]], settings: Optimiser) -> None:
@@ -138,7 +138,7 @@ class _Training(OneClient):
         # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
         inputs = list(trained.values()) if request.frozen and not request.loss else None
         anchors = {name: value.to(self.space.device) for name, value in request.anchors.items() if name in trained}
-        descent = _Descent([list(own.values()) for own in models], self.space.optimiser(request))
+        descent = Descent([list(own.values()) for own in models], self.space.optimiser(request))
         for batch in self._batches():
             descent.optimizer.zero_grad()
             terms = self._terms(batch)
@@ -157,7 +157,7 @@ class _Training(OneClient):
         request, single = self.request, isinstance(self.request.start, Weights)
         parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=request.descends), request.carry)
         moved = parts[0].parameters()
-        descent = _Descent([list(moved.values())], self.space.optimiser(request)) if request.descends else None
+        descent = Descent([list(moved.values())], self.space.optimiser(request)) if request.descends else None
         assert request.step
         for batch in self._batches():
             with self.space.on_device():

@@ -83,6 +83,13 @@ class Trained:
         return sum(self.terms)
 
 
+class Private(NamedTuple):
+    """DP-SGD's C and z."""
+
+    clip: float
+    noise: float
+
+
 class Request:
     def __await__(self) -> Generator[Any, Any, Any]:
         return (yield self)
@@ -111,6 +118,7 @@ class Train(Request):
     optimiser: Optimiser | None = None
     descends: bool = False
     """Whether what `step` gives is a gradient for the optimiser, and not the next weights."""
+    private: Private | None = None
 
     verb = "trains"
 
@@ -149,7 +157,7 @@ class Train(Request):
         return {name_in(place, key): value for key, value in self.anchor.items()}
 
     def kind(self) -> Hashable:
-        return self.subject(), self.mu, self.step, self.optimiser
+        return self.subject(), self.mu, self.step, self.optimiser, self.private
 
     def subject(self) -> Hashable:
         """Its kind, less the numbers that may change from call to call. This is what is verified."""

@@ -11,6 +11,7 @@ from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.settings import Optimiser
 from fedkin.engine import eager
+from fedkin.engine.private import PrivateTraining
 from fedkin.engine.refusals import Doubt, Unstackable, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
 from fedkin.engine.stacked.routing import Router
@@ -41,6 +42,7 @@ class Engine:
         importlib.import_module("torch._dynamo")
         self.space = space
         self.router = Router(space, self.say)
+        self._private = PrivateTraining(space, self.say)
         self.used: set[str] = set()
         """The paths on which training has run."""
         self.notices: list[str] = []
@@ -82,7 +84,8 @@ class Engine:
         first, engine, fault = next(iter(group)), self.space.settings.engine, None
         if isinstance(first, Train) and first.step and not first.descends:
             self._say_what_a_step_ignores(first.step, self.space.optimiser(first))
-        if isinstance(first, Train | Predict) and engine != "eager":
+        private = isinstance(first, Train) and first.private
+        if isinstance(first, Train | Predict) and engine != "eager" and not private:
             try:
                 for request, answer in self.router.serve(list(group)):
                     self.used.update(["stacked"] * isinstance(first, Train))
@@ -103,7 +106,7 @@ class Engine:
         for request, entry in group.items():
             self.used.update(["eager"] * isinstance(first, Train))
             try:
-                answer = eager.serve(self.space, request)
+                answer = self._private.train(request) if private else eager.serve(self.space, request)
             except Exception as error:
                 raise Failure(entry[0], error) from error
             if fault is None or not trees.is_finite(answer):  # its owner says that it diverged

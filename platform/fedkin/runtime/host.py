@@ -24,11 +24,13 @@ from fedkin.channel.messages import (
     Score,
     Study,
 )
-from fedkin.channel.turn import Turn
+from fedkin.channel.turn import Diverged, Turn
+from fedkin.conditions.uplink import UNSENT, Uplink
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
-from fedkin.data.population import Part
+from fedkin.core.seeding import rng
+from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.kernels import native
 from fedkin.engine.runner import Failure
 from fedkin.runtime.client_store import ClientStore, Scratch
@@ -63,19 +65,24 @@ class Host:
 
     def _call(self, order: Call, clients: Arguments) -> Answer:
         async def act(client: Client, turn: Turn, result: Any) -> Any:
-            turn.close(result, with_drift=order.evaluating)
-            if client.state or had_state[client.id]:
-                self.states.put(client.id, dict(client.state))
+            result = turn.close(result, with_drift=order.evaluating)
+            kept = dict(client.state) | ({UNSENT: own} if (own := unsent.pop(client.id)) else {})
+            if (kept or had_state[client.id]) and not order.terms.void:
+                self.states.put(client.id, kept)
                 turn.answer.stateful.append(client.id)
             return trees.owned(result)
 
-        def state(client: int) -> dict[str, Any]:
-            found = self.states.get(client)
-            had_state[client] = bool(found)
-            return found
+        def begin(client: int, answer: Answer, args: list[Any]) -> tuple[Any, Turn]:
+            found, compress = dict(self.states.get(client)), conditions.compress
+            had_state[client], unsent[client], uplink = bool(found), dict(found.pop(UNSENT, ())), None
+            if compress and client != EVERYONE:
+                feedback = unsent[client] if compress.kind == "topk" and conditions.unit != "client" else None
+                random = rng(self.setup.seed, order.terms.serial, client, "compress")
+                uplink = Uplink(compress, args, self.setup.model_of(client).initial, random, feedback)
+            return found, Turn(client, answer, order.terms.serial if conditions else None, uplink)
 
-        had_state: dict[int, bool] = {}
-        return self._run(order, clients, act, state)
+        had_state, unsent, conditions = dict[int, bool](), dict[int, dict[str, Any]](), self.setup.conditions
+        return self._run(order, clients, act, begin)
 
     def _score(self, order: Score, clients: Arguments) -> Answer:
         async def act(client: Client, _: Turn, predictor: Predictor | Blend) -> Marks:
@@ -131,8 +138,9 @@ class Host:
         self._kept.put(len(self._kept_ids), pack)
         self._kept_ids.append(clients)
 
-    def _read_only(self, client: int) -> Any:
-        return MappingProxyType(self.states.get(client))
+    def _read_only(self, client: int, answer: Answer, _: list[Any]) -> tuple[Any, Turn]:
+        state = {key: value for key, value in self.states.get(client).items() if key != UNSENT}
+        return MappingProxyType(state), Turn(client, answer)
 
     def _enter(self, round: int) -> Any:
         population = self.setup.population.at(round)
@@ -146,24 +154,39 @@ class Host:
         order: Run,
         clients: Arguments,
         then: Callable[[Client, Turn, Any], Awaitable[Any]],
-        state: Callable[[int], Any],
+        begin: Callable[[int, Answer, list[Any]], tuple[Any, Turn]],
     ) -> Answer:
-        answer = Answer(exact=self.setup.train.engine == "eager")
+        answer = Answer(exact=self.setup.train.engine == "eager" or order.terms.gather)
+        tolerant, dropped = (
+            order.terms.gather and (self.setup.conditions.robust or self.setup.conditions.unit == "client"),
+            set(),
+        )
         sizes = self._enter(order.round).shares["train"].sizes
 
         async def work(id: int) -> Any:
-            turn = Turn(id, answer)
-            client, args = Client(self.setup, order.round, id, state(id), turn), list(order.args)
+            args = list(order.args)
             for position, value in zip(order.each, clients[id]):
                 args[position] = value
-            result = order.function(client, *args)
-            return await then(client, turn, await result if isinstance(result, Awaitable) else result)
+            state, turn = begin(id, answer, args)
+            try:
+                result = order.function(client := Client(self.setup, order.round, id, state, turn), *args)
+                return await then(client, turn, await result if isinstance(result, Awaitable) else result)
+            except Diverged:
+                if not tolerant:
+                    raise
+                dropped.add(id)
+            finally:
+                if turn.serial is not None:
+                    answer.work[id] = turn.work
 
         versions = trees.versions(order.args)
         try:
             answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
         except Failure as failure:
             raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        if dropped:
+            answer.values = {id: value for id, value in answer.values.items() if id not in dropped}
+            answer.uploads, answer.dropped = [own for own in answer.uploads if own[0] not in dropped], len(dropped)
         if trees.versions(order.args) != versions:
             raise RunError(f"In round {order.round}, a client changed in place a tensor that all of them were sent.")
         for total in answer.sums.values():
@@ -177,6 +200,8 @@ class Host:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
         sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
+        if order.terms.on_training:
+            sets = {"test": population.index(client.id, "train"), "validation": sets["validation"][:0]}
         if order.final and self.setup.train.transfer:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedkin.data.population import EVERYONE, Part
+from fedkin.runtime import accounts
 from fedkin.runtime.setup import Setup
 from fedkin.tasks.scores import Scores, defined, forgetting, merit
 
@@ -18,7 +19,7 @@ ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_acc
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COMMON = "common"
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
-OF_ALL_ROUNDS = ("rounds", *COSTS, "seconds_per_round", "zeta", "zeta_plus")
+OF_ALL_ROUNDS = ("rounds", *COSTS, "seconds_per_round", "zeta", "zeta_plus", *accounts.OF_ALL_ROUNDS)
 
 
 def best_round(setup: Setup, rows: Sequence[Row]) -> int:
@@ -87,8 +88,10 @@ class Outcome:
 
     def with_models_of(self, earlier: Outcome) -> Outcome:
         """An earlier round's scores and predictions, with the history and the costs of all rounds."""
-        figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS}
-        return replace(self, figures=figures, clients=earlier.clients, predicted=earlier.predicted)
+        figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures}
+        spent = [{name: row[name] for name in ("epsilon", "turns") if name in row} for row in self.clients]
+        clients = [row | own for row, own in zip(earlier.clients, spent)]
+        return replace(self, figures=figures, clients=clients, predicted=earlier.predicted)
 
 
 def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedkin.api.federation import Federation
 from fedkin.api.method import Method, traits_of
+from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.ledger import Ledger
 from fedkin.channel.messages import Digest, Dump, HandOver, Hosts, Load, Study
@@ -17,7 +18,7 @@ from fedkin.core import trees
 from fedkin.core.errors import Lost, RunError
 from fedkin.core.weights import Weights
 from fedkin.engine.runner import Failure
-from fedkin.runtime import layer_study
+from fedkin.runtime import accounts, layer_study
 from fedkin.runtime.outcome import Final, Outcome, best_round
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
@@ -64,9 +65,9 @@ class Server:
         self.ledger = Ledger()
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
         traits = traits_of(setup.method)
-        self.fed = Federation(
-            setup, self.dispatch, device, threads, setup.train.rounds if traits.reads_rounds else None
-        )
+        own, rounds = setup.conditions, setup.train.rounds if traits.reads_rounds else None
+        self.course = Course(own, setup.train, setup.seed, self.dispatch, setup.model_of) if own else None
+        self.fed = Federation(setup, self.dispatch, device, threads, rounds, self.course)
         if traits.trains_on_server:
             self.fed.run([])  # starts its engine outside the timed rounds
         self.state: Any = None
@@ -93,6 +94,8 @@ class Server:
             fed.round += 1
             fed.evaluating = self._due() or fed.round == self.setup.train.rounds
             with self._round():
+                if self.course:
+                    self.course.open(fed.round, fed.clients, self._losses)
                 if fed.sample():
                     self.state = self.setup.method.round(fed, self.state)
             self._evaluate_if_due()
@@ -104,7 +107,15 @@ class Server:
         best = [best_round(self.setup, record.rows) for record in selecting]
         return Progress(fed.round, finished, list(self.ledger.notices), best)
 
-    def conclude(self) -> Outcome:
+    def _losses(self, clients: list[int]) -> dict[int, float]:
+        """Of the predictors that they would have now, on their training rows."""
+        self.ledger.asking = clients
+        marks = self.setup.method.evaluate(self.fed, self.state).marks
+        self.ledger.asking = None
+        return {client: own.test.value("loss") for client, own in marks.items()}
+
+    def wind_up(self) -> None:
+        """What the method does after its last round."""
         fed = self.fed
         if not self.record.rows:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
@@ -113,6 +124,12 @@ class Server:
             with self._blame():
                 self.state = self.setup.method.after_rounds(fed, self.state)
             self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
+        if self.course:
+            self.course.close()
+
+    def conclude(self) -> Outcome:
+        fed = self.fed
+        self.wind_up()
         self.ledger.final = fed.evaluating = True
         scores = self._evaluate(self.setup.method, self.record)
         if scores.shared_model is not None:
@@ -125,7 +142,12 @@ class Server:
             figures = {f"newcomer_{name}": self.ledger.row.get(name, 0) for name in ("bytes_down", "bytes_up")}
         engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
-        return Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures, list(self.ledger.notices))
+        spent, theirs = accounts.of(self.setup, self.course, self.record.rows, scores) if self.course else ({}, {})
+        notices = list(self.ledger.notices)
+        outcome = Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices)
+        for row in outcome.clients:
+            row |= theirs.get(row["id"], {})
+        return outcome
 
     def _check_statistics(self, shared: Weights) -> None:
         model = self.setup.models[shared.layout.model]
@@ -168,6 +190,8 @@ class Server:
         began = time.perf_counter()
         with self._blame():
             yield
+        if self.course:
+            self.course.close()
         seconds = time.perf_counter() - began - self.ledger.scoring_seconds
         row = self.ledger.row | {"round": fed.round, "seconds": seconds, "timestamp": time.time()}
         for record in self.records:
@@ -231,13 +255,16 @@ class Server:
         layout = {"hosts": len(self.hosts), "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64)}
         record = trees.fields_of(self.record)
         variants = {_variant(method): trees.fields_of(own) for method, own in zip(self.setup.variants, self.records)}
-        said = {"engines": sorted(self.ledger.engines), "notices": list(self.ledger.notices)}
+        said: Row = {"engines": sorted(self.ledger.engines), "notices": list(self.ledger.notices)}
+        said |= {"accounts": self.course.accounts} if self.course else {}
         return fed.round, packs.pack(state=self.state, record=record, variants=variants, layout=layout, **said), changed
 
     def restore(self, round: int, pack: bytes) -> None:
         found, fed = self.setup.unpacker()(pack), self.fed
         fed.round = round
         self.ledger.note(set(found["engines"]), found.get("notices", ()))
+        if self.course:
+            self.course.accounts = found["accounts"]
         self.state, variants = found["state"], found.get("variants", {})
         records = (variants.get(_variant(method), found["record"]) for method in self._methods)
         self.records = [Record(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")}) for x in records]

@@ -6,6 +6,7 @@ from fedkin.api.fitting import Learner
 from fedkin.api.method import Method, Sizes
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.api.scenario import Scenario
+from fedkin.channel.course import CHECKPOINTED
 from fedkin.storage import records
 from fedkin.storage.packs import Unpacker
 
@@ -23,4 +24,4 @@ class Setup(Scenario):
 
     def unpacker(self) -> Unpacker:
         layouts = {name: model.layout for name, model in self.models.items()}
-        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend, Learner])
+        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend, Learner, *CHECKPOINTED])

@@ -35,16 +35,25 @@ class _Claim:
     def _has_lapsed(self) -> bool:
         return abs(time.time() - self._renewed) > LEASE_SECONDS - 2 * RENEW_SECONDS
 
-    def renew(self) -> None:
-        """Whoever takes a prefix over removes the dead claim first, so one that is still there was never replaced."""
+    def _rivals(self, after: float = 0.0) -> set[str]:
+        """The other live claims. One that is only being tried is gone a moment later."""
         from pyarrow.fs import FileSelector
 
+        time.sleep(after / 2)
+        found = {
+            x.path: x.mtime_ns / 1e9 for x in self.path.store.fs.get_file_info(FileSelector(self.path.parent.inner))
+        }
+        now = found.pop(self.path.inner, 0.0)
+        return {path for path, renewed in found.items() if now - renewed <= LEASE_SECONDS}
+
+    def renew(self) -> None:
+        """Whoever takes a prefix over removes the dead claim first, so one that is still there was never replaced."""
         with self._lock:
             began, fs = time.time(), self.path.store.fs
             self._lost = self._lost or not fs.get_file_info(self.path.inner).is_file
             if not self._lost:
                 self.path.put(socket.gethostname().encode())
-                self._lost = self._has_lapsed() and len(fs.get_file_info(FileSelector(self.path.parent.inner))) > 1
+                self._lost = self._has_lapsed() and bool(self._rivals() & self._rivals(RENEW_SECONDS))
             if self._lost:
                 raise StoreLost(f"This command lost touch with {self.prefix}, and another has claimed it since.")
             self._renewed = began

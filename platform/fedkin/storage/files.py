@@ -93,6 +93,8 @@ def duplicate(source: Place, target: Place) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
             return os.link(source, target)
+    if isinstance(source, StorePath) and isinstance(target, StorePath) and source.store.fs.type_name == "s3":
+        return source.copy_to(target)
     write(target, source.read_bytes())
 
 

@@ -33,7 +33,7 @@ class Store:
     def __init__(self, base: str, query: str) -> None:
         import pyarrow.fs
 
-        self.base, self._reached, self._down_since = base, False, 0.0
+        self.base, self._reached, self._down_since, self._failed = base, False, 0.0, 0.0
         self.fences: dict[PurePosixPath, Callable[[], None]] = {}
         """By prefix: what raises unless this process may still write there."""
         try:
@@ -45,6 +45,7 @@ class Store:
         """A store that has answered once is waited for."""
         pause = 0.1
         while True:
+            began = time.monotonic()
             try:
                 found = call()
             except FileNotFoundError:
@@ -52,7 +53,9 @@ class Store:
             except OSError as error:
                 if not self._reached:
                     raise InputError(f"Cannot use {self.base}: {error}") from error
-                self._down_since = self._down_since or time.monotonic()
+                if not self._down_since or began - self._failed > 2 * LONGEST_PAUSE:  # else it is one outage
+                    self._down_since = began
+                self._failed = time.monotonic()
                 if REFUSED.search(str(error)) or time.monotonic() - self._down_since > OUTAGE_SECONDS:
                     raise StoreLost(f"{self.base} fails: {error}. What was saved before is kept.") from error
                 time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
@@ -150,7 +153,7 @@ class StorePath:
         with self.store.fs.open_output_stream(self.inner, compression=None) as file:
             file.write(content)
 
-    def _change(self, change: Callable[[], None]) -> None:
+    def change(self, change: Callable[[], None]) -> None:
         def fenced() -> None:
             for prefix, fence in list(self.store.fences.items()):
                 if self.key.is_relative_to(prefix):
@@ -160,12 +163,16 @@ class StorePath:
         self.store.attempt(fenced)
 
     def write_bytes(self, content: bytes) -> None:
-        self._change(lambda: self.put(content))
+        self.change(lambda: self.put(content))
+
+    def copy_to(self, target: StorePath) -> None:
+        """Inside the store."""
+        target.change(lambda: self.store.fs.copy_file(self.inner, target.inner))
 
     def unlink(self, missing_ok: bool = True) -> None:
         """One that is missing is never an error: an earlier try may have removed it."""
         with suppress(FileNotFoundError):
-            self._change(lambda: self.store.fs.delete_file(self.inner))
+            self.change(lambda: self.store.fs.delete_file(self.inner))
 
 
 Place = Path | StorePath

@@ -64,6 +64,11 @@ def test_a_round_that_is_not_reached_is_told():
     ]
 
 
+def test_each_live_data_set_chooses_for_itself():
+    sets = [(np.random.default_rng(seed).normal(size=(200, 3)), np.arange(200) % 2) for seed in range(2)]
+    assert len(plan(TUNED, {"sweep.data.source": sets, "tune.train.lr": [0.1, 0.2]}).searches) == 2
+
+
 def test_auto_leaves_alone_what_the_user_has_set():
     (search,) = plan(TUNED, {"method": {"name": "ditto", "lam": 0.7}, "tune": "auto"}).searches
     assert {spec.setup.method.lam for spec in search.candidates} == {0.7}

@@ -11,7 +11,9 @@ from fedkin import InputError
 from fedkin.storage import claims, files, mirror, stores
 from fedkin.storage.stores import StoreLost, StorePath, place
 from fedkin_pipelines import Results
+from fedkin_pipelines.config import loading
 from fedkin_pipelines.deploy import schedules, submit
+from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
 from helpers import HERE, NARROW, TINY, fedkin, fedkin_run, finish, keys, run, spawn
 
@@ -44,6 +46,15 @@ def test_a_job_that_is_too_large_says_so_before_it_is_sent(monkeypatch):
         np.savez(name, x=np.zeros((1000, 80)), y=np.arange(1000) % 2)
     ended = fedkin("submit", "sweep.data.source=[a.npz, b.npz]", "--address", "http://127.0.0.1:1")
     assert (ended.status, "b.npz the job has 1.3 MiB" in ended.err) == (2, True), ended.err
+
+
+def test_a_job_takes_the_linked_folders_that_are_read_here():
+    for site in ("rows/a", "elsewhere"):
+        files.write(Path(site, "table.csv"), TABLE)
+    Path("rows/b").symlink_to(Path("elsewhere").absolute())
+    raw = loading.read({"data": {"source": "rows", "label": "y"}})
+    submit.bundle(raw, Experiment(raw), Path("job"))
+    assert len(list(Path("job").rglob("table.csv"))) == 2
 
 
 def test_a_study_from_a_store_into_a_store(bucket):

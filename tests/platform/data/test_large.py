@@ -118,6 +118,21 @@ def test_what_is_wrong_with_a_large_array_is_told(x, words, all_is_large):
         loading.load(Data("rows"))
 
 
+def test_arrays_that_are_left_out_or_given_twice_are_told():
+    arrays(FORMS["flags"])
+    np.save("rows/x_val.npy", FORMS["flags"])
+    assert "not used: x_val" in loading.load(Data("rows")).notices[-1]
+    np.save("rows/X_train.npy", FORMS["flags"])
+    with pytest.raises(InputError, match="both X_train and x"):
+        loading.load(Data("rows"))
+
+
+def test_a_client_without_training_rows_leaves_the_sources_own_test_set():
+    rows = {"x": FORMS["flags"], "y": np.arange(120) % 2, "client": np.arange(120) // 40}
+    rows |= {"part": np.repeat(["train", "test"], [70, 50]), "x_test": FORMS["flags"][:7], "y_test": np.arange(7) % 2}
+    assert len(plan({"data.source": rows, "split.column": "part"}).specs[0].setup.population.common()) == 57
+
+
 def test_a_sample_of_clients_is_scored_and_trains_as_ever():
     base = SHORT | {"partition.clients": 12, "split": {"validation": 0.2, "newcomers": 1}}
     base |= {"sweep.method": ["fedper", "local", "pick"]}

@@ -90,7 +90,7 @@ import runpy, sys
 for name in "safetensors pyarrow pydantic yaml psutil platformdirs PIL rich xxhash greenlet ray".split():
     sys.modules[name] = None
 sys.path.insert(0, sys.argv[1])
-sys.argv = [sys.argv[1] + "/gpu.py", "--device", "cpu", "fedavg", "gpfl", "cosmos", "device-mlp"]
+sys.argv = [sys.argv[1] + "/gpu.py", *"--device cpu fedavg gpfl cosmos batch-norm dropout device-mlp".split()]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -98,7 +98,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.full
 def test_the_gpu_check_needs_only_torch_numpy_and_scikit_learn():
     printed = subprocess.check_output([sys.executable, "-c", ONLY_TORCH, ROOT / "benchmarks"], text=True)
-    assert "3 of 3 methods agree" in printed and "`device-mlp`" in printed
+    assert "5 of 5 checks agree" in printed and "`device-mlp`" in printed
 
 
 @cuda

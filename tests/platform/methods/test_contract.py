@@ -48,6 +48,7 @@ VARIATIONS = {
 
 # `check_method` has a larger problem. Here one of a third of the cost must do, for 66 methods.
 QUICKER = {"model": {"name": "mlp", "widths": [64]}, "train.rounds": 12, "train.lr": 0.15, "train.batch": 24}
+ELSEWHERE = ("ray_equals_in_process", "takes_conditions")
 QUICK_CLAUSES = ("stacked_equals_eager", "export_predicts_what_was_scored")
 
 
@@ -58,7 +59,7 @@ def contract(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "clause",
-    [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if "ray" not in x],
+    [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if x not in ELSEWHERE],
 )
 def test_clause(contract, clause, monkeypatch):
     if contract.method["name"] not in ("fedcp", "fedct", "fedtgp"):  # which start slowly

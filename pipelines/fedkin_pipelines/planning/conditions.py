@@ -1,0 +1,137 @@
+"""From a config's conditions to a run's: what cannot go together, a rehearsal, and the noise that gives ε."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedkin.conditions import accounting, participation, profiles
+from fedkin.conditions.settings import SECTIONS, Conditions
+from fedkin.core.errors import InputError
+from fedkin.data.population import EVERYONE
+from fedkin.runtime import accounts
+from fedkin.runtime.rehearsal import Seen, rehearse
+from fedkin.runtime.setup import Setup
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning import components
+from fedkin_pipelines.planning.run_spec import RunSpec
+
+OUTSIDE = (
+    "Outside ε: preprocessing (means, categories, class weights), row counts, scores and diagnostics, tuning, `pick`,"
+    " and {}. This is a simulation: its noise and sampling come from the seed, so it protects nobody."
+)
+UNITS = {
+    "row": "whatever a client fine-tunes or stores from its rows for its own predictor after training",
+    "client": "each client's own personal part, which is private only towards the others",
+}
+
+
+def _objections(setup: Setup) -> Iterator[str]:
+    own, train, population = setup.conditions, setup.train, setup.population
+    time, models = own.time, [setup.models[name] for name in setup.dealt]
+    if own.unit == "row":
+        if not setup.task.by_row:
+            yield f"privacy.unit=row cannot serve {setup.task.name}, whose loss mixes rows. privacy.unit=client can"
+        for model in (model for model in setup.models.values() if model.batch_norm or model.written[True]):
+            yield f"privacy.unit=row cannot take {model.name}: statistics like BatchNorm's mix rows. Use GroupNorm"
+        for model in (model for model in models if model.changes[True]):
+            yield f"privacy.unit=row cannot take {model.name}, whose pass keeps state from one row to the next"
+        if train.engine == "stacked" or train.precision != "float32":
+            yield "DP-SGD has a path of its own, in float32. Leave train.engine and train.precision as they are"
+    if own.privacy and population.change and population.change.kind == "swap":
+        yield "privacy cannot go with partition.drift.kind=swap, which passes rows from one account to another"
+    if own.privacy and time and time.select != "random":
+        yield f"privacy cannot go with time.select={time.select}, which reads each client's loss without noise"
+    if own.privacy and own.privacy.turns and not own.picks:
+        yield "privacy.turns has no effect, since `time` does not pick the clients. Remove it"
+    if own.robust and own.unit == "client":
+        yield "privacy.unit=client cannot go with a robust aggregate.rule: its noise is sized for a sum"
+    if own.robust and time and time.mode == "fedasync":
+        yield "aggregate.rule has no effect under time.mode=fedasync, which takes one update at a time"
+    if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
+        yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
+    wanted = min(train.per_round or math.inf, len(population.members))
+    if time and time.quorum > wanted:
+        yield f"time.quorum is {time.quorum}, and a round takes only {wanted} replies"
+    if time and wanted == len(population.members) and (time.invite > 1 or time.select != "random"):
+        yield "time.invite and time.select have no effect where every client is wanted. Set train.per_round"
+
+
+def _turns(setup: Setup) -> np.ndarray:
+    """The most that each client will have."""
+    population, train = setup.population, setup.train
+    turns = np.full(len(population.names), setup.conditions.most_turns or 0)
+    if not setup.conditions.most_turns:
+        drawn = (participation.fixed(setup.seed, r, train, population.members) for r in range(1, train.rounds + 1))
+        counts = Counter(client for cohort in drawn for client in cohort)
+        turns[list(counts)] = list(counts.values())
+    turns[population.newcomers] = setup.newcomer_rounds
+    return turns
+
+
+def _with_noise(setup: Setup, seen: Seen) -> Conditions:
+    own, train, privacy = setup.conditions, setup.train, setup.conditions.privacy
+    assert privacy
+    if privacy.epsilon is None:
+        return replace(own, noise=privacy.noise or 0.0)
+    if privacy.unit == "client":
+        events = [accounts.of_clients(setup, train.rounds)]
+        return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta))
+    sizes = np.append(setup.population.shares["train"].sizes, len(setup.population.index(EVERYONE, "train")))
+    turns = np.append(_turns(setup) * (not seen.central), train.rounds * seen.central)
+    distinct, places = np.unique(sizes, return_inverse=True)
+    per_epoch = np.array(list(map(train.steps, distinct.tolist())))[places]
+    steps = np.ceil((seen.once + turns * seen.each) * per_epoch - 1e-6).astype(np.int64)
+    steps[-1] *= seen.central
+    events = [accounting.of_rows(rows, train.batch, count) for rows, count in {*zip(sizes.tolist(), steps.tolist())}]
+    return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta), most_steps=steps)
+
+
+def _notices(spec: RunSpec) -> Iterator[str]:
+    own, population = spec.setup.conditions, spec.setup.population
+    if privacy := own.privacy:
+        yield OUTSIDE.format(UNITS[privacy.unit])
+        units = len(population.members) if privacy.unit == "client" else int(population.shares["train"].sizes.max())
+        if privacy.delta >= 1 / units:
+            yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."
+        if privacy.unit == "row" and spec.federated.dataset.groups is not None:
+            yield "ε holds for one row. A person with several rows is protected less."
+        if privacy.noise is not None and privacy.noise < accounting.LEAST_NOISE:
+            yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
+    if own.time and own.time.target is not None and not len(population.shares["validation"].index):
+        yield "There are no validation rows, so seconds_to_target goes by the test score."
+
+
+def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> RunSpec:
+    """`once(key, make)` shares what runs have in common."""
+    config, setup, train = spec.config, spec.setup, spec.setup.train
+    own = Conditions(**{name: getattr(config, name) for name in SECTIONS})
+    if not own or (spec.method.name == components.PICK and not spec.method.code):
+        return spec
+    if own.time:
+        made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)
+        own = replace(own, profiles=once((spec.partition_key, own.time.devices), made))
+    if own.privacy and own.time and own.picks:
+        each = min(train.per_round or math.inf, members := len(setup.population.members))
+        each = min(each, {"fedbuff": own.time.buffer, "fedasync": 1}.get(own.time.mode, each))
+        own = replace(
+            own, most_turns=own.privacy.turns or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members)))
+        )
+    setup = replace(setup, conditions=own)
+    for objection in _objections(setup):
+        raise InputError(f"{objection}.")
+    named = [
+        spec.method.options[k]
+        for k, x in schema.settings_of(spec.method.target).items()
+        if x.about.get("names") == "round"
+    ]
+    kinds = own.unit, own.on_sums, own.compress, own.picks, own.time and own.time.mode
+    alike = repr([spec.method.identity(), list(setup.models), spec.data_key, config.split, replace(train, lr=1), kinds])
+    seen = once(alike, partial(rehearse, setup, spec.method.name, max(named, default=0)))
+    setup = replace(setup, conditions=replace(own, cost=seen.cost))
+    spec = replace(spec, setup=replace(setup, conditions=_with_noise(setup, seen)) if own.privacy else setup)
+    return replace(spec, cautions=list(_notices(spec)))

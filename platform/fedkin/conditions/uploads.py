@@ -1,0 +1,148 @@
+"""The server's side of a call's sums: fault → compress → clip → aggregate → noise."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.conditions import changes, compression, faults, rules
+from fedkin.conditions.settings import Conditions, Refusal
+from fedkin.core.weights import Weights, mix
+
+CLIP_RATE, STALENESS_POWER, ASYNC_SHARE = 0.2, 0.5, 0.6
+
+
+class Upload(NamedTuple):
+    client: int
+    to: Hashable
+    weights: Weights
+    share: float
+
+
+@dataclass
+class Memory:
+    """What the pipeline keeps between rounds."""
+
+    releases: int = 0
+    clip: float | None = None
+    centres: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Round(NamedTuple):
+    """What the pipeline must know of one call."""
+
+    number: int
+    starts: Callable[[Upload, bool], list[Weights]]
+    """What an upload may have been trained from: as its client received that, or as the server has it now."""
+    staleness: Mapping[int, int]
+    expected: float
+    """The denominator of a private mean, whoever came."""
+    faulty: Collection[int]
+    absent: bool
+    """Whether nobody was drawn, and one client stands in only to show the shapes."""
+    random: np.random.Generator
+
+
+class _Sum:
+    """The uploads to one mean, as changes."""
+
+    def __init__(self, uploads: Sequence[Upload], conditions: Conditions, round: Round) -> None:
+        first, name = uploads[0], str(conditions.on_sums)
+        self.uploads, self.clients = uploads, [upload.client for upload in uploads]
+        if len({frozenset(x.weights) for x in uploads}) > 1 or len(set(self.clients)) < len(uploads):
+            raise Refusal(name, "its clients do not each send the same tensors once")
+        among = round.starts(first, False)
+        place = changes.nearest(first.weights, among)
+        if conditions.unit == "client":  # no client's rows may decide what the noise is added to
+            if len(among) != 1 or (place is None and round.number == 1):
+                raise Refusal(name, "what its clients send is not the one model that they received, trained further")
+            place = 0
+        self.start = changes.base(first.weights, round.starts(first, True), place)
+        self.stale = self.start if not round.staleness else changes.base(first.weights, among, place)
+        self.changes = torch.stack([upload.weights.vector() for upload in uploads])
+        for change, upload in zip(self.changes, uploads):
+            change -= (
+                changes.base(upload.weights, round.starts(upload, False), place) if round.staleness else self.start
+            )
+
+    def forge(self, conditions: Conditions, round: Round) -> None:
+        bad = torch.tensor([client in round.faulty for client in self.clients])
+        if conditions.faulty and conditions.faulty.kind != "label-flip" and bad.any():
+            honest = self.changes if bad.all() else self.changes[~bad]
+            sent, sizes = faults.forged(conditions.faulty, honest, int(bad.sum()), round.random), self.sizes
+            if conditions.compress:
+                sent = torch.stack([compression.across(conditions.compress, x, sizes, round.random)[0] for x in sent])
+            self.changes[bad] = sent.to(self.changes)
+
+    @property
+    def sizes(self) -> list[int]:
+        return changes.sizes_of(self.uploads[0].weights)
+
+    def result(self, change: Tensor, robust: bool) -> Weights:
+        first, shares = self.uploads[0].weights, [upload.share for upload in self.uploads]
+        buffers = [upload.weights.only(first.layout.buffers) for upload in self.uploads]
+        middle = {key: torch.stack([own[key] for own in buffers]).double().median(0).values for key in buffers[0]}
+        robustly = Weights({key: value.to(first[key].dtype) for key, value in middle.items()}, first.layout)
+        return first.with_vector(self.start + change) | (robustly if robust else mix(buffers, shares))
+
+
+def update_noise(noise: float, expected: float) -> tuple[float, float]:
+    """Under an adaptive clip: the updates' z and the count's deviation, which together spend what `noise` would."""
+    deviation = max(expected / 20, noise)
+    return ((noise**-2 - (2 * deviation) ** -2) ** -0.5 if noise else 0.0), deviation * bool(noise)
+
+
+def _clip(sums: Sequence[_Sum], conditions: Conditions, round: Round, memory: Memory) -> float:
+    """One norm covers all that a client sends. Returns the deviation of the noise on each sum."""
+    privacy = conditions.privacy
+    assert privacy
+    if any(own.clients != sums[0].clients for own in sums):
+        raise Refusal("privacy.unit=client", "its clients do not all send to the same means")
+    norms, clip = torch.stack([own.changes.norm(dim=1) for own in sums]).norm(dim=0), memory.clip or privacy.clip
+    factors = (clip / norms.clamp_min(clip)).nan_to_num(0) * (not round.absent)
+    for own in sums:
+        own.changes.mul_(factors[:, None]).nan_to_num_(0, 0, 0)
+    noise, memory.releases = conditions.noise, memory.releases + 1
+    if privacy.adaptive:
+        noise, deviation = update_noise(noise, round.expected)
+        below = (int((norms <= clip).sum()) - len(norms) / 2) * (not round.absent)
+        memory.clip = clip * math.exp(
+            -CLIP_RATE * (below + deviation * round.random.standard_normal()) / round.expected
+        )
+    return noise * clip
+
+
+def combined(uploads: Sequence[Upload], conditions: Conditions, round: Round, memory: Memory) -> dict[Any, Weights]:
+    """What stands for each mean."""
+    groups = defaultdict[Hashable, list[Upload]](list)
+    for upload in sorted(uploads, key=lambda upload: (str(upload.to), upload.client)):
+        groups[upload.to].append(upload)
+    sums, found = {to: _Sum(own, conditions, round) for to, own in groups.items()}, {}
+    for own in sums.values():
+        own.forge(conditions, round)
+    private, time = conditions.unit == "client", conditions.time
+    deviation = _clip(list(sums.values()), conditions, round, memory) if private else 0.0
+    for to, own in sums.items():
+        fresh = torch.tensor([(1 + round.staleness.get(client, 0)) ** -STALENESS_POWER for client in own.clients])
+        if time and time.mode == "fedbuff":
+            own.changes *= fresh[:, None]
+        if private:
+            noise = torch.from_numpy(round.random.standard_normal(own.changes.shape[1], np.float32))
+            change = (own.changes.sum(0) + deviation * noise) / round.expected
+        elif conditions.aggregate and conditions.robust:
+            change = rules.apply(conditions.aggregate, own.changes, memory.centres.get(str(to)), round.random)
+            memory.centres |= {str(to): change} if conditions.aggregate.rule == "clipped" else {}
+        else:
+            shares = torch.tensor([1.0 if conditions.is_async else float(x.share) for x in own.uploads])
+            change = (shares / shares.sum()).to(own.changes) @ own.changes
+        if time and time.mode == "fedbuff":
+            change = change * (time.rate or 1.0)
+        elif time and time.mode == "fedasync":
+            change = (own.stale + change - own.start) * ((time.rate or ASYNC_SHARE) * float(fresh[0]))
+        found[to] = own.result(change, conditions.robust)
+    return found

@@ -1,0 +1,87 @@
+"""A few rounds on a few rows, before training: they show whether a method takes the conditions, and its costs."""
+
+import statistics
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fedkin.channel.messages import Work
+from fedkin.conditions.settings import Conditions, Cost, Refusal, Time
+from fedkin.core.errors import InputError, RunError
+from fedkin.core.threads import threads
+from fedkin.data.population import EVERYONE, Population
+from fedkin.runtime.host import LocalHosts
+from fedkin.runtime.server import Server
+from fedkin.runtime.setup import Setup
+
+CLIENTS, ROUNDS, RATE = 4, 3, 1e-3
+
+
+class Seen(NamedTuple):
+    cost: Cost
+    once: float
+    """The most epochs of DP-SGD that a client takes in all, beyond `each` for every turn."""
+    each: float
+    central: bool
+    """Whether one trainer has all rows."""
+
+
+def _few(population: Population, rows: int) -> Population:
+    """The first few members, with a few rows each."""
+    members, shares = population.members[:CLIENTS], {}
+    for part, own in population.shares.items():
+        (kept := np.zeros(len(own.index), bool))[[i for c in members for i in range(*own.bounds[c : c + 2])[:rows]]] = (
+            True
+        )
+        shares[part] = own.where(kept)
+    none = population.common_test[:0]
+    return replace(population, shares=shares, common_test=none, sample=members, newcomers=[], change=None)
+
+
+def _rounds(setup: Setup, conditions: Conditions, rounds: int) -> tuple[list[dict[int, Work]], Server]:
+    train = replace(setup.train, rounds=rounds, per_round=None, dropout=0, lr=min(setup.train.lr, RATE), engine="eager")
+    train = replace(train, eval_every=0, layer_study=(), keep_predictors=False, transfer=False, select="last")
+    population = _few(setup.population, max(2, min(train.batch, 8)))
+    few = replace(setup, population=population, train=train, conditions=conditions)
+    server = Server(few, LocalHosts(few))
+    server.fed.clients, course = population.scored, server.course
+    assert course
+    server.begin()
+    found = [course.last]
+    for round in range(1, rounds + 1):
+        server.advance(round, 0)
+        found.append(course.last)
+    server.wind_up()
+    return [*found, course.last], server
+
+
+def rehearse(setup: Setup, name: str, latest: int) -> Seen:
+    """`latest` is the last round that the method's options name."""
+    conditions, rounds = setup.conditions, max(1, min(setup.train.rounds, max(ROUNDS, latest + 2)))
+    time = conditions.time and Time(mode=conditions.time.mode, deadline=1e300 if conditions.picks else None)
+    try:
+        with threads(1):
+            work, server = _rounds(setup, replace(conditions, time=time, most_turns=None), rounds)
+    except RunError as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, Refusal):
+            cause = cause.__cause__
+        if cause:
+            raise InputError(f"The method {name} {cause}.") from error
+        raise InputError(f"The method {name} fails in a rehearsal of its conditions on a few rows. {error}") from error
+    every = [own for round in work for own in round.values()]
+    if any(own.up for own in every) and EVERYONE not in work[1]:
+        assert server.course
+        if conditions.on_sums and not server.course.summed:
+            raise InputError(f"The method {name} cannot take {conditions.on_sums}: it takes no mean of weights.")
+        if conditions.compress and not any(own.compressed for own in every):
+            raise InputError(f"The method {name} cannot take compress: its clients send no weights.")
+    rows, usual = server.setup.population.index, work[-2]
+    counts = [(x.down, x.up, x.rows / len(rows(i, "train")), x.other_rows) for i, x in usual.items()]
+    epochs = [
+        max((x.private_steps / setup.train.steps(len(rows(i, "train"))) for i, x in round.items()), default=0)
+        for round in work
+    ]
+    once = epochs[0] + epochs[-1] + sum(max(0, own - epochs[-2]) for own in epochs[1:-1])
+    return Seen(Cost(*map(statistics.fmean, zip(*counts))), once, epochs[-2], EVERYONE in usual)
