@@ -14,7 +14,8 @@ from fedkin_actors.capacity import Capacity, Nodes
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
+        found = list(filter(None, yaml.safe_load_all(path.read_bytes())))
+        content = max(found, key=lambda document: "image" in repr(document), default=None)  # beside a Namespace, say
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the cluster file {path}: {error}") from error
     if not isinstance(content, dict):
@@ -63,7 +64,7 @@ def capacity_of(path: Path) -> Capacity:
         return _of_kuberay(path, spec)
     kinds, head = content.get("available_node_types"), content.get("head_node_type")
     if not isinstance(kinds, dict) or head not in kinds:
-        raise InputError(f"{path} needs available_node_types, with its head_node_type among them.")
+        raise InputError(f"{path} describes no cluster: it needs available_node_types, with its head_node_type.")
     limit = content.get("max_workers", 2)  # the launcher's default
     for name, kind in kinds.items():
         resources = kind.get("resources") or {}

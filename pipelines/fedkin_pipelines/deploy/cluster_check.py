@@ -29,10 +29,8 @@ def describe(file: Path, note: Callable[[str], None]) -> str:
     if _is_dockerfile(file):
         found, room = pitfalls.of_dockerfile(file.read_text(errors="replace")), None
     elif "apiVersion" in (content := cluster_file.read(file)):
-        found, room = (
-            pitfalls.of_manifest(content),
-            cluster_file.kuberay_spec(content) and cluster_file.capacity_of(file),
-        )
+        room = cluster_file.capacity_of(file) if cluster_file.kuberay_spec(content) else None
+        found = pitfalls.of_manifest(content, room)
     else:
         cluster_file.validate(file)
         found, room = pitfalls.of_launcher(content), cluster_file.capacity_of(file)

@@ -22,6 +22,10 @@ from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
 
 AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors", "select")
+PART_TIME = (
+    "`local` trains a client only in the rounds in which it is drawn, which understates what it could do alone and"
+    " flatters joining. For that baseline, give it an item of sweep.runs in which every client takes part."
+)
 
 
 def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
@@ -106,7 +110,12 @@ class RunSpec:
             *(notice for name in self.models for notice in self.setup.models[name].notices),
             *self._unreached(),
             *self.cautions,
+            *[PART_TIME] * (self.method.name == "local" and self._samples()),
         ]
+
+    def _samples(self) -> bool:
+        train, members = self.config.train, len(self.setup.population.members)
+        return bool(train.dropout or self.setup.conditions.picks or (train.per_round or members) < members)
 
     def _unreached(self) -> Iterator[str]:
         """No error, since more rounds continue a run."""

@@ -92,6 +92,8 @@ class Joining:
             {key: x.each[client] for key, x in self._splits(c, client).items() if client in x.each} if c else {}
             for c in chosen
         )
+        if chosen[0]:  # a model that was never trained does not stand for going alone
+            alone = {key: x for key, x in alone.items() if chosen[0].splits[key].clients[client].get("took_part", True)}
         both = [key for key in joined if key in alone]
         means = (mean(np.array([side[key].value for key in both or side])) for side in (alone, joined))
         tested = max(sum(row["n_test"] for key, row in x.items() if key in (both or joined or alone)) for x in seeds)

@@ -141,6 +141,8 @@ def _words(setting: Setting, differing: list[str], by: Collection[str]) -> list[
     if kind in ("dirichlet", "quantity") and "partition.alpha" not in by:
         kind, shown = f"{kind} {own['partition.alpha']:g}", [*shown, "partition.alpha"]
     clients = next((f"{run['clients']:,} clients" for run in setting.runs if run["clients"]), None)
+    if clients and (scored := own.get("train.eval_clients")) and "train.eval_clients" not in by:
+        clients, shown = f"{clients} (up to {scored:,} scored)", [*shown, "train.eval_clients"]
     more = in_words(own, [key for key in dict.fromkeys([*by, *differing]) if key not in shown])
     return list(filter(None, [text(own["data.source"]), kind, clients, *more]))
 

@@ -8,7 +8,7 @@ from fedkin.core.rows import Rows
 from fedkin.engine.requests import Trained
 
 ROW, CLIENT = "privacy.unit=row", "privacy.unit=client"
-LOOKS = ("__iter__", "__len__", "__getitem__", "__contains__", "keys", "values", "items", "get")
+LOOKS = ("__iter__", "__len__", "__getitem__", "__contains__", "keys", "values", "items", "get", "__array__")
 
 
 def refuse(condition: str, why: str) -> Callable[..., NoReturn]:

@@ -63,7 +63,7 @@ def read_folder(folder: Path, settings: Data, split: Split) -> Dataset:
             raise
         except (ValueError, OSError, EOFError, AttributeError) as error:
             raise InputError(
-                f"Cannot read {paths[name]}: {error}. Arrays of Python objects are never loaded."
+                f"Cannot read {paths[name]}, which must be a whole array of numbers or text: {error}"
             ) from error
 
     def read(_: Path | None = None) -> Dataset:

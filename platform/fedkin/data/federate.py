@@ -171,7 +171,7 @@ def _scored(
             f"Only {most:,} of {len(honest):,} clients are scored (train.eval_clients). Scores, their intervals and"
             " the stored predictors are of those alone."
         )
-        honest = np.sort(rng(seed, "scored").permutation(honest)[:most])
+        honest = np.sort(rng("scored").permutation(honest)[:most])
     return honest.tolist() if len(honest) < len(members) else None, frozenset(faulty.tolist())
 
 

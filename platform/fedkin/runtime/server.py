@@ -143,6 +143,13 @@ class Server:
         engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
         spent, theirs = accounts.of(self.setup, self.course, self.record.rows, scores) if self.course else ({}, {})
+        homes = self.dispatch.placement.homes
+        if unused := [client for client in scores.marks if client not in homes] if homes else []:
+            fed.note(
+                f"{len(unused):,} of {len(scores.marks):,} scored clients never took part, so what this method keeps"
+                " for each client is untrained there. More rounds, or a larger train.per_round, reach them."
+            )
+            theirs = {i: theirs.get(i, {}) | {"took_part": i in homes} for final in finals for i in final.scores.marks}
         notices = list(self.ledger.notices)
         outcome = Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices)
         for row in outcome.clients:

@@ -43,6 +43,8 @@ def require_room(folder: Path, size: int, what: str) -> None:
 def require_folder(path: Place) -> None:
     """Refuse a path at which there is no folder, and none can be made."""
     if isinstance(path, StorePath):
+        if path.is_file():
+            raise InputError(f"{path} is an object, and no prefix. Move it, or choose another place.")
         return
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
     if not nearest.is_dir():

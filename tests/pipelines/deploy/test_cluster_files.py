@@ -32,6 +32,11 @@ def test_the_files_have_no_pitfall(name):
         (LAUNCHER, "&install pip install", "&install pip install torch==2.13.0+cpu", 2, "installs torch for CPUs"),
         (LAUNCHER, "py311-cpu", "py311-gpu", 0, "cpu has no GPU, and fetches the CUDA image"),
         (LAUNCHER, "--index-url https://download.pytorch.org/whl/cpu", "", 0, "head has no GPU, and fetches 3 GB"),
+        (RAYJOB, "workerGroupSpecs", "workerGroupSpec", 2, "No node offers a CPU"),
+        (RAYJOB, "apiVersion", "kind: Namespace\n---\napiVersion", 0, ""),
+        (LAUNCHER, "min_workers: 0", "min_workers: 6", 2, "gpu has more min_workers"),
+        (LAUNCHER, "py311-gpu", "py310-gpu", 2, "before 3.11"),
+        (DOCKERFILE, "python:3.11-slim", "python", 2, "no fixed tag"),
         (DOCKERFILE, "gcc libc6-dev ", "", 0, "no C compiler"),
     ],
 )

@@ -82,6 +82,8 @@ def test_what_is_not_fedkins_stays(bucket):
     files.write(place(bucket) / "summary.json", '{"mine": 1}')
     ended = fedkin("run", *keys(HERE, TINY), "--out", bucket)
     assert (ended.status, "is not fedkin's" in ended.err) == (2, True)
+    ended = fedkin("run", *keys(HERE, TINY), "--out", place(bucket) / "summary.json")
+    assert (ended.status, "is an object" in ended.err) == (2, True)
 
 
 def test_a_store_that_cannot_be_used_is_bad_input(bucket, monkeypatch):

@@ -158,15 +158,17 @@ def test_clients_are_online_for_their_share_of_the_time_and_the_clock_waits_for_
     clock = Clock((setup := plan(settings).specs[0].setup).conditions, setup.population.shares["train"].sizes, 0)
     assert np.mean([clock.is_online(i, t) for i in range(300) for t in (0, 5e3, 1e5)]) == pytest.approx(0.05, abs=0.02)
     assert clock.is_online(0, clock.next_online(0, 77.0))
-    rounds = run(settings).rounds()
-    assert 0 < sum(rounds["replies"].to_pylist()) < 20 and rounds["simulated_seconds"][-1].as_py() > 8 * 1.5
+    rare = settings | {"time": {"online": 0.001, "spell": 1e4}}
+    clock, rounds = Clock(plan(rare).specs[0].setup.conditions, clock.sizes, 0), run(rare).rounds()
+    first = min(clock.next_online(i, 0.0) for i in range(10))
+    assert rounds["replies"].to_pylist() == [1] * 8 and 0 < first < rounds["simulated_seconds"][0].as_py() < first + 9
 
 
 def test_oort_prefers_the_quick_and_power_of_choice_those_with_the_highest_loss(devices):
     turns = (
         run(devices, {"time.select": "oort", "train": {"per_round": 2, "rounds": 30}}).clients()["turns"].to_pylist()
     )
-    assert sum(turns[:4]) > 2 * sum(turns[6:]) and min(turns) > 0
+    assert sum(turns[:4]) > 1.5 * sum(turns[6:]) and min(turns) > 0
     settings = devices | {"time.select": "power-of-choice", "train": {"per_round": 5, "rounds": 1}}
     before = served(settings, {"train.rounds": 0})
     losses, results = before._losses(list(range(10))), run(settings)

@@ -16,6 +16,8 @@ from fedkin.data import dataset, loading, prepared, tables
 from fedkin.data.settings import Data, Split
 from fedkin_actors import preparing
 from fedkin_pipelines import Results
+from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict.joining import Joining
 from helpers import NARROW, finish, keys, plan, run, spawn
 
 RANDOM = np.random.default_rng(0)
@@ -108,7 +110,7 @@ def test_a_prepared_table_is_not_read_again_unless_its_copy_is_damaged(all_is_la
         (np.where(np.arange(600).reshape(120, 5) == 502, np.nan, 0), r"not finite in row 100, at \[2\]"),
         (np.asfortranarray(np.zeros((120, 5))), "column by column"),
         (np.arange(120) * (2**24 + 1), "too large for float32"),
-        (np.array([{}] * 120), "Python objects"),
+        (np.array([{}] * 120), "array of numbers or text"),
     ],
 )
 def test_what_is_wrong_with_a_large_array_is_told(x, words, all_is_large):
@@ -146,6 +148,15 @@ def test_a_sample_of_clients_is_scored_and_trains_as_ever():
     assert list(some.export("models", "fedper")) == [row["client"] for row in rows]
     with pytest.raises(InputError, match="no stored predictor"):
         some.export("one", "fedper", next(row["client"] for row in every if row not in rows))
+
+
+def test_a_client_that_never_trained_alone_gets_no_verdict():
+    results = run(SHORT, {"partition.clients": 12, "train.per_round": 2, "sweep.method": ["local", "fedavg"]})
+    took_part = results.clients("local")["took_part"].to_pylist()
+    assert 2 <= sum(took_part) <= 4
+    assert [site.gain is not None for site in Joining(comparison.federations(results)[0]).sites] == took_part
+    notices = " ".join(results.find("local")["notices"])
+    assert "never took part" in notices and "flatters joining" in notices
 
 
 @pytest.mark.full
