@@ -52,9 +52,11 @@ def _objections(setup: Setup) -> Iterator[str]:
         yield "privacy.unit=client cannot go with a robust aggregate.rule: its noise is sized for a sum"
     if own.robust and time and time.mode == "fedasync":
         yield "aggregate.rule has no effect under time.mode=fedasync, which takes one update at a time"
+    if own.faulty and own.faulty.kind == "alie" and (own.unit == "client" or (time and time.mode == "fedasync")):
+        yield "faulty.kind=alie needs a round's honest updates, which privacy.unit=client and fedasync do not allow"
     if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
         yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
-    wanted = min(train.per_round or math.inf, len(population.members))
+    wanted = participation.wanted(train, len(population.members))
     if time and time.quorum > wanted:
         yield f"time.quorum is {time.quorum}, and a round takes only {wanted} replies"
     if time and wanted == len(population.members) and (time.invite > 1 or time.select != "random"):
@@ -98,6 +100,8 @@ def _notices(spec: RunSpec) -> Iterator[str]:
         units = len(population.members) if privacy.unit == "client" else int(population.shares["train"].sizes.max())
         if privacy.delta >= 1 / units:
             yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."
+        if privacy.unit == "client" and own.picks:
+            yield "`time` picks the clients, so ε hides what a client sent, but not that it took part."
         if privacy.unit == "row" and spec.federated.dataset.groups is not None:
             yield "ε holds for one row. A person with several rows is protected less."
         if privacy.noise is not None and privacy.noise < accounting.LEAST_NOISE:
@@ -116,8 +120,7 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
         made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)
         own = replace(own, profiles=once((spec.partition_key, own.time.devices), made))
     if own.privacy and own.time and own.picks:
-        each = min(train.per_round or math.inf, members := len(setup.population.members))
-        each = min(each, {"fedbuff": own.time.buffer, "fedasync": 1}.get(own.time.mode, each))
+        each = participation.wanted(train, members := len(setup.population.members), own.time)
         own = replace(
             own, most_turns=own.privacy.turns or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members)))
         )
@@ -129,7 +132,7 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
         for k, x in schema.settings_of(spec.method.target).items()
         if x.about.get("names") == "round"
     ]
-    kinds = own.unit, own.on_sums, own.compress, own.picks, own.time and own.time.mode
+    kinds = own.unit, own.on_sums, bool(own.faulty), own.compress, own.picks, own.time and own.time.mode
     alike = repr([spec.method.identity(), list(setup.models), spec.data_key, config.split, replace(train, lr=1), kinds])
     seen = once(alike, partial(rehearse, setup, spec.method.name, max(named, default=0)))
     setup = replace(setup, conditions=replace(own, cost=seen.cost))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fedkin_pipelines.report import drawing
 from fedkin_pipelines.report.drawing import Picture, canvas, picture, wrapped
@@ -90,12 +90,13 @@ def _picture(axis: Axis, points: Sequence[Point]) -> Picture:
     low, high = axes.dataLim.intervalx
     if "faulty" not in axis.sections and 0 < 8 * low < high:
         axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: size(x) if "compress" in axis.sections else f"{x:g}"))
     figure.legend(loc="outside lower center", ncols=max(1, min(3, 76 // (6 + max(len(name) for name, _ in shown)))))
     caption = "Means over the splits" + ("." if "time" in axis.sections else ", with 95% intervals.")
     caption += " Only honest clients are scored." * ("faulty" in axis.sections)
-    caption += " A dashed line has no such figure, or 0." * dashed
+    caption += " A dashed line is a run without this condition, or one that spends nothing." * dashed
     caption += f" These are the first {LINES} of {len(lines)} lines." * (len(lines) > LINES)
     return picture(figure, f"Score against {axis.words}", caption)
 

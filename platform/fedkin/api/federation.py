@@ -18,6 +18,7 @@ from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms
 from fedkin.conditions import participation, sealed
+from fedkin.conditions.settings import Refusal
 from fedkin.core import seeding, trees
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
@@ -154,6 +155,8 @@ class Federation:
 
         Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
         """
+        if self._ledger.training and (unit := self._scenario.conditions.unit):
+            raise Refusal(f"privacy.unit={unit}", "it trains by scores, which have no noise")
         self._ledger.scored = function, args
         if self._course and (asked := self._ledger.asking):
             terms = Terms(on_training=True)
@@ -174,12 +177,13 @@ class Federation:
         shared = self.task.mark(predictions, population.truth(common), names)
         return Scores(self.task, marks, shared, shared_model, predictions)
 
-    def measure(self, function: Callable[..., Any], *args: Any) -> float | None:
+    def measure(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
         marks = self._dispatch.ask(Score, function, self.scored, args, self.round, self.evaluating).values
         self._ledger.scoring_seconds += time.perf_counter() - began
-        return pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
+        found = pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
+        return sealed.ForLog(found) if self._scenario.conditions.privacy else found
 
     def trainer(self, name: object) -> Trainer:
         """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""
@@ -234,6 +238,7 @@ class Federation:
     def log(self, diagnostics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Add numbers, text or lists of them to this round's row."""
         for name, value in {**(diagnostics or {}), **more}.items():
+            value = value.inside if isinstance(value, sealed.ForLog) else value
             self._ledger.row[name] = value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
 
     @cached_property

@@ -1,6 +1,7 @@
 """A run's rounds and calls under its conditions: who takes part, what becomes of their uploads, and the accounts."""
 
-from collections.abc import Callable, Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from fedkin.channel.turn import NON_FINITE
 from fedkin.conditions import changes, participation, sealed, uploads
 from fedkin.conditions.clock import Clock, Spent
 from fedkin.conditions.participation import Drawn, Losses, Picker, Schedule
-from fedkin.conditions.settings import Conditions, Refusal
+from fedkin.conditions.settings import Conditions, Cost, Refusal
 from fedkin.conditions.uploads import Memory, Upload
 from fedkin.core import trees
 from fedkin.core.errors import RunError
@@ -39,7 +40,13 @@ class Accounts:
     """Without `sync`: the arguments of the rounds whose clients are still training."""
 
 
-CHECKPOINTED = (Accounts, Memory, Spent, Schedule)
+CHECKPOINTED = (Accounts, Memory, Spent, Schedule, Cost)
+
+
+def cost_of(work: Mapping[int, Work], sizes: Any) -> Cost:
+    """The mean of one round's."""
+    counts = [(own.down, own.up, own.rows / int(sizes[i]), own.other_rows) for i, own in sorted(work.items())]
+    return Cost(*map(statistics.fmean, zip(*counts)))
 
 
 class Course:
@@ -59,7 +66,7 @@ class Course:
         self.last = self.work
         self.summed = False
         """Whether anything has gone to a mean."""
-        self._round, self._expected = 0, 1.0
+        self._round, self._expected, self._elapsed = 0, 1.0, 0.0
         self._drawn: Drawn | None = None
         self._absent = self._released = False
 
@@ -70,14 +77,13 @@ class Course:
     def open(self, round: int, members: Sequence[int], losses: Losses) -> None:
         """Before a round of training."""
         conditions, accounts, train = self.conditions, self.accounts, self._train
-        self._round, self._expected = round, min(train.per_round or len(members), len(members))
+        self._round, self._expected = round, participation.wanted(train, len(members), conditions.time)
         if conditions.time and conditions.picks:
             self.clock.sizes = self._sizes(round)
+            self.clock.learn(accounts.spent.costs)
             picker = Picker(self.clock, accounts.spent, accounts.schedule, train, members, conditions.most_turns, round)
-            if conditions.is_async:
-                self._expected = min(conditions.time.buffer, self._expected) if conditions.time.mode == "fedbuff" else 1
             self._drawn = picker.buffered(int(self._expected)) if conditions.is_async else picker.in_step(losses)
-            self._ledger.count(bytes_down=int(self._drawn.missed * conditions.cost.down))
+            self._ledger.count(bytes_down=int(self._drawn.missed * self.clock.cost.down))
             if not self._drawn.versions:
                 self._ledger.note(
                     set(), ["Some rounds had too few replies, and changed nothing; see `replies` by round."]
@@ -105,14 +111,13 @@ class Course:
         self.accounts.spent.busy += float(sum(lengths))
 
     def close(self) -> None:
-        """After a round, `start` or `after_rounds`: the clock moves on by the counts of the slowest client."""
+        """After a round, `start` or `after_rounds`: the clock moves on by the slowest client of each call."""
         drawn, spent, schedule, row = self._drawn, self.accounts.spent, self.accounts.schedule, self._ledger.row
         if time := self.conditions.time:
-            lengths = [
-                self.clock.seconds(i, own.down, own.up, own.rows + own.other_rows) for i, own in self.work.items()
-            ]
-            spent.busy += sum(lengths)
-            spent.now += 0 if drawn and self.conditions.is_async else max([drawn.waits if drawn else 0.0, *lengths])
+            spent.now += 0 if drawn and self.conditions.is_async else max(drawn.waits if drawn else 0.0, self._elapsed)
+            if drawn and self.work:
+                spent.costs = [*spent.costs[-2:], cost_of(self.work, self._sizes(self._round))]
+            self.clock.learn(spent.costs)
             for client in drawn.versions if drawn and not self._absent else ():
                 spent.turns[client] = spent.turns.get(client, 0) + 1
             if time.select == "oort" and drawn:
@@ -124,7 +129,7 @@ class Course:
             row |= {"replies": len(drawn.versions) * (not self._absent), "missed": drawn.missed} if drawn else {}
         if drawn and self.accounts.memory.clip:
             row["clip"] = self.accounts.memory.clip
-        self.last, self.work = self.work, {}
+        self.last, self.work, self._elapsed = self.work, {}, 0.0
         self._drawn, self._absent, self._released = None, False, False
 
     def _sizes(self, round: int) -> Any:
@@ -138,17 +143,16 @@ class Course:
         secret = isinstance(clients, sealed.Cohort)
         clients = list(drawn.versions) if secret and drawn else list(clients)
         self.accounts.calls += 1
-        if clients == [EVERYONE] and (self.conditions.time or self.conditions.unit == "client"):
-            raise Refusal("time" if self.conditions.time else sealed.CLIENT, "it trains on all rows in one place")
+        if clients == [EVERYONE] and (
+            apart := name or next((x for x in ("faulty", "time") if getattr(self.conditions, x)), None)
+        ):
+            raise Refusal(apart, "it trains on all rows in one place")
         is_cohort = drawn is not None and (secret or (type(self.cohort()) is list and clients == self.cohort()))
         given = self._as_downloaded(args, is_cohort) if drawn and self.conditions.is_async else args
         void = self._absent and secret
         terms = Terms(self.accounts.calls, bool(name), void)
         answer = self._dispatch.ask(Call, function, clients, given, round, evaluating, terms=terms)
-        for client, own in answer.work.items() if not void else ():
-            down = sum(trees.nbytes(arg[client] if isinstance(arg, Each) else arg) for arg in given)
-            self.work[client] = self.work.get(client, Work()).plus(own._replace(down=down))
-            self._count_steps(client, own.private_steps)
+        self._account({} if void else answer.work, given)
         self.summed |= bool(answer.uploads or answer.sums)
         if name:
             self._check(answer, is_cohort, name)
@@ -156,6 +160,17 @@ class Course:
         if void:
             answer.bytes_up, answer.notes = 0, {}
         return [] if void else clients, answer
+
+    def _account(self, work: dict[int, Work], given: Sequence[Any]) -> None:
+        lengths, common = [0.0], trees.nbytes([arg for arg in given if not isinstance(arg, Each)])
+        for client, own in sorted(work.items()):
+            own = own._replace(down=common + trees.nbytes([arg[client] for arg in given if isinstance(arg, Each)]))
+            self.work[client] = self.work.get(client, Work()).plus(own)
+            self._count_steps(client, own.private_steps)
+            if self.conditions.time and not self._ledger.admitting:
+                lengths.append(self.clock.seconds(client, own.down, own.up, own.rows + own.other_rows))
+        self._elapsed += max(lengths)
+        self.accounts.spent.busy += sum(lengths)
 
     def _count_steps(self, client: int, steps: int) -> None:
         if steps:
@@ -188,17 +203,15 @@ class Course:
         if tensors:
             self._ledger.note(set(), [f"What clients return one by one is outside {name}, which acts on means."])
         if not answer.uploads:
-            if answer.dropped and (private or self._drawn):
+            if answer.dropped and not (private and self.accounts.memory.forms):
                 raise RunError(f"In round {self._round}, for every client {NON_FINITE}")
             return
         sizes = self._sizes(self._round)
-        for client, to, weights, share in answer.uploads:
+        for client, to, _, share in answer.uploads:
             if isinstance(to, tuple) and to[:1] == (ENTRIES,):
                 raise Refusal(name, "its clients send only some entries of a tensor")
             if share not in (1, sizes[client]) and (private or self.conditions.robust or self.conditions.is_async):
                 raise Refusal(name, "it weighs its clients by a rule of its own")
-            if private and weights.keys() & self._model_of(client).written[True] & weights.layout.buffers:
-                raise Refusal(name, "it sends running statistics, such as BatchNorm's; GroupNorm or `fedbn` has none")
         if private and (self._released or not is_cohort):
             raise Refusal(name, "it takes a mean more than once a round, or not of those who were drawn")
         self._released = True
@@ -210,11 +223,18 @@ class Course:
 
         if answer.dropped:
             self._ledger.note(set(), ["Some clients' updates were not finite, and were left out."])
-        if not (found := [Upload(*upload) for upload in answer.uploads if upload[3] > 0]):
+        found = [Upload(*upload, answer.starts[upload[:2]]) for upload in answer.uploads if upload[3] > 0]
+        if absent := bool(answer.dropped and not found):  # a private round counts all the same
+            client = min(answer.work)
+            known = list(changes.weights_in([args, self._model_of(client).initial]))
+            for to, model, keys in self.accounts.memory.forms:
+                like = next(own for own in known if own.layout.model == model and own.keys() >= set(keys))
+                found.append(Upload(client, to, like.only(keys), 1.0, 0))
+        if not found:
             return {}
         if self.conditions.unit == "client" and any(isinstance(arg, Each) for arg in args):
             raise Refusal(sealed.CLIENT, "it sends each client something of its own")
         versions = self._drawn.versions if self._drawn and self.conditions.is_async else {}
         staleness, random = {i: round - x for i, x in versions.items()}, rng(self._seed, "uploads", self.accounts.calls)
-        facts = uploads.Round(round, starts, staleness, self._expected, self._faulty, self._absent, random)
+        facts = uploads.Round(round, starts, staleness, self._expected, self._faulty, self._absent or absent, random)
         return uploads.combined(found, self.conditions, facts, self.accounts.memory)

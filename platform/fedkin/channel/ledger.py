@@ -27,6 +27,8 @@ class Ledger:
     """Which of the method's variants is being evaluated."""
     admitting: bool = False
     """Whether the clients in hand are newcomers."""
+    training: bool = False
+    """Whether the method's code in hand makes its state, and does not merely evaluate it."""
     asking: list[int] | None = None
     """The clients whose training loss is wanted, to choose among them."""
     _noted: tuple[object, dict[str, dict[int, float]]] = field(default_factory=lambda: (None, {}))

@@ -126,6 +126,8 @@ class Answer:
     notices: list[str] = field(default_factory=list)
     work: dict[int, Work] = field(default_factory=dict)
     """Only under conditions."""
+    starts: dict[tuple[int, Hashable], int | None] = field(default_factory=dict)
+    """Likewise, for a client's upload to a mean: the place of its start among what the client received."""
     dropped: int = 0
     """The clients whose update was not finite, where that does not end the run."""
 
@@ -145,6 +147,7 @@ class Answer:
         self.uploads += other.uploads
         self.bytes_up += other.bytes_up
         self.work |= other.work
+        self.starts |= other.starts
         self.dropped += other.dropped
         self.stateful += other.stateful
         self.engines |= other.engines

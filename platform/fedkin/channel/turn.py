@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fedkin.channel.messages import ENTRIES, Answer, Work
-from fedkin.conditions.changes import weights_in
+from fedkin.conditions.changes import Origins, weights_in
 from fedkin.conditions.settings import Refusal
 from fedkin.conditions.uplink import Uplink
 from fedkin.core import trees
@@ -30,8 +30,15 @@ def _tensor_ids(tree: Any) -> set[int]:
 class Turn:
     """`Client` writes it, and the host closes it. All of it goes into the host's answer."""
 
-    def __init__(self, client: int, answer: Answer, serial: int | None = None, uplink: Uplink | None = None) -> None:
-        self.client, self.answer, self._uplink = client, answer, uplink
+    def __init__(
+        self,
+        client: int,
+        answer: Answer,
+        serial: int | None = None,
+        origins: Origins | None = None,
+        uplink: Uplink | None = None,
+    ) -> None:
+        self.client, self.answer, self._origins, self._uplink = client, answer, origins, uplink
         self.serial = serial
         """Under conditions, the number of a call, in which anything may leave the client. None while it is scored."""
         self.work = Work()
@@ -42,9 +49,13 @@ class Turn:
     def trained(self, request: Train, result: Trained, steps: int, counts_as_loss: bool) -> None:
         self._latest, self._steps = (request, result), self._steps + steps
         self._loss = result.loss if counts_as_loss else self._loss
+        if self._origins:
+            self._origins.trained([request.carry, request.anchor], result.carry)
 
     def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
         if mask is None:
+            if self._origins and self.answer.exact:
+                self.answer.starts[self.client, to] = self._origins.of(weights, to).place
             weights = self._upload(weights, to)
         elif self._uplink:
             raise Refusal("compress", "its clients send only some entries of a tensor")
@@ -86,7 +97,7 @@ class Turn:
         self._uploaded.append(value)
         if self._uplink:
             value, saved = self._uplink.across(value, to)
-            size = trees.nbytes(value) - saved
+            size -= saved
             self.count(compressed=int(any(weights_in(value))))
         self.answer.bytes_up += size
         self.count(up=size)

@@ -1,10 +1,11 @@
 """A virtual clock. It follows from counts and seeded draws, and never from measured time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedkin.conditions.settings import Conditions
+from fedkin.conditions.settings import Conditions, Cost
 from fedkin.core.seeding import rng
 
 
@@ -16,13 +17,20 @@ class Spent:
     wasted: float = 0.0
     """Of those, the ones in turns that were late, cut off or dropped."""
     turns: dict[int, int] = field(default_factory=dict)
+    costs: list[Cost] = field(default_factory=list)
+    """Of the last few rounds."""
 
 
 class Clock:
     def __init__(self, conditions: Conditions, sizes: np.ndarray, seed: int) -> None:
         assert conditions.time and conditions.profiles is not None
-        self.time, self.cost, self.profiles = conditions.time, conditions.cost, conditions.profiles
+        self.time, self.profiles = conditions.time, conditions.profiles
+        self.cost = self._rehearsed = conditions.cost
         self.sizes, self.seed = sizes, seed
+
+    def learn(self, costs: Sequence[Cost]) -> None:
+        """An ordinary round is the median of the last three, for which the rehearsal stands in at first."""
+        self.cost = Cost(*np.median(([self._rehearsed] * 3 + list(costs))[-3:], 0).tolist())
 
     def seconds(self, client: int, down: float, up: float, rows: float) -> float:
         for_row, mbps_down, mbps_up = self.profiles[client].tolist()

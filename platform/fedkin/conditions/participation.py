@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedkin.conditions.clock import Clock, Spent
+from fedkin.conditions.settings import Time
 from fedkin.core.seeding import rng
 from fedkin.core.settings import Training
 
@@ -26,8 +27,14 @@ def fixed(seed: int, round: int, train: Training, members: Sequence[int]) -> lis
     return sorted(client for client, present in zip(members, stays) if present)
 
 
+def wanted(train: Training, members: int, time: Time | None = None) -> int:
+    """The clients of a round; or with `time`, the updates of one step of the server."""
+    count = min(train.per_round or members, members)
+    return count if time is None else {"sync": count, "fedbuff": min(time.buffer, count), "fedasync": 1}[time.mode]
+
+
 def chance(train: Training, members: int) -> float:
-    return min(1.0, (train.per_round or members) / members)
+    return wanted(train, members) / members
 
 
 def poisson(seed: int, round: int, train: Training, members: Sequence[int]) -> list[int]:
@@ -73,7 +80,7 @@ class Picker:
 
     def __post_init__(self) -> None:
         self.time, self.random = self.clock.time, rng(self.clock.seed, self.round, "server", "time")
-        self.wanted = min(self.train.per_round or len(self.members), len(self.members))
+        self.wanted = wanted(self.train, len(self.members))
 
     def _available(self, count: int, busy: Collection[int] = (), wait: bool = True) -> list[int]:
         """Up to `count` at random. If nobody is online, the clock may jump to when somebody is."""

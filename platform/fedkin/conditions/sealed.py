@@ -40,6 +40,17 @@ class SealedRows(Rows):
         return len(self.inside)
 
 
+class ForLog:
+    """A score that `Federation.log` alone opens."""
+
+    def __init__(self, inside: float | None) -> None:
+        self.inside = inside
+
+    __bool__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = refuse(
+        "privacy", "it trains by scores, which have no noise"
+    )
+
+
 class SealedTrained(Trained):
     def __init__(self, trained: Trained) -> None:
         object.__setattr__(self, "carry", trained.carry)

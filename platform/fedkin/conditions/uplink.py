@@ -1,13 +1,15 @@
 """The client's side of compression."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedkin.conditions import changes, compression
+from fedkin.conditions.changes import Origins
 from fedkin.conditions.settings import Compress
 from fedkin.core import trees
 from fedkin.core.weights import Weights
@@ -21,30 +23,33 @@ class Uplink:
     """For one client in one call."""
 
     settings: Compress
-    received: Any
-    initial: Weights
+    origins: Origins
     random: np.random.Generator
     unsent: dict[str, Tensor] | None
     """None without error feedback."""
+    _arrived: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By its id, each tensor that has gone up and what became of it. It goes only once."""
 
     def across(self, tree: Any, to: Hashable) -> tuple[Any, int]:
         """What the server gets of it, and the bytes saved. All but the parameters of `Weights` goes as it is."""
         saved: list[int] = []
 
         def one(sent: Weights) -> Weights:
-            arrived, size = self._across(sent, f"{to} {len(saved)}")
-            saved.append(trees.nbytes(sent.parameters()) - size)
-            return arrived
+            new = sent.only(key for key, value in sent.parameters().items() if id(value) not in self._arrived)
+            saved.append(trees.nbytes(new) - self._encode(new, to, len(saved)))
+            return sent.map(lambda value: self._arrived.get(id(value), (value, value))[1])
 
         return trees.map_tensors(lambda tensor: tensor, tree, one), sum(saved)
 
-    def _across(self, sent: Weights, to: str) -> tuple[Weights, int]:
+    def _encode(self, sent: Weights, to: Hashable, place: int) -> int:
         if not sum(sizes := changes.sizes_of(sent)):
-            return sent, 0
-        among = changes.starts(sent, self.received, self.initial)
-        start, key = changes.base(sent, among, changes.nearest(sent, among)), f"{to}: {sent.layout.model} {sizes}"
-        change = sent.vector() - start + (self.unsent or {}).get(key, 0.0)
+            return 0
+        start, names = self.origins.of(sent, to), {key: f"{to} {place} {sent.layout.model} {key}" for key in sent}
+        # A model that was trained on from elsewhere still differs from its start by all that was held back.
+        unsent = self.unsent if self.unsent is not None and start.is_fresh else {}
+        held = Weights({key: unsent.get(names[key], torch.zeros_like(value)) for key, value in sent.items()})
+        change = sent.vector() - start.vector + held.vector()
         arrived, size = compression.across(self.settings, change, sizes, self.random)
-        if self.unsent is not None:
-            self.unsent[key] = change - arrived
-        return sent.with_vector(start + arrived), size
+        unsent |= {names[key]: value for key, value in held.with_vector(change - arrived).items()}
+        self._arrived |= {id(sent[key]): (sent[key], x) for key, x in sent.with_vector(start.vector + arrived).items()}
+        return size

@@ -22,6 +22,8 @@ class Upload(NamedTuple):
     to: Hashable
     weights: Weights
     share: float
+    place: int | None
+    """Of its start."""
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Memory:
 
     releases: int = 0
     clip: float | None = None
+    forms: list[tuple[Hashable, str, list[str]]] = field(default_factory=list)
+    """Of the last private release: each mean's name, model and tensors."""
     centres: dict[str, Tensor] = field(default_factory=dict)
 
 
@@ -56,12 +60,14 @@ class _Sum:
         self.uploads, self.clients = uploads, [upload.client for upload in uploads]
         if len({frozenset(x.weights) for x in uploads}) > 1 or len(set(self.clients)) < len(uploads):
             raise Refusal(name, "its clients do not each send the same tensors once")
-        among = round.starts(first, False)
-        place = changes.nearest(first.weights, among)
+        among, place = round.starts(first, False), first.place
         if conditions.unit == "client":  # no client's rows may decide what the noise is added to
             if len(among) != 1 or (place is None and round.number == 1):
                 raise Refusal(name, "what its clients send is not the one model that they received, trained further")
-            place = 0
+            place, buffers = 0, first.weights.only(first.weights.layout.buffers)
+            if not all(key in among[0] and x.weights[key].equal(among[0][key]) for x in uploads for key in buffers):
+                raise Refusal(name, "it sends running statistics, such as BatchNorm's; GroupNorm or `fedbn` has none")
+        self.current = None if place is None else round.starts(first, True)[place]
         self.start = changes.base(first.weights, round.starts(first, True), place)
         self.stale = self.start if not round.staleness else changes.base(first.weights, among, place)
         self.changes = torch.stack([upload.weights.vector() for upload in uploads])
@@ -73,22 +79,27 @@ class _Sum:
     def forge(self, conditions: Conditions, round: Round) -> None:
         bad = torch.tensor([client in round.faulty for client in self.clients])
         if conditions.faulty and conditions.faulty.kind != "label-flip" and bad.any():
-            honest = self.changes if bad.all() else self.changes[~bad]
-            sent, sizes = faults.forged(conditions.faulty, honest, int(bad.sum()), round.random), self.sizes
+            if bad.all() or conditions.unit == "client":  # else one honest client would steer many uploads
+                sent = torch.cat(
+                    [faults.forged(conditions.faulty, own, 1, round.random) for own in self.changes[bad, None]]
+                )
+            else:
+                sent = faults.forged(conditions.faulty, self.changes[~bad], int(bad.sum()), round.random)
+            sizes = changes.sizes_of(self.uploads[0].weights)
             if conditions.compress:
                 sent = torch.stack([compression.across(conditions.compress, x, sizes, round.random)[0] for x in sent])
             self.changes[bad] = sent.to(self.changes)
 
-    @property
-    def sizes(self) -> list[int]:
-        return changes.sizes_of(self.uploads[0].weights)
-
-    def result(self, change: Tensor, robust: bool) -> Weights:
+    def result(self, change: Tensor, robust: bool, share: float) -> Weights:
+        """`share` is that of the uploads' buffers, beside those that the server has."""
         first, shares = self.uploads[0].weights, [upload.share for upload in self.uploads]
         buffers = [upload.weights.only(first.layout.buffers) for upload in self.uploads]
         middle = {key: torch.stack([own[key] for own in buffers]).double().median(0).values for key in buffers[0]}
         robustly = Weights({key: value.to(first[key].dtype) for key, value in middle.items()}, first.layout)
-        return first.with_vector(self.start + change) | (robustly if robust else mix(buffers, shares))
+        theirs = robustly if robust else mix(buffers, shares)
+        if share < 1 and self.current is not None:
+            theirs = mix([theirs, self.current.only(theirs)], [share, 1 - share])
+        return first.with_vector(self.start + change) | theirs
 
 
 def update_noise(noise: float, expected: float) -> tuple[float, float]:
@@ -107,6 +118,7 @@ def _clip(sums: Sequence[_Sum], conditions: Conditions, round: Round, memory: Me
     factors = (clip / norms.clamp_min(clip)).nan_to_num(0) * (not round.absent)
     for own in sums:
         own.changes.mul_(factors[:, None]).nan_to_num_(0, 0, 0)
+    memory.forms = [(x.to, x.weights.layout.model, list(x.weights)) for x in (own.uploads[0] for own in sums)]
     noise, memory.releases = conditions.noise, memory.releases + 1
     if privacy.adaptive:
         noise, deviation = update_noise(noise, round.expected)
@@ -140,9 +152,10 @@ def combined(uploads: Sequence[Upload], conditions: Conditions, round: Round, me
         else:
             shares = torch.tensor([1.0 if conditions.is_async else float(x.share) for x in own.uploads])
             change = (shares / shares.sum()).to(own.changes) @ own.changes
+        share = (time.rate or ASYNC_SHARE) * float(fresh[0]) if time and time.mode == "fedasync" else 1.0
         if time and time.mode == "fedbuff":
             change = change * (time.rate or 1.0)
         elif time and time.mode == "fedasync":
-            change = (own.stale + change - own.start) * ((time.rate or ASYNC_SHARE) * float(fresh[0]))
-        found[to] = own.result(change, conditions.robust)
+            change = (own.stale + change - own.start) * share
+        found[to] = own.result(change, conditions.robust, share)
     return found

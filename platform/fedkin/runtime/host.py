@@ -25,6 +25,7 @@ from fedkin.channel.messages import (
     Study,
 )
 from fedkin.channel.turn import Diverged, Turn
+from fedkin.conditions.changes import Origins
 from fedkin.conditions.uplink import UNSENT, Uplink
 from fedkin.core import trees
 from fedkin.core.errors import RunError
@@ -75,11 +76,12 @@ class Host:
         def begin(client: int, answer: Answer, args: list[Any]) -> tuple[Any, Turn]:
             found, compress = dict(self.states.get(client)), conditions.compress
             had_state[client], unsent[client], uplink = bool(found), dict(found.pop(UNSENT, ())), None
-            if compress and client != EVERYONE:
+            origins = Origins(args, self.setup.model_of(client).initial) if compress or order.terms.gather else None
+            if compress and origins and client != EVERYONE:
                 feedback = unsent[client] if compress.kind == "topk" and conditions.unit != "client" else None
                 random = rng(self.setup.seed, order.terms.serial, client, "compress")
-                uplink = Uplink(compress, args, self.setup.model_of(client).initial, random, feedback)
-            return found, Turn(client, answer, order.terms.serial if conditions else None, uplink)
+                uplink = Uplink(compress, origins, random, feedback)
+            return found, Turn(client, answer, order.terms.serial if conditions else None, origins, uplink)
 
         had_state, unsent, conditions = dict[int, bool](), dict[int, dict[str, Any]](), self.setup.conditions
         return self._run(order, clients, act, begin)

@@ -1,11 +1,11 @@
 """A few rounds on a few rows, before training: they show whether a method takes the conditions, and its costs."""
 
-import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from fedkin.channel.course import cost_of
 from fedkin.channel.messages import Work
 from fedkin.conditions.settings import Conditions, Cost, Refusal, Time
 from fedkin.core.errors import InputError, RunError
@@ -15,7 +15,7 @@ from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
 
-CLIENTS, ROUNDS, RATE = 4, 3, 1e-3
+CLIENTS, ROUNDS, MOST_ROUNDS, RATE = 4, 3, 30, 1e-3
 
 
 class Seen(NamedTuple):
@@ -40,7 +40,9 @@ def _few(population: Population, rows: int) -> Population:
 
 
 def _rounds(setup: Setup, conditions: Conditions, rounds: int) -> tuple[list[dict[int, Work]], Server]:
-    train = replace(setup.train, rounds=rounds, per_round=None, dropout=0, lr=min(setup.train.lr, RATE), engine="eager")
+    train = replace(setup.train, rounds=rounds, dropout=0, lr=min(setup.train.lr, RATE), engine="eager")
+    some = conditions.unit == "row" and (train.per_round or setup.train.dropout or conditions.picks)
+    train = replace(train, per_round=max(1, min(CLIENTS, len(setup.population.members)) - 1) if some else None)
     train = replace(train, eval_every=0, layer_study=(), keep_predictors=False, transfer=False, select="last")
     population = _few(setup.population, max(2, min(train.batch, 8)))
     few = replace(setup, population=population, train=train, conditions=conditions)
@@ -58,7 +60,7 @@ def _rounds(setup: Setup, conditions: Conditions, rounds: int) -> tuple[list[dic
 
 def rehearse(setup: Setup, name: str, latest: int) -> Seen:
     """`latest` is the last round that the method's options name."""
-    conditions, rounds = setup.conditions, max(1, min(setup.train.rounds, max(ROUNDS, latest + 2)))
+    conditions, rounds = setup.conditions, max(ROUNDS, min(latest + 2, max(setup.train.rounds, MOST_ROUNDS)))
     time = conditions.time and Time(mode=conditions.time.mode, deadline=1e300 if conditions.picks else None)
     try:
         with threads(1):
@@ -78,10 +80,11 @@ def rehearse(setup: Setup, name: str, latest: int) -> Seen:
         if conditions.compress and not any(own.compressed for own in every):
             raise InputError(f"The method {name} cannot take compress: its clients send no weights.")
     rows, usual = server.setup.population.index, work[-2]
-    counts = [(x.down, x.up, x.rows / len(rows(i, "train")), x.other_rows) for i, x in usual.items()]
     epochs = [
         max((x.private_steps / setup.train.steps(len(rows(i, "train"))) for i, x in round.items()), default=0)
         for round in work
     ]
-    once = epochs[0] + epochs[-1] + sum(max(0, own - epochs[-2]) for own in epochs[1:-1])
-    return Seen(Cost(*map(statistics.fmean, zip(*counts))), once, epochs[-2], EVERYONE in usual)
+    drawn = server.setup.train.per_round or CLIENTS  # a round that calls more is a turn for those who had none
+    once = sum(own if len(round) > drawn else max(0, own - epochs[-2]) for own, round in zip(epochs[1:-1], work[1:-1]))
+    sizes = {i: len(rows(i, "train")) for i in usual}
+    return Seen(cost_of(usual, sizes), epochs[0] + once + epochs[-1], epochs[-2], EVERYONE in usual)

@@ -121,7 +121,7 @@ class Server:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
         if hasattr(self.setup.method, "after_rounds"):
             self.ledger.row, began = self.record.rows[-1], time.perf_counter()
-            with self._blame():
+            with self._training():
                 self.state = self.setup.method.after_rounds(fed, self.state)
             self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
         if self.course:
@@ -191,11 +191,18 @@ class Server:
             raise RunError(f"In round {self.fed.round}, the server: {Failure(None, error)}") from error
 
     @contextmanager
+    def _training(self) -> Iterator[None]:
+        self.ledger.training = True
+        with self._blame():
+            yield
+        self.ledger.training = False
+
+    @contextmanager
     def _round(self) -> Iterator[None]:
         fed = self.fed
         self.ledger.row, self.ledger.scoring_seconds = {"bytes_up": 0, "bytes_down": 0}, 0.0
         began = time.perf_counter()
-        with self._blame():
+        with self._training():
             yield
         if self.course:
             self.course.close()

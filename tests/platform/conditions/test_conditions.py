@@ -83,6 +83,13 @@ def test_only_bytes_up_shrink_also_for_models_that_are_returned():
         assert (found["bytes_up"], found["bytes_down"]) == (12 * (MODEL_BYTES / 4 + 6 * 4), 12 * MODEL_BYTES)
 
 
+def test_a_model_that_goes_to_several_means_is_encoded_once():
+    plain, half = (
+        run(BASE, {"method": "fedsoft", "train.rounds": 1}, x).runs[0] for x in ({}, {"compress": "float16"})
+    )
+    assert plain["bytes_up"] - half["bytes_up"] == 4 * MODEL_BYTES / 2
+
+
 def test_what_top_k_holds_back_is_hidden_from_the_method_and_dropped_under_client_privacy():
     @dataclass(frozen=True)
     class Stateless(FedAvg):
@@ -112,6 +119,10 @@ def test_a_round_lasts_as_long_as_its_slowest_turn(devices):
     assert (results.runs[0]["seconds_to_target"], results.runs[0]["wasted_share"]) == (reached, 0)
     assert results.runs[0]["slowest_score"] == results.clients()["accuracy"][9].as_py()
     assert run(devices, {"time.target": 1.5}).runs[0]["seconds_to_target"] is None
+
+
+def test_calls_that_follow_each_other_add_up(devices):
+    assert run(devices, {"method": "pfedhn", "train.rounds": 1}).runs[0]["simulated_seconds"] == pytest.approx(75)
 
 
 def test_late_work_costs_time_and_bytes_and_changes_nothing(devices):

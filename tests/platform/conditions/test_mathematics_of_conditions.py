@@ -9,6 +9,7 @@ from torch import nn
 
 from fedkin import Batch, Weights
 from fedkin.conditions import accounting, compression, faults, rules, uploads
+from fedkin.conditions.changes import Origins
 from fedkin.conditions.settings import Aggregate, Compress, Faulty
 from fedkin.conditions.uplink import Uplink
 from fedkin.engine import private
@@ -98,10 +99,19 @@ def test_random_rounding_has_no_bias(kind):
 def test_what_top_k_has_sent_and_held_back_is_all_that_changed():
     start, unsent = Weights({"w": torch.full((20,), 9.0)}), {}
     changes = torch.randn(5, 20, generator=torch.Generator().manual_seed(0))
-    uplink = Uplink(Compress("topk", 0.1), [start], start, random(), unsent)
+    (origins := Origins([start], start)).trained(start, None)
+    uplink = Uplink(Compress("topk", 0.1), origins, random(), unsent)
     sent = [(uplink.across(start + Weights({"w": change}), None)[0] - start)["w"] for change in changes]
     assert [int(own.count_nonzero()) for own in sent] == [2] * 5
     assert torch.allclose(sum(sent) + next(iter(unsent.values())), changes.sum(0), atol=1e-5)
+
+
+def test_an_uploads_start_follows_from_its_training_before_its_distance():
+    model, control, other = (Weights({"w": torch.full((2,), x)}) for x in (1.0, 0.1, 5.0))
+    origins, decayed = Origins([model, control, other], model), model * 0.01
+    origins.trained(model, decayed)
+    found = [origins.of(*upload) for upload in ((decayed, None), (control * 0.9, "control"), (decayed, 2))]
+    assert [(start.place, start.is_fresh) for start in found] == [(0, True), (None, True), (2, False)]
 
 
 def convolutional():

@@ -93,6 +93,28 @@ def test_an_update_that_is_not_finite_counts_as_zero():
     assert torch.allclose(moved(settings, {"method": Broken()}), moved(settings, {"method": Sender(senders=19)}))
 
 
+def test_a_private_round_in_which_all_diverge_adds_noise_and_counts():
+    @dataclass(frozen=True)
+    class Broken(Sender):
+        async def update(self, client, shared):
+            await Sender.update(self, client, shared * float("nan") if client.round == 4 else shared)
+
+    settings = MANY | {"train.rounds": 4} | noised("client", 1)
+    assert torch.allclose(moved(settings, {"method": Broken(0)}), moved(settings, {"method": Sender(0)}))
+
+
+def test_no_honest_client_steers_what_faulty_ones_send():
+    settings = MANY | {"train.rounds": 1, "faulty": "ipm"} | noised("client", 0)
+    honest = min(set(range(20)) - plan(settings).specs[0].setup.population.faulty)
+    with_it, without = (moved(settings, {"method": Sender(99, honest + x)}) for x in (1, 0))
+    assert float((with_it - without).norm()) == pytest.approx(1 / 20, rel=1e-3)
+
+
+def test_a_round_that_calls_every_client_is_in_the_budget():
+    settings = {"method": {"name": "fedcluster", "warmup": 1}, "train": {"per_round": 1, "rounds": 4}}
+    assert 0 < run(BASE, ROW, settings).runs[0]["epsilon"] <= 3
+
+
 def test_an_adaptive_clip_finds_the_median_norm():
     settings = MANY | {"method": Sender(0.3), "train.rounds": 40} | noised("client", 0.2, clip=0.1, adaptive=True)
     assert run(settings).rounds()["clip"][-1].as_py() == pytest.approx(0.3, rel=0.15)
@@ -197,6 +219,12 @@ class Twice(FedAvg):
         return FedAvg().round(fed, FedAvg().round(fed, shared))
 
 
+@dataclass(frozen=True)
+class Choosy(FedAvg):
+    def round(self, fed, shared):
+        return max(shared, FedAvg().round(fed, shared), key=lambda own: fed.measure(self.personal, own))
+
+
 SURVIVAL = {"data.source": (np.zeros((200, 2)), np.ones((200, 2))), "data.task": "survival"}
 
 
@@ -214,6 +242,9 @@ SURVIVAL = {"data.source": (np.zeros((200, 2)), np.ones((200, 2))), "data.task":
         (CLIENT | {"method": "feddyn"}, "who has replied"),
         (CLIENT | {"method": "scaffold"}, "not the one model"),
         (CLIENT | {"method": Twice}, "more than once a round"),
+        (CLIENT | {"method": {"name": "fml", "shared_model": normed}}, "running statistics"),
+        (ROW | {"method": Choosy}, "trains by scores"),
+        (CLIENT | {"faulty": "alie"}, "honest updates"),
         (CLIENT | {"aggregate": "median"}, "robust"),
         (CLIENT | {"time.select": "oort", "train.per_round": 2}, "without noise"),
         (ROW | {"partition.drift.kind": "swap"}, "swap"),
