@@ -37,7 +37,7 @@ def _objections(setup: Setup) -> Iterator[str]:
         if not setup.task.by_row:
             yield f"privacy.unit=row cannot serve {setup.task.name}, whose loss mixes rows. privacy.unit=client can"
         for model in (model for model in setup.models.values() if model.batch_norm or model.written[True]):
-            yield f"privacy.unit=row cannot take {model.name}: statistics like BatchNorm's mix rows. Use GroupNorm"
+            yield f"privacy.unit=row cannot take {model.name}: running statistics, as in BatchNorm, mix rows"
         for model in (model for model in models if model.changes[True]):
             yield f"privacy.unit=row cannot take {model.name}, whose pass keeps state from one row to the next"
         if train.engine == "stacked" or train.precision != "float32":
@@ -57,6 +57,8 @@ def _objections(setup: Setup) -> Iterator[str]:
     if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
         yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
     wanted = participation.wanted(train, len(population.members))
+    if time and (time.target or 0) > 1 and setup.task.sign > 0:
+        yield f"time.target is {time.target:g}, and {setup.task.metric} is at most 1"
     if time and time.quorum > wanted:
         yield f"time.quorum is {time.quorum}, and a round takes only {wanted} replies"
     if time and wanted == len(population.members) and (time.invite > 1 or time.select != "random"):
@@ -78,8 +80,10 @@ def _turns(setup: Setup) -> np.ndarray:
 def _with_noise(setup: Setup, seen: Seen) -> Conditions:
     own, train, privacy = setup.conditions, setup.train, setup.conditions.privacy
     assert privacy
+    if seen.silent:
+        return replace(own, silent=True)
     if privacy.epsilon is None:
-        return replace(own, noise=privacy.noise or 0.0)
+        return replace(own, noise=privacy.noise or 0.0, newcomer_noise=privacy.noise or 0.0)
     if privacy.unit == "client":
         events = [accounts.of_clients(setup, train.rounds)]
         return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta))
@@ -89,13 +93,18 @@ def _with_noise(setup: Setup, seen: Seen) -> Conditions:
     per_epoch = np.array(list(map(train.steps, distinct.tolist())))[places]
     steps = np.ceil((seen.once + turns * seen.each) * per_epoch - 1e-6).astype(np.int64)
     steps[-1] *= seen.central
-    events = [accounting.of_rows(rows, train.batch, count) for rows, count in {*zip(sizes.tolist(), steps.tolist())}]
-    return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta), most_steps=steps)
+    late, noises = np.isin(np.arange(len(sizes)), setup.population.newcomers), []
+    for side in (~late, late):
+        events = [
+            accounting.of_rows(rows, train.batch, x) for rows, x in {*zip(sizes[side].tolist(), steps[side].tolist())}
+        ]
+        noises.append(accounting.noise_for(privacy.epsilon, events, privacy.delta))
+    return replace(own, noise=noises[0], newcomer_noise=noises[1], most_steps=steps)
 
 
 def _notices(spec: RunSpec) -> Iterator[str]:
     own, population = spec.setup.conditions, spec.setup.population
-    if privacy := own.privacy:
+    if (privacy := own.privacy) and not own.silent:
         yield OUTSIDE.format(UNITS[privacy.unit])
         units = len(population.members) if privacy.unit == "client" else int(population.shares["train"].sizes.max())
         if privacy.delta >= 1 / units:
@@ -106,6 +115,13 @@ def _notices(spec: RunSpec) -> Iterator[str]:
             yield "ε holds for one row. A person with several rows is protected less."
         if privacy.noise is not None and privacy.noise < accounting.LEAST_NOISE:
             yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
+    if own.time and own.time.mode == "fedbuff":
+        train, members = spec.setup.train, len(population.members)
+        if participation.wanted(train, members) + participation.wanted(train, members, own.time) > members + 1:
+            yield (
+                "A client whose update is in the buffer waits for the step, and there are too few others to take its"
+                " place, so fedbuff is nearer to sync than it could be. Lower train.per_round or time.buffer."
+            )
     if own.time and own.time.target is not None and not len(population.shares["validation"].index):
         yield "There are no validation rows, so seconds_to_target goes by the test score."
 

@@ -63,7 +63,11 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
         "digest": packs.digest([[done[member.id]["digest"] for member in members], sorted(shares.items())]),
         "blends": [member.id for member in members],
     }
-    outcome = Outcome.of(setup, [row], finals, [], figures, [])
+    for name in ("epsilon", "simulated_seconds"):
+        spent = [done[member.id].get(name) for member in members]
+        figures[name] = None if None in spent else sum(filter(None, spent), 0.0)
+    notices = ["For `pick`, ε and δ are the sums of those of the runs that it blends."] * bool(figures["epsilon"])
+    outcome = Outcome.of(setup, [row], finals, [], figures, notices)
     for found_row in outcome.clients:
         found_row["blend"] = shares[found_row["id"]].tolist()
     return outcome

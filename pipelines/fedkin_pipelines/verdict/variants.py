@@ -169,7 +169,9 @@ def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[Setting]:
 
 
 def value_of(run: Summary, key: str) -> Any:
-    """None where it has no such key, or where that is tuned or has no effect."""
+    """None where it has no such key, or where that is tuned or has no effect. A condition that is off is a value."""
+    if (section := key.partition(".")[0]) in SECTIONS and not run["config"].get(section):
+        return "none"
     own = settings(run, f"{key}.".startswith(FEDERATION))
     if inner := {name.removeprefix(f"{key}."): value for name, value in own.items() if name.startswith(f"{key}.")}:
         return inner

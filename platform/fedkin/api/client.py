@@ -92,8 +92,9 @@ class Trainer:
         if isinstance(rows, SealedRows) or isinstance(extra, SealedRows):
             if loss or step or gradient or not isinstance(rows, SealedRows):
                 raise Refusal(ROW, "its clients train by a loss or a step of their own")
-            assert self._turn and self._scenario.conditions.privacy
-            private = Private(self._scenario.conditions.privacy.clip, self._scenario.conditions.noise)
+            conditions, late = self._scenario.conditions, self._name in self._scenario.population.newcomers
+            assert self._turn and conditions.privacy
+            private = Private(conditions.privacy.clip, conditions.newcomer_noise if late else conditions.noise)
             rows, key = rows.inside, (*key, self._turn.serial, self._turn.work.private_steps)  # no draw comes twice
         request = Train(
             weights,
@@ -199,7 +200,8 @@ class Client(Trainer):
         rows = population.rows(self.id, "train")
         if conditions.faulty and conditions.faulty.kind == "label-flip" and self.id in population.faulty:
             rows = rows.labelled(self.classes - 1 - rows.labels)
-        return SealedRows(rows) if conditions.unit == "row" and self._turn.serial is not None else rows
+        private = conditions.unit == "row" and not conditions.silent and self._turn.serial is not None
+        return SealedRows(rows) if private else rows
 
     @property
     def size(self) -> int:

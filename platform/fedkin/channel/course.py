@@ -1,6 +1,7 @@
 """A run's rounds and calls under its conditions: who takes part, what becomes of their uploads, and the accounts."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -167,6 +168,8 @@ class Course:
             own = own._replace(down=common + trees.nbytes([arg[client] for arg in given if isinstance(arg, Each)]))
             self.work[client] = self.work.get(client, Work()).plus(own)
             self._count_steps(client, own.private_steps)
+            if own.up and self.conditions.silent:
+                raise Refusal(sealed.ROW, "its clients begin to send only after they have trained without noise")
             if self.conditions.time and not self._ledger.admitting:
                 lengths.append(self.clock.seconds(client, own.down, own.up, own.rows + own.other_rows))
         self._elapsed += max(lengths)
@@ -232,6 +235,8 @@ class Course:
                 found.append(Upload(client, to, like.only(keys), 1.0, 0))
         if not found:
             return {}
+        if self.conditions.robust and min(Counter(upload.to for upload in found).values()) < 3:
+            self._ledger.note(set(), ["Some means had under three updates, among which no rule can tell a faulty one."])
         if self.conditions.unit == "client" and any(isinstance(arg, Each) for arg in args):
             raise Refusal(sealed.CLIENT, "it sends each client something of its own")
         versions = self._drawn.versions if self._drawn and self.conditions.is_async else {}

@@ -33,6 +33,10 @@ def of(devices: str, names: Sequence[str], seed: int) -> np.ndarray:
         sheet.refuse(sheet.column(column.name), ~(column.values > 0), "must be a number above 0.")
     table = np.stack([column.values for column in columns], 1)
     if CLIENT not in sheet.columns:
+        if others := [cells.name for key, cells in sheet.columns.items() if key not in COLUMNS]:
+            raise InputError(
+                f"{path.name} has a column {others[0]!r}. If it names clients, call it `client`; else remove it."
+            )
         return table[rng(seed, "devices").permutation(max(len(names), len(table)))[: len(names)] % len(table)]
     texts, codes = sheet.column(CLIENT).spellings
     rows = {fold(texts[code]): row for row, code in enumerate(codes)}

@@ -110,6 +110,9 @@ class Conditions:
     compress: Compress | None = None
     time: Time | None = None
     noise: float = 0.0
+    newcomer_noise: float = 0.0
+    silent: bool = False
+    """Whether nothing leaves any client, so that rows need no noise."""
     most_turns: int | None = None
     most_steps: np.ndarray | None = None
     """The private steps for which each client's noise was found. The last is the central trainer's."""

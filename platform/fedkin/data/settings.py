@@ -112,7 +112,7 @@ class Split:
         "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0
     )
     newcomers: float | tuple[str, ...] = option(
-        0, "Clients held out of training: a count, a share below 1, or a list of names.", least=0
+        0.0, "Clients held out of training: a count, a share below 1, or a list of names.", least=0
     )
     newcomer_rounds: int = option(5, "Rounds in which newcomers personalise afterwards.", least=1)
     by: str | None = option(

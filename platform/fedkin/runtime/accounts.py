@@ -39,10 +39,14 @@ def _privacy(setup: Setup, course: Course, clients: Sequence[int]) -> tuple[Row,
             for client in clients
         }
     else:
-        events = {client: of_rows(setup, client, count) for client, count in steps.items()}
-        spent, newcomers = accounting.largest(noise, events.values(), privacy.delta), set(setup.population.newcomers)
-        whose = {i: events.get(EVERYONE if EVERYONE in events and i not in newcomers else i, (1.0, 0)) for i in clients}
-        each = {client: min(spent, accounting.epsilon(noise, event, privacy.delta)) for client, event in whose.items()}
+        events, late = {i: of_rows(setup, i, count) for i, count in steps.items()}, set(setup.population.newcomers)
+        spent, each = accounting.largest(noise, (x for i, x in events.items() if i not in late), privacy.delta), {}
+        for i in clients:
+            if i in late:
+                each[i] = accounting.epsilon(setup.conditions.newcomer_noise, events.get(i, (1.0, 0)), privacy.delta)
+            else:
+                event = events.get(EVERYONE) or events.get(i, (1.0, 0))
+                each[i] = min(spent, accounting.epsilon(noise, event, privacy.delta))
     return {"epsilon": defined(spent), "noise": noise}, {i: {"epsilon": defined(x)} for i, x in each.items()}
 
 

@@ -25,6 +25,8 @@ class Seen(NamedTuple):
     each: float
     central: bool
     """Whether one trainer has all rows."""
+    silent: bool
+    """Whether nothing leaves any client."""
 
 
 def _few(population: Population, rows: int) -> Population:
@@ -73,7 +75,7 @@ def rehearse(setup: Setup, name: str, latest: int) -> Seen:
             raise InputError(f"The method {name} {cause}.") from error
         raise InputError(f"The method {name} fails in a rehearsal of its conditions on a few rows. {error}") from error
     every = [own for round in work for own in round.values()]
-    if any(own.up for own in every) and EVERYONE not in work[1]:
+    if (sends := any(own.up for own in every)) and EVERYONE not in work[1]:
         assert server.course
         if conditions.on_sums and not server.course.summed:
             raise InputError(f"The method {name} cannot take {conditions.on_sums}: it takes no mean of weights.")
@@ -87,4 +89,4 @@ def rehearse(setup: Setup, name: str, latest: int) -> Seen:
     drawn = server.setup.train.per_round or CLIENTS  # a round that calls more is a turn for those who had none
     once = sum(own if len(round) > drawn else max(0, own - epochs[-2]) for own, round in zip(epochs[1:-1], work[1:-1]))
     sizes = {i: len(rows(i, "train")) for i in usual}
-    return Seen(cost_of(usual, sizes), epochs[0] + once + epochs[-1], epochs[-2], EVERYONE in usual)
+    return Seen(cost_of(usual, sizes), epochs[0] + once + epochs[-1], epochs[-2], EVERYONE in usual, not sends)

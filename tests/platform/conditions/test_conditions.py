@@ -14,6 +14,9 @@ from fedkin.conditions.clock import Clock
 from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.api.contract import CONDITIONS, Contract
+from fedkin_pipelines.config import loading
+from fedkin_pipelines.paper.board import Board
+from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import page
 from helpers import NARROW, ROOT, TINY, finish, keys, light, plan, run, served, spawn, vector
 
@@ -75,6 +78,21 @@ def test_the_default_rule_withstands_a_fifth_of_clients_being_faulty(kind, fault
 @pytest.mark.parametrize("fault", [{"kind": "ipm", "scale": 5}, {"kind": "label-flip", "fraction": 0.7}])
 def test_the_mean_does_not(fault, faults):
     assert np.mean(faults({"faulty": fault, "train.rounds": 8})[0]["accuracy"]) < 0.3
+
+
+def test_a_rule_among_two_updates_says_that_it_cannot_help():
+    assert "under three updates" in run(BASE, {"aggregate": "krum", "train.per_round": 2}).runs[0]["notices"][-1]
+
+
+def test_runs_without_a_condition_have_a_column_of_their_own():
+    board = Board(run(BASE, {"sweep.privacy": [None, {"epsilon": 8}]}), ["privacy.epsilon"])
+    assert (board.headings, board.rows) == (["epsilon=none", "epsilon=8.0"], ["fedavg"])
+
+
+def test_a_runs_own_config_gives_that_run():
+    for more in ({}, *TOGETHER):
+        (first,) = run(MANY, more, {"train": {"rounds": 1, "per_round": 4}}).runs
+        assert Experiment(loading.read(f"out/runs/{first['id']}/config.yaml")).specs[0].id == first["id"]
 
 
 def test_only_bytes_up_shrink_also_for_models_that_are_returned():
@@ -195,6 +213,7 @@ def test_oort_prefers_the_quick_and_power_of_choice_those_with_the_highest_loss(
         ({"method": "fedproto", "faulty": {"kind": "ipm", "fraction": 0.3}}, "takes no mean"),
         ({"method": "playerfl", "time.mode": "fedbuff"}, "playerfl cannot take time.mode=fedbuff"),
         ({"faulty.fraction": 0.01}, "makes 0 of 4 clients faulty"),
+        ({"time.target": 80}, "at most 1"),
         ({"time.invite": 2}, "Set train.per_round"),
         ({"time.devices": "phone"}, "Did you mean 'phones'"),
         ({"time": {"mode": "fedbuff", "deadline": 3}}, "time.deadline has no effect"),

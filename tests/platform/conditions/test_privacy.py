@@ -166,6 +166,19 @@ def test_each_client_has_its_own_epsilon_and_the_largest_is_the_one_asked_for(me
     assert "ε = " in (results.export("model", client="0")["0"] / "README.md").read_text()
 
 
+def test_a_site_alone_needs_no_noise_and_a_blend_pays_for_all_its_runs():
+    sweep = {"sweep.method": ["local", "fedavg", "fedper", "pick"], "split.validation": 0.2}
+    results = run(BASE, ROW, sweep)
+    assert results.find("local")["digest"] == run(BASE, sweep, out="plain").find("local")["digest"]
+    assert [found["epsilon"] for found in results.runs] == pytest.approx([0, 3, 3, 6], abs=0.1)
+
+
+def test_newcomers_have_a_noise_of_their_own():
+    few, many = (run(BASE, ROW, {"split": {"newcomers": 1, "newcomer_rounds": x}}, out=str(x)) for x in (1, 9))
+    assert few.runs[0]["noise"] == many.runs[0]["noise"]
+    assert [2.9 < row["epsilon"] <= 3 for row in many.clients().to_pylist() if row["newcomer"]] == [True]
+
+
 def test_more_rounds_never_go_on_from_a_run_whose_noise_was_found_for_fewer():
     short, long = (run(MANY, CLIENT, {"train.rounds": rounds}).runs[0] for rounds in (2, 4))
     assert long["noise"] > short["noise"]
