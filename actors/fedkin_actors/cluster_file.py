@@ -14,7 +14,7 @@ from fedkin_actors.capacity import Capacity, Nodes
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        found = list(filter(None, yaml.safe_load_all(path.read_bytes())))
+        found = [document for document in yaml.safe_load_all(path.read_bytes()) if document is not None]
         content = max(found, key=lambda document: "image" in repr(document), default=None)  # beside a Namespace, say
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the cluster file {path}: {error}") from error
