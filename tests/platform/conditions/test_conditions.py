@@ -136,7 +136,7 @@ def test_a_round_lasts_as_long_as_its_slowest_turn(devices):
     reached = next((row["simulated_seconds"] for row in rounds if row["validation_accuracy"] >= 0.12), None)
     assert (results.runs[0]["seconds_to_target"], results.runs[0]["wasted_share"]) == (reached, 0)
     assert results.runs[0]["slowest_score"] == results.clients()["accuracy"][9].as_py()
-    assert run(devices, {"time.target": 1.5}).runs[0]["seconds_to_target"] is None
+    assert run(devices, {"time.target": 1}).runs[0]["seconds_to_target"] is None
 
 
 def test_calls_that_follow_each_other_add_up(devices):

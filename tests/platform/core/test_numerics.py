@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from fedkin import methods, models
+from fedkin.conditions.settings import Aggregate, Compress, Faulty, Privacy, Time
 from fedkin.core.numerics import NUMERICS
 from fedkin.core.seeding import seeded
 from fedkin.core.settings import Training
@@ -41,6 +42,9 @@ RUNS = {
     "adam": {"train.optimizer": "adamw", "train.lr": 0.01, "train.focal": 2, "train.class_weights": [1, 2] * 5},
     "newcomers": {"method": "fedper", "split.newcomers": 1, "model.dropout": 0.2},
     "pick": {"sweep.method": ["local", "fedavg", "pick"], "split.validation": 0.2},
+    "row privacy": {"privacy.epsilon": 3, "compress": "topk", "time.mode": "fedbuff"},
+    "client privacy": {"privacy": {"unit": "client", "noise": 0.3, "clip": 0.1, "adaptive": True}, "compress": "int8"},
+    "faults": {"faulty": {"kind": "alie", "fraction": 0.25}, "aggregate": {}, "time.online": 0.8},
     "table": TEXT,
     "tokens": TEXT | {"model": "transformer"},
     "masks": {
@@ -67,7 +71,8 @@ def defaults_of(target, skip=0):
     return {key: json.dumps(schema.plain(setting.default)) for key, setting in schema.settings_of(target, skip).items()}
 
 
-SETTINGS = [Data, Partition, Drift, Split, Training, Pick, *map(methods.find, methods.built_in())]
+CONDITIONS = [Privacy, Faulty, Aggregate, Compress, Time]
+SETTINGS = [Data, Partition, Drift, Split, Training, Pick, *CONDITIONS, *map(methods.find, methods.built_in())]
 FIGURES = {
     **{f"run: {name}": partial(of_run, name) for name in RUNS},
     **{f"model: {name}": partial(of_model, name) for name in models.BUILT_IN},
