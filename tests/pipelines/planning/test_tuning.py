@@ -107,10 +107,10 @@ def test_a_search_repeats_and_resumes(stop_early, monkeypatch):
         for folder in Path("cut/runs").glob(trial["id"].rpartition("-r")[0] + "*"):
             shutil.rmtree(folder)
     assert run(settings, out="cut").summary["tuning"] == whole
-    monkeypatch.setattr(command.backends, "connect", None)  # nothing is left to train
-    assert run(settings, out="cut").summary["tuning"] == whole
+    with monkeypatch.context() as patch:
+        patch.setattr(command.backends, "connect", None)  # nothing is left to train
+        assert run(settings, out="cut").summary["tuning"] == whole
     (chosen,) = (trial for trial in whole if trial["chosen"])
-    monkeypatch.undo()
     plain = run(TUNED, {"train.rounds": 4, "train.batch": 8}, chosen["values"]).runs[0]
     assert (plain["id"], plain["validation_accuracy"]) == (chosen["id"], chosen["validation"])
 
