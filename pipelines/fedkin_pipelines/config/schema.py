@@ -81,6 +81,10 @@ def section_of(kind: Any) -> Any:
     return next(filter(dataclasses.is_dataclass, _alternatives(kind)), None)
 
 
+def settings_in(target: Callable[..., Any], section: str) -> dict[str, Setting]:
+    return settings_of(section_of(settings_of(target)[section].kind))
+
+
 def in_words(kind: Any) -> str:
     def word(one: Any) -> str:
         if typing.get_origin(one) is Literal:

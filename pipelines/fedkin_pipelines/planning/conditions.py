@@ -17,7 +17,6 @@ from fedkin.runtime import accounts
 from fedkin.runtime.rehearsal import Seen, rehearse
 from fedkin.runtime.setup import Setup
 from fedkin_pipelines.config import schema
-from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.run_spec import RunSpec
 
 OUTSIDE = (
@@ -130,7 +129,7 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
     """`once(key, make)` shares what runs have in common."""
     config, setup, train = spec.config, spec.setup, spec.setup.train
     own = Conditions(**{name: getattr(config, name) for name in SECTIONS})
-    if not own or (spec.method.name == components.PICK and not spec.method.code):
+    if not own or spec.is_pick:
         return spec
     if own.time:
         made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)

@@ -13,7 +13,7 @@ from fedkin.core.errors import InputError
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config, Search
-from fedkin_pipelines.planning import components, effects, fingerprint, sweeps
+from fedkin_pipelines.planning import effects, fingerprint, sweeps
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 from fedkin_pipelines.planning.tuning import Done, Tuning
@@ -40,7 +40,7 @@ class Experiment:
         cells: dict[str, Tuning] = {}
         for own in every:
             first = own.candidates[0]
-            if first.method.name == components.PICK and not first.method.code:
+            if first.is_pick:
                 self._picks.append(first)
                 continue
             any_seed = {} if first.config.retune else {"seed": 0}

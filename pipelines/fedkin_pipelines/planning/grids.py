@@ -126,9 +126,7 @@ def of(config: Raw, given: Mapping[str, Any], swept: Mapping[str, Any]) -> Grid:
     if not axes:
         return Grid()
     sections = {"train": schema.settings_of(Training), "method": components.method_options(config.get("method"))}
-    sections |= {
-        name: schema.settings_of(schema.section_of(schema.settings_of(Config)[name].kind)) for name in SECTIONS
-    }
+    sections |= {name: schema.settings_in(Config, name) for name in SECTIONS}
     if any(key.startswith("model.") for key in axes):
         sections["model"] = components.model_options(config.get("model"))
     settings = {f"{name}.{key}": setting for name, own in sections.items() for key, setting in own.items()}

@@ -59,6 +59,11 @@ class RunSpec:
     cautions: Sequence[str] = ()
     """The notices of its conditions."""
 
+    @property
+    def is_pick(self) -> bool:
+        """The built-in one, and not a user's method of that name."""
+        return self.method.name == components.PICK and not self.method.code
+
     @cached_property
     def conditions(self) -> dict[str, Any]:
         """Those that are set. A table of devices counts by its content."""

@@ -17,7 +17,7 @@ from fedkin_pipelines.planning.grids import Grid
 MAX_RUNS = 10_000
 ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "retune")
 NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
-NOT_TUNED: tuple[str, ...] = (
+NOT_TUNED = (
     *NOT_CROSSED,
     "seed",
     "metric",
@@ -27,8 +27,6 @@ NOT_TUNED: tuple[str, ...] = (
     "cluster",
     "runs",
     "method.name",
-)
-NOT_TUNED += (
     "train.eval_clients",
     "faulty",
     "time.devices",

@@ -26,10 +26,7 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
     setup, rounds, pick = spec.setup, members[0].config.train.rounds, spec.setup.method
     assert isinstance(pick, Pick)
     population, task = setup.population.at(rounds), setup.task
-    stores, everyone = (
-        [Predictors(runs / member.id) for member in members],
-        sorted([*population.scored, *population.newcomers]),
-    )
+    stores, everyone = [Predictors(runs / member.id) for member in members], population.reported
     rows = {i: np.concatenate([population.index(i, part) for part in HELD_OUT]) for i in everyone}
     found = [stored.linked(member.setup, store, population.inputs, rows) for member, store in zip(members, stores)]
     labels = {i: {str(part): population.truth(population.index(i, part)) for part in HELD_OUT} for i in everyone}

@@ -49,7 +49,7 @@ def _write(spec: RunSpec, folder: Place) -> None:
     predictors = [{client: store[client] for client in store if client in rows} for _, store in runs]
     table = read_table(folder / "clients.parquet")
     listed = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
-    blends = dict(zip(sorted([*population.scored, *population.newcomers]), listed))
+    blends = dict(zip(population.reported, listed))
 
     def score(moved: int | None) -> float:
         cells = [column[shuffled if place == moved else plain] for place, column in enumerate(columns)]

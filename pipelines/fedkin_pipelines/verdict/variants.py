@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients")) | {
     f"{name}.{key}": setting.default
     for name in SECTIONS
-    for key, setting in list(schema.settings_of(schema.section_of(schema.settings_of(Config)[name].kind)).items())[1:]
+    for key, setting in list(schema.settings_in(Config, name).items())[1:]
     if key != "fraction"
 }
 """Values that go without saying, so that a condition adds only its kind and what was set to a name."""

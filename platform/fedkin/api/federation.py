@@ -16,7 +16,7 @@ from fedkin.api.fitting import Learner
 from fedkin.api.scenario import Scenario
 from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms
+from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms, received
 from fedkin.conditions import participation, sealed
 from fedkin.conditions.settings import Refusal
 from fedkin.core import seeding, trees
@@ -161,7 +161,7 @@ class Federation:
         if self._course and (asked := self._ledger.asking):
             terms = Terms(on_training=True)
             marks = self._dispatch.ask(Score, function, asked, args, self.round, False, terms=terms).values
-            self._course.asked(asked, trees.nbytes([x[asked[0]] if isinstance(x, Each) else x for x in args]))
+            self._course.asked(asked, trees.nbytes(received(args, asked[0])))
             return Scores(self.task, dict(sorted(marks.items())))
         answer = self._dispatch.ask(
             Score, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Terms, Work
+from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Terms, Work, received
 from fedkin.channel.turn import NON_FINITE
 from fedkin.conditions import changes, participation, sealed, uploads
 from fedkin.conditions.clock import Clock, Spent
@@ -221,7 +221,7 @@ class Course:
 
     def _combined(self, answer: Answer, given: Sequence[Any], args: Sequence[Any], round: int) -> dict[Any, Weights]:
         def starts(upload: Upload, now: bool) -> list[Weights]:
-            own = [arg[upload.client] if isinstance(arg, Each) else arg for arg in (args if now else given)]
+            own = received(args if now else given, upload.client)
             return changes.starts(upload.weights, own, self._model_of(upload.client).initial)
 
         if answer.dropped:

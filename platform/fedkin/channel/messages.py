@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -20,6 +20,11 @@ Arguments = Mapping[int, tuple[Any, ...]]
 
 class Each(dict[int, Any]):
     """An argument of which each client gets its own: `Each({client: value})`."""
+
+
+def received(args: Iterable[Any], client: int) -> list[Any]:
+    """A call's arguments as this client gets them."""
+    return [arg[client] if isinstance(arg, Each) else arg for arg in args]
 
 
 class Order(Generic[Own]):

@@ -11,7 +11,7 @@ from fedkin.conditions.settings import Aggregate
 
 def _squared_distances(updates: Tensor) -> Tensor:
     """In double precision, since one faulty update may dwarf all the others."""
-    products = sum(part.double() @ part.double().T for part in updates.split(1 << 14, 1))
+    products = sum(part @ part.T for part in map(Tensor.double, updates.split(1 << 14, 1)))
     norms = torch.as_tensor(products).diagonal()
     return (norms[:, None] + norms - 2 * products).clamp_min(0)
 

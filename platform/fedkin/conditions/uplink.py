@@ -47,7 +47,9 @@ class Uplink:
         start, names = self.origins.of(sent, to), {key: f"{to} {place} {sent.layout.model} {key}" for key in sent}
         # A model that was trained on from elsewhere still differs from its start by all that was held back.
         unsent = self.unsent if self.unsent is not None and start.is_fresh else {}
-        held = Weights({key: unsent.get(names[key], torch.zeros_like(value)) for key, value in sent.items()})
+        held = Weights(
+            {key: unsent[name] if name in unsent else torch.zeros_like(sent[key]) for key, name in names.items()}
+        )
         change = sent.vector() - start.vector + held.vector()
         arrived, size = compression.across(self.settings, change, sizes, self.random)
         unsent |= {names[key]: value for key, value in held.with_vector(change - arrived).items()}

@@ -67,8 +67,9 @@ class _Sum:
             place, buffers = 0, first.weights.only(first.weights.layout.buffers)
             if not all(key in among[0] and x.weights[key].equal(among[0][key]) for x in uploads for key in buffers):
                 raise Refusal(name, "it sends running statistics, such as BatchNorm's; GroupNorm or `fedbn` has none")
-        self.current = None if place is None else round.starts(first, True)[place]
-        self.start = changes.base(first.weights, round.starts(first, True), place)
+        latest = round.starts(first, True)
+        self.current = None if place is None else latest[place]
+        self.start = changes.base(first.weights, latest, place)
         self.stale = self.start if not round.staleness else changes.base(first.weights, among, place)
         self.changes = torch.stack([upload.weights.vector() for upload in uploads])
         for change, upload in zip(self.changes, uploads):

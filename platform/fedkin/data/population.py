@@ -120,6 +120,11 @@ class Population:
     def scored(self) -> list[int]:
         return self.members if self.sample is None else self.sample
 
+    @property
+    def reported(self) -> list[int]:
+        """The clients that have a row in a run's table, in its order."""
+        return sorted([*self.scored, *self.newcomers])
+
     def index(self, client: int, part: Part) -> np.ndarray:
         shares = self.shares[part]
         if client != EVERYONE:

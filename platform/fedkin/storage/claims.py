@@ -11,16 +11,24 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from fedkin.core.errors import InputError
 from fedkin.storage.stores import StoreLost, StorePath
 
+T = TypeVar("T")
 FOLDER = ".claims"
 RENEW_SECONDS, LEASE_SECONDS = 3.0, 15.0
 
 
 def _claims(folder: StorePath) -> dict[StorePath, float]:
     return {path: info.mtime_ns / 1e9 for path, info in folder.listing().items() if info.is_file}
+
+
+def _live(claims: dict[T, float], own: T) -> dict[T, float]:
+    """The others that have not run out. `own` was just written, so its time is the store's clock."""
+    now = claims.get(own, 0.0)
+    return {path: renewed for path, renewed in claims.items() if path != own and now - renewed <= LEASE_SECONDS}
 
 
 class _Claim:
@@ -43,8 +51,7 @@ class _Claim:
         found = {
             x.path: x.mtime_ns / 1e9 for x in self.path.store.fs.get_file_info(FileSelector(self.path.parent.inner))
         }
-        now = found.pop(self.path.inner, 0.0)
-        return {path for path, renewed in found.items() if now - renewed <= LEASE_SECONDS}
+        return set(_live(found, self.path.inner))
 
     def renew(self) -> None:
         """Whoever takes a prefix over removes the dead claim first, so one that is still there was never replaced."""
@@ -72,10 +79,9 @@ def _acquire(prefix: StorePath, say: Callable[[str], None]) -> _Claim:
     seen: dict[StorePath, float] = {}
     while True:
         own = _Claim(prefix)
-        others = _claims(own.path.parent)
-        now = others.pop(own.path, 0.0)
-        live = {path: renewed for path, renewed in others.items() if now - renewed <= LEASE_SECONDS}
-        for path in [own.path] if live else others:
+        every = _claims(own.path.parent)
+        live = _live(every, own.path)
+        for path in [own.path] if live else every.keys() - {own.path}:
             path.unlink()
         if not live:
             return own

@@ -83,24 +83,28 @@ def test_several_sums_are_clipped_together():
     assert float(change.norm()) == pytest.approx(0.5, abs=1e-4)
 
 
-def test_an_update_that_is_not_finite_counts_as_zero():
-    @dataclass(frozen=True)
-    class Broken(Sender):
-        async def update(self, client, shared):
-            await Sender.update(self, client, shared * float("nan") if client.id == 19 else shared)
+@dataclass(frozen=True)
+class Broken(Sender):
+    """One client's updates are not finite, or everyone's in one round."""
 
+    at_client: int = -1
+    in_round: int = -1
+
+    async def update(self, client, shared):
+        broken = client.id == self.at_client or client.round == self.in_round
+        await Sender.update(self, client, shared * float("nan") if broken else shared)
+
+
+def test_an_update_that_is_not_finite_counts_as_zero():
     settings = MANY | {"train.rounds": 1} | noised("client", 0)
-    assert torch.allclose(moved(settings, {"method": Broken()}), moved(settings, {"method": Sender(senders=19)}))
+    assert torch.allclose(
+        moved(settings, {"method": Broken(at_client=19)}), moved(settings, {"method": Sender(senders=19)})
+    )
 
 
 def test_a_private_round_in_which_all_diverge_adds_noise_and_counts():
-    @dataclass(frozen=True)
-    class Broken(Sender):
-        async def update(self, client, shared):
-            await Sender.update(self, client, shared * float("nan") if client.round == 4 else shared)
-
     settings = MANY | {"train.rounds": 4} | noised("client", 1)
-    assert torch.allclose(moved(settings, {"method": Broken(0)}), moved(settings, {"method": Sender(0)}))
+    assert torch.allclose(moved(settings, {"method": Broken(0, in_round=4)}), moved(settings, {"method": Sender(0)}))
 
 
 def test_no_honest_client_steers_what_faulty_ones_send():
