@@ -12,6 +12,7 @@ from fedkin import Export, load_export
 from fedkin.core.errors import InputError
 from fedkin.exports.export import MANIFEST, WEIGHTS, task_of
 from fedkin.exports.onnx_file import input_type
+from fedkin.hub.base import is_named
 from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
 
 TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
@@ -75,7 +76,8 @@ def log_model(folder: Path, uri: str | None) -> str:
             for name in (MANIFEST, WEIGHTS, *about["files"]):  # not what else the user keeps in the folder
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / name, copy / name)
-            requirements = [f"fedkin=={version('fedkin')}"]
+            extra = "[pretrained]" * any(is_named(recipe["name"]) for recipe in about["models"].values())
+            requirements = [f"fedkin{extra}=={version('fedkin')}"]
             logged = mlflow.pyfunc.log_model(
                 name="model",
                 loader_module=__name__,

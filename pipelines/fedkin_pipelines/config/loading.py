@@ -13,6 +13,7 @@ from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
 from fedkin.data.settings import Partition
+from fedkin.hub.base import PREFIX, is_named
 from fedkin.storage.stores import is_uri
 from fedkin_pipelines.config.schema import TABLES, idle, settings_of
 
@@ -121,20 +122,27 @@ def _dotted(grid: Mapping[str, Any], prefix: str = "") -> Raw:
     return flat
 
 
-def map_paths(key: str, value: Any, change: Any) -> Any:
-    """`value`, which stands at the dotted `key`, with `change(path)` in place of every path in it."""
+def map_paths(key: str, value: Any, change: Any, home: Path | None = None) -> Any:
+    """`value`, which stands at the dotted `key`, with `change(path)` in place of every path in it.
+
+    `hf:NAME` is a path if it looks like one, or is a folder in `home`.
+    """
     key = key.partition(".")[2] if key.partition(".")[0] in GRIDS else key
     key = "" if key == "runs" else key
     if isinstance(value, Mapping) and key != "data.source":
-        return {name: map_paths(f"{key}.{name}".lstrip("."), item, change) for name, item in value.items()}
+        return {name: map_paths(f"{key}.{name}".lstrip("."), item, change, home) for name, item in value.items()}
     if isinstance(value, list):
-        return [map_paths(key, item, change) for item in value]
+        return [map_paths(key, item, change, home) for item in value]
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)
     if is_uri(text):
         return text
     (file, _, name), is_source = text.rpartition(":"), key in ("data", "data.source")
+    if is_named(text) and (is_source or key.startswith(("model", "method"))):
+        name = text.removeprefix(PREFIX)
+        is_folder = name.startswith(("/", ".", "~")) or (home and (home / name).is_dir())
+        return f"{PREFIX}{change(Path(name))}" if is_folder else text
     if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
         return f"{change(Path(file))}:{name}"
     is_table = key == "time.devices" and text not in profiles.BUILT_IN
@@ -143,7 +151,7 @@ def map_paths(key: str, value: Any, change: Any) -> Any:
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
-    return map_paths(key, value, lambda path: os.path.abspath(folder / path.expanduser()))
+    return map_paths(key, value, lambda path: os.path.abspath(folder / path.expanduser()), folder)
 
 
 def read(source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Sequence[tuple[str, Any]] = ()) -> Raw:

@@ -11,6 +11,8 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 
 
 def require_stackable(setup: Setup, model: str) -> None:
+    if setup.models[model].rows_apart:
+        return
     try:
         setup.engine(setup.population.inputs, "cpu").router.planner.require(model)
     except Unstackable as reason:
@@ -42,6 +44,8 @@ def check_method(spec: RunSpec) -> None:
                 f"The method {name} needs features of one width before the last layer, and finds {listed}."
             )
     for model in (setup.models[dealt] for dealt in setup.dealt):
+        if traits.slices and spec.models[model.name].base:
+            raise InputError(f"The method {name} slices a model's hidden units, and {model.name} is pretrained.")
         if traits.slices:
             sliceable = model.layout.typed("Linear", "Conv?d", "BatchNorm")
             odd = [x.types[0] for x in model.layout.modules if x not in sliceable]

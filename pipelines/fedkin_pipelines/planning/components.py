@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,8 @@ from torch import nn
 from fedkin import methods, models
 from fedkin.core import trees, usercode
 from fedkin.core.errors import InputError
+from fedkin.hub.base import PREFIX, Base, is_named
+from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import as_named
@@ -33,12 +36,16 @@ class Component:
     """A hash, unless it is part of the library."""
     unhashable: str | None = None
     """What its code reaches that has no content to hash."""
+    base: Base | None = None
+    """Of a pretrained model."""
+    implied: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Further options, which the run settles."""
 
     def described(self) -> dict[str, Any]:
         return schema.plain({"name": self.source, **self.options})
 
     def identity(self) -> list[Any]:
-        return [self.name, hash_options(self.options), self.code]
+        return [self.name, hash_options(self.options | self.implied), self.code]
 
 
 def hashed(value: Any, package: str | None = None) -> tuple[str, str | None]:
@@ -75,7 +82,7 @@ def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
 def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
     """A file counts whole, since its top level may do anything."""
     reference = usercode.split_reference(source) if isinstance(source, str) else None
-    package = str(getattr(target, "__module__", "")).partition(".")[0]
+    package = "fedkin" if is_named(source) else str(getattr(target, "__module__", "")).partition(".")[0]
     if isinstance(source, str) and not reference and package in usercode.OUR_PACKAGES:
         return None, None
     code, unhashable = hashed(target, package if isinstance(source, str) and not reference else None)
@@ -112,7 +119,11 @@ def given_options(spec: Any) -> dict[str, Any]:
 
 def model_options(spec: Any) -> dict[str, schema.Setting]:
     first = spec[0] if isinstance(spec, list | tuple) and spec else spec
-    return schema.settings_of(_find(as_named(first).get("name") or "mlp", models, "model")[1], skip=2)
+    return _model_settings(source := as_named(first).get("name") or "mlp", _find(source, models, "model")[1])
+
+
+def _model_settings(source: Any, factory: Any) -> dict[str, schema.Setting]:
+    return schema.settings_of(Options) if is_named(source) else schema.settings_of(factory, skip=2)
 
 
 Hashes = dict[object, tuple[str | None, str | None]]
@@ -140,11 +151,26 @@ def model(spec: Any, known: Hashes) -> Component:
     if isinstance(source, nn.Module):
         raise InputError("model takes a factory, such as `lambda shape, classes: Net()`, not a built module.")
     name, factory = _find(source, models, "model")
-    settings = schema.settings_of(factory, skip=2)
+    settings, base = _model_settings(source, factory), None
     values = schema.check(settings, options, "model")
-    if given := changed(values, settings):
+    if is_named(source):
+        base, values["revision"] = _base(source, values["revision"], known), None
+        name = PREFIX + Path(base.name).name if base.is_folder else name
+    given = changed(values, settings)
+    for key, other in schema.idle(settings, values).items():
+        if key in given:
+            raise InputError(f"model.{key} has no effect, since model.{other} is {values[other]}. Remove it.")
+    if given:
         name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
-    return Component(name, source, partial(factory, **given), given, *_known_code(source, factory, known))
+    given |= {"revision": base.revision} if base else {}
+    return Component(name, source, partial(factory, **given), given, *_known_code(source, factory, known), base)
+
+
+def _base(source: str, revision: str | None, known: dict[object, Any]) -> Base:
+    """The hub is asked once in a command."""
+    if (source, revision) not in known:
+        known[source, revision] = Base.found(source, revision)
+    return known[source, revision]
 
 
 def slug(text: str) -> str:

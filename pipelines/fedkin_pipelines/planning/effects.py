@@ -33,7 +33,7 @@ def settled(
 
 def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Idle]]:
     source, data = config.data.source, dict[str, str]()
-    if not isinstance(dataset.inputs, list):
+    if not isinstance(dataset.inputs, list) and not dataset.from_table:
         data |= dict.fromkeys(OF_TABLES, "data.source is not a table")
     if dataset.kind != "image":
         data["size"] = "data.source has no images"

@@ -25,12 +25,16 @@ from fedkin_actors import preparing
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, conditions, effects, fingerprint, sweeps
+from fedkin_pipelines.planning import checks, components, conditions, effects, feeding, fingerprint, sweeps
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
+from fedkin_pipelines.planning.feeding import Feed
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
-DEFAULT_TOKENS = 48
+SUITED = {
+    "segmentation": " Segmentation needs a model such as `unet`.",
+    "next-token": " next-token needs `lstm`, or a decoder such as hf:distilbert/distilgpt2.",
+}
 
 
 class SpecMaker:
@@ -43,7 +47,7 @@ class SpecMaker:
         self.fairness: dict[str, None] = {}
         """Notices of the comparison, not of one run."""
         self._known: components.Hashes = {}
-        parsed = list(map(self._parse, raws))  # all code is hashed before any of it has run
+        parsed = list(map(self.parse, raws))  # all code is hashed before any of it has run
         self._pool = [method.name for _, method, _ in parsed if traits_of(method.target).min_pool is not None]
         self._study = any(config.train.layer_study for config, _, _ in parsed)
 
@@ -52,7 +56,7 @@ class SpecMaker:
             self._made[key] = make()
         return self._made[key]
 
-    def _parse(self, raw: Raw) -> tuple[Config, Component, list[Component]]:
+    def parse(self, raw: Raw) -> tuple[Config, Component, list[Component]]:
         config: Config = schema.build(Config, raw, "")
         given = config.model if isinstance(config.model, list | tuple) else [config.model]
         if not given:
@@ -60,7 +64,7 @@ class SpecMaker:
         return config, components.method(config.method, self._known), [components.model(x, self._known) for x in given]
 
     def spec(self, raw: Raw) -> RunSpec:
-        config, method, dealt = self._parse(raw)
+        config, method, dealt = self.parse(raw)
         try:
             return self._spec(config, method, dealt)
         except NeedsTokens as error:
@@ -70,25 +74,28 @@ class SpecMaker:
                 raise InputError(f"{error} With the whole numbers as token ids: {again.__cause__!r}") from error
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
-        if any(model.source == "transformer" for model in dealt) and not config.data.tokens:
-            config = replace(config, data=replace(config.data, tokens=DEFAULT_TOKENS))
         auto, settings = config.split.public == "auto", schema.settings_of(method.target)
-        config, dataset, key, federated, idle = self.federation(config)
-        if auto:
-            self._tell_of_pool(config, method)
         options, unused = effects.settled(settings, method.options, "method")
         method = replace(method, options=dict(options))
         named = {k: v for k, v in options.items() if settings[k].about.get("names") == "model" and v}
         extra = {option: components.model(value, self._known) for option, value in named.items()}
+        config, feed = feeding.for_models(config, [*dealt, *extra.values()])
+        config, dataset, key, federated, idle = self.federation(config, feed)
+        if auto:
+            self._tell_of_pool(config, method)
         models: dict[str, Component] = {}
-        names = [_register(models, model) for model in dealt]
-        options |= {option: _register(models, model) for option, model in extra.items()}
+        names = [_register(models, feeding.settled(model, feed, dataset, method)) for model in dealt]
+        options |= {k: _register(models, feeding.settled(model, feed, dataset, method)) for k, model in extra.items()}
         try:
             built = {
-                name: self._once((key, name, *model.identity()), partial(_architecture, name, model, federated, config))
+                name: self._once(
+                    (key, feed, name, *model.identity()), partial(_architecture, name, model, federated, config)
+                )
                 for name, model in models.items()
             }
         except ModelFails as error:
+            if dataset.task.name == "next-token":
+                raise InputError(f"{error}{SUITED['next-token']}") from error
             if dataset.whole_numbers:
                 raise NeedsTokens(str(error), federated.population.inputs.stored.shape[1]) from error
             raise
@@ -103,6 +110,8 @@ class SpecMaker:
             population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
         )
         hashes = self._hashes(method, models, built)
+        if dataset.read_by:  # the data's digest is blind to case, and to what a small image loses
+            hashes.append(self._once(("read", dataset), lambda: replace(dataset, known_digest=None).digest))
         spec = RunSpec(config, method, models, federated, setup, dataset.digest, key, hashes, idle | unused)
         checks.check_method(spec)
         checks.check_training(spec)
@@ -127,7 +136,7 @@ class SpecMaker:
                 f" alike, set split.public={rows} in both."
             ] = None
 
-    def federation(self, config: Config) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
+    def federation(self, config: Config, feed: Feed) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
         """The config as the data settles it; the data; the name and content of its dealing; and the idle keys."""
         data, source = config.data, config.data.source
         reading = replace(data, source=source if isinstance(source, str) else id(source), limit=None)
@@ -135,18 +144,20 @@ class SpecMaker:
             (repr(reading), config.split.by, config.split.column),
             lambda: loading.load(data, config.split, _spread(config)),
         )
+        raw = dataset
+        dataset = self._once((raw, feed), lambda: feeding.fed(raw, feed, config, _spread(config)))
         if config.split.public == "auto":
             public = federate.auto_pool(dataset, data)
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
-        config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), dataset)
+        config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), raw)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
         scored, faults = config.train.eval_clients, config.faulty.fraction if config.faulty else 0.0
         dealing += [scored, faults] * bool(scored or faults)
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
         deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored, faults)
-        return config, dataset, key, self._once(key, deal), idle
+        return config, dataset, key, self._once((key, dataset.read_by and dataset), deal), idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
         own = [name for name, model in models.items() if model.code]
@@ -167,7 +178,8 @@ def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
     """Each way in which a command deals its data, under its first seed. No model is built."""
     raws = [point.config for point in sweeps.expand(raw)]
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
-    found = [maker.federation(config) for config in configs if config.seed == configs[0].seed and not config.split.fold]
+    first = [raw for raw, config in zip(raws, configs) if config.seed == configs[0].seed and not config.split.fold]
+    found = [maker.federation(*feeding.for_models(*maker.parse(raw)[::2])) for raw in first]
     yield from {key: (dataset, federated) for _, dataset, key, federated, _ in found}.values()
 
 
@@ -194,11 +206,12 @@ def _register(models: dict[str, Component], model: Component) -> str:
 
 def _architecture(name: str, model: Component, federated: Federated, config: Config) -> Architecture:
     population = federated.population
-    example = population.inputs.take(np.resize(population.shares["train"].index[:8], 8))
-    wanted = (population.classes, *(population.labels.shape[1:] if federated.task.has_classes else ()))
-    built = Architecture(name, model.target, example, population.classes, config.seed, wanted[1:])
+    example = population.inputs.take(np.resize(population.shares["train"].index[:8], 2 if model.base else 8))
+    wanted, factory = federated.task.output_shape(population.labels.shape[1:]), partial(model.target, **model.implied)
+    built = Architecture(name, factory, example, population.classes, config.seed, wanted[1:])
+    feeding.require_own_tokens(built, federated.preprocessing)
     if built.output_shape != wanted:
-        hint = " Segmentation needs a model such as `unet`." if len(wanted) > 1 else ""
+        hint = SUITED.get(federated.task.name, "")
         raise InputError(
             f"The model {name} gives {built.output_shape} for each row, and the task needs {wanted}.{hint}"
         )

@@ -135,10 +135,18 @@ def _masks(task: Task, sides: Sides) -> Iterator[Picture]:
     yield picture(figure, "How well images are outlined", "All test images. Up and to the right is better.")
 
 
+def _texts(task: Task, sides: Sides) -> Iterator[Picture]:
+    rows = {name: _joined(parts).predictions for name, parts in sides.items()}
+    lines = {name: (np.quantile(own[:, 2] / own[:, 1], GRID), GRID) for name, own in rows.items()}
+    figure = _lines(lines, False, False, xlabel="loss of a token", ylabel="share of rows that stay below it")
+    yield picture(figure, "How well texts are foreseen", "All test rows. Up and to the left is better.")
+
+
 DRAWN: dict[str, Callable[[Task, Sides], Iterator[Picture]]] = {
     "risks": _risks,
     "classification": _classes,
     "regression": _measurements,
     "survival": _times,
     "segmentation": _masks,
+    "next-token": _texts,
 }

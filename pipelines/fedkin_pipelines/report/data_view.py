@@ -48,6 +48,8 @@ def render(dataset: Dataset, federated: Federated) -> str:
 def _labels(task: Task, labels: np.ndarray) -> str:
     if (counts := task.counts(labels)) is not None:
         return _some([f"{label}: {count:,}" for label, count in zip(task.labels, counts) if count])
+    if task.name == "next-token":
+        return f"{(labels >= 0).sum():,} tokens"
     values, events = labels.reshape(len(labels), -1)[:, 0], task.events(labels)
     return ("" if events is None else f"{events:,} events, times ") + f"{values.min():.6g} to {values.max():.6g}"
 

@@ -20,7 +20,7 @@ def pictures(federation: Contest) -> Iterator[Picture]:
         yield from _curves(federation)
         yield _costs(federation)
         yield from _gains(federation)
-    if federation.task.has_probabilities:
+    if federation.task.has_classes or federation.task.name == "multilabel":
         yield _label_map(federation)
 
 

@@ -13,6 +13,7 @@ GUESSES = {
     "segmentation": "giving every pixel its site's commonest class",
     "regression": "giving every row its site's mean",
     "multilabel": "giving every row its site's usual risks",
+    "next-token": "giving every token the same chance",
     "survival": "giving every row the same risk",
 }
 
@@ -40,6 +41,7 @@ def _outcome(joining: Joining) -> str:
         what = {
             "classification": f"Which of {task.classes:,} classes {label} is.",
             "segmentation": f"Which of {task.classes:,} classes each pixel of an image is.",
+            "next-token": f"Which of {task.classes:,} tokens comes next in a text.",
             "regression": f"The value of {label}.",
             "multilabel": f"Whether each of {listed([f'“{name}”' for name in task.labels], NAMED)} is present.",
             "survival": f"How soon the event in {label} happens"

@@ -1,13 +1,16 @@
 """`fedkin export`: which run and clients are meant, and what goes into each client's folder."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
-from fedkin.exports import card, handover, onnx_file
-from fedkin.exports.export import load_export, serialise
+from fedkin.exports import adapter, card, handover, onnx_file
+from fedkin.exports.export import Export, load_export, serialise
+from fedkin.hub.base import is_named
 from fedkin.modules.architecture import Factory
 from fedkin.storage import formats
 from fedkin.storage.stores import Place
@@ -55,8 +58,25 @@ def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _own_readers(about: dict[str, Any]) -> dict[str, Any]:
+    """Its preprocessing, without the tokenizers of other clients' models."""
+    how, slots = about["preprocessing"], {recipe["options"].get("slot") for recipe in about["models"].values()}
+    if len(how.get("readers", ())) < 2:
+        return how
+    return how | {"readers": [reader if slot in slots else None for slot, reader in enumerate(how["readers"])]}
+
+
+@contextmanager
+def _draft(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> Iterator[Export]:
+    """So that a refusal leaves nothing behind."""
+    with tempfile.TemporaryDirectory() as draft:
+        handover.place(Path(draft), about, weights, code)
+        yield load_export(draft, model)
+
+
 def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> bytes:
-    """From a draft of the export, so that a refusal leaves nothing behind."""
+    if about["preprocessing"].get("readers") or any(is_named(x["name"]) for x in about["models"].values()):
+        raise InputError("There is no ONNX file for a pretrained model, nor for next-token. Export without --onnx.")
     for name, recipe in about["models"].items():
         if recipe["name"] is None and model is None:
             raise InputError(
@@ -67,9 +87,8 @@ def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: 
         raise InputError(
             f"The method {about['method']} has a readout and was a live object. For ONNX, name it as file.py:Class."
         )
-    with tempfile.TemporaryDirectory() as draft:
-        handover.place(Path(draft), about, weights, code)
-        return onnx_file.convert(load_export(draft, model))
+    with _draft(about, weights, code, model) as draft:
+        return onnx_file.convert(draft)
 
 
 def export(
@@ -110,8 +129,12 @@ def export(
         members, weights = serialise(stored[number], constants)
         about = {"run": folder.name, "client": stored.clients[number], **stored.about, "labels": stored.labels(number)}
         about |= stored.recipes(number) | {"members": members, "score": None} | own.get(stored.clients[number], {})
-        others = files_of(number)
-        readme = card.render(about, onnx, code=bool(others))
+        about["preprocessing"], others, no_adapter = _own_readers(about), files_of(number), None
+        has_code = bool(others)
+        if not onnx and any(is_named(recipe["name"]) for recipe in about["models"].values()):
+            with _draft(about, weights, others, model) as draft:
+                others, no_adapter = others | adapter.files_of(draft), adapter.why_none(draft)
+        readme = card.render(about, onnx, has_code, no_adapter)
         if onnx:
             others[onnx_file.ONNX] = _onnx(about, weights, others, model)
         handover.place(target, about, weights, others | {card.README: readme.encode()})

@@ -51,7 +51,7 @@ class PredictorWriter:
                 files.write(self.folder / home / place, content := file.read_bytes())
                 code[(home / place).as_posix()] = files.digest(content)
             source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
-        return {"name": source, "options": schema.plain(part.options)}
+        return {"name": source, "options": schema.plain(part.options | part.implied)}
 
     def close(self) -> None:
         spec, recipes, readouts, constants, code = self.spec, dict[str, Any](), {}, {}, dict[str, str]()
@@ -72,7 +72,7 @@ class PredictorWriter:
             "label": spec.config.data.label,
             "labels": spec.setup.task.labels,
             "task": spec.setup.task.described(),
-            "preprocessing": asdict(spec.federated.preprocessing),
+            "preprocessing": spec.federated.preprocessing.described(),
             "reading": _reading(spec),
             "models": recipes,
             "readouts": readouts,

@@ -12,6 +12,7 @@ from fedkin.runtime.outcome import Outcome
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place, StoreLost
 from fedkin_pipelines.planning import components, fingerprint
+from fedkin_pipelines.planning.fronts import Fronts
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
 from fedkin_pipelines.results.folder import Summary
@@ -29,6 +30,7 @@ class Stages:
         self.done: dict[str, Summary] = {}
         self.tracker: Tracker
         self.backend: Backend
+        self._fronts = Fronts(reporter.say)
         self._failed: dict[str, str] = {}
         """The errors of stages that runs share."""
 
@@ -76,7 +78,9 @@ class Stages:
                 self.tracker.rounds(run, rows)
 
         progress(0, [])
-        return Driver(spec, self.backend, folder, self.reporter.say, progress)
+        return Driver(
+            replace(spec, setup=self._fronts.ready(spec.setup)), self.backend, folder, self.reporter.say, progress
+        )
 
     def _shared(self, name: str, needs: Sequence[str], work: Callable[[], None]) -> None:
         if error := self._error_before(needs) or _error_of(work):
@@ -93,7 +97,7 @@ class Stages:
 
     def _start(self, spec: RunSpec) -> None:
         name = str(spec.start_stage)
-        self._shared(name, (), self._driver(spec, self.out / "stages" / name).start)
+        self._shared(name, (), lambda: self._driver(spec, self.out / "stages" / name).start())
 
     def _train(self, variants: list[RunSpec], lineage: str, needs: Sequence[str]) -> None:
         """The rounds of runs that differ only in what acts after training. Each is evaluated on the way."""

@@ -12,7 +12,7 @@ from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.results.folder import Summary
 
 FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.", "faulty.")
-IGNORED = ("name.", "label.", "seed.", "split.fold.", "cluster.", "tracking.", "method.name.")
+IGNORED = ("name.", "label.", "seed.", "split.fold.", "cluster.", "tracking.", "method.name.", "model.revision.")
 TUNED, IDLE = "tuned", "without effect"
 Settings = dict[str, Any]
 UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients")) | {
@@ -47,7 +47,7 @@ def text(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         return "+".join(map(text, value))
     if isinstance(value, dict) and "name" in value:
-        options = [f"{key}={text(item)}" for key, item in value.items() if key != "name"]
+        options = [f"{key}={text(item)}" for key, item in value.items() if key not in ("name", "revision")]
         return text(value["name"]) + f"({', '.join(options)})" * bool(options)
     return value.rpartition("/")[2] if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -163,7 +163,13 @@ class Trainer:
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
         """The mean loss in eval mode."""
         rows = self.rows if rows is None else rows
-        return float(self._scenario.task.criterion(await self.predict(weights, rows), rows.labels).mean())
+        pieces = [rows] if len(self.pieces(len(rows))) == 1 else [rows[piece] for piece in self.pieces(len(rows))]
+        return float(torch.cat([self.task.criterion(await self.predict(weights, x), x.labels) for x in pieces]).mean())
+
+    def pieces(self, count: int) -> list[slice]:
+        """Of so many rows, those whose logits can be held together. Only a vocabulary makes more than one."""
+        step = self.task.rows_at_once(self._scenario.population.inputs.stored.shape[1:])
+        return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
     async def grad(self, weights: Weights, rows: Rows | None = None) -> Weights:
         """The gradient of the mean loss in eval mode, on `rows` as one batch."""

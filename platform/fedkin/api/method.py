@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from fedkin.api.federation import Federation
 from fedkin.tasks import TASKS
@@ -46,6 +46,7 @@ FAMILIES = {
     "private": "Private parts",
     "clusters": "Mixtures and clusters",
     "architectures": "Mixed architectures",
+    "adapters": "LoRA adapters",
 }
 
 
@@ -62,6 +63,8 @@ class Traits:
     """Whether it takes a model apart by its hidden units, which needs plain layers whose outputs are never joined."""
     mixed_models: bool = False
     """Whether clients may have different architectures."""
+    adapters: Literal["plain", "residual", "personal"] | None = None
+    """That it needs a pretrained model with LoRA; and beside each adapter a full matrix, or a second adapter."""
     min_pool: int | None = None
     """The fewest public rows that it can work with; None if it uses no pool."""
     min_layers: int = 1

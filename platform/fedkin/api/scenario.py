@@ -39,4 +39,5 @@ class Scenario:
         return "the central trainer" if client == EVERYONE else f"client {self.population.names[client]}"
 
     def engine(self, inputs: Inputs, device: str) -> Engine:
-        return Engine(Workspace(self.models, inputs.to(torch.device(device)), self.task, self.train))
+        models = {name: model.recalling(self.population.recalled.get(name)) for name, model in self.models.items()}
+        return Engine(Workspace(models, inputs.to(torch.device(device)), self.task, self.train))

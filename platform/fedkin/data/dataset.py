@@ -12,6 +12,7 @@ from fedkin.core.row_file import RowFile
 from fedkin.core.rows import Kind
 from fedkin.data import labels
 from fedkin.data.tabular.columns import Column
+from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.storage import packs
 from fedkin.tasks import TASKS
 from fedkin.tasks.task import Task
@@ -50,6 +51,15 @@ class Dataset:
     known_digest: str | None = None
     cache: str | None = None
     """Of a large table, the folder in which it is prepared."""
+    from_table: bool = False
+    """Whether images came with a table's columns."""
+    from_files: bool = False
+    """Whether images were decoded, and so can be again at another size."""
+    sliding: bool = False
+    """Whether each text is a window that ends with the one character to predict, as in LEAF's Shakespeare."""
+    vocabulary: int = 0
+    read_by: Preprocessing | None = None
+    """What made the inputs, if that was a tokenizer or a pretrained model's image processor."""
 
     def __post_init__(self) -> None:
         if self.task.events(self.labels) == 0:
@@ -61,7 +71,9 @@ class Dataset:
     @cached_property
     def task(self) -> Task:
         kind = TASKS[self.learns or ("segmentation" if self.labels.ndim == 3 else "classification")]
-        return kind(tuple(self.label_names), **({} if self.positive is None else {"positive": self.positive}))  # type: ignore[arg-type]
+        own: dict[str, Any] = {} if self.positive is None else {"positive": self.positive}
+        own |= {"vocabulary": self.vocabulary} if self.vocabulary else {}
+        return kind(tuple(self.label_names), **own)
 
     @cached_property
     def digest(self) -> str:
@@ -171,6 +183,8 @@ def from_arrays(
         notices.append(
             "The inputs have whole numbers too large for float32 to hold exactly. If they are ids, set data.tokens."
         )
+    if learns == "next-token":
+        raise InputError("next-token needs text: a table with data.text, or LEAF's JSON.")
     if learns and not TASKS[learns].has_classes:
         y, label_names = labels.measured(learns, y)
     elif y.ndim == 1 or (y.ndim == 3 and y.shape[1:] == inputs.shape[2:]):

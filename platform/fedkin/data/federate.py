@@ -111,7 +111,7 @@ def federate(
     if not isinstance(dataset.inputs, list):
         stored = dataset.inputs if whole else dataset.inputs[kept]
         pixels = dataset.kind == "image" and np.dtype(stored.dtype) == np.uint8
-        preprocessing = Preprocessing(dataset.kind, list(stored.shape[1:]), pixels)
+        preprocessing = dataset.read_by or Preprocessing(dataset.kind, list(stored.shape[1:]), pixels)
     else:
         people, own = People(holders.owners(), None if dataset.groups is None else units[training]), kept[training]
         preprocessing = Preprocessing.fit((column[own] for column in dataset.inputs), people, data.tokens)

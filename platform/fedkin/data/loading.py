@@ -16,8 +16,9 @@ from fedkin.data import arrays, folders, images, labels, large_tables, tables
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.prepared import Spread
 from fedkin.data.settings import Data, Split
-from fedkin.data.sources import SOURCES, leaf
+from fedkin.data.sources import SOURCES, hugging_face, leaf
 from fedkin.data.tabular import containers
+from fedkin.hub.base import Base, is_named
 from fedkin.storage import mirror, stores
 
 ENTRY_POINTS = "fedkin.sources"
@@ -28,8 +29,9 @@ def source_names() -> list[str]:
     return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
-def load(settings: Data, split: Split = Split(), spread: Spread = map) -> Dataset:  # noqa: B008
-    dataset = _load(settings, split, spread)
+def load(settings: Data, split: Split = Split(), spread: Spread = map, seen_by: Base | None = None) -> Dataset:  # noqa: B008
+    """Image files are sized as the pretrained model `seen_by` has them."""
+    dataset = _load(settings, split, spread, seen_by)
     if dataset.split_by != (split.by, split.column):
         key = "split.by" if split.by else "split.column"
         raise InputError(
@@ -47,10 +49,12 @@ def load(settings: Data, split: Split = Split(), spread: Spread = map) -> Datase
     return dataset
 
 
-def _load(settings: Data, split: Split, spread: Spread) -> Dataset:
+def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
+    if is_named(source):
+        return hugging_face.load(source, settings, split, seen_by)
     if isinstance(source, str) and (reference := usercode.split_reference(source)):
         source = usercode.load(*reference)
     elif isinstance(source, str) and source in entry_points(group=ENTRY_POINTS).names:
@@ -61,7 +65,7 @@ def _load(settings: Data, split: Split, spread: Spread) -> Dataset:
         except Exception as error:
             raise InputError(f"data.source {settings.source} fails: {error!r}") from error
     if isinstance(source, str | Path):
-        return _from_path(mirror.local(stores.place(source)), settings, split, spread)
+        return _from_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
     if containers.is_table(source):
         return tables.load(source, settings, split)
     how = arrays.how_of(settings)
@@ -94,11 +98,13 @@ def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def _from_path(path: Path, settings: Data, split: Split, spread: Spread) -> Dataset:
+def _from_path(path: Path, settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:
     if not path.exists():
         if path.suffix:
             raise InputError(f"data.source {path} does not exist.")
         raise InputError(f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}.")
+    if hugging_face.is_saved(path):
+        return hugging_face.load(str(path.absolute()), settings, split, seen_by)
     if leaf.claims(path, settings):
         return leaf.load(path, settings)
     if path.is_file():
@@ -109,5 +115,5 @@ def _from_path(path: Path, settings: Data, split: Split, spread: Spread) -> Data
     elif arrays.in_folder(path):
         return arrays.read_folder(path, settings, split)
     elif settings.label is None and folders.visible_files(path, images.SUFFIXES):
-        return images.read_folder(path, settings.size, spread)
+        return images.read_folder(path, settings.size, spread, seen_by)
     return large_tables.load(path, settings, split, spread) or tables.load(path, settings, split)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -110,6 +110,8 @@ class Population:
     sample: list[int] | None = None
     """The members that are scored, unless that is all."""
     faulty: frozenset[int] = frozenset()
+    recalled: Mapping[str, Any] = field(default_factory=dict)
+    """By the names of models that have a frozen front, what it gives for the rows."""
 
     @cached_property
     def members(self) -> list[int]:

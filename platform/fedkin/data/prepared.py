@@ -88,7 +88,7 @@ def encoded(dataset: Dataset, preprocessing: Preprocessing, rows: np.ndarray) ->
     columns, size = dataset.inputs, 4 * preprocessing.shape[0]
     if dataset.cache is None or size * len(rows) <= LARGE:
         return preprocessing.encode([column[rows] for column in columns])
-    path = Path(dataset.cache) / f"rows-{_name(dataclasses.asdict(preprocessing), packs.digest(rows))}.npy"
+    path = Path(dataset.cache) / f"rows-{_name(preprocessing.described(), packs.digest(rows))}.npy"
     with files.lock(path.with_suffix(".lock")):
         with suppress(OSError, ValueError, EOFError):
             return RowFile.of(path)

@@ -11,13 +11,17 @@ UNEVEN = {"kind": ["dirichlet", "quantity"]}
 
 @dataclass(frozen=True)
 class Data:
-    source: Any = option("digits", "A built-in name; a file or folder, relative to the config file; or file.py:name.")
+    source: Any = option(
+        "digits", "A built-in name; a file or folder, relative to the config file; hf:NAME; or file.py:name."
+    )
     label: str | tuple[str, ...] | None = option(None, "Tables: the column to predict, or a list for `multilabel`.")
     client: str | None = option(None, "Tables: the column that names the client.")
     drop: tuple[str, ...] = option((), "Tables: columns to ignore.")
     categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
     text: str | None = option(None, "Tables: a column of free text.")
-    tokens: int | None = option(None, "Rows become this many token ids; null is 48 for `transformer`.", least=1)
+    tokens: int | None = option(
+        None, "Rows become this many token ids; null is 48 for `transformer`, and 80 characters.", least=1
+    )
     channels: Literal["first", "last"] | None = option(
         None, "Arrays of images: the channels' axis; null guesses, and says so."
     )
@@ -34,8 +38,8 @@ class Data:
     )
     rename: dict[str, str] | None = option(None, "Tables: {old: new} names of columns. Other keys use the new name.")
     recode: dict[str, dict[str, Any]] | None = option(None, "Tables: {column: {old: new}} values; null is missing.")
-    task: Literal["classification", "segmentation", "regression", "multilabel", "survival"] | None = option(
-        None, "What is learned; null follows from `label`, `time` and the labels' shape."
+    task: Literal["classification", "segmentation", "regression", "multilabel", "survival", "next-token"] | None = (
+        option(None, "What is learned; null follows from `label`, `time` and the labels' shape.")
     )
     time: str | None = option(None, "`survival`: the column with the time to the event, or to the end of follow-up.")
     positive: Any = option(None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer.")
@@ -54,6 +58,8 @@ class Data:
             raise ValueError(f"time is for survival, and task is {self.task}")
         if len(self.labels) > 1 and self.learns != "multilabel":
             raise ValueError(f"{self.learns} takes one label; a list is for multilabel")
+        if self.labels and self.learns == "next-token":
+            raise ValueError("next-token takes no label; text names the column to learn from")
         if self.positive is not None and self.learns not in (None, "classification", "survival"):
             raise ValueError(f"positive is not for {self.learns}")
         try:

@@ -20,6 +20,10 @@ from fedkin.data.tabular.sheets import Request, Sheet
 from fedkin.tasks import TASKS
 
 
+class Splits(dict[str, Any]):
+    """Tables in memory, by the names of their parts."""
+
+
 def roles_of(settings: Data, split: Split) -> list[tuple[str, str]]:
     """Each key that names a column, with that column."""
     named = {"data.time": settings.time, "data.client": settings.client, "data.text": settings.text}
@@ -30,14 +34,16 @@ def roles_of(settings: Data, split: Split) -> list[tuple[str, str]]:
 def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | None = None) -> Dataset:
     """`inputs` has the folded names of the columns to take as inputs, unless that is all."""
     roles = roles_of(settings, split)
+    inputs = () if settings.learns == "next-token" and settings.text else inputs
     request = Request(settings, [name for _, name in roles], inputs=inputs)
     notices: list[str] = []
     sources, client_of_file, part_of_file = files_of(source, settings, notices)
     sheets = [containers.read(file, request) for file in sources]
-    if not settings.labels:
-        raise InputError(
-            f"Set data.label to the column to predict. The columns are: {', '.join(sheets[0].header)[:2000]}."
+    if not (settings.text if settings.learns == "next-token" else settings.labels):
+        what = (
+            "text to the column to learn from" if settings.learns == "next-token" else "label to the column to predict"
         )
+        raise InputError(f"Set data.{what}. The columns are: {', '.join(sheets[0].header)[:2000]}.")
     if settings.learns == "survival" and settings.time is None:
         raise InputError("Survival needs data.time, the column with each row's time. data.label is the event.")
     if (learns := settings.learns or "classification") == "segmentation":
@@ -73,7 +79,7 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
     columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
     columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices)
     strata = TASKS[learns].strata(outcome.labels)
-    notices += survey.suspicions(columns, strata, settings.drop, groups)
+    notices += survey.suspicions(columns, strata, settings.drop, groups) if settings.labels else []
     if clients is not None:
         notices += survey.disagreements([*outcome.columns, *columns], clients, client_names)
     notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
@@ -85,6 +91,11 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
 
 def files_of(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
     """The tables, and what their paths say: each one's client, and its part of the split."""
+    if isinstance(source, Splits):
+        parts = folders.without_parts(list(map(Path, source)))[1]
+        if parts is None and len(source) > 1:
+            raise InputError(f"The splits {', '.join(source)} have none named train.")
+        return list(source.values()), None, parts
     if not (isinstance(source, Path) and source.is_dir()):
         return [source], None, None
     found = folders.visible_files(source, containers.SUFFIXES)

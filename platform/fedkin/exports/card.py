@@ -11,6 +11,8 @@ from fedkin.core.rows import VOCABULARY
 from fedkin.data.tabular.preprocessing import WORD_BINS
 from fedkin.exports.export import task_of
 from fedkin.exports.onnx_file import input_type
+from fedkin.hub.backbone import CLASSES
+from fedkin.hub.base import is_named
 
 README = "README.md"
 
@@ -49,8 +51,8 @@ def _features(columns: list[dict[str, Any]], tokens: bool) -> Iterator[tuple[str
             start += width
 
 
-def render(about: dict[str, Any], onnx: bool, code: bool) -> str:
-    """`about` is the content of export.json."""
+def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None = None) -> str:
+    """`about` is the content of export.json, and `no_adapter` says why a pretrained model has none for peft."""
     preprocessing, reading = about["preprocessing"], about.get("reading", {})
     columns = [column for column in preprocessing["columns"] if not column.get("unused")]
     tokens = preprocessing["kind"] == "tokens"
@@ -68,6 +70,9 @@ def render(about: dict[str, Any], onnx: bool, code: bool) -> str:
         screened="rename" in reading,  # results from before that key hold rare values too
         sources=[recipe["name"] for recipe in about["models"].values()],
         onnx=onnx,
+        bases=[recipe for recipe in about["models"].values() if is_named(recipe["name"])],
+        no_adapter=no_adapter,
+        auto=CLASSES,
         code=code,
         dtype=input_type(preprocessing),
         tokens=tokens,

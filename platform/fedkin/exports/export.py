@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from fedkin.engine.context import Context
 from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.exports.code import Scoped, scope_of
 from fedkin.exports.readout import WithReadout
+from fedkin.hub.base import PREFIX
 from fedkin.modules.architecture import Factory
 from fedkin.modules.handling import clone, load, materialise
 from fedkin.modules.outputs import Logits, parts_of
@@ -34,7 +36,7 @@ from fedkin.tasks.task import Task
 if TYPE_CHECKING:
     from fedkin.exports.inputs import Prepared
 
-MANIFEST, WEIGHTS = "export.json", "weights.safetensors"
+MANIFEST, WEIGHTS, BASES = "export.json", "weights.safetensors", "base"
 
 
 def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bytes]:
@@ -76,13 +78,17 @@ class Export:
     """Inputs may be a path (a table, an image, a folder of images, `.npz`), a DataFrame or an array."""
 
     def __init__(self, folder: Path, factory: Factory | None, method: Any = None) -> None:
+        from fedkin.data import tokens
         from fedkin.data.tabular.preprocessing import Preprocessing
 
-        self.about = files.read_versioned(folder / MANIFEST, formats.EXPORT)
+        self.about = _with_bases_of(folder, files.read_versioned(folder / MANIFEST, formats.EXPORT))
         self.labels: list[str] = self.about["labels"]
         """The name of each class, or of each of the model's outputs."""
         self.task = task_of(self.about)
         self._preprocessing = Preprocessing(**self.about["preprocessing"])
+        if self._preprocessing.ends:
+            self.labels = tokens.stored(self._preprocessing.readers[0] or {}).names()
+            self.task = replace(self.task, labels=tuple(self.labels))
         import safetensors.torch
 
         try:
@@ -196,9 +202,10 @@ class Export:
         """The probabilities of prepared rows, or [rows, 1] for a task without them."""
         parts = []
         with seeded("eval"), torch.no_grad():
-            for chunk in torch.tensor(stored).split(PREDICT_ROWS):
+            for chunk in torch.tensor(stored).split(min(PREDICT_ROWS, self.task.rows_at_once(stored.shape[1:]))):
                 x = decode(chunk, self._preprocessing.kind)
-                parts.append(self._predictor.probabilities([module(x.clone()) for module in self._modules], self.task))
+                linked = self._predictor.probabilities([module(x.clone()) for module in self._modules], self.task)
+                parts.append(self.task.exported(linked, x))
         found = torch.cat(parts).numpy()
         if len(broken := np.flatnonzero(~np.isfinite(found).reshape(len(found), -1).all(1))):
             raise InputError(
@@ -206,6 +213,19 @@ class Export:
                 " Look there for a value far outside training's range."
             )
         return self.task.in_units(found)
+
+
+def _with_bases_of(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
+    """A base that was a folder is taken from `base/NAME` in the export, if somebody has put it there."""
+
+    def moved(name: Any) -> Any:
+        own = folder.absolute() / BASES / Path(path := name.removeprefix(PREFIX)).name
+        return name.replace(path, str(own)) if Path(path).is_absolute() and own.is_dir() else name
+
+    for named in (*about["models"].values(), *filter(None, about["preprocessing"].get("readers", ()))):
+        if named.get("name") and "revision" in named.get("options", named):
+            named["name"] = moved(named["name"])
+    return about
 
 
 def _scoped(folder: Path, source: str | None, build: Callable[[], nn.Module]) -> nn.Module:

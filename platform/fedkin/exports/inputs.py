@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from fedkin.core.errors import InputError
 from fedkin.core.names import fold
@@ -16,6 +17,7 @@ from fedkin.data.tabular import containers
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import Schema
 from fedkin.data.tabular.sheets import Request
+from fedkin.hub.base import Base
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ def prepare(
     path = inputs if isinstance(inputs, Path) else None
     if path and not path.exists():
         raise InputError(f"{path} does not exist.")
+    if len(fitted.columns) == 1 and isinstance(inputs, list) and all(isinstance(text, str) for text in inputs):
+        inputs = pa.table({fitted.columns[0]["name"]: inputs})
     if fitted.columns:
         return _table(inputs, fitted, Schema.stored(fitted.columns, reading).unless(given), keep)
     if keep:
@@ -48,7 +52,7 @@ def prepare(
         if not fitted.pixels or not found:
             wanted = "images or " if fitted.pixels else ""
             raise InputError(f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}].")
-        stored, names = images.read_inputs(found, fitted.shape)
+        stored, names = images.read_inputs(found, fitted.shape, *(Base(**x) for x in fitted.readers if x))
         return Prepared(stored, {"file": names})
     x = np.asarray(inputs)
     if x.ndim == 4 and (x.shape[3], *x.shape[1:3]) == tuple(fitted.shape):  # where both fit, training's layout holds

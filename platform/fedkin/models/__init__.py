@@ -1,12 +1,14 @@
 """The built-in models. Each is a factory `(shape, classes, **options) -> nn.Module`."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import entry_points
 
 from torch import nn
 
 from fedkin.core.errors import unknown
-from fedkin.models import deep, small, transformer, unet
+from fedkin.hub.base import is_named
+from fedkin.models import deep, pretrained, recurrent, small, transformer, unet
 
 __all__ = ["find", "names"]
 
@@ -24,6 +26,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "squeezenet": deep.squeezenet,
     "vgg16": deep.vgg16,
     "transformer": transformer.transformer,
+    "lstm": recurrent.lstm,
     "unet": unet.unet,
 }
 
@@ -35,6 +38,8 @@ def names() -> list[str]:
 def find(name: str) -> Callable[..., nn.Module]:
     if name in BUILT_IN:
         return BUILT_IN[name]
+    if is_named(name):
+        return partial(pretrained.pretrained, name)
     if name not in names():
         raise unknown("model", name, names())
     return entry_points(group=ENTRY_POINTS)[name].load()

@@ -14,6 +14,7 @@ from fedkin.core.seeding import seeded
 from fedkin.core.snapshot import SHARED_GENERATORS, Snapshot, equal
 from fedkin.core.weights import Layout, Weights
 from fedkin.modules import outputs, split
+from fedkin.modules.front import Recalled
 from fedkin.modules.handling import BatchNorm, clone, is_frozen, materialise, set_mode, tensors_of
 from fedkin.modules.layering import Flow, head_of, layers_of, modules_of
 from fedkin.modules.split import Split, View, Viewed
@@ -64,6 +65,7 @@ class Architecture:
         self.notices: list[str] = []
         self._views: dict[View, Architecture] = {}
         self._viewed: tuple[Architecture, View] | None = None
+        self.recalled: Recalled | None = None
         try:
             self.module = self._build(0)
             """In training mode, and never run: `copy` gives one that may be."""
@@ -120,7 +122,20 @@ class Architecture:
             return Viewed(module := whole.copy(), whole.function(view, module))
         module = clone(self.module)
         module.register_forward_hook(self.logits)
+        if self.recalled:
+            self.recalled.install(module)
         return module
+
+    def recalling(self, recalled: Recalled | None) -> "Architecture":
+        """The same model, whose copies recall what its frozen front gave for these rows."""
+        if recalled is None:
+            return self
+        (twin := copy.copy(self)).recalled = recalled
+        return twin
+
+    @property
+    def rows_apart(self) -> bool:
+        return getattr(self.module, "rows_apart", False)
 
     @cached_property
     def split(self) -> Split:

@@ -36,7 +36,7 @@ from fedkin.engine.kernels import native
 from fedkin.engine.runner import Failure
 from fedkin.runtime.client_store import ClientStore, Scratch
 from fedkin.runtime.layer_study import study
-from fedkin.runtime.predicting import logits_of
+from fedkin.runtime.predicting import in_pieces, logits_of
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
 from fedkin.tasks.scores import Marks
@@ -110,8 +110,15 @@ class Host:
             self._enter(order.round).truth(rows),
             Trainer(self.setup, order.round, "shared"),
         )
-        ((_, logits),) = self.engine.run([(None, trainer.predict(order.weights, Rows(rows)))])
-        return Answer(values={int(rows[0]): task.predictions(task.link(logits).numpy(), truth)})
+
+        async def work() -> np.ndarray:
+            found = []
+            for piece in trainer.pieces(len(rows)):
+                linked = task.link(await trainer.predict(order.weights, Rows(rows[piece])))
+                found.append(task.predictions(linked.numpy(), truth[piece]))
+            return np.concatenate(found)
+
+        return Answer(values=dict(self.engine.run([(int(rows[0]), work())])))
 
     def _dump(self, _: Dump, clients: list[int]) -> Answer:
         packer = packs.Packer()
@@ -207,16 +214,13 @@ class Host:
         if order.final and self.setup.train.transfer:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
-        logits = await logits_of(
-            self.setup.method if order.variant is None else self.setup.variants[order.variant],
-            client,
-            predictor,
-            joined,
-        )
-        if not trees.is_finite(logits):
-            raise RunError("the predictions are not finite; a lower train.lr may help")
-        linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]
+        method = self.setup.method if order.variant is None else self.setup.variants[order.variant]
         labels = {part: population.truth(index) for part, index in sets.items()}
+        if client.pieces(len(joined))[1:]:
+            held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
+            return Marks.of_held(task, held, labels, order.final)._replace(cluster=predictor.cluster)
+        logits = await logits_of(method, client, predictor, joined)
+        linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]
         if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedkin.core.options import option
+from fedkin.tasks import TASKS
 from fedkin.tasks.classification import chance_of
 from fedkin.tasks.scores import pooled
 from fedkin.tasks.task import Task
@@ -64,6 +65,8 @@ def greedy(task: Task, trials: Sequence[Trial]) -> np.ndarray | None:
 @dataclass(frozen=True)
 class Pick:
     """In a sweep, a blend of the other methods' predictors for each client, weighted on its validation rows."""
+
+    tasks = tuple(name for name in TASKS if name != "next-token")
 
     strength: float = option(10.0, "How many rows' worth of trust goes to the federation's own blend.", above=0)
 

@@ -1,9 +1,12 @@
 """From a predictor to logits, within a run."""
 
+import numpy as np
 from torch import Tensor
 
 from fedkin.api.client import Trainer
 from fedkin.api.predictor import Blend, Predictor
+from fedkin.core import trees
+from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
 from fedkin.engine.context import Context
 from fedkin.engine.requests import Read
@@ -20,4 +23,17 @@ async def logits_of(method: object, trainer: Trainer, predictor: Predictor | Ble
         else:
             z = await trainer.features(member.weights, rows)
             found.append(await Read(member.weights, z, readout, Context(member.context)))
+    if not trees.is_finite(found):
+        raise RunError("the predictions are not finite; a lower train.lr may help")
     return found
+
+
+async def in_pieces(
+    method: object, trainer: Trainer, predictor: Predictor | Blend, rows: Rows, labels: np.ndarray
+) -> np.ndarray:
+    """The task's predictions, where the logits of all rows would be too many to hold."""
+    found = []
+    for piece in trainer.pieces(len(rows)):
+        linked = predictor.probabilities(await logits_of(method, trainer, predictor, rows[piece]), trainer.task)
+        found.append(trainer.task.predictions(linked.numpy(), labels[piece]))
+    return np.concatenate(found)

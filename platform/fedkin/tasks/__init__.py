@@ -5,13 +5,14 @@ from typing import Any
 
 from fedkin.tasks.classification import Classification
 from fedkin.tasks.multilabel import MultiLabel
+from fedkin.tasks.next_token import NextToken
 from fedkin.tasks.regression import Regression
 from fedkin.tasks.segmentation import Segmentation
 from fedkin.tasks.survival import Survival
 from fedkin.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Classification, Segmentation, Regression, MultiLabel, Survival)
+    kind.name: kind for kind in (Classification, Segmentation, Regression, MultiLabel, Survival, NextToken)
 }
 
 

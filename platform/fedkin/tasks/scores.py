@@ -28,7 +28,10 @@ class Marks(NamedTuple):
     @classmethod
     def of(cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool) -> "Marks":
         """From the rows of `test`, `validation` and perhaps `transfer`. Only the `final` marks have every measure."""
-        held = {part: task.predictions(linked[part], labels[part]) for part in labels}
+        return cls.of_held(task, {part: task.predictions(linked[part], labels[part]) for part in labels}, labels, final)
+
+    @classmethod
+    def of_held(cls, task: Task, held: Held, labels: Mapping[str, np.ndarray], final: bool) -> "Marks":
         task = task.tuned(held["validation"], labels["validation"]) if final else task
         test, validation = (
             task.mark(held[part], labels[part], task.measures if final else task.brief)

@@ -7,6 +7,7 @@ in the form that measures and files take, beside the *labels* as the data gave t
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -76,6 +77,14 @@ class Task:
         """The measures that every evaluation takes. The last takes all."""
         return [name for name in dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"]) if name in self.measures]
 
+    def output_shape(self, label_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of one row's logits."""
+        return self.classes, *(label_shape if self.has_classes else ())
+
+    def rows_at_once(self, input_shape: tuple[int, ...]) -> int:
+        """Of how many rows the logits may be held together."""
+        return sys.maxsize
+
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
         """A small number for each row, on which label skew and `split.stratify` act."""
@@ -123,6 +132,10 @@ class Task:
     def confidence(self, logits: Tensor) -> Tensor:
         """How sure a model is, for a task that `has_probabilities`."""
         raise TypeError(f"A model has no confidence in {self.name}, so a Predictor can have no expert.")
+
+    def exported(self, linked: Tensor, x: Tensor) -> Tensor:
+        """The part that an export gives for these inputs."""
+        return linked
 
     def in_units(self, linked: Any) -> Any:
         """As an export gives it, from a tensor or an array."""

@@ -20,7 +20,7 @@ from fedkin.core import seeding, trees
 from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
-from fedkin.data.sources import download, readers
+from fedkin.data.sources import download, leaf, readers
 from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.texts import from_texts
 from fedkin.storage import files, packs
@@ -213,9 +213,18 @@ def python_docs(settings: Data) -> Dataset:
     return from_texts("sentence", list(sentences), list(sentences.values()), settings)
 
 
+def shakespeare(settings: Data) -> Dataset:
+    """LEAF's scripts make it from the plays, and publish no file of it."""
+    folder = settings.folder or os.environ.get("SHAKESPEARE_DIR")
+    if not folder or not Path(folder).is_dir():
+        raise InputError("Set data.folder to LEAF's data/shakespeare/data, after running its preprocess.sh.")
+    return leaf.load(Path(folder), replace(settings, task=settings.task or "next-token"))
+
+
 SOURCES: dict[str, Callable[[Data], Dataset]] = {
     "digits": digits,
     **{name: partial(published, name) for name in PUBLISHED},
     "fashion-masks": fashion_masks,
+    "shakespeare": shakespeare,
     "python-docs": python_docs,
 }

@@ -17,7 +17,9 @@ from fedkin.data.dataset import Dataset, from_arrays, numbered
 from fedkin.data.folders import printable, visible_files, without_parts
 from fedkin.data.settings import Data
 from fedkin.data.sources.texts import from_texts
+from fedkin.data.tabular.columns import Column, Field
 from fedkin.storage import memory
+from fedkin.tasks.next_token import NEXT
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 STAGES = ("rem_user_data", "sampled_data", "all_data")
@@ -150,5 +152,10 @@ def _dataset(root: Path, xs: Sequence[np.ndarray], y: list[Any], clients: np.nda
     if x.dtype != object:
         return from_arrays(x, y, clients, tokens=bool(settings.tokens), channels=settings.channels)
     owners, names = numbered(clients)
-    notice = "The JSON's x is text, and is read as words, not as characters."
+    if settings.learns == "next-token":
+        if not all(isinstance(label, str) and len(label) == 1 for label in y):
+            raise InputError(f"{what} has a y that is not one character, as next-token needs.")
+        column = Column.of_texts(Field("x", "text"), [text + label for text, label in zip(x, y)], np.arange(len(y)))
+        return Dataset([column], "tokens", np.zeros(len(y)), [NEXT], owners, names, learns="next-token", sliding=True)
+    notice = "The JSON's x is text, and y is taken as its class. If y is the next character, set data.task=next-token."
     return replace(from_texts("x", x.tolist(), y, settings), clients=owners, client_names=names, notices=[notice])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,6 +107,12 @@ class Cells:
             return list(map(str, numbers.to_pylist())), codes
         texts, codes = _distinct(self.as_text())
         return [tidy(text) for text in texts.to_pylist()], codes
+
+    @property
+    def texts(self) -> tuple[list[str], np.ndarray]:
+        """As `spellings`, with their case and spaces. How a system saves line ends and accents makes no difference."""
+        texts, codes = _distinct(self.as_text())
+        return [unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in texts.to_pylist()], codes
 
     @cached_property
     def numbers(self) -> Reading:

@@ -36,7 +36,7 @@ class Column:
     values: np.ndarray
     """Floats with NaN for a missing one, or places in `names`."""
     names: Sequence[str] = ()
-    """Folded and sorted, with "" for a missing value."""
+    """Sorted, with "" for a missing value. Categories are folded, and text is as it was saved."""
     limits: np.ndarray | None = None
 
     @classmethod
@@ -73,7 +73,13 @@ class Column:
     def __getitem__(self, rows: np.ndarray | slice) -> Column:
         return replace(self, values=self.values[rows], limits=None if self.limits is None else self.limits[rows])
 
+    def folded(self) -> Column:
+        return (
+            self.of_texts(self.field, list(map(fold, self.names)), self.values) if self.field.kind == "text" else self
+        )
+
     def content(self) -> Any:
+        self = self.folded()
         values = xxhash.xxh3_128()
         for start in range(0, len(self.values), 1 << 15):
             values.update((self.values[start : start + (1 << 15)] + 0.0).data)  # -0.0 is 0.0

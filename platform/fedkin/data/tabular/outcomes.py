@@ -15,6 +15,7 @@ from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import MISSING, WORDS
 from fedkin.data.tabular.schema import field_of
 from fedkin.data.tabular.sheets import Sheet
+from fedkin.tasks.next_token import NEXT
 
 NO_LABEL = MISSING - WORDS
 
@@ -46,7 +47,8 @@ def _sites(sheets: Sequence[Sheet], column: str) -> dict[str, str]:
 
 def labelled(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> tuple[list[Sheet], np.ndarray | None]:
     """Without the rows that have no label, and if there are any, the others' numbers among all rows."""
-    columns = [*settings.labels, *filter(None, [settings.time])]
+    if not (columns := [*settings.labels, *filter(None, [settings.time])]):
+        return list(sheets), None
     kept, lost, masks = [], [], []
     for sheet, *gaps in zip(sheets, *(_missing(sheets, name, settings) for name in columns)):
         missing = np.all(gaps, 0) if settings.learns == "multilabel" else np.any(gaps, 0)
@@ -86,6 +88,8 @@ def fields(sheets: Sequence[Sheet], settings: Data) -> list[Field]:
 
 def read(sheets: Sequence[Sheet], settings: Data, numbers: list[Column], notices: list[str]) -> Outcome:
     """`numbers` are the columns of `fields`."""
+    if settings.learns == "next-token":  # the text is its own label, once it is cut into tokens
+        return Outcome(np.zeros(sum(map(len, sheets))), [NEXT], [])
     label = settings.labels[0]
     if settings.learns == "regression":
         return Outcome(numbers[0].values + 0.0, [label], numbers)

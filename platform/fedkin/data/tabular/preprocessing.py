@@ -11,6 +11,7 @@ import numpy as np
 from fedkin.core.errors import InputError
 from fedkin.core.names import fold
 from fedkin.core.rows import VOCABULARY, Kind
+from fedkin.data import tokens
 from fedkin.data.tabular.columns import Column
 from fedkin.storage import memory
 
@@ -49,6 +50,13 @@ class Preprocessing:
     """Whether inputs are bytes that become [-1, 1]."""
     columns: Sequence[dict[str, Any]] = ()
     """For a table, each column's `Field` and statistics."""
+    readers: Sequence[dict[str, Any] | None] = ()
+    """What turns the one text column into ids, or the pretrained model whose processor sizes images."""
+    ends: bool = False
+    """Whether a long text's end is read, and not its start."""
+
+    def described(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if self.readers or key not in ("readers", "ends")}
 
     @classmethod
     def fit(cls, columns: Iterable[Column], people: People, tokens: int | None) -> "Preprocessing":
@@ -61,6 +69,9 @@ class Preprocessing:
         return cls("tokens" if tokens else "features", [tokens or width], columns=fitted)
 
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
+        if self.readers:
+            readers = [reader and tokens.stored(reader) for reader in self.readers]
+            return tokens.encode(readers, columns[0].names, self.shape[-1], self.ends)[columns[0].values]  # type: ignore[arg-type]
         rows, wide = len(columns[0].values), sorted(self.columns, key=_width, reverse=True)[:5]
         widest = ", ".join(f"{column['name']!r} ({_width(column):,})" for column in wide)
         remedy = f"The widest columns are {widest}. Name some in data.drop, or set data.limit."
@@ -154,7 +165,7 @@ def _fill(features: np.ndarray, fitted: dict[str, Any], column: Column) -> None:
 def _words(fitted: dict[str, Any], column: Column) -> list[list[str]]:
     """Each row's tokens. Other columns become one token each; a number is rounded to half a standard deviation."""
     if column.field.kind == "text":
-        words = [re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text) for text in column.names]
+        words = [re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", fold(text)) for text in column.names]
         return [words[code] for code in column.values]
     if fitted.get("unused"):
         return [[]] * len(column.values)

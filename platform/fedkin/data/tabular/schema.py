@@ -127,17 +127,18 @@ def _check_percents(sheets: Sequence[Sheet], columns: Sequence[Column]) -> None:
 
 
 def _named(sheet: Sheet, field: Field, commas: bool) -> Column:
-    texts, codes = sheet.column(field.name).spellings
-    if field.kind == "category":
-        saved, texts = texts, ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in texts]
-        for old, new in zip(saved, texts):
-            if old != new and (new or old.lower() in WORDS) and new in saved:
-                sheet.notices.append(
-                    f"In column {field.name!r}, {old!r} and {repr(new) if new else 'an empty cell'} are taken as one"
-                    " category. If they differ, name the column in data.categorical and give one a name in data.recode."
-                )
-                break
-        texts = [text.translate(STRAIGHT) for text in texts] if field.straight else texts
+    if field.kind == "text":
+        return Column.of_texts(field, *sheet.column(field.name).texts)
+    saved, codes = sheet.column(field.name).spellings
+    texts = ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in saved]
+    for old, new in zip(saved, texts):
+        if old != new and (new or old.lower() in WORDS) and new in saved:
+            sheet.notices.append(
+                f"In column {field.name!r}, {old!r} and {repr(new) if new else 'an empty cell'} are taken as one"
+                " category. If they differ, name the column in data.categorical and give one a name in data.recode."
+            )
+            break
+    texts = [text.translate(STRAIGHT) for text in texts] if field.straight else texts
     return Column.of_texts(field, list(map(fold, texts)), codes)
 
 

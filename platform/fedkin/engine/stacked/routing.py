@@ -9,6 +9,7 @@ from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, out_of_memory
 from fedkin.engine.requests import Predict, Train
 from fedkin.engine.stacked.prediction import PredictionPath
 from fedkin.engine.stacked.route import Route
+from fedkin.engine.stacked.shared_base import SharedBasePath
 from fedkin.engine.stacked.training import TrainingPath
 from fedkin.engine.stacked.verification import Mismatch, StackedPath, verify
 from fedkin.engine.workspace import Workspace
@@ -21,6 +22,10 @@ class Router:
         self._verdicts: dict[Hashable, str | None] = {}
 
     def path(self, requests: Sequence[Any], route: Route) -> StackedPath:
+        if (model := self.space.models[requests[0].model]).rows_apart:
+            return SharedBasePath(self.space, requests, route)
+        if model.recalled:
+            raise Unstackable("each row passes its frozen front only once, which saves more")
         return (TrainingPath if isinstance(requests[0], Train) else PredictionPath)(self.planner, requests, route)
 
     def serve(self, requests: Sequence[Train | Predict]) -> Iterator[tuple[Any, Any]]:
