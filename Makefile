@@ -17,7 +17,10 @@ run: install
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
 
+# The tests talk only to loopback, so their one real model is fetched first. Without it, its test skips.
 test-all: install
+	-HF_HUB_DISABLE_TELEMETRY=1 timeout 180 $(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
+	    config.json model.safetensors tokenizer.json tokenizer_config.json
 	$(BIN)/pytest -n 2 --dist worksteal
 
 numerics: install

@@ -12,10 +12,12 @@ import yaml
 
 from fedkin import methods, models
 from fedkin.data import loading
+from fedkin.hub.libraries import require
 from fedkin_pipelines import Results
 from helpers import HERE, ROOT, TINY, fedkin, keys, run
 
 EXAMPLES = ROOT / "examples"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def test_the_custom_model_is_stacked_and_learns():
@@ -44,20 +46,19 @@ def test_the_notebook(head):
 
 
 @pytest.mark.full
-def test_the_pretrained_backbone(fashion):
-    from huggingface_hub import hf_hub_download
-
+def test_the_pretrained_example():
+    """The one test with a real model. It takes it from the Hugging Face cache, which `make test-all` fills."""
     try:
-        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors", local_files_only=True)
+        require("huggingface_hub").hf_hub_download(MINILM, "model.safetensors", local_files_only=True)
     except OSError:
-        pytest.skip("timm/resnet18.a1_in1k is not in the Hugging Face cache, and tests download nothing; .ci/run does")
+        pytest.skip(f"{MINILM} is not in the Hugging Face cache; `make test-all` downloads it")
     line = [sys.executable, "-m", "fedkin_pipelines", "run", EXAMPLES / "pretrained.yaml", "--out", "out"]
-    smaller = {"data": {"limit": 300, "merge_test": True}, "partition.clients": 2, "train.rounds": 3}
+    smaller = {"data.limit": 400, "partition.clients": 2, "train.rounds": 3, "sweep.runs": [{"method": "fedavg"}]}
     subprocess.run([*line, *keys(HERE, smaller)], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
     (found,) = Results("out").runs
-    assert found["accuracy"] > 0.6
-    last_block = 4 * (2 * 512 * 512 * 9 + 8 * 512) + 2 * 8
-    assert found["bytes_up"] == 3 * 2 * last_block
+    assert found["accuracy"] > 0.45  # the commonest class has 0.27
+    assert found["bytes_up"] == 3 * 2 * 4 * (6 * 2 * 2 * 8 * 384 + 6 * 385)
+    assert sum(path.stat().st_size for path in Path("out/runs").rglob("*")) < found["bytes_up"]
 
 
 def test_entry_points_add_methods_models_and_data(monkeypatch):

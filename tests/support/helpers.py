@@ -14,6 +14,9 @@ from unittest import mock
 import pytest
 import torch
 
+import hub
+from fedkin import methods
+from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
@@ -29,12 +32,18 @@ HERE = {"cluster.backend": "inprocess", "tracking.enabled": False}
 TINY = {"data.limit": 300, "partition.clients": 4, "partition.alpha": 0.5, "train.rounds": 3}
 NARROW = {"model": {"name": "mlp", "widths": [16, 16]}}
 SLICES = {"widths": [1, 0.5, 0.25]}  # a sixteenth of a narrow layer is a single unit
+ON_ANY_MODEL = [name for name in methods.built_in() if not traits_of(methods.find(name)).adapters]
 LIGHTER = {"fedtgp": {"server_epochs": 8}, "fedgen": {"server_steps": 8}, "heterofl": SLICES, "fedrolex": SLICES}
 
 
 def light(method):
     """With options that suit a small test."""
     return {"name": method} | LIGHTER.get(method, {})
+
+
+def model_for(method):
+    """None, unless it needs a pretrained one."""
+    return hub.saved("vit") if method not in ON_ANY_MODEL else None
 
 
 def plan(*settings):

@@ -54,12 +54,15 @@ def _require(holds: object, complaint: str) -> None:
 class Contract:
     """Each public method is one clause. It raises `AssertionError` if the method breaks it."""
 
-    def __init__(self, method: Any, folder: Path, variations: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+    def __init__(
+        self, method: Any, folder: Path, variations: Mapping[str, Mapping[str, Any]] | None = None, model: Any = None
+    ) -> None:
         self.method, self.folder, self.variations = method, folder, variations or {}
+        self._model = {"model": model} if model else {}
         self._count = 0
 
     def _experiment(self, changes: Mapping[str, Any]) -> Experiment:
-        return Experiment(loading.read(SMALL, [("method", self.method), *changes.items()]))
+        return Experiment(loading.read(SMALL, [("method", self.method), *changes.items(), *self._model.items()]))
 
     def _run(self, changes: Mapping[str, Any], out: Place | None = None) -> tuple[Summary, Place]:
         self._count += 1
@@ -109,7 +112,7 @@ class Contract:
 
     def survives_sampling_and_tiny_clients(self) -> None:
         rng, owners = np.random.default_rng(0), np.repeat(np.arange(6), [1, 2, 3, 9, 40, 45])
-        data = (rng.normal(size=(100, 6)), rng.integers(0, 3, 100), owners)
+        data = (rng.uniform(-1, 1, (100, 1, 8, 8)), rng.integers(0, 3, 100), owners)
         tiny = {"data.source": data, "partition.kind": "natural", "train.per_round": 2, "train.dropout": 0.4}
         run, out = self._run(tiny | {"split.newcomers": 1, "split.newcomer_rounds": 2, "train.eval_every": 1})
         clients = ResultsFolder(out).clients().to_pydict()
@@ -179,15 +182,16 @@ CLAUSES = tuple(name for name, value in vars(Contract).items() if isinstance(val
 
 
 def check_method(
-    method: Any, variations: Mapping[str, Mapping[str, Any]] | None = None, skip: Iterable[str] = ()
+    method: Any, variations: Mapping[str, Mapping[str, Any]] | None = None, skip: Iterable[str] = (), model: Any = None
 ) -> None:
     """Raise `AssertionError` unless a method (a class, a name or "file.py:Class") keeps every clause not in `skip`.
 
     Each option must change the result. `variations` says, for an option, which options to set to show that:
-    its own new value, and any others without which it has no effect.
+    its own new value, and any others without which it has no effect. `model` takes the place of a small MLP on
+    digits, for a method that needs a pretrained one.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        contract = Contract(method, Path(scratch), variations)
+        contract = Contract(method, Path(scratch), variations, model)
         for clause in CLAUSES:
             if clause not in skip:
                 getattr(contract, clause)()

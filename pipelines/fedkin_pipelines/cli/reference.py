@@ -9,6 +9,7 @@ from typing import Any
 from fedkin import methods, models
 from fedkin.api.method import FAMILIES, traits_of
 from fedkin.core.errors import unknown
+from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
 from fedkin.tasks import TASKS
 from fedkin_pipelines.config import schema
@@ -94,6 +95,11 @@ def markdown() -> str:
     for name, factory in models.BUILT_IN.items():
         options = ", ".join(f"`{key}` = {_default(s)}" for key, s in schema.settings_of(factory, skip=2).items())
         lines.append(f"| `{name}` | {_summary(factory)} | {options} |")
+    lines += [
+        "\n### Pretrained models\n\n`hf:ORG/NAME` and `hf:FOLDER` take these.\n",
+        *header,
+        *_rows(Options, "model."),
+    ]
     lines.append("\n## Options of the methods")
     for name, kind in {**{name: methods.find(name) for name in methods.built_in()}, components.PICK: Pick}.items():
         if rows := list(_rows(kind, "method.")):

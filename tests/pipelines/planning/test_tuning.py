@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedkin import InputError, methods
+from fedkin import InputError
 from fedkin_pipelines.running import command
 from fedkin_pipelines.verdict import comparison
-from helpers import NARROW, TINY, fedkin, light, plan, run
+from helpers import NARROW, ON_ANY_MODEL, TINY, fedkin, light, plan, run
 
 TUNED = TINY | NARROW | {"split.validation": 0.2, "train.eval_every": 0, "train.batch": 32}
 RANGE = {"tune": {"train.lr": {"low": 3e-3, "high": 3, "log": True}}, "search.trials": 10, "train.rounds": 4}
@@ -37,9 +37,9 @@ def test_each_method_has_its_own_grid():
 
 @pytest.mark.parametrize("trials", [None, 4])
 def test_auto_gives_every_method_the_same_number_of_different_trials(trials):
-    every = {"sweep.method": list(map(light, methods.built_in())), "tune": "auto", "search.trials": trials}
+    every = {"sweep.method": list(map(light, ON_ANY_MODEL)), "tune": "auto", "search.trials": trials}
     searches = plan(TUNED, every).searches
-    assert [len(own.candidates) for own in searches] == [trials or 9] * len(methods.built_in())
+    assert [len(own.candidates) for own in searches] == [trials or 9] * len(ON_ANY_MODEL)
     assert sum(len(own.grid.axes) > 1 for own in searches) > 45
 
 

@@ -18,7 +18,7 @@ from fedkin_pipelines.config import loading
 from fedkin_pipelines.paper.board import Board
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import page
-from helpers import NARROW, ROOT, TINY, finish, keys, light, plan, run, served, spawn, vector
+from helpers import NARROW, ROOT, TINY, finish, keys, light, model_for, plan, run, served, spawn, vector
 
 BASE = TINY | NARROW
 MANY = BASE | {"partition.alpha": None, "partition.kind": "iid", "partition.clients": 10, "train.eval_every": 0}
@@ -38,7 +38,7 @@ def documented():
 @pytest.mark.full
 @pytest.mark.parametrize("name", methods.built_in())
 def test_each_method_takes_the_conditions_that_the_manual_says(name, tmp_path):
-    assert Contract(light(name), tmp_path).takes_conditions() == documented()[name]
+    assert Contract(light(name), tmp_path, model=model_for(name)).takes_conditions() == documented()[name]
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,10 @@ from fedkin.core.numerics import NUMERICS
 from fedkin.core.seeding import seeded
 from fedkin.core.settings import Training
 from fedkin.data.settings import Data, Drift, Partition, Split
+from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
 from fedkin_pipelines.config import schema
-from helpers import NARROW, TINY, light, run
+from helpers import NARROW, ON_ANY_MODEL, TINY, light, run
 
 RECORD = Path(__file__).with_name("numerics") / f"{NUMERICS}.json"
 BASE = TINY | NARROW | {"method": "fedavg", "train.engine": "eager", "train.batch": 16, "train.lr": 0.2}
@@ -31,7 +32,7 @@ TABLE |= {"words": [f"word{row % 4} and {row % 3}" for row in ROWS]}
 TEXT = {"data": {"source": pa.table(TABLE), "label": "y", "text": "words"}}
 SIX = {"clients": 6, "alpha": Partition().alpha}
 RUNS = {
-    **{name: {"method": light(name), "train.rounds": 7, "train.eval_every": 0} for name in methods.built_in()},
+    **{name: {"method": light(name), "train.rounds": 7, "train.eval_every": 0} for name in ON_ANY_MODEL},
     **{kind: {"partition": {"kind": kind, **SIX}} for kind in ("iid", "pathological", "groups")},
     "quantity": {"partition": {"kind": "quantity", "clients": 6}},
     **{f"drift by {kind}": {"partition.drift": {"kind": kind, "at": 2}} for kind in ("rotate", "relabel", "swap")},
@@ -47,6 +48,7 @@ RUNS = {
     "faults": {"faulty": {"kind": "alie", "fraction": 0.25}, "aggregate": {}, "time.online": 0.8},
     "table": TEXT,
     "tokens": TEXT | {"model": "transformer"},
+    "characters": {"data": {"source": pa.table(TABLE), "text": "words"}, "model": {"name": "lstm", "width": 8}},
     "masks": {
         "data": {"source": (x := np.sin(np.arange(2560.0) ** 1.5).reshape(40, 1, 8, 8), x[:, 0] > 0.3)},
         "model": {"name": "unet", "width": 2, "depth": 1},
@@ -61,7 +63,11 @@ def of_run(name):
 
 
 def of_model(name):
-    x = torch.arange(16).view(2, 8) if name == "transformer" else torch.arange(512.0).sin().view(2, 1, 16, 16)
+    x = (
+        torch.arange(16).view(2, 8) % (3 if name == "lstm" else 16)
+        if name in ("transformer", "lstm")
+        else torch.arange(512.0).sin().view(2, 1, 16, 16)
+    )
     with seeded("numerics"), torch.no_grad():
         module = models.find(name)(x.shape[1:], 3).eval()
         return {"size": sum(value.numel() for value in module.parameters()), "logits": float(module(x).abs().sum())}
@@ -72,7 +78,7 @@ def defaults_of(target, skip=0):
 
 
 CONDITIONS = [Privacy, Faulty, Aggregate, Compress, Time]
-SETTINGS = [Data, Partition, Drift, Split, Training, Pick, *CONDITIONS, *map(methods.find, methods.built_in())]
+SETTINGS = [Data, Partition, Drift, Split, Training, Pick, Options, *CONDITIONS, *map(methods.find, methods.built_in())]
 FIGURES = {
     **{f"run: {name}": partial(of_run, name) for name in RUNS},
     **{f"model: {name}": partial(of_model, name) for name in models.BUILT_IN},

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fedkin import methods, models
+from fedkin import models
 from fedkin.core import devices
 from fedkin.core.seeding import seeded
 from fedkin.engine.runner import Engine
 from fedkin.engine.stacked import sizing
 from fedkin.engine.workspace import UnfusedDropout
 from fedkin_pipelines import Results
-from helpers import ROOT, TINY, finish, keys, run, spawn, vector
+from helpers import ON_ANY_MODEL, ROOT, TINY, finish, keys, run, spawn, vector
 from zoo import (
     CLASSES,
     IMAGE,
@@ -136,7 +136,7 @@ def test_no_step_waits_for_cuda(way):
 
 
 @cuda
-@pytest.mark.parametrize("name", methods.built_in())
+@pytest.mark.parametrize("name", ON_ANY_MODEL)
 def test_every_method_on_cuda_agrees_with_the_cpu_and_resumes_to_the_same_bits(name):
     settings = TINY | {"method": name, "model": "lenet", "train.batch": 4, "train.lr": 0.01}
     cpu, gpu = run(settings, out="cpu"), run(settings, GPU, out="gpu")

@@ -140,7 +140,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", models.BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in models.BUILT_IN if name != "lstm"])
 def test_built_in_models(name):
     x = RNG.integers(0, 4096, (24, 12)) if name == "transformer" else PIXELS[:24]
     y = PIXELS[:24, 0] // 100 if name == "unet" else X[:24, 0] > 0

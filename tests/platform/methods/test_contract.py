@@ -11,9 +11,9 @@ from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.api.contract import CLAUSES, LEARNS, Contract
 from fedkin_pipelines.results.predictors import Predictors
-from helpers import NARROW, TINY, finish, keys, light, run, spawn
+from helpers import NARROW, ON_ANY_MODEL, TINY, finish, keys, light, model_for, run, spawn
 
-NAMES = methods.built_in()
+NAMES = ON_ANY_MODEL
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
 VARIATIONS = {
     "playerfl": CUTS,
@@ -48,13 +48,15 @@ VARIATIONS = {
 
 # `check_method` has a larger problem. Here one of a third of the cost must do, for 66 methods.
 QUICKER = {"model": {"name": "mlp", "widths": [64]}, "train.rounds": 12, "train.lr": 0.15, "train.batch": 24}
+ADAM = {"train.optimizer": "adam", "train.lr": 0.02}
 ELSEWHERE = ("ray_equals_in_process", "takes_conditions")
 QUICK_CLAUSES = ("stacked_equals_eager", "export_predicts_what_was_scored")
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(scope="module", params=methods.built_in())
 def contract(request, tmp_path_factory):
-    return Contract(light(request.param), tmp_path_factory.mktemp("contract"), VARIATIONS.get(request.param))
+    name = request.param
+    return Contract(light(name), tmp_path_factory.mktemp("contract"), VARIATIONS.get(name), model_for(name))
 
 
 @pytest.mark.parametrize(
@@ -64,13 +66,15 @@ def contract(request, tmp_path_factory):
 def test_clause(contract, clause, monkeypatch):
     if contract.method["name"] not in ("fedcp", "fedct", "fedtgp"):  # which start slowly
         monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
+    if model_for(contract.method["name"]):  # on a random base
+        monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER | ADAM)
     getattr(contract, clause)()
 
 
 def test_every_method_has_a_family_and_a_paper_of_its_own():
-    traits = [traits_of(methods.find(name)) for name in NAMES]
+    traits = [traits_of(methods.find(name)) for name in methods.built_in()]
     assert {own.family for own in traits} == FAMILIES.keys()
-    assert len({own.paper for own in traits}) >= len(NAMES) - 3  # two references, and two variants
+    assert len({own.paper for own in traits}) >= len(traits) - 3  # two references, and two variants
 
 
 def test_ray_equals_in_process_for_every_method(head):
