@@ -12,7 +12,7 @@ from fedkin.runtime.server import Server
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines import Results
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import ROOT, fedkin, plan
 
 

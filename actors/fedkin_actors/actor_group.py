@@ -35,14 +35,14 @@ class ActorGroup:
     def start(self, patience: float) -> list[str]:
         """Start the actors in the group, which must be ready. Returns what keeps any of them from its GPU."""
         demand = self.demand
-        for index in range(demand.actors):
+        for index in range(0 if demand.inside else demand.actors):
             options = {
                 "num_cpus": demand.cpus,
                 "num_gpus": demand.gpus,
                 "scheduling_strategy": self._in_bundle(index),
             }
             self.clients.append(ClientActor.options(**options).remote(demand.cpus, demand.gpus))  # type: ignore[attr-defined]
-        if demand.server_gpus or demand.teachers:
+        if demand.server_gpus or demand.teachers or demand.inside:
             where = self._in_bundle(demand.actors if demand.server_gpus else 0)
         else:  # beside the driver, whose node is the least likely to vanish
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)

@@ -19,7 +19,7 @@ from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
 from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
-from fedkin_actors.capacity import Capacity, Demand, Nodes, demand_for, never_fits
+from fedkin_actors.capacity import Capacity, Demand, Nodes, demand_for, is_small, never_fits
 from fedkin_actors.settings import Cluster
 from fedkin_actors.startup import BOOTSTRAP
 
@@ -65,13 +65,17 @@ class ActorPool:
             return cluster_file.capacity_of(launcher)
         return None
 
-    def _demand(self, settings: Cluster, clients: int, before: int | None = None) -> tuple[Demand, Capacity]:
+    def _demand(self, settings: Cluster, setup: Setup, before: int | None = None) -> tuple[Demand, Capacity]:
         capacity = self._can_grow_to(settings) or capacity_up(settings.logical_gpus or not self._no_gpu)
         capacity = capacity.wanted_by(settings)
-        return demand_for(settings, capacity, clients, self.teachers, before), capacity
+        demand = demand_for(settings, capacity, len(setup.population.names), self.teachers, before)
+        free = settings.actors == "auto" and not (self.joined or demand.gpus or demand.server_gpus)
+        if free and before in (None, 1) and is_small(setup):
+            demand = replace(demand, actors=1, inside=True)
+        return demand, capacity
 
-    def side_by_side(self, settings: Cluster, clients: int) -> int:
-        demand, capacity = self._demand(settings, clients)
+    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
+        demand, capacity = self._demand(settings, setup)
         return max(1, capacity.copies(demand))
 
     @contextmanager
@@ -81,7 +85,7 @@ class ActorPool:
             message = serialisation.dumps(replace(setup, population=None))  # type: ignore[arg-type]
         except Exception as error:
             raise InputError(f"The model or method cannot be sent to the actors: {error}") from error
-        group = self._group(settings, len(setup.population.names), before)
+        group = self._group(settings, setup, before)
         try:
             yield group.open(message, self._store(setup.population)), group.demand.actors
         except RunError:  # the actors are idle again, and well unless the error was CUDA's, which lasts
@@ -118,13 +122,13 @@ class ActorPool:
                 self._idle.pop().close()
         return None
 
-    def _group(self, settings: Cluster, clients: int, before: int | None) -> ActorGroup:
+    def _group(self, settings: Cluster, setup: Setup, before: int | None) -> ActorGroup:
         began, told, group = time.monotonic(), 0.0, None
         may_grow = False
         try:
             while not self.stop.is_set():
                 # Planned anew each time, since a lost node stays listed for some seconds.
-                demand, capacity = self._demand(settings, clients, before)
+                demand, capacity = self._demand(settings, setup, before)
                 waited = time.monotonic() - began
                 if not capacity.copies(demand):
                     unknown = self.joined and not self._can_grow_to(settings)

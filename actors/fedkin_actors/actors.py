@@ -13,7 +13,7 @@ from fedkin.channel.messages import Answer, Order, Own
 from fedkin.core import devices
 from fedkin.core.errors import InputError, Lost, RunError
 from fedkin.core.threads import keep_freed_memory
-from fedkin.runtime.host import Host
+from fedkin.runtime.host import Host, LocalHosts
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
 from fedkin_actors import serialisation
@@ -133,7 +133,8 @@ class ServerActor(_Actor):
             torch.set_num_threads(1)
             # Clients wait while teachers train, so the server may use their cores.
             threads = 1 if whole.train.engine == "eager" else self.cores
-            self.server = Server(whole, RayHosts(clients, self.outbox), self.device, threads)
+            hosts = RayHosts(clients, self.outbox) if clients else LocalHosts(whole)
+            self.server = Server(whole, hosts, self.device, threads)
 
         return reply(start)
 

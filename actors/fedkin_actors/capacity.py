@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedkin.core.errors import InputError
+from fedkin.runtime.setup import Setup
 from fedkin_actors.settings import Cluster
 
 CPU_SHARES = (1.0, 0.5, 0.25, 0.2, 0.125, 0.1)
 MOST_PER_GPU, AUTO_PER_GPU = 16, 4
+SMALL_ROWS, SMALL_VALUES, SMALL_MODEL = 5000, 500_000, 512 << 10
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Demand:
     gpus: float
     server_gpus: float
     teachers: bool
+    inside: bool = False
+    """Whether the one host of clients lives in the server's actor."""
 
     @property
     def slots(self) -> int:
@@ -108,6 +112,14 @@ def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bo
         ]
         tried += sorted(full, key=lambda demand: (not demand.server_gpus, -demand.actors))
     return next((demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0])
+
+
+def is_small(setup: Setup) -> bool:
+    """Whether a round is quicker than the messages between actors would be. It follows from the run's sizes alone."""
+    rows = setup.train.epochs * len(setup.population.shares["train"].index)
+    values = rows * math.prod(setup.population.inputs.stored.shape[1:])
+    light = all(model.nbytes <= SMALL_MODEL and not model.rows_apart for model in setup.models.values())
+    return light and rows <= SMALL_ROWS and values <= SMALL_VALUES
 
 
 def never_fits(demand: Demand, capacity: Capacity) -> InputError:

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedkin.core.errors import InputError
+from fedkin_actors import lean_ray, nursery
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 # With no dashboard to show them, metrics and task events would only take cores from training.
@@ -58,10 +59,11 @@ def connected(address: str | None) -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0", RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0"))
+        forks = stack.enter_context(closing(nursery.take())) if sys.platform == "linux" and not address else None
         if not address:
             token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
             quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
-            stack.enter_context(environment(**quiet))
+            stack.enter_context(environment(**quiet, RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"))
         elif address != "auto":
             require_listener(address, 6379)
         import ray
@@ -73,7 +75,7 @@ def connected(address: str | None) -> Iterator[None]:
         stack.callback(ray.shutdown)
         main, handler = threading.current_thread() is threading.main_thread(), signal.getsignal(signal.SIGTERM)
         try:
-            _join(address) if address else _start(stack)
+            _join(address) if address else _start(stack, forks)
         finally:
             if main:  # Ray installs one of its own
                 signal.signal(signal.SIGTERM, handler)
@@ -89,7 +91,7 @@ def _join(address: str) -> None:
         raise InputError(f"Cannot connect to Ray at {address}: {error}") from error
 
 
-def _start(stack: ExitStack) -> None:
+def _start(stack: ExitStack, forks: nursery.Nursery | None) -> None:
     import ray
     from ray._private import ray_constants
 
@@ -99,11 +101,13 @@ def _start(stack: ExitStack) -> None:
     home, scratch = str(Path.home()), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-")))
     (scratch / BOOTSTRAP).write_text("{}")
     user_base = os.environ.get("PYTHONUSERBASE", str(Path(home) / ".local"))
-    with environment(HOME=str(scratch), PYTHONUSERBASE=user_base):
+    with environment(HOME=str(scratch), PYTHONUSERBASE=user_base), lean_ray.starting(forks) if forks else nullcontext():
         ray.init(
             "local",
             include_dashboard=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
+            runtime_env=None if forks else {"env_vars": {"HOME": home}},
             _system_config=dict(LITTLE_HOUSEKEEPING),
         )
+    if forks:
+        lean_ray.end_quickly()

@@ -13,7 +13,8 @@ from fedkin.core.errors import InputError
 from fedkin.exports.export import MANIFEST, WEIGHTS, task_of
 from fedkin.exports.onnx_file import input_type
 from fedkin.hub.base import is_named
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
+from fedkin_pipelines.tracking.store import import_mlflow
 
 TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
 

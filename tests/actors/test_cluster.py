@@ -15,7 +15,8 @@ import torch
 from clusters import Cluster, free_port, is_alive, kill_tree, named, wait_for
 from fedkin_actors.shared_memory import Outbox, collect
 from fedkin_pipelines import Results
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn
 
 LONG = TINY | {"method": "fedprism", "train": {"rounds": 70, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}

@@ -11,7 +11,8 @@ import pytest
 
 from clusters import is_alive, wait_for
 from fedkin_pipelines import Results
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import finish, spawn
 
 

@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import sys
 
 from fedkin_pipelines.cli.commands import app
@@ -11,4 +12,7 @@ def status_of(arguments: list[str] | None = None) -> int:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    sys.exit(status_of(arguments))
+    gc.set_threshold(200_000, 10, 10)  # imports make a million objects, which the collector would walk again and again
+    status = status_of(arguments)
+    gc.freeze()  # and again at the exit
+    sys.exit(status)

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs, so that help is quick."""
 
 import contextlib
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -57,14 +58,13 @@ def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
     return raw, Experiment(raw)
 
 
-def _show(results: "ResultsFolder", experiment: "Experiment") -> None:
+def _shown(results: "ResultsFolder", experiment: "Experiment") -> str:
     from fedkin_pipelines.report import tables
     from fedkin_pipelines.tracking.tracker import how_to_open
 
-    print(tables.render(results, "text"))
-    print(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}")
-    if experiment.config.tracking.enabled:
-        print(f"MLflow:  {how_to_open(experiment.config.tracking)}")
+    text = f"{tables.render(results, 'text')}\n\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}\n"
+    tracking = experiment.config.tracking
+    return text + (f"MLflow:  {how_to_open(tracking)}\n" if tracking.enabled else "")
 
 
 @app.command()
@@ -75,16 +75,39 @@ def run(
     table: Annotated[bool, typer.Option(hidden=True)] = True,
 ) -> None:
     """Run an experiment, or finish what is missing of it. Without arguments: six methods on digits."""
-    from fedkin_pipelines.running import command
+    from fedkin_actors import nursery
+    from fedkin_pipelines.cli import receipts
+    from fedkin_pipelines.tracking import store
 
-    _, experiment = _plan(arguments)
-    if dry_run:
-        print(command.dry_run(experiment, _place(out) if out else command.default_out(experiment.config.name)))
+    receipt = receipts.Receipt(arguments or [], out, table)
+    if not dry_run and receipt.repeat():
         return
-    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
-        results = command.execute(experiment, out)
-    if table:
-        _show(results, experiment)
+    if not dry_run and "torch" not in sys.modules:  # they import meanwhile; a wrong guess only costs time
+        for helper, unless in ((nursery, "backend|address"), (store, "enabled")):
+            if not re.search(unless, str(arguments)):
+                helper.warm()
+    try:
+        from fedkin_pipelines.config import loading
+        from fedkin_pipelines.planning import inputs
+        from fedkin_pipelines.planning.experiment import Experiment
+        from fedkin_pipelines.running import command
+        from fedkin_pipelines.tracking.tracker import files_of
+
+        raw = loading.read(*loading.split_arguments(arguments or []))
+        read, experiment = receipts.stamps(inputs.paths_in(raw)), Experiment(raw)
+        if dry_run:
+            print(command.dry_run(experiment, _place(out) if out else command.default_out(experiment.config.name)))
+            return
+        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
+            results = command.execute(experiment, out)
+    finally:
+        nursery.dismiss()
+        store.dismiss()
+    print(printed := _shown(results, experiment) if table else "", end="")
+    tracked = files_of(experiment.config.tracking, results.summary)
+    if results.ok and isinstance(results.folder, Path) and tracked is not None and inputs.are_all(experiment):
+        notes = [*experiment.notices, *(x for own in (*results.runs, results.summary) for x in own["notices"])]
+        receipt.keep(read, [results.folder, *tracked], results.folder, list(dict.fromkeys(notes)), printed)
     raise typer.Exit(0 if results.ok else 1)
 
 
@@ -198,7 +221,7 @@ def submit(
             raw, experiment, address, folder, fresh, lambda text: print(text, end="", file=sys.stderr)
         )
     if results:
-        _show(results, experiment)
+        print(_shown(results, experiment), end="")
     raise typer.Exit(status)
 
 

@@ -10,6 +10,9 @@ from fedkin.core.settings import Training
 from fedkin.data.settings import Data, Partition, Split
 from fedkin_actors.settings import Cluster
 
+SHARED_CHOICE = "With retune=false"
+"""How the notice of that begins."""
+
 
 @dataclass(frozen=True)
 class Tracking:

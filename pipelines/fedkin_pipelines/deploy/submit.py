@@ -21,13 +21,14 @@ import yaml
 
 from fedkin.core import usercode
 from fedkin.core.errors import InputError, RunError
+from fedkin.core.names import slug
 from fedkin.data import folders
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
 from fedkin_actors import startup
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.deploy.archive import MARK
-from fedkin_pipelines.planning import components, fingerprint
+from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
@@ -184,7 +185,7 @@ def submit(
         if isinstance(out, Path):
             stack.enter_context(command.locked(out))
             key = fingerprint.hash_of(str(out.absolute()), "")
-            name = f"{components.slug(experiment.config.name)}-{key[:10]}"
+            name = f"{slug(experiment.config.name)}-{key[:10]}"
         else:
             ownership.check(out)
             if fresh and (out / "runs").exists():

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy
 from matplotlib.figure import Figure
-from scipy import stats
 
 from fedkin_pipelines.paper import sheets
 from fedkin_pipelines.paper.board import Board
@@ -23,7 +23,7 @@ LINE, BAR = 0.16, 0.055
 
 def critical_difference(methods: int, blocks: int) -> float:
     """Nemenyi's."""
-    quantile = stats.studentized_range.ppf(LEVEL, methods, np.inf) / math.sqrt(2)
+    quantile = scipy.stats.studentized_range.ppf(LEVEL, methods, np.inf) / math.sqrt(2)
     return float(quantile * math.sqrt(methods * (methods + 1) / (6 * blocks)))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fedkin.core.names import slug
 from fedkin_pipelines.paper import sheets
 from fedkin_pipelines.paper.board import Board, axis_name, is_share, scale
 from fedkin_pipelines.paper.sheets import Sheet, kind
-from fedkin_pipelines.planning.components import slug
 from fedkin_pipelines.report.drawing import wrapped
 from fedkin_pipelines.verdict import variants
 from fedkin_pipelines.verdict.comparison import Contest

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from fedkin_pipelines.config.sections import SHARED_CHOICE
 from fedkin_pipelines.paper.board import Board, axis_name, digits, scale
-from fedkin_pipelines.planning.experiment import SHARED_CHOICE
 from fedkin_pipelines.report import markup
 from fedkin_pipelines.report.figures import NONE
 from fedkin_pipelines.report.words import listed

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -171,8 +170,3 @@ def _base(source: str, revision: str | None, known: dict[object, Any]) -> Base:
     if (source, revision) not in known:
         known[source, revision] = Base.found(source, revision)
     return known[source, revision]
-
-
-def slug(text: str) -> str:
-    """Safe as one part of a path."""
-    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"

@@ -12,13 +12,11 @@ import numpy as np
 from fedkin.core.errors import InputError
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
-from fedkin_pipelines.config.sections import Config, Search
+from fedkin_pipelines.config.sections import SHARED_CHOICE, Config, Search
 from fedkin_pipelines.planning import effects, fingerprint, sweeps
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 from fedkin_pipelines.planning.tuning import Done, Tuning
-
-SHARED_CHOICE = "With retune=false"
 
 
 def unique(specs: Iterable[RunSpec]) -> list[RunSpec]:

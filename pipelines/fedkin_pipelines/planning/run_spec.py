@@ -11,6 +11,7 @@ import numpy as np
 from fedkin.api.method import traits_of
 from fedkin.conditions.settings import SECTIONS
 from fedkin.core import trees
+from fedkin.core.names import slug
 from fedkin.data.federate import Federated
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
@@ -88,7 +89,7 @@ class RunSpec:
     @cached_property
     def lineage(self) -> str:
         """Shared by the runs that differ only in how many rounds they have."""
-        return f"{components.slug(self.method.name)}-{self._key(['rounds'])[:10]}"
+        return f"{slug(self.method.name)}-{self._key(['rounds'])[:10]}"
 
     @cached_property
     def id(self) -> str:
@@ -106,7 +107,7 @@ class RunSpec:
         traits = traits_of(self.setup.method)
         if traits.stages is None:
             return None
-        return f"{components.slug(traits.stages[0])}-{self._key(['rounds', *AFTER_START], traits.after_start)[:10]}"
+        return f"{slug(traits.stages[0])}-{self._key(['rounds', *AFTER_START], traits.after_start)[:10]}"
 
     @property
     def notices(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from fedkin.tasks.task import Task
 from fedkin_pipelines.report import drawing
@@ -115,12 +115,14 @@ def _measurements(_: Task, sides: Sides) -> Iterator[Picture]:
 
 def _times(_: Task, sides: Sides) -> Iterator[Picture]:
     for name, parts in sides.items():
-        thirds = np.concatenate([3 * (stats.rankdata(x.predictions[:, 0]) - 0.5) // len(x.labels) for x in parts])
+        thirds = np.concatenate([3 * (scipy.stats.rankdata(x.predictions[:, 0]) - 0.5) // len(x.labels) for x in parts])
         labels, (figure, axes) = _joined(parts).labels, canvas()
         for third, (words, style) in enumerate(zip(("low", "middle", "high"), drawing.styles())):
             if len(own := labels[thirds == third]):
                 times = GRID * own[:, 0].max()
-                free = stats.ecdf(stats.CensoredData.right_censored(own[:, 0], own[:, 1] == 0)).sf.evaluate(times)
+                free = scipy.stats.ecdf(scipy.stats.CensoredData.right_censored(own[:, 0], own[:, 1] == 0)).sf.evaluate(
+                    times
+                )
                 axes.step(times, free, where="post", label=f"{words} predicted risk", markevery=40, ms=4, **style)
         axes.set(xlabel="time", ylabel="share still without the event", ylim=(0, 1.02))
         axes.legend()

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.core.errors import InputError, unknown
-from fedkin.core.names import fold
+from fedkin.core.names import fold, slug
 from fedkin.exports import adapter, card, handover, onnx_file
 from fedkin.exports.export import Export, load_export, serialise
 from fedkin.hub.base import is_named
 from fedkin.modules.architecture import Factory
 from fedkin.storage import formats
 from fedkin.storage.stores import Place
-from fedkin_pipelines.planning import components, fingerprint
+from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.predictors import Predictors
 from fedkin_pipelines.results.tables import read_result, read_table
@@ -38,8 +38,8 @@ def _folder_names(clients: list[str]) -> list[str]:
     clash = len(set(taken)) < len(taken)
 
     def name_of(client: str) -> str:
-        plain = components.slug(client) == client.replace(" ", "-") and not clash
-        return client if plain else f"{components.slug(client)}-{fingerprint.hash_of(client)[:6]}"
+        plain = slug(client) == client.replace(" ", "-") and not clash
+        return client if plain else f"{slug(client)}-{fingerprint.hash_of(client)[:6]}"
 
     return list(map(name_of, clients))
 

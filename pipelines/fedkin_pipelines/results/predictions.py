@@ -1,16 +1,12 @@
 """predictions.parquet: a row for each held-out row, from which every figure of a run can be computed again."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.population import EVERYONE
-from fedkin.runtime.outcome import Predicted
 from fedkin.tasks.task import Task
-from fedkin_pipelines.planning.run_spec import RunSpec
 
 
 class Held(NamedTuple):
@@ -23,26 +19,6 @@ class Held(NamedTuple):
     """Rows with one number, such as a patient's, are not independent."""
     predictions: np.ndarray
     labels: np.ndarray
-
-
-def table_of(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
-    dataset, sizes = spec.federated.dataset, [len(part.rows) for part in parts]
-    index, predictions, labels = map(np.concatenate, zip(*((x.rows, x.predictions, x.labels) for x in parts)))
-    rows, names = spec.federated.origins[index], spec.setup.population.names
-    owners = np.repeat(np.arange(len(parts)), sizes)
-    columns = {
-        "row": rows if dataset.origins is None else dataset.origins[rows],
-        "client": pa.array([None if x.client == EVERYONE else names[x.client] for x in parts], pa.string()).take(
-            owners
-        ),
-        "part": pa.array([part.part for part in parts]).take(owners),
-    }
-    if dataset.groups is not None:  # the source's own test set may have none
-        groups = np.append(
-            dataset.groups, dataset.groups.max() + 1 + np.arange(len(dataset.labels) - len(dataset.groups))
-        )
-        columns["group"] = groups[rows]
-    return pa.table(columns | spec.setup.task.columns(predictions, labels))
 
 
 def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Held:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
 import yaml
 
 from fedkin.core.numerics import NUMERICS
+from fedkin.data.population import EVERYONE
 from fedkin.runtime import accounts
-from fedkin.runtime.outcome import Outcome
+from fedkin.runtime.outcome import Outcome, Predicted
 from fedkin.storage import files, formats
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
-from fedkin_pipelines.results import predictions, predictors
+from fedkin_pipelines.results import predictors
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.tables import read_table, table_of, write_table
 
@@ -64,12 +69,32 @@ def write_config(folder: Place, spec: RunSpec) -> None:
     files.write(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
+def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
+    dataset, sizes = spec.federated.dataset, [len(part.rows) for part in parts]
+    index, predictions, labels = map(np.concatenate, zip(*((x.rows, x.predictions, x.labels) for x in parts)))
+    rows, names = spec.federated.origins[index], spec.setup.population.names
+    owners = np.repeat(np.arange(len(parts)), sizes)
+    columns = {
+        "row": rows if dataset.origins is None else dataset.origins[rows],
+        "client": pa.array([None if x.client == EVERYONE else names[x.client] for x in parts], pa.string()).take(
+            owners
+        ),
+        "part": pa.array([part.part for part in parts]).take(owners),
+    }
+    if dataset.groups is not None:  # the source's own test set may have none
+        groups = np.append(
+            dataset.groups, dataset.groups.max() + 1 + np.arange(len(dataset.labels) - len(dataset.groups))
+        )
+        columns["group"] = groups[rows]
+    return pa.table(columns | spec.setup.task.columns(predictions, labels))
+
+
 def write_run(folder: Place, spec: RunSpec, outcome: Outcome) -> Summary:
     stages = getattr(spec.setup.method, "stages", None)
     rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
     clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]
     tables = {"rounds": table_of(rounds, ROUND_COLUMNS), "clients": table_of(clients, CLIENT_COLUMNS)}
-    tables["predictions"] = predictions.table_of(spec, outcome.predicted)
+    tables["predictions"] = _predictions(spec, outcome.predicted)
     if outcome.layers:
         tables["layers"] = table_of(outcome.layers)
     for name, table in tables.items():

@@ -17,14 +17,14 @@ from fedkin_actors.settings import Cluster
 
 
 class Backend(Protocol):
-    def side_by_side(self, settings: Cluster, clients: int) -> int: ...
+    def side_by_side(self, settings: Cluster, setup: Setup) -> int: ...
 
     def lease(self, settings: Cluster, setup: Setup, before: int | None) -> AbstractContextManager[tuple[Server, int]]:
         """A run's `Server` or its stand-in, and the number of hosts. `before` is that number in a resumed run."""
 
 
 class InProcess:
-    def side_by_side(self, settings: Cluster, clients: int) -> int:
+    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
         return 1
 
     @contextmanager

@@ -11,9 +11,9 @@ from filelock import Timeout
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
+from fedkin.core.names import slug
 from fedkin.storage import claims, files, formats
 from fedkin.storage.stores import Given, Place, StorePath, place
-from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.report import page
@@ -29,7 +29,7 @@ from fedkin_pipelines.verdict import comparison, incentives
 
 
 def default_out(name: str) -> Path:
-    return Path("results") / components.slug(name)
+    return Path("results") / slug(name)
 
 
 def _stored_trials(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], bool]:
@@ -164,8 +164,10 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
                     stages.backend = backends.connect(
                         stack, experiment.config.cluster, teachers, stop, stages.reporter.say
                     )
-                needs = {(spec.config.cluster, len(spec.setup.population.names)) for spec in training}
-                workers = min(len(training), *(stages.backend.side_by_side(*need) for need in needs))
+                needs = {(x.config.cluster, x.partition_key, x.setup.dealt, x.setup.train.epochs): x for x in training}
+                workers = min(
+                    len(training), *(stages.backend.side_by_side(x.config.cluster, x.setup) for x in needs.values())
+                )
             dag.execute(found, workers, stop)
 
         for trials in experiment.trials(stages.done):

@@ -8,10 +8,11 @@ from functools import partial
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError, RunError
+from fedkin.core.names import slug
 from fedkin.runtime.outcome import Outcome
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place, StoreLost
-from fedkin_pipelines.planning import components, fingerprint
+from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.fronts import Fronts
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
@@ -56,7 +57,7 @@ class Stages:
                 needs = (spec.start_stage,)
             kind = "pick" if spec.members else names[1] if names else "train"
             if len(variants := alike[spec.training, spec.config.train.rounds]) > 1:
-                lineage = f"{components.slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
+                lineage = f"{slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
                 work = None if cached else partial(self._train, list(variants.values()), lineage, needs)
                 stages.append(Stage(kind, shared := f"{lineage}-r{spec.config.train.rounds}", needs, cached, work))
                 kind, needs = "evaluate", (shared,)

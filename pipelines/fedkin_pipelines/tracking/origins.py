@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedkin.core import usercode
+from fedkin.core.names import slug
 from fedkin.storage.stores import is_uri
-from fedkin_pipelines.planning.components import Component, slug
+from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.tracking.mlflow_sync import Origin, safe_text

@@ -1,11 +1,13 @@
 """What goes to MLflow: one parent run for a results folder, and a child for each of its runs."""
 
 import functools
+import os
 import shlex
 import uuid
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import unquote
 
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
@@ -140,6 +142,15 @@ class Tracker:
             if not self._sync.down:
                 self._sync.flush()
             self._sync.close()
+
+
+def files_of(settings: Tracking, summary: Summary) -> list[str] | None:
+    """Those that hold all that was tracked; None if some is missing, or is on a server."""
+    if not settings.enabled:
+        return []
+    kind, _, path = tracking_uri(settings.uri).partition(":///")
+    whole = kind == "sqlite" and all(run["mlflow_run_id"] for run in summary["runs"])
+    return [path, f"{path}-wal"] if whole and os.path.isfile(path := unquote(path)) else None
 
 
 def how_to_open(settings: Tracking) -> str:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from fedkin.tasks import scores
 from fedkin_pipelines.results.folder import ResultsFolder
@@ -136,8 +136,8 @@ def ranks(every: list[Contest]) -> dict[str, Any] | None:
 
 def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:
     """From scores [blocks, methods]: each method's mean rank (1 is best), Friedman's χ² and its p-value."""
-    ranks = stats.rankdata(-blocks, axis=1).mean(0)
+    ranks = scipy.stats.rankdata(-blocks, axis=1).mean(0)
     if blocks.shape[1] < 3 or len(blocks) < 2 or not np.ptp(blocks, axis=1).any():
         return ranks, None, None
-    test = stats.friedmanchisquare(*blocks.T)
+    test = scipy.stats.friedmanchisquare(*blocks.T)
     return ranks, float(test.statistic), float(test.pvalue)

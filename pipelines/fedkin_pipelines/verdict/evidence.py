@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedkin import tasks
-from fedkin.runtime.outcome import COMMON
 from fedkin.tasks.measure import Measure
+from fedkin.tasks.scores import COMMON
 from fedkin.tasks.task import Task
 from fedkin_pipelines.results import predictions
 from fedkin_pipelines.results.folder import ResultsFolder, Summary

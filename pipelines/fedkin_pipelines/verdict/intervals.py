@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 LEVEL, ROUNDING = 0.95, 1e-6
 
@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
 
     def margin(self, comparisons: int = 1) -> float:
         """Half the width of an interval that holds together with so many others, after Bonferroni."""
-        return float(stats.t.isf((1 - LEVEL) / 2 / comparisons, self.freedom) * self.error)
+        return float(-stdtrit(self.freedom, (1 - LEVEL) / 2 / comparisons) * self.error)
 
     def side(self, comparisons: int = 1) -> int:
         """1 if it is surely above 0, -1 if it is surely below, and else 0."""

@@ -23,3 +23,8 @@ def place_of(given: object, names: Sequence[str]) -> int | None:
     if key not in keys and key in FLAGS and set(keys) <= FLAGS.keys():
         keys, key = [str(FLAGS[other]) for other in keys], str(FLAGS[key])
     return keys.index(key) if key in keys else None
+
+
+def slug(text: str) -> str:
+    """Safe as one part of a path."""
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:60] or "run"

@@ -107,7 +107,7 @@ class Backbone:
         from PIL import Image
 
         pictures, shades = hub.pictures(self.base), (x + 1) * 127.5
-        if x.shape[1:] != pictures.black.shape:
+        if x.shape[2:] != pictures.black.shape[1:]:
             rows = shades.detach().round().clamp(0, 255).byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
             shades = torch.from_numpy(np.stack([pictures(Image.fromarray(row)) for row in rows])).to(x)
         return torch.from_numpy(pictures.black).to(x) + shades * torch.from_numpy(pictures.step).to(x)

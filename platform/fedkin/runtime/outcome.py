@@ -12,12 +12,11 @@ import numpy as np
 from fedkin.data.population import EVERYONE, Part
 from fedkin.runtime import accounts
 from fedkin.runtime.setup import Setup
-from fedkin.tasks.scores import Scores, defined, forgetting, merit
+from fedkin.tasks.scores import COMMON, Scores, defined, forgetting, merit
 
 Row = dict[str, Any]
 ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
-COMMON = "common"
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
 OF_ALL_ROUNDS = ("rounds", *COSTS, "seconds_per_round", "zeta", "zeta_plus", *accounts.OF_ALL_ROUNDS)
 

@@ -1,20 +1,23 @@
 """One of several classes for each row. With two, one of them is the outcome, and its risk is measured too."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
 
+from fedkin.core.lazy import F, torch
 from fedkin.core.settings import Training
 from fedkin.tasks import binary
 from fedkin.tasks.measure import Measure, mean_of, one_row
 from fedkin.tasks.probabilities import Probabilities
 from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, on_device
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def chance_of(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:

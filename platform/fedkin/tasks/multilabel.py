@@ -1,20 +1,23 @@
 """Several outcomes for each row, each 1 for yes, 0 for no or -1 for unknown."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from fedkin.core.errors import InputError
+from fedkin.core.lazy import F, torch
 from fedkin.core.settings import Training
 from fedkin.tasks import binary, classification
 from fedkin.tasks.measure import Measure, one_row
 from fedkin.tasks.probabilities import Probabilities
 from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, on_device
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _f1(risks: np.ndarray, flags: np.ndarray) -> np.ndarray:

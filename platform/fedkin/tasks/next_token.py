@@ -1,17 +1,20 @@
 """The token that follows each of a row's. A row's prediction is kept as its hits, its tokens and their summed loss."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
 
+from fedkin.core.lazy import F, torch
 from fedkin.tasks.measure import Measure, ratio
 from fedkin.tasks.task import Columns, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 NOTHING = -1
 """The target of padding."""

@@ -1,15 +1,19 @@
 """A measurement for each row. Models learn it standardised; measures and predictions are in its own units."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from fedkin.tasks.measure import Measure, mean_of, ratio
 from fedkin.tasks.task import Columns, Task, deciles
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _r2(stat: np.ndarray) -> np.ndarray:

@@ -1,15 +1,21 @@
 """From clients' marks to a run's figures. A figure that is undefined is None."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fedkin.core.weights import Weights
 from fedkin.tasks.task import Tally, Task
 
+if TYPE_CHECKING:
+    from fedkin.core.weights import Weights
+
+COMMON = "common"
+"""The part on which a shared model is scored."""
 Held = dict[str, np.ndarray]
 """Predictions by part."""
 
@@ -26,12 +32,12 @@ class Marks(NamedTuple):
     held: Held | None = None
 
     @classmethod
-    def of(cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool) -> "Marks":
+    def of(cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool) -> Marks:
         """From the rows of `test`, `validation` and perhaps `transfer`. Only the `final` marks have every measure."""
         return cls.of_held(task, {part: task.predictions(linked[part], labels[part]) for part in labels}, labels, final)
 
     @classmethod
-    def of_held(cls, task: Task, held: Held, labels: Mapping[str, np.ndarray], final: bool) -> "Marks":
+    def of_held(cls, task: Task, held: Held, labels: Mapping[str, np.ndarray], final: bool) -> Marks:
         task = task.tuned(held["validation"], labels["validation"]) if final else task
         test, validation = (
             task.mark(held[part], labels[part], task.measures if final else task.brief)

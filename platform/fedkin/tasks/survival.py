@@ -1,17 +1,21 @@
 """A time for each row, and whether the event happened then: labels [rows, 2]. A model gives a log hazard."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedkin.core.errors import InputError
+from fedkin.core.lazy import torch
 from fedkin.core.settings import Training
 from fedkin.tasks.measure import Measure, mean_of, share_of_pairs
 from fedkin.tasks.task import Columns, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _surprises(risks: Tensor, times: Tensor) -> Tensor:

@@ -10,15 +10,17 @@ import functools
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedkin.core.errors import InputError
+from fedkin.core.lazy import torch
 from fedkin.core.settings import Training
 from fedkin.tasks.measure import Measure
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SMALLEST_PROBABILITY = 1e-12
 Columns = dict[str, Any]

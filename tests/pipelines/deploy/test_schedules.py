@@ -7,7 +7,8 @@ import pytest
 from clusters import wait_for
 from fedkin_pipelines import Results
 from fedkin_pipelines.deploy import schedules
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import fedkin, finish, spawn
 
 CONFIG = """

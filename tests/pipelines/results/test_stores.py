@@ -14,7 +14,8 @@ from fedkin_pipelines import Results
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.deploy import schedules, submit
 from fedkin_pipelines.planning.experiment import Experiment
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow, tracking_uri
+from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import HERE, NARROW, TINY, fedkin, fedkin_run, finish, keys, run, spawn
 
 MODEL = "from torch import nn\ndef net(shape, classes):\n    return nn.Linear(shape[0], classes)\n"

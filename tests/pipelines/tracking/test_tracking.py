@@ -17,7 +17,7 @@ from clusters import BIN, free_port, kill_tree, wait_for
 from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.running import command
-from fedkin_pipelines.tracking import mlflow_sync
+from fedkin_pipelines.tracking import mlflow_sync, store
 from helpers import NARROW, ROOT, TINY, fedkin, keys, plan
 
 
@@ -46,7 +46,7 @@ class MlflowServer:
 def mlflow_server(tmp_path_factory):
     running = MlflowServer(tmp_path_factory.mktemp("mlflow"))
     running.start()
-    running.client = mlflow_sync.import_mlflow().MlflowClient(running.uri)
+    running.client = store.import_mlflow().MlflowClient(running.uri)
     yield running
     running.stop()
 

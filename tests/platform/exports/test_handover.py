@@ -15,7 +15,7 @@ from fedkin import InputError, load_export
 from fedkin.core import usercode
 from fedkin.exports import card
 from fedkin_pipelines import Results, serving
-from fedkin_pipelines.tracking.mlflow_sync import import_mlflow
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import ROOT, fedkin, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*An input example")

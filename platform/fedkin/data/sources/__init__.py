@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import importlib.util
 import os
 import re
 import sysconfig
@@ -46,6 +47,7 @@ GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 TORONTO = "https://www.cs.toronto.edu/~kriz/{}"
 MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets/{}"
 CINIC = "bitstreams/e8e186cc-2688-48f1-aa5a-3fda1a43f8b6"
+SYSTEM = Path("/usr/share/datasets")
 DECODING = 2
 """Raised when a slow reader gives another result, so that its cached one is not used."""
 
@@ -143,7 +145,7 @@ def published(name: str, settings: Data) -> Dataset:
         )
     if settings.folder and not bundle:
         raise InputError(f"data.folder {given} does not hold {' and '.join(source.files)}, packed or unpacked.")
-    bundle = bundle or (None if settings.mirror else _bundle_in(Path("/usr/share/datasets") / name, source))
+    bundle = bundle or (None if settings.mirror else _bundle_in(SYSTEM / name, source))
     unchecked = []
     if bundle is None:
         for file in source.files:
@@ -166,6 +168,13 @@ def published(name: str, settings: Data) -> Dataset:
         raise InputError(f"The files of {name} in {bundle.root} cannot be read: {cause}.{removed}") from error
 
 
+def places(name: str) -> list[Path]:
+    """Where a source's files may be, besides `data.folder`."""
+    names = {name, name.partition("-")[0], *["fashion-mnist"] * (name == "fashion-masks")}
+    given = (os.environ.get(f"{own.upper().replace('-', '_')}_DIR") for own in names)
+    return [*map(Path, filter(None, given)), *(home / own for own in names for home in (cache_folder(), SYSTEM))]
+
+
 def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
     stamp = packs.digest(
         [DECODING, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths)]
@@ -181,14 +190,14 @@ def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
 def digits(_: Data) -> Dataset:
     """scikit-learn's copy of the UCI optical digits: 1,797 images of 8×8."""
     found = _digits()
-    return from_arrays(found.images[:, None] / 8 - 1, found.target)
+    return from_arrays(found[:, :-1].reshape(-1, 1, 8, 8) / 8 - 1, found[:, -1])
 
 
 @functools.cache
 def _digits() -> Any:
-    from sklearn.datasets import load_digits
-
-    return load_digits()
+    """From its file, since importing scikit-learn takes longer than a run."""
+    found = importlib.util.find_spec("sklearn")
+    return np.loadtxt(Path(str(found and found.origin)).parent / "datasets/data/digits.csv.gz", delimiter=",")
 
 
 def fashion_masks(settings: Data) -> Dataset:

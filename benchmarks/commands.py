@@ -1,0 +1,64 @@
+"""What a user waits for: whole commands, through Ray and with MLflow and the report. python benchmarks/commands.py
+
+Each is timed in a new folder, in turn with what it is compared to. The first turn fills the user's cache of kernels,
+and is not counted. `heart` needs the UCI Heart Disease table, by default at ../shared/data.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import DRIVERS, settings_for
+from drivers.workloads import WORKLOADS
+
+TORCH = ("`import torch`", ["-c", "import torch"])
+HEART = Path(__file__).parents[2] / "shared/data/heart_disease_uci.csv"
+
+
+def run_of(settings: dict[str, object]) -> list[str]:
+    return ["-m", "fedkin_pipelines", "run", *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
+
+
+def rows(heart: Path) -> dict[str, tuple[list[str], int, tuple[str, list[str]]]]:
+    """Each one's command, how often that has run before in its folder, and its peer."""
+    table = {"source": str(heart), "label": "num", "client": "dataset", "drop": ["id"]}
+    sweep = {"method": ["local", "fedavg", "fedper", "ditto"], "seed": [0, 1, 2, 3, 4], "train.lr": [0.01, 0.05]}
+    plain = ("the plain loop's script", [str(DRIVERS / "plain.py"), "device-mlp"])
+    return {
+        "device-mlp": (run_of(settings_for(WORKLOADS["device-mlp"])), 0, plain),
+        "digits": (run_of({"train.rounds": 1}), 0, TORCH),
+        "cached": (run_of({"train.rounds": 1}), 1, TORCH),
+        "heart": (run_of({"data": table, "sweep": sweep}), 0, TORCH),
+    }
+
+
+def seconds(arguments: list[str], before: int = 0) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(before + 1):
+            began = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+        return time.perf_counter() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(rows(HEART)))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--heart", type=Path, default=HEART)
+    arguments = parser.parse_args()
+    print("| command | fedkin, s | peer | its s | fedkin over the peer |\n|---|---|---|---|---|")
+    for name in arguments.names:
+        command, before, (peer, theirs) = rows(arguments.heart.absolute())[name]
+        seconds(command)
+        turns = [(seconds(command, before), seconds(theirs)) for _ in range(arguments.repeats)]
+        mine, other = map(statistics.median, zip(*turns))
+        print(f"| `{name}` | {mine:.1f} | {peer} | {other:.1f} | {mine / other:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
