@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
-from fedkin.core.settings import Optimiser
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.context import require_keys
+from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient, terms_of
 from fedkin.engine.readout import Reader
 from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, name_in
@@ -70,25 +70,6 @@ def _frozen(module: nn.Module, wanted: bool) -> Iterator[None]:
             value.requires_grad_()
 
 
-class Descent:
-    """torch's optimiser over some models' parameters, each model's gradient being clipped by itself."""
-
-    def __init__(self, models: list[list[Tensor]], settings: Optimiser) -> None:
-        self.models, self.clip, every = models, settings.clip_norm, [value for own in models for value in own]
-        self.optimizer: torch.optim.Optimizer
-        if settings.optimizer == "sgd":
-            self.optimizer = torch.optim.SGD(every, settings.lr, settings.momentum, weight_decay=settings.weight_decay)
-        else:
-            kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-            self.optimizer = kind(every, settings.lr, weight_decay=settings.weight_decay, amsgrad=settings.amsgrad)
-
-    def step(self) -> None:
-        if self.clip is not None:
-            for own in self.models:
-                nn.utils.clip_grad_norm_(own, self.clip)
-        self.optimizer.step()
-
-
 class _Training(OneClient):
     """One call of `train`. It is also the `Ops` that a custom loss or step receives."""
 
@@ -140,7 +121,7 @@ class _Training(OneClient):
         anchors = {name: value.to(self.space.device) for name, value in request.anchors.items() if name in trained}
         descent = Descent([list(own.values()) for own in models], self.space.optimiser(request))
         for batch in self._batches():
-            descent.optimizer.zero_grad()
+            descent.zero_grad()
             terms = self._terms(batch)
             terms.sum(0).mean().backward(inputs=inputs)
             for name, anchor in anchors.items():

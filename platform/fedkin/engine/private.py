@@ -18,7 +18,7 @@ from fedkin.core import trees
 from fedkin.core.seeding import default_generator, rng, seed_of, seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
-from fedkin.engine.eager import Descent
+from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient
 from fedkin.engine.requests import Batch, Train, Trained
 from fedkin.engine.workspace import Workspace

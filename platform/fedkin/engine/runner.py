@@ -1,6 +1,5 @@
 """Steps coroutines by hand, and serves the requests that fit together as one computation."""
 
-import importlib
 import itertools
 import traceback
 from collections.abc import Coroutine, Hashable, Iterable, Iterator
@@ -38,8 +37,6 @@ class Failure(Exception):
 
 class Engine:
     def __init__(self, space: Workspace) -> None:
-        # Tracing and torch.optim both load this. Its two seconds must not be charged to some method's first round.
-        importlib.import_module("torch._dynamo")
         self.space = space
         self.router = Router(space, self.say)
         self._private = PrivateTraining(space, self.say)

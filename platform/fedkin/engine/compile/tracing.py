@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from fedkin.core.seeding import seeded
+from fedkin.engine.compile.recording import record
 from fedkin.engine.refusals import Unstackable, first_line, out_of_memory
 from fedkin.modules.architecture import Architecture
 from fedkin.modules.handling import load, set_mode
@@ -31,16 +31,17 @@ def trace(
     inputs = [x.clone(), *(before[key] for key in model.initial)]
     try:
         with seeded("trace", device=x.device), torch.set_grad_enabled(training):
-            traced = make_fx(lambda x, *_: module(x), pre_dispatch=True)(*inputs)
+            traced = record(lambda: module(inputs[0]), inputs)
     except Exception as error:
-        if out_of_memory(error):
+        if out_of_memory(error) or isinstance(error, Unstackable):
             raise
         raise Unstackable(f"its forward pass cannot be traced ({first_line(error)})") from error
     for node, key in zip(traced.graph.find_nodes(op="placeholder"), [None, *model.initial]):
         node.meta["key"] = key
     if replaced := [key for key, value in load(module, {}).items() if value is not before.get(key)]:
         raise Unstackable(f"its forward pass writes to {replaced[0]}")
-    _detach_without_grad(traced.graph, training)
+    if training:
+        _detach_without_grad(traced.graph)
     _make_functional(traced, inputs)
     traced.graph.eliminate_dead_code(_has_effect)
     _pool_before_relu(traced.graph)
@@ -91,14 +92,11 @@ def _has_effect(node: fx.Node) -> bool:
     return is_counter(node) or takes_statistics(node) or torch.Tag.nondeterministic_seeded in node.target.tags
 
 
-def _detach_without_grad(graph: fx.Graph, training: bool) -> None:
+def _detach_without_grad(graph: fx.Graph) -> None:
     """Replace `torch.no_grad()` by detaching what is computed under it."""
-    enabled, made = True, set()
+    made = set()
     for node in list(graph.nodes):
-        if node.target is torch._C._set_grad_enabled:
-            enabled = bool(node.args[0])
-            graph.erase_node(node)
-        elif training and not enabled and node.op == "call_function" and isinstance(node.meta.get("val"), Tensor):
+        if node.op == "call_function" and not node.meta["grad"] and isinstance(node.meta["val"], Tensor):
             if name_of(node).endswith("_") and not is_counter(node) and node.args[0] not in made:
                 written = node.all_input_nodes[0].meta.get("key") or "a tensor"
                 raise Unstackable(f"its forward pass writes to {written} under no_grad")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from fedkin.core.settings import Optimiser
+from fedkin.engine.descent import adam_step, moments_of
 
 
 def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Tensor]:
@@ -44,22 +44,8 @@ class StackedOptimizer:
         if settings.clip_norm is not None:
             gradients = _clipped(list(weights), gradients, settings.clip_norm)
         if settings.optimizer != "sgd":
-            adam(
-                values,
-                gradients,
-                self._moment("first", weights),
-                self._moment("second", weights),
-                self._moment("largest", weights) if settings.amsgrad else [],
-                [self._steps[key] for key in weights],
-                decoupled_weight_decay=settings.optimizer == "adamw",
-                amsgrad=settings.amsgrad,
-                beta1=0.9,
-                beta2=0.999,
-                lr=settings.lr,
-                weight_decay=settings.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+            moments = [self._moment(name, weights) for name in moments_of(settings)]
+            adam_step(settings, values, gradients, [self._steps[key] for key in weights], *moments)
             return
         if settings.weight_decay:
             gradients = list(torch._foreach_add(gradients, values, alpha=settings.weight_decay))

@@ -138,16 +138,16 @@ class Stack(Passes):
         total = sum(terms[1:], terms[0])
         if not total.requires_grad or not at:
             raise Doubt("no gradient reaches what it trains")
-        shares = self.feed.shares.to(total.dtype)
+        total = total.dot(self.feed.shares.to(total.dtype))  # given a gradient to start from, autograd would load sympy
         if self.recipe.apart and not self.requests[0].step:  # the loss may hold parameters of its own
             for value in at:
                 value.retain_grad()
-            total.backward(shares)
+            total.backward()
             gradients = tuple(value.grad for value in at)
             for value in at:
                 value.grad = None
         else:
-            gradients = torch.autograd.grad(total, at, shares, allow_unused=True)
+            gradients = torch.autograd.grad(total, at, allow_unused=True)
         if self._reach.uneven():  # torch's optimisers would skip those clients' step
             raise Doubt("its loss gives the model no gradient on some batches")
         return gradients
