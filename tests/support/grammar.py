@@ -393,7 +393,11 @@ HEADS = {
     "squeezed": lambda n, k: Block(lambda m, x: m.head(x[:, None]).squeeze(), head=nn.Linear(n, k)),
 }
 TABLES = {2: (VECTORS, VECTOR_HABITS), 3: (SERIES, SERIES_HABITS), 4: (IMAGES, IMAGE_HABITS)}
-HABIT_SHARE = 0.25
+HABIT_SHARE, CHAIN_SHARE = 0.25, 0.12
+LINKS = {
+    2: lambda r, n: nn.Sequential(nn.Linear(n, _width(r), bias=r.random() < 0.8), *[nn.ReLU()] * (r.random() < 0.8)),
+    4: IMAGES["pooled"],
+}
 
 
 def compose(seed, example, classes):
@@ -414,6 +418,12 @@ def compose(seed, example, classes):
             name = r.choice(list(table))
             add(name, table[name](r, *x.shape[1:]))
 
+    if x.is_floating_point() and random.Random(f"chain {seed}").random() < CHAIN_SHARE:
+        for dims in (4, 2):
+            for _ in range(r.randint(0, 2) if x.dim() == dims else 0):
+                add("link", LINKS[dims](r, *x.shape[1:]))
+            add("flatten", nn.Flatten())
+        return nn.Sequential(*parts, nn.Linear(x.shape[1], classes)), [*names, "head"]
     if not x.is_floating_point():
         name = r.choice(list(EMBEDDINGS))
         add(name, EMBEDDINGS[name](r))

@@ -43,6 +43,12 @@ class BatchOrder:
         if steps := request.only_steps:
             self.order, self.lengths = self.order[list(steps)], [self.lengths[step] for step in steps]
 
+    def positions(self) -> np.ndarray:
+        """Of all its batches end to end, without padding."""
+        if sum(self.lengths) == self.order.size:
+            return self.order.ravel()
+        return self.order[np.arange(self.order.shape[1]) < np.array(self.lengths)[:, None]]
+
     def seed(self, step: int) -> int:
         """For the model's own randomness, such as dropout."""
         epoch, within = divmod(step, self._per_epoch)

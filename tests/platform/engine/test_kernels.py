@@ -82,7 +82,7 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     assert_engines_agree(*ZOO["large dense"], train={"batch": 10})
     monkeypatch.setattr(spectral, "LEAST_GAIN", 0)
     assert_engines_agree((16, 5, 7), lambda: seq(nn.Conv2d(16, 64, (3, 5), padding=(1, 2)), nn.Tanh()), (9, 4))
-    every = {"conv_pool_forward", "conv_pool_backward", "low_rank", "dots", "accumulate", "products"}
+    every = {"conv_pool_forward", "conv_pool_backward", "low_rank", "dots", "accumulate", "products", "chain"}
     assert {name for name, built in found.items() if built} == (every if shutil.which(compiler) else set())
 
 

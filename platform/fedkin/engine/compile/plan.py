@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from fedkin.engine.compile import rules
+from fedkin.engine.compile import chains, rules
 from fedkin.engine.compile.tracing import (
     ATTENTION,
     DROPOUTS,
@@ -72,6 +72,7 @@ class Plan:
         self.kernels = {key for key, node in placeholders.items() if any(name_of(x) == "conv2d" for x in node.users)}
         self.activations = sum(math.prod(shape_of(node)) for node in nodes if node.op == "call_function")
         """Elements that one client's forward pass produces."""
+        self.links = chains.links_of(traced.graph)
 
         self._graph = fx.Graph()
         self._step = self._graph.placeholder("step")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,32 @@ MOST_WEIGHTS = 1 << 16  # of one client's kernel; beyond it the sums leave the c
 LARGEST_WINDOW = 16
 
 
+class Geometry(NamedTuple):
+    image: Sequence[int]
+    weight: Sequence[int]
+    """One client's shape."""
+    options: Sequence[Any]
+    """conv2d's, from the stride on."""
+    pool: Sequence[Any]
+    """max_pool2d's."""
+    pooled: Sequence[int]
+
+    def forward(self, *operands: Tensor | None) -> native.Kernel | None:
+        window = _plain_window(*self.pool)
+        return window and self._kernel("conv_pool_forward", operands, WH=window[0], WW=window[1])
+
+    def backward(self, *operands: Tensor | None) -> native.Kernel | None:
+        return self._kernel("conv_pool_backward", operands, P=math.prod(self.pooled))
+
+    def _kernel(self, name: str, operands: Sequence[Tensor | None], **more: int) -> native.Kernel | None:
+        (stride, padding, dilation, groups), (outputs, inputs, rows, columns) = self.options, self.weight
+        if math.prod(self.weight) > MOST_WEIGHTS or set(dilation) != {1} or groups != 1:
+            return None
+        sizes = {"H": self.image[0], "W": self.image[1], "CI": inputs, "KH": rows, "KW": columns, "CO": outputs}
+        sizes |= {"SH": stride[0], "SW": stride[-1], "PH": padding[0], "PW": padding[-1]}
+        return native.kernel(name, operands, **sizes, **more)
+
+
 def pooled_convolution(
     convolve: Callable[[], Tensor],
     x: Tensor,
@@ -23,22 +49,12 @@ def pooled_convolution(
     pool: Sequence[Any],
     shape: Sequence[int],
 ) -> Tensor:
-    """`options` are conv2d's from the stride on, and `pool` are max_pool2d's, which leaves images of `shape`.
-
-    `convolve` gives the convolution alone, where no kernel serves.
-    """
-    (stride, padding, dilation, groups), (_, outputs, inputs, rows, columns) = options, weight.shape
-    forward = backward = None
-    if weight[0].numel() <= MOST_WEIGHTS and set(dilation) == {1} and groups == 1:
-        sizes = {"H": x.shape[2], "W": x.shape[3], "CI": inputs, "KH": rows, "KW": columns, "CO": outputs}
-        sizes |= {"SH": stride[0], "SW": stride[-1], "PH": padding[0], "PW": padding[-1]}
-        if window := _plain_window(*pool):
-            forward = native.kernel("conv_pool_forward", [x, weight, bias], WH=window[0], WW=window[1], **sizes)
-        learns = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias))
-        if learns:
-            backward = native.kernel("conv_pool_backward", [x, weight, bias], P=math.prod(shape), **sizes)
-        if forward and not learns:
-            return _forward(forward, x, weight, bias, shape, False)[0]
+    """The pooling leaves images of `shape`. `convolve` gives the convolution alone, where no kernel serves."""
+    geometry = Geometry(x.shape[2:], weight.shape[1:], options, pool, shape)
+    learns = torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias))
+    forward, backward = geometry.forward(x, weight, bias), geometry.backward(x, weight, bias) if learns else None
+    if forward and not learns:
+        return _forward(forward, x, weight, bias, shape, False)[0]
     if backward is None:
         return aten.max_pool2d(convolve(), *pool)
     with torch.no_grad():

@@ -14,7 +14,6 @@
 #define SUMS 8
 #endif
 
-typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef int64_t places __attribute__((vector_size(8 * LANES)));
 
 enum {

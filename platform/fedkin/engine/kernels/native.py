@@ -7,11 +7,11 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from fedkin.core.errors import InputError, RunError
 from fedkin.storage import files
 
 FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
-Kernel = Callable[..., None]
 _allowed = ContextVar("allowed", default=True)
 _failures: dict[str, str] = {}
 
@@ -35,6 +34,20 @@ class Indices(NamedTuple):
     """An argument of int64."""
 
     tensor: Tensor | None
+
+
+Argument = Tensor | Strided | Indices | int | None
+
+
+class Kernel:
+    def __init__(self, name: str, run: Any) -> None:
+        self._name, self._run = name, run
+        self.address = ctypes.cast(run, ctypes.c_void_p).value
+        """For another kernel to call."""
+
+    def __call__(self, *arguments: Argument) -> None:
+        if self._run(*(ctypes.c_void_p(address_of(argument)) for argument in arguments)):
+            raise MemoryError(f"The kernel {self._name} ran out of memory.")
 
 
 def _compiler() -> str:
@@ -80,15 +93,15 @@ def _exists(compiler: str) -> bool:
     return bool(compiler and shutil.which(compiler))
 
 
-def _address(argument: Tensor | Strided | Indices | int | None) -> ctypes.c_void_p:
+def address_of(argument: Argument) -> int:
     """A tensor passes as its address alone, so one of another type or layout would be misread without a sign."""
     tensor = argument.tensor if isinstance(argument, Strided | Indices) else argument
     if not isinstance(tensor, Tensor):
-        return ctypes.c_void_p(tensor)
+        return tensor or 0
     typed = tensor.dtype == (torch.int64 if isinstance(argument, Indices) else torch.float32)
     if not (typed and tensor.is_cpu and (isinstance(argument, Strided) or tensor.is_contiguous())):
         raise TypeError(f"A kernel was given {tensor.dtype} on {tensor.device}, with strides {tensor.stride()}.")
-    return ctypes.c_void_p(tensor.data_ptr())
+    return tensor.data_ptr()
 
 
 @functools.cache
@@ -107,7 +120,9 @@ def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
         return ctypes.CDLL(str(kept.absolute()))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / kept.name
-        subprocess.run([compiler, *FLAGS, *macros, "-o", built, source], check=True, capture_output=True, timeout=60)
+        subprocess.run(
+            [compiler, *FLAGS, *macros, "-o", built, source, "-lm"], check=True, capture_output=True, timeout=60
+        )
         with suppress(InputError, RunError):
             files.write(kept, built.read_bytes())
         return ctypes.CDLL(str(built))
@@ -121,9 +136,4 @@ def _compiled(compiler: str, name: str, *macros: tuple[str, int | str]) -> Kerne
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or type(error).__name__
         _failures.setdefault(compiler, f"{compiler} could not build {name}.c ({said.splitlines()[0][:160]})")
         return None
-
-    def call(*arguments: Tensor | Strided | Indices | int | None) -> None:
-        if run(*map(_address, arguments)):
-            raise MemoryError(f"The kernel {name} ran out of memory.")
-
-    return call
+    return Kernel(name, run)

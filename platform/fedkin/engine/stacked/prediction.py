@@ -12,6 +12,7 @@ from fedkin.engine.compile.rules import Pass
 from fedkin.engine.compile.samples import shaken
 from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.engine.kernels import native
+from fedkin.engine.kernels.chain import Chain
 from fedkin.engine.requests import Predict
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.stacked.sizing import require_types, split_evenly, stack, width_for
@@ -43,10 +44,11 @@ class PredictionPath:
         self.plan = planner.plan(self.model.name, False, batch, sorted(chunks), requests[0].view)
         # Without a backward pass, only about half of the activations are alive at once.
         width = width_for(self.model.nbytes + 2 * self.plan.activations, self.space.device)
-        self.width = min(width, route.widest, len(self._shares))
+        self.chain = Chain.of(self.plan.links) if route.fast and self.space.device.type == "cpu" else None
+        self.width = min(route.widest if self.chain else width, route.widest, len(self._shares))
 
     def traits(self) -> Hashable:
-        return self.plan.batch, self.width > 1
+        return self.plan.batch, self.width > 1, bool(self.chain)
 
     def sample(self) -> list[Predict]:
         """Two models, of which one has a second batch where they are stacked side by side."""
@@ -60,12 +62,15 @@ class PredictionPath:
         for part in split_evenly(self._shares if requests is self.requests else _shares(requests), self.width):
             with native.allowed(self.fast), torch.no_grad():
                 logits = self._logits(part)
-            for mine, (group, rows) in zip(logits, part):
-                found |= dict(zip(group, mine[: len(rows)].split([len(request.rows) for request in group])))
+            asked = [request for group, _ in part for request in group]
+            found |= zip(asked, logits.split([len(request.rows.index) for request in asked]))
         return ((request, found[request]) for request in requests)
 
     def _logits(self, part: Sequence[Share]) -> Tensor:
+        """Of all their rows, end to end."""
         space, plan = self.space, self.plan
+        if self.chain:
+            return self.chain.predict([group[0].weights for group, _ in part], space.inputs, [x for _, x in part])
         weights = {key: stack(plan, key, [group[0].weights for group, _ in part], space.device) for key in plan.keys}
         index = np.zeros((len(part), -(-len(part[0][1]) // plan.batch) * plan.batch), np.int64)
         for padded, (_, rows) in zip(index, part):
@@ -79,4 +84,4 @@ class PredictionPath:
             x = space.inputs.take(at_home[chunk].flatten()).unflatten(0, (active, -1))
             step = Pass([plan.batch] * active, plan.batch)
             logits[chunk] = plan(step, x, {key: value[:active] for key, value in weights.items()})
-        return logits.cpu()
+        return torch.cat([mine[: len(rows)] for mine, (_, rows) in zip(logits.cpu(), part)])

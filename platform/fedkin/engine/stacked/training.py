@@ -12,14 +12,17 @@ from fedkin.core import trees, weights
 from fedkin.core.seeding import default_generator
 from fedkin.core.snapshot import Snapshot
 from fedkin.engine.batch_order import epoch_lengths, has_batch_norm
+from fedkin.engine.compile.chains import is_cross_entropy
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.samples import shaken
 from fedkin.engine.kernels import native
+from fedkin.engine.kernels.chain import MOST_ROWS, Chain
 from fedkin.engine.kernels.dense import LowRank
 from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked import row_wise
+from fedkin.engine.stacked.chained import ChainStack
 from fedkin.engine.stacked.given import is_shared
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.stacked.sizing import require_types, split_evenly, width_for
@@ -52,13 +55,14 @@ class TrainingPath:
         plan = planner.plan(first.model, True, batch, sorted(self._lengths))
 
         fusing = route.fast and optimiser.plain and not first.step
-        fused = frozenset(plan.dense.keys() & set(first.trained) if fusing else ())
+        self.chain = self._chain(plan) if fusing else None
+        fused = frozenset(plan.dense.keys() & set(first.trained) if fusing and not self.chain else ())
         low_rank, copies = self._low_rank(plan, fused), 1 if first.step or fusing else 3
         own = sum(value.nbytes for key, value in model.initial.items() if key not in low_rank)
         columns = zip(*(request.networks[len(first.parts) :] for request in requests))
         given = [x[0] for x in columns if isinstance(x[0], weights.Weights) and (first.loss or not is_shared(x))]
         own += trees.nbytes([given, [first.carry[place] for place in first.parts[1:]]])
-        width = width_for(copies * own + 4 * plan.activations, space.device)
+        width = width_for(own if self.chain else copies * own + 4 * plan.activations, space.device)
         if low_rank and min(width, len(requests)) * plan.batch < LOW_RANK_ROWS:
             low_rank, width = {}, width_for(model.nbytes + 4 * plan.activations, space.device)
         self.width = min(width, route.widest, len(requests))
@@ -66,6 +70,18 @@ class TrainingPath:
 
     def _steps(self, request: Train) -> int:
         return len(request.epochs) * len(self._epochs[len(request.rows)])
+
+    def _chain(self, plan: Plan) -> Chain | None:
+        """Where one kernel can take each client's steps."""
+        space, first, labels = self.planner.space, self.requests[0], self.requests[0].rows.targets
+        if not plan.links or first.loss or first.carry[1:] or plan.batch > MOST_ROWS or space.settings.augment:
+            return None
+        plain = space.device.type == "cpu" and space.settings.precision == "float32"
+        classes = labels is not None and labels.dtype == torch.int64 and labels.dim() == 1
+        if not (plain and classes and is_cross_entropy(space.task, plan.links[-1].outputs[0])):
+            return None
+        chain = Chain.of(plan.links, first.trained)
+        return chain if chain and chain.trained else None
 
     def _low_rank(self, plan: Plan, fused: frozenset[str]) -> dict[str, int]:
         """The matrices that are cheaper to keep as a shared start plus each client's updates, with their ranks."""
@@ -86,7 +102,7 @@ class TrainingPath:
         """All that sends requests of one kind through other code. Each combination is verified."""
         recipe, batch = self.recipe, self.recipe.plan.batch
         sizes = min(self._lengths) < batch, 1 in self._lengths, self.width > 1, self._steps(self.requests[0]) > 1
-        return batch, tuple(recipe.low_rank), recipe.apart, *sizes
+        return batch, bool(self.chain), tuple(recipe.low_rank), recipe.apart, *sizes
 
     def sample(self) -> list[Train]:
         """Real batches of up to three clients: the longest, one with the shortest batch, and one that ends early."""
@@ -101,7 +117,9 @@ class TrainingPath:
         chosen = sorted(steps, key=lambda request: -len(steps[request]))
         return [replace(request, only_steps=steps[request], anchor=anchor[request]) for request in chosen]
 
-    def stack(self, requests: Sequence[Train]) -> Stack:
+    def stack(self, requests: Sequence[Train]) -> Stack | ChainStack:
+        if self.chain:
+            return ChainStack(self.planner.space, self.chain, requests)
         return (CustomStack if requests[0].step else OptimisedStack)(self.planner, self.recipe, requests)
 
     def serve(self, requests: Sequence[Train]) -> Iterator[tuple[Train, Trained]]:

@@ -1,0 +1,139 @@
+/* Whole steps of a chain of layers: the forward pass, and with labels also cross-entropy, the backward pass and SGD.
+
+   One model takes all its steps before the next begins, so its weights never leave the cache. */
+#include "tiles.h"
+#include <math.h>
+#include <stdlib.h>
+
+enum { DENSE, POOLED, FLATTEN };
+enum { FIRST = 1, LAST = 2 };
+
+typedef struct {
+    int64_t kind, inputs, outputs, channels, relu; /* a row's floats; the channels are last in an image */
+    int64_t sizes[2], trained[2];                  /* of the weight and the bias */
+    int (*forward)(const float *, const float *, const float *, float *, int64_t *, int64_t, int64_t);
+    int (*backward)(const float *, const float *, const float *, const int64_t *, float *, float *, float *, int64_t,
+                    int64_t);
+} Layer;
+typedef struct { float *now; const float *start, *anchor; } Tensor;
+typedef struct { int64_t model, rows, flags; } Step;
+
+static void transpose(float *to, const float *from, int64_t count, int64_t down, int64_t across) {
+    for (; count--; to += down * across)
+        for (int64_t i = 0; i < down; i++)
+            for (int64_t j = 0; j < across; j++) to[j * down + i] = *from++;
+}
+
+static int forward(const Layer *layer, const Tensor *own, const float *x, float *y, int64_t *winners, int64_t rows) {
+    int64_t n = layer->outputs;
+    if (layer->kind == FLATTEN) transpose(y, x, rows, n / layer->channels, layer->channels);
+    else if (layer->kind == DENSE) dots(y, x, own[0].now, rows, layer->inputs, n);
+    else if (layer->forward(x, own[0].now, own[1].now, y, winners, rows, 1)) return 1;
+    const float *bias = layer->kind == DENSE ? own[1].now : NULL;
+    for (; (bias || layer->relu) && rows--; y += n)
+        EACH(i, n) {
+            vector value = load(y + i, lanes);
+            if (bias) value += load(bias + i, lanes);
+            if (layer->relu) value = CHOOSE(value < 0, ZERO, value);
+            store(y + i, value, lanes);
+        }
+    return 0;
+}
+
+/* Turns logits into the mean loss's gradient. A label that is no class has no finite loss. */
+static void cross_entropy(float *logits, const int64_t *labels, float *losses, int64_t rows, int64_t classes) {
+    for (int64_t row = 0; row < rows; row++, logits += classes) {
+        int64_t label = labels[row];
+        float most = logits[0], sum = 0;
+        for (int64_t k = 1; k < classes; k++) most = logits[k] > most ? logits[k] : most;
+        float own = label >= 0 && label < classes ? logits[label] - most : NAN;
+        for (int64_t k = 0; k < classes; k++) sum += logits[k] = expf(logits[k] - most);
+        losses[row] = logf(sum) - own;
+        for (int64_t k = 0; k < classes; k++) {
+            float slope = (logits[k] / sum - (k == label)) / rows;
+            logits[k] = fabsf(slope) < 1e-30f ? 0 : slope; /* its products would be subnormal, and very slow */
+        }
+    }
+}
+
+static void descend(Tensor own, const float *gradient, int64_t count, Blend how) {
+    how.anchor = own.anchor;
+    EACH(i, count) store(own.now + i, blended(how, own.now, i, load(gradient + i, lanes), lanes), lanes);
+}
+
+/* From the gradient at the layer's output to that at its input, if `below` is wanted. Then its own tensors descend. */
+static int backward(const Layer *layer, const Tensor *own, const float *x, const float *y, const int64_t *winners,
+                    float *slope, float *below, float *scratch, int64_t rows, Blend how) {
+    int64_t k = layer->inputs, n = layer->outputs;
+    float *of_bias = scratch, *of_weight = scratch + n;
+    if (layer->relu) EACH(i, rows * n) store(slope + i, CHOOSE(load(y + i, lanes) <= 0, ZERO, load(slope + i, lanes)), lanes);
+    if (layer->kind == FLATTEN) {
+        transpose(below, slope, rows, layer->channels, n / layer->channels);
+    } else if (layer->kind == POOLED) {
+        if (layer->backward(x, own[0].now, slope, winners, below, of_weight, of_bias, rows, 1)) return 1;
+        if (layer->trained[0]) descend(own[0], of_weight, layer->sizes[0], how);
+    } else {
+        if (below) multiply(below, k, (Matrix){slope, n, 1}, (Matrix){own[0].now, k, 1}, rows, n, k, STORE);
+        Matrix slopes = {slope, 1, n}, inputs = {x, k, 1};
+        how.anchor = own[0].anchor;
+        if (layer->trained[0] && (how.anchor || how.decay)) multiply(own[0].now, k, slopes, inputs, n, rows, k, how);
+        else if (layer->trained[0]) multiply(own[0].now, k, slopes, inputs, n, rows, k, (Blend){1, how.rate});
+        EACH(i, n) {
+            vector sum = {0};
+            for (int64_t row = 0; row < rows; row++) sum += load(slope + row * n + i, lanes);
+            store(of_bias + i, sum, lanes);
+        }
+    }
+    if (layer->trained[1]) descend(own[1], of_bias, layer->sizes[1], how);
+    return 0;
+}
+
+/* 0 if all are finite, and else NaN. */
+static float check(const float *values, int64_t count) {
+    integers odd = {0};
+    EACH(i, count) odd |= load(values + i, lanes) * 0 != 0;
+    return total(CHOOSE(odd, ZERO + NAN, ZERO));
+}
+
+/* tensors: [models, depth, 2]. x and labels have the steps' rows end to end, and `out` gets their losses, or without
+   labels their logits. rates: the factors of a `Blend`. checks: for each model, from its last step. */
+int run(const Layer *layers, int64_t depth, const Tensor *tensors, const Step *steps, int64_t count, const float *x,
+        const int64_t *labels, const float *rates, float *out, float *checks) {
+    int64_t most = 0, widest = 0, spare = 0, lowest = depth, places[depth + 1], failed = 0;
+    for (int64_t s = 0; s < count; s++) most = steps[s].rows > most ? steps[s].rows : most;
+    places[0] = 0;
+    for (int64_t l = 0; l < depth; l++) {
+        int64_t size = (most * layers[l].outputs + 15) / 16 * 16;
+        int64_t needs = layers[l].outputs + (layers[l].kind == POOLED) * layers[l].sizes[0];
+        places[l + 1] = places[l] + size, widest = size > widest ? size : widest, spare = needs > spare ? needs : spare;
+        if (lowest == depth && (layers[l].trained[0] || layers[l].trained[1])) lowest = l;
+    }
+    float *values = aligned_alloc(64, (12 * places[depth] + 8 * widest + 4 * spare + 63) / 64 * 64);
+    if (!values) return 1;
+    int64_t *winners = (int64_t *)(values + places[depth]), classes = layers[depth - 1].outputs;
+    float *slopes = values + 3 * places[depth], *logits = values + places[depth - 1];
+    for (const Step *step = steps; step < steps + count && !failed; x += step->rows * layers[0].inputs, step++) {
+        const Tensor *own = tensors + step->model * depth * 2;
+        for (int64_t t = 0; step->flags & FIRST && t < 2 * depth; t++)
+            if (own[t].start) memcpy(own[t].now, own[t].start, 4 * layers[t / 2].sizes[t % 2]);
+        for (int64_t l = 0; l < depth; l++)
+            failed |= forward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],
+                              labels ? winners + places[l] : NULL, step->rows);
+        if (!labels) {
+            memcpy(out, logits, 4 * step->rows * classes);
+            out += step->rows * classes;
+            continue;
+        }
+        float *slope = memcpy(slopes + (depth - 1) % 2 * widest, logits, 4 * step->rows * classes);
+        cross_entropy(slope, labels, out, step->rows, classes);
+        labels += step->rows, out += step->rows;
+        for (int64_t l = depth - 1; l >= lowest && !failed; l--)
+            failed = backward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],
+                              winners + places[l], slopes + l % 2 * widest, l > lowest ? slopes + (l - 1) % 2 * widest : NULL,
+                              slopes + 2 * widest, step->rows, (Blend){1, rates[0], rates[1], rates[2]});
+        for (int64_t t = 0; step->flags & LAST && t < 2 * depth; t++)
+            checks[step->model] += check(own[t].now, layers[t / 2].sizes[t % 2]);
+    }
+    free(values);
+    return failed;
+}
