@@ -152,8 +152,11 @@ def _tied(n):
     return nn.Sequential(first, nn.Tanh(), second)
 
 
-def _recurrent(kind, n):
-    return Block(lambda m, x: m.layer(x)[0], layer=kind(n, 8, batch_first=True))
+def _recurrent(r, n):
+    kind, depth, first = r.choice([nn.LSTM, nn.LSTM, nn.GRU, nn.RNN]), r.choice([1, 2]), r.random() < 0.7
+    options = {"bias": r.random() < 0.8, "bidirectional": r.random() < 0.3, "dropout": r.choice([0, 0.2]) * (depth - 1)}
+    layer = kind(n, 8, depth, batch_first=first, **options)
+    return Block(lambda m, x: m.layer(x)[0] if first else m.layer(x.transpose(0, 1))[0].transpose(0, 1), layer=layer)
 
 
 def _own_attention(m, x):
@@ -302,6 +305,13 @@ IMAGES = {
     "spectral": lambda r, c, h, w: nn.Sequential(
         nn.Conv2d(c, 32, 1), nn.Tanh(), nn.Conv2d(32, 32, 7, padding=3), nn.AvgPool2d(1, 2)
     ),
+    "minimal filtering": lambda r, c, h, w: nn.Sequential(
+        nn.Conv2d(c, 64, 1), nn.Tanh(), nn.Conv2d(64, 64, 3, padding=1, bias=r.random() < 0.5), nn.Conv2d(64, 4, 1)
+    ),
+    "patches": lambda r, c, h, w: nn.Sequential(nn.Conv2d(c, 256, 3, 2, 1), nn.Tanh(), nn.Conv2d(256, 4, 1)),
+    "normalised": lambda r, c, h, w: nn.Sequential(
+        nn.Conv2d(c, n := r.choice([8, 20]), 1, bias=False), nn.BatchNorm2d(n), r.choice([nn.ReLU, nn.ReLU6])()
+    ),
     "depthwise": lambda r, c, h, w: nn.Conv2d(c, c, 3, padding=2, dilation=2, groups=c),
     "same": lambda r, c, h, w: nn.Conv2d(
         c, 4, 3, padding="same", padding_mode=r.choice(["zeros", "replicate", "circular"])
@@ -352,12 +362,13 @@ SERIES = {
     ),
     "heads": lambda r, t, n: Block(_heads, layer=nn.Linear(n, 24), p=r.choice([0, 0.2]), causal=r.random() < 0.5),
     "time first": lambda r, t, n: Block(_time_first, layer=nn.MultiheadAttention(n, 2, dropout=r.choice([0, 0.1]))),
+    "recurrent": lambda r, t, n: _recurrent(r, n),
     "class token": lambda r, t, n: Block(
         lambda m, x: torch.cat([m.token.expand(x.shape[0], -1, -1), x], 1), token=learned(1, 1, n)
     ),
 }
 SERIES_HABITS = {
-    "recurrent": lambda r, t, n: _recurrent(r.choice([nn.LSTM, nn.GRU, nn.RNN]), n),
+    "recurrent over rows": lambda r, t, n: Block(lambda m, x: m.layer(x)[0], layer=nn.GRU(n, 8)),
     "rows as time": lambda r, t, n: nn.TransformerEncoderLayer(n, 2, 16, 0.0),
     "batch norm over steps": lambda r, t, n: Block(
         lambda m, x: m.layer(x.reshape(-1, n)).view(-1, t, n), layer=nn.BatchNorm1d(n)

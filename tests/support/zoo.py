@@ -51,6 +51,10 @@ def attend(x, attention, head):
     return head(attention(x, x, x)[0].mean(0))
 
 
+def recur(x, layer, head):
+    return head(layer(x)[0][:, -1])
+
+
 def frozen_start():
     return seq(
         nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3)).requires_grad_(False), nn.ReLU(), nn.Conv2d(3, 2, 3)
@@ -87,6 +91,12 @@ ZOO = {
     "dropout": (IMAGE, lambda: seq(nn.Conv2d(2, 4, 3), nn.Dropout2d(0.3), nn.Flatten(), nn.Dropout(0.5))),
     "attention": (SERIES, lambda: Net(attend, nn.MultiheadAttention(6, 2, dropout=0.2), nn.Linear(6, 3))),
     "transformer": ("tokens", lambda: models.find("transformer")((7,), CLASSES, width=8, vocabulary=20)),
+    "clamped batch norm": (
+        IMAGE,
+        lambda: seq(nn.Conv2d(2, 20, 3), nn.BatchNorm2d(20), nn.Hardtanh(-1, 0.5), nn.BatchNorm2d(20), nn.ReLU()),
+    ),
+    "minimal filtering": (IMAGE, lambda: seq(nn.Conv2d(2, 64, 1), nn.Tanh(), nn.Conv2d(64, 64, 3, padding=1))),
+    "lstm": (SERIES, lambda: Net(recur, nn.LSTM(6, 20, 2, batch_first=True, dropout=0.3), nn.Linear(20, 3))),
     "frozen start": (IMAGE, frozen_start),
 }
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedkin.engine.compile import rules
-from fedkin.engine.kernels import native, skinny_product, spectral
+from fedkin.engine.kernels import masks, native, patches, skinny_product, spectral, winograd
 from helpers import TINY, fedkin, keys
 from zoo import ZOO, assert_engines_agree, seq, wide
 
@@ -52,11 +52,59 @@ def test_spectral_convolutions_have_torchs_values_and_gradients(sides, window, p
         torch.randn(clients, 5, 2, *window),
         torch.randn(clients, 5),
     )
-    x, weight, bias = given = [part.requires_grad_() for part in given]
-    expected = F.conv2d(x, weight.flatten(0, 1), bias.flatten(), padding=padding, groups=clients)
     with mock.patch.dict(os.environ, FEDKIN_CC=""):  # every size would be compiled anew
-        found, slope = spectral.convolution(*given, padding), torch.randn_like(expected)
-        both = [(y, *torch.autograd.grad(y, given, slope)) for y in (found, expected)]
+        assert_as_conv2d(lambda *own: spectral.convolution(*own, padding), given, 1, padding)
+
+
+def assert_as_conv2d(convolve, given, *options):
+    x, weight, bias = given = [part.requires_grad_() for part in given]
+    expected = F.conv2d(x, weight.flatten(0, 1), bias.flatten(), *options, groups=len(weight))
+    slope = torch.randn_like(expected)
+    both = [(y, *torch.autograd.grad(y, given, slope)) for y in (convolve(*given), expected)]
+    torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+@given(pairs(3, 9), pairs(0, 2), st.sampled_from([2, 4]), st.integers(1, 2))
+def test_minimal_filtering_has_torchs_values_and_gradients(sides, padding, side, clients):
+    torch.manual_seed(0)
+    x, weight = rules.to_maps(torch.randn(clients, 2, 16, *sides)), torch.randn(clients, 32, 16, 3, 3)
+    given = x, weight, torch.randn(clients, 32)
+    assert_as_conv2d(lambda *own: winograd.convolution(*own, padding, side), given, 1, padding)
+
+
+@given(pairs(5, 8), pairs(1, 3), pairs(1, 3), pairs(0, 2), pairs(1, 2))
+def test_a_product_of_patches_has_torchs_values_and_gradients(sides, window, stride, padding, dilation):
+    torch.manual_seed(0)
+    given = torch.randn(2, 3, *sides), torch.randn(1, 4, 3, *window), torch.randn(1, 4)
+    options = stride, padding, dilation
+    assert_as_conv2d(lambda *own: patches.convolution(*own, *options), given, *options)
+
+
+@given(st.integers(0, 700), st.sampled_from([0.0, 0.1, 0.9, 1.0]), st.integers(0, 2), st.integers(1, 7))
+def test_a_mask_is_torchs_and_leaves_the_generator_as_torch_does(drawn, keep, axis, length):
+    found = []
+    for fill in (masks.fill, masks._in_torch):
+        generator, mask = torch.Generator().manual_seed(3), torch.empty(9, 70, 7).transpose(0, 1)
+        torch.rand(drawn, generator=generator)
+        fill(mask, keep, generator, axis, length)
+        found.append((mask, torch.rand(700, generator=generator)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("hidden", [torch.rand(2, 1, 1, 3, 19) < 0.7, torch.zeros(2, 3, 1, dtype=torch.bool), None])
+def test_attention_has_torchs_values_and_gradients_even_where_nothing_may_be_seen(hidden):
+    torch.manual_seed(0)
+    shapes = (2, 3, 4, 2, 5), (2, 19, 4, 2, 5), (2, 19, 4, 2, 33)
+    given = [(3 * torch.randn(shape)).movedim(1, 3).requires_grad_() for shape in shapes]
+    found = rules.attention(rules.Pass([4, 4], 4), *given, hidden, 0.0, False, None, False, row_axis=None)
+    mask = hidden if hidden is None else hidden.view(2, 1, 1, *hidden.shape[-2:])
+    expected, slope = F.scaled_dot_product_attention(*given, mask), torch.randn_like(found)
+    both = [(y, *torch.autograd.grad(y, given, slope)) for y in (found, expected)]
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-4)
 
 
@@ -80,9 +128,13 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     assert_engines_agree(*ZOO["strided, padded"])
     assert_engines_agree((100,), wide, [10, 7, 3] * 10)
     assert_engines_agree(*ZOO["large dense"], train={"batch": 10})
+    monkeypatch.setattr(masks, "FEW_ELEMENTS", 0)
+    for name in ("transformer", "clamped batch norm", "lstm", "minimal filtering"):
+        assert_engines_agree(*ZOO[name])
     monkeypatch.setattr(spectral, "LEAST_GAIN", 0)
     assert_engines_agree((16, 5, 7), lambda: seq(nn.Conv2d(16, 64, (3, 5), padding=(1, 2)), nn.Tanh()), (9, 4))
     every = {"conv_pool_forward", "conv_pool_backward", "low_rank", "dots", "accumulate", "products", "chain"}
+    every |= {"layer_norm", "attention", "masks", "batch_norm", "recurrence", "winograd"}
     assert {name for name, built in found.items() if built} == (every if shutil.which(compiler) else set())
 
 

@@ -7,9 +7,9 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
 from fedkin.engine.compile.tracing import (
-    ATTENTION,
     DROPOUTS,
     arguments_of,
+    drawn_shape,
     is_counter,
     name_of,
     shape_of,
@@ -69,9 +69,9 @@ class _Unmixed(fx.Interpreter):
         if takes_statistics(node):
             x = self.env[node.all_input_nodes[0]]
             return torch.layer_norm(x, x.shape[1:])
-        if name_of(node) == ATTENTION:
-            given = fx.node.map_arg(arguments_of(node), self.env.__getitem__)
-            return torch.ops.aten.scaled_dot_product_attention(**given | {"dropout_p": 0.0})
+        if drawn_shape(node):
+            given: Any = fx.node.map_arg(arguments_of(node), self.env.__getitem__)
+            return node.target(**given | {"dropout_p" if "dropout_p" in given else "dropout": 0.0})  # type: ignore[operator]
         return super().run_node(node)
 
 

@@ -4,17 +4,17 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from enum import Enum
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from fedkin.engine.compile import chains, rules
+from fedkin.engine.compile.mapping import Mapped, Operand
 from fedkin.engine.compile.tracing import (
     ATTENTION,
     DROPOUTS,
+    RECURRENT,
     arguments_of,
     drawn_shape,
     is_counter,
@@ -22,7 +22,7 @@ from fedkin.engine.compile.tracing import (
     shape_of,
     takes_statistics,
 )
-from fedkin.engine.refusals import Doubt, Unstackable, first_line, out_of_memory
+from fedkin.engine.refusals import Unstackable
 
 Form = Enum("Form", "SHARED ROWS MAPS")
 """SHARED is one value for all clients. For the others, see `rules`."""
@@ -48,6 +48,21 @@ def _only_pooled(node: fx.Node) -> fx.Node | None:
     )
 
 
+def _only_clamped(node: fx.Node) -> tuple[float, float] | None:
+    """The limits of the activation that is all that uses a value, if it only clamps."""
+    (user, *others), limits = node.users or [node], {"relu": (0, math.inf), "relu6": (0, 6)}
+    if name_of(user) == "hardtanh":
+        limits["hardtanh"] = arguments_of(user)["min_val"], arguments_of(user)["max_val"]
+    return None if others else limits.get(name_of(user))
+
+
+def _produced(node: fx.Node) -> int:
+    """A recurrent layer keeps its gates and states, at every level."""
+    if node.target in RECURRENT:
+        return 6 * arguments_of(node)["num_layers"] * node.meta["val"][0].numel()
+    return math.prod(shape_of(node))
+
+
 def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape, strides = shape_of(node), node.all_input_nodes[0].meta["val"].stride()
     if name_of(node) == "dropout":
@@ -60,8 +75,6 @@ class Plan:
 
     def __init__(self, traced: fx.GraphModule, batch: int, mask_axes: list[int | None]) -> None:
         """`mask_axes` has, for each dropout mask, the axis that counts rows."""
-        # Where vmap loops over the clients, torch would say so at every step.
-        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
         nodes = list(traced.graph.nodes)
         placeholders = {node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]}
         self.keys, self.batch, self.random = list(placeholders), batch, bool(mask_axes)
@@ -70,18 +83,18 @@ class Plan:
         self.dense = {key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))}
         """For each matrix that only dense layers use, the rows that one step multiplies it with."""
         self.kernels = {key for key, node in placeholders.items() if any(name_of(x) == "conv2d" for x in node.users)}
-        self.activations = sum(math.prod(shape_of(node)) for node in nodes if node.op == "call_function")
+        self.activations = sum(_produced(node) for node in nodes if node.op == "call_function")
         """Elements that one client's forward pass produces."""
         self.links = chains.links_of(traced.graph)
 
         self._graph = fx.Graph()
         self._step = self._graph.placeholder("step")
         self._values: dict[fx.Node, dict[Form, fx.Node]] = {}
-        self._pooled: set[fx.Node] = set()
+        self._absorbed: set[fx.Node] = set()  # done by the rule of the operation before
         for node in nodes:
             self._translate(node)
         self._program = fx.GraphModule(traced, self._graph).forward
-        del self._values, self._row_axis, self._pooled
+        del self._values, self._row_axis, self._absorbed
 
     def __call__(self, step: rules.Pass, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
         return self._program(step, x, *(weights[key] if key in self.used else None for key in self.keys))
@@ -133,6 +146,8 @@ class Plan:
     def _operation(self, node: fx.Node) -> tuple[Form, fx.Node]:
         name, sources = name_of(node), node.all_input_nodes
         forms = [self._form(source) for source in sources]
+        if node in self._absorbed:
+            return Form.MAPS, self._as(sources[0], Form.MAPS)
         if node.target is operator.getitem:
             return self._unchanged(node, forms[0])
         if not isinstance(node.target, torch._ops.OpOverload):
@@ -147,8 +162,12 @@ class Plan:
             raise Unstackable(f"it uses {name} with {option}")
         if name == ATTENTION:
             return self._rule(rules.attention, node, Form.ROWS, row_axis=self._row_axis.get(node))
+        if node.target in RECURRENT:
+            return self._rule(rules.recurrent, node, Form.ROWS, cell=name, row_axis=self._row_axis.get(node))
         if takes_statistics(node):
-            return self._rule(rules.batch_norm, node, Form.MAPS)
+            limits = _only_clamped(node)
+            self._absorbed.update(node.users if limits else ())
+            return self._rule(rules.batch_norm, node, Form.MAPS, **({"limits": limits} if limits else {}))
         if set(forms) <= {Form.SHARED}:
             return self._unchanged(node, Form.SHARED)
         if is_counter(node):
@@ -167,10 +186,8 @@ class Plan:
             return self._rule(rules.embedding, node, Form.ROWS)
         elif not all(map(_is_float32, sources)):
             return None
-        elif sources[0] in self._pooled:
-            return Form.MAPS, self._as(sources[0], Form.MAPS)
         elif pool := _only_pooled(node):
-            self._pooled.add(node)
+            self._absorbed.add(pool)
             options = {"pool": tuple(arguments_of(pool).values())[1:], "shape": shape_of(pool)[2:]}
             return self._rule(rules.pooled_convolution, node, Form.MAPS, **options)
         elif name in POOLS and len(shape) == POOLS[name] + 2:
@@ -182,6 +199,8 @@ class Plan:
             return self._rule(rules.batch_norm, node, Form.MAPS)
         elif name == "group_norm":
             return self._rule(rules.group_norm, node, Form.MAPS)
+        elif name == "layer_norm" and None not in arguments_of(node).values():
+            return self._rule(rules.layer_norm, node, Form.ROWS)
         elif name == "cat" and Form.MAPS in forms and arguments_of(node)["dim"] == 1:
             return self._rule(rules.concatenate_channels, node, Form.MAPS)
         elif _is_dense(node):
@@ -195,28 +214,9 @@ class Plan:
         target: Any = torch.ops.aten.reshape.default if name_of(node) in ("view", "_unsafe_view") else node.target
         sources = node.all_input_nodes
         forms = [Form.SHARED if self._form(source) is Form.SHARED else Form.ROWS for source in sources]
-        flat, structure = pytree.tree_flatten((node.args, node.kwargs))
-        slots = [sources.index(item) if isinstance(item, fx.Node) else None for item in flat]
-        fixed = [None if isinstance(item, fx.Node) else item for item in flat]
-        function = partial(_apply, target, slots, fixed, structure)
-        mapped = torch.vmap(function, in_dims=tuple(None if form is Form.SHARED else 0 for form in forms))
-        return self._emit(partial(_batched, name_of(node), mapped), *map(self._as, sources, forms))
-
-
-def _batched(name: str, mapped: Callable[..., Any], *tensors: Tensor) -> Any:
-    """torch has no batched form for some operations, and says so only when it meets one."""
-    try:
-        return mapped(*tensors)
-    except RuntimeError as error:
-        if out_of_memory(error):
-            raise
-        raise Doubt(f"torch cannot batch its {name} ({first_line(error)})") from error
-
-
-def _apply(target: Any, slots: list[int | None], fixed: list[Any], structure: Any, *tensors: Tensor) -> Any:
-    flat = [item if slot is None else tensors[slot] for slot, item in zip(slots, fixed)]
-    args, kwargs = pytree.tree_unflatten(flat, structure)
-    return target(*args, **kwargs)
+        template = fx.map_arg((node.args, node.kwargs), lambda source: Operand(sources.index(source)))  # type: ignore
+        mapped = Mapped(target, template, [form is Form.ROWS for form in forms])
+        return self._emit(mapped, self._step, *map(self._as, sources, forms))
 
 
 def _spread(step: rules.Pass, shared: Tensor) -> Tensor:

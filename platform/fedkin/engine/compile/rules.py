@@ -5,6 +5,7 @@ in channels-last memory, where a convolution of all clients is one grouped convo
 operation's own arguments. What has no rule here runs under `torch.vmap`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedkin.engine.kernels import conv_pool, spectral
+from fedkin.engine.kernels import conv_pool, masks, patches, recurrence, spectral, winograd
+from fedkin.engine.kernels.attention import attend
+from fedkin.engine.kernels.batch_norm import UNLIMITED, normalise
 from fedkin.engine.kernels.dense import Dense, OwnProduct, product
+from fedkin.engine.kernels.layer_norm import layer_norm as own_layer_norm
 
 
 @dataclass
@@ -58,10 +62,20 @@ def linear(step: Pass, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -
     return y if x.dim() == 3 else y.view(*x.shape[:-1], -1)
 
 
+def _by_products(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
+    """A conv2d as matrix products, where the sizes say that this is faster."""
+    _, padding, _, groups = options
+    if spectral.pays(x, weight, *options):
+        return spectral.convolution(x, weight, bias, padding)
+    if side := winograd.best_side(x, weight, *options):
+        return winograd.convolution(x, weight, bias, padding, side)
+    return patches.convolution(x, weight, bias, *options[:3]) if patches.pays(x, weight, groups) else None
+
+
 def convolution(operation: Callable[..., Tensor], groups_at: int) -> Callable[..., Tensor]:
     def rule(step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        if operation == torch.ops.aten.conv2d.default and spectral.pays(x, weight, *rest):
-            return spectral.convolution(x, weight, bias, rest[1])
+        if operation == torch.ops.aten.conv2d.default and (y := _by_products(x, weight, bias, *rest)) is not None:
+            return y
         options = list(rest)
         options[groups_at] *= step.width
         weight = weight.flatten(0, 1)
@@ -88,9 +102,22 @@ def batch_norm(
     momentum: float,
     eps: float,
     _cudnn: bool,
+    *,
+    limits: tuple[float, float] = UNLIMITED,
+) -> Tensor:
+    """`limits` are those of a ReLU or another clamp that follows."""
+    tensors = list(map(_flat, (running_mean, running_var, weight, bias)))
+    y = normalise(x, tensors, step.lengths, eps, momentum, limits) if training else None
+    if y is not None:
+        return y
+    y = _batch_norm(step, x, tensors, training, momentum, eps)
+    return y if limits == UNLIMITED else y.relu() if limits == (0, math.inf) else F.hardtanh(y, *limits)
+
+
+def _batch_norm(
+    step: Pass, x: Tensor, tensors: list[Tensor | None], training: bool, momentum: float, eps: float
 ) -> Tensor:
     """Masked rows stay out of the statistics. A client with one row uses its running statistics instead."""
-    tensors = list(map(_flat, (running_mean, running_var, weight, bias)))
     if not training or min(step.lengths) == step.batch > 1:
         return F.batch_norm(x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps)
     runs = [(length, len(list(same)) * x.shape[1] // step.width) for length, same in groupby(step.lengths)]
@@ -115,6 +142,10 @@ def group_norm(step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor,
     return F.group_norm(x.contiguous(), groups * step.width, _flat(weight), _flat(bias), eps)
 
 
+def layer_norm(_step: Pass, x: Tensor, _shape: Any, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool) -> Tensor:
+    return own_layer_norm(x, weight, bias, eps)
+
+
 def concatenate_channels(step: Pass, parts: list[Tensor], _dim: int) -> Tensor:
     apart = [part.movedim(1, -1).unflatten(-1, (step.width, -1)) for part in parts]
     return torch.cat(apart, -1).flatten(-2).movedim(-1, 1)
@@ -131,20 +162,23 @@ def embedding(step: Pass, weight: Tensor, ids: Tensor, padding: int, _scale: boo
     return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
 
 
-def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None) -> Tensor:
-    """Each client draws from its own generator, for its real rows alone, as it would on the eager path.
-
-    torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory.
-    """
-    shape, order = mask or (x.shape[1:], range(x.dim() - 1))
+def _noise(step: Pass, like: Tensor, shape: Sequence[int], order: Sequence[int], p: float, axis: int | None) -> Tensor:
+    """Each client draws from its own generator, for its real rows alone, as it would on the eager path."""
     noise = torch.empty_permuted(
-        (len(x), *shape), (0, *(axis + 1 for axis in order)), device=x.device, dtype=x.dtype
-    ).fill_(1)
-    for mine, length, generator in zip(noise, step.lengths, step.generators):
-        if row_axis is not None and length < step.batch:
-            mine = mine.narrow(row_axis, 0, mine.shape[row_axis] // step.batch * length)
-        mine.bernoulli_(1 - p, generator=generator)
-    return x * (noise.div_(1 - p) if p < 1 else noise)
+        (len(like), *shape), (0, *(i + 1 for i in order)), device=like.device, dtype=like.dtype
+    )
+    for mine, length, generator in zip(
+        noise if shape else noise[:, None], step.lengths, step.generators[: len(like)], strict=True
+    ):
+        real = len(mine) if axis is None else shape[axis] // step.batch * length
+        masks.fill(mine, 1 - p, generator, axis or 0, real)
+    return noise
+
+
+def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None) -> Tensor:
+    """torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory."""
+    shape, order = mask or (x.shape[1:], range(x.dim() - 1))
+    return x * _noise(step, x, shape, order, p, row_axis)
 
 
 def attention(
@@ -160,11 +194,44 @@ def attention(
     *,
     row_axis: int | None,
 ) -> Tensor:
-    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
+    shape, scale = (*query.shape[1:-1], key.shape[-2]), query.shape[-1] ** -0.5 if scale is None else scale
     if causal:
-        mask = torch.ones(1, *scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        mask = torch.ones(1, *shape[-2:], dtype=torch.bool, device=query.device).tril()
     if mask is not None:
-        mask = mask.reshape(len(mask), *[1] * (scores.dim() - mask.dim()), *mask.shape[1:])
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    shares = torch.ops.aten._safe_softmax(scores, -1)
-    return (dropout(step, shares, p, row_axis=row_axis) if p else shares) @ value
+        mask = mask.reshape(len(mask), *[1] * (query.dim() - mask.dim()), *mask.shape[1:])
+        mask = torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
+    noise = _noise(step, query, shape, range(len(shape)), p, row_axis) if p else None
+    if (y := attend(query, key, value, mask, noise, scale)) is not None:
+        return y
+    scores = query * scale @ key.mT
+    shares = torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
+    return (shares if noise is None else shares * noise) @ value
+
+
+def recurrent(
+    step: Pass,
+    x: Tensor,
+    start: Tensor | list[Tensor],
+    weights: list[Tensor],
+    biased: bool,
+    depth: int,
+    p: float,
+    training: bool,
+    both_ways: bool,
+    batch_first: bool,
+    *,
+    cell: str,
+    row_axis: int | None,
+) -> tuple[Tensor, ...]:
+    starts, ways, ends = [start] if isinstance(start, Tensor) else start, 1 + both_ways, []
+    x, count = x.transpose(1, 2) if batch_first else x, len(weights) // (depth * ways)
+    for level in range(depth):
+        x, outputs = dropout(step, x, p, row_axis=row_axis) if level and training and p else x, []
+        for way, place in enumerate(range(level * ways, (level + 1) * ways)):
+            own: list[Any] = weights[place * count : (place + 1) * count]
+            layer = recurrence.Layer(*own) if biased else recurrence.Layer(*own[:2], None, None, *own[2:])
+            y, end = recurrence.run(cell, x.flip(1) if way else x, [state[:, place] for state in starts], layer)
+            outputs.append(y.flip(1) if way else y)
+            ends.append(end)
+        x = torch.cat(outputs, -1) if both_ways else outputs[0]
+    return x.transpose(1, 2) if batch_first else x, *(torch.stack(states, 1) for states in zip(*ends))

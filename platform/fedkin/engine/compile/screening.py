@@ -12,6 +12,7 @@ from fedkin.engine.compile.samples import rows_of, shaken
 from fedkin.engine.compile.tracing import (
     ATTENTION,
     DROPOUTS,
+    RECURRENT,
     arguments_of,
     drawn_shape,
     is_counter,
@@ -112,7 +113,8 @@ def _require_known_randomness(graph: fx.Graph, training: bool) -> None:
         if drawn_shape(node) and not training:
             raise Unstackable("it draws dropout masks in eval mode")
         name = name_of(node)
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and name not in (*DROPOUTS, ATTENTION):
+        known = name in (*DROPOUTS, ATTENTION) or node.target in RECURRENT
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not known:
             given = arguments_of(node)
             if given.get("train", True) and given.get("training", True) and given.get("dropout", True):
                 raise Unstackable(f"it draws random numbers with {name}")

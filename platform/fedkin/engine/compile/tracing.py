@@ -19,6 +19,7 @@ aten = torch.ops.aten
 MAX_POOLS = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
 DROPOUTS = ("dropout", "feature_dropout")
 ATTENTION = "scaled_dot_product_attention"
+RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def trace(
@@ -45,6 +46,7 @@ def trace(
     _make_functional(traced, inputs)
     traced.graph.eliminate_dead_code(_has_effect)
     _pool_before_relu(traced.graph)
+    _select_at_once(traced.graph)
     return traced
 
 
@@ -82,6 +84,9 @@ def drawn_shape(node: fx.Node) -> tuple[int, ...] | None:
         return shape_of(node)
     if name_of(node) == ATTENTION and arguments_of(node)["dropout_p"]:
         return (*shape_of(node.args[0])[:-1], shape_of(node.args[1])[-2])
+    if node.target in RECURRENT and (given := arguments_of(node))["train"] and given["dropout"]:
+        first, second, width = node.meta["val"][0].shape
+        return (second, first, width) if given["batch_first"] else (first, second, width)
     return None
 
 
@@ -150,3 +155,16 @@ def _pool_before_relu(graph: fx.Graph) -> None:
             pool.replace_all_uses_with(relu)
             relu.update_arg(0, pool)
             relu.meta["val"] = pool.meta["val"]
+
+
+def _select_at_once(graph: fx.Graph) -> None:
+    """Where a short axis is taken apart, one `unbind` saves a gradient of the whole size for each part."""
+    for node in list(graph.nodes):
+        parts = [user for user in node.users if user.target == aten.select.int]
+        axes: set[Any] = {part.args[1] for part in parts}
+        if len(axes) == 1 and len(parts) == len(node.users) == shape_of(node)[axis := axes.pop()] > 1:
+            with graph.inserting_before(min(parts)):
+                together = graph.call_function(aten.unbind.int, (node, axis))
+            together.meta["val"] = [parts[0].meta["val"]] * len(parts)
+            for part in parts:
+                part.target, part.args = operator.getitem, (together, part.args[2])

@@ -39,6 +39,8 @@ class Recipe:
     """Of those, the ones kept as a shared start plus each client's updates, with their ranks."""
     apart: bool
     """Whether a custom loss runs once for each client."""
+    trims: bool
+    """Whether a step of short batches alone takes a plan of its own, in place of padding."""
 
 
 class Stack(Passes):
@@ -118,12 +120,23 @@ class Stack(Passes):
         with self.space.model_pass():
             return plan(step, x, weights).flatten(0, 1).float()
 
+    def _own_loss(self, batch: Batch) -> Tensor:
+        """The task's, for each row."""
+        plan, step, shares = self.recipe.plan, self.feed.step, self.feed.shares.view(-1, self.feed.size)
+        x = batch.x.unflatten(0, shares.shape)
+        if self.recipe.trims and (rows := max(2, *step.lengths)) < step.batch:
+            logits = self._forward_padded(Target(0, "whole"), x[:, :rows], step.lengths).unflatten(0, (-1, rows))
+            logits = torch.cat([logits, logits.new_zeros(len(x), step.batch - rows, *logits.shape[2:])], 1).flatten(
+                0, 1
+            )
+        else:
+            logits = self._pass(plan, step, x, self.model)
+        return self.space.task.stacked_criterion(logits, batch.y, shares)
+
     def _terms(self, batch: Batch) -> list[Tensor]:
         loss = self.requests[0].loss
         if loss is None:
-            shares = self.feed.shares.view(-1, self.feed.size)
-            logits = self._pass(self.recipe.plan, self.feed.step, batch.x.unflatten(0, shares.shape), self.model)
-            return [self.space.task.stacked_criterion(logits, batch.y, shares)]
+            return [self._own_loss(batch)]
         with self.space.on_device():
             if self.recipe.apart:
                 return per_client_loss.terms(self.feed, self._forward_padded, batch, self._reach)

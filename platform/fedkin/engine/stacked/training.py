@@ -29,6 +29,7 @@ from fedkin.engine.stacked.sizing import require_types, split_evenly, width_for
 from fedkin.engine.stacked.stacks import CustomStack, OptimisedStack, Recipe, Stack
 
 LARGE_MODEL = 6 << 20  # bytes from which one client alone keeps a core busy
+MANY_ACTIVATIONS = 1 << 20  # from which padding costs more than tracing each length of batch
 LOW_RANK_ROWS = 128  # below this many rows a step, the shared product is no faster than each client's own
 ENGINE = Path(__file__).parents[1]
 # Errors pass through these on their way from a method's own code.
@@ -42,7 +43,9 @@ class TrainingPath:
         space, first = planner.space, requests[0]
         model, settings = space.models[first.model], space.settings
         if model.nbytes > LARGE_MODEL and space.device.type == "cpu" and settings.engine == "auto":
-            raise Unstackable("it is too large for a CPU to gain from stacking")
+            convolutional = 2 * sum(value.nbytes for value in model.initial.values() if value.dim() == 4) > model.nbytes
+            if not (convolutional and route.fast and native.serves() and settings.precision == "float32"):
+                raise Unstackable("it is too large for a CPU to gain from stacking")
         for column in zip(*((*request.carry, request.anchor, *request.context.leaves) for request in requests)):
             if isinstance(column[0], weights.Weights) and column[0].layout.model in space.models:
                 require_types(space.models[column[0].layout.model], column)
@@ -66,7 +69,8 @@ class TrainingPath:
         if low_rank and min(width, len(requests)) * plan.batch < LOW_RANK_ROWS:
             low_rank, width = {}, width_for(model.nbytes + 4 * plan.activations, space.device)
         self.width = min(width, route.widest, len(requests))
-        self.recipe = Recipe(plan, fused, low_rank, route.apart or any(other.loss != first.loss for other in requests))
+        apart = route.apart or any(other.loss != first.loss for other in requests)
+        self.recipe = Recipe(plan, fused, low_rank, apart, width == 1 and plan.activations > MANY_ACTIVATIONS)
 
     def _steps(self, request: Train) -> int:
         return len(request.epochs) * len(self._epochs[len(request.rows)])
@@ -102,18 +106,21 @@ class TrainingPath:
         """All that sends requests of one kind through other code. Each combination is verified."""
         recipe, batch = self.recipe, self.recipe.plan.batch
         sizes = min(self._lengths) < batch, 1 in self._lengths, self.width > 1, self._steps(self.requests[0]) > 1
-        return batch, bool(self.chain), tuple(recipe.low_rank), recipe.apart, *sizes
+        return batch, bool(self.chain), tuple(recipe.low_rank), recipe.apart, recipe.trims, *sizes
 
     def sample(self) -> list[Train]:
-        """Real batches of up to three clients: the longest, one with the shortest batch, and one that ends early."""
+        """Real batches of up to three clients: the longest, one with the shortest batch, and one that ends early.
+
+        Where clients train one at a time, the second is enough.
+        """
         first, shortest = self.requests[0], min(self.requests, key=lambda r: min(self._epochs[len(r.rows)]))
         last = len(self._epochs[len(shortest.rows)]) - 1
-        steps = {first: (0, 1)[: self._steps(first)], self.requests[-1]: (0,)} if self.requests[1:] else {}
+        steps = {first: (0, 1)[: self._steps(first)], self.requests[-1]: (0,)} if self.width > 1 else {}
         steps[shortest] = (0, last) if last else (0, 1)[: self._steps(shortest)]
         # An anchor at the start pulls with no force.
         anchor = {request: request.anchor and shaken(request.anchor) for request in steps}
         if all(request.anchor is first.anchor for request in self.requests):
-            anchor = dict.fromkeys(steps, anchor[first])
+            anchor = dict.fromkeys(steps, next(iter(anchor.values())))
         chosen = sorted(steps, key=lambda request: -len(steps[request]))
         return [replace(request, only_steps=steps[request], anchor=anchor[request]) for request in chosen]
 
