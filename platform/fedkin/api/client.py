@@ -21,7 +21,7 @@ from fedkin.core import seeding
 from fedkin.core.rows import Rows
 from fedkin.core.settings import Optimiser
 from fedkin.core.weights import LOOSE, Weights
-from fedkin.engine.context import Context, require_keys
+from fedkin.engine.context import NO_CONTEXT, Context, require_keys
 from fedkin.engine.requests import Inspect, Loss, Predict, Private, Step, Train, Trained
 from fedkin.modules.handling import tensors_of
 from fedkin.tasks.task import Task
@@ -107,7 +107,7 @@ class Trainer:
             loss,
             step or gradient,
             extra,
-            context=Context(context),
+            context=NO_CONTEXT if context is None else Context(context),
             optimiser=optimiser if lr is None else optimiser._replace(lr=lr),
             descends=gradient is not None,
             private=private,
@@ -157,7 +157,8 @@ class Trainer:
 
     async def _output(self, request: Predict) -> Tensor:
         model = self._scenario.models[request.model]
-        require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
+        if request.weights.keys() != model.initial.keys():
+            require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
         return await request if len(request.rows.index) else torch.zeros(0, *model.view(request.view).output_shape)
 
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import reduce
@@ -94,6 +94,9 @@ class Weights(Mapping[str, Tensor]):
 
     def __contains__(self, key: object) -> bool:
         return key in self._tensors
+
+    def keys(self) -> KeysView[str]:
+        return self._tensors.keys()
 
     def values(self) -> ValuesView[Tensor]:
         return self._tensors.values()

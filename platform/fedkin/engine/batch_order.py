@@ -36,9 +36,10 @@ class BatchOrder:
         lengths = epoch_lengths(count, space.settings, has_batch_norm(request, space))
         batch, used, self._per_epoch = min(space.settings.batch, count), sum(lengths), len(lengths)
         order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
-        real = (np.arange(batch) < np.array(lengths)[:, None]).ravel() if used % batch else slice(None)
-        for row, epoch in zip(order, request.epochs):
-            row[real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
+        gapless = len(lengths) < 2 or lengths[-2] == batch
+        real = slice(used) if gapless else (np.arange(batch) < np.array(lengths)[:, None]).ravel()
+        for place, epoch in enumerate(request.epochs):
+            order[place, real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
         if steps := request.only_steps:
             self.order, self.lengths = self.order[list(steps)], [self.lengths[step] for step in steps]

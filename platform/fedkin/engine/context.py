@@ -35,8 +35,11 @@ class Context:
         return tree_unflatten(leaves, self._shape)
 
     def require_unchanged(self) -> None:
-        if trees.versions(self.leaves) != self._versions:
+        if self._versions and trees.versions(self.leaves) != self._versions:
             raise TypeError("A tensor of ops.context was changed in place, and a context is constant.")
+
+
+NO_CONTEXT = Context()
 
 
 class Passes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import reduce
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any
 
@@ -39,7 +40,7 @@ from fedkin.runtime.layer_study import study
 from fedkin.runtime.predicting import in_pieces, logits_of
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
-from fedkin.tasks.scores import Marks
+from fedkin.tasks.scores import Marker, Unmarked
 
 
 class Host:
@@ -87,16 +88,17 @@ class Host:
         return self._run(order, clients, act, begin)
 
     def _score(self, order: Score, clients: Arguments) -> Answer:
-        async def act(client: Client, _: Turn, predictor: Predictor | Blend) -> Marks:
+        async def act(client: Client, _: Turn, predictor: Predictor | Blend) -> None:
             if not isinstance(predictor, Predictor | Blend):
                 raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
             if order.final and self.setup.train.keep_predictors:
                 shelf.add(client.id, predictor)
-            return await self._marks(client, predictor, order)
+            marker.add(client.id, await self._predictions(client, predictor, order))
 
-        shelf = packs.Shelf(self._keep)
+        shelf, marker = packs.Shelf(self._keep), Marker(self.setup.task, order.final)
         answer = self._run(order, clients, act, self._read_only)
         shelf.flush()
+        answer.values = marker.marks()
         return answer
 
     def _study(self, order: Study, clients: Arguments) -> Answer:
@@ -205,7 +207,7 @@ class Host:
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
 
-    async def _marks(self, client: Client, predictor: Predictor | Blend, order: Score) -> Marks:
+    async def _predictions(self, client: Client, predictor: Predictor | Blend, order: Score) -> Unmarked:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
         sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
@@ -218,16 +220,17 @@ class Host:
         labels = {part: population.truth(index) for part, index in sets.items()}
         if client.pieces(len(joined))[1:]:
             held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
-            return Marks.of_held(task, held, labels, order.final)._replace(cluster=predictor.cluster)
+            return Unmarked(held, labels, predictor.cluster)
         logits = await logits_of(method, client, predictor, joined)
-        linked = [part.numpy() for part in predictor.probabilities(logits, task).split(lengths)]
+        linked, ends = predictor.probabilities(logits, task).numpy(), accumulate(lengths)
+        held = {x: task.predictions(linked[end - len(own) : end], own) for (x, own), end in zip(labels.items(), ends)}
         if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):
                 score = task.measures[task.metric].value(task.predictions(task.link(x).numpy(), truth), truth)
                 client.log(**({} if np.isnan(score) else {name: score}))
             client.log(expert_confidence=float(predictor.confidence(tested[1], task).mean()))
-        return Marks.of(task, dict(zip(sets, linked)), labels, order.final)._replace(cluster=predictor.cluster)
+        return Unmarked(held, labels, predictor.cluster)
 
 
 class LocalHosts:

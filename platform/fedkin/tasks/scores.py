@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from fedkin.tasks.tallies import NO_ROWS, tally_each
 from fedkin.tasks.task import Tally, Task
 
 if TYPE_CHECKING:
     from fedkin.core.weights import Weights
 
+WAITING_BYTES = 1 << 18
 COMMON = "common"
 """The part on which a shared model is scored."""
 Held = dict[str, np.ndarray]
@@ -38,14 +40,55 @@ class Marks(NamedTuple):
 
     @classmethod
     def of_held(cls, task: Task, held: Held, labels: Mapping[str, np.ndarray], final: bool) -> Marks:
-        task = task.tuned(held["validation"], labels["validation"]) if final else task
-        test, validation = (
-            task.mark(held[part], labels[part], task.measures if final else task.brief)
-            for part in ("test", "validation")
+        return _marks(task, [Unmarked(held, labels)], final)[0]
+
+
+class Unmarked(NamedTuple):
+    """One client's predictions, and what they are measured against."""
+
+    held: Held
+    labels: Mapping[str, np.ndarray]
+    cluster: int | None = None
+
+
+def _marks(task: Task, clients: Sequence[Unmarked], final: bool) -> list[Marks]:
+    def marked(task: Task, group: Sequence[Unmarked], part: str, names: Iterable[str]) -> list[Tally]:
+        if part not in group[0].held:
+            return [NO_ROWS] * len(group)
+        return tally_each(task, [own.held[part] for own in group], [own.labels[part] for own in group], names)
+
+    tuned = [task.tuned(x.held["validation"], x.labels["validation"]) if final else task for x in clients]
+    groups = [(task, clients)] if all(own is task for own in tuned) else zip(tuned, ([own] for own in clients))
+    found = []
+    for rule, group in groups:
+        parts = [marked(rule, group, part, rule.measures if final else rule.brief) for part in ("test", "validation")]
+        for own, test, validation, transfer in zip(group, *parts, marked(rule, group, "transfer", rule.brief)):
+            by_class = rule.by_class(own.held["test"], own.labels["test"])
+            held = {part: own.held[part] for part in ("test", "validation")} if final else None
+            found.append(Marks(test, validation, transfer, by_class, own.cluster, rule.threshold, held))
+    return found
+
+
+class Marker:
+    """Marks clients in batches, which bound the memory that waiting predictions take."""
+
+    def __init__(self, task: Task, final: bool) -> None:
+        self.task, self.final, self._bytes = task, final, 0
+        self._waiting, self._marks = dict[int, Unmarked](), dict[int, Marks]()
+
+    def add(self, client: int, unmarked: Unmarked) -> None:
+        self._waiting[client] = unmarked
+        self._bytes += sum(part.nbytes for part in unmarked.held.values())
+        if self._bytes > WAITING_BYTES:
+            self.marks()
+
+    def marks(self) -> dict[int, Marks]:
+        """Of all so far."""
+        self._marks |= zip(
+            self._waiting, _marks(self.task, list(self._waiting.values()), self.final) if self._waiting else ()
         )
-        transfer = task.mark(held.pop("transfer"), labels["transfer"], task.brief) if "transfer" in held else Tally()
-        by_class = task.by_class(held["test"], labels["test"])
-        return cls(test, validation, transfer, by_class, None, task.threshold, held if final else None)
+        self._waiting, self._bytes = {}, 0
+        return self._marks
 
 
 def defined(value: float) -> float | None:

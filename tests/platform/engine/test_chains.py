@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fedkin.core.rows import Rows
+from fedkin.core.rows import Inputs, Rows
 from fedkin.engine.kernels import chain
 from fedkin.engine.requests import Predict
 from fedkin.engine.runner import Engine, Failure
@@ -77,9 +77,16 @@ def test_any_widths_and_batch(widths, batch):
     assert_engines_agree((widths[0],), build, (27, 9, 1), {"batch": batch, "lr": 0.01})
 
 
-def test_a_client_may_span_many_calls(monkeypatch):
-    monkeypatch.setattr(chain, "INPUT_FLOATS", 50)
-    assert_engines_agree(FLAT, dense)
+@pytest.mark.parametrize(("dtype", "turned"), [(torch.uint8, False), (torch.uint8, True), (torch.float16, False)])
+def test_rows_are_read_as_the_inputs_give_them(dtype, turned, monkeypatch):
+    monkeypatch.setattr(chain, "INPUT_FLOATS", 1000)
+    stored, found = (torch.rand(200, *IMAGE) * (255 if dtype == torch.uint8 else 1)).to(dtype), []
+    inputs = Inputs(stored, "image", torch.arange(200) % 4 if turned else None)
+    for kind in ("eager", "stacked"):
+        engine = Engine(replace(workspace(IMAGE, pooled, kind), inputs=inputs))
+        ends = [end.weights for end in answers(engine, requests(engine.space, RAGGED))]
+        found.append((list(map(dict, ends)), answers(engine, [Predict(end, Rows(np.arange(90))) for end in ends])))
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("label", [3, -1])

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 enum { DENSE, POOLED, FLATTEN };
-enum { FIRST = 1, LAST = 2 };
 
 typedef struct {
     int64_t kind, inputs, outputs, channels, relu; /* a row's floats; the channels are last in an image */
@@ -15,8 +14,8 @@ typedef struct {
     int (*backward)(const float *, const float *, const float *, const int64_t *, float *, float *, float *, int64_t,
                     int64_t);
 } Layer;
-typedef struct { float *now; const float *start, *anchor; } Tensor;
-typedef struct { int64_t model, rows, flags; } Step;
+typedef struct { const float *now; float *next; const float *anchor; } Tensor; /* its first step takes it to `next` */
+typedef struct { int64_t model, rows, last; } Step;
 
 static void transpose(float *to, const float *from, int64_t count, int64_t down, int64_t across) {
     for (; count--; to += down * across)
@@ -32,10 +31,10 @@ static int forward(const Layer *layer, const Tensor *own, const float *x, float 
     const float *bias = layer->kind == DENSE ? own[1].now : NULL;
     for (; (bias || layer->relu) && rows--; y += n)
         EACH(i, n) {
-            vector value = load(y + i, lanes);
-            if (bias) value += load(bias + i, lanes);
+            vector value = GET(y);
+            if (bias) value += GET(bias);
             if (layer->relu) value = CHOOSE(value < 0, ZERO, value);
-            store(y + i, value, lanes);
+            PUT(y, value);
         }
     return 0;
 }
@@ -56,49 +55,65 @@ static void cross_entropy(float *logits, const int64_t *labels, float *losses, i
     }
 }
 
-static void descend(Tensor own, const float *gradient, int64_t count, Blend how) {
-    how.anchor = own.anchor;
-    EACH(i, count) store(own.now + i, blended(how, own.now, i, load(gradient + i, lanes), lanes), lanes);
+static void descend(Tensor *own, const float *gradient, int64_t count, Blend how) {
+    how.old = own->now, how.anchor = own->anchor;
+    EACH(i, count) PUT(own->next, blended(how, i, GET(gradient), lanes));
+    own->now = own->next;
 }
 
 /* From the gradient at the layer's output to that at its input, if `below` is wanted. Then its own tensors descend. */
-static int backward(const Layer *layer, const Tensor *own, const float *x, const float *y, const int64_t *winners,
+static int backward(const Layer *layer, Tensor *own, const float *x, const float *y, const int64_t *winners,
                     float *slope, float *below, float *scratch, int64_t rows, Blend how) {
     int64_t k = layer->inputs, n = layer->outputs;
     float *of_bias = scratch, *of_weight = scratch + n;
-    if (layer->relu) EACH(i, rows * n) store(slope + i, CHOOSE(load(y + i, lanes) <= 0, ZERO, load(slope + i, lanes)), lanes);
+    if (layer->relu) EACH(i, rows * n) PUT(slope, CHOOSE(GET(y) <= 0, ZERO, GET(slope)));
     if (layer->kind == FLATTEN) {
         transpose(below, slope, rows, layer->channels, n / layer->channels);
     } else if (layer->kind == POOLED) {
         if (layer->backward(x, own[0].now, slope, winners, below, of_weight, of_bias, rows, 1)) return 1;
-        if (layer->trained[0]) descend(own[0], of_weight, layer->sizes[0], how);
+        if (layer->trained[0]) descend(own, of_weight, layer->sizes[0], how);
     } else {
         if (below) multiply(below, k, (Matrix){slope, n, 1}, (Matrix){own[0].now, k, 1}, rows, n, k, STORE);
         Matrix slopes = {slope, 1, n}, inputs = {x, k, 1};
-        how.anchor = own[0].anchor;
-        if (layer->trained[0] && (how.anchor || how.decay)) multiply(own[0].now, k, slopes, inputs, n, rows, k, how);
-        else if (layer->trained[0]) multiply(own[0].now, k, slopes, inputs, n, rows, k, (Blend){1, how.rate});
+        if (layer->trained[0]) {
+            how.old = own->now, how.anchor = own->anchor, own->now = own->next;
+            if (how.anchor || how.decay) multiply(own->next, k, slopes, inputs, n, rows, k, how);
+            else multiply(own->next, k, slopes, inputs, n, rows, k, (Blend){1, how.rate, .old = how.old});
+        }
         EACH(i, n) {
             vector sum = {0};
-            for (int64_t row = 0; row < rows; row++) sum += load(slope + row * n + i, lanes);
-            store(of_bias + i, sum, lanes);
+            for (int64_t row = 0; row < rows; row++) sum += GET(slope + row * n);
+            PUT(of_bias, sum);
         }
     }
-    if (layer->trained[1]) descend(own[1], of_bias, layer->sizes[1], how);
+    if (layer->trained[1]) descend(own + 1, of_bias, layer->sizes[1], how);
     return 0;
 }
 
 /* 0 if all are finite, and else NaN. */
 static float check(const float *values, int64_t count) {
     integers odd = {0};
-    EACH(i, count) odd |= load(values + i, lanes) * 0 != 0;
+    EACH(i, count) odd |= GET(values) * 0 != 0;
     return total(CHOOSE(odd, ZERO + NAN, ZERO));
 }
 
-/* tensors: [models, depth, 2]. x and labels have the steps' rows end to end, and `out` gets their losses, or without
-   labels their logits. rates: the factors of a `Blend`. checks: for each model, from its last step. */
-int run(const Layer *layers, int64_t depth, const Tensor *tensors, const Step *steps, int64_t count, const float *x,
-        const int64_t *labels, const float *rates, float *out, float *checks) {
+/* Stored rows are floats, or bytes for which a table has the floats. An image's channels go last. */
+static void gather(float *x, const Layer *first, const void *stored, const float *table, const int64_t *index, int64_t rows) {
+    int64_t size = first->inputs, channels = first->kind == POOLED ? first->channels : 1, places = size / channels;
+    for (int64_t row = 0; table && row < rows; row++)
+        for (int64_t i = 0; i < size; i += 64) __builtin_prefetch((const uint8_t *)stored + index[row] * size + i);
+    for (; rows--; x += size, index++) {
+        const uint8_t *bytes = (const uint8_t *)stored + *index * size;
+        if (!table) transpose(x, (const float *)stored + *index * size, 1, channels, places);
+        for (int64_t c = 0; table && c < channels; c++)
+            _Pragma("GCC unroll 8") for (int64_t p = 0; p < places; p++) x[p * channels + c] = table[*bytes++];
+    }
+}
+
+/* tensors: [models, depth, 2]. `index` and `labels` have the steps' rows end to end, and `out` gets their losses, or
+   without labels their logits. rates: the factors of a `Blend`. checks: for each model, from its last step. */
+int run(const Layer *layers, int64_t depth, Tensor *tensors, const Step *steps, int64_t count, const void *stored,
+        const float *table, const int64_t *index, const int64_t *labels, const float *rates, float *out, float *checks) {
     int64_t most = 0, widest = 0, spare = 0, lowest = depth, places[depth + 1], failed = 0;
     for (int64_t s = 0; s < count; s++) most = steps[s].rows > most ? steps[s].rows : most;
     places[0] = 0;
@@ -108,14 +123,14 @@ int run(const Layer *layers, int64_t depth, const Tensor *tensors, const Step *s
         places[l + 1] = places[l] + size, widest = size > widest ? size : widest, spare = needs > spare ? needs : spare;
         if (lowest == depth && (layers[l].trained[0] || layers[l].trained[1])) lowest = l;
     }
-    float *values = aligned_alloc(64, (12 * places[depth] + 8 * widest + 4 * spare + 63) / 64 * 64);
+    float *values = aligned_alloc(64, (4 * (3 * places[depth] + 2 * widest + spare + most * layers->inputs) + 127) / 64 * 64);
     if (!values) return 1;
     int64_t *winners = (int64_t *)(values + places[depth]), classes = layers[depth - 1].outputs;
     float *slopes = values + 3 * places[depth], *logits = values + places[depth - 1];
-    for (const Step *step = steps; step < steps + count && !failed; x += step->rows * layers[0].inputs, step++) {
-        const Tensor *own = tensors + step->model * depth * 2;
-        for (int64_t t = 0; step->flags & FIRST && t < 2 * depth; t++)
-            if (own[t].start) memcpy(own[t].now, own[t].start, 4 * layers[t / 2].sizes[t % 2]);
+    float *x = slopes + 2 * widest + (spare + 15) / 16 * 16;
+    for (const Step *step = steps; step < steps + count && !failed; index += step->rows, step++) {
+        gather(x, layers, stored, table, index, step->rows);
+        Tensor *own = tensors + step->model * depth * 2;
         for (int64_t l = 0; l < depth; l++)
             failed |= forward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],
                               labels ? winners + places[l] : NULL, step->rows);
@@ -131,7 +146,7 @@ int run(const Layer *layers, int64_t depth, const Tensor *tensors, const Step *s
             failed = backward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],
                               winners + places[l], slopes + l % 2 * widest, l > lowest ? slopes + (l - 1) % 2 * widest : NULL,
                               slopes + 2 * widest, step->rows, (Blend){1, rates[0], rates[1], rates[2]});
-        for (int64_t t = 0; step->flags & LAST && t < 2 * depth; t++)
+        for (int64_t t = 0; step->last && t < 2 * depth; t++)
             checks[step->model] += check(own[t].now, layers[t / 2].sizes[t % 2]);
     }
     free(values);

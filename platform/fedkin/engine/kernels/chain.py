@@ -1,24 +1,24 @@
 """Whole steps of a small network in one call, with one model at a time in the cache. Its twin is the stack."""
 
+import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from enum import IntEnum
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.core.rows import Inputs
+from fedkin.core.rows import Inputs, decode
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.conv_pool import Geometry
 from fedkin.engine.refusals import Doubt
 
 Kind = IntEnum("Kind", "DENSE POOLED FLATTEN", start=0)
-FIRST, LAST = 1, 2
 MOST_ROWS = 256  # in a step; BLAS is faster on more
-INPUT_FLOATS = 1 << 16  # that are decoded for one call, beside the weights in the cache
+INPUT_FLOATS = 1 << 16  # that torch decodes for one call, which fit beside the weights in the cache
 PREDICTED_ROWS = 40
 
 
@@ -93,17 +93,16 @@ class Chain:
         count, ends = len(starts), {}
         tensors, held = np.zeros((count, 2 * len(self.links), 3), np.int64), dict[int, tuple[int, Tensor]]()
         for key, place in self._places.items():
-            tensors[:, place, int(key in self.trained)] = self._addresses(key, starts, held)
+            tensors[:, place, 0] = self._addresses(key, starts, held)
             if key in self.trained:
                 first, *rest = self._shapes[key]
                 end = torch.empty(count, first, *rest[1:], *rest[:1])
-                tensors[:, place, 0] = end.data_ptr() + np.arange(count) * (end.nbytes // count)
+                tensors[:, place, 1] = end.data_ptr() + np.arange(count) * (end.nbytes // count)
                 tensors[:, place, 2] = self._addresses(key, anchors, held) if anchors and key in anchors[0] else 0
                 ends[key] = end.movedim(-1, 2) if rest[1:] else end
         steps, last = np.zeros((sum(map(len, lengths)), 3), np.int64), np.cumsum(list(map(len, lengths))) - 1
         steps[:, 0], steps[:, 1] = np.repeat(range(count), list(map(len, lengths))), np.concatenate(lengths)
-        steps[[0, *(last[:-1] + 1)], 2] = FIRST
-        steps[last, 2] |= LAST
+        steps[last, 2] = True
         targets, factors = torch.from_numpy(labels), torch.tensor(rates)
         losses, checks = torch.empty(len(rows)), torch.zeros(count)
         for given, part in self._calls(tensors, steps, inputs, rows):
@@ -126,15 +125,27 @@ class Chain:
     def _calls(
         self, tensors: np.ndarray, steps: np.ndarray, inputs: Inputs, rows: np.ndarray
     ) -> Iterator[tuple[tuple[native.Argument, ...], slice]]:
-        """The kernel's first arguments for a few steps at a time, and the places of those steps' rows."""
-        first, bounds = self.links[0], np.concatenate([[0], steps[:, 1].cumsum()])
-        groups = bounds[:-1] // max(1, INPUT_FLOATS // prod(first.inputs))
+        """The kernel's first arguments and the places of their rows: of all, where it can read them as they lie."""
+        first, stored, bounds = self.links[0], inputs.stored, np.concatenate([[0], steps[:, 1].cumsum()])
+        if prod(stored.shape[1:]) != prod(first.inputs) or not 0 <= rows.min() <= rows.max() < stored.shape[0]:
+            raise Doubt("it is given rows that the inputs lack")
         model = native.Indices(self._table), len(self.links), native.Indices(torch.from_numpy(tensors))
-        index, table = torch.from_numpy(rows), torch.from_numpy(steps)
+        index, table = torch.from_numpy(rows.astype(np.int64, copy=False)), torch.from_numpy(steps)
+        plain = isinstance(stored, Tensor) and stored.is_cpu and stored.is_contiguous() and inputs.turns is None
+        if plain and isinstance(stored, Tensor) and stored.dtype in (torch.uint8, torch.float32):
+            given = stored.data_ptr(), _decoded(inputs.kind) if stored.dtype == torch.uint8 else None
+            yield (*model, native.Indices(table), len(steps), *given, native.Indices(index)), slice(None)
+            return
+        groups = bounds[:-1] // max(1, INPUT_FLOATS // prod(first.inputs))
         for start, end in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(steps)]):
-            part = slice(int(bounds[start]), int(bounds[end]))
-            x = inputs.take(index[part])
-            if x.numel() != len(x) * prod(first.inputs) or (first.geometry and x.shape[1:] != first.inputs):
-                raise Doubt(f"it is given rows of shape {tuple(x.shape[1:])}")
-            x = x.movedim(1, -1) if first.geometry else x
-            yield (*model, native.Indices(table[start:end]), end - start, x.contiguous()), part
+            x = inputs.take(index[part := slice(int(bounds[start]), int(bounds[end]))]).contiguous()
+            yield (
+                (*model, native.Indices(table[start:end]), end - start, x, None, native.Indices(torch.arange(len(x)))),
+                part,
+            )
+
+
+@functools.cache
+def _decoded(kind: Any) -> Tensor:
+    """What each byte stands for."""
+    return decode(torch.arange(256).byte(), kind)

@@ -10,13 +10,13 @@
 
 typedef struct { const float *at; int64_t down, across; } Matrix;
 
-/* c ← sums, or else c ← c + rate·sums − decay·c + pull·(anchor − c). The anchor lies in memory as c does. */
-typedef struct { int add; float rate, decay, pull; const float *anchor; } Blend;
-static const Blend STORE = {0}, ADD = {1, 1};
+/* c ← sums, or else c ← old + rate·sums − decay·old + pull·(anchor − old). Those two lie in memory as c does. */
+typedef struct { int add; float rate, decay, pull; const float *old, *anchor; } Blend;
+static const Blend STORE = {0};
 
-INLINE vector blended(const Blend how, const float *c, int64_t at, vector sums, int lanes) {
+INLINE vector blended(const Blend how, int64_t at, vector sums, int lanes) {
     if (!how.add) return sums;
-    vector old = load(c + at, lanes), change = how.rate * sums;
+    vector old = load(how.old + at, lanes), change = how.rate * sums;
     if (how.anchor) change += how.pull * (load(how.anchor + at, lanes) - old);
     if (how.decay) change -= how.decay * old;
     return old + change;
@@ -36,7 +36,7 @@ INLINE void tile(float *c, int64_t line, int64_t at, Matrix a, Matrix b, int64_t
     UNROLLED for (int i = 0; i < TALL; i++, at += line)
         UNROLLED for (int j = 0; j < wide; j++) {
             int lanes = j + 1 < wide ? LANES : last;
-            if (i < m) store(c + at + j * LANES, blended(how, c, at + j * LANES, sums[i][j], lanes), lanes);
+            if (i < m) store(c + at + j * LANES, blended(how, at + j * LANES, sums[i][j], lanes), lanes);
         }
 }
 

@@ -26,8 +26,8 @@ def _shares(requests: Sequence[Predict]) -> list[Share]:
     groups: dict[tuple[int, ...], list[Predict]] = {}
     keys = list(requests[0].weights)
     for request in requests:
-        groups.setdefault(tuple(id(request.weights[key]) for key in keys), []).append(request)
-    shares = [(group, np.concatenate([request.rows.index for request in group])) for group in groups.values()]
+        groups.setdefault(tuple(map(id, map(request.weights.__getitem__, keys))), []).append(request)
+    shares = [(group, np.concatenate([x.rows.index for x in group])) for group in groups.values()]
     return sorted(shares, key=lambda share: -len(share[1]))
 
 

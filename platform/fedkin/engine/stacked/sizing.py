@@ -49,7 +49,8 @@ def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: 
 
 def require_types(model: Architecture, given: Iterable[Weights]) -> None:
     """The eager path casts weights as it loads them. A stack takes only those of the model's own types."""
+    types = {key: value.dtype for key, value in model.initial.items()}
     for weights in {id(weights): weights for weights in given}.values():
         for key, value in weights.items():
-            if key in model.initial and value.dtype != model.initial[key].dtype:
-                raise Unstackable(f"it is given {key} as {value.dtype}")
+            if (dtype := value.dtype) is not types.get(key, dtype):
+                raise Unstackable(f"it is given {key} as {dtype}")
