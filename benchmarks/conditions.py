@@ -3,7 +3,6 @@
 import statistics
 import sys
 import tempfile
-import time
 import warnings
 from unittest import mock
 
@@ -11,7 +10,7 @@ import torch
 
 import fedkin_pipelines
 from common import fedkin, settings_for
-from drivers.workloads import WORKLOADS, network, rows_of
+from drivers.workloads import WORKLOADS, fedavg, network, rows_of
 from fedkin_pipelines.report import page
 
 BASE = {"model.widths": [64], "sweep.seed": [0, 1, 2], "cluster.backend": "inprocess", "tracking.enabled": False}
@@ -84,7 +83,7 @@ def _opacus_round(model: torch.nn.Module, work, mode: str) -> float:
 
     kinds = {"hooks": (opacus.GradSampleModule, opacus.optimizers.DPOptimizer)}
     kinds["ghost"] = opacus.GradSampleModuleFastGradientClipping, opacus.optimizers.DPOptimizerFastGradientClipping
-    wrapped, shared, laps = kinds[mode][0](model), {k: v.clone() for k, v in model.state_dict().items()}, []
+    wrapped = kinds[mode][0](model)
     options = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": work.batch}
     optimizer, loss = (
         kinds[mode][1](torch.optim.SGD(model.parameters(), work.lr), **options),
@@ -92,21 +91,16 @@ def _opacus_round(model: torch.nn.Module, work, mode: str) -> float:
     )
     if mode == "ghost":
         loss = opacus.utils.fast_gradient_clipping_utils.DPLossFastGradientClipping(wrapped, optimizer, loss)
-    for _ in range(4):
-        began, total = time.perf_counter(), {key: torch.zeros_like(value) for key, value in shared.items()}
-        for client in torch.randperm(work.clients)[: work.per_round].tolist():
-            model.load_state_dict(shared)
-            x, y = rows_of(work, client)
-            for _ in range(len(y) // work.batch):
-                if (taken := torch.rand(len(y)) < work.batch / len(y)).any():
-                    optimizer.zero_grad()
-                    loss(wrapped(x[taken]), y[taken]).backward()
-                    optimizer.step()
-            for key, value in model.state_dict().items():
-                total[key].add_(value, alpha=1 / work.per_round)
-        shared = total
-        laps.append(time.perf_counter() - began)
-    return statistics.median(laps[1:])
+
+    def train(client: int) -> None:
+        x, y = rows_of(work, client)
+        for _ in range(len(y) // work.batch):
+            if (taken := torch.rand(len(y)) < work.batch / len(y)).any():
+                optimizer.zero_grad()
+                loss(wrapped(x[taken]), y[taken]).backward()
+                optimizer.step()
+
+    return fedavg(model, work._replace(rounds=4), train).seconds(4)
 
 
 def speed() -> None:

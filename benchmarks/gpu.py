@@ -7,7 +7,6 @@ It runs from a clone, with only torch 2.11 or later, numpy and scikit-learn. The
 import argparse
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "platform"))
 
-from drivers.workloads import TRAINING_ROWS, WORKLOADS, Workload, epoch
+from drivers.workloads import TRAINING_ROWS, WORKLOADS, Workload, epoch, fedavg
 from fedkin import methods, models
 from fedkin.core import devices
 from fedkin.core.rows import Inputs
@@ -85,19 +84,12 @@ def check(name: str, device: str) -> bool:
 
 
 def plain(work: Workload, x: np.ndarray, y: np.ndarray, device: str) -> float:
-    model, size, laps = models.find(work.model)(x.shape[1:], 10).to(device), len(y) // work.clients, []
+    model = models.find(work.model)(x.shape[1:], 10).to(device)
     rows, labels = torch.from_numpy(x).to(device) / 127.5 - 1, torch.from_numpy(y).to(device)
-    shared = {key: value.clone() for key, value in model.state_dict().items()}
-    for _ in range(ROUNDS):
-        began, mean = time.perf_counter(), {key: torch.zeros_like(value).float() for key, value in shared.items()}
-        for client in torch.randperm(work.clients)[: work.per_round].tolist():
-            model.load_state_dict(shared)
-            epoch(model, work, rows.narrow(0, client * size, size), labels.narrow(0, client * size, size))
-            for key, value in model.state_dict().items():
-                mean[key].add_(value, alpha=1 / work.per_round)
-        next(iter((shared := mean).values())).cpu()  # waits for the device
-        laps.append(time.perf_counter() - began)
-    return statistics.median(laps[1:])
+    shards = list(zip(rows.chunk(work.clients), labels.chunk(work.clients)))
+    return fedavg(model, work._replace(rounds=ROUNDS), lambda client: epoch(model, work, *shards[client])).seconds(
+        ROUNDS
+    )
 
 
 def timed(name: str, device: str) -> None:

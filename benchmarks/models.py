@@ -1,10 +1,12 @@
 """Time a FedAvg round of every built-in model, stacked against eager, on one core, with a GPU if there is one.
 
-Usage: models.py [--batch ROWS] [MODEL ...]
+Usage: models.py [--batch ROWS] [--repeats TURNS] [MODEL ...]
 """
 
 import argparse
+import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,8 +22,9 @@ from fedkin.modules.architecture import Architecture
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
+from fedkin.tasks.next_token import NextToken
 
-CLIENTS, BATCHES, REPEATS = 8, 36, 4
+CLIENTS, BATCHES, ROUNDS, CHARACTERS = 8, 36, 2, 80
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLOCK = time.process_time if DEVICE == "cpu" else time.perf_counter
 
@@ -29,14 +32,21 @@ CLOCK = time.process_time if DEVICE == "cpu" else time.perf_counter
 def server(model: str, engine: str, batch: int) -> Server:
     """Random rows do as well as real ones for timing. Clients differ in size, so batches are ragged."""
     rng, rows = np.random.default_rng(0), BATCHES * batch
-    tokens, masks = model == "transformer", model == "unet"
+    tokens, masks = model in ("transformer", "lstm"), model == "unet"
     x = rng.integers(0, 256, (rows, 48) if tokens else (rows, 1, 28, 28), np.uint8)
+    x = rng.integers(0, CHARACTERS, (rows, 80)) if model == "lstm" else x
     dataset = from_arrays(x, rng.integers(0, 10, (rows, 28, 28) if masks else rows), tokens=tokens)
     partition = Partition("quantity", CLIENTS, alpha=5.0)
     federated = federate(dataset, Data(), partition, Split(test=0, public=0), 0)
     population, task = federated.population, federated.task
-    built = Architecture(model, models.find(model), population.inputs.take(np.arange(4)), 10, 0)
-    train = Training(rounds=REPEATS + 2, batch=batch, lr=0.001, eval_every=0, engine=engine)
+    if model == "lstm":
+        population, task = (
+            replace(population, labels=torch.from_numpy(np.roll(x, -1, 1)).long()),
+            NextToken((), None, CHARACTERS),
+        )
+    example, shape = population.inputs.take(np.arange(4)), tuple(population.labels.shape[1:])
+    built = Architecture(model, models.find(model), example, task.classes, 0, shape)
+    train = Training(rounds=1000, batch=batch, lr=0.001, eval_every=0, engine=engine)
     setup = Setup(population, task, {model: built}, (model,), train, 0, FedAvg())
     started = Server(setup, LocalHosts(setup, device=DEVICE))
     started.begin()
@@ -47,6 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--batch", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=3, help=f"turns of {ROUNDS} rounds; the median is reported")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
@@ -54,12 +65,12 @@ def main() -> None:
     for model in arguments.models or models.BUILT_IN:
         servers = {engine: server(model, engine, arguments.batch) for engine in ("eager", "auto")}
         seconds = {engine: [] for engine in servers}
-        for round in range(1, REPEATS + 2):
+        for round in range(1, ROUNDS * arguments.repeats + 2):
             for engine, running in servers.items():
                 began = CLOCK()
                 notices = running.advance(round, 0).notices
                 seconds[engine].append(CLOCK() - began)
-        eager, auto = (min(times[1:]) for times in seconds.values())
+        eager, auto = (statistics.median(times[1:]) for times in seconds.values())
         print(f"| `{model}` | {eager:.3f} | {auto:.3f} | {eager / auto:.2f}× |", *notices, flush=True)
 
 

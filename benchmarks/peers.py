@@ -1,4 +1,4 @@
-"""FedAvg on Fashion-MNIST in fedkin and in three peers, in turn on the same cores. Prints Markdown tables."""
+"""FedAvg on Fashion-MNIST in fedkin and in its peers, in turn on the same cores. Prints Markdown tables."""
 
 import argparse
 import statistics
@@ -44,24 +44,27 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--peers", nargs="*", default=list(DRIVERS), choices=DRIVERS)
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv-peers", help="where the peers are installed")
+    parser.add_argument("--blazefl", metavar="PYTHON", help="also run BlazeFL, with a Python 3.14 that has it")
     parser.add_argument("--repeats", type=int, default=1, help="turns; the median is reported")
     parser.add_argument("--bfloat16", action="store_true", help="also run fedkin in lower precision")
     arguments = parser.parse_args()
     python = str(arguments.venv.absolute() / "bin/python") if set(arguments.peers) - {"plain"} else sys.executable
     if not Path(python).exists():
         sys.exit(f"The peers are not installed in {arguments.venv}. `make bench` installs them.")
+    peers = {tool: (python, DRIVERS[tool]) for tool in arguments.peers}
+    peers |= {"BlazeFL": (arguments.blazefl, "blaze.py")} if arguments.blazefl else {}
     rate, limits = product_rate(), []
     print("| workload | tool | s a round | against the fastest peer | accuracy | peak memory |\n" + "|---" * 6 + "|")
     for name in arguments.workloads or WORKLOADS:
         work, turns = WORKLOADS[name], {}
         for _ in range(arguments.repeats):
             turns.setdefault("fedkin", []).append(ours(work, "float32"))
-            for tool in arguments.peers:
-                turns.setdefault(tool, []).append(peer(python, DRIVERS[tool], name))
+            for tool, driver in peers.items():
+                turns.setdefault(tool, []).append(peer(*driver, name))
             if arguments.bfloat16:
                 turns.setdefault("fedkin, bfloat16", []).append(ours(work, "bfloat16"))
         medians = {tool: list(map(statistics.median, zip(*found))) for tool, found in turns.items()}
-        fastest = min((medians[tool][0] for tool in arguments.peers), default=float("nan"))
+        fastest = min((medians[tool][0] for tool in peers), default=float("nan"))
         for tool, (seconds, accuracy, memory) in medians.items():
             cells = [f"`{name}`", tool, f"{seconds:.3f}", f"{fastest / seconds:.2f}×", f"{accuracy:.3f}"]
             print("|", " | ".join(cells), f"| {memory / 1e9:.1f} GB |", flush=True)

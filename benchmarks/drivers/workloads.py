@@ -10,6 +10,7 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +80,22 @@ def epoch(model: nn.Module, work: Workload, x: Tensor, y: Tensor) -> None:
         optimizer.step()
 
 
+def fedavg(model: nn.Module, work: Workload, train: Callable[[int], object]) -> "Laps":
+    """The plain loop, in which `train(client)` trains `model`. It is left with the last mean."""
+    laps, shared = Laps(), {key: value.clone() for key, value in model.state_dict().items()}
+    for _ in range(work.rounds):
+        mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in shared.items()}
+        for client in torch.randperm(work.clients)[: work.per_round].tolist():
+            model.load_state_dict(shared)
+            train(client)
+            for key, value in model.state_dict().items():
+                mean[key].add_(value, alpha=1 / work.per_round)  # the shards are equal
+        next(iter((shared := mean).values())).cpu()  # waits for a GPU
+        laps.mark()
+    model.load_state_dict(shared)
+    return laps
+
+
 class Laps:
     """The end of each round. The first round is left out, as fedkin's is."""
 
@@ -88,10 +105,12 @@ class Laps:
     def mark(self, *_: object) -> None:
         self.ends.append(time.perf_counter())
 
+    def seconds(self, rounds: int) -> float:
+        return statistics.median(after - before for before, after in itertools.pairwise(self.ends[-rounds:]))
+
     def report(self, work: Workload, model: nn.Module) -> None:
         """One line of JSON. The accuracy shows that the work was done."""
         x, y = rows("t10k")
         with torch.no_grad():
             guesses = torch.cat([model.cpu()(part).argmax(1) for part in x.split(500)])
-        seconds = statistics.median(after - before for before, after in itertools.pairwise(self.ends[-work.rounds :]))
-        print(json.dumps({"s_per_round": seconds, "accuracy": (guesses == y).sum().item() / len(y)}))
+        print(json.dumps({"s_per_round": self.seconds(work.rounds), "accuracy": (guesses == y).sum().item() / len(y)}))
