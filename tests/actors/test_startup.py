@@ -13,7 +13,7 @@ from clusters import is_alive, wait_for
 from fedkin_pipelines import Results
 from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
 from fedkin_pipelines.tracking.store import import_mlflow
-from helpers import finish, spawn
+from helpers import TINY, finish, keys, run, spawn
 
 
 def is_loopback(address):
@@ -44,10 +44,24 @@ def test_the_default_comparison(monkeypatch):
     assert not list(home.glob("*ray*"))
 
     runs, client = Results("results/demo").runs, import_mlflow().MlflowClient(tracking_uri(None))
-    assert [run["method"] for run in runs] == ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]
+    assert [own["method"] for own in runs] == ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]
     assert sorted(path.name for path in Path("..").iterdir()) == ["100% odd? folder", "home"]
-    for run in runs:
-        assert run["accuracy"] > 0.7
-        assert run["actors"] >= min(2, os.cpu_count())
-        assert run["engine"] == "stacked"
-        assert client.get_run(run["mlflow_run_id"]).info.status == "FINISHED"
+    for own in runs:
+        assert own["accuracy"] > 0.7
+        assert own["actors"] == 1  # digits are a small federation
+        assert own["engine"] == "stacked"
+        assert client.get_run(own["mlflow_run_id"]).info.status == "FINISHED"
+
+
+@pytest.mark.full
+def test_forked_actors_give_the_figures_of_one_process_and_die_with_a_killed_driver():
+    settings = TINY, {"method": "fedper", "train.engine": "eager", "tracking.enabled": False, "cluster.actors": 2}
+    process = spawn("run", *keys(*settings, {"train.rounds": 10**6, "train.checkpoint_every": 2}), "--out", "out")
+    wait_for(lambda: list(Path("out").glob("runs/*/checkpoint/round-*.json")), "a checkpoint", 120)
+    members = psutil.Process(process.pid).children(recursive=True)
+    assert sum(member.cmdline()[0].startswith("ray::ClientActor") for member in members) == 2
+    process.kill()
+    process.wait()
+    wait_for(lambda: not any(map(is_alive, members)), "Ray's processes to end", 20)
+    finish(spawn("run", *keys(*settings), "--out", "ray"))
+    assert Results("ray").runs[0]["digest"] == run(*settings, out="here").runs[0]["digest"]

@@ -84,7 +84,7 @@ class Experiment:
                 raise InputError("`pick` blends the other methods of a sweep, and needs their train.keep_predictors.")
             if len({spec.config.train.rounds for spec in members}) > 1 and pick.setup.population.change:
                 raise InputError("Under drift, `pick` needs runs that have the same train.rounds.")
-            blends.append(replace(pick, members=members))
+            blends.append(_blend(pick, members))
         return unique(blends)
 
     def tuning(self, done: Done) -> list[dict[str, Any]]:
@@ -129,6 +129,20 @@ class Experiment:
                 " seed chose for it, so its score may be too high."
             )
         return found
+
+
+def _blend(pick: RunSpec, members: list[RunSpec]) -> RunSpec:
+    """It takes its members' inputs, whatever `model` it was given itself."""
+    parts = {(name, repr(model.implied)) for spec in members for name, model in spec.models.items()}
+    if len({spec.federated for spec in members}) > 1 or len(parts) > len(dict(parts)):
+        raise InputError(
+            "`pick` blends runs whose models read the same inputs. So pretrained models must have one base, length and"
+            " kind of adapter, and none can be blended with another kind of model, or under fedex-lora or feddpa."
+        )
+    federated = members[0].federated
+    return replace(
+        pick, members=members, federated=federated, setup=replace(pick.setup, population=federated.population)
+    )
 
 
 def _seen_before(chooser: RunSpec, spec: RunSpec) -> float:

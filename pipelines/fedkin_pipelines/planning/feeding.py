@@ -14,7 +14,7 @@ from fedkin.data.prepared import Spread
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tokens import Tokenizer
 from fedkin.hub.base import Base
-from fedkin.models.pretrained import Options
+from fedkin.models.pretrained import MASKED, Options
 from fedkin.modules.architecture import Architecture
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning.components import Component
@@ -49,6 +49,16 @@ def fed(dataset: Dataset, feed: Feed, config: Config, spread: Spread) -> Dataset
         return texts.windows(dataset, readers[0] if readers else None, feed.length)
     if not feed.bases:
         return dataset
+    if (
+        isinstance(x := dataset.inputs, np.ndarray)
+        and x.ndim == 3
+        and (dataset.whole_numbers or dataset.kind == "tokens")
+    ):
+        if feed.bases[1:] or x.shape[1] != 2 or not np.isin(x[:, 1], (0, 1)).all() or x.min() < 0:
+            raise InputError("Ids for a pretrained model must be [rows, 2, length], with their mask, and for one base.")
+        return replace(
+            dataset, inputs=x.astype(np.int32), kind="tokens", whole_numbers=False, known_digest=dataset.digest
+        )
     if dataset.kind != "image":
         return texts.tokenised(dataset, readers, feed.length or Options.length)
     if dataset.task.name == "segmentation" or dataset.inputs.shape[1] not in (1, 3):  # type: ignore[union-attr]
@@ -79,6 +89,7 @@ def settled(model: Component, feed: Feed, dataset: Dataset, method: Component) -
         return model
     reads = "next-token" if dataset.learns == "next-token" else "image" if dataset.kind == "image" else "text"
     implied = {"reads": reads} | ({"slot": feed.bases.index(model.base)} if reads == "text" and feed.bases[1:] else {})
+    implied |= {"slot": MASKED} if reads == "text" and not dataset.read_by else {}
     return replace(model, implied=implied | ({"extra": needs} if needs else {}))
 
 

@@ -157,7 +157,7 @@ class SpecMaker:
         dealing += [scored, faults] * bool(scored or faults)
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
         deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored, faults)
-        return config, dataset, key, self._once((key, dataset.read_by and dataset), deal), idle
+        return config, dataset, key, self._once((key, dataset is not raw and dataset), deal), idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
         own = [name for name, model in models.items() if model.code]

@@ -69,6 +69,8 @@ def files_of(export: Export) -> dict[str, bytes]:
         (hub.pictures(body.base).processor if body.reads == "image" else hub.tokenizer(body.base)).save_pretrained(
             folder
         )
+        if not any(folder.iterdir()):  # timm's processor is made from the model's config
+            body.base.load("AutoConfig").save_pretrained(folder)
         if not why_none(export):
             _save(found[0], export.task.classes, folder)
         return {f"{FOLDER}/{path.name}": path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix != ".md"}

@@ -216,11 +216,12 @@ class Export:
 
 
 def _with_bases_of(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
-    """A base that was a folder is taken from `base/NAME` in the export, if somebody has put it there."""
+    """A base that was a folder is taken from `base/NAME` or `base` in the export, if somebody has put it there."""
 
     def moved(name: Any) -> Any:
-        own = folder.absolute() / BASES / Path(path := name.removeprefix(PREFIX)).name
-        return name.replace(path, str(own)) if Path(path).is_absolute() and own.is_dir() else name
+        path, home = name.removeprefix(PREFIX), folder.absolute() / BASES
+        found = [own for own in (home / Path(path).name, home) if (own / "config.json").is_file()]
+        return name.replace(path, str(found[0])) if Path(path).is_absolute() and found else name
 
     for named in (*about["models"].values(), *filter(None, about["preprocessing"].get("readers", ()))):
         if named.get("name") and "revision" in named.get("options", named):

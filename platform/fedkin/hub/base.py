@@ -95,7 +95,8 @@ class Base:
 def tokenizer(base: Base) -> Any:
     found = base.load("AutoTokenizer")
     if len(found) <= len(found.all_special_ids):  # transformers makes an empty one up
-        raise InputError(f"{PREFIX}{base.name} has no tokenizer. Save it there with tokenizer.save_pretrained.")
+        remedy = "Save it there with tokenizer.save_pretrained" if base.is_folder else "Or it could not be downloaded"
+        raise InputError(f"{PREFIX}{base.name} has no tokenizer. {remedy}.")
     return found
 
 

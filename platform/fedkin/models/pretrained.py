@@ -25,6 +25,7 @@ QUERY_AND_VALUE = (
     *("query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj", "query_proj", "value_proj"),
     *("qkv", "qkv_proj", "Wqkv", "query_key_value", "c_attn"),
 )
+MASKED = -1
 IMAGE_TOKENS = 128  # an image's cost, as if it were text
 LORA = {"adapter": ["lora"]}
 
@@ -96,7 +97,9 @@ class Frozen(nn.Module):
         self.base, self.reads, self.slot = base, reads, slot
 
     def own(self, x: Tensor) -> Tensor:
-        """Where a run has several tokenizers, a row holds each one's ids."""
+        """A row may hold the ids of each of a run's tokenizers, or a user's own ids and their mask."""
+        if self.slot == MASKED:
+            return (x[:, 0] + 1) * (x[:, 1] > 0)
         return x if self.slot is None else x[:, self.slot]
 
     def forward(self, x: Tensor, delta: Delta | None = None) -> Tensor:
@@ -167,7 +170,9 @@ class Adapted(nn.Module):
         z = self._features(x, self._share(x))
         if self.head_names:
             return self.get_submodule(self.head_names[-1])(z)
-        return (z if self.training else F.pad(z, (0, 0, 0, x.shape[-1] - z.shape[1]))).mT
+        if self.training:
+            return z.mT
+        return F.pad(z * (x[:, : z.shape[1], None] > 0), (0, 0, 0, x.shape[1] - z.shape[1])).mT
 
 
 def pretrained(

@@ -75,7 +75,7 @@ def test_an_export_of_images_gives_pefts_logits_after_the_models_own_processor(k
     run(pictures(8), BRIEF, model(kind), {"method": method, "train.lr": 0.02}).export("export", client="0")
     own = {"model_args": {}} if kind == "timm" else {}
     theirs = in_peft("export", "AutoModelForImageClassification", num_labels=2, ignore_mismatched_sizes=True, **own)
-    processor = require("transformers").AutoImageProcessor.from_pretrained(hub.saved(kind)[3:])
+    processor = require("transformers").AutoImageProcessor.from_pretrained("export/adapter")
     images = [Image.open(path) for path in sorted(Path("images/a").iterdir())]
     with torch.no_grad():
         expected = theirs(pixel_values=processor(images, return_tensors="pt")["pixel_values"]).logits.softmax(1)
@@ -146,7 +146,7 @@ def test_a_changed_base_is_another_run_and_an_export_refuses_it():
     assert plan(TEXT, BRIEF, {"model": "hf:mine"}).specs[0].id != first.runs[0]["id"]
     with pytest.raises(InputError, match="has changed"):
         load_export("export")
-    shutil.copytree("kept", "export/base/mine")
+    shutil.copytree("kept", "export/base")
     assert load_export("export").probabilities(["Apple red"]) == pytest.approx(expected)
 
 
@@ -168,6 +168,30 @@ def test_different_bases_get_their_own_tokens():
         own.export(str(place), client="b", run="local")
     found = [load_export(str(place)).probabilities(TABLE) for place in range(2)]
     assert found[0] == pytest.approx(found[1], abs=1e-5)
+
+
+def test_rows_of_ids_and_a_mask_give_what_their_text_gives():
+    tokenizer = require("transformers").AutoTokenizer.from_pretrained(hub.saved("bert")[3:])
+    encoded = tokenizer(TABLE["text"].to_pylist(), padding=True, return_tensors="np")
+    x = np.stack([encoded["input_ids"], encoded["attention_mask"]], 1)
+    results = run(
+        BRIEF, model("bert"), {"data.source": (x, TABLE["y"].to_numpy(), TABLE["site"].to_numpy())}, out="ids"
+    )
+    assert results.runs[0]["digest"] == run(TEXT, BRIEF, model("bert")).runs[0]["digest"]
+    results.export("export", client="a")
+    scored = results.predictions().to_pandas().query("client == 'a'")
+    assert load_export("export").probabilities(x)[scored["row"], 0] == pytest.approx(scored["p_lower"], abs=1e-5)
+
+
+def test_pick_takes_the_inputs_of_its_members():
+    items = [model("bert") | {"method": name} for name in ("local", "fedavg")]
+    results = run(TEXT, BRIEF, {"split.validation": 0.3, "sweep.runs": [*items, {"method": "pick"}]})
+    results.export("export", run="pick", client="a")
+    scored = results.predictions("pick").to_pandas().query("client == 'a' and part == 'test'")
+    assert load_export("export").probabilities(TABLE)[scored["row"], 0] == pytest.approx(scored["p_lower"], abs=1e-5)
+    for other in (model("distilbert"), model("bert", length=8), {}, model("bert") | {"method": "fedex-lora"}):
+        with pytest.raises(InputError, match="same inputs"):
+            plan(TEXT, {"split.validation": 0.3, "sweep.runs": [items[0], other, {"method": "pick"}]})
 
 
 def test_the_lora_methods_send_what_they_say():

@@ -34,7 +34,7 @@ def test_perplexity_is_that_of_transformers(monkeypatch, at_once):
         each = [(theirs(ids := torch.tensor([tokenizer(x)["input_ids"]]), labels=ids), ids.shape[1] - 1) for x in said]
     expected = math.exp(sum(float(own.loss) * count for own, count in each) / sum(count for _, count in each))
     assert [found["perplexity"], found["global_perplexity"]] == pytest.approx([expected] * 2, rel=1e-4)
-    assert found["engine"] == "stacked"
+    assert (found["engine"], found["notices"]) == ("stacked", [])
     last = torch.stack([own.logits[0, -1].softmax(0) for own, _ in each])
     assert load_export("export").probabilities(said) == pytest.approx(last.numpy(), abs=1e-5)
 

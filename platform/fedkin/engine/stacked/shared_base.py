@@ -19,7 +19,7 @@ from fedkin.core import trees
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.compile.samples import shaken
-from fedkin.engine.eager import Descent
+from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.requests import Predict, Train, Trained
