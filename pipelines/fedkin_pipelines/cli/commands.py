@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from fedkin_pipelines.cli.schedule_commands import app as schedule_app
+from fedkin_pipelines.cli.site_commands import app as sites_app
 
 if TYPE_CHECKING:
     from fedkin.storage.stores import Place
@@ -26,6 +27,7 @@ app = typer.Typer(
 cluster_app = typer.Typer(help="Check a cluster file.", **PLAIN)
 app.add_typer(cluster_app, name="cluster")
 app.add_typer(schedule_app, name="schedule")
+app.add_typer(sites_app, name="sites")
 
 Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI; results/<name> by default.")]

@@ -146,7 +146,9 @@ def map_paths(key: str, value: Any, change: Any, home: Path | None = None) -> An
     if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
         return f"{change(Path(file))}:{name}"
     is_table = key == "time.devices" and text not in profiles.BUILT_IN
-    is_path = key in ("data.folder", "cluster.file") or is_table or (is_source and text not in source_names())
+    is_path = (
+        key in ("data.folder", "data.pool", "cluster.file") or is_table or (is_source and text not in source_names())
+    )
     return str(change(Path(text))) if is_path else text
 
 
@@ -167,6 +169,9 @@ def read(source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: S
             raise InputError(f"{path} is not a config: it must hold keys such as data, method and train.")
     for key, value in given.items():
         raw = put(raw, str(key), _anchored(str(key), value, folder))
+    cluster = _section("cluster", raw.get("cluster"))
+    if dict(overrides).get("cluster.backend", cluster.get("backend")) == "sites" and cluster.get("address"):
+        raw = put(raw, "cluster.address", _anchored("cluster.file", cluster["address"], folder))  # it is a folder
     fresh = {key.partition(".")[2] for key, _ in overrides if key.startswith(GRIDS)}
     kinds = [put({}, key, value).get("partition") for key, value in overrides if key.startswith("partition")]
     for kind in (own["kind"] for own in kinds if isinstance(own, dict) and own.get("kind")):

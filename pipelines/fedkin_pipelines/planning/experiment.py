@@ -23,12 +23,20 @@ def unique(specs: Iterable[RunSpec]) -> list[RunSpec]:
     return list({spec.id: spec for spec in specs}.values())
 
 
+def _maker(raws: list[Raw]) -> SpecMaker:
+    if schema.build(Config, raws[0], "").cluster.backend != "sites":
+        return SpecMaker(raws)
+    from fedkin_pipelines.planning.on_sites import AtDriver
+
+    return AtDriver(raws)
+
+
 class Experiment:
     """Making one raises `InputError` for whatever is wrong with any of its runs."""
 
     def __init__(self, raw: Raw) -> None:
         points = sweeps.expand(raw)
-        maker = SpecMaker([point.with_values(values) for point in points for values in point.grid.candidates()])
+        maker = _maker([point.with_values(values) for point in points for values in point.grid.candidates()])
         every = [Tuning(point, maker) for point in points]
         _check_keys(every, raw)
         _check_labels(every)
@@ -52,6 +60,8 @@ class Experiment:
         self.specs = [spec for own in self._choosers for spec in own.candidates]
         self._blends(self.specs)
         self.config: Config = self.specs[0].config
+        self.link = getattr(maker, "link", None)
+        """The way to real sites, if it runs on those."""
 
     def trials(self, done: Done) -> Iterator[list[RunSpec]]:
         """The next trials of all searches. They must be in `done` before more are asked for."""

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
-from fedkin.data import federate, loading
+from fedkin.data import federate, loading, pool
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
 from fedkin.data.population import EVERYONE
@@ -146,8 +147,10 @@ class SpecMaker:
         )
         raw = dataset
         dataset = self._once((raw, feed), lambda: feeding.fed(raw, feed, config, _spread(config)))
+        if data.pool and config.split.public not in ("auto", 0):
+            raise InputError("split.public has no effect, since data.pool is the pool. Remove it.")
         if config.split.public == "auto":
-            public = federate.auto_pool(dataset, data)
+            public = 0 if data.pool else federate.auto_pool(dataset, data)
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
         config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), raw)
@@ -157,7 +160,11 @@ class SpecMaker:
         dealing += [scored, faults] * bool(scored or faults)
         key = fingerprint.hash_of(dataset.digest, dataset.positive, packs.digest(dataset.origins), dealing, NUMERICS)
         deal = partial(federate.federate, dataset, data, config.partition, config.split, config.seed, scored, faults)
-        return config, dataset, key, self._once((key, dataset is not raw and dataset), deal), idle
+        federated = self._once((key, dataset is not raw and dataset), deal)
+        if data.pool:
+            key = fingerprint.hash_of(key, pool.digest(Path(data.pool)))
+            federated = self._once(key, partial(pool.added, federated, Path(data.pool), data))
+        return config, dataset, key, federated, idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:
         own = [name for name, model in models.items() if model.code]
@@ -178,6 +185,8 @@ def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
     """Each way in which a command deals its data, under its first seed. No model is built."""
     raws = [point.config for point in sweeps.expand(raw)]
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
+    if configs[0].cluster.backend == "sites":
+        raise InputError("`fedkin data` shows rows, which stay at real sites. Run it there, with data.source.")
     first = [raw for raw, config in zip(raws, configs) if config.seed == configs[0].seed and not config.split.fold]
     found = [maker.federation(*feeding.for_models(*maker.parse(raw)[::2])) for raw in first]
     yield from {key: (dataset, federated) for _, dataset, key, federated, _ in found}.values()

@@ -15,7 +15,16 @@ from fedkin_pipelines.planning import components, grids
 from fedkin_pipelines.planning.grids import Grid
 
 MAX_RUNS = 10_000
-ONE_FOR_ALL = ("name", "tracking", "cluster.address", "cluster.backend", "sweep", "retune")
+ONE_FOR_ALL = (
+    "name",
+    "tracking",
+    "cluster.address",
+    "cluster.backend",
+    "cluster.deadline",
+    "cluster.quorum",
+    "sweep",
+    "retune",
+)
 NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
 NOT_TUNED = (
     *NOT_CROSSED,

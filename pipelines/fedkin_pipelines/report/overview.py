@@ -20,7 +20,7 @@ def pictures(federation: Contest) -> Iterator[Picture]:
         yield from _curves(federation)
         yield _costs(federation)
         yield from _gains(federation)
-    if federation.task.has_classes or federation.task.name == "multilabel":
+    if (federation.task.has_classes or federation.task.name == "multilabel") and "sites" not in federation.runs[0]:
         yield _label_map(federation)
 
 

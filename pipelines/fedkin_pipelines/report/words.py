@@ -29,7 +29,9 @@ def _labels(contenders: Sequence[Contender]) -> str:
 
 def _events(joining: Joining) -> tuple[int, int | None]:
     rows = sum(site.rows for site in joining.sites)
-    return rows, None if joining.sites[0].events is None else sum(site.events or 0 for site in joining.sites)
+    return rows, None if any(site.events is None for site in joining.sites) else sum(
+        site.events or 0 for site in joining.sites
+    )
 
 
 def _outcome(joining: Joining) -> str:

@@ -96,6 +96,8 @@ def export(
 ) -> dict[str, Place]:
     """One client's predictor into `to`, or every client's into a folder of its own there. Returns the folders."""
     folder = _run_folder(results, run)
+    if "sites" in read_result(folder / "result.json", formats.RESULTS):
+        raise InputError(f"{folder.name} ran on real sites. Each exports its predictor from its own results folder.")
     stored = Predictors(folder)
     if client is None or (client == ALL and ALL not in stored.clients):
         names = _folder_names([stored.clients[number] for number in stored])

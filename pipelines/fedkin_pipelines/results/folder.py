@@ -91,6 +91,8 @@ class ResultsFolder:
 
     def predictions(self, run: str | None = None) -> pa.Table:
         """A row for each held-out row."""
+        if "sites" in self.find(run):
+            raise InputError("This run was on real sites. Each has its predictions in its own results folder.")
         return read_table(self.path(run, "predictions"))
 
     def layers(self, run: str | None = None) -> pa.Table:

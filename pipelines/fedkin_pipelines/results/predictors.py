@@ -78,7 +78,8 @@ class PredictorWriter:
             "readouts": readouts,
         }
         if privacy := spec.setup.conditions.privacy:
-            about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta}
+            real = {"on_sites": True} if spec.config.cluster.backend == "sites" else {}
+            about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta, **real}
         index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
         index["rare"] = spec.federated.rare
         files.write_versioned(

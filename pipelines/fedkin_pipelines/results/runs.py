@@ -94,7 +94,8 @@ def write_run(folder: Place, spec: RunSpec, outcome: Outcome) -> Summary:
     rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
     clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]
     tables = {"rounds": table_of(rounds, ROUND_COLUMNS), "clients": table_of(clients, CLIENT_COLUMNS)}
-    tables["predictions"] = _predictions(spec, outcome.predicted)
+    if "sites" not in outcome.figures:  # real ones keep their predictions
+        tables["predictions"] = _predictions(spec, outcome.predicted)
     if outcome.layers:
         tables["layers"] = table_of(outcome.layers)
     for name, table in tables.items():
@@ -115,7 +116,7 @@ def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
             predictors.Predictors(folder).check()
     except files.Unreadable:
         return None
-    if Checkpoints(folder / "checkpoint").is_damaged(spec.config.train.rounds):
+    if figures.get("unscored_sites") or Checkpoints(folder / "checkpoint").is_damaged(spec.config.train.rounds):
         return None
     del figures["format"]
     return describe(spec) | figures | {"status": "finished", "cached": True}

@@ -148,6 +148,11 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
     """Ray starts only if something is left to train, and once for all of it."""
     stop, teachers = threading.Event(), any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
     with ExitStack() as stack:
+        if experiment.link:
+            from fedkin_pipelines.running.on_sites import OnSites
+
+            stack.callback(experiment.link.carrier.close)
+            stages.backend = sites = OnSites(experiment.link, stages.out)
 
         def complete(specs: Sequence[RunSpec]) -> None:
             before = set(stages.done)
@@ -174,6 +179,8 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
             complete(trials)
         runs = experiment.runs(stages.done)
         complete(runs)
+        if experiment.link:
+            sites.gather(runs, stages.done, stages.reporter.note)
     return runs
 
 

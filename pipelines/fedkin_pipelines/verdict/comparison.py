@@ -106,7 +106,7 @@ class Contest:
     def trivial(self) -> float | None:
         """The score of guessing from each client's training labels alone."""
         splits = self.leader.splits.values() if self.scored else ()
-        return scores.mean(np.array([split.trivial.overall.value for split in splits if split.has_predictions]))
+        return scores.mean(np.array([split.trivial.overall.value for split in splits if split.has_trivial]))
 
     @cached_property
     def above_trivial(self) -> list[Contender]:

@@ -14,6 +14,7 @@ from fedkin.tasks.task import Task
 from fedkin_pipelines.results import predictions
 from fedkin_pipelines.results.folder import ResultsFolder, Summary
 from fedkin_pipelines.results.predictions import Held
+from fedkin_pipelines.verdict import merged
 from fedkin_pipelines.verdict.intervals import Sample
 
 
@@ -71,6 +72,19 @@ class Evidence:
     def has_predictions(self) -> bool:
         return "trivial" in self.run
 
+    @property
+    def has_trivial(self) -> bool:
+        return self.has_predictions or ("sites" in self.run and bool(self._merged["trivial"]))
+
+    @cached_property
+    def _merged(self) -> dict[str, Any]:
+        """What real sites have said in place of their predictions."""
+        return merged.stored(self.results.path(self.run["id"], "clients").parent, self.run)
+
+    def _of_sites(self, value: float | None, tested: float, own: dict[str, Any] | None) -> Sample:
+        sample = Sample(np.nan if value is None else value, tested)
+        return sample._replace(step=own["step"], sums=merged.sums_of(self._merged, own)) if own else sample
+
     def held(self, newcomers: bool = False) -> Held:
         """It is read each time, since a sweep's predictions may not fit in memory together."""
         table, clients = self.results.predictions(self.run["id"]), self.results.clients(self.run["id"])
@@ -86,6 +100,12 @@ class Evidence:
     @cached_property
     def overall(self) -> Sample:
         tested = sum(row["n_test"] for row in self.clients.values()) / self.run["rows"] if self.personal else 1.0
+        if "sites" in self.run and self.guessed:
+            guess = self._merged["trivial"] or {"value": None, "name": ""}
+            sample = self._of_sites(guess["value"], tested, self._merged["overall"])
+            return sample._replace(sums=sample.sums and sample.sums._replace(name=guess["name"]))
+        if "sites" in self.run and self.personal:
+            return self._of_sites(self.run[self.task.metric], tested, self._merged["overall"])
         if not self.has_predictions:
             return Sample(self.run[f"{'' if self.personal else 'global_'}{self.task.metric}"], tested)
         return pooled_sample(self.task.measures[self.task.metric], self.held(), tested)
@@ -98,6 +118,10 @@ class Evidence:
         if self.has_predictions:
             measure, parts = self.task.measures[metric], by_client(self.held(newcomers=True))
             found = {i: sample_of(measure, own, tested[i]) for i, own in parts if len(own.rows) >= measure.fewest}
+        elif "sites" in self.run:
+            able = [i for i, row in enumerate(rows) if row["n_test"] >= self.task.measures[metric].fewest]
+            theirs = self._merged["sites"]
+            found = {i: self._of_sites(rows[i][metric], tested[i], theirs.get(rows[i]["client"])) for i in able}
         else:
             found = {i: Sample(row[metric], tested[i]) for i, row in enumerate(rows) if row[metric] is not None}
         return {rows[i]["client"]: sample for i, sample in found.items() if not np.isnan(sample.value)}

@@ -97,7 +97,12 @@ class Joining:
         both = [key for key in joined if key in alone]
         means = (mean(np.array([side[key].value for key in both or side])) for side in (alone, joined))
         tested = max(sum(row["n_test"] for key, row in x.items() if key in (both or joined or alone)) for x in seeds)
-        counts = client, size(first, "n"), size(first, "events") if "events_train" in first else None, tested
+        counts = (
+            client,
+            size(first, "n"),
+            size(first, "events") if "events_train" in first else first.get("events"),
+            tested,
+        )
         known: list[Any] = [*counts, chosen[1].label if chosen[1] else None, *means]
         site = Site(*known, newcomer=first.get("newcomer", False))  # type: ignore[misc]
         if not both:

@@ -43,6 +43,7 @@ class Data:
     )
     time: str | None = option(None, "`survival`: the column with the time to the event, or to the end of follow-up.")
     positive: Any = option(None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer.")
+    pool: str | None = option(None, "Tables: a public file of rows without labels, as the pool. Real sites need it.")
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -61,7 +61,10 @@ class Preprocessing:
     @classmethod
     def fit(cls, columns: Iterable[Column], people: People, tokens: int | None) -> "Preprocessing":
         """From counts, sums, sums of squares and sets of categories: what clients could pool without their rows."""
-        fitted = [asdict(column.field) | _statistics(column, people) for column in columns]
+        return cls.of([asdict(column.field) | _statistics(column, people) for column in columns], tokens)
+
+    @classmethod
+    def of(cls, fitted: Sequence[dict[str, Any]], tokens: int | None) -> "Preprocessing":
         if not (width := sum(map(_width, fitted))):
             raise InputError(
                 f"No column has a value in {ENOUGH} or more training rows, so there is nothing to learn from."

@@ -1,0 +1,86 @@
+"""`fedkin sites`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Run studies on real sites, whose rows stay there.", no_args_is_help=True, rich_markup_mode=None)
+Folder = Annotated[Path, typer.Argument(metavar="DIR")]
+
+
+def _say(text: str) -> None:
+    print("".join(x if x.isprintable() else " " for x in text), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _until_stopped() -> Iterator[None]:
+    """Ctrl-C and SIGTERM are the ordinary ways to end a server or a site."""
+    import signal
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield
+
+
+@app.command()
+def init(
+    folder: Folder,
+    server: Annotated[str, typer.Option(metavar="NAME[:PORT]", help="As the sites reach it. The port is 8002.")],
+    site: Annotated[list[str], typer.Option(metavar="NAME", help="A site's name. Repeat it for each.")],
+) -> None:
+    """Make keys, and a folder for the server, the analyst and each site."""
+    from fedkin.storage import files
+    from fedkin_pipelines.network import provision
+    from fedkin_pipelines.sites import policy
+
+    for kit in provision.init(folder, server, site):
+        if kit.role == "site":
+            files.write(kit.folder / policy.FILE, policy.template())
+        print(kit.role, kit.folder, sep="\t")
+    _say("Each folder holds a private key. Hand it to its owner alone, and keep no copy of a site's.")
+
+
+@app.command()
+def serve(folder: Folder) -> None:
+    """Run the server from its folder. It listens on one port, and only to holders of this consortium's keys."""
+    from fedkin_pipelines.network import kits, party
+
+    with _until_stopped():
+        party.serve(kits.read(folder, "server"), _say)
+
+
+@app.command()
+def join(
+    folder: Folder,
+    data: Annotated[Path, typer.Option(metavar="FILE", help="This site's table.")],
+    pool: Annotated[Path | None, typer.Option(metavar="FILE", help="A copy of the public table data.pool.")] = None,
+) -> None:
+    """Run a site from its folder: dial the server, and serve studies under policy.yaml."""
+    from fedkin_pipelines.network import kits, party
+
+    with _until_stopped():
+        kit = kits.read(folder, "site")
+        kits.require_flare()
+        from fedkin.sites import wire
+        from fedkin_pipelines.sites.site import Site
+
+        party.join(kit, Site(kit, data, pool, _say).answer, wire.MOST_BYTES, _say)
+
+
+@app.command()
+def status(folder: Annotated[Path, typer.Argument(metavar="[DIR/admin]")] = Path()) -> None:
+    """Show which sites are connected. Without a folder, it looks in this one."""
+    from fedkin_pipelines.network import carrier, kits
+
+    kit = kits.read(folder / "admin" if (folder / "admin" / kits.KIT).is_file() else folder, "admin")
+    way = carrier.FlareCarrier(kit, 0, 0, _say)
+    try:
+        connected = way.connected()
+    finally:
+        way.close()
+    for name in kit.sites:
+        print(name, "connected" if name in connected else "absent", sep="\t")

@@ -1,0 +1,93 @@
+"""One run as a site serves it: built from the site's own rows and its own installed code."""
+
+import secrets
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedkin.api.method import traits_of
+from fedkin.api.predictor import Blend, Predictor
+from fedkin.channel.messages import Answer, Call, HandOver, Mark, Score, Terms
+from fedkin.conditions import accounting
+from fedkin.core.errors import InputError, RunError
+from fedkin.core.threads import threads
+from fedkin.core.weights import Weights
+from fedkin.runtime.host import Host
+from fedkin.sites import wire
+from fedkin.sites.entropy import SystemNoise
+from fedkin.sites.hosts import Brief, Turn
+from fedkin.sites.stand_in import OwnRows
+from fedkin.sites.wire import Refused
+from fedkin.tasks.scores import Marks
+from fedkin_pipelines.planning import on_sites
+from fedkin_pipelines.planning.run_spec import changed_fields
+
+
+class OwnRun:
+    def __init__(self, brief: Brief, rows: OwnRows, pool: Path | None) -> None:
+        maker = on_sites.AtSite(brief, rows, pool)
+        self.spec, self.functions = maker.made()
+        self.client, self.rows = brief.agreement.names.index(rows.site), rows
+        setup, traits = self.spec.setup, traits_of(self.spec.setup.method)
+        conditions, train = setup.conditions, setup.train
+        self.private = conditions.unit == "row" and not conditions.silent
+        if train.engine == "auto" and not self.private:  # one client makes no stack
+            setup = replace(setup, train=replace(train, engine="eager"))
+        self.setup, self._host = setup, Host(setup)
+        self.noise, self.chance = conditions.noise, accounting.of_rows(len(rows.parts["train"]), train.batch, 0)[0]
+        options = changed_fields(setup.method, *traits.after_training, *traits.after_start)
+        privacy = [brief.config.get("privacy"), conditions.silent]
+        self.scope = wire.name_of(brief.agreement, self.spec.method.name, repr(options), list(setup.models), privacy)
+        """A state is taken up only within it, so that no other method can upload what this one keeps private."""
+        self.account = wire.name_of(brief.token, self.scope, repr(changed_fields(train, "rounds", "checkpoint_every")))
+
+    def _function(self, kind: str, turn: Turn) -> Any:
+        if (kind, turn.function) not in self.functions:
+            raise Refused(f"the method {self.spec.method.name} has no {kind} of {turn.function!r:.200}")
+        return self.functions[kind, turn.function]
+
+    def _serve(self, order: Any, own: Any) -> Answer:
+        try:
+            with threads(1):
+                return self._host.serve(order, own)
+        except (RunError, InputError) as error:
+            if "not finite; a lower train.lr" in str(error):
+                raise Refused("its model is no longer finite. A lower train.lr may help") from error
+            raise
+
+    def call(self, turn: Turn, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[Answer, dict[str, Any]]:
+        """The answer with each upload by itself, and the new state. DP-SGD's batches are keyed by a secret number."""
+        terms, noise = Terms(secrets.randbits(128), turn.gather), SystemNoise()
+        order = Call(self._function("call", turn), args, (), turn.round, turn.evaluating, False, None, terms)
+        self._host.states.put(self.client, state)
+        with noise if self.private else nullcontext():
+            answer = self._serve(order, {self.client: ()})
+        if any(work.private_steps for work in answer.work.values()) and not noise.draws:
+            raise RunError("DP-SGD did not draw its noise from the system.")
+        if self.setup.conditions.silent and answer.bytes_up:
+            raise Refused("the method sends something after it has trained without noise")
+        for to, total in answer.sums.items():
+            for share in set(total.shares.values()):
+                keys = (key for key, own in total.shares.items() if own == share)
+                answer.uploads.append((self.client, to, total.mean().only(keys), share))
+        return answer, self._host.states.get(self.client)
+
+    def score(self, turn: Turn, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[Marks, Answer]:
+        order = Score(self._function("score", turn), args, (), turn.round, turn.evaluating, turn.run is not None)
+        self._host.states.put(self.client, state)
+        answer = self._serve(order, {self.client: ()})
+        return answer.values[self.client], answer
+
+    def predictions(self, round: int, shared: Weights | None) -> np.ndarray | None:
+        """A shared model's, on the test rows."""
+        if shared is None or not len(rows := self.rows.parts["test"]):
+            return None
+        return self._serve(Mark(round, shared), rows).values[int(rows[0])]
+
+    def predictor(self) -> Predictor | Blend | None:
+        """Of the last scoring."""
+        found = self._serve(HandOver(), None).values.get(0)
+        return found and self.setup.unpacker()(found[0])[str(self.client)]

@@ -1,0 +1,89 @@
+"""What leaves a site of its scores, and how the server makes a run's figures of it.
+
+A site tells its own value of each measure by which models are compared. All counts, by class, by threshold or by band
+of risk, leave only as masked sums. A part with few rows tells nothing.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedkin.data.population import Part, Population
+from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.sites import masks
+from fedkin.sites.masks import Hidden, Masks
+from fedkin.tasks.scores import Marks, defined
+from fedkin.tasks.task import Tally, Task
+
+HELD_OUT: tuple[Part, ...] = ("test", "validation")
+
+
+@dataclass(frozen=True)
+class Told:
+    values: dict[str, dict[str, float | None]]
+    """By part and measure."""
+    hidden: Hidden
+    cluster: int | None
+    notes: dict[str, float]
+    private_steps: int
+
+
+def telling(population: Population, present: Sequence[int], part: Part) -> list[int]:
+    return [client for client in present if len(population.index(client, part)) >= ENOUGH]
+
+
+def told(
+    task: Task,
+    population: Population,
+    present: Sequence[int],
+    client: int,
+    marks: Marks,
+    shared: np.ndarray | None,
+    own: Masks,
+) -> tuple[dict[str, dict[str, float | None]], Hidden]:
+    """`shared` has a shared model's predictions on the test rows. A site that is alone has nobody to hide among."""
+    values, hidden, measures = {}, Hidden(), task.measures
+    for part in HELD_OUT:
+        if client not in (clients := telling(population, present, part)):
+            continue
+        tally, roster = getattr(marks, part), [population.names[other] for other in clients]
+        values[str(part)] = {name: defined(value) for name, value in tally.values.items() if measures[name].sign}
+        sums = {f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or roster[1:]}
+        if part == "test" and roster[1:]:
+            sums["classes"] = marks.by_class.ravel().tolist()
+        for name in tally.values if part == "test" and shared is not None else ():
+            if measures[name].sign and measures[name].merge in ("sums", "clients" if roster[1:] else None):
+                truth = population.truth(population.index(client, part))
+                sums[f"shared {name}"] = measures[name].stat(shared, truth).tolist()  # type: ignore[arg-type]
+        for name, stat in sums.items():
+            hidden |= own.hide(name, roster, stat)
+    return values, hidden
+
+
+def merged(
+    task: Task, population: Population, asked: Sequence[int], answers: Mapping[int, Told]
+) -> tuple[dict[int, Marks], Tally]:
+    """Marks for all who were asked, and the shared model's. The first of them holds the totals of all."""
+
+    def total(name: str, part: Part = "test") -> np.ndarray | None:
+        found = masks.total(name, (answers[i].hidden for i in telling(population, list(answers), part)))
+        return None if found is None else np.array(found, float)
+
+    def tallies(part: Part) -> dict[int, Tally]:
+        stats = {name: x for name in task.measures if (x := total(f"{part} {name}", part)) is not None}
+        found = dict.fromkeys(asked, Tally())
+        for place, client in enumerate(telling(population, list(answers), part)):
+            own = answers[client].values[part]
+            values = dict.fromkeys(stats, np.nan) | {k: np.nan if x is None else x for k, x in own.items()}
+            sums = {name: (stat * (not place)).tolist() for name, stat in stats.items()}
+            found[client] = Tally(len(population.index(client, part)), values, sums)
+        return found
+
+    (test, validation), none = map(tallies, HELD_OUT), task.by_class(np.zeros((0, task.classes)), np.zeros(0, int))
+    by_class = none if (counts := total("classes")) is None else counts.reshape(none.shape)
+    clusters = {client: answer.cluster for client, answer in answers.items()}
+    marks = {i: Marks(test[i], validation[i], Tally(), by_class * (i == asked[0]), clusters.get(i)) for i in asked}
+    stats = {name: total(f"shared {name}") for name in task.measures}
+    shared = {name: float(task.measures[name].result(stat)) for name, stat in stats.items() if stat is not None}
+    return marks, Tally(sum(tally.rows for tally in test.values()), shared)

@@ -1,0 +1,111 @@
+"""The server's loop over real sites. It holds no row, and a round that a site misses is played without that site."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fedkin.api.federation import Federation
+from fedkin.api.method import Method, traits_of
+from fedkin.core.errors import RunError
+from fedkin.core.weights import Weights
+from fedkin.runtime.outcome import Outcome
+from fedkin.runtime.server import Progress, Record, Server
+from fedkin.sites.hosts import Missed, SiteHosts
+from fedkin.sites.link import listed
+from fedkin.tasks.scores import Scores
+
+OF_LABELS = ("label_counts", "trivial", "events_train", "events_validation", "events_test", "threshold")
+"""A client's figures that come from its labels, which the server does not have."""
+
+
+class SitesFederation(Federation):
+    hosts: SiteHosts
+    absent: frozenset[int] = frozenset()
+
+    def drawn(self) -> list[int]:
+        return super().sample()
+
+    def sample(self) -> list[int]:
+        return [client for client in self.drawn() if client not in self.absent]
+
+    def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
+        self.hosts.shared_model = shared_model
+        try:
+            return replace(super().score(function, *args), shared=self.hosts.shared, shared_model=shared_model)
+        finally:
+            self.hosts.shared_model = None
+
+
+class SitesServer(Server):
+    fed: SitesFederation
+    hosts: SiteHosts
+
+    def __init__(self, hosts: SiteHosts) -> None:
+        super().__init__(setup := hosts.setup, hosts)
+        rounds = setup.train.rounds if traits_of(setup.method).reads_rounds else None
+        self.fed = SitesFederation(setup, self.dispatch, rounds=rounds, course=self.course)
+        self.fed.hosts = hosts
+
+    def advance(self, last: int, seconds: float) -> Progress:
+        """One round. Those who have answered give their stored answers when it is played again."""
+        fed, hosts, link, round = self.fed, self.hosts, self.hosts.link, self.fed.round
+        self._evaluate_if_due()
+        if round >= last:
+            return super().advance(last, seconds)
+        link.ping(link.away.intersection(hosts.names))
+        kept = hosts.states, self.dispatch.placement.homes, self.course and self.course.accounts
+        began = time.monotonic()
+        for _ in range(100 * len(hosts)):
+            link.await_quorum(hosts.names, began)
+            hosts.states, self.dispatch.placement.homes, accounts = copy.deepcopy(kept)
+            if self.course and accounts:
+                self.course.accounts, self.course.work = accounts, {}
+            fed.round, fed.absent = round, frozenset(i for i, name in enumerate(hosts.names) if name in link.away)
+            hosts.spare = set(fed.clients) - fed.absent
+            try:
+                progress = super().advance(round + 1, 0)
+                break
+            except Missed:
+                pass
+            finally:
+                hosts.spare = set()
+        else:
+            raise RunError(f"In round {round + 1}, the sites keep missing cluster.deadline. Raise it.")
+        missed = [hosts.names[client] for client in fed.drawn() if client in fed.absent]
+        for record in self.records:
+            record.rows[-1] |= {"replies": len(fed.sample()), "missed": len(missed), "absent": missed}
+        fed.absent = frozenset()
+        return progress
+
+    def _evaluate(self, method: Method, record: Record) -> Scores:
+        scores = super()._evaluate(method, record)
+        record.rows[-1]["unscored"] = len(self.hosts.unscored)
+        if self.course and self.ledger.final:  # an answer that came too late was a release all the same
+            steps = self.course.accounts.steps
+            steps |= {i: count for i, count in self.hosts.private_steps.items() if count > steps.get(i, 0)}
+        return scores
+
+    def conclude(self) -> Outcome:
+        outcome, names = super().conclude(), self.hosts.names
+        unscored, notices = [names[client] for client in self.hosts.unscored], list(outcome.notices)
+        missed = {name: sum(name in row.get("absent", ()) for row in outcome.rounds) for name in names}
+        if told := ", ".join(f"{name!r} missed {count:,}" for name, count in missed.items() if count):
+            notices.append(f"Of the rounds of {self.hosts.setup.run}, {told}. Its figures are not the simulation's.")
+        if partial := sum(bool(row.get("unscored")) for row in outcome.rounds[:-1]):
+            notices.append(f"In {partial:,} round(s) of {self.hosts.setup.run}, scores are of only some of the sites.")
+        if unscored:
+            notices.append(
+                f"{listed(unscored)} missed the last scoring of {self.hosts.setup.run}, and got no predictor. Its"
+                " figures are of the other sites alone. The same command completes it."
+            )
+        clients = [
+            {name: value for name, value in row.items() if name not in OF_LABELS}
+            | {"missed_rounds": missed[row["client"]]}
+            | ({"events": self.hosts.brief.agreement.events[row["id"]]} if "events_train" in row else {})
+            for row in outcome.clients
+        ]
+        figures = {name: value for name, value in outcome.figures.items() if name != "trivial"}
+        figures |= {"sites": names, "unscored_sites": unscored}
+        return replace(outcome, figures=figures, clients=clients, notices=notices)

@@ -1,0 +1,140 @@
+"""A study on sites gives what its simulation gives."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import consortium
+from consortium import CLINIC, HEART, Consortium
+from fedkin import methods
+from fedkin.core.errors import InputError
+from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict.joining import Joining
+from helpers import NARROW, fedkin, keys, light, run
+
+SIX = ["fedavg", "fedper", "ditto", "playerfl", "fedref", "fedprism"]
+SHORT = NARROW | {"train": {"rounds": 3, "batch": 16, "engine": "eager"}}
+SIMULATED = {"data.source": "all.csv"}
+NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
+STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
+
+
+def numbers(row):
+    skipped = ("seconds", "timestamp", *NEEDS_ROWS)
+    return {key: x for key, x in row.items() if type(x) in (int, float) and not key.startswith(skipped)}
+
+
+def assert_same(found, expected):
+    near = {key: pytest.approx(x, rel=1e-4, abs=1e-6) if isinstance(x, float) else x for key, x in expected.items()}
+    assert {key: found.get(key) for key in expected} == near
+
+
+def verdict(results):
+    (found,) = (Joining(contest).described() for contest in comparison.federations(results))
+    return found
+
+
+def both(sites, *settings):
+    real, simulated = run(*settings, sites.keys, out="real"), run(*settings, SIMULATED, out="simulated")
+    assert [own["error"] for own in real.runs] == [None] * len(simulated.runs)
+    for own, other in zip(real.runs, simulated.runs):
+        assert_same(own, numbers(other))
+        for table in ("rounds", "clients"):
+            theirs = getattr(simulated, table)(other["id"]).to_pylist()
+            for row, expected in zip(getattr(real, table)(own["id"]).to_pylist(), theirs, strict=True):
+                hidden = [key for key in expected if table == "clients" and key.startswith((*STAY, "events_"))]
+                assert_same(row, {key: x for key, x in numbers(expected).items() if key not in hidden})
+                assert row.get("client") == expected.get("client")
+    found, expected = verdict(real), verdict(simulated)
+    for key in ("methods", "clients"):
+        for row, other in zip(found.pop(key), expected.pop(key), strict=True):
+            assert_same(row, {key: x for key, x in other.items() if key != "events" or row[key] is not None})
+    assert found == expected | {"federation": found["federation"], "trivial": pytest.approx(expected["trivial"])}
+    return real, simulated
+
+
+@pytest.fixture
+def clinics(monkeypatch):
+    return Consortium(monkeypatch, consortium.parted(consortium.patients(), "clinic"))
+
+
+def test_the_heart_hospitals(heart, monkeypatch):
+    """Three of them have under five values of `ca`, which count towards its mean all the same."""
+    sites = Consortium(monkeypatch, consortium.hospitals(heart))
+    both(sites, HEART, SHORT, {"data.pool": "pool.csv", "sweep.method": ["local", *SIX, "cosmos"]})
+
+
+CASES = {
+    "seeds": {"sweep.seed": [0, 1, 2], "metric": "auroc", "split.stratify": True, "train.class_weights": "balanced"},
+    "folds": {"split": {"folds": 3, "validation": 0.2, "by": "age"}, "metric": "macro_f1", "train.per_round": 2},
+    "tuned": {"split.validation": 0.2, "tune": {"train.lr": [0.01, 1.0]}, "train.select": "validation"},
+    "regression": {"data": {"label": "level", "task": "regression", "drop": ["ill", "days"]}},
+    "survival": {"data": {"time": "days", "drop": ["level"]}},
+    "multilabel": {"data": {"label": ["ill", "tired"], "drop": ["level", "days"]}, "train.class_weights": "balanced"},
+    "robust": {"aggregate": "median"},
+    "variants": {"sweep.method": ["local", "fedprism"], "sweep.method.temperature": [1, 4], "train.engine": "auto"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tasks_splits_and_choices(clinics, case):
+    settings = {"sweep.method": ["local", "fedper"], "train.rounds": 2} | CASES[case]
+    if case == "folds":  # a person is at one site
+        rows = [row | {"age": f"{row['clinic']} {row['age']}"} for row in consortium.patients()]
+        consortium.parted(rows, "clinic")
+    both(clinics, CLINIC, SHORT, settings)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", sorted(set(methods.built_in()) - {*SIX, "local", "cosmos"}))
+def test_every_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
+    settings = CLINIC, SHORT, {"method": light(name), "data.pool": "pool.csv", "train.rounds": 2, "train.eval_every": 0}
+    if name == "central":
+        with pytest.raises(InputError, match=f"The method {name} cannot run on real sites"):
+            run(*settings, clinics.keys)
+    else:
+        both(clinics, *settings)
+
+
+def test_a_site_exports_and_predicts_and_the_analyst_gets_a_report(clinics):
+    settings = CLINIC, SHORT, {"sweep.method": ["local", "fedper"], "tracking.enabled": False}
+    ended = fedkin("run", *keys(*settings, clinics.keys), "--out", "real")
+    assert ended.status == 0, ended.err
+    page, site = Path("real/report.html").read_text(), "south & <b>"
+    assert "south &amp; &lt;b&gt;" in page and site not in page and "The rows stayed at their sites" in page
+    assert all(
+        own["low"] is not None for own in json.loads(Path("real/verdict.json").read_text())["federations"][0]["clients"]
+    )
+
+    simulated = run(*settings, SIMULATED, out="simulated")
+    assert fedkin("export", clinics.results(site), "--run", "fedper", "--client", site, "--to", "own").status == 0
+    simulated.export("twin", "fedper", site)
+    for model in ("own", "twin"):
+        assert fedkin("predict", model, "all.csv", "--to", f"{model}.csv").status == 0
+    pd.testing.assert_frame_equal(pd.read_csv("own.csv"), pd.read_csv("twin.csv"), atol=1e-5)
+    assert fedkin("report", clinics.results(site)).status == 0
+    assert "ROC curve" in (clinics.results(site) / "report.html").read_text()
+
+    refused = fedkin("export", "real", "--run", "fedper", "--to", "none")
+    assert refused.status == 2 and "ran on real sites" in refused.err
+    assert not [*Path("real").rglob("predictions.parquet")]
+    clinics.fate = lambda *_: "lost"
+    assert fedkin("report", "real").out.strip() == ended.out.partition("\nResults:")[0].strip()
+
+
+def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
+    settings = CLINIC, SHORT, {"method": "ditto"}
+    run(*settings, clinics.keys)
+    clinics.start("north")
+    longer = run(*settings, clinics.keys, {"train.rounds": 5})
+    assert [x["round"] for x in clinics.audit("north") if x["kind"] == "call"] == [1, 2, 3, 4, 5]
+    assert_same(longer.runs[0], numbers(run(*settings, SIMULATED, {"train.rounds": 5}, out="simulated").runs[0]))
+    clinics.traffic.clear()
+    assert run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
+    assert not any(b'"function"' in order for _, order, _ in clinics.traffic)
+    consortium.write(
+        clinics.files["north"], [row | {"dose": 1} for row in consortium.patients() if row["clinic"] == "north"]
+    )
+    assert not run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]

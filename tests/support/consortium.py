@@ -1,0 +1,102 @@
+"""Real sites without a network: the same bytes go to a `Site` in this process, and all of them are recorded."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from fedkin.sites import wire
+from fedkin_pipelines.network import provision
+from fedkin_pipelines.sites import policy
+from fedkin_pipelines.sites.site import Site
+
+HOSPITALS = ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
+HEART = {"data": {"label": "num", "client": "dataset", "drop": ["id"]}}
+CLINICS = ("north", "south & <b>", "west")
+CLINIC = {"data": {"label": "ill", "client": "clinic", "drop": ["days", "level", "tired"]}}
+
+
+def write(path, rows):
+    with open(path, "w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return Path(path).absolute()
+
+
+def parted(rows, column):
+    """All rows in all.csv, and a file for each site. Some rows are taken for a public pool."""
+    write("pool.csv", rows[::16])
+    rows = [row for place, row in enumerate(rows) if place % 16]
+    write("all.csv", rows)
+    names = sorted({row[column] for row in rows})
+    return {name: write(f"{place}.csv", [x for x in rows if x[column] == name]) for place, name in enumerate(names)}
+
+
+def hospitals(heart):
+    return parted(list(csv.DictReader(heart.read_text().splitlines())), "dataset")
+
+
+def patients(count=210):
+    random, rows = np.random.default_rng(0), []
+    for place in range(count):
+        site, (age, dose, luck) = random.integers(3), random.normal(size=3)
+        risk = age + (site - 1) * dose + 0.5 * luck
+        rows.append(
+            {
+                "clinic": CLINICS[site],
+                "age": round(60 + 10 * age),
+                "dose": round(dose, 3) if place % 9 else "",
+                "ward": "abc"[place % 3],
+                "ill": "yes" if risk > 0 else "no",
+                "tired": int(dose > 0),
+                "level": round(100 + 20 * risk, 1),
+                "days": round(50 * np.exp(-risk), 1),
+            }
+        )
+    return rows
+
+
+class Consortium:
+    """It takes the place of the carrier. `fate(site, head)` may say that an order is `lost`, or its answer `late`."""
+
+    def __init__(self, monkeypatch, files, **rules):
+        self.files, self.sites = files, list(files)
+        self.kits = {kit.name: kit for kit in provision.folders(Path("consortium").absolute(), "localhost", self.sites)}
+        self.running, self.said, self.traffic = {}, [], []
+        self.fate = lambda site, head: None
+        for kit in self.kits.values():
+            kit.write()
+        for name in files:
+            self.rule(name, **{"methods": "all"} | rules)
+            self.start(name)
+        self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
+        monkeypatch.setattr("fedkin_pipelines.network.carrier.FlareCarrier", lambda *_: self)
+        monkeypatch.setattr("fedkin.sites.link.PAUSE_SECONDS", 0.001)
+
+    def rule(self, name, **rules):
+        text = yaml.safe_dump(yaml.safe_load(policy.template()) | rules)
+        (self.kits[name].folder / policy.FILE).write_text(text)
+
+    def start(self, name):
+        pool = Path("pool.csv").absolute()
+        self.running[name] = Site(self.kits[name], self.files[name], pool if pool.exists() else None, self.said.append)
+
+    def exchange(self, orders, seconds):
+        answers = {}
+        for name, order in orders.items():
+            if (fate := self.fate(name, wire.decode(order).head)) != "lost":
+                self.traffic.append((name, order, answer := self.running[name].answer(order)))
+                answers |= {} if fate == "late" else {name: answer}
+        return answers
+
+    def close(self):
+        pass
+
+    def audit(self, name):
+        return list(map(json.loads, (self.kits[name].folder / "audit.jsonl").read_text().splitlines()))
+
+    def results(self, name, study="demo"):
+        return self.kits[name].folder / "results" / study
