@@ -11,7 +11,10 @@ from fedkin.sites import wire
 from fedkin_pipelines.network import provision
 from fedkin_pipelines.sites import policy
 from fedkin_pipelines.sites.site import Site
+from helpers import NARROW
 
+SIX = ["fedavg", "fedper", "ditto", "playerfl", "fedref", "fedprism"]
+SHORT = NARROW | {"train": {"rounds": 3, "batch": 16, "engine": "eager"}}
 HOSPITALS = ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
 HEART = {"data": {"label": "num", "client": "dataset", "drop": ["id"]}}
 CLINICS = ("north", "south & <b>", "west")
@@ -70,7 +73,7 @@ class Consortium:
         for kit in self.kits.values():
             kit.write()
         for name in files:
-            self.rule(name, **{"methods": "all"} | rules)
+            self.rule(name, **{"methods": "all", "min_rows": 10} | rules)
             self.start(name)
         self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
         monkeypatch.setattr("fedkin_pipelines.network.carrier.FlareCarrier", lambda *_: self)

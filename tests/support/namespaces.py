@@ -53,12 +53,16 @@ class Network(ExitStack):
                 self.shell("hub", f"ip link add name lan type bridge; ip addr add {HUB}/24 dev lan; ip link set lan up")
             else:
                 cable = f"ip link add name c{number} type veth peer name eth0 netns {holder.pid}"
-                self.shell("hub", f"{cable}; ip link set c{number} master lan up; bridge link set dev c{number} isolated on")
+                self.shell(
+                    "hub", f"{cable}; ip link set c{number} master lan up; bridge link set dev c{number} isolated on"
+                )
                 self.shell(machine, f"ip addr add 10.23.0.{number + 2}/24 dev eth0; ip link set eth0 up")
         return ["nsenter", f"--net=/proc/{self.machines[machine]}/ns/net"]
 
     def shell(self, machine, line):
-        return subprocess.run([*self.inside(machine), "sh", "-ec", line], check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            [*self.inside(machine), "sh", "-ec", line], check=True, capture_output=True, text=True
+        ).stdout
 
     def fedkin(self, machine, *arguments):
         """Its output goes to MACHINE.log."""

@@ -19,7 +19,7 @@ from nvflare.fuel.flare_api import api_spec, flare_api
 
 from fedkin_pipelines.network import relay
 
-LOGIN_SECONDS, LOOK_SECONDS, POLL_SECONDS, COMMAND_SECONDS, START_SECONDS = 10, 3, 3, 15, 90
+LOGIN_SECONDS, POLL_SECONDS, COMMAND_SECONDS, START_SECONDS, RETRY_SECONDS = 10, 3, 15, 90, 60
 BYTES_A_SECOND = 200_000
 """The slowest line to the server that is still taken as working."""
 
@@ -31,17 +31,19 @@ class Courier:
         self.job: str | None = None
         self.members: set[str] = set()
         """The sites that run the job. One that has restarted never comes back to it."""
+        self._failed: dict[str, float] = {}
+        """When a site was given a job that did not start there."""
 
     def look(self, sites: Collection[str]) -> tuple[set[str], dict[str, set[str]]]:
         """Those that the server lists; and those that answer now, with their jobs."""
         self.session.set_timeout(COMMAND_SECONDS)
         listed = {client.name for client in self.session.get_system_info().client_info}.intersection(sites)
         jobs: dict[str, set[str]] = {}
-        self.session.set_timeout(LOOK_SECONDS)
+        self.session.unset_timeout()
         with suppress(api_spec.NoClientsAvailable, api_spec.InvalidTarget, api_spec.NoReply):
             for row in self.session.get_client_job_status(sorted(listed)) or () if listed else ():
                 if row.get("status") != "no_reply":
-                    jobs.setdefault(row["client_name"], set()).add(row.get("job_id"))
+                    jobs.setdefault(row["client_name"], set()).add(row.get("job_id", ""))
         self.session.set_timeout(COMMAND_SECONDS)
         return listed, jobs
 
@@ -68,6 +70,7 @@ class Courier:
             try:
                 self.members = set(sites)
                 self.members = set(self._carry(dict.fromkeys(sites, ""), START_SECONDS))
+                self._failed = dict.fromkeys(set(sites) - self.members, time.monotonic())
                 return
             except (api_spec.JobNotRunning, api_spec.NoReply, api_spec.InternalError):  # as a job that is starting does
                 if time.monotonic() > until:
@@ -90,7 +93,10 @@ class Courier:
     def exchange(self, orders: dict[str, str], seconds: float, sites: list[str], doubted: list[str]) -> dict[str, str]:
         """`doubted` are the sites that did not answer last time."""
         unsure = orders.keys() & (set(doubted) | (orders.keys() - self.members))
-        if unsure and self._forget_lost(unsure) and (live := self.look(sites)[1]):
+        resting = {
+            site for site, when in self._failed.items() if self.members and time.monotonic() < when + RETRY_SECONDS
+        }
+        if unsure and self._forget_lost(unsure) - resting and (live := self.look(sites)[1]):
             self._submit(live)
         orders = {site: order for site, order in orders.items() if site in self.members}
         return self._carry(orders, seconds) if orders else {}
@@ -101,7 +107,7 @@ class Courier:
     def end_job(self) -> None:
         job, self.job, self.members = self.job, None, set()
         with suppress(Exception):  # it may be over, or its server gone
-            self.session.set_timeout(LOOK_SECONDS)
+            self.session.set_timeout(POLL_SECONDS)
             if job:
                 self.session.abort_job(job)
         self.session.set_timeout(COMMAND_SECONDS)

@@ -18,6 +18,8 @@ from fedkin.storage import files
 from fedkin_pipelines.network.kits import KEYS, Kit, write_json
 
 PREFIX, SILENT_SECONDS = "fedkin-flare-", 35
+REPLY_SECONDS = 3.5
+"""The server's wait for a site's status. It must end before the analyst's own, of 5 s."""
 RELAY = "fedkin_pipelines.network.relay"
 RIGHTS = dict.fromkeys(["submit_job", "view", "manage_job", "app_command"], "any") | {"byoc": "none"}
 
@@ -29,9 +31,10 @@ def _part(name: str, path: str, **arguments: Any) -> dict[str, Any]:
 def _of_server(home: Path) -> dict[str, Any]:
     disk = "app_common.storages.filesystem_storage.FilesystemStorage"
     snapshots = {"path": f"nvflare.{disk}", "args": {"root_dir": str(home / "snapshots"), "uri_root": "/"}}
+    waits = {"heart_beat_timeout": SILENT_SECONDS, "admin_timeout": REPLY_SECONDS}
     return {
         "class_allow_list": [f"{RELAY}.Hub"],
-        "servers": [{"admin_storage": "transfer", "max_num_clients": 100, "heart_beat_timeout": SILENT_SECONDS}],
+        "servers": [{"admin_storage": "transfer", "max_num_clients": 100, **waits}],
         "snapshot_persistor": {
             "path": "nvflare.app_common.state_persistors.storage_state_persistor.StorageStatePersistor",
             "args": {"uri_root": "/", "storage": snapshots},
@@ -67,7 +70,7 @@ def _of_site() -> dict[str, Any]:
 
 
 def _fill(home: Path, kit: Kit) -> None:
-    (home / KEYS).symlink_to(kit.folder / KEYS)
+    shutil.copytree(kit.folder / KEYS, home / KEYS)
     (local := home / "local").mkdir()
     if kit.role == "admin":
         write_json(local / "resources.json", format_version=1, admin={"idle_timeout": 86_400.0})

@@ -19,7 +19,7 @@ from fedkin.core.weights import Weights
 from fedkin.runtime.setup import Setup
 from fedkin.sites import functions, marks, wire
 from fedkin.sites.agreement import Agreement
-from fedkin.sites.link import Link, order
+from fedkin.sites.link import SETUP_SECONDS, Link, order
 from fedkin.sites.marks import Told
 from fedkin.sites.wire import Message, Refused
 from fedkin.storage import packs
@@ -98,7 +98,8 @@ class SiteHosts:
         train, most = self.setup.train, self.setup.conditions.most_steps
         usual = [train.rounds * train.epochs * train.steps(rows) for rows, *_ in self.brief.agreement.sizes]
         steps = zip(self.names, usual if most is None else most.tolist())
-        self.link.ask({x: order("prepare", {"brief": self.brief}, n) for x, n in steps if x not in self.link.away})
+        orders = {x: order("prepare", {"brief": self.brief}, n) for x, n in steps if x not in self.link.away}
+        self.link.ask(orders, max(self.link.deadline, SETUP_SECONDS))
 
     def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
         hands: dict[int, Any] = dict(own)

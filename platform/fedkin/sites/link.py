@@ -10,6 +10,8 @@ from fedkin.sites import wire
 from fedkin.sites.wire import Message, Refused
 
 PING_SECONDS, PAUSE_SECONDS = 2.0, 0.2
+SETUP_SECONDS = 60.0
+"""The least that a site gets to read its file or to build a run, however short a round's deadline is."""
 
 
 class Carrier(Protocol):

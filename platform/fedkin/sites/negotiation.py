@@ -17,7 +17,7 @@ from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import masks, wire
 from fedkin.sites.agreement import Agreement, Outline, Sums, Survey
-from fedkin.sites.link import Link, listed, order, read
+from fedkin.sites.link import SETUP_SECONDS, Link, listed, order, read
 from fedkin.sites.wire import Kind
 from fedkin.storage import files
 
@@ -34,7 +34,9 @@ class Negotiation:
         """Of a survey, only the answers that there are."""
         asked, link = order(step, {"agreement": agreed, **more}), self.link
         kept = {site: self.memory / wire.name_of(site, wire.id_of(asked)) for site in sites}
-        found = link.exchange({site: asked for site in sites if site not in link.away})
+        found = link.exchange(
+            {site: asked for site in sites if site not in link.away}, max(link.deadline, SETUP_SECONDS)
+        )
         found = {site: path.read_bytes() for site, path in kept.items() if path.exists()} | found
         answers = {site: read(site, asked, found[site]) for site in sites if site in found}
         if step != "survey":

@@ -7,15 +7,13 @@ import pandas as pd
 import pytest
 
 import consortium
-from consortium import CLINIC, HEART, Consortium
+from consortium import CLINIC, HEART, SHORT, SIX, Consortium
 from fedkin import methods
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import Joining
-from helpers import NARROW, fedkin, keys, light, run
+from helpers import fedkin, keys, light, run
 
-SIX = ["fedavg", "fedper", "ditto", "playerfl", "fedref", "fedprism"]
-SHORT = NARROW | {"train": {"rounds": 3, "batch": 16, "engine": "eager"}}
 SIMULATED = {"data.source": "all.csv"}
 NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
 STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
@@ -53,11 +51,6 @@ def both(sites, *settings):
             assert_same(row, {key: x for key, x in other.items() if key != "events" or row[key] is not None})
     assert found == expected | {"federation": found["federation"], "trivial": pytest.approx(expected["trivial"])}
     return real, simulated
-
-
-@pytest.fixture
-def clinics(monkeypatch):
-    return Consortium(monkeypatch, consortium.parted(consortium.patients(), "clinic"))
 
 
 def test_the_heart_hospitals(heart, monkeypatch):

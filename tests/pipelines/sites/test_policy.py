@@ -1,0 +1,170 @@
+"""A site runs only what it has installed and allows, and the analyst learns why not."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import consortium
+from consortium import CLINIC, SHORT
+from fedkin.core.errors import InputError
+from fedkin.core.weights import Layout, Weights
+from fedkin.sites import wire
+from fedkin.sites.wire import Message
+from fedkin_pipelines.sites import policy
+from helpers import fedkin, keys, plan, run
+
+PRIVATE = {"privacy.epsilon": 2, "train": {"rounds": 2, "batch": 100}}
+
+
+def test_a_refusal_reaches_the_analyst_with_its_reason(clinics):
+    clinics.rule("west", methods=["fedavg"])
+    allowed, refused = run(CLINIC, SHORT, {"sweep.method": ["fedavg", "ditto"]}, clinics.keys).runs
+    assert allowed["status"] == "finished"
+    assert refused["error"] == "The site 'west' refuses: its policy does not allow the method ditto. It allows fedavg."
+    assert not any(x["kind"] == "call" and x["method"] == "ditto" for x in clinics.audit("north"))
+    assert [x["kind"] for x in clinics.audit("west") if x["outcome"] == "refused"] == ["prepare"]
+    clinics.rule("west", min_rows=55)  # it has more, but not to train on
+    with pytest.raises(InputError, match="'west' refuses: it has fewer than the 55 training rows"):
+        plan(CLINIC, clinics.keys)
+
+
+def test_the_budget_holds_across_studies_and_restarts(clinics):
+    clinics.rule("north", epsilon=2.2, methods="all")
+    assert "every run must have privacy.unit=row" in run(CLINIC, SHORT, clinics.keys).runs[0]["error"]
+    first = run(CLINIC, SHORT, PRIVATE, {"sweep.method": ["local", "fedavg"]}, clinics.keys, out="first")
+    assert first.ok and first.find("fedavg")["epsilon"] == pytest.approx(2, abs=0.02)
+    ledger = clinics.kits["west"].folder / "budget.json"
+    assert [own["steps"] for own in json.loads(spent := ledger.read_text())["runs"].values()] == [2]
+    clinics.start("north")
+    (second,) = run(CLINIC, SHORT, PRIVATE, clinics.keys, out="second").runs
+    assert "'north' refuses: its budget is ε = 2.2 at δ = 1e-05 over all studies. It has spent 1.99" in second["error"]
+    assert ledger.read_text() == spent  # no site has paid for a run that another refuses
+    assert fedkin("export", clinics.results("north"), "--run", "fedavg", "--client", "north", "--to", "own").status == 0
+    assert "seeded" not in (card := Path("own/README.md").read_text()) and "ε = 1.99" in card
+
+
+def test_a_call_is_held_against_the_budget_by_itself(clinics):
+    clinics.rule("north", epsilon=1.5, methods="all")
+    clinics.fate = lambda site, head: "lost" if (site, head["kind"]) == ("north", "prepare") else None
+    (found,) = run(CLINIC, SHORT, PRIVATE, clinics.keys).runs
+    assert "'north' refuses: its budget is ε = 1.5" in found["error"]
+    assert [x["outcome"] for x in clinics.audit("north") if x["kind"] == "call"] == ["answered", "refused"]
+
+
+def test_orders_are_checked_at_the_site(clinics):
+    run(CLINIC, SHORT, {"method": "ditto"}, clinics.keys)
+    *_, good = (wire.decode(x) for site, x, _ in clinics.traffic if site == "north" and b'"kind":"call"' in x)
+    Path("mine.py").write_text("open('ran', 'w')\ndef net(shape, classes): ...\n")
+
+    def refusal(pack=good.pack, common=(), **config):
+        head = copy.deepcopy(good.head)
+        head["common"] |= dict(common)
+        head["common"]["brief"]["config"] |= config
+        return wire.decode(clinics.running["north"].answer(Message(head, pack).encode())).head.get("refusal")
+
+    def weights(value):
+        return wire.pack([(Weights({"1.weight": value}, Layout("mlp(widths=[16, 16])", (), frozenset())),)])
+
+    assert refusal() is None
+    assert "has no call of" in refusal(common={"function": "fedkin.methods.ditto.Ditto.personal"})
+    assert "has no call of" in refusal(common={"function": "fedkin.methods.local.own"})
+    assert "only what they have installed" in refusal(model={"name": f"{Path.cwd()}/mine.py:net"})
+    assert "only what they have installed" in refusal(method={"name": "cosmos", "teacher_model": "mine.py:net"})
+    assert "only what they have installed" in refusal(method={"name": "mine.py:net"}) and not Path("ran").exists()
+    assert "all rows in one place" in refusal(method={"name": "central"})
+    other = {"function": "fedkin.methods.fedamp.FedAMP.update"}  # it uploads what Ditto keeps
+    assert "no longer holds the state" in refusal(common=other, method={"name": "fedamp"})
+    assert "fit no model" in refusal(weights(torch.zeros(3, 3)))
+    assert "not finite" in refusal(wire.pack([(torch.tensor(torch.nan),)]))
+    assert "cannot be read" in refusal(good.pack[:-9])
+    for order, why in {
+        b"\x80\x04pickle": "damaged",
+        b'{"release": "fedkin 0.0"}': "Install one release",
+        Message({"kind": "dump"}).encode(): "no such order",
+    }.items():
+        assert why in wire.decode(clinics.running["north"].answer(order)).head["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda x: x._replace(pack=wire.pack([torch.tensor(torch.inf), []])), "not finite"),
+        (lambda x: x._replace(pack=wire.pack([None, [(None, 3, 1.0, None)]])), "not the form"),
+        (lambda x: x._replace(head={**x.head, "order": "0"}), "another order"),
+        (lambda x: x._replace(head={**x.head, "release": "fedkin 9"}), "Install one release"),
+    ],
+)
+def test_answers_are_checked_at_the_driver(clinics, monkeypatch, change, why):
+    honest = clinics.running["west"].answer
+
+    def answer(order):
+        found = wire.decode(honest(order))
+        return (change(found) if found.pack else found).encode()
+
+    monkeypatch.setattr(clinics.running["west"], "answer", answer)
+    error = run(CLINIC, SHORT, clinics.keys).runs[0]["error"]
+    assert "The answer of the site 'west' is not taken" in error and why in error
+
+
+REFUSED = {
+    "data.source has no effect": {"data.source": "all.csv"},
+    "data.limit is not for real sites": {"data.limit": 50},
+    "method pick cannot": {"sweep.method": ["fedavg", "pick"]},
+    "method central cannot": {"method": "central"},
+    "method cosmos needs a pool": {"method": "cosmos"},
+    "model hf:some/model cannot": {"model": "hf:some/model"},
+    "split.newcomers is not": {"split.newcomers": 1},
+    "privacy.unit=client is not": {"privacy": {"unit": "client", "noise": 1}},
+    "time is not": {"time.deadline": 3},
+    "Set data.label": {"data.label": None},
+    "cluster.quorum is 4, and there are 3": {"cluster.quorum": 4},
+    "is a site's folder, and the analyst's is needed": {"cluster.address": "consortium/north"},
+    "'north' refuses: its file has no column 'sick'": {"data.label": "sick"},
+    "'idd', which no site has": {"data.drop": ["idd"]},
+    "'north' has another file as its pool": {"data.pool": "all.csv"},
+}
+
+
+def test_what_cannot_run_on_sites_is_refused_by_name(clinics):
+    for words, settings in REFUSED.items():
+        ended = fedkin("run", *keys(CLINIC, clinics.keys, settings))
+        assert ended.status == 2 and words in ended.err, (words, ended.err)
+    rows = [row for row in consortium.patients() if row["clinic"] == "west"]
+    for words, changed in {
+        "a number at the site 'north' and a category at 'west'": [row | {"age": "old"} for row in rows],
+        "has the column 'weight' and 'north' does not": [row | {"weight": 3} for row in rows],
+        "a class of which no site has 5": [rows[0] | {"ill": "perhaps"}, *rows],
+    }.items():
+        consortium.write(clinics.files["west"], changed)
+        with pytest.raises(InputError, match=words):
+            plan(CLINIC, clinics.keys)
+
+
+def test_bad_input_to_the_commands(clinics, monkeypatch):
+    def error(*arguments):
+        ended = fedkin("sites", *arguments)
+        assert ended.status == 2, ended.err
+        return ended.err
+
+    for name in ("../up", "admin", "A", ".hidden", "two\nlines"):
+        assert repr(name) in error("init", "new", "--server", "hub", "--site", "a", "--site", name)
+    assert "--server must be" in error("init", "new", "--server", "hub;ls:1", "--site", "a", "--site", "b")
+    assert not Path("new").exists()
+    assert "the server's is needed" in error("serve", "consortium/admin")
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    assert "pip install 'fedkin[sites]'" in error("serve", "consortium/server")
+    monkeypatch.setattr("fedkin_pipelines.network.kits.require_flare", lambda: None)
+    assert "keys are never replaced" in error("init", "consortium", "--server", "hub", "--site", "a", "--site", "b")
+    assert "absent.csv is no table" in error("join", "consortium/north", "--data", "absent.csv")
+    for rules, words in {
+        "methods: [fedavgg]": "Did you mean 'fedavg'",
+        "min_rows: 1": "at least 5",
+        "format: 2": "Upgrade",
+    }.items():
+        Path("consortium/north/policy.yaml").write_text(rules)
+        assert words in error("join", "consortium/north", "--data", "all.csv")
+    Path("consortium/north/policy.yaml").write_text(policy.template())
+    assert policy.read(Path("consortium/north")) == policy.Policy()
