@@ -34,6 +34,7 @@ from fedkin_pipelines.network import carrier, kits
 from fedkin_pipelines.planning import components, conditions, effects, fingerprint
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
+from fedkin_pipelines.planning.feeding import Feed
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 
@@ -64,8 +65,8 @@ def against_data(data: Data) -> Iterator[str]:
 def _against_code(config: Config) -> Iterator[str]:
     """It loads nothing but what is registered."""
     method = as_named("fedavg" if config.method is None else config.method)
-    if (name := method.get("name", "fedavg")) == components.PICK:
-        yield "The method pick cannot run on real sites: it reads all clients' predictors in one place"
+    if (name := method.get("name", "fedavg")) in (components.PICK, "central"):
+        yield f"The method {name} cannot run on real sites: it needs all rows in one place"
     named = list(config.model) if isinstance(config.model, list | tuple) else [config.model]
     if isinstance(name, str) and name in methods.names():
         options = schema.settings_of(methods.find(name)).items()
@@ -76,6 +77,8 @@ def _against_code(config: Config) -> Iterator[str]:
                 f"The {kind} {schema.plain(name)!s:.200} cannot run on real sites, which run only what they have"
                 f" installed: a built-in {kind}, or one of the entry-point group {registry.ENTRY_POINTS}"
             )
+        elif name in ("transformer", "lstm"):
+            yield f"The model {name} cannot run on real sites, which take no tokens"
         elif name and name not in registry.names():
             yield str(unknown(kind, name, registry.names())).rstrip(".")
 
@@ -119,7 +122,7 @@ class _OnSites(SpecMaker):
     def _dealt(self, config: Config) -> tuple[Agreement, Federated]:
         raise NotImplementedError
 
-    def federation(self, config: Config) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
+    def federation(self, config: Config, feed: Feed) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
         data, split = replace(config.data, source=SOURCE), replace(config.split, public=0)
         config = replace(config, data=data, split=split, partition=replace(config.partition, kind="natural"))
         self._agreed, federated = self._dealt(config)
@@ -132,10 +135,6 @@ class _OnSites(SpecMaker):
             raise InputError(
                 f"The method {method.name} needs a pool. On real sites, data.pool names a file that all hold."
             )
-        if method.name == "central":
-            raise InputError("The method central cannot run on real sites: it trains on all rows in one place.")
-        if any(model.source == "transformer" for model in dealt):
-            raise InputError("The model transformer cannot run on real sites, which take no tokens.")
         spec = super()._spec(config, method, dealt)
         if self._agreed.balance is not None:
             task = spec.federated.task.configured(config.metric, config.train, stand_in.balanced_labels(self._agreed))

@@ -25,8 +25,8 @@ def digest(file: Path) -> str:
 def added(federated: Federated, file: Path, data: Data) -> Federated:
     """Its rows come last. They are read as the clients' are, and have no part in the preprocessing."""
     fitted, population = federated.preprocessing, federated.population
-    if not fitted.columns or not isinstance(stored := population.inputs.stored, torch.Tensor):
-        raise InputError("data.pool is for tables that fit in memory.")
+    if not fitted.columns or fitted.readers or not isinstance(stored := population.inputs.stored, torch.Tensor):
+        raise InputError("data.pool is for tables that fit in memory, and not for a pretrained model's text.")
     schema = Schema.stored(fitted.columns, {key: getattr(data, key) for key in TRAVELS})
     sheet = containers.read(file, Request(schema.settings, [field.name for field in schema.fields], only=True))
     rows = torch.from_numpy(fitted.encode(schema.read([sheet.recoded(schema.settings)[0]])))

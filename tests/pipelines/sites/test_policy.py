@@ -37,13 +37,14 @@ def test_the_budget_holds_across_studies_and_restarts(clinics):
     first = run(CLINIC, SHORT, PRIVATE, {"sweep.method": ["local", "fedavg"]}, clinics.keys, out="first")
     assert first.ok and first.find("fedavg")["epsilon"] == pytest.approx(2, abs=0.02)
     ledger = clinics.kits["west"].folder / "budget.json"
-    assert [own["steps"] for own in json.loads(spent := ledger.read_text())["runs"].values()] == [2]
+    spent = ledger.read_text()
+    assert [own["steps"] for own in json.loads(spent)["runs"].values()] == [2]
     clinics.start("north")
     (second,) = run(CLINIC, SHORT, PRIVATE, clinics.keys, out="second").runs
-    assert "'north' refuses: its budget is ε = 2.2 at δ = 1e-05 over all studies. It has spent 1.99" in second["error"]
+    assert "'north' refuses: its budget is ε = 2.2 at δ = 1e-05 over all studies. It has spent 2," in second["error"]
     assert ledger.read_text() == spent  # no site has paid for a run that another refuses
     assert fedkin("export", clinics.results("north"), "--run", "fedavg", "--client", "north", "--to", "own").status == 0
-    assert "seeded" not in (card := Path("own/README.md").read_text()) and "ε = 1.99" in card
+    assert "seeded" not in (card := Path("own/README.md").read_text()) and "with ε = 2 and" in card
 
 
 def test_a_call_is_held_against_the_budget_by_itself(clinics):

@@ -120,7 +120,8 @@ def test_a_study_ends_without_a_site_that_has_gone_and_is_completed_when_it_is_b
     assert (
         Results(clinics.results("west")).find("fedper")["accuracy"] == results.clients("fedper")["accuracy"][2].as_py()
     )
-    assert intervals(results) == [True] * 3
+    assert intervals(results) == [True, True, False]  # it never trained alone, so it has nothing to compare with
+    assert all(own.interval for own in comparison.federations(results)[0].scored)
 
 
 def test_a_site_that_is_absent_from_the_start_has_no_part(clinics):
