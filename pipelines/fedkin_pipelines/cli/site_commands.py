@@ -72,11 +72,12 @@ def join(
 
 
 @app.command()
-def status(folder: Annotated[Path, typer.Argument(metavar="[DIR/admin]")] = Path()) -> None:
-    """Show which sites are connected. Without a folder, it looks in this one."""
+def status(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Show which sites are connected. It looks for the analyst's folder in DIR, or else in this one and below."""
     from fedkin_pipelines.network import carrier, kits
 
-    kit = kits.read(folder / "admin" if (folder / "admin" / kits.KIT).is_file() else folder, "admin")
+    found = [*folder.glob(f"admin/{kits.KIT}")] or [*folder.glob(f"*/admin/{kits.KIT}")]
+    kit = kits.read(found[0].parent if len(found) == 1 else folder, "admin")
     way = carrier.FlareCarrier(kit, 0, 0, _say)
     try:
         connected = way.connected()

@@ -46,8 +46,8 @@ TASKS = (None, "classification", "regression", "multilabel", "survival")
 TOLD = ("name", "model", "method", "train", "metric", "privacy", "aggregate")
 """The sections of a config that a site is told."""
 ON_SITES = (
-    "The rows stayed at their sites. So there are no ROC or calibration curves, label counts or importances here,"
-    " and no predictors: each site has its own results. The sites' files were not compared for units and spellings."
+    "The rows stayed at their sites, which hold the predictors, the ROC and calibration curves and the label counts."
+    f" A category is an input only if one site has {ENOUGH} of it. The files' units and spellings were not compared."
 )
 OUTSIDE = (
     "Outside ε: preprocessing, row counts, scores and diagnostics, tuning, and each site's own predictor. Each site"
@@ -69,6 +69,8 @@ def _against_code(config: Config) -> Iterator[str]:
         yield f"The method {name} cannot run on real sites: it needs all rows in one place"
     named = list(config.model) if isinstance(config.model, list | tuple) else [config.model]
     if isinstance(name, str) and name in methods.names():
+        if traits_of(methods.find(name)).adapters:
+            yield f"The method {name} cannot run on real sites: it needs a pretrained model"
         options = schema.settings_of(methods.find(name)).items()
         named += [method[key] for key, setting in options if setting.about.get("names") == "model" and method.get(key)]
     for kind, registry, given in [("method", methods, method), *(("model", models, as_named(x)) for x in named)]:
@@ -98,6 +100,7 @@ def objections(config: Config) -> Iterator[str]:
         "train.eval_clients": train.eval_clients and "each of them is scored",
         "retune=false": not config.retune and "what it does to the test rows cannot be counted there",
         "privacy.unit=client": config.privacy and config.privacy.unit == "client" and "its noise is the server's",
+        "train.select with privacy": config.privacy and train.select != "last" and "it repeats rounds, at a cost in ε",
         "faulty": config.faulty and "its faults are simulated",
         "compress": config.compress and "their messages are not compressed",
         "time": config.time and "its clock is simulated. See cluster.deadline and cluster.quorum",

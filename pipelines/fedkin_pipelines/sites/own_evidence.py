@@ -3,36 +3,48 @@
 import itertools
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedkin.sites import wire
 from fedkin.sites.masks import Hidden, Masks
+from fedkin.storage import packs
 from fedkin.tasks.measure import Measure
-from fedkin.tasks.scores import defined
-from fedkin_pipelines.results import predictions
+from fedkin.tasks.scores import Marks, defined
 from fedkin_pipelines.results.predictions import Held
-from fedkin_pipelines.results.tables import read_table
-from fedkin_pipelines.sites import own_results
+from fedkin_pipelines.sites.journal import Journal
+from fedkin_pipelines.sites.own_run import OwnRun
 from fedkin_pipelines.verdict import evidence, merged
 from fedkin_pipelines.verdict.intervals import Sample
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
 
 
+def keep(journal: Journal, token: str, name: str, run: OwnRun, marks: Marks) -> None:
+    """Apart from the site's results, where another analyst's run of the same name would replace them."""
+    task, rows, test = run.setup.task, run.rows, run.rows.parts["test"]
+    held = Held(
+        test,
+        np.zeros_like(test),
+        test if rows.groups is None else rows.groups[test],
+        (marks.held or {})["test"],
+        rows.labels[test],
+    )
+    about = {"labels": task.labels, "task": task.described(), "metric": task.metric}
+    pack = packs.pack(held=list(held), about=about, trivial=task.trivial(rows.labels[rows.parts["train"]]))
+    journal.put("held", wire.name_of(token, name), pack)
+
+
 class OwnEvidence:
-    def __init__(self, site: Path, inquiry: Inquiry, masks: Masks) -> None:
-        self._inquiry, self._masks, self._site = inquiry, masks, masks.site
+    def __init__(self, journal: Journal, inquiry: Inquiry, masks: Masks) -> None:
+        self._inquiry, self._masks = inquiry, masks
         self._held: dict[str, tuple[Subject, Measure, Held]] = {}
-        results = own_results.folder_of(site, inquiry.study)
-        for subject in (x for x in inquiry.subjects if self._site in x.roster):
-            run = own_results.about(results, subject.run)
-            if run and run.get("token") == inquiry.token:  # else another analyst's run has taken its place
-                folder, task = own_results.run_folder(results, subject.run), evidence.task_of(run)
-                table, clients = (read_table(folder / f"{name}.parquet") for name in ("predictions", "clients"))
-                held = predictions.held(table, task, clients["client"], "test")
+        for subject in (x for x in inquiry.subjects if masks.site in x.roster):
+            if pack := journal.get("held", wire.name_of(inquiry.token, subject.run)):
+                found = packs.Unpacker({})(pack)
+                task, held = evidence.task_of(found["about"]), Held(*found["held"])
                 if subject.guessed:
-                    held = held._replace(predictions=task.constant(np.array(run["trivial"]), held.predictions))
+                    held = held._replace(predictions=task.constant(found["trivial"], held.predictions))
                 if len(held.rows) >= merged.FEWEST:
                     self._held[subject.name] = subject, task.measures[task.metric], held
 

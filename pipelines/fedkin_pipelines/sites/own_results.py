@@ -24,7 +24,7 @@ def folder_of(site: Path, study: str) -> Path:
     return site / RESULTS / components.slug(study)
 
 
-def run_folder(results: Path, run: str) -> Path:
+def _run_folder(results: Path, run: str) -> Path:
     if not ownership.STAGE.fullmatch(run) or run != Path(run).name:
         raise Refused("the order names no run")
     return results / "runs" / run
@@ -45,7 +45,7 @@ def write(
     shares = {part: every.of_clients([client]) for part, every in population.shares.items()}
     population = replace(population, names=[own.rows.site], shares=shares)
     spec = replace(spec, setup=replace(spec.setup, population=population, dealt=(spec.setup.model_of(client).name,)))
-    scores, folder = Scores(spec.setup.task, {0: marks}), run_folder(results, name)
+    scores, folder = Scores(spec.setup.task, {0: marks}), _run_folder(results, name)
     row, more = {"round": round, "seconds": 0.0} | scores.figures(), more | {"seconds_per_round": None}
     outcome = Outcome.of(spec.setup, [row], [Final(round, scores)], [], more, [ALONE])
     outcome.clients[0] |= {key: more[key] for key in more.keys() & {"epsilon"}}
@@ -72,10 +72,10 @@ def _summarise(results: Path, name: str, listed: Mapping[str, Any]) -> None:
     files.write_versioned(results / SUMMARY, formats.RESULTS, summary)
 
 
-def about(results: Path, run: str) -> dict[str, Any] | None:
+def _about(results: Path, run: str) -> dict[str, Any] | None:
     """A run as a summary has it."""
     try:
-        found = files.read_versioned(run_folder(results, run) / "about.json", formats.RESULTS, "id")
+        found = files.read_versioned(_run_folder(results, run) / "about.json", formats.RESULTS, "id")
     except files.Unreadable:
         return None
     return {key: value for key, value in found.items() if key != "format"}
@@ -85,7 +85,7 @@ def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) ->
     """List the runs that the analyst's command reports, without the trials that led to them."""
     results, listed = folder_of(site, study), {}
     for name, variant in reported.items():
-        if run := about(results, name):
+        if run := _about(results, name):
             run["config"]["label"] = variant.get("label")
             listed[name] = run | {key: variant[key] for key in ("swept", "tuned", "grid", "idle")}
     if listed:

@@ -28,9 +28,8 @@ from fedkin.storage import packs
 from fedkin.tasks.scores import defined
 from fedkin_pipelines.network.kits import Kit
 from fedkin_pipelines.planning import on_sites
-from fedkin_pipelines.sites import own_results, policy
+from fedkin_pipelines.sites import own_evidence, own_results, policy
 from fedkin_pipelines.sites.journal import Journal
-from fedkin_pipelines.sites.own_evidence import OwnEvidence
 from fedkin_pipelines.sites.own_run import OwnRun
 from fedkin_pipelines.verdict.merged import Inquiry
 
@@ -56,7 +55,7 @@ class Site:
             "ping": lambda _: None,
             "survey": self._survey,
             "outline": self._outline,
-            **dict.fromkeys(("classes", "few", "moments", "balance"), self._sums),
+            **dict.fromkeys(("few", "moments", "balance"), self._sums),
             "prepare": self._prepare,
             "call": self._call,
             "score": self._score,
@@ -129,9 +128,6 @@ class Site:
     def _sums(self, order: Message) -> Sums:
         agreed, kind, asked = _agreed(order), order.head["kind"], order.head["common"]
         values: list[Any]
-        if kind == "classes":
-            values = own_table.label_counts(self._table(agreed).labels(agreed), agreed)
-            return Sums(self._masks(order).hide(kind, agreed.names, values))
         rows = self._rows(agreed)
         train, counts = rows.parts["train"], {i: own_table.with_values(rows, i) for i in asked.get("places", ())}
         if kind == "balance":
@@ -222,10 +218,10 @@ class Site:
                 "engine": min(answer.engines, default="eager"),
                 "actors": 0,
                 "digest": digest,
-                "token": turn.brief.token,
             }
             if privacy := setup.conditions.privacy:
                 more |= {"epsilon": defined(accounting.epsilon(run.noise, (run.chance, steps), privacy.delta))}
+            own_evidence.keep(self._journal, turn.brief.token, turn.run, run, own)
             own_results.write(self.folder, run, turn.run, turn.round, own, run.predictor(), more)
             self._say(f"{turn.run} is in {own_results.folder_of(self.folder, run.spec.config.name)}.")
         present, predictions = sorted(set(turn.present)), run.predictions(turn.round, shared)
@@ -237,7 +233,7 @@ class Site:
     def _evidence(self, order: Message) -> dict[str, Any]:
         inquiry = wire.typed(Inquiry, order.head["common"])
         self._entry["study"] = inquiry.study[:200]
-        found = OwnEvidence(self.folder, inquiry, self._masks(order))
+        found = own_evidence.OwnEvidence(self._journal, inquiry, self._masks(order))
         if order.head["kind"] == "spreads":
             return found.spreads()
         own_results.report(self.folder, inquiry.study, inquiry.reported)

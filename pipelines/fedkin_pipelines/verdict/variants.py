@@ -15,7 +15,7 @@ FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.",
 IGNORED = ("name.", "label.", "seed.", "split.fold.", "cluster.", "tracking.", "method.name.", "model.revision.")
 TUNED, IDLE = "tuned", "without effect"
 Settings = dict[str, Any]
-UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients")) | {
+UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients", "data.pool")) | {
     f"{name}.{key}": setting.default
     for name in SECTIONS
     for key, setting in list(schema.settings_in(Config, name).items())[1:]

@@ -90,7 +90,8 @@ class Outcome:
         figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures}
         spent = [{name: row[name] for name in ("epsilon", "turns") if name in row} for row in self.clients]
         clients = [row | own for row, own in zip(earlier.clients, spent)]
-        return replace(self, figures=figures, clients=clients, predicted=earlier.predicted)
+        notices = list(dict.fromkeys([*self.notices, *earlier.notices]))
+        return replace(self, figures=figures, clients=clients, notices=notices, predicted=earlier.predicted)
 
 
 def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:

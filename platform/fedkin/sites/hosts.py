@@ -142,7 +142,7 @@ class SiteHosts:
             if len(found := self.link.ask(orders)) < len(orders):
                 raise Missed
         else:
-            found = self.link.insist(orders, "this step of the method")
+            found = self.link.insist(orders, "this step of the method needs every site")
         for client in clients:
             try:
                 self._take(answer, client, found[self.names[client]])
@@ -177,7 +177,7 @@ class SiteHosts:
         link, turn = self.link, replace(self._turn(run), run=self.setup.run if run.final else None)
         if run.final:
             link.await_all(self.names)
-        for _ in self.names:
+        for _ in range(3 * len(self.names)):
             link.await_quorum(self.names)
             present = {i: own for i, own in clients.items() if self.names[i] not in link.away}
             turn = replace(turn, present=tuple(sorted(present)), salt=secrets.token_hex(16))

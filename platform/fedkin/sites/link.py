@@ -83,7 +83,7 @@ class Link:
         """All answers. A site that has done the work already gives its stored answer."""
         found, until = self.ask(orders), time.monotonic() + self.wait
         while missing := [site for site in orders if site not in found]:
-            self._pause(until, missing, f"{why} needs every site")
+            self._pause(until, missing, why)
             found |= self.ask({site: orders[site] for site in missing})
         return {site: found[site] for site in orders}
 
@@ -99,8 +99,8 @@ class Link:
             self.ping(late)
         self._awaited |= self.away.intersection(sites)
 
-    def await_quorum(self, sites: Collection[str], since: float | None = None) -> None:
-        until = (since or time.monotonic()) + self.wait
+    def await_quorum(self, sites: Collection[str]) -> None:
+        until = time.monotonic() + self.wait
         while len(sites) - len(missing := self.away.intersection(sites)) < self.quorum:
             self._pause(until, missing, f"the quorum is {self.quorum} of {len(sites)} sites")
             self.ping(missing)

@@ -40,7 +40,10 @@ class Negotiation:
         found = {site: path.read_bytes() for site, path in kept.items() if path.exists()} | found
         answers = {site: read(site, asked, found[site]) for site in sites if site in found}
         if step != "survey":
-            answers |= link.insist({site: asked for site in sites if site not in found}, "a new split")
+            why = (
+                f"a new split needs all who began the study. Without {self.memory}, it begins among those who are there"
+            )
+            answers |= link.insist({site: asked for site in sites if site not in found}, why)
         for site, answer in answers.items():
             files.write(kept[site], answer.encode())
         return {site: wire.typed(kind, answers[site].head["answer"]) for site in sites if site in answers}
@@ -72,8 +75,10 @@ class Negotiation:
         agreed = replace(agreed, members=[own.member for own in found.values()], pool=pool, fields=_fields(found))
         agreed = replace(agreed, labels=_labels(agreed, found.values()))
         if agreed.task == "classification" and len(agreed.labels) == 2:
-            codes = np.repeat([0, 1], list(map(int, self._total("classes", agreed))))
-            return replace(agreed, positive=labels.positive(data.positive, codes, agreed.labels))
+            either = {labels.positive(data.positive, np.array([0, 1, x]), agreed.labels) for x in (0, 1)}
+            if len(either) > 1:  # the classes' totals would give away a site's small count
+                raise InputError(f"On real sites, set data.positive to the outcome: one of {listed(agreed.labels)}.")
+            return replace(agreed, positive=either.pop())
         if data.positive is not None and agreed.task != "survival":
             raise InputError("data.positive is for a label with two classes. data.recode can merge classes.")
         return agreed

@@ -1,7 +1,6 @@
 """The server's loop over real sites. It holds no row, and a round that a site misses is played without that site."""
 
 import copy
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -56,9 +55,8 @@ class SitesServer(Server):
             return super().advance(last, seconds)
         link.ping(link.away.intersection(hosts.names))
         kept = hosts.states, self.dispatch.placement.homes, self.course and self.course.accounts
-        began = time.monotonic()
         for _ in range(100 * len(hosts)):
-            link.await_quorum(hosts.names, began)
+            link.await_quorum(hosts.names)
             hosts.states, self.dispatch.placement.homes, accounts = copy.deepcopy(kept)
             if self.course and accounts:
                 self.course.accounts, self.course.work = accounts, {}
@@ -97,8 +95,8 @@ class SitesServer(Server):
             notices.append(f"In {partial:,} round(s) of {self.hosts.setup.run}, scores are of only some of the sites.")
         if unscored:
             notices.append(
-                f"{listed(unscored)} missed the last scoring of {self.hosts.setup.run}, and got no predictor. Its"
-                " figures are of the other sites alone. The same command completes it."
+                f"{listed(unscored)} missed the last scoring of {self.hosts.setup.run}, and may lack its"
+                " predictor. The figures are of the other sites alone. The same command completes it."
             )
         clients = [
             {name: value for name, value in row.items() if name not in OF_LABELS}

@@ -1,6 +1,7 @@
 """A study on sites gives what its simulation gives."""
 
 import json
+import os
 from pathlib import Path
 
 import pandas as pd
@@ -9,11 +10,14 @@ import pytest
 import consortium
 from consortium import CLINIC, HEART, SHORT, SIX, Consortium
 from fedkin import methods
+from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import Joining
-from helpers import fedkin, keys, light, run
+from helpers import fedkin, keys, light, plan, run
 
+UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
+"""A partial function, masks, lambdas and a module of its own, a step after the rounds, and one that is refused."""
 SIMULATED = {"data.source": "all.csv"}
 NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
 STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
@@ -56,7 +60,7 @@ def both(sites, *settings):
 def test_the_heart_hospitals(heart, monkeypatch):
     """Three of them have under five values of `ca`, which count towards its mean all the same."""
     sites = Consortium(monkeypatch, consortium.hospitals(heart))
-    both(sites, HEART, SHORT, {"data.pool": "pool.csv", "sweep.method": ["local", *SIX, "cosmos"]})
+    both(sites, HEART, SHORT, {"train.rounds": 2, "data.pool": "pool.csv", "sweep.method": ["local", *SIX, "cosmos"]})
 
 
 CASES = {
@@ -80,11 +84,10 @@ def test_tasks_splits_and_choices(clinics, case):
     both(clinics, CLINIC, SHORT, settings)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", sorted(set(methods.built_in()) - {*SIX, "local", "cosmos"}))
-def test_every_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
+@pytest.mark.parametrize("name", methods.built_in() if os.environ.get("FEDKIN_EVERY_METHOD") else UNUSUAL)
+def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
     settings = CLINIC, SHORT, {"method": light(name), "data.pool": "pool.csv", "train.rounds": 2, "train.eval_every": 0}
-    if name == "central":
+    if name == "central" or traits_of(methods.find(name)).adapters:
         with pytest.raises(InputError, match=f"The method {name} cannot run on real sites"):
             run(*settings, clinics.keys)
     else:
@@ -131,3 +134,26 @@ def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
         clinics.files["north"], [row | {"dose": 1} for row in consortium.patients() if row["clinic"] == "north"]
     )
     assert not run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
+
+
+def test_a_method_that_is_added_later_is_compared_with_the_earlier(clinics):
+    """Also when the same run from another folder has since replaced the sites' results."""
+    for out in ("real", "other"):
+        run(CLINIC, SHORT, {"method": "local"}, clinics.keys, out=out)
+    real, _ = both(clinics, CLINIC, SHORT, {"sweep.method": ["local", "fedavg"]})
+    assert [own["cached"] for own in real.runs] == [True, False]
+
+
+def test_a_pool_file_is_the_pool_of_a_simulation(clinics):
+    settings = CLINIC, SHORT, SIMULATED, {"method": "cosmos", "data.pool": "pool.csv"}
+    (spec,), (plain,) = plan(*settings).specs, plan(CLINIC, SIMULATED).specs
+    population, fitted = spec.setup.population, plain.federated.preprocessing
+    assert all(
+        (population.shares[part].index == own.index).all() for part, own in plain.setup.population.shares.items()
+    )
+    ages = population.inputs.take(population.pool)[:, 0] * fitted.columns[0]["deviation"] + fitted.columns[0]["mean"]
+    assert ages.round().tolist() == pd.read_csv("pool.csv")["age"].tolist()
+    consortium.write("pool.csv", consortium.patients(20))
+    assert plan(*settings).specs[0].id != spec.id
+    with pytest.raises(InputError, match="public has no effect"):
+        plan(*settings, {"split.public": 10})

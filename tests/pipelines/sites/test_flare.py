@@ -94,7 +94,7 @@ def test_four_hospitals_give_the_simulated_figures_through_kills(heart):
     simulated = run(*STUDY, {"data.source": "all.csv"}, out="simulated")
     for found, expected in zip(Results("real").runs, simulated.runs, strict=True):
         for name in ("accuracy", "loss", "macro_f1", "worst_accuracy", "global_accuracy", "bytes_up", "bytes_down"):
-            assert found[name] == pytest.approx(expected[name], rel=1e-4), (found["method"], name)
+            assert found[name] == (expected[name] and pytest.approx(expected[name], rel=1e-4)), (found["method"], name)
     for site in HOSPITALS:
         applied = [
             (x["method"], x["function"], x["round"])

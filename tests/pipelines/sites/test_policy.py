@@ -119,6 +119,8 @@ REFUSED = {
     "model hf:some/model cannot": {"model": "hf:some/model"},
     "split.newcomers is not": {"split.newcomers": 1},
     "privacy.unit=client is not": {"privacy": {"unit": "client", "noise": 1}},
+    "train.select with privacy is not": {"privacy.noise": 1, "train.select": "validation"},
+    "set data.positive": {"data.recode": {"ill": {"yes": "malignant", "no": "benign"}}},
     "time is not": {"time.deadline": 3},
     "Set data.label": {"data.label": None},
     "cluster.quorum is 4, and there are 3": {"cluster.quorum": 4},

@@ -66,7 +66,9 @@ def test_no_row_prediction_or_personal_model_leaves(monkeypatch):
     own = Results(clinics.results("north"))
     for method in settings["sweep.method"]:
         model = Predictors(own.folder / "runs" / own.find(method)["id"])[0].weights
-        assert sent((model.only(list(model)[-2:]) if method == "fedper" else model).vector()) < 0.3, method  # a dead unit keeps θ_0
+        assert sent((model.only(list(model)[-2:]) if method == "fedper" else model).vector()) < 0.3, (
+            method
+        )  # a dead unit keeps θ_0
         assert sent(own.predictions(method)["p_yes"].to_numpy()) < 0.1, method
     (upload, *_) = (x for x in reversed(messages) if x.pack and safetensors.torch.load(x.pack).keys() - {"structure"})
     assert sent(safetensors.torch.load(upload.pack)["0"].flatten()) == 1  # the search does find what is sent
