@@ -9,9 +9,12 @@ import pytest
 from fedkin import load_export
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
+from fedkin.sites.budget import Budget
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines import Results
 from fedkin_pipelines.config import loading
+from fedkin_pipelines.network import kits
+from fedkin_pipelines.sites import policy
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import ROOT, fedkin, plan
 
@@ -54,3 +57,9 @@ def test_schedule():
     listed = fedkin("schedule", "list", "--store", "schedules").out
     assert listed.startswith("nightly\t0 2 * * *\tEurope/Berlin\tnext 2026-12-26 02:00 CET")
     assert "last finished" in listed
+
+
+def test_files_of_real_sites():
+    assert "-0.154 to +0.154" in fedkin("report", "sites/results").out
+    assert (kits.read("sites/north", "site").name, policy.read(Path("sites/north")).min_rows) == ("north", 20)
+    assert Budget(Path("sites/north/budget.json")).spent() == {(2.0, 1.0): 2}

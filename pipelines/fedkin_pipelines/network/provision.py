@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import fold, tidy
@@ -72,7 +73,7 @@ def init(folder: Path, server: str, sites: Sequence[str]) -> list[Kit]:
     files.require_folder(folder)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and keys are never replaced. Choose another folder.")
-    parties: list[dict[str, object]] = [
+    parties: list[dict[str, Any]] = [
         {"name": host, "type": "server", "org": "consortium", "fed_learn_port": port},
         {"name": ANALYST, "type": "admin", "org": "consortium", "role": "lead"},
         *({"name": _known_as(name), "type": "client", "org": _known_as(name).replace("-", "_")} for name in sites),
@@ -88,6 +89,6 @@ def init(folder: Path, server: str, sites: Sequence[str]) -> list[Kit]:
             raise RunError(f"FLARE could not make the keys. {(ended.stdout + ended.stderr)[-1000:]}")
         for kit, party in zip(every, parties):
             kit.folder.mkdir(0o700, parents=True)
-            shutil.copytree(made / str(party["name"]) / KEYS, kit.folder / KEYS)
+            shutil.copytree(made / party["name"] / KEYS, kit.folder / KEYS)
             kit.write()
     return every

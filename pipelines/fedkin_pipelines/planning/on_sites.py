@@ -229,6 +229,10 @@ class AtDriver(_OnSites):
             yield "Each site stratifies by its own labels alone, so the split is not the one that a simulation draws."
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
+        if address := config.cluster.address:  # so that a run's config.yaml repeats it from anywhere
+            config = replace(
+                config, cluster=replace(config.cluster, address=str(Path(address).expanduser().absolute()))
+            )
         with self._as_bad_input():
             spec = super()._spec(config, method, dealt)
             self._once(

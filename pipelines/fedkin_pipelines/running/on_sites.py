@@ -50,7 +50,7 @@ class OnSites:
             files.write_versioned(out / TOKEN, formats.EVIDENCE, {"token": secrets.token_hex(16)})
         self.token: str = files.read_versioned(out / TOKEN, formats.EVIDENCE, "token")["token"]
 
-    def side_by_side(self, settings: Cluster, clients: int) -> int:
+    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
         return 1
 
     @contextmanager

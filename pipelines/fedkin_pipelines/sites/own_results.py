@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
+from fedkin.core.names import slug
 from fedkin.runtime.outcome import Final, Outcome
 from fedkin.sites.wire import Refused
 from fedkin.storage import files, formats, packs
 from fedkin.tasks.scores import Marks, Scores
-from fedkin_pipelines.planning import components
 from fedkin_pipelines.results import ownership, runs
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.predictors import PredictorWriter
@@ -21,7 +21,7 @@ ALONE = "These are one site's own results. The rounds, the traffic and the compa
 
 
 def folder_of(site: Path, study: str) -> Path:
-    return site / RESULTS / components.slug(study)
+    return site / RESULTS / slug(study)
 
 
 def _run_folder(results: Path, run: str) -> Path:
