@@ -1,0 +1,161 @@
+"""A study on sites gives what its simulation gives."""
+
+import json
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import consortium
+from consortium import CLINIC, HEART, SHORT, SIX, Consortium
+from fedkin import methods
+from fedkin.api.method import traits_of
+from fedkin.core.errors import InputError
+from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict.joining import Joining
+from helpers import fedkin, keys, light, plan, run
+
+UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
+"""A partial function, masks, lambdas and a module of its own, a step after the rounds, and one that is refused."""
+SIMULATED = {"data.source": "all.csv"}
+NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
+STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
+
+
+def numbers(row):
+    skipped = ("seconds", "timestamp", *NEEDS_ROWS)
+    return {key: x for key, x in row.items() if type(x) in (int, float) and not key.startswith(skipped)}
+
+
+def assert_same(found, expected):
+    near = {key: pytest.approx(x, rel=1e-4, abs=1e-6) if isinstance(x, float) else x for key, x in expected.items()}
+    assert {key: found.get(key) for key in expected} == near
+
+
+def verdict(results):
+    (found,) = (Joining(contest).described() for contest in comparison.federations(results))
+    return found
+
+
+def both(sites, *settings):
+    real, simulated = run(*settings, sites.keys, out="real"), run(*settings, SIMULATED, out="simulated")
+    assert [own["error"] for own in real.runs] == [None] * len(simulated.runs)
+    for own, other in zip(real.runs, simulated.runs):
+        assert_same(own, numbers(other))
+        for table in ("rounds", "clients"):
+            theirs = getattr(simulated, table)(other["id"]).to_pylist()
+            for row, expected in zip(getattr(real, table)(own["id"]).to_pylist(), theirs, strict=True):
+                hidden = [key for key in expected if table == "clients" and key.startswith((*STAY, "events_"))]
+                assert_same(row, {key: x for key, x in numbers(expected).items() if key not in hidden})
+                assert row.get("client") == expected.get("client")
+    found, expected = verdict(real), verdict(simulated)
+    for key in ("methods", "clients"):
+        for row, other in zip(found.pop(key), expected.pop(key), strict=True):
+            assert_same(row, {key: x for key, x in other.items() if key != "events" or row[key] is not None})
+    assert found == expected | {"federation": found["federation"], "trivial": pytest.approx(expected["trivial"])}
+    return real, simulated
+
+
+def test_the_heart_hospitals(heart, monkeypatch):
+    """Three of them have under five values of `ca`, which count towards its mean all the same."""
+    sites = Consortium(monkeypatch, consortium.hospitals(heart))
+    both(sites, HEART, SHORT, {"train.rounds": 2, "data.pool": "pool.csv", "sweep.method": ["local", *SIX, "cosmos"]})
+
+
+CASES = {
+    "seeds": {"sweep.seed": [0, 1, 2], "metric": "auroc", "split.stratify": True, "train.class_weights": "balanced"},
+    "folds": {"split": {"folds": 3, "validation": 0.2, "by": "age"}, "metric": "macro_f1", "train.per_round": 2},
+    "tuned": {"split.validation": 0.2, "tune": {"train.lr": [0.01, 1.0]}, "train.select": "validation"},
+    "regression": {"data": {"label": "level", "task": "regression", "drop": ["ill", "days"]}},
+    "survival": {"data": {"time": "days", "drop": ["level"]}},
+    "multilabel": {"data": {"label": ["ill", "tired"], "drop": ["level", "days"]}, "train.class_weights": "balanced"},
+    "robust": {"aggregate": "median"},
+    "variants": {"sweep.method": ["local", "fedprism"], "sweep.method.temperature": [1, 4], "train.engine": "auto"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_tasks_splits_and_choices(clinics, case):
+    settings = {"sweep.method": ["local", "fedper"], "train.rounds": 2} | CASES[case]
+    if case == "folds":  # a person is at one site
+        rows = [row | {"age": f"{row['clinic']} {row['age']}"} for row in consortium.patients()]
+        consortium.parted(rows, "clinic")
+    both(clinics, CLINIC, SHORT, settings)
+
+
+@pytest.mark.parametrize("name", methods.built_in() if os.environ.get("FEDKIN_EVERY_METHOD") else UNUSUAL)
+def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
+    settings = CLINIC, SHORT, {"method": light(name), "data.pool": "pool.csv", "train.rounds": 2, "train.eval_every": 0}
+    if name == "central" or traits_of(methods.find(name)).adapters:
+        with pytest.raises(InputError, match=f"The method {name} cannot run on real sites"):
+            run(*settings, clinics.keys)
+    else:
+        both(clinics, *settings)
+
+
+def test_a_site_exports_and_predicts_and_the_analyst_gets_a_report(clinics):
+    settings = CLINIC, SHORT, {"sweep.method": ["local", "fedper"], "tracking.enabled": False}
+    ended = fedkin("run", *keys(*settings, clinics.keys), "--out", "real")
+    assert ended.status == 0, ended.err
+    page, site = Path("real/report.html").read_text(), "south & <b>"
+    assert "south &amp; &lt;b&gt;" in page and site not in page and "The rows stayed at their sites" in page
+    assert all(
+        own["low"] is not None for own in json.loads(Path("real/verdict.json").read_text())["federations"][0]["clients"]
+    )
+
+    simulated = run(*settings, SIMULATED, out="simulated")
+    assert fedkin("export", clinics.results(site), "--run", "fedper", "--client", site, "--to", "own").status == 0
+    simulated.export("twin", "fedper", site)
+    for model in ("own", "twin"):
+        assert fedkin("predict", model, "all.csv", "--to", f"{model}.csv").status == 0
+    pd.testing.assert_frame_equal(pd.read_csv("own.csv"), pd.read_csv("twin.csv"), atol=1e-5)
+    assert fedkin("report", clinics.results(site)).status == 0
+    assert "ROC curve" in (clinics.results(site) / "report.html").read_text()
+
+    refused = fedkin("export", "real", "--run", "fedper", "--to", "none")
+    assert refused.status == 2 and "ran on real sites" in refused.err
+    assert not [*Path("real").rglob("predictions.parquet")]
+    clinics.fate = lambda *_: "lost"
+    assert fedkin("report", "real").out.strip() == ended.out.partition("\nResults:")[0].strip()
+
+
+def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
+    settings = CLINIC, SHORT, {"method": "ditto"}
+    run(*settings, clinics.keys)
+    clinics.start("north")
+    longer = run(*settings, clinics.keys, {"train.rounds": 5})
+    assert [x["round"] for x in clinics.audit("north") if x["kind"] == "call"] == [1, 2, 3, 4, 5]
+    assert_same(longer.runs[0], numbers(run(*settings, SIMULATED, {"train.rounds": 5}, out="simulated").runs[0]))
+    clinics.traffic.clear()
+    again = fedkin("run", f"out/runs/{longer.runs[0]['id']}/config.yaml", "--out", "out", "--dry-run")
+    assert f"{longer.runs[0]['id']}  cached" in again.out, again
+    assert run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
+    assert not any(b'"function"' in order for _, order, _ in clinics.traffic)
+    consortium.write(
+        clinics.files["north"], [row | {"dose": 1} for row in consortium.patients() if row["clinic"] == "north"]
+    )
+    assert not run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
+
+
+def test_a_method_that_is_added_later_is_compared_with_the_earlier(clinics):
+    """Also when the same run from another folder has since replaced the sites' results."""
+    for out in ("real", "other"):
+        run(CLINIC, SHORT, {"method": "local"}, clinics.keys, out=out)
+    real, _ = both(clinics, CLINIC, SHORT, {"sweep.method": ["local", "fedavg"]})
+    assert [own["cached"] for own in real.runs] == [True, False]
+
+
+def test_a_pool_file_is_the_pool_of_a_simulation(clinics):
+    settings = CLINIC, SHORT, SIMULATED, {"method": "cosmos", "data.pool": "pool.csv"}
+    (spec,), (plain,) = plan(*settings).specs, plan(CLINIC, SIMULATED).specs
+    population, fitted = spec.setup.population, plain.federated.preprocessing
+    assert all(
+        (population.shares[part].index == own.index).all() for part, own in plain.setup.population.shares.items()
+    )
+    ages = population.inputs.take(population.pool)[:, 0] * fitted.columns[0]["deviation"] + fitted.columns[0]["mean"]
+    assert ages.round().tolist() == pd.read_csv("pool.csv")["age"].tolist()
+    consortium.write("pool.csv", consortium.patients(20))
+    assert plan(*settings).specs[0].id != spec.id
+    with pytest.raises(InputError, match="public has no effect"):
+        plan(*settings, {"split.public": 10})
