@@ -377,6 +377,7 @@ SERIES_HABITS = {
 }
 EMBEDDINGS = {
     "embedding": lambda r: nn.Embedding(30, 8, r.choice([None, 0])),
+    "large embedding": lambda r: nn.Embedding(2000, 8, r.choice([None, 0])),
     "frozen embedding": lambda r: nn.Embedding.from_pretrained(torch.randn(30, 8)),
     "one-hot": lambda r: of(lambda ids: F.one_hot(ids, 30).float()),
     "looked up": lambda r: Block(lambda m, ids: m.table[ids], table=learned(30, 8)),

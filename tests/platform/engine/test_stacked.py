@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fedkin import models
 from fedkin.core.weights import mix
-from fedkin.engine.kernels.dense import LowRank
+from fedkin.engine.kernels.dense import LowRank, Table
 from fedkin.engine.runner import Engine
 from fedkin.engine.stacked.results import SlotSum
 from zoo import (
@@ -20,6 +20,7 @@ from zoo import (
     SHARE,
     WAYS,
     ZOO,
+    Net,
     answers,
     assert_engines_agree,
     normed,
@@ -79,6 +80,16 @@ def test_a_sum_inside_the_stack_equals_the_mean_of_its_clients(shape, build):
         total.add(weights, share)
     total.settle()
     torch.testing.assert_close(dict(total.mean()), dict(mix(trained, range(1, len(trained) + 1))))
+
+
+@pytest.mark.parametrize("way", ["decay", "proximal", "custom loss"])
+def test_a_large_table_is_updated_where_it_was_read(way):
+    def build():
+        return seq(Net(lambda ids, table: table(ids) * table(ids + 1), nn.Embedding(2000, 4, padding_idx=0)))
+
+    engine = Engine(workspace("tokens", build, "stacked"))
+    assert Table in map(type, stack_of(engine, requests(engine.space, RAGGED)).dense.values())
+    assert_engines_agree("tokens", build, **WAYS[way])
 
 
 def test_bfloat16_stays_near_float32():

@@ -34,6 +34,7 @@ POOLS = {
     for kind in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
     for dims in (1, 2, 3)
 } | {"upsample_nearest2d": 2, "upsample_bilinear2d": 2}
+MANY_ENTRIES = 1024  # from which a table's whole gradient costs more than finding those that a batch has
 UNSTACKED_OPTIONS = ("sparse", "sparse_grad", "scale_grad_by_freq", "enable_gqa")
 CONVOLUTIONS = {f"conv{kind}{dims}d": dims for kind in ("", "_transpose") for dims in (1, 2, 3)}
 
@@ -57,10 +58,10 @@ def _only_clamped(node: fx.Node) -> tuple[float, float] | None:
 
 
 def _produced(node: fx.Node) -> int:
-    """A recurrent layer keeps its gates and states, at every level."""
+    """A recurrent layer keeps its gates and states, at every level. A view takes no memory."""
     if node.target in RECURRENT:
         return 6 * arguments_of(node)["num_layers"] * node.meta["val"][0].numel()
-    return math.prod(shape_of(node))
+    return 0 if getattr(node.target, "is_view", False) else math.prod(shape_of(node))
 
 
 def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -82,6 +83,7 @@ class Plan:
         self._row_axis = dict(zip(filter(drawn_shape, nodes), mask_axes))
         self.dense = {key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))}
         """For each matrix that only dense layers use, the rows that one step multiplies it with."""
+        self.tables = {key for key, node in placeholders.items() if _is_table(node)}
         self.kernels = {key for key, node in placeholders.items() if any(name_of(x) == "conv2d" for x in node.users)}
         self.activations = sum(_produced(node) for node in nodes if node.op == "call_function")
         """Elements that one client's forward pass produces."""
@@ -247,6 +249,12 @@ def _dense_rows(weight: fx.Node) -> int:
     if not all(map(by_rule, weight.users)):
         return 0
     return sum(math.prod(shape_of(user)[:-1]) for user in weight.users)
+
+
+def _is_table(weight: fx.Node) -> bool:
+    """Whether a large matrix is only looked up in."""
+    looked_up = all(name_of(user) == "embedding" and _per_client(user.all_input_nodes[1]) for user in weight.users)
+    return looked_up and _is_float32(weight) and bool(weight.users) and shape_of(weight)[0] >= MANY_ENTRIES
 
 
 def _per_client(node: fx.Node) -> bool:

@@ -155,10 +155,12 @@ def flatten(_step: Pass, x: Tensor, start: int, end: int) -> Tensor:
     return x.flatten(start + (start >= 0), end + (end >= 0))
 
 
-def embedding(step: Pass, weight: Tensor, ids: Tensor, padding: int, _scale: bool, _sparse: bool) -> Tensor:
-    offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * weight.shape[1]
-    known = (ids >= 0) & (ids < weight.shape[1])  # any other must fail, and not read the next client's table
-    y = F.embedding(torch.where(known, ids + offsets, -1), weight.flatten(0, 1))
+def embedding(step: Pass, weight: Tensor | Dense, ids: Tensor, padding: int, _scale: bool, _sparse: bool) -> Tensor:
+    entries = (weight.weight if isinstance(weight, Dense) else weight).shape[1]
+    offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * entries
+    known = (ids >= 0) & (ids < entries)  # any other must fail, and not read the next client's table
+    places = torch.where(known, ids + offsets, -1)
+    y = weight(places, None) if isinstance(weight, Dense) else F.embedding(places, weight.flatten(0, 1))
     return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
 
 

@@ -9,6 +9,7 @@
 
 #define BLOCK 16 /* places that are summed apart, while they are in the cache, and so that little is lost in rounding */
 #define PLACES(p, start, count) for (int64_t p = start; p < count && p < start + BLOCK; p++)
+#define SOON(pointer) __builtin_prefetch((pointer) + (p + BLOCK) * c.line + i, 0, 2)
 
 typedef struct { float epsilon, momentum, low, high; } Settings;
 typedef struct { const float *x, *weight, *bias; float *mean, *spread; int64_t count, places, line, channels; } Client;
@@ -24,7 +25,7 @@ static void forward(Client c, Settings s, float *y, float *running_mean, float *
         float size = c.count - start < BLOCK ? c.count - start : BLOCK, share = size / (start + size);
         EACH(i, c.channels) {
             vector mean = ZERO, squares = ZERO;
-            PLACES(p, start, c.count) mean += GET(c.x + p * c.line);
+            PLACES(p, start, c.count) mean += GET(c.x + p * c.line), SOON(c.x);
             mean /= size;
             PLACES(p, start, c.count) squares += (GET(c.x + p * c.line) - mean) * (GET(c.x + p * c.line) - mean);
             vector gap = mean - GET(c.mean);
@@ -36,7 +37,7 @@ static void forward(Client c, Settings s, float *y, float *running_mean, float *
         running_variance[i] += s.momentum * (c.spread[i] / (c.count - 1) - running_variance[i]);
         c.spread[i] = 1 / sqrtf(c.spread[i] / c.count + s.epsilon);
     }
-    for (int64_t p = 0; p < c.places; p++)
+    for (int64_t p = c.places; p--;) /* from the end, which is still in the cache */
         EACH(i, c.channels) {
             vector value = normalised(c, GET(c.x + p * c.line) - GET(c.mean), i, lanes);
             value = CHOOSE(value < s.low, ZERO + s.low, value);
@@ -56,12 +57,12 @@ static void backward(Client c, Settings s, const float *slope, float *below, flo
             PLACES(p, start, c.count) {
                 vector centred = GET(c.x + p * c.line) - GET(c.mean);
                 vector own = passed(c, s, centred, GET(slope + p * c.line), i, lanes);
-                sum += own, products += own * centred;
+                sum += own, products += own * centred, SOON(c.x), SOON(slope);
             }
             PUT(of_bias, GET(of_bias) + sum), PUT(of_weight, GET(of_weight) + products * GET(c.spread));
         }
     float share = 1.f / c.count;
-    for (int64_t p = 0; p < c.count; p++)
+    for (int64_t p = c.count; p--;)
         EACH(i, c.channels) {
             vector centred = GET(c.x + p * c.line) - GET(c.mean), spread = GET(c.spread);
             vector own = passed(c, s, centred, GET(slope + p * c.line), i, lanes);

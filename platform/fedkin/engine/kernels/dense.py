@@ -55,6 +55,19 @@ class Dense:
         skinny_product.descend(self.weight[: len(x)], x.float(), delta.float(), lr, keep)
 
 
+class Table(Dense):
+    """Every client's own embeddings, [clients, entries, width]. It is called with places in all tables together."""
+
+    def _apply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.embedding(self.weight.flatten(0, 1), x)
+
+    def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
+        entries, places = x.flatten().unique(return_inverse=True)  # added singly, small steps would be lost in rounding
+        sums = delta.new_zeros(len(entries), delta.shape[-1]).index_add_(0, places, delta.flatten(0, -2))
+        own = self.weight[: len(x)]
+        (own if keep == 1 else own.mul_(keep)).flatten(0, 1).index_add_(0, entries, sums, alpha=-lr)
+
+
 class LowRank(Dense):
     """The matrix that all clients started from, [out, in], plus each client's few updates: W_i = W + U_iᵀ·X_i.
 

@@ -14,7 +14,7 @@ from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.rules import Pass
 from fedkin.engine.compile.transcript import own_backward
 from fedkin.engine.context import Passes, require_keys
-from fedkin.engine.kernels.dense import Dense, LowRank
+from fedkin.engine.kernels.dense import Dense, LowRank, Table
 from fedkin.engine.refusals import Doubt, NotRowWise
 from fedkin.engine.requests import Batch, Train, Trained, name_in
 from fedkin.engine.stacked import per_client_loss, row_wise
@@ -112,7 +112,7 @@ class Stack(Passes):
             weights = self.given.tensors(place - len(self.parts), step.width)
         elif place:
             weights = {key: self.model[name_in(place, key)] for key in network}
-        elif (self.recipe.fused & plan.used) - plan.dense.keys():
+        elif (self.recipe.fused & plan.used) - plan.dense.keys() - plan.tables:
             raise Doubt("its graph changes with the batch's length")
         return self._pass(plan, Pass(lengths, plan.batch, step.generators), x, weights)
 
@@ -178,7 +178,9 @@ class OptimisedStack(Stack):
             column = [request.carry[place] for request in requests]
             self.tensors |= {name_in(place, key): stack(plan, key, column, device) for key in column[0]}
         self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in recipe.low_rank.items()}
-        self.dense |= {key: Dense(value) for key, value in self.tensors.items() if key in recipe.fused}
+        self.dense |= {
+            k: (Table if k in plan.tables else Dense)(x) for k, x in self.tensors.items() if k in recipe.fused
+        }
         self.leaves = [key for key in first.trained if key not in self.dense]
         shared = all(request.anchor is first.anchor for request in requests)
         anchors = [request.anchors for request in (requests[:1] if shared else requests)]

@@ -59,7 +59,8 @@ class TrainingPath:
 
         fusing = route.fast and optimiser.plain and not first.step
         self.chain = self._chain(plan) if fusing else None
-        fused = frozenset(plan.dense.keys() & set(first.trained) if fusing and not self.chain else ())
+        tables = plan.tables if space.device.type == "cpu" else set()  # finding their entries would wait for a GPU
+        fused = frozenset((plan.dense.keys() | tables) & set(first.trained) if fusing and not self.chain else ())
         low_rank, copies = self._low_rank(plan, fused), 1 if first.step or fusing else 3
         own = sum(value.nbytes for key, value in model.initial.items() if key not in low_rank)
         columns = zip(*(request.networks[len(first.parts) :] for request in requests))
