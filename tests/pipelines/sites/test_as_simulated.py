@@ -129,7 +129,7 @@ def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
     assert_same(longer.runs[0], numbers(run(*settings, SIMULATED, {"train.rounds": 5}, out="simulated").runs[0]))
     clinics.traffic.clear()
     again = fedkin("run", f"out/runs/{longer.runs[0]['id']}/config.yaml", "--out", "out", "--dry-run")
-    assert f"{longer.runs[0]['id']}  cached" in again.out, again
+    assert f"{longer.runs[0]['id']} cached" in " ".join(again.out.split()), again
     assert run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
     assert not any(b'"function"' in order for _, order, _ in clinics.traffic)
     consortium.write(
