@@ -217,13 +217,15 @@ class Host:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
         method = self.setup.method if order.variant is None else self.setup.variants[order.variant]
-        labels = {part: population.truth(index) for part, index in sets.items()}
+        places = {part: slice(end - size, end) for part, size, end in zip(sets, lengths, accumulate(lengths))}
+        truth = population.truth(joined.index)
+        labels = {part: truth[place] for part, place in places.items()}
         if client.pieces(len(joined))[1:]:
             held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
             return Unmarked(held, labels, predictor.cluster)
         logits = await logits_of(method, client, predictor, joined)
-        linked, ends = predictor.probabilities(logits, task).numpy(), accumulate(lengths)
-        held = {x: task.predictions(linked[end - len(own) : end], own) for (x, own), end in zip(labels.items(), ends)}
+        linked = predictor.probabilities(logits, task).numpy()
+        held = {part: task.predictions(linked[place], labels[part]) for part, place in places.items()}
         if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from fedkin.api.client import Trainer
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
 from fedkin.engine.context import Context
@@ -23,7 +22,7 @@ async def logits_of(method: object, trainer: Trainer, predictor: Predictor | Ble
         else:
             z = await trainer.features(member.weights, rows)
             found.append(await Read(member.weights, z, readout, Context(member.context)))
-    if not trees.is_finite(found):
+    if not all(np.isfinite(logits.numpy()).all() for logits in found):
         raise RunError("the predictions are not finite; a lower train.lr may help")
     return found
 

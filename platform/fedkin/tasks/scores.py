@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from fedkin.tasks.tallies import NO_ROWS, tally_each
+from fedkin.tasks.tallies import NO_ROWS, by_class_each, tally_each
 from fedkin.tasks.task import Tally, Task
 
 if TYPE_CHECKING:
@@ -62,8 +62,9 @@ def _marks(task: Task, clients: Sequence[Unmarked], final: bool) -> list[Marks]:
     found = []
     for rule, group in groups:
         parts = [marked(rule, group, part, rule.measures if final else rule.brief) for part in ("test", "validation")]
-        for own, test, validation, transfer in zip(group, *parts, marked(rule, group, "transfer", rule.brief)):
-            by_class = rule.by_class(own.held["test"], own.labels["test"])
+        parts.append(marked(rule, group, "transfer", rule.brief))
+        counts = by_class_each(rule, [own.held["test"] for own in group], [own.labels["test"] for own in group])
+        for own, test, validation, transfer, by_class in zip(group, *parts, counts):
             held = {part: own.held[part] for part in ("test", "validation")} if final else None
             found.append(Marks(test, validation, transfer, by_class, own.cluster, rule.threshold, held))
     return found

@@ -1,4 +1,4 @@
-"""`Task.mark` for many clients at once. With a few rows each, its time is all in the calls."""
+"""`Task.mark` and `by_class` for many clients at once. With a few rows each, its time is all in the calls."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,3 +37,12 @@ def tally_each(
     for i, (place, size) in enumerate(zip(places, sizes.tolist())):
         found[place] = Tally(size, {k: x[i] for k, x in values.items()}, {k: x[i] for k, x in sums.items()})
     return found
+
+
+def by_class_each(task: Task, predictions: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> Iterable[np.ndarray]:
+    if type(task).by_class is not classification.Classification.by_class:
+        return map(task.by_class, predictions, labels)
+    truth, count = np.concatenate(labels), len(labels) * task.classes
+    cells = np.repeat(np.arange(0, count, task.classes), list(map(len, labels))) + truth
+    hits = cells[np.concatenate(predictions).argmax(1) == truth]
+    return np.stack([np.bincount(own, minlength=count).reshape(len(labels), -1) for own in (hits, cells)], 1)

@@ -136,7 +136,7 @@ class Plan:
             form, result = self._operation(node)
             self._values[node] = {form: result}
 
-    def _rule(self, rule: Callable[..., Tensor], node: fx.Node, form: Form, **options: Any) -> tuple[Form, fx.Node]:
+    def _rule(self, rule: Callable[..., Any], node: fx.Node, form: Form, **options: Any) -> tuple[Form, fx.Node]:
         """Apply a rule to the first argument in `form` and the others in ROWS."""
         first, *rest = arguments_of(node).values()
         return form, self._emit(rule, self._step, self._as(first, form), *self._as(rest, Form.ROWS), **options)

@@ -23,12 +23,17 @@ static void pack(float *panels, const float *weight) {
                     panels[j] = n + j >= N ? 0 : weight[BACKWARD ? k * H + n + j : (n + j) * H + k];
 }
 
-/* Meanwhile it fetches what the next sweep over the gates will read. */
-static void product(float *c, const float *a, int64_t line, const float *panels, int64_t rows, const float *soon) {
-    for (int p = 0; p < PANELS; p++) {
-        for (int64_t i = rows * G * p / PANELS; i < rows * G * (p + 1) / PANELS; i += 16) __builtin_prefetch(soon + i, 0, 2);
-        multiply(c + p * PANEL, LINE, (Matrix){a, line, 1}, (Matrix){panels + p * K * PANEL, PANEL, 1}, rows, K, PANEL, STORE);
-    }
+/* Meanwhile it fetches a step's worth of two arrays as large as the gates. */
+static void product(float *c, const float *a, const float *panels, int64_t rows, const float *first, const float *second) {
+    enum { PACE = 4 * TALL * G / (PANELS * K) + 1 };
+    for (int64_t p = 0; p < PANELS; p++)
+        for (int64_t r = 0; r < rows; r += TALL) {
+            int64_t at = r * G + p * TALL * G / PANELS;
+            Matrix own = {a + r * (BACKWARD ? LINE : H), BACKWARD ? LINE : H, 1}, panel = {panels + p * K * PANEL, PANEL, 1};
+            Blend how = {.soon = {(const char *)(first + at), (const char *)(second + at)}, .pace = PACE};
+            if (r + TALL <= rows) tile(c, LINE, r * LINE + p * PANEL, own, panel, TALL, K, how, WIDE, LANES);
+            else tile(c, LINE, r * LINE + p * PANEL, own, panel, rows - r, K, how, WIDE, LANES);
+        }
 }
 
 /* One row of one step. The next step's states lie `next` floats on. */
@@ -90,14 +95,15 @@ int run(float *gates, float *h, float *c, const float *weight, float *bias, int6
         memset(result, 0, 4 * rows * LINE);
         for (int64_t step = 0; step < steps; step++) {
             int64_t row = (client * steps + (BACKWARD ? steps - 1 - step : step)) * rows, at = (row + client * rows) * H;
-            if (!BACKWARD) product(result, h + at, H, panels, rows, gates + row * G);
+            if (!BACKWARD) product(result, h + at, panels, rows, gates + row * G, c + at + next);
             for (int64_t r = 0; r < rows; r++, at += H)
                 if (BACKWARD)
                     retreat(gates + (row + r) * G, h + at, c + at, next, slope + (row + r) * H, result + r * LINE,
                             of_states + (2 * client + 1) * next + r * H, of_given + (row + r) * G, of_own + (row + r) * G,
                             near + r * LINE, bias);
                 else advance(gates + (row + r) * G, result + r * LINE, bias, h + at, c + at, next);
-            if (BACKWARD) product(result, near, LINE, panels, rows, gates + (row ? row - rows : 0) * G);
+            int64_t before = (row ? row - rows : 0) * G;
+            if (BACKWARD) product(result, near, panels, rows, gates + before, of_given + before);
         }
         for (int64_t r = 0; BACKWARD && r < rows; r++) memcpy(of_states + 2 * client * next + r * H, result + r * LINE, 4 * H);
     }

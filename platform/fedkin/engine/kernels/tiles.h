@@ -10,8 +10,9 @@
 
 typedef struct { const float *at; int64_t down, across; } Matrix;
 
-/* c ← sums, or else c ← old + rate·sums − decay·old + pull·(anchor − old). Those two lie in memory as c does. */
-typedef struct { int add; float rate, decay, pull; const float *old, *anchor; } Blend;
+/* c ← sums, or else c ← old + rate·sums − decay·old + pull·(anchor − old). Those two lie in memory as c does.
+   Meanwhile, each step of a tile fetches `pace` more bytes of what is wanted `soon`. */
+typedef struct { int add; float rate, decay, pull; const float *old, *anchor; const char *soon[2]; int pace; } Blend;
 static const Blend STORE = {0};
 
 INLINE vector blended(const Blend how, int64_t at, vector sums, int lanes) {
@@ -27,7 +28,8 @@ INLINE void tile(float *c, int64_t line, int64_t at, Matrix a, Matrix b, int64_t
     vector sums[TALL][WIDE] = {0};
     int64_t rows[TALL];
     UNROLLED for (int i = 0; i < TALL; i++) rows[i] = (i < m ? i : 0) * a.down;
-    for (; k--; a.at += a.across, b.at += b.down) {
+    for (int64_t ahead = 0; k--; a.at += a.across, b.at += b.down, ahead += how.pace) {
+        UNROLLED for (int s = 0; s < 2; s++) if (how.pace) __builtin_prefetch(how.soon[s] + ahead, 0, 2);
         vector other[WIDE];
         UNROLLED for (int j = 0; j < wide; j++) other[j] = load(b.at + j * LANES, j + 1 < wide ? LANES : last);
         UNROLLED for (int i = 0; i < TALL; i++)

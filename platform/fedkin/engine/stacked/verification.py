@@ -62,7 +62,7 @@ Effects = dict[tuple[object, ...], Effect]
 def _effect(value: Tensor, before: Tensor | float) -> Effect:
     value = value.double().nan_to_num(1e30, 1e30, -1e30)
     before = before.double().nan_to_num(1e30, 1e30, -1e30) if isinstance(before, Tensor) else before
-    return Effect(value - before, STORED * float(value[value.abs() < 1e30].norm()))
+    return Effect(value - before, STORED * float(value.where(value.abs() < 1e30, 0).norm()))
 
 
 def effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> Effects:
