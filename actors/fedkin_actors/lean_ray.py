@@ -4,6 +4,7 @@ The dashboard, the autoscaler and the two agents are Python processes that would
 option to leave them out, so its start is changed through names that are not public. Hence the pin on its version.
 """
 
+import importlib
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +18,7 @@ PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_E
 
 def _lean(command: list[str], nursery: Nursery) -> list[str]:
     """The raylet's, which then finds that its agents have no ports."""
-    from ray import _raylet as core
+    core: Any = importlib.import_module("ray._raylet")
 
     flags = dict(word.partition("=")[::2] for word in command)
     for port in PORTS:

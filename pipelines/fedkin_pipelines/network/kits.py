@@ -44,7 +44,7 @@ def read(folder: str | Path, role: Role) -> Kit:
 
 def require_flare() -> None:
     if importlib.util.find_spec("nvflare") is None:
-        raise InputError("Real sites need the `sites` extra: pip install 'fedkin[sites]'")
+        raise InputError("Real sites need the `sites` extra: pip install '.[sites]' in a clone, or 'nvflare==2.9.*'")
 
 
 def write_json(path: Path, **content: object) -> None:

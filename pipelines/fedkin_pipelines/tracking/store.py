@@ -168,7 +168,7 @@ def serve(descriptor: int) -> None:
                 answer = getattr(store, name)(*arguments)
             except Exception as error:  # as a plain one, which the driver can read without MLflow
                 answer = RuntimeError(str(error))
-                answer.error_code = getattr(error, "error_code", "")
+                vars(answer)["error_code"] = getattr(error, "error_code", "")
             connection.send(answer)
     os._exit(0)
 
