@@ -17,7 +17,7 @@ from fedkin.data.settings import Data
 from fedkin.hub.libraries import require
 from fedkin_pipelines.config.loading import read
 from fedkin_pipelines.planning.experiment import Experiment
-from fedkin_pipelines.planning.fronts import Fronts
+from fedkin_pipelines.running.fronts import Fronts
 
 BASE, CLIENTS, ROWS, BATCH, LR = "sentence-transformers/all-MiniLM-L6-v2", 20, 640, 16, 0.003
 ROUNDS = {"lora": 4, "head": 20}

@@ -23,6 +23,10 @@ OUTSIDE = (
     "Outside ε: preprocessing (means, categories, class weights), row counts, scores and diagnostics, tuning, `pick`,"
     " and {}. This is a simulation: its noise and sampling come from the seed, so it protects nobody."
 )
+ON_SITES = (
+    "Outside ε: preprocessing, row counts, scores and diagnostics, tuning, and each site's own predictor. Each site"
+    " draws its noise from its system's entropy, so a repeat of this run gives other figures."
+)
 UNITS = {
     "row": "whatever a client fine-tunes or stores from its rows for its own predictor after training",
     "client": "each client's own personal part, which is private only towards the others",
@@ -104,7 +108,7 @@ def _with_noise(setup: Setup, seen: Seen) -> Conditions:
 def _notices(spec: RunSpec) -> Iterator[str]:
     own, population = spec.setup.conditions, spec.setup.population
     if (privacy := own.privacy) and not own.silent:
-        yield OUTSIDE.format(UNITS[privacy.unit])
+        yield ON_SITES if spec.config.cluster.backend == "sites" else OUTSIDE.format(UNITS[privacy.unit])
         units = len(population.members) if privacy.unit == "client" else int(population.shares["train"].sizes.max())
         if privacy.delta >= 1 / units:
             yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."

@@ -68,8 +68,10 @@ def fed(dataset: Dataset, feed: Feed, config: Config, spread: Spread) -> Dataset
         how = Preprocessing("image", list(seen.inputs.shape[1:]), True, readers=[vars(feed.bases[0])])  # type: ignore[union-attr]
         return replace(dataset, inputs=seen.inputs, read_by=how, known_digest=dataset.digest)
     x = dataset.inputs if isinstance(dataset.inputs, np.ndarray) else dataset.inputs.read(np.arange(1))  # type: ignore[union-attr]
-    if x.dtype != np.uint8 and abs(x).max() > 1.001:
-        raise InputError("A pretrained model takes images of bytes, or of floats from -1 to 1.")
+    if x.dtype != np.uint8 and (abs(x).max() > 1.001 or x.min() >= 0):
+        raise InputError(
+            f"A pretrained model takes bytes, or floats from -1 to 1. These images span {x.min():g} to {x.max():g}."
+        )
     return dataset
 
 

@@ -8,15 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from fedkin import methods, models
 from fedkin.api.method import traits_of
 from fedkin.core import trees
-from fedkin.core.errors import InputError, unknown
+from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
 from fedkin.data import pool as pools
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
-from fedkin.data.settings import Data
 from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import functions, stand_in, wire
 from fedkin.sites.agreement import Agreement
@@ -31,81 +29,22 @@ from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw, as_named
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.network import carrier, kits
-from fedkin_pipelines.planning import components, conditions, effects, fingerprint
+from fedkin_pipelines.planning import effects, fingerprint
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
 from fedkin_pipelines.planning.feeding import Feed
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
+from fedkin_pipelines.planning.site_limits import objections
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 
 SOURCE = "fedkin://sites"
 """What results give as `data.source`."""
-READING = ("label", "client", "drop", "categorical", "decimal", "encoding", "sheet", "dates", "rename", "recode")
-OF_DATA = (*READING, "source", "merge_test", "task", "time", "positive", "pool")
-TASKS = (None, "classification", "regression", "multilabel", "survival")
 TOLD = ("name", "model", "method", "train", "metric", "privacy", "aggregate")
 """The sections of a config that a site is told."""
 ON_SITES = (
     "The rows stayed at their sites, which hold the predictors, the ROC and calibration curves and the label counts."
     f" A category is an input only if one site has {ENOUGH} of it. The files' units and spellings were not compared."
 )
-OUTSIDE = (
-    "Outside ε: preprocessing, row counts, scores and diagnostics, tuning, and each site's own predictor. Each site"
-    " draws its noise from its system's entropy, so a repeat of this run gives other figures."
-)
-
-
-def against_data(data: Data) -> Iterator[str]:
-    for name in changed_fields(data, *OF_DATA):
-        yield f"data.{name} is not for real sites, which take whole tables of numbers, dates and categories"
-    if data.task not in TASKS:
-        yield f"data.task={data.task} is not for real sites"
-
-
-def _against_code(config: Config) -> Iterator[str]:
-    """It loads nothing but what is registered."""
-    method = as_named("fedavg" if config.method is None else config.method)
-    if (name := method.get("name", "fedavg")) in (components.PICK, "central"):
-        yield f"The method {name} cannot run on real sites: it needs all rows in one place"
-    named = list(config.model) if isinstance(config.model, list | tuple) else [config.model]
-    if isinstance(name, str) and name in methods.names():
-        if traits_of(methods.find(name)).adapters:
-            yield f"The method {name} cannot run on real sites: it needs a pretrained model"
-        options = schema.settings_of(methods.find(name)).items()
-        named += [method[key] for key, setting in options if setting.about.get("names") == "model" and method.get(key)]
-    for kind, registry, given in [("method", methods, method), *(("model", models, as_named(x)) for x in named)]:
-        if not isinstance(name := given.get("name", ""), str) or ":" in name or not schema.is_plain(given):
-            yield (
-                f"The {kind} {schema.plain(name)!s:.200} cannot run on real sites, which run only what they have"
-                f" installed: a built-in {kind}, or one of the entry-point group {registry.ENTRY_POINTS}"
-            )
-        elif name in ("transformer", "lstm"):
-            yield f"The model {name} cannot run on real sites, which take no tokens"
-        elif name and name not in registry.names():
-            yield str(unknown(kind, name, registry.names())).rstrip(".")
-
-
-def objections(config: Config) -> Iterator[str]:
-    yield from _against_code(config)
-    yield from against_data(config.data)
-    partition, split, train = config.partition, config.split, config.train
-    refused = {
-        f"partition.kind={partition.kind}": partition.kind not in (None, "natural") and "each is one client",
-        "partition.sample": partition.sample and "all who are there take part",
-        "partition.drift": partition.drift and "their rows are as they are",
-        "split.newcomers": split.newcomers and "all who are there take part",
-        "split.public": split.public not in ("auto", 0) and "no row leaves them. data.pool names a public file",
-        "train.transfer": train.transfer and "it scores one site's model on the others' rows",
-        "train.layer_study": train.layer_study and "it compares their personal models",
-        "train.eval_clients": train.eval_clients and "each of them is scored",
-        "retune=false": not config.retune and "what it does to the test rows cannot be counted there",
-        "privacy.unit=client": config.privacy and config.privacy.unit == "client" and "its noise is the server's",
-        "train.select with privacy": config.privacy and train.select != "last" and "it repeats rounds, at a cost in ε",
-        "faulty": config.faulty and "its faults are simulated",
-        "compress": config.compress and "their messages are not compressed",
-        "time": config.time and "its clock is simulated. See cluster.deadline and cluster.quorum",
-    }
-    yield from (f"{key} is not for real sites: {why}" for key, why in refused.items() if why)
 
 
 def method_of(brief: Brief) -> str:
@@ -143,10 +82,6 @@ class _OnSites(SpecMaker):
             task = spec.federated.task.configured(config.metric, config.train, stand_in.balanced_labels(self._agreed))
             spec = replace(spec, setup=replace(spec.setup, task=task))
         return spec
-
-    def _cautions(self, spec: RunSpec) -> list[str]:
-        seeded = conditions.OUTSIDE.format(conditions.UNITS["row"])
-        return [OUTSIDE if notice == seeded else notice for notice in spec.cautions]
 
     def _functions(self, spec: RunSpec) -> Functions:
         settings = schema.settings_of(spec.method.target).items()
@@ -238,9 +173,6 @@ class AtDriver(_OnSites):
             self._once(
                 repr([method.identity(), list(spec.setup.models), spec.data_key]), partial(self._functions, spec)
             )
-        self.notices = {notice: None for notice in self.notices if not notice.startswith(conditions.OUTSIDE[:30])}
-        spec = replace(spec, cautions=self._cautions(spec))
-        self.notices |= dict.fromkeys(spec.notices)
         told = {key: value for key, value in spec.resolved().items() if key in TOLD and value is not None}
         if (privacy := config.privacy) and not spec.setup.conditions.silent:
             told["privacy"] = schema.plain(replace(privacy, epsilon=None, noise=spec.setup.conditions.noise))
@@ -268,4 +200,4 @@ class AtSite(_OnSites):
 
     def made(self) -> tuple[RunSpec, Functions]:
         spec = self.spec(self._raw)
-        return replace(spec, cautions=self._cautions(spec)), self._functions(spec)
+        return spec, self._functions(spec)

@@ -163,7 +163,7 @@ class SpecMaker:
         federated = self._once((key, dataset is not raw and dataset), deal)
         if data.pool:
             key = fingerprint.hash_of(key, pool.digest(Path(data.pool)))
-            federated = self._once(key, partial(pool.added, federated, Path(data.pool), data))
+            federated = self._once((key, federated), partial(pool.added, federated, Path(data.pool), data))
         return config, dataset, key, federated, idle
 
     def _hashes(self, method: Component, models: dict[str, Component], built: dict[str, Architecture]) -> list[str]:

@@ -3,43 +3,27 @@
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
 
 from fedkin.core.errors import RunError
 from fedkin.core.threads import threads
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import Setup
-from fedkin.sites import masks, wire
+from fedkin.sites import wire
 from fedkin.sites.hosts import SiteHosts, SitesSetup
 from fedkin.sites.link import Link, order
-from fedkin.sites.masks import Hidden
 from fedkin.sites.server import SitesServer
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
-from fedkin.tasks.measure import Measure
-from fedkin.tasks.scores import defined
 from fedkin_actors.settings import Cluster
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import merged
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
+from fedkin_pipelines.verdict.sums import Said, evidence_of, total_of
 
 TOKEN = "sites.json"
-
-
-@dataclass(frozen=True)
-class Said:
-    hidden: Hidden
-    samples: dict[str, tuple[float | None, float, int]] | None = None
-    """For each subject: the site's own score, its step and its rows."""
-    spreads: dict[str, tuple[float, float]] | None = None
-    shared: dict[str, int] | None = None
-    distinct: dict[str, int] | None = None
 
 
 class OnSites:
@@ -73,12 +57,12 @@ class OnSites:
         inquiry, said = Inquiry(specs[0].config.name, self.token, every, variants), dict[str, Said]()
         try:
             first = self._ask("totals", inquiry)
-            totals = {x.name: list(map(float, sums)) for x in every if (sums := _total(x.name, x.roster, first))}
+            totals = {x.name: list(map(float, sums)) for x in every if (sums := total_of(x.name, x.roster, first))}
             said = self._ask("spreads", inquiry := replace(inquiry, totals=totals))
         except RunError as error:
             note(str(error))
         for spec in specs:
-            found = _evidence(inquiry, *subjects[spec.id], spec.setup.task.measures[spec.setup.task.metric], said)
+            found = evidence_of(inquiry, *subjects[spec.id], spec.setup.task.measures[spec.setup.task.metric], said)
             if not (whole := found["overall"] or not subjects[spec.id][0].roster):
                 note("Not every site gave its sums, so some intervals are missing. The same command asks again.")
             files.write_versioned(paths[spec.id], formats.EVIDENCE, found | {"inquiry": asked if whole else None})
@@ -107,48 +91,3 @@ def _subjects(spec: RunSpec, run: Summary) -> tuple[Subject, Subject]:
     family = wire.name_of(spec.data_key, replace(agreed.split, fold=None))
     own = Subject(merged.name_of(run), setup.run, False, spec.partition_key[:16], metric, family, roster)
     return own, replace(own, name=wire.name_of(own.split, metric, roster)[:16], guessed=True)
-
-
-def _total(name: str, roster: Sequence[str], said: Mapping[str, Said]) -> list[Fraction] | None:
-    return masks.total(name, (said[site].hidden if site in said else {} for site in roster))
-
-
-def _centred(count: Fraction, *sums: Fraction) -> list[float]:
-    one, two, three, four = sums
-    mean = one / count
-    return [
-        max(float(x), 0) for x in (two - mean * one, four - 4 * mean * three + 6 * mean**2 * two - 3 * mean**3 * one)
-    ]
-
-
-def _evidence(
-    inquiry: Inquiry, own: Subject, trivial: Subject, measure: Measure, said: Mapping[str, Said]
-) -> dict[str, Any]:
-    keys = [merged.key(own.name, other.name) for other in inquiry.subjects if other.split == own.split]
-    sites: dict[str, dict[str, Any]] = {}
-    for site, told in said.items():
-        if sample := (told.samples or {}).get(own.name):
-            spreads = {key: spread for key, spread in (told.spreads or {}).items() if key in keys}
-            shared = {key: count for key, count in (told.shared or {}).items() if own.split in key.split()}
-            sites[site] = dict(
-                zip(("value", "step", "rows"), sample), spreads=spreads, shared=shared, distinct=told.distinct
-            )
-    found: dict[str, Any] = {"name": own.name, "split": own.split, "sites": sites, "overall": None, "trivial": None}
-    if not own.roster or sites.keys() != set(own.roster) or not _total(own.name, own.roster, said):
-        return found
-    rosters = {merged.key(own.name, other.name): other.roster for other in inquiry.subjects}
-    totals = {key: _total(key, own.roster, said) for key in keys if rosters[key] == own.roster}
-    values, steps, rows = np.array([[x["value"], x["step"], x["rows"]] for x in sites.values()], float).T
-    if measure.merge == "sums":
-        step = measure.step(np.zeros(int(rows.sum()))) if measure.step else 0.0
-    else:
-        step = float(np.nan_to_num(measure.shares(values, rows) * steps).max())
-    overall: dict[str, Any] = {"step": step, "rows": int(rows.sum())}
-    overall["spreads"] = {key: _centred(*total) for key, total in totals.items() if total}
-    for name in ("shared", "distinct"):
-        first, *others = every = [site[name] for site in sites.values()]
-        overall[name] = {key: sum(x[key] for x in every) for key in first if all(key in x for x in others)}
-    if total := inquiry.totals.get(trivial.name):
-        guess = measure.result(np.array(total)) if measure.merge == "sums" else total[0] / (total[1] or np.nan)
-        found["trivial"] = {"name": trivial.name, "value": defined(float(guess))}
-    return found | {"overall": overall}

@@ -13,7 +13,6 @@ from fedkin.runtime.outcome import Outcome
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place, StoreLost
 from fedkin_pipelines.planning import fingerprint
-from fedkin_pipelines.planning.fronts import Fronts
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
 from fedkin_pipelines.results.folder import Summary
@@ -22,6 +21,7 @@ from fedkin_pipelines.running.backends import Backend
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.dag import Stage
 from fedkin_pipelines.running.driver import Driver
+from fedkin_pipelines.running.fronts import Fronts
 from fedkin_pipelines.tracking.tracker import Tracker
 
 

@@ -51,7 +51,7 @@ class Journal:
 
     def forget(self, days: float) -> None:
         """The work that nothing has used for so long."""
-        for path in (*self.folder.glob(f"{WORK}/*.state"), *self.folder.glob(f"{WORK}/*.answer")):
+        for path in [path for kind in ("state", "answer", "held") for path in self.folder.glob(f"{WORK}/*.{kind}")]:
             if path.stat().st_mtime < time.time() - days * 86_400:
                 path.unlink()
 

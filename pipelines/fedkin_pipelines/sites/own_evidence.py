@@ -2,22 +2,27 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import wire
 from fedkin.sites.masks import Hidden, Masks
 from fedkin.storage import packs
 from fedkin.tasks.measure import Measure
 from fedkin.tasks.scores import Marks, defined
+from fedkin.tasks.task import Task
 from fedkin_pipelines.results.predictions import Held
 from fedkin_pipelines.sites.journal import Journal
 from fedkin_pipelines.sites.own_run import OwnRun
 from fedkin_pipelines.verdict import evidence, merged
 from fedkin_pipelines.verdict.intervals import Sample
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
+
+WIDEST_STEP = 0.5
 
 
 def keep(journal: Journal, token: str, name: str, run: OwnRun, marks: Marks) -> None:
@@ -46,7 +51,7 @@ class OwnEvidence:
                 if subject.guessed:
                     held = held._replace(predictions=task.constant(found["trivial"], held.predictions))
                 if len(held.rows) >= merged.FEWEST:
-                    self._held[subject.name] = subject, task.measures[task.metric], held
+                    self._held[subject.name] = subject, _discreet(task, held.labels), held
 
     def totals(self) -> dict[str, Any]:
         """Towards each subject's score over all sites."""
@@ -109,6 +114,14 @@ class OwnEvidence:
                 for splits in ([x for x in tested if families[x] == family] for family in set(families.values()))
             },
         }
+
+
+def _discreet(task: Task, labels: np.ndarray) -> Measure:
+    """A step such as AUROC's tells the count of the rarest outcome. If that is small, the widest is given for it."""
+    measure, counts = task.measures[task.metric], task.counts(labels)
+    counts = np.array([task.events(labels) or 0]) if counts is None else np.append(counts, len(labels) - counts)
+    few = measure.step and measure.merge == "rows" and ((counts > 0) & (counts < ENOUGH)).any()
+    return replace(measure, step=lambda _: WIDEST_STEP) if few else measure
 
 
 def _weight(measure: Measure, held: Held) -> int:

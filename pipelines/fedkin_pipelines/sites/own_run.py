@@ -12,7 +12,7 @@ from fedkin.api.method import traits_of
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.channel.messages import Answer, Call, HandOver, Mark, Score, Terms
 from fedkin.conditions import accounting
-from fedkin.core.errors import InputError, RunError
+from fedkin.core.errors import NOT_FINITE, InputError, RunError
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.runtime.host import Host
@@ -54,7 +54,7 @@ class OwnRun:
             with threads(1):
                 return self._host.serve(order, own)
         except (RunError, InputError) as error:
-            if "not finite; a lower train.lr" in str(error):
+            if NOT_FINITE in str(error):
                 raise Refused("its model is no longer finite. A lower train.lr may help") from error
             raise
 

@@ -27,7 +27,7 @@ from fedkin.sites.wire import Message, Refused
 from fedkin.storage import packs
 from fedkin.tasks.scores import defined
 from fedkin_pipelines.network.kits import Kit
-from fedkin_pipelines.planning import on_sites
+from fedkin_pipelines.planning import on_sites, site_limits
 from fedkin_pipelines.sites import own_evidence, own_results, policy
 from fedkin_pipelines.sites.journal import Journal
 from fedkin_pipelines.sites.own_run import OwnRun
@@ -101,7 +101,7 @@ class Site:
                 self._say(f"Note: {notice}")
             return table
 
-        for objection in on_sites.against_data(agreed.data):
+        for objection in site_limits.against_data(agreed.data):
             raise Refused(objection)
         table: OwnTable = self._once(read, agreed.data, Split(by=agreed.split.by, column=agreed.split.column))
         self._require_people(table.member.people[0])

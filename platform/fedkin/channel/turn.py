@@ -10,12 +10,12 @@ from fedkin.conditions.changes import Origins, weights_in
 from fedkin.conditions.settings import Refusal
 from fedkin.conditions.uplink import Uplink
 from fedkin.core import trees
-from fedkin.core.errors import RunError
+from fedkin.core.errors import NOT_FINITE, RunError
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked.results import Slot
 
-NON_FINITE = "the update is not finite; a lower train.lr may help"
+NON_FINITE = f"the update is {NOT_FINITE}"
 
 
 class Diverged(RunError):

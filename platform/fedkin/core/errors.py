@@ -23,3 +23,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     hint = f" Did you mean {near[0]!r}?" if near else ""
     listed = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
     return InputError(f"Unknown {kind} {name!r}.{hint} Known: {listed or 'none'}.")
+
+
+NOT_FINITE = "not finite; a lower train.lr may help"
+"""How the error of a run that diverges ends. A real site passes on only that."""

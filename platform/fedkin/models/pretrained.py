@@ -20,7 +20,7 @@ from fedkin.models.parts import Shape
 
 Extra = Literal["plain", "residual", "personal"]
 """What a method needs of LoRA: no more; a full matrix beside each adapter; or a second adapter and its gate."""
-A, B, RESIDUAL, OWN_A, OWN_B, GATE = "lora_A", "lora_B", "residual", "own_A", "own_B", "gate"
+A, B, RESIDUAL, OWN_A, OWN_B = "lora_A", "lora_B", "residual", "own_A", "own_B"
 QUERY_AND_VALUE = (
     *("query", "value", "q", "v", "q_lin", "v_lin", "q_proj", "v_proj", "query_proj", "value_proj"),
     *("qkv", "qkv_proj", "Wqkv", "query_key_value", "c_attn"),

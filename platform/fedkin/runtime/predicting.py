@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedkin.api.client import Trainer
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core.errors import RunError
+from fedkin.core.errors import NOT_FINITE, RunError
 from fedkin.core.rows import Rows
 from fedkin.engine.context import Context
 from fedkin.engine.requests import Read
@@ -23,7 +23,7 @@ async def logits_of(method: object, trainer: Trainer, predictor: Predictor | Ble
             z = await trainer.features(member.weights, rows)
             found.append(await Read(member.weights, z, readout, Context(member.context)))
     if not all(np.isfinite(logits.numpy()).all() for logits in found):
-        raise RunError("the predictions are not finite; a lower train.lr may help")
+        raise RunError(f"the predictions are {NOT_FINITE}")
     return found
 
 

@@ -42,18 +42,23 @@ def told(
     shared: np.ndarray | None,
     own: Masks,
 ) -> tuple[dict[str, dict[str, float | None]], Hidden]:
-    """`shared` has a shared model's predictions on the test rows. A site that is alone has nobody to hide among."""
+    """`shared` has a shared model's predictions on the test rows.
+
+    Counts need others to hide among, and all of them: they are alike in every round, so two totals would show the
+    counts of a site that is missing from one.
+    """
     values, hidden, measures = {}, Hidden(), task.measures
     for part in HELD_OUT:
         if client not in (clients := telling(population, present, part)):
             continue
         tally, roster = getattr(marks, part), [population.names[other] for other in clients]
+        covered = bool(roster[1:]) and set(clients) == set(telling(population, population.members, part))
         values[str(part)] = {name: defined(value) for name, value in tally.values.items() if measures[name].sign}
-        sums = {f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or roster[1:]}
-        if part == "test" and roster[1:]:
+        sums = {f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or covered}
+        if part == "test" and covered:
             sums["classes"] = marks.by_class.ravel().tolist()
         for name in tally.values if part == "test" and shared is not None else ():
-            if measures[name].sign and measures[name].merge in ("sums", "clients" if roster[1:] else None):
+            if measures[name].sign and measures[name].merge in ("sums", "clients" if covered else None):
                 truth = population.truth(population.index(client, part))
                 sums[f"shared {name}"] = measures[name].stat(shared, truth).tolist()  # type: ignore[arg-type]
         for name, stat in sums.items():

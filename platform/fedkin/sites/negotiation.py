@@ -13,6 +13,7 @@ from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import NUMBER, fold, place_of
 from fedkin.data import labels
 from fedkin.data.settings import Data, Split
+from fedkin.data.tabular.cells import STRAIGHT
 from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import masks, wire
@@ -127,7 +128,7 @@ def _scale(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, 
 def in_order(names: Iterable[str]) -> list[str]:
     """As the values of a column are."""
     numeric = all(NUMBER.fullmatch(fold(name)) for name in names)
-    return sorted(names, key=lambda name: (float(fold(name)) if numeric else 0, fold(name)))
+    return sorted(names, key=lambda name: (float(fold(name)) if numeric else 0, fold(name).translate(STRAIGHT)))
 
 
 def _check_names(data: Data, surveys: Iterable[Survey]) -> None:

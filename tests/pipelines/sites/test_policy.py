@@ -158,7 +158,7 @@ def test_bad_input_to_the_commands(clinics, monkeypatch):
     assert not Path("new").exists()
     assert "the server's is needed" in error("serve", "consortium/admin")
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert "pip install 'fedkin[sites]'" in error("serve", "consortium/server")
+    assert "pip install '.[sites]'" in error("serve", "consortium/server")
     monkeypatch.setattr("fedkin_pipelines.network.kits.require_flare", lambda: None)
     assert "keys are never replaced" in error("init", "consortium", "--server", "hub", "--site", "a", "--site", "b")
     assert "absent.csv is no table" in error("join", "consortium/north", "--data", "absent.csv")

@@ -147,3 +147,15 @@ def test_privacy_noise_is_the_system_s(clinics, monkeypatch):
     (order, answer), *_ = ((x, y) for _, x, y in clinics.traffic if b'"kind":"call"' in x)
     before, after = (safetensors.torch.load(wire.decode(x).pack)["0"] for x in (order, answer))
     assert float((after - before).norm()) <= 0.001  # no other noise is added
+
+
+def test_the_width_of_an_interval_does_not_tell_a_small_count(monkeypatch):
+    rows = consortium.patients(300)
+    north = [row for row in rows if row["clinic"] == "north"]
+    for place, row in enumerate(north):
+        row["ill"] = "yes" if place < 8 else "no"
+    clinics = Consortium(monkeypatch, consortium.parted(rows, "clinic"))
+    results = run(CLINIC, SHORT, {"metric": "auroc", "split.stratify": True, "train.rounds": 1}, clinics.keys)
+    assert Results(clinics.results("north")).clients()["events_test"].to_pylist() == [2]
+    said = json.loads((results.path(None, "clients").parent / "evidence.json").read_text())["sites"]
+    assert said["north"]["step"] == 0.5

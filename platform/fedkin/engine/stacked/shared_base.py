@@ -58,6 +58,8 @@ class _Shared:
 
     def _apply(self, name: str, layer: Any, x: Tensor) -> Tensor:
         weight, bias, rows = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"), len(x)
+        if rows != len(self.owners):
+            raise Unstackable(f"its layer {name} is given something else than one entry for each row")
         if isinstance(layer, nn.Conv2d):
             convolve = partial(F.conv2d, stride=layer.stride, padding=layer.padding)
             if len(weight) == 1:

@@ -64,6 +64,8 @@ class Fronts:
                     self._say(f"Passing {count:,} rows through the frozen part of {model.name}.")
                 self._blocks[name, keys[-1]] = found.features(x)
             features.append(self._blocks[name, keys[-1]])
+        while sum(block.nbytes for block in self._blocks.values()) > MOST_BYTES:
+            del self._blocks[next(iter(self._blocks))]
         table = np.frombuffer(b"".join(keys), np.uint8).reshape(count, -1)
         return front.Recalled(found.cuts, found.trained, table, torch.cat(features))
 
