@@ -12,7 +12,7 @@ from typing import Any
 
 from fedkin_actors.nursery import Nursery
 
-IDLE = "sh -c cat"  # the raylet needs a process for each agent, and ends it by closing its input
+IDLE = """sh -c 'trap "" INT TERM; exec cat'"""  # the raylet needs a process for each agent, and closes its input
 PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
 
 

@@ -43,7 +43,7 @@ TOLD = ("name", "model", "method", "train", "metric", "privacy", "aggregate")
 """The sections of a config that a site is told."""
 ON_SITES = (
     "The rows stayed at their sites, which hold the predictors, the ROC and calibration curves and the label counts."
-    f" A category is an input only if one site has {ENOUGH} of it. The files' units and spellings were not compared."
+    f" A category is an input only if one site has {ENOUGH} of it. The scales of the files' numbers were not compared."
 )
 
 
@@ -152,6 +152,7 @@ class AtDriver(_OnSites):
 
     def _notices(self, agreed: Agreement) -> Iterator[str]:
         yield ON_SITES
+        yield from self._negotiation.notices
         if absent := set(self.link.carrier.sites) - set(agreed.names):
             yield f"{listed(absent)} did not answer at the start, and has no part in this study."
         for place, (part, share) in enumerate(zip(PARTS[1:], (agreed.split.validation, agreed.split.test)), 1):

@@ -18,7 +18,8 @@ DOTS, MAP_ROWS, NAMED = 60, 400, 40
 def pictures(federation: Contest) -> Iterator[Picture]:
     if federation.scored:
         yield from _curves(federation)
-        yield _costs(federation)
+        if federation.leader.mean("bytes_up") is not None:  # a real site's own results have no costs
+            yield _costs(federation)
         yield from _gains(federation)
     if (federation.task.has_classes or federation.task.name == "multilabel") and "sites" not in federation.runs[0]:
         yield _label_map(federation)

@@ -39,7 +39,7 @@ def cells(federation: Contest) -> list[list[str]]:
             "newcomers": number(federation, c.mean(f"newcomer_{metric}")),
             "variance": shown(c.mean("fairness"), ".4f" if federation.sign > 0 else ".3g"),
             "above local": shown(c.mean("above_local") if c.method != "local" else None, ".0%"),
-            "bytes": size(c.traffic),
+            "bytes": NONE if c.mean("bytes_up") is None else size(c.traffic),
             "seconds": shown(c.mean("seconds"), ".1f"),
             "ε": shown(max(c.values("epsilon"), default=None), ".3g"),
             "simulated s": shown(c.mean("simulated_seconds"), ",.1f"),

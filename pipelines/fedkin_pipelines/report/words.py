@@ -150,7 +150,8 @@ def _cost(contest: Contest) -> str:
         traffic = f"{size(contender.traffic)} of" if contender.traffic else "no"
         return f"{traffic} traffic and {contender.mean('seconds') or 0:.1f} s"
 
-    leader = contest.leader
+    if (leader := contest.leader).mean("bytes_up") is None:
+        return "The analyst's report has the traffic and the time."
     cheapest = min([leader, *contest.standing(TIE, CLOSE, UNKNOWN)], key=lambda contender: contender.traffic)
     other = f" The cheapest that is not shown to be worse is {cheapest.label}, with {of(cheapest)}."
     return f"{leader.label} takes {of(leader)} of training." + other * (cheapest is not leader)

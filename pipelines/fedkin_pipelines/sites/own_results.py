@@ -17,6 +17,7 @@ from fedkin_pipelines.results.predictors import PredictorWriter
 from fedkin_pipelines.sites.own_run import OwnRun
 
 RESULTS = "results"
+WITH_THE_ANALYST = ("bytes_up", "bytes_down", "seconds", "seconds_per_round")
 ALONE = "These are one site's own results. The rounds, the traffic and the comparison of sites are with the analyst."
 
 
@@ -46,7 +47,7 @@ def write(
     population = replace(population, names=[own.rows.site], shares=shares)
     spec = replace(spec, setup=replace(spec.setup, population=population, dealt=(spec.setup.model_of(client).name,)))
     scores, folder = Scores(spec.setup.task, {0: marks}), _run_folder(results, name)
-    row, more = {"round": round, "seconds": 0.0} | scores.figures(), more | {"seconds_per_round": None}
+    row, more = {"round": round, "seconds": 0.0} | scores.figures(), more | dict.fromkeys(WITH_THE_ANALYST)
     outcome = Outcome.of(spec.setup, [row], [Final(round, scores)], [], more, [ALONE])
     outcome.clients[0] |= {key: more[key] for key in more.keys() & {"epsilon"}}
     ownership.check(results)

@@ -69,7 +69,12 @@ class Site:
             order = wire.decode(data)
             if not isinstance(kind := order.head.get("kind"), str) or kind not in self._serving:
                 raise Refused("it knows no such order")
-            entry["kind"], self._policy = kind, policy.read(self.folder)
+            entry["kind"] = kind
+            try:
+                self._policy = policy.read(self.folder)
+            except InputError as error:
+                self._say(str(error))
+                raise Refused(f"its {policy.FILE} is not valid") from error
             found = self._serving[kind](order)
             answer = found if isinstance(found, bytes) else Message({"order": name, "answer": found}).encode()
         except Refused as refusal:

@@ -92,8 +92,11 @@ class Joining:
             {key: x.each[client] for key, x in self._splits(c, client).items() if client in x.each} if c else {}
             for c in chosen
         )
-        if chosen[0]:  # a model that was never trained does not stand for going alone
-            alone = {key: x for key, x in alone.items() if chosen[0].splits[key].clients[client].get("took_part", True)}
+        if chosen[0]:  # a model that was never trained, or missed rounds, does not stand for going alone
+            rows = {key: chosen[0].splits[key].clients[client] for key in alone}
+            alone = {
+                k: alone[k] for k, row in rows.items() if row.get("took_part", True) and not row.get("missed_rounds")
+            }
         both = [key for key in joined if key in alone]
         means = (mean(np.array([side[key].value for key in both or side])) for side in (alone, joined))
         tested = max(sum(row["n_test"] for key, row in x.items() if key in (both or joined or alone)) for x in seeds)

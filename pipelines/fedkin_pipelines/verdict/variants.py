@@ -140,7 +140,9 @@ def _words(setting: Setting, differing: list[str], by: Collection[str]) -> list[
     kind = own["partition.kind"]
     if kind in ("dirichlet", "quantity") and "partition.alpha" not in by:
         kind, shown = f"{kind} {own['partition.alpha']:g}", [*shown, "partition.alpha"]
-    clients = next((f"{run['clients']:,} clients" for run in setting.runs if run["clients"]), None)
+    clients = next(
+        (f"{run['clients']:,} client{'s' * (run['clients'] > 1)}" for run in setting.runs if run["clients"]), None
+    )
     if clients and (scored := own.get("train.eval_clients")) and "train.eval_clients" not in by:
         clients, shown = f"{clients} (up to {scored:,} scored)", [*shown, "train.eval_clients"]
     more = in_words(own, [key for key in dict.fromkeys([*by, *differing]) if key not in shown])

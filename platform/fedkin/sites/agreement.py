@@ -69,6 +69,10 @@ class Survey:
     classes: list[str]
     """Those of enough people."""
     pool: str | None
+    unlabelled: bool = False
+    """Whether rows were left out for want of a label."""
+    noted: bool = False
+    """Whether the site's own console has notices of the file."""
 
 
 @dataclass(frozen=True)

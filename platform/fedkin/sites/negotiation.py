@@ -1,7 +1,9 @@
 """The driver's side of the agreement: from the sites' summaries to the classes, the split and the preprocessing."""
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -22,12 +24,29 @@ from fedkin.sites.link import SETUP_SECONDS, Link, listed, order, read
 from fedkin.sites.wire import Kind
 from fedkin.storage import files
 
+MOST_CODES = 50
+
 
 @dataclass
 class Negotiation:
     link: Link
     memory: Path
     """Earlier answers, by which a study resumes while one of its sites is away."""
+    notices: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def _compare(self, column: str, told: Mapping[str, Sequence[str]]) -> None:
+        """Each of two sites has a value that the other does not tell of."""
+        told = {site: own for site, own in told.items() if own}
+        if not any(own[1:] for own in told.values()) or len(set().union(*told.values())) > MOST_CODES:
+            return
+        for (one, first), (other, second) in itertools.combinations(told.items(), 2):
+            mine, theirs = ([x for x in a if place_of(x, b) is None] for a, b in ((first, second), (second, first)))
+            if mine and theirs:
+                self.notices[
+                    f"The sites disagree in column {column!r}: {one!r} has {listed(mine)}, and {other!r} has"
+                    f" {listed(theirs)}. If they are spellings of the same things, set data.recode."
+                ] = None
+                return
 
     def _ask(
         self, kind: type[Kind], sites: Sequence[str], step: str, agreed: Agreement, **more: Any
@@ -75,6 +94,11 @@ class Negotiation:
         found = {site: found[site] for site in (in_order(found) if data.client else sorted(found))}
         agreed = replace(agreed, members=[own.member for own in found.values()], pool=pool, fields=_fields(found))
         agreed = replace(agreed, labels=_labels(agreed, found.values()))
+        self._compare(data.labels[0], {site: own.classes for site, own in found.items()})
+        if sites := [site for site, own in found.items() if own.unlabelled]:
+            self.notices[f"At {listed(sites)}, some rows have no label and are left out."] = None
+        if sites := [site for site, own in found.items() if own.noted]:
+            self.notices[f"At {listed(sites)}, the site's own console has notes on its file. Ask for them."] = None
         if agreed.task == "classification" and len(agreed.labels) == 2:
             either = {labels.positive(data.positive, np.array([0, 1, x]), agreed.labels) for x in (0, 1)}
             if len(either) > 1:  # the classes' totals would give away a site's small count
@@ -103,6 +127,7 @@ class Negotiation:
         for place, field in enumerate(agreed.fields):
             gaps = any(own.gaps[place] for own in outlines)
             if not field.numeric:
+                self._compare(field.name, {site: x.categories[place] for site, x in zip(agreed.names, outlines)})
                 columns.append({"categories": sorted({*[""] * gaps}.union(*(x.categories[place] for x in outlines)))})
             elif place in places:
                 columns.append(dict(zip(("mean", "deviation"), scales[places.index(place)]), gaps=gaps))

@@ -40,6 +40,7 @@ class OwnTable:
                 raise Refused(f"its file has no column {name!r}") from error
             raise
         (self._sheet,), self._origins = outcomes.labelled([sheet.recoded(own)[0]], own, self.notices)
+        self._unlabelled = bool(self.notices)
         sheet, rows = self._sheet, np.arange(len(self._sheet))
         self._groups = None if split.by is None else names.of_rows([sheet], split.by, "group", self.notices)[0]
         self._units, self._given = rows if self._groups is None else self._groups, np.full(len(rows), TRAIN, np.int8)
@@ -74,7 +75,10 @@ class OwnTable:
             ]
         header = {fold(name) for saved in self._sheet.header for name in (saved, self._request.name(saved))}
         named = [*data.drop, *data.categorical, *(data.rename or ()), *(data.recode or ())]
-        return Survey(self.member, self._fields, self._empty, [x for x in named if fold(x) in header], classes, pool)
+        known = [name for name in named if fold(name) in header]
+        return Survey(
+            self.member, self._fields, self._empty, known, classes, pool, self._unlabelled, bool(self.notices)
+        )
 
     def labels(self, agreed: Agreement) -> np.ndarray:
         if agreed.members and self.member not in agreed.members:

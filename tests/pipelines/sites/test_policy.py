@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import consortium
-from consortium import CLINIC, SHORT
+from consortium import CLINIC, SHORT, Consortium
 from fedkin.core.errors import InputError
 from fedkin.core.weights import Layout, Weights
 from fedkin.sites import wire
@@ -171,3 +171,14 @@ def test_bad_input_to_the_commands(clinics, monkeypatch):
         assert words in error("join", "consortium/north", "--data", "all.csv")
     Path("consortium/north/policy.yaml").write_text(policy.template())
     assert policy.read(Path("consortium/north")) == policy.Policy()
+
+
+def test_the_analyst_hears_of_other_spellings_and_of_rows_without_a_label(monkeypatch):
+    rows = consortium.patients(300)
+    for place, row in enumerate(row for row in rows if row["clinic"] == "north"):
+        row["ill"] = {"yes": "present", "no": "absent"}[row["ill"]] if place else ""
+    clinics = Consortium(monkeypatch, consortium.parted(rows, "clinic"))
+    said = "\n".join(run(CLINIC, SHORT, {"train.rounds": 1}, clinics.keys).runs[0]["notices"])
+    assert "The sites disagree in column 'ill'" in said and "some rows have no label" in said
+    printed = fedkin("report", clinics.results("north"))
+    assert (printed.status, " B " in printed.out) == (0, False)
