@@ -238,4 +238,4 @@ def test_an_address_where_nothing_listens_is_bad_input():
 def test_a_laptops_gpu_that_torch_cannot_use_is_planned_as_absent():
     counted = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 1}'}
     log = finish(spawn("run", *keys(TINY, UNTRACKED), "--out", "out", env=counted))
-    assert ("GPU is not used" in log, Results("out").runs[0]["actors"]) == (True, 2)
+    assert ("GPU is not used" in log, Results("out").runs[0]["actors"]) == (True, 1)

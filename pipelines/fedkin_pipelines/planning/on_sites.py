@@ -15,7 +15,7 @@ from fedkin.core.numerics import NUMERICS
 from fedkin.data import pool as pools
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
-from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.data.settings import ENOUGH
 from fedkin.sites import functions, stand_in, wire
 from fedkin.sites.agreement import Agreement
 from fedkin.sites.functions import Functions

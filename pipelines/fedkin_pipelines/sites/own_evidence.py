@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.data.settings import ENOUGH
 from fedkin.sites import wire
 from fedkin.sites.masks import Hidden, Masks
 from fedkin.storage import packs

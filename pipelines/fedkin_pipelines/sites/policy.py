@@ -8,7 +8,7 @@ from fedkin import methods
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.options import option
 from fedkin.data.file_types import read_text
-from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.data.settings import ENOUGH
 from fedkin.storage import formats
 from fedkin_pipelines.config import loading, schema
 

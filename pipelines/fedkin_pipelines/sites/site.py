@@ -12,9 +12,8 @@ from fedkin.channel.messages import Answer
 from fedkin.conditions import accounting
 from fedkin.core.errors import InputError
 from fedkin.data import pool as pools
-from fedkin.data.settings import Split
+from fedkin.data.settings import ENOUGH, Split
 from fedkin.data.tabular import containers
-from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import marks, own_table, wire
 from fedkin.sites.agreement import Agreement, Sums
 from fedkin.sites.budget import Budget

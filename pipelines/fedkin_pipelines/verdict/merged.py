@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.data.settings import ENOUGH
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 

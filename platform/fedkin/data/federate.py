@@ -12,8 +12,8 @@ from fedkin.data import partitions, prepared, splits
 from fedkin.data.dataset import Dataset, renumbered
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Change, Population, Shares
-from fedkin.data.settings import Data, Partition, Split
-from fedkin.data.tabular.preprocessing import ENOUGH, People, Preprocessing
+from fedkin.data.settings import ENOUGH, Data, Partition, Split
+from fedkin.data.tabular.preprocessing import People, Preprocessing
 from fedkin.tasks.task import Task
 
 AUTO_POOL = 2000

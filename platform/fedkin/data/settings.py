@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from fedkin.core.options import option
 
+ENOUGH = 5
+"""Nothing that travels stems from fewer people than this."""
 GENERATED = {"kind": ["iid", "dirichlet", "pathological", "quantity", "groups"]}
 UNEVEN = {"kind": ["dirichlet", "quantity"]}
 

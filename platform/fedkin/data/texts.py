@@ -8,8 +8,9 @@ import numpy as np
 from fedkin.core.errors import InputError
 from fedkin.data import tokens
 from fedkin.data.dataset import Dataset
+from fedkin.data.settings import ENOUGH
 from fedkin.data.tabular.columns import Column
-from fedkin.data.tabular.preprocessing import ENOUGH, Preprocessing
+from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tokens import Characters, Reader, Tokenizer
 from fedkin.storage import packs
 from fedkin.tasks.next_token import NOTHING

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedkin.data.population import Part, Population
-from fedkin.data.tabular.preprocessing import ENOUGH
+from fedkin.data.settings import ENOUGH
 from fedkin.sites import masks
 from fedkin.sites.masks import Hidden, Masks
 from fedkin.tasks.scores import Marks, defined

@@ -14,10 +14,9 @@ import numpy as np
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import NUMBER, fold, place_of
 from fedkin.data import labels
-from fedkin.data.settings import Data, Split
+from fedkin.data.settings import ENOUGH, Data, Split
 from fedkin.data.tabular.cells import STRAIGHT
 from fedkin.data.tabular.columns import Field
-from fedkin.data.tabular.preprocessing import ENOUGH
 from fedkin.sites import masks, wire
 from fedkin.sites.agreement import Agreement, Outline, Sums, Survey
 from fedkin.sites.link import SETUP_SECONDS, Link, listed, order, read

@@ -11,11 +11,11 @@ from fedkin.core.names import fold, place_of
 from fedkin.data import splits
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Part, Shares
-from fedkin.data.settings import Data, Split
+from fedkin.data.settings import ENOUGH, Data, Split
 from fedkin.data.tables import roles_of
 from fedkin.data.tabular import containers, names, outcomes, survey
 from fedkin.data.tabular.columns import Column, Field
-from fedkin.data.tabular.preprocessing import ENOUGH, People
+from fedkin.data.tabular.preprocessing import People
 from fedkin.data.tabular.schema import Schema, field_of
 from fedkin.data.tabular.sheets import Request
 from fedkin.sites import stand_in

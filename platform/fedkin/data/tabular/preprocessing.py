@@ -12,12 +12,11 @@ from fedkin.core.errors import InputError
 from fedkin.core.names import fold
 from fedkin.core.rows import VOCABULARY, Kind
 from fedkin.data import tokens
+from fedkin.data.settings import ENOUGH
 from fedkin.data.tabular.columns import Column
 from fedkin.storage import memory
 
 WORD_BINS, FAR = 1024, 16
-ENOUGH = 5
-"""Nothing that travels stems from fewer people than this."""
 
 
 @dataclass(frozen=True, eq=False)
