@@ -45,7 +45,7 @@ def test_the_default_comparison(monkeypatch):
 
     runs, client = Results("results/demo").runs, import_mlflow().MlflowClient(tracking_uri(None))
     assert [own["method"] for own in runs] == ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]
-    assert sorted(path.name for path in Path("..").iterdir()) == ["100% odd? folder", "home"]
+    assert sorted(path.name for path in Path("..").iterdir()) == ["100% odd? folder", "cache", "home"]
     for own in runs:
         assert own["accuracy"] > 0.7
         assert own["actors"] == 1  # digits are a small federation
