@@ -37,9 +37,10 @@ def test_outputs_and_states(name):
     assert_engines_agree(SERIES, lambda: seq(Block(with_states, layer=LAYERS[name]())))
 
 
-def test_a_gru_without_its_kernel(monkeypatch):
+@pytest.mark.parametrize("name", ["lstm", "lstm without bias", "gru"])
+def test_without_the_kernel(name, monkeypatch):
     monkeypatch.setenv("FEDKIN_CC", "")
-    assert_engines_agree(SERIES, lambda: seq(Block(with_states, layer=LAYERS["gru"]())))
+    assert_engines_agree(SERIES, lambda: seq(Block(with_states, layer=LAYERS[name]())))
 
 
 def test_a_layer_that_takes_the_rows_for_its_steps_is_refused_for_that():

@@ -1,5 +1,7 @@
 """Every stacked path against the eager one."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from fedkin import models
 from fedkin.core.weights import mix
 from fedkin.engine.kernels.dense import LowRank, Table
 from fedkin.engine.runner import Engine
+from fedkin.engine.stacked import sizing, training
 from fedkin.engine.stacked.results import SlotSum
 from zoo import (
     CLASSES,
@@ -129,3 +132,21 @@ def test_the_eager_path_is_a_plain_loop():
         F.cross_entropy(module(engine.space.inputs.take(request.rows.index)), request.rows.labels).backward()
         optimizer.step()
     torch.testing.assert_close(dict(trained.weights), dict(module.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["clamped batch norm", "dropout", "lstm", "large dense"])
+def test_a_heavy_model_takes_short_batches_without_padding(name, monkeypatch):
+    monkeypatch.setattr(sizing, "CPU_BUDGET", 1)
+    monkeypatch.setattr(training, "MANY_ACTIVATIONS", 0)
+    engine = Engine(workspace(*ZOO[name], "stacked"))
+    assert stack_of(engine, requests(engine.space, [7])).recipe.trims
+    assert_engines_agree(*ZOO[name], (13, 1, 7))
+
+
+@pytest.mark.parametrize("compiler", ["cc", ""])
+def test_a_large_model_of_convolutions_is_stacked_where_there_are_kernels(compiler, monkeypatch):
+    monkeypatch.setenv("FEDKIN_CC", compiler)
+    monkeypatch.setattr(training, "LARGE_MODEL", 1000)
+    engine = Engine(workspace(*ZOO["minimal filtering"], "auto"))
+    answers(engine, requests(engine.space, [5, 2]))
+    assert engine.used == {"stacked" if shutil.which(compiler) else "eager"}

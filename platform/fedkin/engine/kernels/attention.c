@@ -1,4 +1,4 @@
-/* softmax(scale·q·kᵀ + mask) · noise · v, or its gradients, one head at a time, so that its scores stay in the cache. */
+/* softmax(scale·q·kᵀ + mask) · noise · v, or its gradients, a head at a time, with its scores in the cache. */
 #define TALL (LANES == 16 ? 10 : 5)
 #include "tiles.h"
 #include <math.h>
@@ -6,7 +6,9 @@
 
 typedef struct { int64_t query, key, value, mask, slope; } Places;
 
-static void product(float *c, Matrix a, Matrix b, int64_t m, int64_t k, int64_t n) { multiply(c, n, a, b, m, k, n, STORE); }
+static void product(float *c, Matrix a, Matrix b, int64_t m, int64_t k, int64_t n) {
+    multiply(c, n, a, b, m, k, n, STORE);
+}
 
 static Matrix transposed(float *to, Matrix from, int64_t rows, int64_t columns) {
     for (int64_t i = 0; i < rows; i++)

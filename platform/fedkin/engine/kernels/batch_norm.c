@@ -79,7 +79,8 @@ int run(const float *x, const float *weight, const float *bias, float *statistic
         const int64_t *counts, int64_t clients, int64_t places, int64_t channels, const float *slope, float *out,
         float *first, float *second) {
     for (int64_t client = 0, at = 0, line = clients * channels; client < clients; client++, at += channels) {
-        Client c = {x + at, weight + at, bias + at, statistics + at, statistics + line + at, counts[client], places, line, channels};
+        Client c = {x + at, weight + at, bias + at, statistics + at, statistics + line + at,
+                    counts[client], places, line, channels};
         if (slope) backward(c, *settings, slope + at, out + at, first + at, second + at);
         else forward(c, *settings, out + at, first + at, second + at);
     }

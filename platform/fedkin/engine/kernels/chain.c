@@ -98,7 +98,8 @@ static float check(const float *values, int64_t count) {
 }
 
 /* Stored rows are floats, or bytes for which a table has the floats. An image's channels go last. */
-static void gather(float *x, const Layer *first, const void *stored, const float *table, const int64_t *index, int64_t rows) {
+static void gather(float *x, const Layer *first, const void *stored, const float *table, const int64_t *index,
+                   int64_t rows) {
     int64_t size = first->inputs, channels = first->kind == POOLED ? first->channels : 1, places = size / channels;
     for (int64_t row = 0; table && row < rows; row++)
         for (int64_t i = 0; i < size; i += 64) __builtin_prefetch((const uint8_t *)stored + index[row] * size + i);
@@ -123,7 +124,8 @@ int run(const Layer *layers, int64_t depth, Tensor *tensors, const Step *steps, 
         places[l + 1] = places[l] + size, widest = size > widest ? size : widest, spare = needs > spare ? needs : spare;
         if (lowest == depth && (layers[l].trained[0] || layers[l].trained[1])) lowest = l;
     }
-    float *values = aligned_alloc(64, (4 * (3 * places[depth] + 2 * widest + spare + most * layers->inputs) + 127) / 64 * 64);
+    int64_t floats = 3 * places[depth] + 2 * widest + spare + 16 + most * layers->inputs; /* a winner takes two */
+    float *values = aligned_alloc(64, (4 * floats + 63) / 64 * 64);
     if (!values) return 1;
     int64_t *winners = (int64_t *)(values + places[depth]), classes = layers[depth - 1].outputs;
     float *slopes = values + 3 * places[depth], *logits = values + places[depth - 1];
@@ -144,8 +146,9 @@ int run(const Layer *layers, int64_t depth, Tensor *tensors, const Step *steps, 
         labels += step->rows, out += step->rows;
         for (int64_t l = depth - 1; l >= lowest && !failed; l--)
             failed = backward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],
-                              winners + places[l], slopes + l % 2 * widest, l > lowest ? slopes + (l - 1) % 2 * widest : NULL,
-                              slopes + 2 * widest, step->rows, (Blend){1, rates[0], rates[1], rates[2]});
+                              winners + places[l], slopes + l % 2 * widest,
+                              l > lowest ? slopes + (l - 1) % 2 * widest : NULL, slopes + 2 * widest, step->rows,
+                              (Blend){1, rates[0], rates[1], rates[2]});
         for (int64_t t = 0; step->last && t < 2 * depth; t++)
             checks[step->model] += check(own[t].now, layers[t / 2].sizes[t % 2]);
     }

@@ -29,7 +29,8 @@ static int draw(uint32_t *restrict words, int used, uint32_t *restrict out, int 
 }
 
 /* The first `length` floats of each of `lines` become 0 or `*kept`, and the rest 0. */
-int run(State *state, float *restrict mask, const float *kept, int64_t bound, int64_t lines, int64_t line, int64_t length) {
+int run(State *state, float *restrict mask, const float *kept, int64_t bound, int64_t lines, int64_t line,
+        int64_t length) {
     uint32_t words[N], drawn[2 * PAIRS], high = bound >> 32, low = bound;
     int used = N + 1 - state->left;
     float value = *kept;

@@ -24,12 +24,13 @@ static void pack(float *panels, const float *weight) {
 }
 
 /* Meanwhile it fetches a step's worth of two arrays as large as the gates. */
-static void product(float *c, const float *a, const float *panels, int64_t rows, const float *first, const float *second) {
-    enum { PACE = 4 * TALL * G / (PANELS * K) + 1 };
+static void product(float *c, const float *a, const float *panels, int64_t rows, const float *first,
+                    const float *second) {
+    enum { FROM = BACKWARD ? LINE : H, PACE = 4 * TALL * G / (PANELS * K) + 1 };
     for (int64_t p = 0; p < PANELS; p++)
         for (int64_t r = 0; r < rows; r += TALL) {
             int64_t at = r * G + p * TALL * G / PANELS;
-            Matrix own = {a + r * (BACKWARD ? LINE : H), BACKWARD ? LINE : H, 1}, panel = {panels + p * K * PANEL, PANEL, 1};
+            Matrix own = {a + r * FROM, FROM, 1}, panel = {panels + p * K * PANEL, PANEL, 1};
             Blend how = {.soon = {(const char *)(first + at), (const char *)(second + at)}, .pace = PACE};
             if (r + TALL <= rows) tile(c, LINE, r * LINE + p * PANEL, own, panel, TALL, K, how, WIDE, LANES);
             else tile(c, LINE, r * LINE + p * PANEL, own, panel, rows - r, K, how, WIDE, LANES);
@@ -55,7 +56,8 @@ INLINE void advance(float *gates, const float *recurrent, const float *bias, flo
     }
 }
 
-/* `carried` is the gradient that bypasses the matrix: of an LSTM's cell, or of a GRU's state. `near` is a copy of `of_own`. */
+/* `carried` is the gradient that bypasses the matrix: of an LSTM's cell, or of a GRU's state.
+   `near` is a copy of `of_own`. */
 INLINE void retreat(const float *gates, const float *h, const float *c, int64_t next, const float *slope,
                     const float *later, float *carried, float *of_given, float *of_own, float *near, float *of_bias) {
     EACH(i, H) {
@@ -69,13 +71,15 @@ INLINE void retreat(const float *gates, const float *h, const float *c, int64_t 
 #else
         d += GET(carried);
         vector inner = d * (1 - second) * (1 - fresh * fresh);
-        vector found[] = {inner * GET(c + next) * first * (1 - first), d * (GET(h) - fresh) * second * (1 - second), inner};
+        vector found[] = {inner * GET(c + next) * first * (1 - first),
+                          d * (GET(h) - fresh) * second * (1 - second), inner};
         PUT(carried, d * second);
 #endif
         UNROLLED for (int g = 0; g < GATES; g++) {
             vector own = found[g];
             if (GATES == 3 && g == 2) own *= first;
-            PUT(of_given + g * H, found[g]), PUT(near + g * H, own), PUT(of_bias + g * H, GET(of_bias + g * H) + found[g]);
+            PUT(of_given + g * H, found[g]), PUT(near + g * H, own);
+            PUT(of_bias + g * H, GET(of_bias + g * H) + found[g]);
             if (GATES == 3) PUT(of_own + g * H, own), PUT(of_bias + G + g * H, GET(of_bias + G + g * H) + own);
         }
     }
@@ -99,13 +103,14 @@ int run(float *gates, float *h, float *c, const float *weight, float *bias, int6
             for (int64_t r = 0; r < rows; r++, at += H)
                 if (BACKWARD)
                     retreat(gates + (row + r) * G, h + at, c + at, next, slope + (row + r) * H, result + r * LINE,
-                            of_states + (2 * client + 1) * next + r * H, of_given + (row + r) * G, of_own + (row + r) * G,
-                            near + r * LINE, bias);
+                            of_states + (2 * client + 1) * next + r * H, of_given + (row + r) * G,
+                            of_own + (row + r) * G, near + r * LINE, bias);
                 else advance(gates + (row + r) * G, result + r * LINE, bias, h + at, c + at, next);
             int64_t before = (row ? row - rows : 0) * G;
             if (BACKWARD) product(result, near, panels, rows, gates + before, of_given + before);
         }
-        for (int64_t r = 0; BACKWARD && r < rows; r++) memcpy(of_states + 2 * client * next + r * H, result + r * LINE, 4 * H);
+        for (int64_t r = 0; BACKWARD && r < rows; r++)
+            memcpy(of_states + 2 * client * next + r * H, result + r * LINE, 4 * H);
     }
     free(panels);
     return 0;

@@ -58,6 +58,12 @@ def run(cell: str, x: Tensor, states: States, layer: Layer) -> tuple[Tensor, Sta
         if all(kernels):
             y, last = _Recurrence.apply(kernels, x, *layer[:4], *states)
             return y, (y[:, -1], last)[: len(states)]
+    if cell == "lstm" and layer.projection is None and x.is_cpu:  # torch has a fused one, for one client at a time
+        own = [value for value in layer if value is not None]
+        options = layer.input_bias is not None, 1, 0.0, torch.is_grad_enabled(), False, False
+        found = [torch.lstm(rows, (h[None], c[None]), mine, *options) for rows, h, c, *mine in zip(x, *states, *own)]
+        y, *ends = map(torch.stack, zip(*found))
+        return y, [end[:, 0] for end in ends]
     outputs = []
     for given in _affine(x.flatten(1, 2), layer.of_input, layer.input_bias).unflatten(1, x.shape[1:3]).unbind(1):
         states = CELLS[cell](given, _affine(states[0], layer.of_state, layer.state_bias), states)

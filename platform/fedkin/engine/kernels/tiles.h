@@ -57,10 +57,11 @@ INLINE void multiply(float *c, int64_t line, Matrix a, Matrix b, int64_t m, int6
         }
 }
 
+#define EIGHT(o) o, o + 2, o + 4, o + 6, o + 8, o + 10, o + 12, o + 14
 #if LANES == 16
-#define EVERY_OTHER(o) o, o + 2, o + 4, o + 6, o + 8, o + 10, o + 12, o + 14, o + 16, o + 18, o + 20, o + 22, o + 24, o + 26, o + 28, o + 30
+#define EVERY_OTHER(o) EIGHT(o), EIGHT(o + 16)
 #else
-#define EVERY_OTHER(o) o, o + 2, o + 4, o + 6, o + 8, o + 10, o + 12, o + 14
+#define EVERY_OTHER(o) EIGHT(o)
 #endif
 #ifdef __clang__
 #define PICK(a, b, o) __builtin_shufflevector(a, b, EVERY_OTHER(o))

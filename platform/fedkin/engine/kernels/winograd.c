@@ -1,7 +1,8 @@
 /* Between images [count, height, width, channels] and spectra [POINTS², count × patches, channels].
 
-   A patch of SIDE² places starts every STRIDE, from `top` and `left` outside the image. MATRIX [POINTS, SIDE] is applied
-   along both of its axes. TRANSPOSED goes the other way, and adds where patches overlap. LANES divides the channels. */
+   A patch of SIDE² places starts every STRIDE, from `top` and `left` outside the image. MATRIX [POINTS, SIDE] is
+   applied along both of its axes. TRANSPOSED goes the other way, and adds where patches overlap.
+   LANES divides the channels. */
 #include "vector.h"
 #include <stdint.h>
 #include <string.h>
