@@ -6,11 +6,11 @@
 
 typedef struct { int64_t query, key, value, mask, slope; } Places;
 
-static void product(float *c, Matrix a, Matrix b, int64_t m, int64_t k, int64_t n) {
+INLINE void product(float *c, Matrix a, Matrix b, int64_t m, int64_t k, int64_t n) {
     multiply(c, n, a, b, m, k, n, STORE);
 }
 
-static Matrix transposed(float *to, Matrix from, int64_t rows, int64_t columns) {
+INLINE Matrix transposed(float *to, Matrix from, int64_t rows, int64_t columns) {
     for (int64_t i = 0; i < rows; i++)
         for (int64_t j = 0; j < columns; j++) to[j * rows + i] = from.at[i * from.down + j];
     return (Matrix){to, rows, 1};
@@ -39,8 +39,8 @@ INLINE void softmax(float *row, const float *mask, float scale, int64_t count) {
    shares, noise: [heads, queries, keys]. mask and noise may be NULL. With a slope, `out` is the query's gradient. */
 int run(const float *query, const float *key, const float *value, const float *mask, const float *slope,
         const Places *starts, const Places *lines, const float *scale, const float *noise, float *shares, int64_t heads,
-        int64_t queries, int64_t keys, int64_t width, int64_t outputs, float *out, float *of_key, float *of_value) {
-    int64_t size = queries * keys;
+        float *out, float *of_key, float *of_value) {
+    const int64_t queries = QUERIES, keys = KEYS, width = WIDTH, outputs = OUTPUTS, size = queries * keys;
     float *scratch = malloc(4 * (size + keys * (width > outputs ? width : outputs)));
     if (!scratch) return 1;
     for (int64_t head = 0; head < heads; head++, starts++, shares += size, noise += noise ? size : 0) {

@@ -18,7 +18,8 @@ def attend(
     alike = query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and key.shape[-2] == value.shape[-2]
     if not alike or query.shape[-2] * key.shape[-2] > MOST_SCORES or (mask is not None and mask.requires_grad):
         return None
-    kernel = native.kernel("attention", [query, key, value, mask, noise])
+    sizes = {"QUERIES": query.shape[-2], "KEYS": key.shape[-2], "WIDTH": query.shape[-1], "OUTPUTS": value.shape[-1]}
+    kernel = native.kernel("attention", [query, key, value, mask, noise], **sizes)
     mask = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
     return _Attention.apply(query, key, value, mask, noise, scale, kernel) if kernel else None
 
@@ -39,9 +40,9 @@ def _operands(*given: Any) -> list[Any]:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *given: Any) -> Tensor:
-        (mask, noise, scale, ctx.kernel), (queries, width), (keys, outputs) = given, query.shape[-2:], value.shape[-2:]
+        (mask, noise, scale, ctx.kernel), (keys, outputs) = given, value.shape[-2:]
         shares, out = (query.new_empty(*query.shape[:-1], size) for size in (keys, outputs))
-        ctx.rest = query.new_tensor([scale]), noise, shares, query.shape[:-2].numel(), queries, keys, width, outputs
+        ctx.rest = query.new_tensor([scale]), noise, shares, query.shape[:-2].numel()
         ctx.kernel(*_operands(query, key, value, mask, None), *ctx.rest, out, None, None)
         ctx.save_for_backward(query, key, value)
         return out
