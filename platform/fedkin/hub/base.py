@@ -1,6 +1,7 @@
 """A pretrained model by its name and revision. This is all of it that messages and results hold."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from fedkin.core.errors import InputError
 from fedkin.hub.libraries import require
@@ -37,11 +37,8 @@ def reading(what: str) -> Iterator[None]:
 
 @functools.lru_cache(256)
 def _file_hash(path: Path, *_stamp: int) -> bytes:
-    found = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            found.update(block)
-    return found.digest()
+        return hashlib.file_digest(file, "sha1").digest()
 
 
 def _revision_of(folder: Path) -> str:
@@ -51,7 +48,7 @@ def _revision_of(folder: Path) -> str:
     if not any(path.suffix == ".safetensors" for path in files):
         raise InputError(f"{folder} has no .safetensors file, and fedkin unpickles nothing. Save the model anew.")
     hashes = (_file_hash(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in files.items())
-    return xxhash.xxh3_128_hexdigest(b"".join(hashes))
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor, fx, nn
 
 from fedkin.core.seeding import seeded
@@ -38,6 +37,8 @@ def alike(module: Any, x: Tensor) -> Iterator[Tensor]:
 
 
 def keys_of(x: Tensor) -> list[bytes]:
+    import xxhash  # training alone needs only torch
+
     return [xxhash.xxh3_128_digest(row.data) for row in x.detach().cpu().contiguous().numpy()]
 
 
