@@ -18,6 +18,8 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)
 keep_freed_memory()
+gc.set_threshold(50_000)
+os.fsync = lambda _: None  # no test cuts the power
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -37,6 +37,8 @@ def starting(nursery: Nursery) -> Iterator[None]:
     start = services.start_ray_process
 
     def start_process(command: list[str], kind: str, **options: Any) -> Any:
+        if kind == ray_constants.PROCESS_TYPE_LOG_MONITOR:
+            command = [*nursery.stand_in(), *command[command.index("-u") + 1 :]]
         return start(_lean(command, nursery) if kind == ray_constants.PROCESS_TYPE_RAYLET else command, kind, **options)
 
     changes: list[tuple[Any, str, Any]] = [

@@ -1,4 +1,4 @@
-"""Forks the embedded Ray's workers from one process that has imported torch and Ray, so that no actor imports them.
+"""Forks the embedded Ray's workers from one process that has torch and Ray imported, so that no actor imports them.
 
 Ray starts this file in place of each worker. That stand-in hands its arguments, environment and streams to the nursery,
 and lives as long as the worker. Only the standard library is imported at the top, since a stand-in must be quick.
@@ -16,44 +16,50 @@ _started: list["Nursery"] = []
 class Nursery:
     """The driver's handle. The process ends when this is closed or the driver dies, and its workers end with it."""
 
-    def __init__(self) -> None:
-        import subprocess
+    def __init__(self, fork: bool = False) -> None:
+        """Only a driver that has just imported, and has run nothing yet, can `fork` it safely."""
         import tempfile
 
         self._folder = tempfile.TemporaryDirectory(prefix="fedkin-", dir="/tmp")  # a socket's path must be short
-        self._address = os.path.join(self._folder.name, "nursery")
-        self._home = os.path.expanduser("~")
+        self._address, self._home = os.path.join(self._folder.name, "nursery"), os.path.expanduser("~")
+        theirs, self._alive = os.pipe()
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address)
             listener.listen(1024)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, SERVE, str(listener.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
-                env={"OMP_NUM_THREADS": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", **os.environ},
-                start_new_session=True,
-            )
+            if not fork:
+                streams = [(os.POSIX_SPAWN_DUP2, theirs, 0), (os.POSIX_SPAWN_DUP2, listener.fileno(), 1)]
+                command = [sys.executable, "-P", __file__, SERVE]
+                self._pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=streams)
+            elif pid := os.fork():
+                self._pid = pid
+            else:
+                os.dup2(theirs, 0)
+                os.dup2(listener.fileno(), 1)
+                os.closerange(3, 1024)
+                _serve()
+        os.close(theirs)
 
     def stand_in(self) -> list[str]:
-        """What goes before a worker's script and arguments."""
+        """What goes before a Python script of Ray's and its arguments."""
         return [sys.executable, "-I", "-S", __file__, self._address, self._home]
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
+        os.close(self._alive)
+        os.kill(self._pid, 9)
+        os.waitpid(self._pid, 0)
         self._folder.cleanup()
 
 
 def warm() -> None:
-    """Start one ahead of need, so that it imports while the driver does."""
+    """For a command line's first lines: the driver imports for both, and forks."""
     if sys.platform == "linux" and not _started:
-        _started.append(Nursery())
+        import fedkin_actors.actors  # noqa: F401
+
+        _started.append(Nursery(fork=True))
 
 
 def take() -> Nursery:
-    warm()
-    return _started.pop()
+    return _started.pop() if _started else Nursery()
 
 
 def dismiss() -> None:
@@ -61,27 +67,40 @@ def dismiss() -> None:
         _started.pop().close()
 
 
-def _serve(listener: socket.socket) -> None:
-    import contextlib
+def _serve() -> None:
+    """Stream 0 closes with the driver, and stream 1 is the listening socket. It never returns."""
     import gc
     import select
     import signal
+    import traceback
 
-    gc.disable()
-    import fedkin_actors.actors  # noqa: F401
+    try:
+        os.setsid()
+        gc.disable()
+        import threadpoolctl
+        from ray._private import log_monitor, ray_constants  # noqa: F401
 
-    gc.freeze()
-    gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
-        with listener.accept()[0] as connection:
-            if not os.fork():
-                listener.close()
-                _work(connection)
-    with contextlib.suppress(OSError):  # the driver was killed
-        os.unlink(address := listener.getsockname())
+        import fedkin_actors.actors  # noqa: F401
+
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        threadpoolctl.threadpool_limits(1)
+        gc.freeze()
+        gc.enable()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        listener = socket.socket(fileno=os.dup(1))
+        os.dup2(2, 1)
+        while 0 not in select.select([0, listener], [], [])[0]:
+            with listener.accept()[0] as connection:
+                if not os.fork():
+                    listener.close()
+                    _work(connection)
+                    os._exit(0)
+        os.unlink(address := listener.getsockname())  # the driver was killed
         os.rmdir(os.path.dirname(address))
-    os._exit(0)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 def _work(connection: socket.socket) -> None:
@@ -105,7 +124,6 @@ def _work(connection: socket.socket) -> None:
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
     runpy.run_path(sys.argv[0], run_name="__main__")
-    sys.exit()
 
 
 def _stand_in(address: str, home: str, *command: str) -> None:
@@ -118,4 +136,4 @@ def _stand_in(address: str, home: str, *command: str) -> None:
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[2]))) if sys.argv[1] == SERVE else _stand_in(*sys.argv[1:])
+    _serve() if sys.argv[1] == SERVE else _stand_in(*sys.argv[1:])

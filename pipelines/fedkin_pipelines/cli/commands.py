@@ -84,8 +84,8 @@ def run(
     receipt = receipts.Receipt(arguments or [], out, table)
     if not dry_run and receipt.repeat():
         return
-    if not dry_run and "torch" not in sys.modules:  # they import meanwhile; a wrong guess only costs time
-        for helper, unless in ((nursery, "backend|address"), (store, "enabled")):
+    if not dry_run and "torch" not in sys.modules:  # a wrong guess only costs time
+        for helper, unless in ((store, "enabled"), (nursery, "backend|address")):
             if not re.search(unless, str(arguments)):
                 helper.warm()
     try:
