@@ -89,7 +89,7 @@ def _serve() -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         listener = socket.socket(fileno=os.dup(1))
         os.dup2(2, 1)
-        while 0 not in select.select([0, listener], [], [])[0]:
+        while 0 not in select.select([0, listener.fileno()], [], [])[0]:
             with listener.accept()[0] as connection:
                 if not os.fork():
                     listener.close()
