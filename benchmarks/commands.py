@@ -6,14 +6,14 @@ and is not counted. `heart` needs the UCI Heart Disease table, by default at ../
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-from common import DRIVERS, settings_for
+from common import DRIVERS, TURNS, medians, settings_for
 from drivers.workloads import WORKLOADS
 
 TORCH = ("`import torch`", ["-c", "import torch"])
@@ -45,19 +45,22 @@ def seconds(arguments: list[str], before: int = 0) -> float:
         return time.perf_counter() - began
 
 
+def both(command: list[str], before: int, theirs: list[str]) -> tuple[float, float]:
+    return seconds(command, before), seconds(theirs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(rows(HEART)))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=TURNS)
     parser.add_argument("--heart", type=Path, default=HEART)
     arguments = parser.parse_args()
     print("| command | fedkin, s | peer | its s | fedkin over the peer |\n|---|---|---|---|---|")
     for name in arguments.names:
         command, before, (peer, theirs) = rows(arguments.heart.absolute())[name]
         seconds(command)
-        turns = [(seconds(command, before), seconds(theirs)) for _ in range(arguments.repeats)]
-        mine, other = map(statistics.median, zip(*turns))
-        print(f"| `{name}` | {mine:.1f} | {peer} | {other:.1f} | {mine / other:.2f} |", flush=True)
+        mine, other = medians(partial(both, command, before, theirs), arguments.repeats)
+        print(f"| `{name}` | {mine:.2f} | {peer} | {other:.2f} | {mine / other:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,25 @@
 
 import contextlib
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
 
 from fedkin_pipelines import Results
 
-SAMPLE_SECONDS = 1.0
+SAMPLE_SECONDS, TURNS = 1.0, 3
 DRIVERS = Path(__file__).with_name("drivers")
+
+
+def medians(turn: Callable[[], Sequence[float]], turns: int = TURNS) -> list[float]:
+    """Of each figure that a turn gives."""
+    return list(map(statistics.median, zip(*(turn() for _ in range(turns)))))
 
 
 def _memory(process: psutil.Process) -> int:

@@ -4,12 +4,13 @@ import statistics
 import sys
 import tempfile
 import warnings
+from functools import partial
 from unittest import mock
 
 import torch
 
 import fedkin_pipelines
-from common import fedkin, settings_for
+from common import fedkin, medians, settings_for
 from drivers.workloads import WORKLOADS, fedavg, network, rows_of
 from fedkin_pipelines.report import page
 
@@ -100,16 +101,20 @@ def _opacus_round(model: torch.nn.Module, work, mode: str) -> float:
                 loss(wrapped(x[taken]), y[taken]).backward()
                 optimizer.step()
 
-    return fedavg(model, work._replace(rounds=4), train).seconds(4)
+    return fedavg(model, work, train).seconds(work.rounds)
+
+
+def _private_rounds(work) -> list[float]:
+    theirs = [_opacus_round(network(work.model), work, mode) for mode in ("hooks", "ghost")]
+    (run,), _ = fedkin(settings_for(work) | {"privacy": {"unit": "row", "noise": 1.0}})
+    return [*theirs, run["seconds_per_round"]]
 
 
 def speed() -> None:
     row("model", "Opacus, s a round", "Opacus with ghost clipping", "fedkin", "against the faster")
     warnings.simplefilter("ignore")
-    for work in (WORKLOADS[name]._replace(rounds=6) for name in ("device-mlp", "device-lenet")):
-        theirs = [_opacus_round(network(work.model), work, mode) for mode in ("hooks", "ghost")]
-        (run,), _ = fedkin(settings_for(work) | {"privacy": {"unit": "row", "noise": 1.0}})
-        ours = run["seconds_per_round"]
+    for work in (WORKLOADS[name]._replace(rounds=4, per_round=20) for name in ("device-mlp", "device-lenet")):
+        *theirs, ours = medians(partial(_private_rounds, work))
         row(f"`{work.model}`", *(f"{x:.2f}" for x in (*theirs, ours)), f"{min(theirs) / ours:.1f}×")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from common import fedkin, peer, settings_for
+from common import TURNS, fedkin, peer, settings_for
 from drivers.workloads import TRAINING_ROWS, WORKLOADS, network
 from fedkin.engine.kernels.dense import product
 
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=list(DRIVERS), choices=DRIVERS)
     parser.add_argument("--venv", type=Path, default=ROOT / ".venv-peers", help="where the peers are installed")
     parser.add_argument("--blazefl", metavar="PYTHON", help="also run BlazeFL, with a Python 3.14 that has it")
-    parser.add_argument("--repeats", type=int, default=1, help="turns; the median is reported")
+    parser.add_argument("--repeats", type=int, default=TURNS, help="turns; the median is reported")
     parser.add_argument("--bfloat16", action="store_true", help="also run fedkin in lower precision")
     arguments = parser.parse_args()
     python = str(arguments.venv.absolute() / "bin/python") if set(arguments.peers) - {"plain"} else sys.executable

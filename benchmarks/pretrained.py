@@ -5,8 +5,8 @@ its own longest row.
 """
 
 import argparse
-import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -74,18 +74,19 @@ def ours(adapter: str) -> float:
     return time.perf_counter() - began + run["seconds"]
 
 
+def both(adapter: str) -> tuple[float, float]:
+    theirs = plain(adapter, 2)[-1] if adapter == "lora" else sum(plain(adapter, ROUNDS[adapter]))
+    return theirs, ours(adapter)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("adapters", nargs="*", default=list(ROUNDS))
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=common.TURNS)
     arguments = parser.parse_args()
     print("| adapter | timed | peft, s | fedkin, s | speed-up |\n|---|---|---|---|---|")
     for adapter in arguments.adapters:
-        turns = []
-        for _ in range(arguments.repeats):
-            seconds = plain(adapter, 2 if adapter == "lora" else ROUNDS[adapter])
-            turns.append((seconds[-1] if adapter == "lora" else sum(seconds), ours(adapter)))
-        theirs, mine = map(statistics.median, zip(*turns))
+        theirs, mine = common.medians(partial(both, adapter), arguments.repeats)
         timed = "a round" if adapter == "lora" else f"{ROUNDS[adapter]} rounds"
         print(f"| `{adapter}` | {timed} | {theirs:.1f} | {mine:.1f} | {theirs / mine:.1f}× |", flush=True)
 

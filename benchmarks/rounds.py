@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from common import fedkin, settings_for
+from common import TURNS, fedkin, settings_for
 from drivers.workloads import WORKLOADS, Laps, Workload, epoch, fedavg, rows, rows_of
 from fedkin import models
 from fedkin.conditions import participation
@@ -115,7 +115,7 @@ STUDIES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=", ".join(STUDIES))
-    parser.add_argument("--repeats", type=int, default=1, help="turns; the median is reported")
+    parser.add_argument("--repeats", type=int, default=TURNS, help="turns; the median is reported")
     arguments = parser.parse_args()
     print("| study | what is timed | first, s | second, s | ratio | |\n" + "|---" * 6 + "|")
     for name in arguments.studies or STUDIES:

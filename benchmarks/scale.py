@@ -2,10 +2,12 @@
 
 import os
 import resource
+import shutil
 import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import torch
 
-from common import fedkin
+from common import fedkin, medians
 from fedkin import Weights, mix
 from fedkin.methods import _neighbours
 from fedkin.methods._clusters import mixtures
@@ -42,13 +44,18 @@ def _arrays(folder: Path, rows: int, shape: tuple[int, ...], each: int | None = 
     return {"data.source": str(folder)}
 
 
-def _row(name: str, settings: dict[str, object]) -> None:
+def _command(settings: dict[str, object], cold: bool) -> tuple[float, ...]:
+    if cold:
+        shutil.rmtree(Path(os.environ["FEDKIN_CACHE"], "prepared"), ignore_errors=True)
     (run,), memory = fedkin(settings)
     first, whole = run["history"][0]["timestamp"] - run["began"], run["ended"] - run["began"]
-    print(
-        f"| {name} | {first:.0f} | {run['seconds_per_round']:.3f} | {whole:.0f} | {max(memory) / 1e9:.1f} GB |",
-        flush=True,
-    )
+    return first, run["seconds_per_round"], whole, max(memory) / 1e9
+
+
+def _row(name: str, settings: dict[str, object]) -> None:
+    """A first command finds nothing prepared."""
+    figures = medians(partial(_command, settings, name.endswith("first")))
+    print("| {} | {:.0f} | {:.3f} | {:.0f} | {:.1f} GB |".format(name, *figures), flush=True)
 
 
 def clients(scratch: Path) -> None:
@@ -115,14 +122,16 @@ def rounds(_: Path) -> None:
     print("The actors' memory in GB, by round:", found)
 
 
-def server(_: Path) -> None:
+def _server_cost(actors: int) -> list[float]:
     settings = {"partition.clients": 32, "data": {"limit": 640, "merge_test": True}, "model": "cnn"}
+    (run,), _ = fedkin(FASHION | settings | {"method": f"{PROBES}:ServerCost", "cluster.actors": actors})
+    return [statistics.median(row[key] for row in run["history"]) for key in ("server_seconds", "server_bytes")]
+
+
+def server(_: Path) -> None:
     print("| actors | server's ms a round | MB received a round |\n|---|---|---|")
     for actors in (1, 2, 4, 8, 16):
-        (run,), _ = fedkin(FASHION | settings | {"method": f"{PROBES}:ServerCost", "cluster.actors": actors})
-        seconds, size = (
-            statistics.median(row[k] for row in run["history"]) for k in ("server_seconds", "server_bytes")
-        )
+        seconds, size = medians(partial(_server_cost, actors))
         print(f"| {actors} | {seconds * 1e3:.1f} | {size / 1e6:.1f} |", flush=True)
 
 

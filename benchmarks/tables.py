@@ -13,10 +13,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from common import TURNS
 from fedkin.data.loading import load
 from fedkin.data.settings import Data
 
-ROWS, COLUMNS, TURNS = 500_000, 30, 5
+ROWS, COLUMNS = 500_000, 30
 
 
 def seconds(work) -> float:
