@@ -10,6 +10,6 @@ sweep:
     - {method: local}
     - {method: fedavg}
     - {method: fedavg-ft}
-    - {method: local, label: local on words, model: linear, tune: {train.lr: [0.03, 0.1, 0.3, 1]}}
-    - {method: fedavg, label: fedavg on words, model: linear, tune: {train.lr: [0.03, 0.1, 0.3, 1]}}
-    - {method: fedavg-ft, label: fedavg-ft on words, model: linear, tune: {train.lr: [0.03, 0.1, 0.3, 1]}}
+    - {method: local, label: local on words, model: linear, tune: {train.lr: [0.01, 0.03, 0.1, 0.3, 1]}}
+    - {method: fedavg, label: fedavg on words, model: linear, tune: {train.lr: [0.01, 0.03, 0.1, 0.3, 1]}}
+    - {method: fedavg-ft, label: fedavg-ft on words, model: linear, tune: {train.lr: [0.01, 0.03, 0.1, 0.3, 1]}}
