@@ -11,6 +11,9 @@ from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining, Site
 
 PRINTED_SITES = 20
+FLATTERED = (
+    'There are no validation rows, so "best" describes these test rows. Set split.validation before choosing by it.'
+)
 
 
 def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
@@ -137,4 +140,5 @@ def render(results: ResultsFolder, form: str, every: list[Contest] | None = None
     tables += filter(None, [rank_table(every)])
     if failed := [[run["method"], run["id"]] for run in results.runs if run["status"] != "finished"]:
         tables.append(("Failed runs", [["method", "run"], *failed]))
-    return "\n\n".join(markup.FORMS[form](*table) for table in tables)
+    flattered = form == "text" and any(len(x.scored) > 1 and not x.on_validation for x in every)
+    return "\n\n".join([*(markup.FORMS[form](*table) for table in tables), *[FLATTERED] * flattered])

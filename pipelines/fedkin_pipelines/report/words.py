@@ -60,9 +60,14 @@ def _outcome(joining: Joining) -> str:
 def answer(joining: Joining) -> str:
     if not joining.contest.personal:
         return "No site has a score of its own, so it is unclear whether joining pays."
+    aside = (
+        f" Under {_labels(joining.unserved)} no site receives anything, which is not joining."
+        if joining.unserved
+        else ""
+    )
     if not joining.judged:
         missing = "local, which trains each site alone," if joining.joined else "a method such as fedavg"
-        return f"Add {missing} to sweep.method to learn whether joining pays."
+        return f"Add {missing} to sweep.method to learn whether joining pays.{aside}"
 
     def those(word: str) -> str:
         names = [site.client for site in joining.sites if site.answer == word]
@@ -79,7 +84,7 @@ def answer(joining: Joining) -> str:
         text += (
             f" Of the {judged:,} with an interval, chance alone could put up to {round(judged / 40):,} on each side."
         )
-    return text
+    return text + aside
 
 
 def _trivial(joining: Joining) -> str:

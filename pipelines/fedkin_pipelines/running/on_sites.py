@@ -50,7 +50,11 @@ class OnSites:
         specs = [spec for spec in specs if done[spec.id]["status"] == "finished"]
         subjects = {spec.id: _subjects(spec, done[spec.id]) for spec in specs}
         every = list({subject.name: subject for own in subjects.values() for subject in own}.values())
-        variants = {subjects[x.id][0].run: variant(x) | {"label": x.config.label, "config": None} for x in specs}
+        variants = {
+            subjects[x.id][0].run: variant(x)
+            | {"label": x.config.label, "config": None, "unserved": done[x.id]["bytes_down"] == 0}
+            for x in specs
+        }
         paths, asked = {x.id: self.out / "runs" / x.id / merged.FILE for x in specs}, wire.name_of(every, variants)
         if all(_inquiry_of(path) == asked for path in paths.values()):
             return

@@ -37,7 +37,10 @@ class Joining:
     def __init__(self, contest: Contest) -> None:
         self.contest, first = contest, contest.runs[0]
         scored = contest.whole if contest.personal else []
-        self.joined = [c for c in scored if c.method not in ("local", "central")]
+        federated = [c for c in scored if c.method not in ("local", "central")]
+        self.unserved = [c for c in federated if c.mean("bytes_down") == 0]
+        """No client got anything under these, as under FedPer on a model that is all head."""
+        self.joined = [c for c in federated if c not in self.unserved]
         self.alone = [c for c in scored if c.method == "local"]
         if contest.on_validation:
             for side in (self.joined, self.alone):

@@ -15,6 +15,15 @@ def divide(client: Client, trained: Weights, shared: Weights) -> None:
         client.state["private"] = private
 
 
+def noted(fed: Federation, method: str, shared: Weights) -> Weights:
+    """`shared`, with a notice if the cut leaves one side empty."""
+    if not shared:
+        fed.note(f"With the model {fed.models[0]}, {method} shares no layer, so nothing is sent.")
+    elif not fed.initial_weights().without(shared):
+        fed.note(f"With the model {fed.models[0]}, {method} keeps no layer private.")
+    return shared
+
+
 async def update(client: Client, shared: Weights) -> None:
     divide(client, (await client.train(joined(client, shared))).weights, shared)
 

@@ -13,4 +13,4 @@ class FedPer(_split.Partly):
     private_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
 
     def start(self, fed: Federation) -> Weights:
-        return fed.initial_weights().body(self.private_layers)
+        return _split.noted(fed, type(self).__name__, fed.initial_weights().body(self.private_layers))

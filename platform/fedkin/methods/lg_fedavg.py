@@ -13,4 +13,4 @@ class LGFedAvg(_split.Partly):
     shared_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
 
     def start(self, fed: Federation) -> Weights:
-        return fed.initial_weights().head(self.shared_layers)
+        return _split.noted(fed, "LG-FedAvg", fed.initial_weights().head(self.shared_layers))

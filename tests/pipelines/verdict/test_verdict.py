@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from fedkin.tasks.classification import MEASURES
-from fedkin_pipelines.report import words
+from fedkin_pipelines.report import tables, words
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.intervals import Sample, estimate
 from fedkin_pipelines.verdict.joining import Joining
@@ -95,3 +95,21 @@ def test_a_method_that_failed_on_some_seeds_is_not_chosen():
     (contest,) = comparison.federations(results)
     assert contest.leader.label == "local"
     assert "fedavg lacks a score on some splits" in words.methods(contest)["Best"]
+
+
+def test_a_method_that_sends_nothing_does_not_stand_for_joining():
+    random = np.random.default_rng(0)
+    data = {"data.source": (x := random.normal(size=(200, 4)), 1 * (x[:, 0] > 0), np.arange(200) % 4)}
+    results = run(LINEAR, data, {"sweep.method": ["local", "fedper", "fedbabu", "lg-fedavg"]})
+    joining = Joining(*comparison.federations(results))
+    assert {site.method for site in joining.sites} == {"lg-fedavg"}
+    assert "no site receives anything" in words.answer(joining)
+    assert "shares no layer" in results.find("fedbabu")["notices"][0]
+    assert "keeps no layer private" in results.find("lg-fedavg")["notices"][0]
+    assert not Joining(*comparison.federations(run(LINEAR, data, {"sweep.method": ["local", "fedper"]}))).judged
+
+
+@pytest.mark.parametrize("validation", [0, 0.2])
+def test_the_terminal_says_when_best_goes_by_test_rows(validation):
+    results = run(LINEAR, BOTH, {"data.limit": 300, "partition.clients": 3, "split.validation": validation})
+    assert ("describes these test rows" in tables.render(results, "text")) == (not validation)
