@@ -28,10 +28,11 @@ SIDES = (TRAIN, VALIDATION, TEST)
 
 class OwnTable:
     def __init__(self, file: Path, site: str, digest: str, data: Data, split: Split) -> None:
-        """All rows of the file are this site's, so a column that names the client is left out."""
+        """All rows of the file are this site's, so a column that names the client is no input, and may be absent."""
         self.notices: list[str] = []
         """They may quote cells, and stay at the site."""
-        own = self._data = replace(data, client=None, drop=(*data.drop, *filter(None, [data.client])))
+        client = data.client and fold(data.client)
+        own = self._data = replace(data, client=None, drop=tuple(x for x in data.drop if fold(x) != client))
         request = self._request = Request(own, [name for _, name in roles_of(own, split)])
         try:
             sheet = containers.read(file, request)
@@ -42,6 +43,8 @@ class OwnTable:
         (self._sheet,), self._origins = outcomes.labelled([sheet.recoded(own)[0]], own, self.notices)
         self._unlabelled = bool(self.notices)
         sheet, rows = self._sheet, np.arange(len(self._sheet))
+        if client in sheet.columns and names.count(sheet, client) > 1:
+            raise Refused(f"its file has the rows of several clients, by the column {data.client!r}")
         self._groups = None if split.by is None else names.of_rows([sheet], split.by, "group", self.notices)[0]
         self._units, self._given = rows if self._groups is None else self._groups, np.full(len(rows), TRAIN, np.int8)
         if split.column is not None and not data.merge_test:
@@ -52,7 +55,7 @@ class OwnTable:
         self.member = Member(site, digest, (people[0], people[1], people[2]))
         self._people = People(np.zeros(len(rows), np.int64), self._groups)
 
-        inputs = [cells for key, cells in sheet.columns.items() if key not in map(fold, request.needed)]
+        inputs = [cells for key, cells in sheet.columns.items() if key not in (client, *map(fold, request.needed))]
         self._empty = [cells.name for cells in inputs if not cells.has_values]
         self._fields = [
             Field(x.name, "category") if fold(x.name) in map(fold, own.categorical) else field_of([x], self.notices)

@@ -13,7 +13,10 @@ from fedkin.core.errors import InputError
 from fedkin.core.weights import Layout, Weights
 from fedkin.sites import wire
 from fedkin.sites.wire import Message
+from fedkin_pipelines import Results
 from fedkin_pipelines.sites import policy
+from fedkin_pipelines.verdict import comparison
+from fedkin_pipelines.verdict.joining import Joining
 from helpers import fedkin, keys, plan, run
 
 PRIVATE = {"privacy.epsilon": 2, "train": {"rounds": 2, "batch": 100}}
@@ -182,3 +185,16 @@ def test_the_analyst_hears_of_other_spellings_and_of_rows_without_a_label(monkey
     assert "The sites disagree in column 'ill'" in said and "some rows have no label" in said
     printed = fedkin("report", clinics.results("north"))
     assert (printed.status, " B " in printed.out) == (0, False)
+
+
+def test_a_site_that_was_given_the_pooled_file_refuses(clinics):
+    clinics.files["west"] = Path("all.csv").absolute()
+    clinics.start("west")
+    with pytest.raises(InputError, match="'west' refuses: its file has the rows of several clients"):
+        plan(CLINIC, clinics.keys)
+
+
+def test_a_sites_own_verdict_knows_that_nothing_was_sent(clinics):
+    run(CLINIC, SHORT, {"model": "linear", "sweep.method": ["local", "fedper"]}, clinics.keys)
+    (contest,) = comparison.federations(Results(clinics.results("north")))
+    assert [x.label for x in Joining(contest).unserved] == ["fedper"]

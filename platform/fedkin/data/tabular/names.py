@@ -36,6 +36,12 @@ def of_rows(sheets: Sequence[Sheet], name: str, role: str, notices: list[str]) -
     return _numbered(*_spellings(sheets, name), lambda text: padding.sub("", fold(whole(text))), name, notices)
 
 
+def count(sheet: Sheet, name: str) -> int:
+    """Of the names in a column."""
+    texts, codes = sheet.column(name).spellings
+    return len({fold(whole(texts[code])).translate(STRAIGHT) for code in np.unique(codes)} - {""})
+
+
 def of_parts(sheet: Sheet, name: str) -> np.ndarray:
     texts, codes = sheet.column(name).spellings
     parts = np.array([PARTS.get(fold(text), -1) for text in texts], np.int8)[codes]
