@@ -80,6 +80,10 @@ class Experiment:
             found[own] = replace(spec, twin=twin) if (twin := others.index(variant)) else spec
         return {own: found[own] for own in self._choosers}
 
+    def untuned(self) -> list[RunSpec]:
+        """The runs that wait for no choice."""
+        return unique(own.candidates[0] for own in self._choosers if len(own.candidates) == 1)
+
     def runs(self, done: Done) -> list[RunSpec]:
         """The runs that the command reports, once the trials are done."""
         chosen = unique(self._chosen(done).values())

@@ -51,7 +51,8 @@ def dry_run(experiment: Experiment, out: Place) -> str:
         runs = experiment.runs(stages.done)
         found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
     else:
-        found, needs = stages.of(trials), ("chosen runs",)
+        runs = experiment.untuned()
+        found, needs = stages.of([*trials, *runs]), (*(spec.id for spec in runs), "chosen runs")
         found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None))
         found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))

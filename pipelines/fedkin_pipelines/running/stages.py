@@ -126,7 +126,8 @@ class Stages:
             self.done[spec.id] = runs.describe(spec) | {"error": error}
         run = self.done[spec.id]
         self.tracker.ended(run)
-        self.reporter.end(spec.id, f"failed. {error}" if error else f"{run['rounds']} rounds in {run['seconds']:.1f} s")
+        took = "" if error else f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s"
+        self.reporter.end(spec.id, took or f"failed. {error}")
 
 
 def _error_of(work: Callable[[], None]) -> str | None:

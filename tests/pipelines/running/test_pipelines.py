@@ -206,3 +206,9 @@ def test_newcomers_stay_out_of_training_and_are_scored_apart():
         assert results.find(name)["mean_accuracy"] == pytest.approx(members["accuracy"].mean())
         if name in ("fedclust", "fedprism", "cosmos"):
             assert clients.groupby("group")["cluster"].nunique().tolist() == [1, 1, 1], name
+
+
+def test_a_dry_run_lists_the_runs_that_have_nothing_to_tune():
+    runs = {"sweep.runs": [{"method": "local"}, {"method": "ditto", "tune": {"train.lr": [0.1, 0.2]}}]}
+    ended = fedkin("run", *keys(HERE, TINY, NARROW, runs, {"split.validation": 0.2}), "--dry-run")
+    assert re.findall(r"^train +([a-z]+)", ended.out, re.MULTILINE) == ["ditto", "ditto", "local", "chosen"]
