@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,10 @@ def log_model(folder: Path, uri: str | None) -> str:
         mlflow.set_experiment("fedkin-exports")
         with (
             tempfile.TemporaryDirectory() as scratch,
+            warnings.catch_warnings(),
             mlflow.start_run(run_name=about["run"], tags={"fedkin.client": about["client"]}),
         ):
+            warnings.filterwarnings("ignore", ".*input example")  # one would be somebody's row
             copy = Path(scratch, "model")
             for name in (MANIFEST, WEIGHTS, *about["files"]):  # not what else the user keeps in the folder
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,10 @@ class Tracking:
 @dataclass(frozen=True)
 class Search:
     trials: int | None = option(
-        None, "The most trials for each method. null is the whole grid, or 9 under `tune: auto`.", least=2, most=1000
+        None,
+        "The most trials for each method, from 2. null is the whole grid, or 9 under `tune: auto`.",
+        least=2,
+        most=1000,
     )
     stop_early: bool = option(False, "End a trial that is below the median after a quarter or half of its rounds.")
 

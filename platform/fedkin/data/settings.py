@@ -22,7 +22,7 @@ class Data:
     categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
     text: str | None = option(None, "Tables: a column of free text.")
     tokens: int | None = option(
-        None, "Rows become this many token ids; null is 48 for `transformer`, and 80 characters.", least=1
+        None, "Rows become this many token ids; null is 48 for `transformer`, and 80 under `next-token`.", least=1
     )
     channels: Literal["first", "last"] | None = option(
         None, "Arrays of images: the channels' axis; null guesses, and says so."

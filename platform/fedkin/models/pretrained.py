@@ -38,7 +38,7 @@ class Options:
     rank: int = option(8, "r: LoRA's rank.", least=1, most=1024, when=LORA)
     alpha: float | None = option(None, "α: LoRA's product is scaled by α/r; null is r.", above=0, when=LORA)
     targets: tuple[str, ...] = option(
-        (), "The layers that get LoRA, by their names' ends; none is queries and values, else convolutions.", when=LORA
+        (), "The layers that get LoRA, by their names' ends; [] is queries and values, else convolutions.", when=LORA
     )
     length: int = option(128, "The tokens that are read of a text, unless `data.tokens` is set.", least=2)
     revision: str | None = option(None, "A branch, tag or commit; null is the latest. Results record the commit.")
