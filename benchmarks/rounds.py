@@ -40,7 +40,7 @@ def _periods(run: dict) -> list[tuple[float, float]]:
 
 def deep(model: str) -> tuple[float, float, str]:
     """Four clients with six batches each. The rows are passed as a file, which spares scoring 10,000 more."""
-    work, (x, y) = Workload(model, 1000, 4, 10, 0.01, 3), rows("train")
+    work, (x, y) = Workload(model, 1000, 4, 10, 0.01, 6), rows("train")
     with tempfile.TemporaryDirectory() as scratch:
         np.savez(
             file := Path(scratch) / "rows.npz", x=((x[:248] + 1) * 127.5).round().byte().numpy(), y=y[:248].numpy()
