@@ -1,4 +1,4 @@
-"""BlazeFL's FedAvg, with a thread for each core. It needs Python 3.14. Usage: blaze.py WORKLOAD"""
+"""BlazeFL's FedAvg, with a thread for each core. It needs Python 3.14, and tqdm beside it. Usage: blaze.py WORKLOAD"""
 
 import os
 import sys
