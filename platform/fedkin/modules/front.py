@@ -5,6 +5,7 @@ A row that was not seen before, such as an augmented one, is computed. So a mode
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fedkin.core.seeding import seeded
+from fedkin.core.threads import threads
 from fedkin.modules.handling import set_mode, tensors_of
 
 WORTH_FLOPS = 1e6  # for a row; a cheaper front is faster inside a stack
@@ -153,10 +155,16 @@ class Front:
     nodes: list[fx.Node]
 
     def features(self, x: Tensor) -> Tensor:
-        found = torch.empty(len(x), self.cuts[False].width)
-        with torch.no_grad():
-            for group in alike(self.module, x):
-                found[group] = self.cuts[False].features(self.module, self.nodes, x[group])
+        """Each pass has one thread, so that its bits do not depend on the number of cores."""
+        found, groups = torch.empty(len(x), self.cuts[False].width), list(alike(self.module, x))
+
+        def of(group: Tensor) -> Tensor:
+            with torch.no_grad():
+                return self.cuts[False].features(self.module, self.nodes, x[group])
+
+        with ThreadPoolExecutor(torch.get_num_threads(), "", torch.set_num_threads, (1,)) as pool, threads(1):
+            for group, own in zip(groups, pool.map(of, groups)):
+                found[group] = own
         return found
 
 
