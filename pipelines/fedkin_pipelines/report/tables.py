@@ -11,9 +11,6 @@ from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining, Site
 
 PRINTED_SITES = 20
-FLATTERED = (
-    'There are no validation rows, so "best" describes these test rows. Set split.validation before choosing by it.'
-)
 
 
 def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
@@ -141,4 +138,4 @@ def render(results: ResultsFolder, form: str, every: list[Contest] | None = None
     if failed := [[run["method"], run["id"]] for run in results.runs if run["status"] != "finished"]:
         tables.append(("Failed runs", [["method", "run"], *failed]))
     flattered = form == "text" and any(len(x.scored) > 1 and not x.on_validation for x in every)
-    return "\n\n".join([*(markup.FORMS[form](*table) for table in tables), *[FLATTERED] * flattered])
+    return "\n\n".join([*(markup.FORMS[form](*table) for table in tables), *[words.FLATTERED] * flattered])

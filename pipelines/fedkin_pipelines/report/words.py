@@ -8,6 +8,9 @@ from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining
 
 NAMED, RARE = 8, 0.2
+FLATTERED = (
+    'There are no validation rows, so "best" describes these test rows; set split.validation before choosing by it.'
+)
 GUESSES = {
     "classification": "giving every row its site's commonest class and usual risk",
     "segmentation": "giving every pixel its site's commonest class",

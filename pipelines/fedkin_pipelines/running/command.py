@@ -47,12 +47,10 @@ def dry_run(experiment: Experiment, out: Place) -> str:
     ownership.check(out)
     stages = Stages(out, Reporter())
     trials, tuned = _stored_trials(experiment, stages)
-    if tuned:
-        runs = experiment.runs(stages.done)
-        found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
-    else:
-        runs = experiment.untuned()
-        found, needs = stages.of([*trials, *runs]), (*(spec.id for spec in runs), "chosen runs")
+    runs = experiment.runs(stages.done) if tuned else experiment.untuned()
+    found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
+    if not tuned:
+        needs += ("chosen runs",)
         found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None))
         found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))

@@ -126,8 +126,10 @@ class Stages:
             self.done[spec.id] = runs.describe(spec) | {"error": error}
         run = self.done[spec.id]
         self.tracker.ended(run)
-        took = "" if error else f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s"
-        self.reporter.end(spec.id, took or f"failed. {error}")
+        if error:
+            self.reporter.end(spec.id, f"failed. {error}")
+        else:
+            self.reporter.end(spec.id, f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s")
 
 
 def _error_of(work: Callable[[], None]) -> str | None:

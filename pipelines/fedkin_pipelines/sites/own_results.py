@@ -89,6 +89,7 @@ def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) ->
         if run := _about(results, name):
             run["config"]["label"] = variant.get("label")
             listed[name] = run | {key: variant[key] for key in ("swept", "tuned", "grid", "idle")}
-            listed[name] |= {"bytes_down": 0} if variant.get("unserved") else {}  # the verdict asks
+            if variant.get("unserved"):  # so that the site's own verdict does not take it for joining
+                listed[name]["bytes_down"] = 0
     if listed:
         _summarise(results, study, listed)

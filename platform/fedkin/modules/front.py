@@ -162,7 +162,8 @@ class Front:
             with torch.no_grad():
                 return self.cuts[False].features(self.module, self.nodes, x[group])
 
-        with ThreadPoolExecutor(torch.get_num_threads(), "", torch.set_num_threads, (1,)) as pool, threads(1):
+        pool = ThreadPoolExecutor(torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,))
+        with pool, threads(1):
             for group, own in zip(groups, pool.map(of, groups)):
                 found[group] = own
         return found
