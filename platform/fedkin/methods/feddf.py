@@ -30,7 +30,7 @@ class FedDF(FedAvg):
         uploads = fed.call(trained, fed.sample(), shared)
         logits = fed.run(fed.trainer(i).predict(model, fed.public) for i, model in uploads.items())
         start = Learner(mix(list(uploads.values()), uploads.sizes.values()))
-        losses = partial(self.losses, fed, torch.stack(logits).mean(0).softmax(1))
+        losses = partial(self.losses, fed, torch.stack(logits).mean(0).double().softmax(1))
         adam = partial(torch.optim.Adam, lr=self.server_lr)
         return fed.fit(
             start, losses, adam, schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2
@@ -40,7 +40,9 @@ class FedDF(FedAvg):
         """It stops after a pass that does not bring a tenth of the pool 1% nearer to the ensemble."""
 
         def loss(rows: np.ndarray) -> Tensor:
-            return F.kl_div(student(fed.pool(rows)).log_softmax(1), targets[rows], reduction="batchmean")
+            # The divergence can be so small that float32's rounding would decide when to stop.
+            predicted = student(fed.pool(rows)).double().log_softmax(1)
+            return F.kl_div(predicted, targets[rows], reduction="batchmean")
 
         order, best, left = fed.rng("held"), math.inf, self.steps
         held, rest = np.split(order.permutation(len(targets)), [min(MOST_HELD, math.ceil(HELD * len(targets)))])

@@ -1,6 +1,7 @@
 """Recorded figures and defaults. If one moves, cached runs are stale, and `NUMERICS` must go up.
 
 `make numerics` records what the file of the present version lacks. It never replaces a record.
+It refuses a run that a few roundings can move, since another processor would not repeat that run.
 """
 
 import json
@@ -56,9 +57,12 @@ RUNS = {
 }
 
 
-def of_run(name):
+def of_run(name, roundings=0):
+    """With `roundings`, the rate is off by so many of float32's, which changes the last bit of most steps."""
+    settings = BASE | RUNS[name]
+    settings["train.lr"] *= 1 + roundings * 2**-23
     with tempfile.TemporaryDirectory() as out:
-        found = run(BASE, RUNS[name], out=out).runs[-1]
+        found = run(settings, out=out).runs[-1]
     return {key: x for key, x in found.items() if type(x) in (int, float) and not key.startswith("seconds")}
 
 
@@ -87,15 +91,28 @@ FIGURES = {
 }
 
 
+def within_rounding(figures):
+    return pytest.approx(figures, rel=2e-4, abs=1e-6)
+
+
+def require_steady(name):
+    figures = of_run(name)
+    for roundings in (-4, -3, -2, -1, 1, 2, 3, 4):
+        assert of_run(name, roundings) == within_rounding(figures), f"Rounding moves the run {name}. Find out why."
+
+
 @pytest.mark.parametrize("name", FIGURES)
 def test_the_numbers_are_those_of_this_version(name):
     recorded, found = json.loads(RECORD.read_text())[name], FIGURES[name]()
     assert found.keys() == recorded.keys(), "Record what is new: make numerics"
-    expected = recorded if name.startswith("defaults") else pytest.approx(recorded, rel=2e-4, abs=1e-6)
+    expected = recorded if name.startswith("defaults") else within_rounding(recorded)
     assert found == expected, "Raise NUMERICS, and then record anew."
 
 
 if __name__ == "__main__":
     known = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    for name in RUNS:
+        if f"run: {name}" not in known:
+            require_steady(name)
     lines = [f"{json.dumps(name)}: {json.dumps(figures() | known.get(name, {}))}" for name, figures in FIGURES.items()]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
