@@ -20,7 +20,8 @@ import fedkin_pipelines
 from fedkin.methods.fedavg import FedAvg
 from fedkin.methods.fedopt import FedOpt
 
-HERE = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0}
+HERE = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0, "split.validation": 0}
+FLAMBY_BATCHES = {"batch": 4, "short_batch": "full"}
 
 
 class OneLogit(torch.nn.Linear):
@@ -66,7 +67,7 @@ def flamby(path: str, folder: Path) -> None:
         ("FedAvg", StepsAvg, {"rounds": 15, "lr": 0.001}),
         ("FedAdam", StepsAdam(server_lr=0.01), {"rounds": 15, "lr": 0.01}),
     ):
-        settings = common | {f"train.{key}": value for key, value in (train | {"batch": 4}).items()}
+        settings = common | {f"train.{key}": value for key, value in (train | FLAMBY_BATCHES).items()}
         runs = fedkin_pipelines.run(settings, folder / name, model=OneLogit, method=method, quiet=True).runs
         figures = [[run[key] for run in runs] for key in ("mean_accuracy", "accuracy")]
         print(name, *(f"{np.mean(own):.3f} ± {np.std(own, ddof=1):.3f}" for own in figures), sep=" | ")

@@ -6,6 +6,7 @@ model: cnn3
 train:
   rounds: 75
   batch: 128
+  short_batch: full
   optimizer: adam
   amsgrad: true
   weight_decay: 0.0001

@@ -5,6 +5,7 @@ split: {test: 0.2, validation: 0.16}
 model: {name: mlp, widths: [50, 20, 20]}
 train:
   batch: 32
+  short_batch: full
   optimizer: adam
   amsgrad: true
   weight_decay: 0.0001

@@ -200,6 +200,7 @@ WAYS = {
     "augmented": {"train": {"augment": True}},
     "full batch": {"train": {"batch": 10_000}},
     "short batches dropped": {"train": {"drop_last": True}},
+    "short batches at full weight": {"train": {"short_batch": "full"}},
     "custom loss": {"loss": two_views},
     "batch-wide loss": {"loss": centred},
     "custom step": {"step": lookahead, "start": lambda w: (w, w.parameters() * 0)},

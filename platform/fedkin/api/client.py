@@ -145,7 +145,31 @@ class Trainer:
             raise Diverged
         if self._turn:
             self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
+            self._turn.count_passes(self._own_passes(request))
         return SealedTrained(trained) if private else trained
+
+    def _own_passes(self, request: Train) -> float:
+        """Count how often a request trains a model through the client's own rows. Each whole model counts."""
+        if request.optimiser and not request.optimiser.lr:
+            return 0.0
+        own_share = self._own_share(request.rows)
+        if request.extra is not None:  # each step may draw a second batch from these
+            own_share = max(own_share, self._own_share(request.extra))
+        passes = len(request.epochs) * own_share * len(request.rows) / len(self.rows)
+        if len(request.carry) == 1:
+            return passes
+        whole_models = sum(map(self._is_whole_model, request.carry))
+        return passes * max(1, whole_models)
+
+    def _own_share(self, rows: Rows) -> float:
+        """Return the share of these rows that are not from the public pool."""
+        if rows is self.rows or not len(self.public):
+            return 1.0
+        return 1 - float(np.isin(rows.index, self.public.index).mean())
+
+    def _is_whole_model(self, weights: Weights) -> bool:
+        name = weights.layout.model
+        return name in self._scenario.dealt and len(weights) == len(self._scenario.models[name].initial)
 
     async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """Logits [rows, classes, ...] in eval mode."""
@@ -218,6 +242,11 @@ class Client(Trainer):
     def steps(self) -> int:
         """The batches of one ordinary call of `train`."""
         return self.epochs * self._scenario.train.steps(self.size)
+
+    @property
+    def step_weights(self) -> list[float]:
+        """The factor on the mean loss of each of those batches. `train.short_batch` lowers that of a short one."""
+        return self.epochs * self._scenario.train.step_weights(self.size)
 
     @cached_property
     def counts(self) -> Tensor:

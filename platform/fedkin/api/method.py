@@ -49,12 +49,19 @@ FAMILIES = {
     "adapters": "LoRA adapters",
 }
 
+Role = Literal["alone", "pooled", "federated"]
+
 
 @dataclass(frozen=True)
 class Traits:
     paper: str = ""
     family: str = ""
     """One of `FAMILIES`."""
+    role: Role = "federated"
+    """What it stands for in the verdict: a client by itself, all rows in one place, or joining the federation.
+
+    A method that works alone may exchange nothing, and every scored client takes part in each of its rounds.
+    That role is not inherited, since a subclass may send something."""
     reads_features: bool = False
     """Whether every model must be one that can be cut before its head, and all at one width."""
     reads_rounds: bool = False
@@ -63,6 +70,8 @@ class Traits:
     """Whether it takes a model apart by its hidden units, which needs plain layers whose outputs are never joined."""
     mixed_models: bool = False
     """Whether clients may have different architectures."""
+    fixed_model: str | None = None
+    """The built-in model that it always uses, whatever the config's `model` is."""
     adapters: Literal["plain", "residual", "personal"] | None = None
     """That it needs a pretrained model with LoRA; and beside each adapter a full matrix, or a second adapter."""
     min_pool: int | None = None
@@ -82,6 +91,11 @@ class Traits:
 
 
 def traits_of(method: object) -> Traits:
-    names = (field.name for field in dataclasses.fields(Traits))
-    own = vars(method if isinstance(method, type) else type(method)).get("after_training", ())
-    return Traits(**{name: getattr(method, name) for name in names if hasattr(method, name)} | {"after_training": own})
+    """Return the traits of a method or of its class."""
+    names = [field.name for field in dataclasses.fields(Traits)]
+    traits = {name: getattr(method, name) for name in names if hasattr(method, name)}
+    declared_here = vars(method if isinstance(method, type) else type(method))
+    traits["after_training"] = declared_here.get("after_training", ())
+    if traits.get("role") == "alone" and "role" not in declared_here:
+        del traits["role"]
+    return Traits(**traits)

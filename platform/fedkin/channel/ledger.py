@@ -1,12 +1,13 @@
 """The account of a run. `Federation` writes it as a method works, and the server reads it. Methods never see it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedkin.channel.messages import Answer
+from fedkin.channel.messages import OWN_PASSES, Answer
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Ledger:
     """Whether the method's code in hand makes its state, and does not merely evaluate it."""
     asking: list[int] | None = None
     """The clients whose training loss is wanted, to choose among them."""
+    own_passes: Counter[int] = field(default_factory=Counter)
+    """How often each client has trained through its own rows, since `most_passes` was last called."""
     _noted: tuple[object, dict[str, dict[int, float]]] = field(default_factory=lambda: (None, {}))
 
     def note(self, engines: set[str], notices: Iterable[str]) -> None:
@@ -41,8 +44,15 @@ class Ledger:
         for name, amount in amounts.items():
             self.row[name] = self.row.get(name, 0) + amount
 
+    def most_passes(self) -> float:
+        """Return the most passes that any client has taken through its own rows, and start counting anew."""
+        most = max(self.own_passes.values(), default=0.0)
+        self.own_passes.clear()
+        return most
+
     def log_means(self, answer: Answer, sizes: np.ndarray) -> None:
         """Over all of the round's calls. A client's later value replaces its earlier one."""
+        self.own_passes.update(answer.notes.pop(OWN_PASSES, {}))  # type: ignore[arg-type]
         if self._noted[0] is not self.row:
             self._noted = self.row, {}
         for name, new in answer.notes.items():

@@ -14,6 +14,8 @@ from fedkin.engine.stacked.results import SlotSum
 
 Own = TypeVar("Own")
 ENTRIES = "the share who sent each entry of"
+OWN_PASSES = "own_passes"
+"""The name under which a client notes how often it has trained through its own rows."""
 Arguments = Mapping[int, tuple[Any, ...]]
 """The clients of one call, each with its own arguments."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedkin.channel.messages import ENTRIES, Answer, Work
+from fedkin.channel.messages import ENTRIES, OWN_PASSES, Answer, Work
 from fedkin.conditions.changes import Origins, weights_in
 from fedkin.conditions.settings import Refusal
 from fedkin.conditions.uplink import Uplink
@@ -51,6 +51,11 @@ class Turn:
         self._loss = result.loss if counts_as_loss else self._loss
         if self._origins:
             self._origins.trained([request.carry, request.anchor], result.carry)
+
+    def count_passes(self, passes: float) -> None:
+        """Note that the client has trained so many more times through its own rows."""
+        by_client = self.answer.notes.setdefault(OWN_PASSES, {})
+        by_client[self.client] = by_client.get(self.client, 0.0) + passes
 
     def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
         if mask is None:

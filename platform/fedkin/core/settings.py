@@ -30,6 +30,10 @@ class Training:
     epochs: int = option(1, "Passes over a client's rows in a round (E).", least=1)
     batch: int = option(10, "Rows in a batch.", least=1)
     drop_last: bool = option(False, "Leave out an epoch's short last batch, unless it is the only one.")
+    short_batch: Literal["scaled", "full"] = option(
+        "scaled",
+        "`scaled` weighs a short batch's loss by its share of a batch; `full` takes its mean, as plain PyTorch does.",
+    )
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option("sgd", "The clients' optimiser, fresh in each round.")
     momentum: float = option(0.0, "Momentum.", least=0, below=1, when={"optimizer": ["sgd"]})
@@ -59,6 +63,13 @@ class Training:
     def steps(self, rows: int) -> int:
         """The batches in an epoch over so many rows."""
         return rows // self.batch if self.drop_last and rows >= self.batch else -(-rows // self.batch)
+
+    def step_weights(self, rows: int) -> list[float]:
+        """Return the factor on each batch's mean loss, in an epoch over so many rows."""
+        weights = [1.0] * self.steps(rows)
+        if self.short_batch == "scaled" and len(weights) > 1:
+            weights[-1] = min(1.0, rows / self.batch - (len(weights) - 1))
+        return weights
 
     def optimiser(self, round: int = 1) -> Optimiser:
         lr = self.lr * self.lr_decay ** max(round - 1, 0)

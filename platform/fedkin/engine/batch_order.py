@@ -28,6 +28,8 @@ class BatchOrder:
     """`order[step, :lengths[step]]` are the positions in the request's rows of that step's batch.
 
     The rest of a short batch repeats one of the client's own rows, and must be masked.
+    The sum of a batch's losses is divided by `divisors[step]`. Under `train.short_batch=scaled` that is the length of
+    a whole batch, so that every row of an epoch has the same weight.
     """
 
     def __init__(self, request: Train, space: Workspace) -> None:
@@ -43,6 +45,7 @@ class BatchOrder:
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
         if steps := request.only_steps:
             self.order, self.lengths = self.order[list(steps)], [self.lengths[step] for step in steps]
+        self.divisors = [batch] * len(self.lengths) if space.settings.short_batch == "scaled" else self.lengths
 
     def positions(self) -> np.ndarray:
         """Of all its batches end to end, without padding."""

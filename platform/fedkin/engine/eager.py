@@ -80,6 +80,8 @@ class _Training(OneClient):
         self.losses: list[Tensor] = []
         self.batch: Batch
         self.recorded = False
+        self.batch_share = 1.0
+        """The factor on the mean loss of the batch in hand, which is below 1 if that is short."""
 
     def run(self) -> Trained:
         carry, ends = self._custom_steps() if self.request.step else self._optimise(), []
@@ -100,6 +102,7 @@ class _Training(OneClient):
                     set_mode(self.modules[place], True, single_row=single)
             default_generator(self.space.device).manual_seed(self.schedule.seed(step))
             self.batch, self.length, self.recorded = self.take(self.request.rows, positions[:length]), length, False
+            self.batch_share = length / self.schedule.divisors[step]
             yield self.batch
 
     def _terms(self, batch: Batch) -> Tensor:
@@ -108,6 +111,10 @@ class _Training(OneClient):
             return self.criterion(self.forward(batch.x), batch.y)[None]
         with self.space.on_device():
             return torch.stack(terms_of(self.request.loss(batch, self), batch))
+
+    def _objective(self, terms: Tensor) -> Tensor:
+        """What the step descends on, from each term of the loss for each row."""
+        return terms.sum(0).mean() * self.batch_share
 
     def _optimise(self) -> tuple[Weights, ...]:
         request, names = self.request, set(self.request.trained)
@@ -123,7 +130,7 @@ class _Training(OneClient):
         for batch in self._batches():
             descent.zero_grad()
             terms = self._terms(batch)
-            terms.sum(0).mean().backward(inputs=inputs)
+            self._objective(terms).backward(inputs=inputs)
             for name, anchor in anchors.items():
                 if (gradient := trained[name].grad) is not None:
                     gradient.add_(trained[name].detach() - anchor, alpha=request.mu)
@@ -172,7 +179,7 @@ class _Training(OneClient):
         kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
         terms = self._terms(batch)
         leaves = [tensors[key] for key in wanted]
-        gradients = torch.autograd.grad(terms.sum(0).mean(), leaves, materialize_grads=True)
+        gradients = torch.autograd.grad(self._objective(terms), leaves, materialize_grads=True)
         if counts:
             self.recorded = True
             self.losses.append(terms.detach())

@@ -59,7 +59,10 @@ class Ops(Protocol):
         """Another random batch of the same length, from `extra` if that was given."""
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        """In a `step` or `gradient`: the mean loss's gradient. `fixed` supplies the layers that `weights` lacks."""
+        """In a `step` or `gradient`: the mean loss's gradient, which `train.short_batch` scales in a short step.
+
+        `fixed` supplies the layers that `weights` lacks.
+        """
 
 
 Loss = Callable[[Batch, Ops], Tensor | tuple[Tensor | float, ...]]

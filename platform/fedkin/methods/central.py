@@ -10,6 +10,7 @@ class Central(FedAvg):
 
     paper = ""
     family = "reference"
+    role = "pooled"
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         (trained,) = fed.call(self.train, fed.everyone, shared).values()

@@ -15,7 +15,9 @@ class FedNova(FedAvg):
         return replies.mean() * replies.average() + shared
 
     async def update(self, client: Client, shared: Weights) -> float:  # type: ignore[override]
-        m, steps = client.optimiser.momentum, client.steps
-        effective = (steps - m * (1 - m**steps) / (1 - m)) / (1 - m)
+        velocity = effective = 0.0  # ‖a_i‖₁: how far the steps would go, were every gradient 1
+        for weight in client.step_weights:
+            velocity = client.optimiser.momentum * velocity + weight
+            effective += velocity
         client.send(((await client.train(shared)).weights - shared) / effective)
         return effective

@@ -1,9 +1,10 @@
 import math
 from dataclasses import dataclass
 
-from fedkin import Client, Federation, Predictor, Scores, Weights
+from fedkin import Client, Federation, Predictor, Scores, Weights, option
 
 SETTLING_STEPS = 60
+ROUNDING = 1e-9
 
 
 async def settled(client: Client, model: Weights) -> Weights:
@@ -17,12 +18,17 @@ def own(client: Client) -> Weights:
     return client.state.get("own", client.initial)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Local:
     """Each client trains alone."""
 
     family = "reference"
+    role = "alone"
     mixed_models = True
+
+    passes: float | None = option(
+        None, "Epochs in a round, on average: 1.25 adds one in every fourth round. null is `train.epochs`.", above=0
+    )
 
     def start(self, fed: Federation) -> None:
         return None
@@ -31,7 +37,14 @@ class Local:
         fed.call(self.update, fed.sample())
 
     async def update(self, client: Client) -> None:
-        client.state["own"] = (await client.train(own(client))).weights
+        client.state["own"] = (await client.train(own(client), epochs=self.epochs_in(client.round))).weights
+
+    def epochs_in(self, round: int) -> int | None:
+        """Return the whole epochs of this round, so that the rounds so far have had at least their `passes`."""
+        if self.passes is None:
+            return None
+        before, after = (math.ceil(self.passes * done - ROUNDING) for done in (round - 1, round))
+        return after - before
 
     def evaluate(self, fed: Federation, state: None) -> Scores:
         return fed.score(self.personal)

@@ -24,8 +24,10 @@ class Scaffold:
 
     async def update(self, client: Client, shared: Weights, control: Weights) -> None:
         own = client.state.get("control") or control * 0
-        trained = (await client.train(shared, gradient=self.gradient, context=control - own)).weights
-        change = (shared.parameters() - trained) / (client.steps * client.lr) - control
+        full_steps = sum(client.step_weights)
+        correction = (control - own) * (full_steps / client.steps)  # it shrinks as short batches' gradients do
+        trained = (await client.train(shared, gradient=self.gradient, context=correction)).weights
+        change = (shared.parameters() - trained) / (full_steps * client.lr) - control
         client.state["control"] = own + change
         client.send(trained, weight=1)
         client.send(change, to="control", weight=1)

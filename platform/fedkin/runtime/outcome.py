@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedkin.channel.messages import OWN_PASSES
 from fedkin.data.population import EVERYONE, Part
 from fedkin.runtime import accounts
 from fedkin.runtime.setup import Setup
@@ -18,7 +19,7 @@ Row = dict[str, Any]
 ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
-OF_ALL_ROUNDS = ("rounds", *COSTS, "seconds_per_round", "zeta", "zeta_plus", *accounts.OF_ALL_ROUNDS)
+OF_ALL_ROUNDS = ("rounds", *COSTS, OWN_PASSES, "seconds_per_round", "zeta", "zeta_plus", *accounts.OF_ALL_ROUNDS)
 
 
 def best_round(setup: Setup, rows: Sequence[Row]) -> int:

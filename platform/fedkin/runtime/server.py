@@ -13,7 +13,7 @@ from fedkin.api.method import Method, traits_of
 from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.ledger import Ledger
-from fedkin.channel.messages import Digest, Dump, HandOver, Hosts, Load, Study
+from fedkin.channel.messages import OWN_PASSES, Digest, Dump, HandOver, Hosts, Load, Study
 from fedkin.core import trees
 from fedkin.core.errors import Lost, RunError
 from fedkin.core.weights import Weights
@@ -68,8 +68,11 @@ class Server:
         own, rounds = setup.conditions, setup.train.rounds if traits.reads_rounds else None
         self.course = Course(own, setup.train, setup.seed, self.dispatch, setup.model_of) if own else None
         self.fed = Federation(setup, self.dispatch, device, threads, rounds, self.course)
+        self.works_alone = traits.role == "alone"
         if traits.trains_on_server:
             self.fed.run([])  # starts its engine outside the timed rounds
+        if self.works_alone:  # a client that is not scored would train for nobody
+            self.fed.clients = setup.population.scored
         self.state: Any = None
         self._methods = setup.variants or (setup.method,)
         self.records = [Record() for _ in self._methods]
@@ -131,15 +134,19 @@ class Server:
         fed = self.fed
         self.wind_up()
         self.ledger.final = fed.evaluating = True
+        self.ledger.most_passes()  # the fine-tuning of earlier evaluations is thrown away
         scores = self._evaluate(self.setup.method, self.record)
+        passes = sum(row.get(OWN_PASSES, 0) for row in self.record.rows) + self.ledger.most_passes()
         if scores.shared_model is not None:
             self._check_statistics(scores.shared_model)
         digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
         digest = packs.digest([self.state, sorted(digests.items())])
-        finals, figures = [Final(fed.round, scores)], Row()
+        finals = [Final(fed.round, scores)]
+        figures: Row = {OWN_PASSES: passes}
         if self.setup.population.newcomers:
             finals.append(self._admit())
-            figures = {f"newcomer_{name}": self.ledger.row.get(name, 0) for name in ("bytes_down", "bytes_up")}
+            figures |= {f"newcomer_{name}": self.ledger.row.get(name, 0) for name in ("bytes_down", "bytes_up")}
+            figures[f"newcomer_{OWN_PASSES}"] = self.ledger.most_passes()
         engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
         spent, theirs = accounts.of(self.setup, self.course, self.record.rows, scores) if self.course else ({}, {})
@@ -193,9 +200,17 @@ class Server:
     @contextmanager
     def _training(self) -> Iterator[None]:
         self.ledger.training = True
+        self.ledger.most_passes()  # the fine-tuning of earlier evaluations is thrown away
         with self._blame():
             yield
         self.ledger.training = False
+        row = self.ledger.row
+        if passes := self.ledger.most_passes():
+            row[OWN_PASSES] = row.get(OWN_PASSES, 0) + passes
+        if self.works_alone and (row["bytes_up"] or row["bytes_down"]):
+            raise RunError(
+                f"In round {self.fed.round}, the method exchanged something with its clients, and its role is `alone`."
+            )
 
     @contextmanager
     def _round(self) -> Iterator[None]:

@@ -246,7 +246,7 @@ def test_a_parameter_of_a_loss_gets_its_gradient():
     for kind in ("eager", "stacked"):
         scales = [torch.nn.Parameter(torch.zeros(())) for _ in RAGGED]
         trained_with(kind, lambda _, scales=scales: [partial(loss, scale) for scale in scales])
-        assert [float(scale.grad) for scale in scales] == pytest.approx([3 * steps for steps in (6, 4, 2, 4)])
+        assert [float(scale.grad) for scale in scales] == pytest.approx([3 * steps for steps in (5.2, 3.6, 2, 3.2)])
 
 
 def test_a_batch_without_a_gradient_takes_no_step_of_momentum(monkeypatch):

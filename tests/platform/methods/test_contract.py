@@ -16,6 +16,7 @@ from helpers import NARROW, ON_ANY_MODEL, TINY, finish, keys, light, model_for, 
 NAMES = ON_ANY_MODEL
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
 VARIATIONS = {
+    "local": {"passes": {"passes": 1.5}},
     "playerfl": CUTS,
     "playerfl-random": CUTS,
     "fedref": {"gate": {"gate": True}, "kappa": {"mode": "trend", "gate": False}, "delta": {"gate": True, "delta": -9}},

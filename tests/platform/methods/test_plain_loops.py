@@ -679,10 +679,9 @@ def test_fednova_counts_steps_under_momentum():
     for i in CLIENTS:
         w, velocity, weight, total = s.start, 0, 0, 0
         for rows in torch.tensor(rng(0, 1, i, "train", "order", 0).permutation(s.n[i])).split(8):
-            velocity, weight = (
-                0.5 * velocity + grad(lambda v: ce(net(v, s.x[i][rows]), s.y[i][rows]), w),
-                0.5 * weight + 1,
-            )
+            share = len(rows) / min(8, s.n[i])
+            velocity = 0.5 * velocity + share * grad(lambda v: ce(net(v, s.x[i][rows]), s.y[i][rows]), w)
+            weight = 0.5 * weight + share
             w, total = w - LR * velocity, total + weight
         ws.append((w - s.start) / total), steps.append(total)
     assert len(set(steps)) == N

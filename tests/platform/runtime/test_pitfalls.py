@@ -9,6 +9,7 @@ from torch import nn
 
 from fedkin import Predictor
 from fedkin.core import trees
+from fedkin.core.seeding import rng
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.requests import Train
 from fedkin.methods.fedavg import FedAvg
@@ -86,6 +87,25 @@ def test_batch_norm_never_steps_on_a_lone_last_row(model, expected):
     schedule = BatchOrder(request, setup.engine(setup.population.inputs, "cpu").space)
     assert schedule.lengths == expected
     assert sorted(row for rows, length in zip(schedule.order, expected) for row in rows[:length]) == list(range(65))
+
+
+@ENGINES
+@pytest.mark.parametrize(("rule", "share"), [("scaled", 0.1), ("full", 1.0)])
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_a_short_last_batch_takes_its_share_of_a_step(engine, rule, share, momentum):
+    train = {"rounds": 1, "engine": engine, "short_batch": rule, "momentum": momentum}
+    server = served(natural([11, 11]), {"model": "linear", "method": "local", "split.test": 0, "train": train})
+    setup = server.setup
+    rows = setup.population.rows(0, "train")
+    order = rng(0, 1, 0, "train", "order", 0).permutation(len(rows))
+    module = setup.model_of(0).copy()
+    optimiser = torch.optim.SGD(module.parameters(), 0.05, momentum)
+    for batch, factor in ((rows[order[:10]], 1), (rows[order[10:]], share)):
+        optimiser.zero_grad()
+        logits = module(setup.population.inputs.take(batch.index))
+        (factor * nn.functional.cross_entropy(logits, batch.labels)).backward()
+        optimiser.step()
+    torch.testing.assert_close(dict(state_of(server, 0)["own"]), dict(module.state_dict()))
 
 
 def test_drop_last_leaves_out_other_rows_each_epoch_and_never_a_whole_client():

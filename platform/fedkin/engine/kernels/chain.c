@@ -15,7 +15,7 @@ typedef struct {
                     int64_t);
 } Layer;
 typedef struct { const float *now; float *next; const float *anchor; } Tensor; /* its first step takes it to `next` */
-typedef struct { int64_t model, rows, last; } Step;
+typedef struct { int64_t model, rows, last, divisor; } Step;
 
 static void transpose(float *to, const float *from, int64_t count, int64_t down, int64_t across) {
     for (; count--; to += down * across)
@@ -39,8 +39,9 @@ static int forward(const Layer *layer, const Tensor *own, const float *x, float 
     return 0;
 }
 
-/* Turns logits into the mean loss's gradient. A label that is no class has no finite loss. */
-static void cross_entropy(float *logits, const int64_t *labels, float *losses, int64_t rows, int64_t classes) {
+/* Turns logits into the gradient of the losses' sum over `divisor`. A label that is no class has no finite loss. */
+static void cross_entropy(float *logits, const int64_t *labels, float *losses, int64_t rows, int64_t classes,
+                          int64_t divisor) {
     for (int64_t row = 0; row < rows; row++, logits += classes) {
         int64_t label = labels[row];
         float most = logits[0], sum = 0;
@@ -49,7 +50,7 @@ static void cross_entropy(float *logits, const int64_t *labels, float *losses, i
         for (int64_t k = 0; k < classes; k++) sum += logits[k] = expf(logits[k] - most);
         losses[row] = logf(sum) - own;
         for (int64_t k = 0; k < classes; k++) {
-            float slope = (logits[k] / sum - (k == label)) / rows;
+            float slope = (logits[k] / sum - (k == label)) / divisor;
             logits[k] = fabsf(slope) < 1e-30f ? 0 : slope; /* its products would be subnormal, and very slow */
         }
     }
@@ -142,7 +143,7 @@ int run(const Layer *layers, int64_t depth, Tensor *tensors, const Step *steps, 
             continue;
         }
         float *slope = memcpy(slopes + (depth - 1) % 2 * widest, logits, 4 * step->rows * classes);
-        cross_entropy(slope, labels, out, step->rows, classes);
+        cross_entropy(slope, labels, out, step->rows, classes, step->divisor);
         labels += step->rows, out += step->rows;
         for (int64_t l = depth - 1; l >= lowest && !failed; l--)
             failed = backward(layers + l, own + 2 * l, l ? values + places[l - 1] : x, values + places[l],

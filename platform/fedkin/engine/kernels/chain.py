@@ -67,7 +67,7 @@ class Chain:
         for key, place in self._places.items():
             tensors[:, place, 0] = self._addresses(key, models, held)
         steps = [
-            (model, min(PREDICTED_ROWS, len(own) - start), 0)
+            (model, min(PREDICTED_ROWS, len(own) - start), 0, 0)
             for model, own in enumerate(rows)
             for start in range(0, len(own), PREDICTED_ROWS)
         ]
@@ -85,10 +85,12 @@ class Chain:
         rows: np.ndarray,
         labels: np.ndarray,
         lengths: Sequence[Sequence[int]],
+        divisors: np.ndarray,
     ) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
         """The trained tensors [models, ...], each row's loss, and which models are finite.
 
         The rows of all models' batches lie end to end. A step adds rates · (gradient, −weight, anchor − weight).
+        The gradient is that of the sum of the batch's losses, over the step's entry of `divisors`.
         """
         count, ends = len(starts), {}
         tensors, held = np.zeros((count, 2 * len(self.links), 3), np.int64), dict[int, tuple[int, Tensor]]()
@@ -100,9 +102,10 @@ class Chain:
                 tensors[:, place, 1] = end.data_ptr() + np.arange(count) * (end.nbytes // count)
                 tensors[:, place, 2] = self._addresses(key, anchors, held) if anchors and key in anchors[0] else 0
                 ends[key] = end.movedim(-1, 2) if rest[1:] else end
-        steps, last = np.zeros((sum(map(len, lengths)), 3), np.int64), np.cumsum(list(map(len, lengths))) - 1
+        steps, last = np.zeros((sum(map(len, lengths)), 4), np.int64), np.cumsum(list(map(len, lengths))) - 1
         steps[:, 0], steps[:, 1] = np.repeat(range(count), list(map(len, lengths))), np.concatenate(lengths)
         steps[last, 2] = True
+        steps[:, 3] = divisors
         targets, factors = torch.from_numpy(labels), torch.tensor(rates)
         losses, checks = torch.empty(len(rows)), torch.zeros(count)
         for given, part in self._calls(tensors, steps, inputs, rows):

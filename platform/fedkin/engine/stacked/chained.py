@@ -31,6 +31,7 @@ class ChainStack:
             np.concatenate([rows.index[positions] for rows, positions in seen]),
             np.concatenate([rows.labels.numpy()[positions] for rows, positions in seen]),
             [schedule.lengths for schedule in schedules],
+            np.concatenate([schedule.divisors for schedule in schedules]),
         )
         counts = np.array([len(positions) for _, positions in seen])
         self._losses = np.add.reduceat(losses, counts.cumsum() - counts, dtype=np.float64) / counts

@@ -38,12 +38,14 @@ class Feed:
         steps = len(self.schedules[0].lengths)
         order = np.zeros((steps, len(requests), size), np.int64)
         self._lengths = np.zeros((steps, len(requests)), np.int64)
+        divisors = np.ones((steps, len(requests)), np.int64)
         for slot, schedule in enumerate(self.schedules):
             order[: len(schedule.order), slot, : schedule.order.shape[1]] = schedule.order
             self._lengths[: len(schedule.lengths), slot] = schedule.lengths
+            divisors[: len(schedule.lengths), slot] = schedule.divisors
         self._order = torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.inputs.home)
         self._real = np.arange(size) < self._lengths[..., None]
-        shares = self._real / np.maximum(self._lengths, 1)[..., None]
+        shares = self._real / divisors[..., None]
         self._shares = torch.from_numpy(shares.astype(np.float32)).flatten(1).to(space.device)
         self._generators = [torch.Generator(default_generator(space.device).device) for _ in requests if random]
         self._losses: Tensor | None = None
@@ -51,7 +53,7 @@ class Feed:
         self.step: Pass
         self.batch: Batch
         self.shares: Tensor
-        """Each row's part in its client's mean loss; 0 for padding."""
+        """Each row's weight in its client's loss; 0 for padding."""
 
     def __iter__(self) -> Iterator[Batch]:
         for number, lengths in enumerate(self._lengths.tolist()):

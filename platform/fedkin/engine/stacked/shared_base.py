@@ -161,6 +161,7 @@ class SharedBasePath:
             ]
             x, y = (torch.cat(column) for column in zip(*batches))
             sizes = torch.tensor(lengths, device=space.device)
+            divisors = torch.tensor([own.client.schedule.divisors[step] for own in active], device=space.device)
             owners, losses = torch.arange(len(active), device=space.device).repeat_interleave(sizes), sizes * 0.0
             with torch.no_grad():
                 shared.load([own.tensors for own in active], space.device)
@@ -171,7 +172,7 @@ class SharedBasePath:
                 with space.model_pass():
                     logits = shared.module(x[group])
                 each = space.task.criterion(logits.float(), y[group])
-                (each / sizes[shared.owners]).sum().backward()
+                (each / divisors[shared.owners]).sum().backward()
                 losses.index_add_(0, shared.owners, each.detach())
             for place, (own, loss) in enumerate(zip(active, losses.tolist())):
                 own.step({key: leaf.grad[place] for key, leaf in leaves.items()})  # type: ignore[index]
