@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import scipy
 
+from fedkin.tasks import binary
+from fedkin.tasks.classification import Classification
 from fedkin.tasks.task import Task
 from fedkin_pipelines.report import drawing
 from fedkin_pipelines.report.drawing import GREY, HEAT, Picture, canvas, picture, short
@@ -57,12 +59,13 @@ def _calibration(pairs: dict[str, tuple[np.ndarray, np.ndarray]], said: str, see
     return picture(figure, "Calibration", caption)
 
 
-def _outcomes(task: Task, held: Held) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each outcome's risks, and whether it happened."""
-    if (positive := task.described().get("positive")) is not None:
-        yield held.predictions[:, positive], held.labels == positive
-    else:
-        yield from ((risk[flag >= 0], flag[flag >= 0] > 0) for risk, flag in zip(held.predictions.T, held.labels.T))
+def _outcomes(task: Task, held: Held, ranked: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each outcome's risks, or if they are to be `ranked` its log odds, and whether it happened."""
+    predictions, flags = held.predictions, held.labels
+    if isinstance(task, Classification):
+        predictions, flags = task.of_outcome(predictions), flags[:, None] == task.positive
+    risks = binary.rankings(predictions, flags) if ranked else predictions
+    yield from ((risk[flag >= 0], flag[flag >= 0] > 0) for risk, flag in zip(risks.T, flags.T))
 
 
 def _roc(risk: np.ndarray, yes: np.ndarray) -> np.ndarray:
@@ -74,7 +77,9 @@ def _roc(risk: np.ndarray, yes: np.ndarray) -> np.ndarray:
 def _risks(task: Task, sides: Sides) -> Iterator[Picture]:
     lines = {}
     for name, parts in sides.items():
-        own = [pair for part in parts for pair in _outcomes(task, part) if 0 < pair[1].sum() < len(pair[1])]
+        own = [
+            pair for part in parts for pair in _outcomes(task, part, ranked=True) if 0 < pair[1].sum() < len(pair[1])
+        ]
         if own:
             mean = np.average([_roc(*pair) for pair in own], 0, [len(risk) for risk, _ in own])
             lines[name] = np.append(0, GRID), np.append(0, mean)

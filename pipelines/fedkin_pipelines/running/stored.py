@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedkin.api.client import Trainer
-from fedkin.api.predictor import Blend, Predictor
+from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.core.rows import Inputs, Rows
 from fedkin.runtime.predicting import logits_of
 from fedkin.runtime.setup import Setup
@@ -20,6 +20,6 @@ def linked(
     async def apply(client: int) -> np.ndarray:
         predictor = stored[client]
         logits = await logits_of(setup.method, Trainer(setup, 0, client), predictor, Rows(rows[client]))
-        return predictor.probabilities(logits, setup.task).numpy()
+        return scored(predictor, logits, setup.task)
 
     return dict(setup.engine(inputs, "cpu").run((client, apply(client)) for client in stored if client in rows))

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fedkin.core.weights import Weights
@@ -65,3 +67,8 @@ class Blend:
         remaining = iter(logits)
         parts = [member.probabilities([next(remaining) for _ in member.models], task) for member in self.members]
         return sum((share * part for share, part in zip(self.shares[1:], parts[1:])), self.shares[0] * parts[0])
+
+
+def scored(predictor: Predictor | Blend, logits: Sequence[Tensor], task: Task) -> np.ndarray:
+    """The predictor's probabilities in the form that `task.predictions` takes, which keeps the order of the logits."""
+    return task.scored(partial(predictor.probabilities, task=task), logits).numpy()

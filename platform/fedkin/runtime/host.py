@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.client import Client, Trainer
-from fedkin.api.predictor import Blend, Predictor
+from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.channel.messages import (
     Answer,
     Arguments,
@@ -116,8 +116,8 @@ class Host:
         async def work() -> np.ndarray:
             found = []
             for piece in trainer.pieces(len(rows)):
-                linked = task.link(await trainer.predict(order.weights, Rows(rows[piece])))
-                found.append(task.predictions(linked.numpy(), truth[piece]))
+                logits = await trainer.predict(order.weights, Rows(rows[piece]))
+                found.append(task.predictions(scored(Predictor(order.weights), [logits], task), truth[piece]))
             return np.concatenate(found)
 
         return Answer(values=dict(self.engine.run([(int(rows[0]), work())])))
@@ -224,12 +224,13 @@ class Host:
             held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
             return Unmarked(held, labels, predictor.cluster)
         logits = await logits_of(method, client, predictor, joined)
-        linked = predictor.probabilities(logits, task).numpy()
+        linked = scored(predictor, logits, task)
         held = {part: task.predictions(linked[place], labels[part]) for part, place in places.items()}
         if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):
-                score = task.measures[task.metric].value(task.predictions(task.link(x).numpy(), truth), truth)
+                alone = scored(Predictor(predictor.weights), [x], task)
+                score = task.measures[task.metric].value(task.predictions(alone, truth), truth)
                 client.log(**({} if np.isnan(score) else {name: score}))
             client.log(expert_confidence=float(predictor.confidence(tested[1], task).mean()))
         return Unmarked(held, labels, predictor.cluster)

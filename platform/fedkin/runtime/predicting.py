@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from fedkin.api.client import Trainer
-from fedkin.api.predictor import Blend, Predictor
+from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.core.errors import NOT_FINITE, RunError
 from fedkin.core.rows import Rows
 from fedkin.engine.context import Context
@@ -33,6 +33,6 @@ async def in_pieces(
     """The task's predictions, where the logits of all rows would be too many to hold."""
     found = []
     for piece in trainer.pieces(len(rows)):
-        linked = predictor.probabilities(await logits_of(method, trainer, predictor, rows[piece]), trainer.task)
-        found.append(trainer.task.predictions(linked.numpy(), labels[piece]))
+        linked = scored(predictor, await logits_of(method, trainer, predictor, rows[piece]), trainer.task)
+        found.append(trainer.task.predictions(linked, labels[piece]))
     return np.concatenate(found)

@@ -1,19 +1,50 @@
-"""Measures of risks [rows, outcomes] against flags of that shape: 1 for yes, 0 for no and -1 for unknown."""
+"""Measures of risks against flags [rows, outcomes], which are 1 for yes, 0 for no and -1 for unknown.
 
-from collections.abc import Callable
+Predictions hold the risk of each outcome, and then the log odds of each. A confident model's risks all round to 1, so
+rows are ranked by their log odds. Predictions that hold only risks are ranked by those.
+"""
+
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedkin.tasks.measure import Measure, Terms, one_row, share_of_pairs
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 BINS = 10
+WIDEST_MARGIN = 500.0
 
 
-def _each(terms: Callable[[np.ndarray, np.ndarray], np.ndarray], risks: np.ndarray, flags: np.ndarray) -> np.ndarray:
+def bounded(logits: "Tensor") -> "Tensor":
+    """The logits as doubles in the same order, drawn in where their exponential would otherwise round to 0."""
+    logits = logits.double()
+    within = logits.clamp(-WIDEST_MARGIN, WIDEST_MARGIN)
+    return within + logits.sign() * (logits - within).abs().log1p()
+
+
+def with_log_odds(yes: np.ndarray, no: np.ndarray) -> np.ndarray:
+    """Predictions, from the probabilities of yes and of no. The smaller of the two still has all its digits."""
+    log_yes, log_no = (np.log(side.astype(float).clip(np.finfo(float).tiny)) for side in (yes, no))
+    return np.hstack([yes, log_yes - log_no])
+
+
+def of_risks(terms: Terms) -> Terms:
+    """The same terms for predictions that may hold log odds too."""
+    return lambda predictions, flags: terms(predictions[:, : flags.shape[1]], flags)
+
+
+def rankings(predictions: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """The columns by which rows are ranked, one for each outcome."""
+    return predictions[:, -flags.shape[1] :]
+
+
+def _each(terms: Terms, predictions: np.ndarray, flags: np.ndarray) -> np.ndarray:
     """The mean over the outcomes that have both a yes and a no."""
     found = np.zeros((len(flags), 2, flags.shape[1]))
-    for place, (risk, flag) in enumerate(zip(risks.T, flags.T)):
+    for place, (risk, flag) in enumerate(zip(rankings(predictions, flags).T, flags.T)):
         known = flag >= 0
         if 0 < np.count_nonzero(yes := flag[known] > 0) < len(yes):
             found[known, :, place] = terms(risk[known], yes)
@@ -45,7 +76,9 @@ def _rarest(flags: np.ndarray) -> float:
 
 def over_cells(value: Terms) -> Terms:
     """The mean over all flags that are known."""
-    return lambda risks, flags: np.stack([(value(risks, flags) * (flags >= 0)).sum(1), (flags >= 0).sum(1)], 1)
+    return of_risks(
+        lambda risks, flags: np.stack([(value(risks, flags) * (flags >= 0)).sum(1), (flags >= 0).sum(1)], 1)
+    )
 
 
 def _binned(risks: np.ndarray, flags: np.ndarray) -> np.ndarray:
@@ -66,7 +99,7 @@ def at_threshold(threshold: float) -> dict[str, Measure]:
         "sensitivity": "the share of rows with the outcome that are flagged",
     }
     return {
-        name: Measure(name, meaning, partial(_right_among, flag, threshold), sign=0, step=one_row)
+        name: Measure(name, meaning, of_risks(partial(_right_among, flag, threshold)), sign=0, step=one_row)
         for flag, (name, meaning) in enumerate(meanings.items())
     }
 
@@ -105,14 +138,14 @@ MEASURES = {
     "ece": Measure(
         "calibration error",
         "the mean gap between predicted and observed risk, in ten bands of risk",
-        _binned,
+        of_risks(_binned),
         lambda stat: np.abs(stat[..., :-1]).sum(-1) / np.where(stat[..., -1], stat[..., -1], np.nan),
         sign=0,
     ),
     "observed_expected": Measure(
         "observed / expected",
         "the outcomes that happened over those that were predicted",
-        lambda risks, flags: np.stack([(flags > 0).sum(1), (risks * (flags >= 0)).sum(1, float)], 1),
+        of_risks(lambda risks, flags: np.stack([(flags > 0).sum(1), (risks * (flags >= 0)).sum(1, float)], 1)),
         sign=0,
     ),
 }

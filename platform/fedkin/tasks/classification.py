@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,7 @@ from fedkin.core.settings import Training
 from fedkin.tasks import binary
 from fedkin.tasks.measure import Measure, mean_of, one_row
 from fedkin.tasks.probabilities import Probabilities
-from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, on_device
+from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, Linker, on_device
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -79,8 +79,16 @@ class Classification(Probabilities):
         if (positive := self.positive) is None:
             return MEASURES
         own = binary.MEASURES | binary.at_threshold(0.5 if self.threshold is None else self.threshold)
-        forms = (lambda p: p[:, positive, None]), (lambda y: (y[:, None] == positive).astype(np.int8))
+        forms = self.of_outcome, (lambda y: (y[:, None] == positive).astype(np.int8))
         return MEASURES | {name: measure.through(*forms) for name, measure in own.items()}
+
+    def of_outcome(self, probabilities: np.ndarray) -> np.ndarray:
+        """Each row's risk of the outcome and its log odds, [rows, 2], from the probabilities of the two classes."""
+        assert self.positive is not None
+        yes = probabilities[:, self.positive, None].astype(float)
+        no = probabilities[:, 1 - self.positive, None]
+        total = yes + no  # An export's risk may have rounded to 1, which the other class's probability undoes.
+        return binary.with_log_odds(yes / total, no / total)
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
@@ -110,6 +118,11 @@ class Classification(Probabilities):
     def link(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
 
+    def scored(self, linker: Linker, logits: Sequence[Tensor]) -> Tensor:
+        if self.positive is None:
+            return linker(logits)
+        return linker([binary.bounded(part.double() - part.amax(1, keepdim=True)) for part in logits])
+
     def mended(self, linked: Tensor) -> Tensor:
         return linked.clamp_min(0) / linked.clamp_min(0).sum(1, keepdim=True)
 
@@ -119,7 +132,7 @@ class Classification(Probabilities):
     def tuned(self, predictions: np.ndarray, labels: np.ndarray) -> Self:
         if self.positive is None or not len(labels):
             return self
-        return replace(self, threshold=binary.youden(predictions[:, self.positive], labels == self.positive))
+        return replace(self, threshold=binary.youden(self.of_outcome(predictions)[:, 0], labels == self.positive))
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.stack([self.counts(labels[predictions.argmax(1) == labels]), self.counts(labels)])
@@ -139,10 +152,13 @@ class Classification(Probabilities):
     def outputs(self, values: np.ndarray, prefix: str) -> Columns:
         if self.threshold is None:
             return super().outputs(values, prefix)
-        return super().outputs(values, prefix) | {"flagged": values[:, self.positive].astype(float) > self.threshold}
+        return super().outputs(values, prefix) | {"flagged": self.of_outcome(values)[:, 0] > self.threshold}
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
-        return {"label": np.array(self.labels)[labels], **self.outputs(predictions, "p_")}
+        columns = {"label": np.array(self.labels)[labels], **self.outputs(predictions, "p_")}
+        if self.positive is not None:
+            columns["log_odds"] = self.of_outcome(predictions)[:, 1]
+        return columns
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         number = {name: place for place, name in enumerate(self.labels)}

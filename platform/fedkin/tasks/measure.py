@@ -53,16 +53,23 @@ class Measure:
     """From the labels, about how far one row can move it, if it moves in steps. It then lies between 0 and 1."""
     fewest: int = 1
     """The test rows that a client needs for a verdict by it."""
+    centred: Terms | None = None
+    """The terms about the rows' own mean. They lose no digits, but cannot be added to those of other rows."""
 
     def stat(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.terms(predictions, labels).sum(0)
 
-    def value(self, predictions: np.ndarray, labels: np.ndarray) -> float:
-        return float(self.result(self.stat(predictions, labels))) if len(labels) else np.nan
+    def value(self, predictions: np.ndarray, labels: np.ndarray, stat: np.ndarray | None = None) -> float:
+        """The measure of these rows alone. A caller that has their `stat` can give it, to save work."""
+        if not len(labels):
+            return np.nan
+        if stat is None or self.centred:
+            stat = (self.centred or self.terms)(predictions, labels).sum(0)
+        return float(self.result(stat))
 
     def influence(self, predictions: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
         """The value, and how far it falls without each row: the jackknife."""
-        terms = self.terms(predictions, labels)
+        terms = (self.centred or self.terms)(predictions, labels)
         values = self.result(terms.sum(0) - np.vstack([np.zeros(terms.shape[1]), terms]))
         falls = values[0] - values[1:]
         return float(values[0]), np.where(np.isfinite(falls), falls, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
@@ -14,12 +14,13 @@ from fedkin.core.settings import Training
 from fedkin.tasks import binary, classification
 from fedkin.tasks.measure import Measure, one_row
 from fedkin.tasks.probabilities import Probabilities
-from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, on_device
+from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, Linker, on_device
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
+@binary.of_risks
 def _f1(risks: np.ndarray, flags: np.ndarray) -> np.ndarray:
     said, true = (risks > 0.5) & (flags >= 0), flags > 0
     return np.hstack([2.0 * (said & true), said.astype(float) + true])
@@ -78,6 +79,14 @@ class MultiLabel(Probabilities):
     def link(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
+    def scored(self, linker: Linker, logits: Sequence[Tensor]) -> Tensor:
+        """The probability of yes for each outcome, and then that of no."""
+        margins = [binary.bounded(part) for part in logits]
+        return torch.cat([linker(margins), linker([-part for part in margins])], 1)
+
+    def predictions(self, linked: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return binary.with_log_odds(*np.split(linked, 2, 1))
+
     def mended(self, linked: Tensor) -> Tensor:
         return linked.clamp(0, 1)
 
@@ -105,8 +114,15 @@ class MultiLabel(Probabilities):
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
         flags = {f"label_{name}": np.ma.masked_less(own, 0) for name, own in zip(self.labels, labels.T)}
-        return {"label": self._named(labels), **flags, **self.outputs(predictions, "p_")}
+        risks = predictions[:, : self.classes]
+        log_odds = {f"log_odds_{name}": column for name, column in zip(self.labels, predictions.T[self.classes :])}
+        return {"label": self._named(labels), **flags, **self.outputs(risks, "p_"), **log_odds}
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         flags = np.stack([columns[f"label_{name}"] for name in self.labels], 1)
-        return self._probabilities(columns), np.nan_to_num(flags, nan=-1).astype(np.int8)
+        risks = self._probabilities(columns)
+        if f"log_odds_{self.labels[0]}" in columns:
+            predictions = np.column_stack([risks, *(columns[f"log_odds_{name}"] for name in self.labels)])
+        else:  # The first release stored only the risks.
+            predictions = binary.with_log_odds(risks, 1 - risks)
+        return predictions, np.nan_to_num(flags, nan=-1).astype(np.int8)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +14,15 @@ from fedkin.tasks.task import Columns, Task, deciles
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def _moments(centre: float, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    offsets = labels - centre
+    return np.stack([np.ones(len(labels)), offsets, offsets**2, (predictions[:, 0] - labels) ** 2], 1)
+
+
+def _centred_moments(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return _moments(labels.mean(), predictions, labels)
 
 
 def _r2(stat: np.ndarray) -> np.ndarray:
@@ -35,15 +44,13 @@ class Regression(Task):
         def squared(p: np.ndarray, y: np.ndarray) -> np.ndarray:
             return mean_of((p[:, 0] - y) ** 2)
 
-        def moments(p: np.ndarray, y: np.ndarray) -> np.ndarray:
-            return np.stack([np.ones(len(y)), y - self.mean, (y - self.mean) ** 2, (p[:, 0] - y) ** 2], 1)
-
         typical = "the typical error of a prediction, in the outcome's own units; lower is better"
         explained = "the share of the outcome's variance that is explained; 1 is perfect"
         return {
             "rmse": Measure("RMSE", typical, squared, lambda stat: np.sqrt(ratio(stat).clip(0)), sign=-1),
             "mae": Measure("MAE", typical.replace("typical", "mean"), lambda p, y: mean_of(abs(p[:, 0] - y)), sign=-1),
-            "r2": Measure("R²", explained, moments, _r2, fewest=20),  # a few rows may have next to no variance
+            # A few rows may have next to no variance.
+            "r2": Measure("R²", explained, partial(_moments, self.mean), _r2, fewest=20, centred=_centred_moments),
             "loss": Measure("loss", "squared error", squared, lambda stat: ratio(stat) / self.deviation**2, sign=-1),
         }
 

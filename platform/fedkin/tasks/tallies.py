@@ -31,7 +31,7 @@ def tally_each(
             values[name] = measure.result(stats).tolist()
         else:
             stats = [measure.stat(*pair) for pair in pairs]
-            values[name] = [float(measure.result(stat)) for stat in stats]
+            values[name] = [measure.value(*pair, stat) for pair, stat in zip(pairs, stats)]
         if measure.merge == "sums":
             sums[name] = [stat.tolist() for stat in stats]
     for i, (place, size) in enumerate(zip(places, sizes.tolist())):

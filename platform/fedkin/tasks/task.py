@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 SMALLEST_PROBABILITY = 1e-12
 Columns = dict[str, Any]
+Linker = Callable[[Sequence["Tensor"]], "Tensor"]
+"""A predictor's rule, which links the logits of each of its models and mixes the results."""
 
 
 class Tally(NamedTuple):
@@ -127,6 +129,13 @@ class Task:
     def link(self, logits: Tensor) -> Tensor:
         return logits
 
+    def scored(self, linker: Linker, logits: Sequence[Tensor]) -> Tensor:
+        """What `predictions` takes. It is what `linker` gives, with the precision that the task's measures need.
+
+        A weighted mean of several such results is that of the blend of their predictors.
+        """
+        return linker(logits)
+
     def mended(self, linked: Tensor) -> Tensor:
         """After rounding or averaging, again what `link` could give."""
         return linked
@@ -156,7 +165,7 @@ class Task:
             return Tally()
         measures = self.measures
         stats = {name: measures[name].stat(predictions, labels) for name in names}
-        values = {name: float(measures[name].result(stat)) for name, stat in stats.items()}
+        values = {name: measures[name].value(predictions, labels, stat) for name, stat in stats.items()}
         return Tally(len(labels), values, {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"})
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:

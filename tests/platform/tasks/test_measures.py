@@ -10,12 +10,14 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 from torch import tensor
 
+from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.tasks import binary, scores
 from fedkin.tasks.classification import Classification
 from fedkin.tasks.multilabel import MultiLabel
 from fedkin.tasks.regression import Regression
 from fedkin.tasks.segmentation import Segmentation
 from fedkin.tasks.survival import Survival
+from fedkin.tasks.tallies import tally_each
 from fedkin_pipelines.verdict.comparison import mean_ranks
 from fedkin_pipelines.verdict.incentives import share_above
 from helpers import near
@@ -95,6 +97,37 @@ def test_measures_of_a_measurement_are_pooled_in_its_units():
     tallies = [task.mark(p[rows, None], y[rows], task.measures) for rows in (slice(9), slice(9, 40))]
     theirs = metrics.root_mean_squared_error, metrics.mean_absolute_error, metrics.r2_score
     assert [scores.pooled(task, tallies, x) for x in ("rmse", "mae", "r2")] == pytest.approx([f(y, p) for f in theirs])
+
+
+def test_r2_holds_for_a_site_far_from_the_others():
+    y, error = np.random.default_rng(0).normal(size=(2, 40))
+    task = Regression(("y",), mean=5e8, deviation=5e8)
+    predictions = 1e9 + y[:, None] + error[:, None] / 2
+    (tally,) = tally_each(task, [predictions], [1e9 + y], ["r2"])
+    influence = task.measures["r2"].influence(predictions, 1e9 + y)
+    assert [tally.values["r2"], influence[0]] == near([metrics.r2_score(y, y + error / 2)] * 2)
+
+
+@pytest.mark.parametrize("margin", [22, -120, 3000])
+@pytest.mark.parametrize("task", [BINARY, MultiLabel(("a", "b"))], ids=["binary", "multilabel"])
+def test_a_confident_model_is_ranked_by_its_logits_also_in_a_blend_and_from_its_file(task, margin):
+    risk, y = risks(0, 90)
+    ranking = tensor(5 * risk + margin).float()
+    if task is BINARY:
+        logits, labels = torch.stack([0 * ranking, ranking], 1), y
+    else:
+        logits, labels = torch.stack([ranking, ranking], 1), np.stack([y, y], 1)
+    blend = Blend([Predictor(None), Predictor(None)], [0.3, 0.7])
+    predictions = task.predictions(scored(blend, [logits, logits], task), labels)
+    expected = [metrics.roc_auc_score(y, risk), metrics.average_precision_score(y, risk)]
+    for pair in ((predictions, labels), task.parsed(task.columns(predictions, labels))):
+        assert [values(task, *pair)[name] for name in ("auroc", "auprc")] == pytest.approx(expected)
+
+
+def test_several_outcomes_that_were_stored_without_log_odds_are_ranked_by_their_risks():
+    risk, y = risks(0, 60)
+    task = MultiLabel(("a",))
+    assert values(task, *task.parsed({"p_a": risk, "label_a": y}))["auroc"] == near(metrics.roc_auc_score(y, risk))
 
 
 @SEEDS
