@@ -52,7 +52,7 @@ class Ledger:
 
     def log_means(self, answer: Answer, sizes: np.ndarray) -> None:
         """Over all of the round's calls. A client's later value replaces its earlier one."""
-        self.own_passes.update(answer.notes.pop(OWN_PASSES, {}))  # type: ignore[arg-type]
+        self.own_passes.update(answer.notes.pop(OWN_PASSES, {}))
         if self._noted[0] is not self.row:
             self._noted = self.row, {}
         for name, new in answer.notes.items():
