@@ -22,6 +22,7 @@ GRIDS, AUTO = ("sweep", "tune"), "auto"
 SHORT = {"data": "source", "partition": "kind", "faulty": "kind", "aggregate": "rule", "compress": "kind"}
 COMPARISON = {
     "partition": {"kind": "dirichlet", "clients": 10, "alpha": 0.3},
+    "split": {"validation": 0.15},
     "sweep": {"method": ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]},
 }
 Raw = dict[str, Any]

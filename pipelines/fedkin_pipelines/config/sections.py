@@ -55,6 +55,9 @@ class Config:
     retune: bool = option(
         True, "Every seed chooses for itself. false lets the first choose for all, by rows that others test on."
     )
+    baselines: bool = option(
+        True, "For the verdict, also train alone with as many passes as any method, and on a table by `ridge`."
+    )
     privacy: Privacy | None = option(None, "")
     faulty: Faulty | None = option(None, "")
     aggregate: Aggregate | None = option(None, "")

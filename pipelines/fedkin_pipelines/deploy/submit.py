@@ -170,11 +170,11 @@ def _adopted(experiment: Experiment, out: Place, summary: Any, origins: dict[str
             found = loading.put(found, key, value)
         return _at_home(found, origins)
 
-    for name in {run["id"] for run in (*summary["runs"], *summary["tuning"])}:
+    for name in {run["id"] for run in (*summary["runs"], *summary["baselines"], *summary["tuning"])}:
         if (path := out / "runs" / name / "config.yaml").exists():
             config = localised(yaml.safe_load(path.read_bytes()))
             files.write(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-    for run in summary["runs"]:
+    for run in (*summary["runs"], *summary["baselines"]):
         run["config"] = localised(run["config"])
     return command.adopt(experiment, out, summary)
 

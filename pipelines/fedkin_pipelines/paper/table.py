@@ -10,12 +10,13 @@ from fedkin_pipelines.paper.board import Board, axis_name, digits, scale
 from fedkin_pipelines.report import markup
 from fedkin_pipelines.report.figures import NONE
 from fedkin_pipelines.report.words import listed
-from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict import comparison, variants
 from fedkin_pipelines.verdict.comparison import Contest
 from fedkin_pipelines.verdict.contenders import Contender
 
-BEST, TIED, PARTIAL, FAILED = "best", "tied", "partial", "failed"
-SIGNS = {TIED: "†", PARTIAL: "‡"}
+BEST, TOP, TIED, UNSURE, PARTIAL, FAILED = "best", "top", "tied", "unsure", "partial", "failed"
+SIGNS = {TIED: "†", UNSURE: "?", PARTIAL: "‡"}
+MARKS = {comparison.TIE: TIED, comparison.CLOSE: TIED, comparison.UNKNOWN: UNSURE}
 NOT_OF_SCORES = ("train.keep_predictors", "train.checkpoint_every", "train.layer_study", "train.engine", "code")
 
 
@@ -23,9 +24,18 @@ def _marks(contest: Contest) -> dict[str, list[str]]:
     found = {variant.name: [FAILED] for variant in contest.setting.variants}
     found |= {contender.label: [] for contender in contest.listed}
     for own in contest.scored:
-        standing = [BEST] if contest.equals_top(own) else [] if contest.is_below_top(own) else [TIED]
-        found[own.label] = standing * (len(contest.scored) > 1) + [PARTIAL] * (len(own.splits) < contest.splits)
+        if len(contest.scored) > 1 and (mark := _mark(contest, own)):
+            found[own.label].append(mark)
+        if len(own.splits) < contest.splits:
+            found[own.label].append(PARTIAL)
     return found
+
+
+def _mark(contest: Contest, contender: Contender) -> str | None:
+    """The top of a column is called best only if validation rows chose it too."""
+    if contest.equals_top(contender):
+        return BEST if contender.standing == comparison.BEST else TOP
+    return MARKS.get(contest.standing_to_top(contender))
 
 
 def _cell(contest: Contest, contender: Contender | None, marks: list[str]) -> str:
@@ -34,7 +44,7 @@ def _cell(contest: Contest, contender: Contender | None, marks: list[str]) -> st
     figures = (contender.mean(contest.score), contender.interval)
     text = " ± ".join(f"{x * scale(contest):z.{digits(contest)}f}" for x in figures if x is not None)
     text += "".join(SIGNS.get(mark, "") for mark in marks)
-    return markup.Bold(text) if BEST in marks else text
+    return markup.Bold(text) if BEST in marks or TOP in marks else text
 
 
 def _scored(board: Board) -> str:
@@ -69,7 +79,7 @@ def _tuning(board: Board) -> str:
 def _unlike(board: Board) -> list[str]:
     """Keys in which cells differ, and which neither a row's name nor a column's shows."""
     values = defaultdict[tuple[str, str], set[str]](set)
-    every = [x for contest in board.columns for x in contest.setting.variants if x.runs[0]["method"] != "pick"]
+    every = [x for contest in board.columns for x in contest.setting.variants if "blends" not in x.runs[0]]
     of_models = dict.fromkeys(key for variant in every for key in variant.settings if key.startswith("model."))
     for variant in every:
         for key, value in (of_models | variant.settings).items():  # a model's options are absent at their defaults
@@ -79,18 +89,33 @@ def _unlike(board: Board) -> list[str]:
     return list(dict.fromkeys(key for (key, _), own in values.items() if len(own) > 1))
 
 
+def _baselines(board: Board) -> Iterator[str]:
+    """Give the scores of the further ways of working alone, column by column, since they have no row."""
+    for label in dict.fromkeys(baseline.label for contest in board.columns for baseline in contest.baselines):
+        cells = []
+        for contest in board.columns:
+            baseline = next((other for other in contest.baselines if other.label == label), None)
+            cells.append(_cell(contest, baseline, []))
+        yield f"Working alone ({label}) scores {'; '.join(cells)}."
+
+
 def _caption(board: Board, marks: set[str], bold: str) -> Iterator[str]:
     yield _scored(board)
     many = max(contest.splits for contest in board.columns) > 1
     yield f"Mean over {board.splits()}" if many else "One split"
     covers = "the test rows and training, and allows for rows that splits share" if many else "the test rows alone"
     yield f"± half the width of a 95% confidence interval, which covers {covers}."
+    if marks & {BEST, TOP}:
+        yield f"{bold}: the top mean of its column."
     meanings = {
-        BEST: f"{bold}: the best mean of its column.",
-        TIED: "†: tied, that is, not shown to be worse than the best (paired, and corrected for the number of pairs).",
+        TIED: "†: within noise of the top, and surely within 5 points of it, or 5% of an error.",
+        UNSURE: "?: too few rows or seeds to tell whether it is behind the top.",
         PARTIAL: "‡: has a score on only some splits.",
     }
     yield from (meaning for mark, meaning in meanings.items() if mark in marks)
+    if marks & {TIED, UNSURE}:
+        yield "Comparisons are paired, and corrected for the number of pairs."
+    yield from _baselines(board)
     yield _tuning(board)
     if any(notice.startswith(SHARED_CHOICE) for notice in board.results.summary.get("notices", ())):
         yield "The first seed chose for all, on rows that are among the others' test rows."

@@ -135,6 +135,8 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
     own = Conditions(**{name: getattr(config, name) for name in SECTIONS})
     if not own or spec.is_pick:
         return spec
+    if own.privacy and spec.role == "alone":
+        own = replace(own, silent=True)
     if own.time:
         made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)
         own = replace(own, profiles=once((spec.partition_key, own.time.devices), made))

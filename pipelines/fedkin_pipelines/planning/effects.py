@@ -13,6 +13,11 @@ from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 
 OF_TABLES = ("client", "drop", "categorical", "text", "decimal", "sheet", "dates", "rename", "recode")
+WHO_TAKES_PART = {
+    "train": ("per_round", "dropout"),
+    "time": ("mode", "deadline", "invite", "select", "quorum", "online", "spell", "buffer", "rate"),
+    "privacy": ("turns",),
+}
 
 
 class Idle(NamedTuple):
@@ -50,6 +55,21 @@ def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Idle]]
             continue
         values, found = settled(schema.settings_of(type(section)), trees.fields_of(section), name, **reasons)
         config, idle = replace(config, **{name: replace(section, **values)}), idle | found
+    return config, idle
+
+
+def for_working_alone(config: Config) -> tuple[Config, dict[str, Idle]]:
+    """Return the config without the keys that keep clients out of rounds, since nothing keeps one from training alone.
+
+    They are no error, so that one config serves `local` and the methods beside it.
+    """
+    idle: dict[str, Idle] = {}
+    for name, keys in WHO_TAKES_PART.items():
+        if (section := getattr(config, name)) is None:
+            continue
+        settings = schema.settings_of(type(section))
+        config = replace(config, **{name: replace(section, **{key: settings[key].default for key in keys})})
+        idle |= {f"{name}.{key}": Idle("the method works alone", given=False) for key in keys}
     return config, idle
 
 

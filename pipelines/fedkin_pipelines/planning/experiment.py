@@ -11,7 +11,7 @@ import numpy as np
 
 from fedkin.core.errors import InputError
 from fedkin_pipelines.config import schema
-from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.config.loading import Raw, put
 from fedkin_pipelines.config.sections import SHARED_CHOICE, Config, Search
 from fedkin_pipelines.planning import effects, fingerprint, sweeps
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -37,6 +37,7 @@ class Experiment:
     def __init__(self, raw: Raw) -> None:
         points = sweeps.expand(raw)
         maker = _maker([point.with_values(values) for point in points for values in point.grid.candidates()])
+        self._maker = maker
         every = [Tuning(point, maker) for point in points]
         _check_keys(every, raw)
         _check_labels(every)
@@ -89,11 +90,18 @@ class Experiment:
         chosen = unique(self._chosen(done).values())
         return chosen + self._blends(chosen)
 
+    def varied(self, spec: RunSpec, changes: Raw) -> RunSpec:
+        """Return a run like one of the command's, with other values for some keys. `method` is replaced whole."""
+        raw = spec.raw
+        for key, value in changes.items():
+            raw = put(raw, key, value)
+        return self._maker.spec(raw)
+
     def _blends(self, runs: list[RunSpec]) -> list[RunSpec]:
         blends = []
         for pick in self._picks:
             members = [spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin]
-            members = [spec for spec in members if spec.conditions == pick.conditions]
+            members = [spec for spec in members if spec.has_conditions_of(pick)]
             if not members or not all(spec.config.train.keep_predictors for spec in members):
                 raise InputError("`pick` blends the other methods of a sweep, and needs their train.keep_predictors.")
             if len({spec.config.train.rounds for spec in members}) > 1 and pick.setup.population.change:

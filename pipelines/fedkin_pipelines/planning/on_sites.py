@@ -65,7 +65,8 @@ class _OnSites(SpecMaker):
         raise NotImplementedError
 
     def federation(self, config: Config, feed: Feed) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
-        data, split = replace(config.data, source=SOURCE), replace(config.split, public=0)
+        data = replace(config.data, source=SOURCE)
+        split = replace(config.split, public=0).with_validation(names_clients=True)
         config = replace(config, data=data, split=split, partition=replace(config.partition, kind="natural"))
         self._agreed, federated = self._dealt(config)
         config, idle = effects.for_data(config, replace(federated.dataset, inputs=[]))

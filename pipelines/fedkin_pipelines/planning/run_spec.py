@@ -10,8 +10,9 @@ import numpy as np
 
 from fedkin.api.method import traits_of
 from fedkin.conditions.settings import SECTIONS
-from fedkin.core import trees
+from fedkin.core import roles, trees
 from fedkin.core.names import slug
+from fedkin.core.roles import Role
 from fedkin.data.federate import Federated
 from fedkin.runtime.setup import Setup
 from fedkin.storage import packs
@@ -23,10 +24,6 @@ from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.effects import Idle
 
 AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors", "select")
-PART_TIME = (
-    "`local` trains a client only in the rounds in which it is drawn, which understates what it could do alone and"
-    " flatters joining. For that baseline, give it an item of sweep.runs in which every client takes part."
-)
 
 
 def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
@@ -49,6 +46,8 @@ class RunSpec:
     """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
     idle: dict[str, Idle] = field(default_factory=dict)
     """The keys that have no effect on it. They are at their defaults."""
+    raw: Raw = field(default_factory=dict)
+    """The settings from which it was made, as they were given."""
     swept: Raw = field(default_factory=dict)
     tuned: Raw = field(default_factory=dict)
     grid: Raw = field(default_factory=dict)
@@ -59,6 +58,14 @@ class RunSpec:
     """For `pick`, the runs that it blends."""
     cautions: Sequence[str] = ()
     """The notices of its conditions."""
+    baseline: str | None = None
+    """Its name, if the command added it as a further way for a client to work alone."""
+
+    @property
+    def role(self) -> Role:
+        if self.members:
+            return roles.of_blend(member.role for member in self.members)
+        return traits_of(self.setup.method).role
 
     @property
     def is_pick(self) -> bool:
@@ -70,6 +77,14 @@ class RunSpec:
         """Those that are set. A table of devices counts by its content."""
         own = {name: section for name in SECTIONS if (section := getattr(self.config, name))}
         return {name: changed_fields(section, "devices") for name, section in own.items()}
+
+    def has_conditions_of(self, other: "RunSpec") -> bool:
+        """Return whether the other run has this one's conditions, as far as they have an effect on this one."""
+        theirs = {
+            section: {key: value for key, value in fields.items() if f"{section}.{key}" not in self.idle}
+            for section, fields in other.conditions.items()
+        }
+        return self.conditions == theirs
 
     def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
         planned = ["rounds"] * traits_of(self.setup.method).reads_rounds
@@ -116,12 +131,7 @@ class RunSpec:
             *(notice for name in self.models for notice in self.setup.models[name].notices),
             *self._unreached(),
             *self.cautions,
-            *[PART_TIME] * (self.method.name == "local" and self._samples()),
         ]
-
-    def _samples(self) -> bool:
-        train, members = self.config.train, len(self.setup.population.members)
-        return bool(train.dropout or self.setup.conditions.picks or (train.per_round or members) < members)
 
     def _unreached(self) -> Iterator[str]:
         """No error, since more rounds continue a run."""
@@ -157,5 +167,5 @@ class RunSpec:
         dealt = [self.models[name].described() for name in self.setup.dealt]
         config |= {"model": dealt if len(dealt) > 1 else dealt[0], "method": self.method.described()}
         config["tracking"]["uri"] = self.config.tracking.uri and without_password(self.config.tracking.uri)
-        del config["sweep"], config["tune"], config["search"], config["retune"]
+        del config["sweep"], config["tune"], config["search"], config["retune"], config["baselines"]
         return config

@@ -27,10 +27,12 @@ def against_data(data: Data) -> Iterator[str]:
 def _against_code(config: Config) -> Iterator[str]:
     """It loads nothing but what is registered."""
     method = as_named("fedavg" if config.method is None else config.method)
-    if (name := method.get("name", "fedavg")) in (components.PICK, "central"):
+    name = method.get("name", "fedavg")
+    is_installed = isinstance(name, str) and name in methods.names()
+    if name == components.PICK or (is_installed and traits_of(methods.find(name)).role == "pooled"):
         yield f"The method {name} cannot run on real sites: it needs all rows in one place"
     named = list(config.model) if isinstance(config.model, list | tuple) else [config.model]
-    if isinstance(name, str) and name in methods.names():
+    if is_installed:
         if traits_of(methods.find(name)).adapters:
             yield f"The method {name} cannot run on real sites: it needs a pretrained model"
         options = schema.settings_of(methods.find(name)).items()

@@ -59,10 +59,12 @@ class SpecMaker:
 
     def parse(self, raw: Raw) -> tuple[Config, Component, list[Component]]:
         config: Config = schema.build(Config, raw, "")
-        given = config.model if isinstance(config.model, list | tuple) else [config.model]
+        method = components.method(config.method, self._known)
+        model = traits_of(method.target).fixed_model or config.model
+        given = model if isinstance(model, list | tuple) else [model]
         if not given:
             raise InputError("model is an empty list.")
-        return config, components.method(config.method, self._known), [components.model(x, self._known) for x in given]
+        return config, method, [components.model(x, self._known) for x in given]
 
     def spec(self, raw: Raw) -> RunSpec:
         config, method, dealt = self.parse(raw)
@@ -82,6 +84,9 @@ class SpecMaker:
         extra = {option: components.model(value, self._known) for option, value in named.items()}
         config, feed = feeding.for_models(config, [*dealt, *extra.values()])
         config, dataset, key, federated, idle = self.federation(config, feed)
+        if traits_of(method.target).role == "alone":
+            config, ignored = effects.for_working_alone(config)
+            idle = ignored | idle
         if auto:
             self._tell_of_pool(config, method)
         models: dict[str, Component] = {}
@@ -153,6 +158,7 @@ class SpecMaker:
             public = 0 if data.pool else federate.auto_pool(dataset, data)
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
+        config = replace(config, split=config.split.with_validation(names_clients=dataset.clients is not None))
         config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), raw)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]

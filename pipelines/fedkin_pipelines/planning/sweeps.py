@@ -24,6 +24,7 @@ ONE_FOR_ALL = (
     "cluster.quorum",
     "sweep",
     "retune",
+    "baselines",
 )
 NOT_CROSSED = (*ONE_FOR_ALL, "tune", "search", "label")
 NOT_TUNED = (

@@ -32,9 +32,10 @@ class Tuning:
 
     def spec(self, values: Raw, rounds: int | None = None) -> RunSpec:
         shorter = {} if rounds is None else {"train.rounds": rounds}
-        spec = self._maker.spec(self.point.with_values(values | shorter))
+        raw = self.point.with_values(values | shorter)
+        spec = self._maker.spec(raw)
         swept, tuned = ({k: v for k, v in own.items() if k not in spec.idle} for own in (self.point.swept, values))
-        return replace(spec, swept=swept, tuned=tuned, grid=self.grid.axes)
+        return replace(spec, raw=raw, swept=swept, tuned=tuned, grid=self.grid.axes)
 
     def merit(self, spec: RunSpec, done: Done) -> tuple[float, float]:
         return merit(spec.setup.task, done[spec.id])

@@ -24,7 +24,7 @@ def pictures(joining: Joining) -> Iterator[Picture]:
     task, sides = joining.contest.task, Sides()
     for contender in [*joining.joined[:1], *joining.alone[:1]] or [joining.contest.leader]:
         splits = [split for split in joining.first_seed(contender) if split.has_predictions]
-        name = "alone" if contender.method == "local" else f"joined ({short(contender.label)})"
+        name = f"{'joined' if contender.role == 'federated' else contender.role} ({short(contender.label)})"
         sides[name] = [own for split in splits for _, own in by_client(split.held())]
     if all(sides.values()):
         yield from DRAWN["risks" if "auroc" in task.measures else task.name](task, sides)

@@ -35,7 +35,10 @@ def in_markdown(text: str) -> str:
     return f"**{own}**" if isinstance(text, Bold) else own
 
 
-def aligned(title: str, rows: Rows, left: Collection[str] = ("method", "standing", "site", "answer")) -> str:
+LEFT = ("method", "standing", "site", "answer", "alone by")
+
+
+def aligned(title: str, rows: Rows, left: Collection[str] = LEFT) -> str:
     """Plain text, in which the columns named in `left` are flush left."""
     rows = [[f"[{cell}]" if isinstance(cell, Bold) else cell for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]

@@ -10,7 +10,7 @@ from fedkin_pipelines.report.drawing import COLOURS, GREY, Picture, canvas, pict
 from fedkin_pipelines.report.figures import size
 from fedkin_pipelines.verdict.comparison import Contest
 from fedkin_pipelines.verdict.contenders import Contender
-from fedkin_pipelines.verdict.incentives import Baselines, column
+from fedkin_pipelines.verdict.incentives import Counterparts, column
 
 DOTS, MAP_ROWS, NAMED = 60, 400, 40
 
@@ -37,7 +37,7 @@ def _curve(federation: Contest, contender: Contender) -> tuple[list[int], list[f
 
 def _highlighted(federation: Contest) -> dict[Contender, dict[str, str]]:
     """The first few and `local`; more colours than that cannot be told apart."""
-    alone = [c for c in federation.scored if c.method == "local"][:1]
+    alone = [c for c in federation.scored if c.role == "alone"][:1]
     chosen = [c for c in federation.scored if c not in alone][: len(COLOURS) - 1]
     return dict(zip(chosen, drawing.styles())) | {c: {"color": COLOURS[-1], "marker": "X"} for c in alone}
 
@@ -96,10 +96,11 @@ def _costs(federation: Contest) -> Picture:
 
 
 def _gains(federation: Contest) -> Iterator[Picture]:
-    results, gains, alone = federation.results, {}, Baselines(federation.runs, "local")
+    results, gains = federation.results, {}
+    alone = Counterparts(run for run in federation.runs if run["role"] == "alone")
     for contender in federation.scored[:NAMED] if federation.personal else ():
         pairs = [(run, local) for run in contender.runs if (local := alone.of(run))]
-        if pairs and contender.method != "local":
+        if pairs and contender.role != "alone":
             found = np.concatenate(
                 [column(results, a, federation.metric) - column(results, b, federation.metric) for a, b in pairs]
             )

@@ -55,9 +55,8 @@ def write(results: ResultsFolder, every: list[Contest] | None = None, folder: Pl
         name=results.summary["name"],
         sections=sections,
         tradeoffs=costs,
-        flattered=words.FLATTERED,
         ranks=tables.rank_table(every),
-        failed=[run for run in results.runs if run["status"] != "finished"],
+        failed=results.failed,
         tuning=tables.tuning(results, every),
         notices=results.summary.get("notices", ()),
     )

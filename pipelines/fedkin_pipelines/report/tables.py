@@ -21,14 +21,14 @@ def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
 
 def _to_target(contender: Contender) -> str:
     """A mean of only the runs that got there would flatter it."""
-    if (contender.runs[0]["config"].get("time") or {}).get("target") is None or contender.method == "pick":
+    if (contender.runs[0]["config"].get("time") or {}).get("target") is None or contender.is_blend:
         return NONE
     missed = len(contender.runs) - len(contender.values("seconds_to_target"))
     return f"never in {missed} of {len(contender.runs)}" if missed else f"{contender.mean('seconds_to_target'):,.1f}"
 
 
 def cells(federation: Contest) -> list[list[str]]:
-    """A row for each contender, and one for the trivial predictor."""
+    """A row for each contender, and rows in brackets for the baselines and the trivial predictor."""
     metric, score = federation.metric, federation.score.replace("_", " ")
 
     def row(c: Contender) -> dict[str, str]:
@@ -38,7 +38,7 @@ def cells(federation: Contest) -> list[list[str]]:
             "worst tenth": number(federation, c.mean(f"worst_{metric}")),
             "newcomers": number(federation, c.mean(f"newcomer_{metric}")),
             "variance": shown(c.mean("fairness"), ".4f" if federation.sign > 0 else ".3g"),
-            "above local": shown(c.mean("above_local") if c.method != "local" else None, ".0%"),
+            "above local": shown(c.mean("above_local") if c.role != "alone" else None, ".0%"),
             "bytes": NONE if c.mean("bytes_up") is None else size(c.traffic),
             "seconds": shown(c.mean("seconds"), ".1f"),
             "ε": shown(max(c.values("epsilon"), default=None), ".3g"),
@@ -50,7 +50,8 @@ def cells(federation: Contest) -> list[list[str]]:
         }
 
     trivial = [{"method": "(trivial)", score: number(federation, federation.trivial)}]
-    return _filled([*map(row, federation.contenders), *trivial * (federation.trivial is not None)])
+    baselines = [row(c) | {"method": f"({c.label})"} for c in federation.baselines]
+    return _filled([*map(row, federation.contenders), *baselines, *trivial * (federation.trivial is not None)])
 
 
 def measures(federation: Contest) -> list[list[str]]:
@@ -71,6 +72,7 @@ def sites(joining: Joining, few: int) -> list[list[str]]:
             "events": shown(site.events, ","),
             "tested": f"{site.test_rows:,}",
             "alone": number(contest, site.alone),
+            "alone by": site.alone_method or NONE if len(joining.alone) > 1 else NONE,
             "joined": number(contest, site.joined),
             "method": site.method or NONE,
             "gain": "tie" if site.gain == 0 else shown(site.gain, signed),
@@ -128,14 +130,29 @@ def render(results: ResultsFolder, form: str, every: list[Contest] | None = None
     every = comparison.federations(results) if every is None else every
     if form == "csv":
         return _csv(every)
-    tables = []
+    table = markup.FORMS[form]
+    blocks = []
     for federation in every:
-        tables.append((federation.title, cells(federation)))
-        if form == "text" and (joining := Joining(federation)).natural and joining.judged:
-            rest = f" The first {PRINTED_SITES}:" * (len(joining.sites) > PRINTED_SITES)
-            tables.append((words.answer(joining) + rest, sites(joining, PRINTED_SITES)[: 1 + PRINTED_SITES]))
-    tables += filter(None, [rank_table(every)])
-    if failed := [[run["method"], run["id"]] for run in results.runs if run["status"] != "finished"]:
-        tables.append(("Failed runs", [["method", "run"], *failed]))
-    flattered = form == "text" and any(len(x.scored) > 1 and not x.on_validation for x in every)
-    return "\n\n".join([*(markup.FORMS[form](*table) for table in tables), *[words.FLATTERED] * flattered])
+        blocks.append(table(federation.title, cells(federation)))
+        if form == "text":
+            blocks += _verdict(Joining(federation))
+    if ranks := rank_table(every):
+        blocks.append(table(*ranks))
+    if results.failed:
+        failed = [[run.get("baseline") or run["method"], run["id"]] for run in results.failed]
+        blocks.append(table("Failed runs", [["method", "run"], *failed]))
+    return "\n\n".join(blocks)
+
+
+def _verdict(joining: Joining) -> list[str]:
+    """Return the terminal's paragraphs after a federation's table, with every warning of the page's first box."""
+    opening = words.opening(joining)
+    paragraphs = [words.best(joining.contest)]
+    if words.GUESSING in opening:
+        paragraphs.append(opening[words.GUESSING])
+    answer = opening[words.ANSWER]
+    if joining.natural and joining.judged:
+        if len(joining.sites) > PRINTED_SITES:
+            answer += f" The first {PRINTED_SITES}:"
+        answer = markup.aligned(answer, sites(joining, PRINTED_SITES)[: 1 + PRINTED_SITES])
+    return ["\n".join(paragraphs), answer]

@@ -104,7 +104,7 @@ def _picture(axis: Axis, points: Sequence[Point]) -> Picture:
 def pictures(every: Sequence[Contest]) -> Iterator[Picture]:
     by_score = defaultdict[str, list[Point]](list)
     for contest in every:
-        by_score[contest.score] += [(contest, own) for own in contest.scored if own.method != "pick"]
+        by_score[contest.score] += [(contest, own) for own in contest.scored if not own.is_blend]
     for points in filter(None, by_score.values()):
         varied = {key.partition(".")[0] for key in variants.varying([_settings(own) for _, own in points])}
         for axis in AXES:

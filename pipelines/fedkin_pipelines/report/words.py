@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from fedkin_pipelines.report.figures import number, size
-from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, Contest
+from fedkin_pipelines.results.folder import Summary
+from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, WORSE, Contest
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining
 
 NAMED, RARE = 8, 0.2
-FLATTERED = (
-    'There are no validation rows, so "best" describes these test rows; set split.validation before choosing by it.'
+ANSWER, GUESSING = "Answer", "Against guessing"
+NOTHING_CHOSEN = (
+    "There are no validation rows, so no method is chosen: the order only describes these test rows."
+    " Set split.validation to choose one."
 )
 GUESSES = {
     "classification": "giving every row its site's commonest class and usual risk",
@@ -68,6 +71,8 @@ def answer(joining: Joining) -> str:
         if joining.unserved
         else ""
     )
+    if joining.contest.lacks_baseline:
+        return "A run that stands for working alone has failed, so it is unclear whether joining pays."
     if not joining.judged:
         missing = "local, which trains each site alone," if joining.joined else "a method such as fedavg"
         return f"Add {missing} to sweep.method to learn whether joining pays.{aside}"
@@ -98,6 +103,8 @@ def _trivial(joining: Joining) -> str:
         text += "Every method beats it."
     elif beating:
         text += f"Not shown to beat it: {_labels([c for c in contest.scored if c not in beating])}."
+    elif baselines := list(filter(contest.beats_trivial, contest.baselines)):
+        text += f"No method beats it beyond the noise, though working alone with {_labels(baselines)} does."
     else:
         text += "Nothing beats it beyond the noise, so no model here has been shown to be of use."
     if contest.metric == "accuracy" and events is not None and not RARE < events / rows < 1 - RARE:
@@ -105,7 +112,10 @@ def _trivial(joining: Joining) -> str:
     return text
 
 
-def _best(contest: Contest) -> str:
+def best(contest: Contest) -> str:
+    """Say which method is best, which rows chose it, and how sure its lead is."""
+    if not contest.scored:
+        return f"No run has a score: there are no test rows on which {contest.measure.words} is defined."
     leader, score = contest.leader, contest.measure.words
     figure = number(contest, leader.mean(contest.score), leader.interval)
     if len(contest.scored) == 1:
@@ -114,6 +124,7 @@ def _best(contest: Contest) -> str:
         parts = [f"{leader.label} is best on validation rows, with a test {score} of {figure}."]
     else:
         parts = [f"{leader.label} has the {'highest' if contest.sign > 0 else 'lowest'} test {score}, {figure}."]
+        parts.append(NOTHING_CHOSEN)
     sentences = {
         BETTER: "On the test rows it is beaten beyond the noise by {}, so the validation rows may have misled.",
         TIE: "It ties with {}.",
@@ -123,7 +134,12 @@ def _best(contest: Contest) -> str:
     parts += [words.format(_labels(found)) for name, words in sentences.items() if (found := contest.standing(name))]
     if failing := [contender for contender in contest.scored if contender not in contest.whole]:
         parts.append(f"{_labels(failing)} lacks a score on some splits, and so was not chosen.")
-    return " ".join(parts + ["Its lead is beyond the noise."] * contest.beyond_noise)
+    if contest.beyond_noise:
+        parts.append("Its lead over the other methods is beyond the noise.")
+    unbeaten = [baseline for baseline in contest.baselines if baseline.standing != WORSE]
+    if unbeaten and leader.role != "alone":
+        parts.append(f"It is not shown to beat working alone with {listed([f'({x.label})' for x in unbeaten])}.")
+    return " ".join(parts)
 
 
 def _flags(contest: Contest) -> str | None:
@@ -144,9 +160,9 @@ def _flags(contest: Contest) -> str | None:
 
 def _for_whom(contest: Contest) -> str:
     leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
-    if (share := leader.mean("above_local")) is not None and leader.method != "local":
+    if (share := leader.mean("above_local")) is not None and leader.role != "alone":
         cases = "of sites, counted in each split," if contest.splits > 1 else "of sites"
-        parts.append(f"Under {leader.label}, {share:.0%} {cases} score better than alone, by any margin.")
+        parts.append(f"Under {leader.label}, {share:.0%} {cases} score better than under local, by any margin.")
     top = max(contest.merit(contender, worst) for contender in contest.scored)
     kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
     parts.append(f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)}).")
@@ -165,18 +181,30 @@ def _cost(contest: Contest) -> str:
     return f"{leader.label} takes {of(leader)} of training." + other * (cheapest is not leader)
 
 
+def stopped_early(runs: Sequence[Summary]) -> list[str]:
+    """Return a notice that names the methods whose validation score was still rising at their last round, if any."""
+    names = dict.fromkeys(run["config"]["label"] or run["method"] for run in runs if run.get("still_rising"))
+    if not names:
+        return []
+    return [
+        f"The validation score was still rising at the last round of {listed(list(names), NAMED)}, so the figures may"
+        " understate what more training gives. Raise train.rounds."
+    ]
+
+
 def opening(joining: Joining) -> dict[str, str]:
     contest, measure = joining.contest, joining.contest.measure
     found = {
         "Outcome": _outcome(joining),
         "Score": f"{measure.words[0].upper()}{measure.words[1:]}: {measure.meaning}.",
     }
-    found["Answer"] = answer(joining)
-    return found | ({} if contest.trivial is None else {"Against guessing": _trivial(joining)})
+    found[ANSWER] = answer(joining)
+    return found | ({} if contest.trivial is None else {GUESSING: _trivial(joining)})
 
 
 def methods(contest: Contest) -> dict[str, str]:
     if not contest.scored:
-        return {"Best": f"No run has a score: there are no test rows on which {contest.measure.words} is defined."}
-    found = {"Best": _best(contest), "In use": _flags(contest), "For whom": contest.personal and _for_whom(contest)}
+        return {"Scores": best(contest)}
+    heading = "Best" if contest.on_validation else "Scores"
+    found = {heading: best(contest), "In use": _flags(contest), "For whom": contest.personal and _for_whom(contest)}
     return {question: words for question, words in found.items() if words} | {"Cost": _cost(contest)}

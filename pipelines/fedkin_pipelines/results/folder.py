@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from fedkin.core import roles
 from fedkin.core.errors import InputError, unknown
 from fedkin.storage import formats
 from fedkin.storage.stores import Given, Place, place
@@ -16,10 +17,21 @@ from fedkin_pipelines.results.tables import read_result, read_table
 
 Summary = dict[str, Any]
 IMPORTANCE = "importance"
+ROLES_BY_NAME = {"local": "alone", "central": "pooled"}
 
 
 def _variant(run: Summary) -> tuple[Any, ...]:
-    return run["config"].get("label"), run.get("grid") or {}
+    return run["config"].get("label"), run.get("grid") or {}, run.get("baseline")
+
+
+def _add_roles(runs: list[Summary]) -> None:
+    """Give each run its role, if the release that wrote the summary did not."""
+    by_id = {run["id"]: run for run in runs}
+    for run in sorted(runs, key=lambda run: "blends" in run):
+        if "role" in run:
+            continue
+        members = [by_id[name]["role"] for name in run.get("blends", ()) if name in by_id]
+        run["role"] = roles.of_blend(members) if members else ROLES_BY_NAME.get(run["method"], "federated")
 
 
 class ResultsFolder:
@@ -30,10 +42,12 @@ class ResultsFolder:
         self.folder = place(folder)
         self.runs: list[Summary] = []
         """As in summary.json."""
+        self.baselines: list[Summary] = []
+        """The runs that were added for the verdict, as further ways for a client to work alone."""
         self._places: dict[str, tuple[Summary, Place]] = {}
         self._tables: dict[Place, pa.Table] = {}
         first, *others = (self._take(place(path)) for path in (folder, *more))
-        self.summary: Summary = first | {"runs": self.runs}
+        self.summary: Summary = first | {"runs": self.runs, "baselines": self.baselines}
         for other in others:
             self.summary["name"] += f" + {other['name']}" * (other["name"] != first["name"])
             for key in ("tuning", "notices"):
@@ -44,12 +58,13 @@ class ResultsFolder:
         if not (folder / SUMMARY).is_file():
             raise InputError(f"{folder} is not a results folder: it has no {SUMMARY}.")
         summary, names = read_result(folder / SUMMARY, formats.RESULTS, "runs"), {}
-        for run in summary["runs"]:
+        _add_roles(summary["runs"])
+        for run in (*summary["runs"], *summary.get("baselines", ())):
             stored, twin = run["id"], 1
             while (other := self._places.get(run["id"])) and _variant(other[0]) != _variant(run):
                 run["id"] = names[stored] = f"{stored}v{(twin := twin + 1)}"
             if not other:
-                self.runs.append(run)
+                (self.baselines if run.get("baseline") else self.runs).append(run)
                 self._places[run["id"]] = run, folder / "runs" / stored
             elif other[0]["status"] != "finished":
                 other[0].update(run)
@@ -59,15 +74,20 @@ class ResultsFolder:
         return summary
 
     @property
+    def failed(self) -> list[Summary]:
+        return [run for run in (*self.runs, *self.baselines) if run["status"] != "finished"]
+
+    @property
     def ok(self) -> bool:
-        return all(run["status"] == "finished" for run in self.runs)
+        return not self.failed
 
     def find(self, run: str | None = None) -> Summary:
-        """A run by its id, by the start of its id, or by its method's name. With one run, None will do."""
+        """A run by its id, the start of its id, or its method's or baseline's name. With one run, None will do."""
         if run in self._places:
             return self._places[run][0]
         found = [other for other in self.runs if run in (other["id"], other["method"], None)]
         found = found or [other for other in self.runs if other["id"].startswith(str(run))]
+        found = found or [other for other in self.baselines if other["baseline"] == run]
         if not found:
             raise unknown("run", run, (other["id"] for other in self.runs))
         if len(found) > 1:

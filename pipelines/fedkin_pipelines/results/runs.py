@@ -36,6 +36,7 @@ def describe(spec: RunSpec) -> Summary:
     return {
         "id": spec.id,
         "method": spec.method.name,
+        "role": spec.role,
         "seed": spec.config.seed,
         "status": "failed",
         "error": None,
@@ -56,7 +57,7 @@ def describe(spec: RunSpec) -> Summary:
 def variant(spec: RunSpec) -> Summary:
     """What may differ where one run serves several variants, as a trial of each."""
     made = {"swept": spec.swept, "tuned": spec.tuned, "grid": spec.grid, "idle": list(spec.idle)}
-    return schema.plain(made) | {"config": spec.resolved()}
+    return schema.plain(made) | {"baseline": spec.baseline, "config": spec.resolved()}
 
 
 def write_config(folder: Place, spec: RunSpec) -> None:

@@ -16,12 +16,12 @@ from fedkin.storage import claims, files, formats
 from fedkin.storage.stores import Given, Place, StorePath, place
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
-from fedkin_pipelines.report import page
+from fedkin_pipelines.report import page, words
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.runs import variant, write_config
-from fedkin_pipelines.running import backends, dag, importance
+from fedkin_pipelines.running import backends, baselines, dag, importance
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.stages import Stages
 from fedkin_pipelines.tracking.tracker import Tracker
@@ -53,6 +53,13 @@ def dry_run(experiment: Experiment, out: Place) -> str:
         needs += ("chosen runs",)
         found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None))
         found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
+    if tuned and all(spec.id in stages.done for spec in runs):
+        added = baselines.plan(experiment, runs, stages.done)
+        found = stages.of([*trials, *runs, *added])
+        needs += tuple(spec.id for spec in added)
+    elif baselines.are_wanted(experiment.specs):
+        found.append(dag.Stage("train", "baselines", needs, False, lambda: None))
+        needs += ("baselines",)
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
     return dag.outline([*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)])
 
@@ -108,12 +115,14 @@ def execute(experiment: Experiment, out: Given | None, quiet: bool = False, repo
         stages, status = Stages(folder, reporter), "FAILED"
         stages.tracker = Tracker(experiment, folder, reporter.say)
         try:
-            runs = _compute(experiment, stages)
+            runs, added = _compute(experiment, stages)
+            reported = [stages.done[spec.id] | variant(spec) for spec in runs]
             summary: dict[str, Any] = {
                 "name": config.name,
-                "runs": [stages.done[spec.id] | variant(spec) for spec in runs],
+                "runs": reported,
+                "baselines": [stages.done[spec.id] | variant(spec) for spec in added],
                 "tuning": experiment.tuning(stages.done),
-                "notices": [*experiment.fairness, *experiment.doubts(stages.done)],
+                "notices": [*experiment.fairness, *experiment.doubts(stages.done), *words.stopped_early(reported)],
             }
             for notice in summary["notices"]:
                 reporter.note(notice)
@@ -143,8 +152,11 @@ def publish(folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = ()
     return found
 
 
-def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
-    """Ray starts only if something is left to train, and once for all of it."""
+def _compute(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], list[RunSpec]]:
+    """Complete and return the command's runs, and their baselines.
+
+    Ray starts only if something is left to train, and once for all of it.
+    """
     stop, teachers = threading.Event(), any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
     with ExitStack() as stack:
         if experiment.link:
@@ -178,9 +190,11 @@ def _compute(experiment: Experiment, stages: Stages) -> list[RunSpec]:
             complete(trials)
         runs = experiment.runs(stages.done)
         complete(runs)
+        added = baselines.plan(experiment, runs, stages.done)
+        complete(added)
         if experiment.link:
-            sites.gather(runs, stages.done, stages.reporter.note)
-    return runs
+            sites.gather([*runs, *added], stages.done, stages.reporter.note)
+    return runs, added
 
 
 def adopt(experiment: Experiment, out: Place, summary: dict[str, Any]) -> ResultsFolder:

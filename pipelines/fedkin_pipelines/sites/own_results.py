@@ -63,13 +63,16 @@ def write(
 
 def _listed(results: Path) -> dict[str, dict[str, Any]]:
     try:
-        return {run["id"]: run for run in files.read_versioned(results / SUMMARY, formats.RESULTS, "runs")["runs"]}
+        summary = files.read_versioned(results / SUMMARY, formats.RESULTS, "runs")
     except files.Unreadable:
         return {}
+    return {run["id"]: run for run in (*summary["runs"], *summary.get("baselines", ()))}
 
 
 def _summarise(results: Path, name: str, listed: Mapping[str, Any]) -> None:
-    summary = {"name": name, "runs": list(listed.values()), "tuning": [], "notices": []}
+    runs = [run for run in listed.values() if not run.get("baseline")]
+    baselines = [run for run in listed.values() if run.get("baseline")]
+    summary = {"name": name, "runs": runs, "baselines": baselines, "tuning": [], "notices": []}
     files.write_versioned(results / SUMMARY, formats.RESULTS, summary)
 
 
@@ -88,7 +91,7 @@ def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) ->
     for name, variant in reported.items():
         if run := _about(results, name):
             run["config"]["label"] = variant.get("label")
-            listed[name] = run | {key: variant[key] for key in ("swept", "tuned", "grid", "idle")}
+            listed[name] = run | {key: variant[key] for key in ("swept", "tuned", "grid", "idle", "baseline")}
             if variant.get("unserved"):  # so that the site's own verdict does not take it for joining
                 listed[name]["bytes_down"] = 0
     if listed:

@@ -150,7 +150,7 @@ class Site:
     def _run(self, brief: Brief) -> OwnRun:
         method, allowed = on_sites.method_of(brief), self._policy.methods
         self._entry |= {"study": str(brief.config.get("name"))[:200], "method": method[:200]}
-        if allowed != "all" and method not in allowed:
+        if not self._policy.allows(method):
             raise Refused(
                 f"its policy does not allow the method {method:.80}. It allows {', '.join(allowed) or 'none'}"
             )

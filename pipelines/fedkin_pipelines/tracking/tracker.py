@@ -42,7 +42,10 @@ def _parameters(run: Summary) -> dict[str, Any]:
 
 
 class Tracker:
-    """Runs are found again by a key made of the results folder's own token and their id."""
+    """Runs are found again by a key made of the results folder's own token and their id.
+
+    The verdict's baselines get no run of their own: their figures are in the parent's summary.json.
+    """
 
     def __init__(self, experiment: Experiment, out: Place, say: Callable[[str], None]) -> None:
         settings, name = experiment.config.tracking, experiment.config.name
@@ -75,10 +78,14 @@ class Tracker:
         return self._children[run["id"]]
 
     def rounds(self, run: Summary, rows: list[dict[str, Any]]) -> None:
+        if run["baseline"]:
+            return
         entry = self._child(run)
         self._update(entry, rows=entry.rows | {row["round"]: row for row in rows})
 
     def ended(self, run: Summary) -> None:
+        if run.get("baseline"):
+            return
         folder = self.out / "runs" / run["id"]
         if run["status"] != "finished":
             self._update(self._child(run), status="FAILED", artifacts=[folder / "config.yaml"])

@@ -16,6 +16,8 @@ from fedkin_pipelines.verdict.evidence import task_of
 from fedkin_pipelines.verdict.intervals import Estimate, estimate
 
 BEST, TIE, CLOSE, UNKNOWN, BETTER, WORSE = "best", "tie", "within noise", "cannot tell", "better on test rows", ""
+HIGHEST, LOWEST = "highest", "lowest"
+"""Without validation rows nothing is best. The first in the table only has the highest score or the lowest error."""
 SMALL = 0.05
 """A gap that may be no larger is within noise: in points, or for an error as a share of it."""
 
@@ -43,8 +45,21 @@ class Contest:
         self.splits = len({run["partition_digest"] for run in self.runs})
         self.seeds = len({run["seed"] for run in self.runs})
         self.on_validation = bool(self.scored) and all(len(c.values(f"validation_{self.metric}")) for c in self.scored)
-        for contender in self.scored:
-            contender.standing = BEST if contender is self.leader else self._standing(contender)
+        added = self._baseline_variants() if self.personal else []
+        baselines = (Contender.of(self.results, own, self.score) for own in added)
+        self.baselines = [contender for contender in baselines if contender.splits]
+        """The further ways of working alone that the command added. They are measured against, and never chosen."""
+        self.lacks_baseline = any(run["status"] != "finished" for own in added for run in own.runs)
+        for contender in (*self.scored, *self.baselines):
+            contender.standing = self._standing(contender)
+
+    def _baseline_variants(self) -> list[variants.Variant]:
+        splits = {run["partition_digest"] for run in self.runs}
+        by_name: dict[str, variants.Variant] = {}
+        for run in self.results.baselines:
+            if run["partition_digest"] in splits and run["metric"] == self.metric:
+                by_name.setdefault(run["baseline"], variants.Variant([], {}, run["baseline"])).runs.append(run)
+        return list(by_name.values())
 
     def merit(self, contender: Contender, name: str) -> float:
         """A figure of the metric, such that higher is better."""
@@ -74,12 +89,20 @@ class Contest:
         return estimate(gaps) if gaps else Estimate(np.nan)
 
     def _standing(self, other: Contender) -> str:
-        gap = self.gap(other)
+        if other is not self.leader:
+            return self._behind(self.leader, other, self.comparisons)
+        if self.on_validation:
+            return BEST
+        return HIGHEST if self.sign > 0 else LOWEST
+
+    def _behind(self, first: Contender, other: Contender, comparisons: int) -> str:
+        """Return how one contender stands to the first, by an interval that is widened for so many comparisons."""
+        gap = self.gap(other, first)
         if abs(gap.mean) < 1e-12:
             return TIE
-        if np.isfinite(gap.mean) and (side := self.sign * gap.side(self.comparisons)):
+        if np.isfinite(gap.mean) and (side := self.sign * gap.side(comparisons)):
             return WORSE if side > 0 else BETTER
-        scale = 1 if self.sign > 0 else self.leader.mean(self.score) or 0
+        scale = 1 if self.sign > 0 else first.mean(self.score) or 0
         return CLOSE if abs(gap.mean) + gap.margin() <= SMALL * scale else UNKNOWN
 
     @cached_property
@@ -91,9 +114,9 @@ class Contest:
         same = abs(self.merit(other, self.score) - self.merit(self.top, self.score)) < 1e-12
         return same and len(other.splits) == len(self.top.splits)
 
-    def is_below_top(self, other: Contender) -> bool:
-        gap, count = self.gap(other, self.top), len(self.scored)
-        return bool(np.isfinite(gap.mean)) and self.sign * gap.side(count * (count + 1) // 2) > 0
+    def standing_to_top(self, other: Contender) -> str:
+        count = len(self.scored)
+        return self._behind(self.top, other, count * (count + 1) // 2)
 
     def standing(self, *standings: str) -> list[Contender]:
         return [contender for contender in self.scored if contender.standing in standings]
@@ -108,14 +131,16 @@ class Contest:
         splits = self.leader.splits.values() if self.scored else ()
         return scores.mean(np.array([split.trivial.overall.value for split in splits if split.has_trivial]))
 
+    def beats_trivial(self, contender: Contender) -> bool:
+        if self.trivial is None:
+            return False
+        own = self.leader.splits
+        gaps = [x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()]
+        return self.sign * estimate(gaps).side(self.comparisons) > 0
+
     @cached_property
     def above_trivial(self) -> list[Contender]:
-        def beats(contender: Contender) -> bool:
-            own = self.leader.splits
-            gaps = [x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()]
-            return self.sign * estimate(gaps).side(self.comparisons) > 0
-
-        return [] if self.trivial is None else list(filter(beats, self.scored))
+        return list(filter(self.beats_trivial, self.scored))
 
 
 def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Contest]:

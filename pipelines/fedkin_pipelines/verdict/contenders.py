@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from fedkin.core.roles import Role
 from fedkin.tasks import scores
 from fedkin_pipelines.results.folder import ResultsFolder, Summary
 from fedkin_pipelines.verdict.evidence import Evidence
@@ -35,6 +37,14 @@ class Contender:
     def method(self) -> str:
         return self.runs[0]["method"]
 
+    @property
+    def role(self) -> Role:
+        return self.runs[0]["role"]
+
+    @property
+    def is_blend(self) -> bool:
+        return "blends" in self.runs[0]
+
     def values(self, name: str) -> np.ndarray:
         return np.array([run[name] for run in self.runs if run.get(name) is not None], float)
 
@@ -50,3 +60,14 @@ class Contender:
     @property
     def traffic(self) -> float:
         return (self.mean("bytes_up") or 0) + (self.mean("bytes_down") or 0)
+
+    def described(self) -> dict[str, Any]:
+        """As in verdict.json."""
+        return {
+            "method": self.label,
+            "role": self.role,
+            "score": self.mean(self.score),
+            "interval": self.interval,
+            "splits": len(self.splits),
+            "standing": self.standing or "worse",
+        }

@@ -35,12 +35,12 @@ def likeness(run: Summary, other: Summary) -> int:
     return sum(own.get(key) == value for key, value in _training(other).items())
 
 
-class Baselines:
-    """For any run, a method's run on the same partition and seed whose settings are most like its own."""
+class Counterparts:
+    """For any run, the one of these runs on the same partition and seed whose settings are most like its own."""
 
-    def __init__(self, runs: Iterable[Summary], method: str) -> None:
+    def __init__(self, runs: Iterable[Summary]) -> None:
         self._runs = defaultdict[tuple[str, str], dict[str, Summary]](dict)
-        for run in (run for run in runs if (run["method"], run["status"]) == (method, "finished")):
+        for run in (run for run in runs if run["status"] == "finished"):
             self._runs[run["partition_digest"], run["metric"]].setdefault(json.dumps(_training(run)), run)
 
     def of(self, run: Summary) -> Summary | None:
@@ -54,7 +54,8 @@ def add_incentives(results: ResultsFolder) -> None:
     def merits(run: Summary) -> np.ndarray:
         return task_of(run).sign * column(results, run, run["metric"])
 
-    alone, together = Baselines(results.runs, "local"), Baselines(results.runs, "fedavg")
+    alone = Counterparts(run for run in results.runs if run["role"] == "alone")
+    together = Counterparts(run for run in results.runs if run["method"] == "fedavg")
     for run in results.runs:
         run |= {"above_local": None, "incentivized": None}
         if run["status"] == "finished" and (local := alone.of(run)):

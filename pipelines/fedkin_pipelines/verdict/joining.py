@@ -10,9 +10,13 @@ from fedkin_pipelines.verdict.comparison import BETTER, TIE, Contest
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import Evidence, size
 from fedkin_pipelines.verdict.incentives import likeness
-from fedkin_pipelines.verdict.intervals import estimate
+from fedkin_pipelines.verdict.intervals import Estimate, Sample, estimate
 
 PAYS, HARMS, UNCLEAR = "pays", "harms", "unclear"
+TRUST_IN_FEDERATION = 100
+"""When a client chooses how to work alone, the federation's validation rows weigh as much as this many of its own."""
+Samples = dict[str, Sample]
+"""One client's test score under one method, by split."""
 
 
 @dataclass(frozen=True)
@@ -28,37 +32,50 @@ class Site:
     gain: float | None = None
     """Above 0 if joining is better, also where a lower score is."""
     low: float | None = None
+    """The low end of the gain's interval. It holds against every way of working alone, not only the chosen one."""
     high: float | None = None
     answer: str = UNCLEAR
     newcomer: bool = False
+    alone_method: str | None = None
 
 
 class Joining:
+    """The answers of one federation's clients.
+
+    `joined` has the methods that may stand for joining, and `alone` the ways of working alone. The first of each is
+    the federation's choice.
+    """
+
     def __init__(self, contest: Contest) -> None:
-        self.contest, first = contest, contest.runs[0]
+        self.contest = contest
         scored = contest.whole if contest.personal else []
-        federated = [c for c in scored if c.method not in ("local", "central")]
-        self.unserved = [c for c in federated if c.mean("bytes_down") == 0]
+        federated = [contender for contender in scored if contender.role == "federated"]
+        self.unserved = [contender for contender in federated if contender.mean("bytes_down") == 0]
         """No client got anything under these, as under FedPer on a model that is all head."""
-        self.joined = [c for c in federated if c not in self.unserved]
-        self.alone = [c for c in scored if c.method == "local"]
+        self.joined = [contender for contender in federated if contender not in self.unserved]
+        self.alone = [contender for contender in scored if contender.role == "alone"]
         if contest.on_validation:
-            for side in (self.joined, self.alone):
-                side.sort(key=contest.by_validation, reverse=True)
-        else:
-            self.joined = sorted(self.joined, key=lambda c: c.method != "fedavg")[:1]
-            like = (self.joined or self.alone or contest.listed)[0].runs[0]
-            self.alone = sorted(self.alone, key=lambda c: -likeness(like, c.runs[0]))[:1]
+            self.joined.sort(key=contest.by_validation, reverse=True)
+        else:  # with nothing to choose on, the usual method stands for joining
+            self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[:1]
+        like = (self.joined or contest.listed)[0].runs[0]
+        self.alone.sort(key=lambda contender: -likeness(like, contender.runs[0]))
+        self.alone = [*contest.baselines, *self.alone]
+        if contest.on_validation:
+            self.alone.sort(key=self._validation_loss)
+
+        first = contest.runs[0]
         self.natural = first["config"]["partition"]["kind"] == "natural"
         """Else each seed has other clients, and only the first is judged."""
-        own = {run["partition_digest"]: run for run in contest.runs if self.natural or run["seed"] == first["seed"]}
-        self._keys, self._seed = list(own), first["seed"]
-        self._comparisons = max(1, len(self.joined) * len(self.alone)) if len(own) > 1 else 1
-        counts: dict[str, dict[int, dict[str, dict[str, Any]]]] = {}
-        for key, run in own.items():
+        self._seed = first["seed"]
+        judged_runs = [run for run in contest.runs if self.natural or run["seed"] == self._seed]
+        run_of_split = {run["partition_digest"]: run for run in judged_runs}
+        self._keys = list(run_of_split)
+        rows: dict[str, dict[int, dict[str, dict[str, Any]]]] = {}
+        for key, run in run_of_split.items():
             for name, row in Evidence(contest.results, run, True).clients.items():
-                counts.setdefault(name, {}).setdefault(run["seed"], {})[key] = row
-        self.sites = [self._site(name, list(seeds.values())) for name, seeds in counts.items()]
+                rows.setdefault(name, {}).setdefault(run["seed"], {})[key] = row
+        self.sites = [self._site(name, list(seeds.values())) for name, seeds in rows.items()]
 
     @property
     def judged(self) -> bool:
@@ -76,49 +93,102 @@ class Joining:
         splits = {key: contender.splits[key] for key in self._keys if key in contender.splits}
         return {key: split for key, split in splits.items() if client in split.clients}
 
-    def _choose(self, contenders: list[Contender], client: str) -> Contender | None:
-        """By its own validation rows. Where those tie or are lacking, the federation's decide."""
+    def _client_mean(self, contender: Contender, client: str, figure: str) -> float | None:
+        """Return the mean of one of a client's figures, over the splits in which it has that figure."""
+        values = np.array([split.clients[client][figure] for split in self._splits(contender, client).values()], float)
+        return mean(values[~np.isnan(values)])
+
+    def _choose_joined(self, client: str) -> Contender | None:
+        """Choose by the client's own validation rows. Where those tie or are lacking, the federation's decide."""
 
         def merit(contender: Contender) -> float:
-            rows = [split.clients[client] for split in self._splits(contender, client).values()]
-            values = np.array([row[f"validation_{self.contest.metric}"] for row in rows], float)
-            found = mean(values[~np.isnan(values)])
-            return -np.inf if found is None else round(self.contest.sign * found, 12)
+            score = self._client_mean(contender, client, f"validation_{self.contest.metric}")
+            return -np.inf if score is None else round(self.contest.sign * score, 12)
 
-        return max(contenders, key=merit) if len(contenders) > 1 else next(iter(contenders), None)
+        return max(self.joined, key=merit) if len(self.joined) > 1 else next(iter(self.joined), None)
+
+    @staticmethod
+    def _validation_loss(contender: Contender) -> float:
+        loss = contender.mean("validation_loss")
+        return np.inf if loss is None else loss
+
+    def _choose_alone(self, client: str) -> Contender | None:
+        """Choose by the validation loss, which is steadier than a score: the client's, drawn to the federation's.
+
+        A small client that followed its own few rows would often take a worse model, which would flatter joining.
+        """
+        if not self.contest.on_validation or len(self.alone) < 2:
+            return next(iter(self.alone), None)
+
+        def loss(contender: Contender) -> float:
+            common = self._validation_loss(contender)
+            own = self._client_mean(contender, client, "validation_loss")
+            if own is None:
+                return common
+            rows = self._client_mean(contender, client, "n_validation") or 0
+            return (rows * own + TRUST_IN_FEDERATION * common) / (rows + TRUST_IN_FEDERATION)
+
+        return min(self.alone, key=loss)
+
+    def _samples(self, contender: Contender | None, client: str) -> Samples:
+        """Return the client's scores. A model that missed its training does not stand for working alone."""
+        samples = {}
+        for key, split in self._splits(contender, client).items() if contender else ():
+            row = split.clients[client]
+            is_undertrained = not row.get("took_part", True) or row.get("missed_rounds")
+            if client in split.each and not (split.run["role"] == "alone" and is_undertrained):
+                samples[key] = split.each[client]
+        return samples
+
+    def _gain(self, joined: Samples, alone: Samples) -> Estimate | None:
+        """Return the gain from joining, on the splits in which the client has both scores."""
+        gaps = [joined[key].minus(alone[key]) for key in joined if key in alone]
+        if not gaps:
+            return None
+        gap = estimate(gaps)
+        return gap._replace(mean=self.contest.sign * gap.mean + 0.0)
 
     def _site(self, client: str, seeds: list[dict[str, dict[str, Any]]]) -> Site:
         """`seeds` has the client's row in each split of each seed."""
         first = next(iter(seeds[0].values()))
-        chosen = [self._choose(side, client) for side in (self.alone, self.joined)]
-        alone, joined = (
-            {key: x.each[client] for key, x in self._splits(c, client).items() if client in x.each} if c else {}
-            for c in chosen
-        )
-        if chosen[0]:  # a model that was never trained, or missed rounds, does not stand for going alone
-            rows = {key: chosen[0].splits[key].clients[client] for key in alone}
-            alone = {
-                k: alone[k] for k, row in rows.items() if row.get("took_part", True) and not row.get("missed_rounds")
-            }
+        joined_method = self._choose_joined(client)
+        alone_method = self._choose_alone(client)
+        joined = self._samples(joined_method, client)
+        alone = self._samples(alone_method, client)
         both = [key for key in joined if key in alone]
-        means = (mean(np.array([side[key].value for key in both or side])) for side in (alone, joined))
-        tested = max(sum(row["n_test"] for key, row in x.items() if key in (both or joined or alone)) for x in seeds)
-        counts = (
-            client,
-            size(first, "n"),
-            size(first, "events") if "events_train" in first else first.get("events"),
-            tested,
+        scored_splits = both or joined or alone
+        site = Site(
+            client=client,
+            rows=size(first, "n"),
+            events=size(first, "events") if "events_train" in first else first.get("events"),
+            test_rows=max(sum(row["n_test"] for key, row in seed.items() if key in scored_splits) for seed in seeds),
+            method=joined_method.label if joined_method else None,
+            alone=mean(np.array([alone[key].value for key in both or alone])),
+            joined=mean(np.array([joined[key].value for key in both or joined])),
+            newcomer=first.get("newcomer", False),
+            alone_method=alone_method.label if alone_method else None,
         )
-        known: list[Any] = [*counts, chosen[1].label if chosen[1] else None, *means]
-        site = Site(*known, newcomer=first.get("newcomer", False))  # type: ignore[misc]
-        if not both:
+        gain = self._gain(joined, alone)
+        if gain is None:
             return site
-        gap, sign = estimate([joined[key].minus(alone[key]) for key in both]), self.contest.sign
-        gain, margin = sign * gap.mean + 0.0, gap.margin(self._comparisons)
+        against_each = [self._gain(joined, self._samples(contender, client)) for contender in self.alone]
+        if None in against_each or self.contest.lacks_baseline:
+            return replace(site, gain=gain.mean)
+        return self._with_interval(site, gain, list(filter(None, against_each)))
+
+    def _with_interval(self, site: Site, gain: Estimate, against_each: list[Estimate]) -> Site:
+        """Add the gain's interval and the answer. Joining pays only if it beats every way of working alone.
+
+        With several splits, one's validation rows are another's test rows, so the interval is widened for the choices.
+        """
+        has_several_splits = len(self._keys) > 1
+        ways_to_join = len(self.joined) if has_several_splits else 1
+        ways_alone = len(self.alone) if has_several_splits else 1
+        low = min(other.mean - other.margin(ways_to_join) for other in against_each)
+        high = gain.mean + gain.margin(ways_to_join * ways_alone)
+        answer = PAYS if low > 0 else HARMS if high < 0 else UNCLEAR
         most = 1.0 if self.contest.measure.step else np.inf
-        low, high = (defined(np.clip(gain + side * margin, -most, most)) for side in (-1, 1))
-        answer = (UNCLEAR, PAYS, HARMS)[sign * gap.side(self._comparisons)]
-        return replace(site, gain=gain, low=low, high=high, answer=answer)
+        return replace(site, gain=gain.mean, low=defined(max(low, -most)), high=defined(min(high, most)), answer=answer)
 
     def described(self) -> dict[str, Any]:
         """As in verdict.json."""
@@ -126,22 +196,14 @@ class Joining:
         return {
             "federation": contest.title,
             "metric": contest.score,
-            "best": contest.leader.label if contest.scored else None,
-            "chosen_on": "validation" if contest.on_validation else "test",
+            "best": contest.leader.label if contest.on_validation else None,
+            "chosen_on": "validation" if contest.on_validation else None,
             "beyond_noise": contest.beyond_noise,
             "tied": [c.label for c in contest.standing(TIE)],
             "better_on_test": [c.label for c in contest.standing(BETTER)],
             "trivial": contest.trivial,
             "beats_trivial": [c.label for c in contest.above_trivial],
-            "methods": [
-                {
-                    "method": c.label,
-                    "score": c.mean(c.score),
-                    "interval": c.interval,
-                    "splits": len(c.splits),
-                    "standing": c.standing or "worse",
-                }
-                for c in contest.scored
-            ],
+            "methods": [contender.described() for contender in contest.scored],
+            "baselines": [contender.described() for contender in contest.baselines],
             "clients": list(map(asdict, self.sites)),
         }

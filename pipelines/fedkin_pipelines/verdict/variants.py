@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedkin.conditions.settings import SECTIONS
+from fedkin.core.roles import Role
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.results.folder import Summary
@@ -87,6 +88,10 @@ class Variant:
     name: str = ""
     said: Collection[str] = ()
     """The keys that its name shows."""
+
+    @property
+    def role(self) -> Role:
+        return self.runs[0]["role"]
 
     @property
     def stem(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fedkin.api.federation import Federation
+from fedkin.core.roles import Role
 from fedkin.tasks import TASKS
 from fedkin.tasks.scores import Scores
 
@@ -49,7 +50,7 @@ FAMILIES = {
     "adapters": "LoRA adapters",
 }
 
-Role = Literal["alone", "pooled", "federated"]
+SERVER_CODE = ("start", "round", "after_rounds", "admit", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Traits:
     role: Role = "federated"
     """What it stands for in the verdict: a client by itself, all rows in one place, or joining the federation.
 
-    A method that works alone may exchange nothing, and every scored client takes part in each of its rounds.
-    That role is not inherited, since a subclass may send something."""
+    A method that works alone may send its clients nothing, and every scored client takes part in each of its rounds.
+    A subclass inherits that role only if it leaves the server's code as it is, since that could send."""
     reads_features: bool = False
     """Whether every model must be one that can be cut before its head, and all at one width."""
     reads_rounds: bool = False
@@ -94,8 +95,14 @@ def traits_of(method: object) -> Traits:
     """Return the traits of a method or of its class."""
     names = [field.name for field in dataclasses.fields(Traits)]
     traits = {name: getattr(method, name) for name in names if hasattr(method, name)}
-    declared_here = vars(method if isinstance(method, type) else type(method))
-    traits["after_training"] = declared_here.get("after_training", ())
-    if traits.get("role") == "alone" and "role" not in declared_here:
+    kind = method if isinstance(method, type) else type(method)
+    traits["after_training"] = vars(kind).get("after_training", ())
+    if traits.get("role") == "alone" and not _server_code_is_declared_alone(kind):
         del traits["role"]
     return Traits(**traits)
+
+
+def _server_code_is_declared_alone(kind: type) -> bool:
+    """Return whether no class has replaced any of the server's code since one declared the role."""
+    nearest = next((base for base in kind.__mro__ if vars(base).keys() & {"role", *SERVER_CODE}), kind)
+    return "role" in vars(nearest)

@@ -1,12 +1,13 @@
 """The `data`, `partition` and `split` sections of a config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fedkin.core.options import option
 
 ENOUGH = 5
 """Nothing that travels stems from fewer people than this."""
+USUAL_VALIDATION = 0.15
 GENERATED = {"kind": ["iid", "dirichlet", "pathological", "quantity", "groups"]}
 UNEVEN = {"kind": ["dirichlet", "quantity"]}
 
@@ -116,7 +117,12 @@ class Split:
         below=1,
         when={"folds": [None]},
     )
-    validation: float = option(0.0, "Of each client's rows. All selection uses these.", least=0, below=1)
+    validation: float | None = option(
+        None,
+        "Of each client's rows. All selection uses these. null is 0.15 if the data names its clients, else 0.",
+        least=0,
+        below=1,
+    )
     public: int | Literal["auto"] = option(
         "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0
     )
@@ -135,5 +141,16 @@ class Split:
     def __post_init__(self) -> None:
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise ValueError("fold must be below folds")
-        if (1 / self.folds if self.folds else self.test) + self.validation >= 1:
+        if self._tested + (self.validation or 0) >= 1:
             raise ValueError("test and validation together must leave rows to train on")
+
+    @property
+    def _tested(self) -> float:
+        return 1 / self.folds if self.folds else self.test
+
+    def with_validation(self, names_clients: bool) -> "Split":
+        """Return the split with its share of validation rows settled. By default they take at most half of the rest."""
+        if self.validation is not None:
+            return self
+        share = min(USUAL_VALIDATION, (1 - self._tested) / 2) if names_clients else 0.0
+        return replace(self, validation=share)

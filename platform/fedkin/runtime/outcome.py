@@ -11,7 +11,7 @@ import numpy as np
 
 from fedkin.channel.messages import OWN_PASSES
 from fedkin.data.population import EVERYONE, Part
-from fedkin.runtime import accounts
+from fedkin.runtime import accounts, convergence
 from fedkin.runtime.setup import Setup
 from fedkin.tasks.scores import COMMON, Scores, defined, forgetting, merit
 
@@ -19,7 +19,16 @@ Row = dict[str, Any]
 ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
-OF_ALL_ROUNDS = ("rounds", *COSTS, OWN_PASSES, "seconds_per_round", "zeta", "zeta_plus", *accounts.OF_ALL_ROUNDS)
+OF_ALL_ROUNDS = (
+    "rounds",
+    *COSTS,
+    OWN_PASSES,
+    "still_rising",
+    "seconds_per_round",
+    "zeta",
+    "zeta_plus",
+    *accounts.OF_ALL_ROUNDS,
+)
 
 
 def best_round(setup: Setup, rows: Sequence[Row]) -> int:
@@ -76,6 +85,7 @@ class Outcome:
             **{name: sum(row.get(name, 0) for row in rounds) for name in ("bytes_up", "bytes_down", "client_steps")},
             "seconds": sum(row.get("seconds", 0.0) for row in rounds),
             "seconds_per_round": statistics.median(timed) if timed else None,
+            "still_rising": convergence.is_still_rising(task, rounds),
             "trivial": task.trivial(population.truth(population.index(EVERYONE, "train"))).tolist(),
         }
         for _, newcomers in finals[1:]:

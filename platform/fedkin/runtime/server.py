@@ -207,10 +207,8 @@ class Server:
         row = self.ledger.row
         if passes := self.ledger.most_passes():
             row[OWN_PASSES] = row.get(OWN_PASSES, 0) + passes
-        if self.works_alone and (row["bytes_up"] or row["bytes_down"]):
-            raise RunError(
-                f"In round {self.fed.round}, the method exchanged something with its clients, and its role is `alone`."
-            )
+        if self.works_alone and row["bytes_down"]:
+            raise RunError(f"In round {self.fed.round}, a method whose role is `alone` sent its clients something.")
 
     @contextmanager
     def _round(self) -> Iterator[None]:

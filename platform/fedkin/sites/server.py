@@ -54,6 +54,7 @@ class SitesServer(Server):
         if round >= last:
             return super().advance(last, seconds)
         link.ping(link.away.intersection(hosts.names))
+        self._catch_up()
         kept = hosts.states, self.dispatch.placement.homes, self.course and self.course.accounts
         for _ in range(100 * len(hosts)):
             link.await_quorum(hosts.names)
@@ -77,6 +78,42 @@ class SitesServer(Server):
         fed.absent = frozenset()
         return progress
 
+    def _catch_up(self) -> None:
+        """Under a method that works alone, each site that is back trains the rounds that it missed, in their order."""
+        if not self.works_alone:
+            return
+        fed, hosts, present_round = self.fed, self.hosts, self.fed.round
+        for place, row in enumerate(self.record.rows):
+            for name in row.get("absent", ()):
+                if name not in hosts.link.away and self._train_alone(hosts.names.index(name), row["round"]):
+                    self._count_as_present(place, name)
+        fed.round = present_round
+
+    def _train_alone(self, client: int, round: int) -> bool:
+        """Play an earlier round with one site, and return whether it answered."""
+        fed = self.fed
+        fed.round = round
+        fed.absent = frozenset(fed.clients) - {client}
+        self.hosts.spare = {client}
+        self.ledger.row = {"bytes_up": 0, "bytes_down": 0}
+        try:
+            with self._training():
+                self.setup.method.round(fed, self.state)
+        except Missed:
+            return False
+        finally:
+            fed.absent = frozenset()
+            self.hosts.spare = set()
+        return True
+
+    def _count_as_present(self, place: int, name: str) -> None:
+        for record in self.records:
+            row = record.rows[place]
+            row["absent"] = [other for other in row["absent"] if other != name]
+            row["replies"] += 1
+            row["missed"] -= 1
+            row["client_steps"] = row.get("client_steps", 0) + self.ledger.row.get("client_steps", 0)
+
     def _evaluate(self, method: Method, record: Record) -> Scores:
         scores = super()._evaluate(method, record)
         record.rows[-1]["unscored"] = len(self.hosts.unscored)
@@ -86,6 +123,9 @@ class SitesServer(Server):
         return scores
 
     def conclude(self) -> Outcome:
+        if self.works_alone:
+            self.hosts.link.await_all(self.hosts.names)
+            self._catch_up()
         outcome, names = super().conclude(), self.hosts.names
         unscored, notices = [names[client] for client in self.hosts.unscored], list(outcome.notices)
         missed = {name: sum(name in row.get("absent", ()) for row in outcome.rounds) for name in names}

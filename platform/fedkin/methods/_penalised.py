@@ -1,0 +1,123 @@
+"""A linear model under an L2 penalty that cross-validation chooses. It takes the loss of any task."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin import Task
+
+PENALTIES = np.logspace(3, -3, 13).tolist()
+"""From the strongest to the weakest, since each fit starts from the one before."""
+FOLDS = 5
+PATIENCE = 2
+"""The search ends after so many penalties in a row that are no better."""
+LEAST_GAIN = 1e-4
+"""A weaker penalty is better only if it lowers the held-out loss by this share, which rounding cannot."""
+MOST_ROWS = 20_000
+"""Cross-validation takes a sample of this many rows. The last fit takes them all."""
+BIAS_PENALTY = 0.01
+"""It keeps the bias finite for a class that the rows lack."""
+MOST_ITERATIONS = 300
+
+
+class LinearFit(NamedTuple):
+    weight: Tensor
+    """[outputs, inputs]"""
+    bias: Tensor
+    """[outputs]"""
+    penalty: float
+
+
+def fit(task: Task, x: Tensor, targets: Tensor, penalty: float | None, random: np.random.Generator) -> LinearFit:
+    """Minimise Σ loss + (penalty / 2)·‖w‖² over the rows `x` [rows, inputs].
+
+    The penalty acts on the weights of standardised inputs. Columns of ones and zeros keep their scale, so that a rare
+    category is shrunk more than a common one. Without a `penalty`, cross-validation chooses it.
+    """
+    x = x.double()
+    targets = targets.double() if targets.is_floating_point() else targets
+    centre = x.mean(0)
+    scale = _scales(x)
+    # The L2 penalty is blind to a rotation, and uncorrelated inputs take far fewer iterations.
+    left, sizes, rotation = torch.linalg.svd((x - centre) / scale, full_matrices=False)
+    design = torch.cat([x.new_ones(len(x), 1), left * sizes], 1)
+
+    if penalty is None:
+        sample = torch.from_numpy(random.permutation(len(x))[:MOST_ROWS])
+        penalty = _best_penalty(task, design[sample], targets[sample])
+    every_row = torch.ones(1, len(x), dtype=torch.bool)
+    start = design.new_zeros(1, design.shape[1], task.classes)
+    (coefficients,) = _minimise(task, design, targets, every_row, penalty, start, tolerance=1e-13)
+
+    weight = coefficients[1:].T @ rotation / scale
+    return LinearFit(weight, coefficients[0] - weight @ centre, penalty)
+
+
+def _scales(x: Tensor) -> Tensor:
+    """Return each column's standard deviation, or 1 if the column is constant or holds only ones and zeros."""
+    is_flag = ((x == 0) | (x == 1)).all(0)
+    is_constant = (x == x[0]).all(0)
+    return torch.where(is_flag | is_constant, 1.0, x.std(0, correction=0))
+
+
+def _best_penalty(task: Task, design: Tensor, targets: Tensor) -> float:
+    """Return the penalty with the lowest held-out loss. The rows must be in a random order."""
+    best, lowest, misses = PENALTIES[0], np.inf, 0
+    for penalty, loss in zip(PENALTIES, _held_out_losses(task, design, targets)):
+        if loss < lowest * (1 - LEAST_GAIN):
+            best, lowest, misses = penalty, loss, 0
+        elif loss > lowest * (1 + LEAST_GAIN):
+            misses += 1
+        if misses == PATIENCE:
+            break
+    return best
+
+
+def _held_out_losses(task: Task, design: Tensor, targets: Tensor) -> Iterator[float]:
+    """Yield for each of `PENALTIES` the loss of predictions that were made without their own rows.
+
+    The loss is taken over all folds together, because Cox's compares rows with each other.
+    """
+    folds = min(FOLDS, len(design))
+    rows = torch.arange(len(design))
+    fold_of_row = rows % folds
+    is_training = fold_of_row != torch.arange(folds)[:, None]
+    coefficients = design.new_zeros(folds, design.shape[1], task.classes)
+    for penalty in PENALTIES:
+        coefficients = _minimise(task, design, targets, is_training, penalty, coefficients, tolerance=1e-7)
+        held_out_logits = (design @ coefficients)[fold_of_row, rows]
+        yield float(task.criterion(held_out_logits, targets).mean())
+
+
+def _minimise(
+    task: Task, design: Tensor, targets: Tensor, is_training: Tensor, penalty: float, start: Tensor, tolerance: float
+) -> Tensor:
+    """Fit several models at once by L-BFGS, each to its own rows, and return their coefficients.
+
+    `design` is [rows, columns], with ones in its first column. `is_training` is [models, rows], and `start` and the
+    result are [models, columns, outputs].
+    """
+    from scipy.optimize import minimize
+
+    penalties = design.new_full((design.shape[1], 1), penalty)
+    penalties[0] = BIAS_PENALTY
+    # In these units the objective curves about equally in every direction.
+    units = (design.square().sum(0)[:, None] / 4 + penalties).rsqrt()
+    repeated_targets = torch.cat([targets] * len(start))
+
+    @torch.enable_grad()
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        coefficients = torch.from_numpy(point).view(start.shape) * units
+        logits = (design @ coefficients).flatten(0, 1).requires_grad_()
+        loss = (task.stacked_criterion(logits, repeated_targets, is_training) * is_training.flatten()).sum()
+        (slopes,) = torch.autograd.grad(loss, logits)
+        pull = penalties * coefficients
+        gradient = design.T @ slopes.view(len(start), len(design), -1) + pull
+        return loss.item() + float((pull * coefficients).sum()) / 2, (gradient * units).flatten().numpy()
+
+    options = {"maxiter": MOST_ITERATIONS, "ftol": tolerance, "gtol": 0}
+    result = minimize(objective, (start / units).flatten().numpy(), jac=True, method="L-BFGS-B", options=options)
+    return torch.from_numpy(result.x).view(start.shape) * units
