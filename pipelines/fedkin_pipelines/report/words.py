@@ -104,7 +104,7 @@ def _trivial(joining: Joining) -> str:
     elif beating:
         text += f"Not shown to beat it: {_labels([c for c in contest.scored if c not in beating])}."
     elif baselines := list(filter(contest.beats_trivial, contest.baselines)):
-        text += f"No method beats it beyond the noise, though working alone with {_labels(baselines)} does."
+        text += f"No method beats it beyond the noise, though working alone by {_labels(baselines)} does."
     else:
         text += "Nothing beats it beyond the noise, so no model here has been shown to be of use."
     if contest.metric == "accuracy" and events is not None and not RARE < events / rows < 1 - RARE:
@@ -138,7 +138,7 @@ def best(contest: Contest) -> str:
         parts.append("Its lead over the other methods is beyond the noise.")
     unbeaten = [baseline for baseline in contest.baselines if baseline.standing != WORSE]
     if unbeaten and leader.role != "alone":
-        parts.append(f"It is not shown to beat working alone with {listed([f'({x.label})' for x in unbeaten])}.")
+        parts.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
     return " ".join(parts)
 
 

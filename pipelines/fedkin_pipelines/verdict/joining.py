@@ -13,8 +13,6 @@ from fedkin_pipelines.verdict.incentives import likeness
 from fedkin_pipelines.verdict.intervals import Estimate, Sample, estimate
 
 PAYS, HARMS, UNCLEAR = "pays", "harms", "unclear"
-TRUST_IN_FEDERATION = 100
-"""When a client chooses how to work alone, the federation's validation rows weigh as much as this many of its own."""
 Samples = dict[str, Sample]
 """One client's test score under one method, by split."""
 
@@ -53,16 +51,11 @@ class Joining:
         self.unserved = [contender for contender in federated if contender.mean("bytes_down") == 0]
         """No client got anything under these, as under FedPer on a model that is all head."""
         self.joined = [contender for contender in federated if contender not in self.unserved]
-        self.alone = [contender for contender in scored if contender.role == "alone"]
         if contest.on_validation:
             self.joined.sort(key=contest.by_validation, reverse=True)
         else:  # with nothing to choose on, the usual method stands for joining
             self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[:1]
-        like = (self.joined or contest.listed)[0].runs[0]
-        self.alone.sort(key=lambda contender: -likeness(like, contender.runs[0]))
-        self.alone = [*contest.baselines, *self.alone]
-        if contest.on_validation:
-            self.alone.sort(key=self._validation_loss)
+        self.alone = self._ways_alone([contender for contender in scored if contender.role == "alone"])
 
         first = contest.runs[0]
         self.natural = first["config"]["partition"]["kind"] == "natural"
@@ -107,28 +100,46 @@ class Joining:
 
         return max(self.joined, key=merit) if len(self.joined) > 1 else next(iter(self.joined), None)
 
-    @staticmethod
-    def _validation_loss(contender: Contender) -> float:
-        loss = contender.mean("validation_loss")
-        return np.inf if loss is None else loss
-
     def _choose_alone(self, client: str) -> Contender | None:
-        """Choose by the validation loss, which is steadier than a score: the client's, drawn to the federation's.
-
-        A small client that followed its own few rows would often take a worse model, which would flatter joining.
-        """
+        """Take the federation's way of working alone, unless the client's validation rows clearly favour another."""
         if not self.contest.on_validation or len(self.alone) < 2:
             return next(iter(self.alone), None)
+        figure = f"validation_{self.contest.metric}"
+        scores = {contender: self._client_mean(contender, client, figure) for contender in self.alone}
+        return self._first_unless_beaten(scores, self._client_mean(self.alone[0], client, "n_validation") or 0)
 
-        def loss(contender: Contender) -> float:
-            common = self._validation_loss(contender)
-            own = self._client_mean(contender, client, "validation_loss")
-            if own is None:
-                return common
-            rows = self._client_mean(contender, client, "n_validation") or 0
-            return (rows * own + TRUST_IN_FEDERATION * common) / (rows + TRUST_IN_FEDERATION)
+    def _ways_alone(self, listed: list[Contender]) -> list[Contender]:
+        """Return the listed ways of working alone with the baselines, and the federation's choice first.
 
-        return min(self.alone, key=loss)
+        A fit that tunes itself comes first, and then the longest training, unless validation rows clearly disagree.
+        """
+        contest = self.contest
+        like = (self.joined or contest.listed)[0].runs[0]
+
+        def preference(contender: Contender) -> tuple[bool, float, int]:
+            passes = contender.mean("own_passes") or 0
+            return passes > 0, -passes, -likeness(like, contender.runs[0])
+
+        ways = sorted([*listed, *contest.baselines], key=preference)
+        if not contest.on_validation or not ways:
+            return ways
+        clients = next(iter(ways[0].splits.values())).clients.values()
+        scores = {contender: contender.mean(f"validation_{contest.metric}") for contender in ways}
+        chosen = self._first_unless_beaten(scores, sum(row["n_validation"] for row in clients))
+        return sorted(ways, key=lambda contender: contender is not chosen)
+
+    def _first_unless_beaten(self, scores: dict[Contender, float | None], rows: float) -> Contender:
+        """Return the first contender, or the best if it leads by over 1/√rows: in points, or as a share of an error.
+
+        Whoever followed the noise of a few rows would often take a worse model, and that would flatter joining.
+        """
+        first = next(iter(scores))
+        merits = {contender: self.contest.sign * score for contender, score in scores.items() if score is not None}
+        if first not in merits or not rows:
+            return first
+        best = max(merits, key=merits.__getitem__)
+        scale = 1 if self.contest.sign > 0 else abs(merits[first])
+        return best if merits[best] - merits[first] > scale / np.sqrt(rows) else first
 
     def _samples(self, contender: Contender | None, client: str) -> Samples:
         """Return the client's scores. A model that missed its training does not stand for working alone."""

@@ -18,8 +18,11 @@ LEAST_GAIN = 1e-4
 """A weaker penalty is better only if it lowers the held-out loss by this share, which rounding cannot."""
 MOST_ROWS = 20_000
 """Cross-validation takes a sample of this many rows. The last fit takes them all."""
-BIAS_PENALTY = 0.01
-"""It keeps the bias finite for a class that the rows lack."""
+WEAK_PENALTY = 5
+"""Below this, each step down must lower the held-out loss by a share of 1/rows. A few rows are easily overfitted."""
+BIAS_PENALTY = 0.25
+"""For probabilities, this keeps the risk of a class that a few rows lack away from 0."""
+TINY_PENALTY = 1e-6
 MOST_ITERATIONS = 300
 
 
@@ -66,7 +69,11 @@ def _scales(x: Tensor) -> Tensor:
 def _best_penalty(task: Task, design: Tensor, targets: Tensor) -> float:
     """Return the penalty with the lowest held-out loss. The rows must be in a random order."""
     best, lowest, misses = PENALTIES[0], np.inf, 0
-    for penalty, loss in zip(PENALTIES, _held_out_losses(task, design, targets)):
+    handicap = 1.0
+    for penalty, held_out_loss in zip(PENALTIES, _held_out_losses(task, design, targets)):
+        if penalty < WEAK_PENALTY:
+            handicap *= 1 + 1 / len(design)
+        loss = handicap * held_out_loss
         if loss < lowest * (1 - LEAST_GAIN):
             best, lowest, misses = penalty, loss, 0
         elif loss > lowest * (1 + LEAST_GAIN):
@@ -103,7 +110,7 @@ def _minimise(
     from scipy.optimize import minimize
 
     penalties = design.new_full((design.shape[1], 1), penalty)
-    penalties[0] = BIAS_PENALTY
+    penalties[0] = BIAS_PENALTY if task.has_probabilities else TINY_PENALTY
     # In these units the objective curves about equally in every direction.
     units = (design.square().sum(0)[:, None] / 4 + penalties).rsqrt()
     repeated_targets = torch.cat([targets] * len(start))
