@@ -18,8 +18,10 @@ LEAST_GAIN = 1e-4
 """A weaker penalty is better only if it lowers the held-out loss by this share, which rounding cannot."""
 MOST_ROWS = 20_000
 """Cross-validation takes a sample of this many rows. The last fit takes them all."""
-WEAK_PENALTY = 5
-"""Below this, each step down must lower the held-out loss by a share of 1/rows. A few rows are easily overfitted."""
+USUAL_PENALTY = 3.0
+HANDICAP = 4.0
+"""A penalty that is ten times the usual one, or a tenth of it, must lower the held-out loss by a share of this over
+the number of rows. A few rows then keep near the usual penalty, and do not follow their noise."""
 BIAS_PENALTY = 0.25
 """For probabilities, this keeps the risk of a class that a few rows lack away from 0."""
 TINY_PENALTY = 1e-6
@@ -69,11 +71,9 @@ def _scales(x: Tensor) -> Tensor:
 def _best_penalty(task: Task, design: Tensor, targets: Tensor) -> float:
     """Return the penalty with the lowest held-out loss. The rows must be in a random order."""
     best, lowest, misses = PENALTIES[0], np.inf, 0
-    handicap = 1.0
     for penalty, held_out_loss in zip(PENALTIES, _held_out_losses(task, design, targets)):
-        if penalty < WEAK_PENALTY:
-            handicap *= 1 + 1 / len(design)
-        loss = handicap * held_out_loss
+        decades = abs(np.log10(penalty / USUAL_PENALTY))
+        loss = held_out_loss * np.exp(HANDICAP * decades / len(design))
         if loss < lowest * (1 - LEAST_GAIN):
             best, lowest, misses = penalty, loss, 0
         elif loss > lowest * (1 + LEAST_GAIN):
