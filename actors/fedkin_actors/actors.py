@@ -10,7 +10,7 @@ import ray
 import torch
 
 from fedkin.channel.messages import Answer, Order, Own
-from fedkin.core import devices
+from fedkin.core import devices, tracebacks
 from fedkin.core.errors import InputError, Lost, RunError
 from fedkin.core.threads import keep_freed_memory
 from fedkin.runtime.host import Host, LocalHosts
@@ -30,7 +30,7 @@ def reply(function: Callable[[], Any]) -> bytes:
     except (RunError, InputError, Lost) as error:
         return serialisation.dumps(type(error)(str(error)))
     except Exception as error:
-        return serialisation.dumps(RunError(f"{type(error).__name__}: {error}"))
+        return serialisation.dumps(RunError(tracebacks.describe(error)))
 
 
 def opened(posted: bytes | Note) -> Any:

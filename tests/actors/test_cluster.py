@@ -113,9 +113,18 @@ def test_an_exception_is_not_retried_and_a_crash_only_so_often(head):
     sweep = {"method": "faulty.py:Faulty", "sweep.method.crash": [False, True], "cluster": {"actors": 1, "retries": 1}}
     log = finish(on(head, TINY, UNTRACKED, sweep), 1)
     raised, crashed = Results("out").runs
-    assert raised["error"] == "In round 2, client 1: ZeroDivisionError: division by zero (in update, line 15)"
+    headline, *traceback = raised["error"].splitlines()
+    assert headline == "In round 2, client 1: ZeroDivisionError: division by zero (faulty.py, line 15, in update)"
+    assert "    os._exit(1) if self.crash else 1 / 0" in traceback
     assert f"{raised['id']} lost" not in log
     assert "lost 2 time(s)" in crashed["error"]
+
+
+def test_a_method_that_draws_and_writes_in_place_gives_the_same_on_actors(head):
+    shutil.copy(ROOT / "tests/support/unruly.py", "habits.py")
+    settings = TINY | NARROW | UNTRACKED | {"train.engine": "eager"}
+    finish(on(head, settings, {"method": "habits.py:Unruly", "cluster.actors": 2}))
+    assert Results("out").runs[0]["digest"] == run(settings, {"method": "habits.py:Tidy"}, out="here").runs[0]["digest"]
 
 
 def test_eager_is_exact_on_one_actor_and_on_one_for_each_client(head):

@@ -12,6 +12,7 @@ import numpy as np
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
+from fedkin.core.seeding import seeded
 from fedkin.data import federate, loading, pool
 from fedkin.data.dataset import Dataset
 from fedkin.data.federate import Federated
@@ -106,7 +107,8 @@ class SpecMaker:
                 raise NeedsTokens(str(error), federated.population.inputs.stored.shape[1]) from error
             raise
         try:
-            instance = method.target(**options)
+            with seeded(config.seed, "method"):
+                instance = method.target(**options)
         except ValueError as error:
             raise InputError(f"method {method.name}: {error}.") from error
         population, train = federated.population, config.train

@@ -61,7 +61,8 @@ class OwnRun:
     def call(self, turn: Turn, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[Answer, dict[str, Any]]:
         """The answer with each upload by itself, and the new state. DP-SGD's batches are keyed by a secret number."""
         terms, noise = Terms(secrets.randbits(128), turn.gather), SystemNoise()
-        order = Call(self._function("call", turn), args, (), turn.round, turn.evaluating, False, None, terms)
+        function = self._function("call", turn)
+        order = Call(function, args, (), turn.round, turn.evaluating, False, None, terms, turn.occasion)
         self._host.states.put(self.client, state)
         with noise if self.private else nullcontext():
             answer = self._serve(order, {self.client: ()})

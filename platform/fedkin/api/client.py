@@ -17,11 +17,12 @@ from fedkin.api.scenario import Scenario
 from fedkin.channel.turn import Diverged, Turn
 from fedkin.conditions.sealed import ROW, SealedRows, SealedTrained
 from fedkin.conditions.settings import Refusal
-from fedkin.core import seeding
+from fedkin.core import lending, seeding
+from fedkin.core.layout import LOOSE
 from fedkin.core.rows import Rows
 from fedkin.core.settings import Optimiser
-from fedkin.core.weights import LOOSE, Weights
-from fedkin.engine.context import NO_CONTEXT, Context, require_keys
+from fedkin.core.weights import Weights
+from fedkin.engine.context import NO_CONTEXT, Context, require_keys, require_known
 from fedkin.engine.requests import Inspect, Loss, Predict, Private, Step, Train, Trained
 from fedkin.modules.handling import tensors_of
 from fedkin.tasks.task import Task
@@ -32,8 +33,6 @@ class Trainer:
 
     def __init__(self, scenario: Scenario, round: int, name: object) -> None:
         self._scenario, self._round, self._name = scenario, round, name
-        self.public = Rows(scenario.population.pool)
-        """The unlabelled pool that everyone holds."""
         self.batch, self.classes = scenario.train.batch, scenario.task.classes
         self.task = scenario.task
         """What is learned. `task.link(logits)` gives probabilities, or their like."""
@@ -45,7 +44,12 @@ class Trainer:
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
         """As `Federation.initial_weights`. They follow from the seed, so they are no traffic."""
-        return self._scenario.initial(model, draw)
+        return lending.lend(self._scenario.initial(model, draw))
+
+    @cached_property
+    def public(self) -> Rows:
+        """The unlabelled pool that everyone holds."""
+        return Rows(self._scenario.population.pool.copy())
 
     @cached_property
     def rows(self) -> Rows:
@@ -77,12 +81,14 @@ class Trainer:
         """Train from `weights` with a fresh optimiser, by default on the client's rows for `train.epochs`.
 
         Calls with the same `stream` in one round see the same batches. `mu` and `anchor` add (μ/2)‖w − anchor‖².
-        `frozen` names tensors that stay as they are: pass some layers' `Weights`. `loss(batch, ops)` gives a scalar or
+        `frozen` has the `Weights`, or the names of layers, that stay as they are. `loss(batch, ops)` gives a scalar or
         each row's loss, or a tuple of such terms; with a tuple of weights, it trains them all. `gradient(weights,
         batch, ops)` gives the optimiser its gradient. `step(weights, batch, ops)` replaces the optimiser, and may carry
         a tuple of weights. All three find `context` in `ops.context`. `lr` is the rate for this call, and `optimizer`
         a plain one in place of the run's.
         """
+        weights = lending.take_back(weights)
+        anchor = lending.take_back(anchor)
         count = self._scenario.train.epochs if epochs is None else epochs
         if optimizer not in (None, "sgd", "adam", "adamw") or (lr or 0) < 0:
             raise ValueError(f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}.")
@@ -103,7 +109,7 @@ class Trainer:
             range(first_epoch, first_epoch + count),
             mu,
             anchor if mu else None,
-            frozenset(frozen),
+            _frozen_keys(weights, frozen),
             loss,
             step or gradient,
             extra,
@@ -125,12 +131,9 @@ class Trainer:
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
         require_keys(request.networks[0], "whole")
-        if request.frozen and (odd := request.frozen.difference(request.networks[0])):
-            raise ValueError(
-                f"`frozen` has {min(odd)!r}, which is no tensor of the model. Pass `weights.head([name])`."
-            )
+        _require_known_tensors(request)
         if not count or not len(request.rows) or (request.frozen and not request.trained):
-            return Trained((first, *others), ())
+            return Trained(lending.lend((first, *others)), ())
         steps = count * self._scenario.train.steps(len(rows))
         if self._turn and self._turn.serial is not None:
             own = not len(self.public) or rows.index[0] not in self.public.index
@@ -146,6 +149,7 @@ class Trainer:
         if self._turn:
             self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
             self._turn.count_passes(self._own_passes(request))
+        trained = Trained(lending.lend(trained.carry), trained.terms)
         return SealedTrained(trained) if private else trained
 
     def _own_passes(self, request: Train) -> float:
@@ -173,16 +177,18 @@ class Trainer:
 
     async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """Logits [rows, classes, ...] in eval mode."""
-        return await self._output(Predict(weights, self.rows if rows is None else rows))
+        return await self._output(Predict(lending.take_back(weights), self.rows if rows is None else rows))
 
     async def features(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """What the last layer reads, [rows, width], in eval mode."""
-        return await self._output(Predict(weights, self.rows if rows is None else rows, "features"))
+        rows = self.rows if rows is None else rows
+        return await self._output(Predict(lending.take_back(weights), rows, "features"))
 
     async def _output(self, request: Predict) -> Tensor:
         model = self._scenario.models[request.model]
         if request.weights.keys() != model.initial.keys():
             require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
+            require_known(request.weights, model.layout, "the weights")
         return await request if len(request.rows.index) else torch.zeros(0, *model.view(request.view).output_shape)
 
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
@@ -199,9 +205,27 @@ class Trainer:
     async def grad(self, weights: Weights, rows: Rows | None = None) -> Weights:
         """The gradient of the mean loss in eval mode, on `rows` as one batch."""
         rows = self.rows if rows is None else rows
+        weights = lending.take_back(weights)
         require_keys(weights, "whole")
         function = partial(_gradient, self._scenario.task, weights.parameters(), rows.labels)
         return await Inspect(weights, (rows,), function)
+
+
+def _frozen_keys(weights: Weights | tuple[Weights, ...], frozen: Iterable[str]) -> frozenset[str]:
+    first = weights if isinstance(weights, Weights) else weights[0]
+    return frozenset(first.keys_named(frozen)) if frozen else frozenset()
+
+
+def _require_known_tensors(request: Train) -> None:
+    """Refuse the names that training would pass over in silence."""
+    model = request.networks[0]
+    if len(model) > len(model.layout.keys):
+        require_known(model, model.layout, "the weights")
+    if request.frozen:
+        require_known(request.frozen, model.layout, "`frozen`")
+    if request.anchor is not None:
+        anchored = [part for part in request.carry if part.layout.model == request.anchor.layout.model]
+        require_known(request.anchor, (anchored or request.carry)[0].layout, "`anchor`")
 
 
 def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x: Tensor) -> Weights:
@@ -220,15 +244,18 @@ class Client(Trainer):
         self.id = id
         self.state = state
         """What this client keeps between rounds. Read-only while it is scored."""
-        self.initial = scenario.model_of(id).initial
-        """θ_0 of this client's architecture."""
         self._turn: Turn = turn
+
+    @cached_property
+    def initial(self) -> Weights:
+        """θ_0 of this client's architecture."""
+        return lending.lend(self._scenario.model_of(self.id).initial)
 
     @cached_property
     def rows(self) -> Rows:
         """The client's labelled training rows."""
         population, conditions = self._scenario.population.at(self._round), self._scenario.conditions
-        rows = population.rows(self.id, "train")
+        rows = population.labelled(population.index(self.id, "train").copy())
         if conditions.faulty and conditions.faulty.kind == "label-flip" and self.id in population.faulty:
             rows = rows.labelled(self.classes - 1 - rows.labels)
         private = conditions.unit == "row" and not conditions.silent and self._turn.serial is not None
@@ -266,11 +293,14 @@ class Client(Trainer):
 
         With a `mask` of ones and zeros, only those entries are sent, and each is averaged over those who sent it.
         """
+        if not isinstance(weights, Weights):
+            raise TypeError(f"`send` takes Weights, such as Weights({{'count': tensor}}), not {weights!r:.60}.")
         if weight is not None and not 0 <= weight < math.inf:
             raise ValueError(f"An upload's weight must be a number from 0, not {weight}.")
         if mask is not None and (weights.parameters().keys() - mask.keys() or (mask * mask - mask).norm()):
             raise ValueError("A mask has a 1 or a 0 for each entry of the parameters that are sent.")
-        self._turn.send(weights, to, self.size if weight is None else weight, mask)
+        share = self.size if weight is None else weight
+        self._turn.send(lending.take_back(weights), to, share, lending.take_back(mask))
 
     def log(self, **values: float) -> None:
         """Diagnostics, which are not traffic. The round's row gets each one's mean over the clients."""

@@ -19,15 +19,16 @@ from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms, received
 from fedkin.conditions import participation, sealed
 from fedkin.conditions.settings import Refusal
-from fedkin.core import seeding, trees
+from fedkin.core import lending, seeding, trees
 from fedkin.core.errors import RunError
+from fedkin.core.interleaving import Work, as_if_alone
 from fedkin.core.rows import Rows
 from fedkin.core.settings import Optimiser
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE
 from fedkin.engine.context import require_keys
-from fedkin.engine.runner import Engine, Failure, Work
+from fedkin.engine.runner import Engine, Failure
 from fedkin.modules.handling import load
 from fedkin.modules.split import View
 from fedkin.tasks.scores import Scores, pooled
@@ -37,7 +38,7 @@ class Replies(dict[int, Any]):
     """What each client's function returned, in the order of ids, and the means of what they sent."""
 
     def __init__(self, answer: Answer, sizes: Mapping[int, int]) -> None:
-        super().__init__(sorted(answer.values.items()))
+        super().__init__(sorted(lending.lend(answer.values).items()))
         self.sizes = sizes
         self.means = answer.means()
         """The weighted mean for each `to` that was sent to."""
@@ -86,12 +87,28 @@ class Federation:
         self._dispatch, self._ledger = dispatch, dispatch.ledger
         self.round = 0
         """Counted from 1; 0 during `start`."""
-        self.clients = scenario.population.members
-        """The ids of all who take part."""
-        self.public = Rows(scenario.population.pool)
+        self._clients = scenario.population.members
         self.task, self.classes = scenario.task, scenario.task.classes
         self.evaluating = False
         """Whether this round will be evaluated, and so whether costly diagnostics are wanted."""
+
+    @property
+    def clients(self) -> list[int]:
+        """The ids of all who take part. What a method does to this list is forgotten when its function returns."""
+        phase = self._ledger.phase
+        if phase.clients is None:
+            phase.clients = list(self._clients)
+        return phase.clients
+
+    @clients.setter
+    def clients(self, clients: list[int]) -> None:
+        self._clients = clients
+        self._ledger.phase.clients = None
+
+    @property
+    def public(self) -> Rows:
+        """The unlabelled pool that everyone holds."""
+        return Rows(self._scenario.population.pool.copy())
 
     @property
     def rounds(self) -> int:
@@ -105,7 +122,8 @@ class Federation:
     @property
     def scored(self) -> list[int]:
         """The ids of those whom `score` visits: all, or the sample of `train.eval_clients`."""
-        return self._ledger.asking or (self.clients if self._ledger.admitting else self._scenario.population.scored)
+        usual = self._clients if self._ledger.admitting else self._scenario.population.scored
+        return list(self._ledger.asking or usual)
 
     @property
     def optimiser(self) -> Optimiser:
@@ -119,17 +137,18 @@ class Federation:
     def sample(self) -> list[int]:
         """This round's participants: the same for every method, and never empty inside `round`."""
         if self._ledger.admitting:
-            return list(self.clients)
+            return list(self._clients)
         if self._course and (cohort := self._course.cohort()) is not None:
             return cohort
-        return participation.fixed(self._scenario.seed, self.round, self._scenario.train, self.clients)
+        return participation.fixed(self._scenario.seed, self.round, self._scenario.train, self._clients)
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
         """θ_0 of the clients' (largest) architecture, or of a model or module. Another `draw` is another start."""
-        return self._scenario.initial(model, draw)
+        return lending.lend(self._scenario.initial(model, draw))
 
     def call(self, function: Callable[..., Any], clients: Iterable[int], *args: Any) -> Replies:
         """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
+        args = lending.detached(args)
         if self._course:
             clients, answer = self._course.call(function, clients, args, self.round, self.evaluating)
         else:
@@ -157,6 +176,7 @@ class Federation:
         """
         if self._ledger.training and (unit := self._scenario.conditions.unit):
             raise Refusal(f"privacy.unit={unit}", "it trains by scores, which have no noise")
+        args, shared_model = lending.detached((args, shared_model))
         self._ledger.scored = function, args
         if self._course and (asked := self._ledger.asking):
             terms = Terms(on_training=True)
@@ -180,6 +200,7 @@ class Federation:
     def measure(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
+        args = lending.take_back(args)
         marks = self._dispatch.ask(Score, function, self.scored, args, self.round, self.evaluating).values
         self._ledger.scoring_seconds += time.perf_counter() - began
         found = pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
@@ -191,9 +212,15 @@ class Federation:
 
     def run(self, coroutines: Iterable[Work]) -> list[Any]:
         """Run coroutines on the server, with the clients' engine, and return their results in order."""
+        key = (self._scenario.seed, self.round, "server", self._ledger.phase.next_occasion())
+        device = self._engine.space.device
+        coroutines = list(coroutines)  # what a generator of them draws must not depend on the engine's waves
+        results = {}
         try:
-            with threads(self._threads):
-                results = {place: trees.owned(result) for place, result in self._engine.run(enumerate(coroutines))}
+            with threads(self._threads), seeding.seeded(*key, device=device):
+                jobs = ((place, as_if_alone(job, (*key, place), device)) for place, job in enumerate(coroutines))
+                for place, result in self._engine.run(jobs):
+                    results[place] = lending.lend(trees.owned(lending.take_back(result)))
         except Failure as failure:
             raise RunError(f"In round {self.round}, the server's job {failure.owner}: {failure}") from failure
         self._ledger.note(self._engine.used, self._engine.notices)
@@ -205,7 +232,7 @@ class Federation:
 
     def _module(self, weights: Weights, view: View) -> nn.Module:
         require_keys(weights, view)
-        load(module := self._scenario.models[weights.layout.model].view(view).copy(), weights)
+        load(module := self._scenario.models[weights.layout.model].view(view).copy(), weights.current())
         return module
 
     def fit(
@@ -229,7 +256,7 @@ class Federation:
 
     def pool(self, positions: Any) -> Tensor:
         """Some of the public rows, as a model takes them."""
-        return self._engine.space.inputs.take(self.public.index[positions])
+        return self._engine.space.inputs.take(self._scenario.population.pool[positions].copy())
 
     def note(self, notice: str) -> None:
         """Say something to the user, once, and in the report."""
@@ -239,7 +266,9 @@ class Federation:
         """Add numbers, text or lists of them to this round's row."""
         for name, value in {**(diagnostics or {}), **more}.items():
             value = value.inside if isinstance(value, sealed.ForLog) else value
-            self._ledger.row[name] = value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
+            self._ledger.row[name] = (
+                value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else lending.lend(value)
+            )
 
     @cached_property
     def _engine(self) -> Engine:

@@ -13,7 +13,7 @@ from fedkin.tasks.scores import Scores
 
 
 class Method(Protocol):
-    """A frozen dataclass whose fields are its hyperparameters. It never changes a state that it is given.
+    """A frozen dataclass whose fields are its hyperparameters. Each of its functions gets a copy of the state.
 
     It may also have any `Traits` as class attributes, and define:
     `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
@@ -89,6 +89,11 @@ class Traits:
     """The fields that `start` and `round` never read. Runs that differ only in those are trained once.
 
     It is not inherited, since a subclass may read them."""
+
+
+def is_built_in(method: object) -> bool:
+    """Say whether a method is one of fedkin's own, and not a user's subclass of one."""
+    return type(method).__module__.startswith("fedkin.")
 
 
 def traits_of(method: object) -> Traits:

@@ -201,7 +201,7 @@ class Course:
         tensors = any(isinstance(leaf, Tensor) for leaf in trees.leaves(returned))
         if private and any(value is not None for value in returned):
             raise Refusal(name, "its server reads what single clients return")
-        if any(changes.weights_in(returned)) or (tensors and self.conditions.is_async):
+        if any(trees.weights_in(returned)) or (tensors and self.conditions.is_async):
             raise Refusal(name, "its server reads single clients' models or tensors, and not only their mean")
         if tensors:
             self._ledger.note(set(), [f"What clients return one by one is outside {name}, which acts on means."])
@@ -229,7 +229,7 @@ class Course:
         found = [Upload(*upload, answer.starts[upload[:2]]) for upload in answer.uploads if upload[3] > 0]
         if absent := bool(answer.dropped and not found):  # a private round counts all the same
             client = min(answer.work)
-            known = list(changes.weights_in([args, self._model_of(client).initial]))
+            known = list(trees.weights_in([args, self._model_of(client).initial]))
             for to, model, keys in self.accounts.memory.forms:
                 like = next(own for own in known if own.layout.model == model and own.keys() >= set(keys))
                 found.append(Upload(client, to, like.only(keys), 1.0, 0))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fedkin.channel.ledger import Ledger
-from fedkin.channel.messages import Answer, Each, Hosts, Run, Terms
+from fedkin.channel.messages import Answer, Call, Each, Hosts, Run, Terms
 from fedkin.channel.placement import Placement
 from fedkin.data.population import Population
 
@@ -32,7 +32,9 @@ class Dispatch:
         common = tuple(None if isinstance(arg, Each) else arg for arg in args)
         hands = self.deal(clients, round)
         own = {host: {i: tuple(args[position][i] for position in each) for i in hand} for host, hand in hands.items()}
-        answer = self.hosts.ask(kind(function, common, each, round, evaluating, final, self.ledger.variant, terms), own)
+        occasion = self.ledger.phase.next_occasion() if kind is Call else ""
+        order = kind(function, common, each, round, evaluating, final, self.ledger.variant, terms, occasion)
+        answer = self.hosts.ask(order, own)
         self.placement.settle(hands, answer.stateful)
         self.ledger.note(answer.engines, answer.notices)
         return answer

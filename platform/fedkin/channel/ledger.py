@@ -11,7 +11,23 @@ from fedkin.channel.messages import OWN_PASSES, Answer
 
 
 @dataclass
+class Phase:
+    """One stay in a function of the method's server, such as `round` or `evaluate`."""
+
+    name: str = ""
+    occasions: int = 0
+    clients: list[int] | None = None
+    """The copy of the clients' ids that the method has been given."""
+
+    def next_occasion(self) -> str:
+        """Return a name for the next call, which is the same whether or not the run was resumed or evaluated."""
+        self.occasions += 1
+        return f"{self.name} {self.occasions}"
+
+
+@dataclass
 class Ledger:
+    phase: Phase = field(default_factory=Phase)
     row: dict[str, Any] = field(default_factory=dict)
     """The figures of the round in hand."""
     scoring_seconds: float = 0.0

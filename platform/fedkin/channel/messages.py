@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 
 from fedkin.core import trees
 from fedkin.core.weights import Weights
@@ -76,6 +77,8 @@ class Run(Order[Arguments]):
     variant: int | None = None
     """Which of the method's variants is being evaluated."""
     terms: Terms = Terms()
+    occasion: str = ""
+    """What tells this call from the round's others. It keys the clients' global random numbers."""
 
 
 class Call(Run):
@@ -117,6 +120,10 @@ class HandOver(Order[None]):
     """Give one pack of final predictors and their clients' ids, while any is left."""
 
 
+def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
 @dataclass
 class Answer:
     """One host's answer, or several merged."""
@@ -140,7 +147,8 @@ class Answer:
 
     def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
         if self.exact:
-            self.uploads.append((client, to, trees.owned(weights), share))
+            copied = trees.map_tensors(_compact_copy, weights)  # its client may go on writing to what it has sent
+            self.uploads.append((client, to, copied, share))
         else:
             self.sums.setdefault(to, SlotSum(weights.layout)).add(weights, share)
 

@@ -3,15 +3,16 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedkin.channel.messages import ENTRIES, OWN_PASSES, Answer, Work
-from fedkin.conditions.changes import Origins, weights_in
+from fedkin.conditions.changes import Origins
 from fedkin.conditions.settings import Refusal
 from fedkin.conditions.uplink import Uplink
 from fedkin.core import trees
 from fedkin.core.errors import NOT_FINITE, RunError
-from fedkin.core.weights import Weights
+from fedkin.core.weights import Weights, averageable
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked.results import Slot
 
@@ -24,6 +25,8 @@ class Diverged(RunError):
 
 
 def _tensor_ids(tree: Any) -> set[int]:
+    if isinstance(tree, Weights):
+        return set(map(id, tree.values()))
     return {id(leaf) for leaf in trees.leaves(tree) if isinstance(leaf, Tensor)}
 
 
@@ -59,6 +62,8 @@ class Turn:
 
     def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
         if mask is None:
+            if self._origins:  # conditions work on the upload as one vector of floats
+                weights = averageable(weights)
             if self._origins and self.answer.exact:
                 self.answer.starts[self.client, to] = self._origins.of(weights, to).place
             weights = self._upload(weights, to)
@@ -103,7 +108,7 @@ class Turn:
         if self._uplink:
             value, saved = self._uplink.across(value, to)
             size -= saved
-            self.count(compressed=int(any(weights_in(value))))
+            self.count(compressed=int(any(trees.weights_in(value))))
         self.answer.bytes_up += size
         self.count(up=size)
         return value
@@ -113,6 +118,13 @@ class Turn:
         if self._latest is None or not self._uploaded:
             return None
         request, trained = self._latest
-        uploaded = _tensor_ids(self._uploaded)
-        shared = trained.weights.only(key for key, value in trained.weights.items() if id(value) in uploaded)
-        return (shared - request.carry[0]).norm() if shared else None
+        uploaded = set().union(*map(_tensor_ids, self._uploaded))
+        start = request.carry[0]
+        ends = {key: value for key, value in trained.weights.items() if id(value) in uploaded}
+        if not ends:
+            return None
+        keys = sorted(ends.keys() - start.layout.buffers)
+        if not keys:
+            return 0.0
+        changes = torch._foreach_sub([ends[key] for key in keys], [start[key] for key in keys])
+        return float(torch.cat([change.flatten() for change in changes]).norm())

@@ -1,22 +1,14 @@
 """An upload as a change from what its client received. Methods do not say which that is, so it is found."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fedkin.core import trees
+from fedkin.core.trees import weights_in
 from fedkin.core.weights import Weights
-
-
-def weights_in(tree: Any) -> Iterator[Weights]:
-    if isinstance(tree, Weights):
-        yield tree
-    elif isinstance(tree, dict | list | tuple) or trees.is_record(tree):
-        inner = trees.fields_of(tree) if trees.is_record(tree) else tree
-        for item in inner.values() if isinstance(inner, dict) else inner:
-            yield from weights_in(item)
 
 
 def sizes_of(weights: Weights) -> list[int]:

@@ -45,6 +45,30 @@ def imports(code: CodeType) -> list[str]:
 
 
 @functools.cache
+def looked_at(code: CodeType) -> frozenset[str]:
+    """The variables from outside that it reads, other than to store an item in them as in `seen[key] = value`."""
+    steps = _steps(code)
+    return frozenset(
+        step.argval
+        for place, step in enumerate(steps)
+        if step.opname in (*READS, "LOAD_DEREF") and not _stores_an_item(steps[place + 1 :])
+    )
+
+
+def _stores_an_item(following: list[dis.Instruction]) -> bool:
+    """Say whether the steps after a variable's load only compute a key, and then store under it."""
+    above = 0  # values on the stack, over the variable
+    for step in following:
+        if step.opname == "STORE_SUBSCR":
+            return above == 1
+        takes_variable = above == 0 and step.opname in ("LOAD_METHOD", "LOAD_ATTR", "COPY")
+        above += dis.stack_effect(step.opcode, step.arg)
+        if takes_variable or above <= 0:
+            return False
+    return False
+
+
+@functools.cache
 def only_added_to(code: CodeType) -> frozenset[str]:
     """The variables from outside whose every use is a call of `append`, `extend` or `add`."""
     uses: dict[str, bool] = {}

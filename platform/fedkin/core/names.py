@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+OUR_PACKAGES = ("fedkin", "fedkin_actors", "fedkin_pipelines")
 NUMBER = re.compile(r"[-+]?(\d{1,100}(\.\d*)?|\.\d+)(e[-+]?\d\d?)?", re.ASCII)
 FLAGS = dict.fromkeys(("1", "yes", "true", "y"), 1) | dict.fromkeys(("0", "no", "false", "n"), 0)
 

@@ -19,22 +19,34 @@ def rng(*key: object) -> np.random.Generator:
     return np.random.default_rng(seed_of(*key))
 
 
-@contextmanager
-def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators of torch, NumPy and Python, which users' code draws from, and put them back."""
-    seed, generators = seed_of(*key), {torch.default_generator, default_generator(device)}
-    states, numpys, pythons = [g.get_state() for g in generators], np.random.get_state(), random.getstate()
-    for generator in generators:
+def seed_globals(*key: object, device: torch.device | None = None) -> None:
+    """Seed the global generators of torch, NumPy and Python, which users' code draws from."""
+    seed = seed_of(*key)
+    for generator in torch_generators(device):
         generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+@contextmanager
+def seeded(*key: object, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators for a block, and put them back afterwards."""
+    torch_states = {generator: generator.get_state() for generator in torch_generators(device)}
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    seed_globals(*key, device=device)
     try:
         yield
     finally:
-        for generator, state in zip(generators, states):
+        for generator, state in torch_states.items():
             generator.set_state(state)
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+def torch_generators(device: torch.device | None) -> set[torch.Generator]:
+    """Return torch's global generators for the CPU and for this device."""
+    return {torch.default_generator, default_generator(device)}
 
 
 def default_generator(device: torch.device | None) -> torch.Generator:

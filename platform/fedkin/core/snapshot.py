@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import bytecode
-from fedkin.core.usercode import OUR_PACKAGES, is_users
+from fedkin.core.names import OUR_PACKAGES
+from fedkin.core.usercode import is_users
 
 ABSENT = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -90,7 +91,7 @@ def _assign(owner: Any, name: str, value: Any) -> None:
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
 
-def _content(cell: CellType) -> Any:
+def content_of(cell: CellType) -> Any:
     with suppress(ValueError):
         return cell.cell_contents
     return ABSENT
@@ -208,7 +209,7 @@ class Snapshot:
         code, space = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         for name, cell in cells.items():
-            self._watch_name(name, partial(_content, cell), cell, "cell_contents")
+            self._watch_name(name, partial(content_of, cell), cell, "cell_contents")
         self._pending.append(("a default", (function.__defaults__, function.__kwdefaults__)))
         if not is_users(space, True):
             return
@@ -219,7 +220,7 @@ class Snapshot:
                 for inner in bytecode.names(code):
                     self._watch_name(inner, partial(vars(module).get, inner, ABSENT), vars(module), inner)
         for name in bytecode.only_added_to(code):
-            self._uses[id(_content(cells[name]) if name in cells else space.get(name))] -= 1
+            self._uses[id(content_of(cells[name]) if name in cells else space.get(name))] -= 1
 
     def _visit_attributes(self, value: Any) -> None:
         """One of fedkin's own objects shows its public ones alone, since the others lead to the whole federation."""

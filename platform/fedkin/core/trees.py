@@ -49,6 +49,15 @@ def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
         yield tree
 
 
+def weights_in(tree: Any) -> Iterator[Weights]:
+    if isinstance(tree, Weights):
+        yield tree
+    elif isinstance(tree, dict | list | tuple) or is_record(tree):
+        inner = fields_of(tree) if is_record(tree) else tree
+        for item in inner.values() if isinstance(inner, dict) else inner:
+            yield from weights_in(item)
+
+
 def map_tensors(
     function: Callable[[Tensor], Tensor], tree: Any, whole: Callable[[Weights], Weights] | None = None
 ) -> Any:
@@ -62,11 +71,6 @@ def map_tensors(
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(map_tensors(function, item, whole) for item in tree)
     return record_of(type(tree), map_tensors(function, fields_of(tree), whole)) if is_record(tree) else tree
-
-
-def versions(tree: Any) -> list[int]:
-    """They go up when a tensor is changed in place."""
-    return [leaf._version for leaf in leaves(tree) if isinstance(leaf, Tensor)]  # noqa: SLF001
 
 
 def owned(tree: Any) -> Any:

@@ -10,10 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fedkin.core import imports
+from fedkin.core import imports, tracebacks
 from fedkin.core.errors import InputError, unknown
-
-OUR_PACKAGES = ("fedkin", "fedkin_actors", "fedkin_pipelines")
+from fedkin.core.names import OUR_PACKAGES
 
 
 def split_reference(text: str) -> tuple[Path, str] | None:
@@ -41,7 +40,7 @@ def load(path: Path, name: str) -> Any:
             exec(compile(source, path, "exec"), vars(module))  # not the loader, whose bytecode cache can be stale
         except Exception as error:
             del sys.modules[module_name]
-            raise InputError(f"{path} fails to load: {error!r}") from error
+            raise InputError(f"{path} fails to load: {tracebacks.describe(error)}") from error
         finally:
             sys.path.remove(str(path.parent))
     found = vars(sys.modules[module_name])

@@ -2,75 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import (
+    Callable,
+    Container,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedkin.core.errors import InputError, unknown
+from fedkin.core.layout import LOOSE, Layer, LayerChoice, Layout
 
-LayerChoice = int | tuple[str, ...]
-"""The last so many layers, or those whose names match these patterns. `type:NAME` takes modules by their class."""
 Scalar = float | Tensor
-BY_TYPE, COUNTER = "type:", "num_batches_tracked"
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A module that owns parameters, with the normalisation that follows it."""
-
-    name: str
-    keys: tuple[str, ...]
-    kernels: tuple[str, ...]
-    """The keys that are neither biases nor part of a normalisation."""
-    types: tuple[str, ...] = ()
-    """For one of `Layout.modules`: its class's name and its bases', and `norm` for a normalisation."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What weights know of their architecture. Layers are in forward order."""
-
-    model: str
-    layers: tuple[Layer, ...]
-    buffers: frozenset[str]
-    unbounded: frozenset[str] = frozenset()
-    """The buffers that are not finite from the start, such as a mask of -inf."""
-    modules: tuple[Layer, ...] = ()
-    """Each module that owns tensors, by itself."""
-
-    def typed(self, *patterns: str) -> list[Layer]:
-        return [x for x in self.modules if any(fnmatchcase(name, pattern) for name in x.types for pattern in patterns)]
-
-    def choose(self, choice: LayerChoice) -> list[Layer]:
-        if isinstance(choice, int):
-            if not 0 <= choice <= len(self.layers):
-                raise InputError(f"{self.model} has {len(self.layers)} layers, so {choice} cannot be chosen.")
-            return list(self.layers[len(self.layers) - choice :])
-        chosen: set[Layer] = set()
-        for pattern in choice:
-            if (kind := pattern.removeprefix(BY_TYPE)) != pattern:
-                if not (typed := self.typed(kind)):
-                    raise unknown(f"type of layer in {self.model}", kind, {t for x in self.modules for t in x.types})
-                chosen.update(typed)
-                continue
-            found = {x for x in self.layers if fnmatchcase(x.name, pattern) or x.name.startswith(f"{pattern}.")}
-            if not found:
-                raise unknown(f"layer of {self.model}", pattern, (layer.name for layer in self.layers))
-            chosen |= found
-        return [layer for layer in (*self.layers, *self.modules) if layer in chosen]
-
-
-LOOSE = Layout("", (), frozenset())
-"""Of tensors that belong to no module."""
+COUNTER = "num_batches_tracked"
 
 
 class Weights(Mapping[str, Tensor]):
-    """Some or all of one model's tensors. Nothing here changes a tensor in place, and callers must not either.
+    """Some or all of one model's tensors. Nothing here changes a tensor in place.
 
     Arithmetic, norms and `vector` cover parameters alone. The result keeps the buffers of the operand whose BatchNorm
     has seen more batches, and else the left one's. Only `mix` and the server's means combine buffers.
@@ -116,20 +72,36 @@ class Weights(Mapping[str, Tensor]):
 
     def __or__(self, other: Weights) -> Weights:
         mine = other._adopt(self)
-        return mine._with(mine._tensors | mine._adopt(other)._tensors)
+        return mine._overlaid(mine._adopt(other))
+
+    def _overlaid(self, other: Weights) -> Weights:
+        return self._with(self._tensors | other._tensors)
+
+    def current(self) -> Weights:
+        """Return these weights for fedkin to read at once. Lent ones then make no copies."""
+        return self
+
+    def _select(self, keys: Container[str]) -> Weights:
+        return self._with({key: value for key, value in self._tensors.items() if key in keys})
+
+    def keys_named(self, names: Iterable[str]) -> set[str]:
+        """Return the keys of other `Weights`, or those that some names of tensors, layers and modules stand for."""
+        return set(names) if isinstance(names, Weights) else self.layout.keys_named(names, self.keys())
 
     def only(self, keys: Iterable[str]) -> Weights:
-        wanted = set(keys)
-        return self._with({key: value for key, value in self._tensors.items() if key in wanted})
+        """Keep the tensors that other `Weights` have, or that some names stand for. An unknown name is an error."""
+        return self._select(self.keys_named(keys))
 
     def without(self, keys: Iterable[str]) -> Weights:
-        return self.only(self._tensors.keys() - set(keys))
+        """Keep the tensors that `only` would drop."""
+        return self._select(self.keys() - self.keys_named(keys))
 
     def of(self, layers: Iterable[Layer]) -> Weights:
-        return self.only(key for layer in layers for key in layer.keys)
+        return self._select({key for layer in layers for key in layer.keys})
 
     def first(self, count: int) -> Weights:
         """Layers 1 to `count`."""
+        self.layout.require_layers(count)
         return self.of(self.layout.layers[:count])
 
     def head(self, choice: LayerChoice = 1) -> Weights:
@@ -144,7 +116,7 @@ class Weights(Mapping[str, Tensor]):
         return self.of(self.layout.typed(*patterns))
 
     def parameters(self) -> Weights:
-        return self.without(self.layout.buffers)
+        return self._select(self.keys() - self.layout.buffers)
 
     def vector(self) -> Tensor:
         """The parameters as one flat tensor, in the order of their names."""
@@ -218,9 +190,28 @@ def _is_whole(value: Tensor) -> bool:
     return not (value.is_floating_point() or value.is_complex())
 
 
-class WeightedSum:
-    """A running weighted mean. Each tensor is averaged over those who gave it; integer buffers take the maximum.
+def averageable(weights: Weights) -> Weights:
+    """Return weights whose types can hold a sum and a mean. A model's buffers keep their types.
 
+    Whole numbers and flags become float64, in which their sums are exact, and half precision becomes float32.
+    """
+    widened = {}
+    for key, value in weights.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Weights hold tensors, and {key!r} is of the type {type(value).__name__}.")
+        if value.dtype is torch.float32 or key in weights.layout.buffers:
+            continue
+        if _is_whole(value):
+            widened[key] = value.double()
+        elif value.element_size() < 4:
+            widened[key] = value.float()
+    return weights | Weights(widened, weights.layout) if widened else weights
+
+
+class WeightedSum:
+    """A running weighted mean. Each tensor is averaged over those who gave it.
+
+    Only a model's buffers of whole numbers, such as BatchNorm's count of batches, take the maximum.
     A buffer that all give alike stays exactly as it is: rounding would spoil a mask or a table of positions.
     """
 
@@ -232,7 +223,7 @@ class WeightedSum:
 
     def add(self, weights: Weights, share: float) -> None:
         if share > 0:
-            for key, value in weights.items():
+            for key, value in averageable(weights).items():
                 self._add(key, value, share, share, value)
 
     def merge(self, other: WeightedSum) -> None:
@@ -242,6 +233,10 @@ class WeightedSum:
     def _add(self, key: str, value: Tensor, factor: float, share: float, alike: Tensor | None) -> None:
         """`alike` is the tensor that all who make up `value` gave, if they agree."""
         total = self.totals.get(key)
+        if total is not None and total.shape != value.shape:
+            raise ValueError(
+                f"{key!r} comes in different shapes, {tuple(total.shape)} and {tuple(value.shape)}, so it has no mean."
+            )
         if key in self.layout.buffers:
             known = self.alike.setdefault(key, None if alike is None else alike.clone())
             if known is not None and (alike is None or not known.equal(alike)):
@@ -263,5 +258,5 @@ def mix(models: Sequence[Weights], shares: Iterable[float]) -> Weights:
     """The convex mixture of `models`, buffers included. The shares are scaled to sum to 1."""
     total = WeightedSum(models[0].layout)
     for model, share in zip(models, shares, strict=True):
-        total.add(model, float(share))
+        total.add(model.current(), float(share))
     return total.mean()

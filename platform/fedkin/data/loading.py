@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedkin.core import usercode
+from fedkin.core import tracebacks, usercode
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.seeding import seeded
 from fedkin.data import arrays, folders, images, labels, large_tables, tables
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.prepared import Spread
@@ -31,7 +32,8 @@ def source_names() -> list[str]:
 
 def load(settings: Data, split: Split = Split(), spread: Spread = map, seen_by: Base | None = None) -> Dataset:  # noqa: B008
     """Image files are sized as the pretrained model `seen_by` has them."""
-    dataset = _load(settings, split, spread, seen_by)
+    with seeded("source"):  # all seeds of a study deal the same rows
+        dataset = _load(settings, split, spread, seen_by)
     if dataset.split_by != (split.by, split.column):
         key = "split.by" if split.by else "split.column"
         raise InputError(
@@ -63,7 +65,7 @@ def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) ->
         try:
             source = source()
         except Exception as error:
-            raise InputError(f"data.source {settings.source} fails: {error!r}") from error
+            raise InputError(f"data.source {settings.source} fails: {tracebacks.describe(error)}") from error
     if isinstance(source, str | Path):
         return _from_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
     if containers.is_table(source):

@@ -1,13 +1,15 @@
 """What a loss, a step or a readout is given beside its batch, and how it names the networks that it applies."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fedkin.core import trees
+from fedkin.core import lending
+from fedkin.core.errors import unknown
+from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
 from fedkin.modules.split import View
 
@@ -16,7 +18,7 @@ Network = int | Weights
 
 
 class Context:
-    """One client's constants. Each `Weights` becomes an object of its own, so that its place is known from it."""
+    """One client's constants. The engine reads `leaves`, and the method's code gets `lent_leaves`."""
 
     def __init__(self, tree: Any = None) -> None:
         leaves, self._shape = tree_flatten(tree, is_leaf=lambda node: hasattr(node, "_fields"))
@@ -25,17 +27,23 @@ class Context:
                 raise TypeError(
                     f"A context has Weights, tensors and numbers in tuples, lists and dicts; no {type(leaf).__name__}."
                 )
-        self.leaves = [Weights(dict(x.items()), x.layout) if isinstance(x, Weights) else x for x in leaves]
+        self.leaves = lending.take_back(leaves)
+        self.lent_leaves = [lending.lend(leaf) if isinstance(leaf, Weights) else leaf for leaf in self.leaves]
+        """Each `Weights` is an object of its own, so that its place is known from it."""
         models = tuple((x.layout.model, frozenset(x)) if isinstance(x, Weights) else None for x in leaves)
         self.form: Hashable = None if tree is None else (str(self._shape), models)
-        self._versions = trees.versions(self.leaves)
+        self._before = [(leaf, leaf.detach().clone()) for leaf in leaves if isinstance(leaf, Tensor)]
 
     def of(self, leaves: Sequence[Any]) -> Any:
         """The tree, with these in its leaves' places."""
         return tree_unflatten(leaves, self._shape)
 
     def require_unchanged(self) -> None:
-        if self._versions and trees.versions(self.leaves) != self._versions:
+        """Raise an error if a loss, a step or a readout has written to the context, in whatever way."""
+        changed = any(not lending.same_values(*pair) for pair in self._before)
+        for leaf, lent in zip(self.leaves, self.lent_leaves):
+            changed |= isinstance(leaf, Weights) and lending.take_back(lent) is not leaf
+        if changed:
             raise TypeError("A tensor of ops.context was changed in place, and a context is constant.")
 
 
@@ -50,7 +58,7 @@ class Passes:
 
     @property
     def _leaves(self) -> Sequence[Any]:
-        return self._context.leaves
+        return self._context.lent_leaves
 
     @property
     def context(self) -> Any:
@@ -82,3 +90,10 @@ def require_keys(weights: Weights, view: View) -> None:
     needed = {"whole": layers, "features": layers[:-1], "head": layers[-1:]}[view]
     if missing := [key for layer in needed for key in layer.keys if key not in weights]:
         raise ValueError(f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`.")
+
+
+def require_known(keys: Iterable[str], layout: Layout, what: str) -> None:
+    """Refuse a tensor that the model does not have, which would otherwise be passed over."""
+    strangers = set(keys) - layout.keys
+    if strangers:
+        raise unknown(f"tensor of {layout.model}, in {what}:", min(strangers), sorted(layout.keys))

@@ -11,7 +11,7 @@ from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
-from fedkin.engine.context import require_keys
+from fedkin.engine.context import require_keys, require_known
 from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient, terms_of
 from fedkin.engine.readout import Reader
@@ -143,7 +143,7 @@ class _Training(OneClient):
 
     def _custom_steps(self) -> tuple[Weights, ...]:
         request, single = self.request, isinstance(self.request.start, Weights)
-        parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=request.descends), request.carry)
+        parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=True), request.carry)
         moved = parts[0].parameters()
         descent = Descent([list(moved.values())], self.space.optimiser(request)) if request.descends else None
         assert request.step
@@ -151,6 +151,8 @@ class _Training(OneClient):
             with self.space.on_device():
                 result = request.step(parts[0] if single else parts, batch, self)
             if descent:
+                result = result.current() if isinstance(result, Weights) else result
+                require_known(result, self.layout, "the gradient")
                 for key, value in moved.items():
                     value.grad = result[key].to(value, copy=True) if key in result else None
                 descent.step()
@@ -174,8 +176,9 @@ class _Training(OneClient):
         if self.request.step is None:
             return super().grad(weights, batch, fixed)
         counts = batch is self.batch and not self.recorded
-        wanted, whole = weights.parameters(), self.request.networks[0]
-        tensors = load(self.module, (whole if fixed is None else whole | fixed).parameters() | wanted)
+        wanted = weights.current().parameters()
+        whole = self.request.networks[0]
+        tensors = load(self.module, (whole if fixed is None else whole | fixed.current()).parameters() | wanted)
         kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
         terms = self._terms(batch)
         leaves = [tensors[key] for key in wanted]

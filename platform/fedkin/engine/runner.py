@@ -1,13 +1,12 @@
 """Steps coroutines by hand, and serves the requests that fit together as one computation."""
 
 import itertools
-import traceback
-from collections.abc import Coroutine, Hashable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from fedkin.core import trees
+from fedkin.core import tracebacks, trees
 from fedkin.core.errors import RunError
+from fedkin.core.interleaving import Work
 from fedkin.core.settings import Optimiser
 from fedkin.engine import eager
 from fedkin.engine.private import PrivateTraining
@@ -18,20 +17,13 @@ from fedkin.engine.stacked.sizing import wave_for
 from fedkin.engine.workspace import Workspace
 
 OPTIMISER = ("optimizer", "momentum", "weight_decay", "clip_norm")
-Work = Coroutine[Any, Any, Any]
 
 
 class Failure(Exception):
-    """An error in the work of `owner`, with the line that raised it."""
+    """An error in the work of `owner`, with the place in the user's code that raised it."""
 
     def __init__(self, owner: Any, error: Exception) -> None:
-        frames = traceback.extract_tb(error.__traceback__)
-        library = Path(__file__).parents[1]
-        theirs = [
-            f for f in frames if "site-packages" not in f.filename and not Path(f.filename).is_relative_to(library)
-        ]
-        where = f" (in {theirs[-1].name}, line {theirs[-1].lineno})" if theirs else ""
-        super().__init__(str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}{where}")
+        super().__init__(str(error) if isinstance(error, RunError) else tracebacks.describe(error))
         self.owner = owner
 
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedkin.core import tracebacks
 from fedkin.core.errors import InputError
+from fedkin.core.layout import Layout
 from fedkin.core.seeding import seeded
 from fedkin.core.snapshot import SHARED_GENERATORS, Snapshot, equal
-from fedkin.core.weights import Layout, Weights
+from fedkin.core.weights import Weights
 from fedkin.modules import outputs, split
 from fedkin.modules.front import Recalled
 from fedkin.modules.handling import BatchNorm, clone, is_frozen, materialise, set_mode, tensors_of
@@ -74,7 +76,9 @@ class Architecture:
             raise
         except Exception as error:
             shape = tuple(example.shape[1:])
-            raise ModelFails(f"The model {name} fails on inputs of shape {shape}: {error!r}") from error
+            raise ModelFails(
+                f"The model {name} fails on inputs of shape {shape}: {tracebacks.describe(error)}"
+            ) from error
         in_eval = self._logits_among(scored, label_shape, None)
         in_training = self._logits_among(trained, label_shape, scored.sources[in_eval])
         self.output_shape = tuple(scored.outputs[in_eval].shape[1:]) or (1,)

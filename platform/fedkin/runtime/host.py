@@ -1,6 +1,7 @@
 """The home of some clients: their rows, their private state and the engine that runs them."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import accumulate
 from types import MappingProxyType
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.client import Client, Trainer
+from fedkin.api.method import is_built_in
 from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.channel.messages import (
     Answer,
@@ -28,10 +30,12 @@ from fedkin.channel.messages import (
 from fedkin.channel.turn import Diverged, Turn
 from fedkin.conditions.changes import Origins
 from fedkin.conditions.uplink import UNSENT, Uplink
-from fedkin.core import trees
+from fedkin.core import lending, trees
 from fedkin.core.errors import RunError
+from fedkin.core.interleaving import Work, as_if_alone
+from fedkin.core.outside_state import no_outside_state
 from fedkin.core.rows import Rows
-from fedkin.core.seeding import rng
+from fedkin.core.seeding import rng, seeded
 from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.kernels import native
 from fedkin.engine.runner import Failure
@@ -68,7 +72,7 @@ class Host:
     def _call(self, order: Call, clients: Arguments) -> Answer:
         async def act(client: Client, turn: Turn, result: Any) -> Any:
             result = turn.close(result, with_drift=order.evaluating)
-            kept = dict(client.state) | ({UNSENT: own} if (own := unsent.pop(client.id)) else {})
+            kept = lending.take_back(dict(client.state)) | ({UNSENT: own} if (own := unsent.pop(client.id)) else {})
             if (kept or had_state[client.id]) and not order.terms.void:
                 self.states.put(client.id, kept)
                 turn.answer.stateful.append(client.id)
@@ -82,7 +86,9 @@ class Host:
                 feedback = unsent[client] if compress.kind == "topk" and conditions.unit != "client" else None
                 random = rng(self.setup.seed, order.terms.serial, client, "compress")
                 uplink = Uplink(compress, origins, random, feedback)
-            return found, Turn(client, answer, order.terms.serial if conditions else None, origins, uplink)
+            return lending.lend(found), Turn(
+                client, answer, order.terms.serial if conditions else None, origins, uplink
+            )
 
         had_state, unsent, conditions = dict[int, bool](), dict[int, dict[str, Any]](), self.setup.conditions
         return self._run(order, clients, act, begin)
@@ -151,7 +157,7 @@ class Host:
 
     def _read_only(self, client: int, answer: Answer, _: list[Any]) -> tuple[Any, Turn]:
         state = {key: value for key, value in self.states.get(client).items() if key != UNSENT}
-        return MappingProxyType(state), Turn(client, answer)
+        return MappingProxyType(lending.lend(state)), Turn(client, answer)
 
     def _enter(self, round: int) -> Any:
         population = self.setup.population.at(round)
@@ -180,8 +186,11 @@ class Host:
                 args[position] = value
             state, turn = begin(id, answer, args)
             try:
-                result = order.function(client := Client(self.setup, order.round, id, state, turn), *args)
-                return await then(client, turn, await result if isinstance(result, Awaitable) else result)
+                client = Client(self.setup, order.round, id, state, turn)
+                result = order.function(client, *lending.lend(args))
+                if isinstance(result, Awaitable):
+                    result = await result
+                return await then(client, turn, lending.take_back(result))
             except Diverged:
                 if not tolerant:
                     raise
@@ -190,22 +199,35 @@ class Host:
                 if turn.serial is not None:
                     answer.work[id] = turn.work
 
-        versions = trees.versions(order.args)
-        try:
-            answer.values = dict(self.engine.run((id, work(id)) for id in sorted(clients, key=lambda id: -sizes[id])))
-        except Failure as failure:
-            raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+        answer.values = self._results(order, sorted(clients, key=lambda id: -sizes[id]), work)
         if dropped:
             answer.values = {id: value for id, value in answer.values.items() if id not in dropped}
             answer.uploads, answer.dropped = [own for own in answer.uploads if own[0] not in dropped], len(dropped)
-        if trees.versions(order.args) != versions:
-            raise RunError(f"In round {order.round}, a client changed in place a tensor that all of them were sent.")
         for total in answer.sums.values():
             total.settle()
         if "stacked" in self.engine.used and self.engine.space.device.type == "cpu" and (reason := native.why_off()):
             self.engine.say(f"The C kernels are off, so training is slower: {reason}.")
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
+
+    def _results(self, order: Run, clients: list[int], work: Callable[[int], Work]) -> dict[int, Any]:
+        """Run each client's work, apart from the others'.
+
+        Built-in methods draw only from `client.rng` and keep nothing outside their state, so they skip those guards.
+        """
+        key = (self.setup.seed, order.round, order.occasion)
+        device = self.engine.space.device
+        if is_built_in(self.setup.method):
+            jobs = ((client, work(client)) for client in clients)
+            guard: AbstractContextManager[None] = nullcontext()
+        else:
+            jobs = ((client, as_if_alone(work(client), (*key, client), device)) for client in clients)
+            guard = no_outside_state(self.setup.method, order.function, clients, f"In round {order.round}, a client")
+        try:
+            with seeded(*key, clients[:1], device=device), guard:
+                return dict(self.engine.run(jobs))
+        except Failure as failure:
+            raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
 
     async def _predictions(self, client: Client, predictor: Predictor | Blend, order: Score) -> Unmarked:
         population, task = self.setup.population.at(order.round), self.setup.task

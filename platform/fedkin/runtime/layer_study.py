@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedkin.api.client import Client
 from fedkin.api.predictor import Predictor
-from fedkin.core.weights import Layout, Weights
+from fedkin.core.layout import Layout
+from fedkin.core.weights import Weights
 from fedkin.engine.requests import Inspect
 from fedkin.modules.handling import tensors_of
 from fedkin.modules.sensitivity import sensitivity

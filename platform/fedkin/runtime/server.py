@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedkin.api.federation import Federation
-from fedkin.api.method import Method, traits_of
+from fedkin.api.method import Method, is_built_in, traits_of
 from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.ledger import Ledger
+from fedkin.channel.ledger import Ledger, Phase
 from fedkin.channel.messages import OWN_PASSES, Digest, Dump, HandOver, Hosts, Load, Study
-from fedkin.core import trees
+from fedkin.core import lending, trees
 from fedkin.core.errors import Lost, RunError
+from fedkin.core.outside_state import no_outside_state
+from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.runner import Failure
 from fedkin.runtime import accounts, layer_study
@@ -62,6 +65,7 @@ class Server:
 
     def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
         self.setup, self.hosts = setup, hosts
+        self._device = torch.device(device)
         self.ledger = Ledger()
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
         traits = traits_of(setup.method)
@@ -85,7 +89,7 @@ class Server:
     def begin(self) -> None:
         self.fed.evaluating = True
         with self._round():
-            self.state = self.setup.method.start(self.fed)
+            self.state = self._play(self.setup.method, "start")
         if not self.record.rows[0].keys() - {"round", "seconds", "timestamp", "bytes_up", "bytes_down"}:
             self.records = [Record() for _ in self.records]
 
@@ -100,7 +104,7 @@ class Server:
                 if self.course:
                     self.course.open(fed.round, fed.clients, self._losses)
                 if fed.sample():
-                    self.state = self.setup.method.round(fed, self.state)
+                    self.state = self._play(self.setup.method, "round", self.state)
             self._evaluate_if_due()
             if time.perf_counter() > deadline:
                 break
@@ -113,19 +117,18 @@ class Server:
     def _losses(self, clients: list[int]) -> dict[int, float]:
         """Of the predictors that they would have now, on their training rows."""
         self.ledger.asking = clients
-        marks = self.setup.method.evaluate(self.fed, self.state).marks
+        marks = self._scores(self.setup.method, self.state).marks
         self.ledger.asking = None
         return {client: own.test.value("loss") for client, own in marks.items()}
 
     def wind_up(self) -> None:
         """What the method does after its last round."""
-        fed = self.fed
         if not self.record.rows:
             self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
         if hasattr(self.setup.method, "after_rounds"):
             self.ledger.row, began = self.record.rows[-1], time.perf_counter()
             with self._training():
-                self.state = self.setup.method.after_rounds(fed, self.state)
+                self.state = self._play(self.setup.method, "after_rounds", self.state)
             self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
         if self.course:
             self.course.close()
@@ -183,10 +186,33 @@ class Server:
             for _ in range(self.setup.newcomer_rounds):
                 fed.round += 1
                 if hasattr(method, "admit"):
-                    state = method.admit(fed, state)
+                    state = self._play(method, "admit", state)
                 else:
-                    method.round(fed, state)
-            return Final(fed.round, method.evaluate(fed, state))
+                    self._play(method, "round", state)
+            return Final(fed.round, self._scores(method, state))
+
+    @contextmanager
+    def _phase(self, method: Method, name: str) -> Iterator[None]:
+        """Surround one of the method's functions, with global generators that are seeded by the round."""
+        with ExitStack() as stack:
+            stack.callback(setattr, self.ledger, "phase", self.ledger.phase)
+            self.ledger.phase = Phase(name)
+            stack.enter_context(seeded(self.setup.seed, self.fed.round, "server", name, device=self._device))
+            if not is_built_in(method):
+                stack.enter_context(no_outside_state(method, None, (), f"In round {self.fed.round}, `{name}`"))
+            yield
+
+    def _play(self, method: Method, name: str, *state: Any) -> Any:
+        """Call one of the method's functions on a copy of the state, and return the state that it gives."""
+        with self._phase(method, name):
+            return lending.take_back(getattr(method, name)(self.fed, *lending.lend(state)))
+
+    def _scores(self, method: Method, state: Any) -> Scores:
+        with self._phase(method, "evaluate"):
+            scores = method.evaluate(self.fed, lending.lend(state))
+        if not isinstance(scores, Scores):
+            raise TypeError("`evaluate` must return what `fed.score` gave.")
+        return scores
 
     @contextmanager
     def _blame(self) -> Iterator[None]:
@@ -239,9 +265,7 @@ class Server:
         fed = self.fed
         self.ledger.row = row = record.rows[-1]
         with self._blame():
-            scores = method.evaluate(fed, self.state)
-            if not isinstance(scores, Scores):
-                raise TypeError("`evaluate` must return what `fed.score` gave.")
+            scores = self._scores(method, self.state)
         row |= scores.figures() | self._cluster_figures(record, scores.clusters())
         if scores.shared_model is not None:
             before = record.shared_model if record.evaluated == fed.round - 1 else None

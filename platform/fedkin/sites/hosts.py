@@ -57,6 +57,7 @@ class Turn:
     salt: str = ""
     run: str | None = None
     """At the last scoring, the run whose results the site is to keep."""
+    occasion: str = ""
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,8 @@ class SiteHosts:
             method = self.setup.variants[run.variant]
             later = {name: getattr(method, name) for name in traits_of(method).after_training}
             brief = replace(brief, config=brief.config | {"method": brief.config["method"] | later})
-        return Turn(brief, functions.name_of(run.function, method), run.round, run.evaluating, run.terms.gather)
+        function = functions.name_of(run.function, method)
+        return Turn(brief, function, run.round, run.evaluating, run.terms.gather, occasion=run.occasion)
 
     def _orders(self, run: Run, turn: Turn, clients: Mapping[int, Any], *more: Any) -> dict[str, bytes]:
         kind = functions.KINDS[type(run)]

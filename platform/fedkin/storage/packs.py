@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fedkin.core import trees
 from fedkin.core.errors import RunError
-from fedkin.core.weights import Layout, Weights
+from fedkin.core.layout import Layout
+from fedkin.core.weights import Weights
 from fedkin.storage import formats, records
 
 PACK_BYTES = 32 << 20

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedkin import InputError, RunError, load_export
+from fedkin import InputError, RunError, Weights, load_export
 from fedkin.core import trees
 from fedkin.methods.fedavg import FedAvg
 from helpers import NARROW, TINY, fedkin, near, plan, run, served
@@ -201,20 +201,20 @@ def test_methods_are_listed_by_family_and_task():
     assert fedkin("methods", "--family", "sharde").status == 2
 
 
-async def changes_what_it_was_sent(client, w):
-    w["1.bias"].add_(1)
-
-
 @pytest.mark.parametrize(
     ("work", "message"),
     [
         (lambda client, w: client.train(w, optimizer="SGD"), "must be sgd, adam or adamw"),
-        (lambda client, w: client.train(w, frozen=["5"]), "'5', which is no tensor"),
+        (lambda client, w: client.train(w, frozen=["6"]), "Unknown layer or tensor"),
         (lambda client, w: client.send(w, weight=-1), "a number from 0"),
         (lambda client, w: client.send(w, mask=w * 0 + 0.5), "a 1 or a 0"),
         (lambda client, w: client.send(w, mask=w.head() * 0), "a 1 or a 0"),
         (lambda client, w: object(), "cannot be counted"),
-        (changes_what_it_was_sent, "changed in place"),
+        (lambda client, w: client.send(dict(w)), "takes Weights"),
+        (lambda client, w: client.send(Weights({"rows": client.size})), "Weights hold tensors"),
+        (lambda client, w: client.send(Weights({"seen": torch.ones(1 + client.id)})), "different shapes"),
+        (lambda client, w: client.train(w | Weights({"5.bais": w["5.bias"]})), "in the weights: '5.bais'"),
+        (lambda client, w: client.train(w, mu=1, anchor=Weights({"bias": w["5.bias"]})), "in `anchor`: 'bias'"),
     ],
 )
 def test_mistakes_on_a_client_are_errors(work, message):

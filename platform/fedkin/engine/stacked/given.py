@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fedkin.core.lending import same_values
 from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.refusals import NotRowWise
@@ -26,10 +27,19 @@ class _Handle:
 
 
 def is_shared(column: Sequence[Any]) -> bool:
+    """Say whether all clients have one value. Each has a copy of its own of a plain tensor."""
     first = column[0]
     if isinstance(first, Weights):
         return all(other[key] is value for other in column for key, value in first.items())
-    return all(x is first or (type(x) is type(first) and not isinstance(x, Tensor) and x == first) for x in column)
+    if isinstance(first, Tensor):
+        return all(other is first or _is_copy(other, first) for other in column)
+    return all(other is first or (type(other) is type(first) and other == first) for other in column)
+
+
+def _is_copy(value: Any, tensor: Tensor) -> bool:
+    if not isinstance(value, Tensor) or value.requires_grad or tensor.requires_grad:
+        return False
+    return same_values(value, tensor)
 
 
 class Given:

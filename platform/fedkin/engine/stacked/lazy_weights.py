@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin.core.weights import Layout, Scalar, Weights
+from fedkin.core.layout import Layout
+from fedkin.core.weights import Scalar, Weights
 from fedkin.engine.kernels.formula import sweep
 from fedkin.engine.refusals import NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.stacked.row_wise import RowWise, guarded, unguarded

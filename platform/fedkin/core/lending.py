@@ -1,0 +1,247 @@
+"""Gives a method's code copies of all that it receives, so that nothing it writes can reach anybody else.
+
+Copying a model for each client would cost as much as a short training, and the engine is faster where it sees that
+clients start from the very same tensors. So `lend` copies a tensor of some `Weights` only when the method's code reads
+it, and `take_back` gives the original again if the copy is unchanged. The method sees what a deep copy would show.
+"""
+
+# ruff: noqa: SLF001
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Container, ItemsView, Iterator, KeysView, ValuesView
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from fedkin.core import trees
+from fedkin.core.layout import Layout
+from fedkin.core.weights import Scalar, Weights
+
+IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad and tensor.is_leaf:
+        return tensor.detach().clone().requires_grad_()
+    return tensor.clone()
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Say whether two tensors have one type, device, shape and content. NaN equals itself."""
+    if (first.dtype, first.device, first.shape) != (second.dtype, second.device, second.shape):
+        return False
+    return first.equal(second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+class _Loan:
+    """One tensor. The method's code gets only `copy`, and nobody ever writes to `original`."""
+
+    __slots__ = ("copy", "original")
+
+    def __init__(self, original: Tensor | None, copy: Tensor | None = None) -> None:
+        self.original = original
+        self.copy = copy
+
+    def current(self) -> Tensor:
+        """Return the present value, for fedkin to read."""
+        return self.original if self.copy is None else self.copy  # type: ignore[return-value]
+
+    def hand_out(self) -> Tensor:
+        """Return the tensor that the method's code may write to."""
+        if self.copy is None:
+            self.copy = _copy_of(self.current())
+        return self.copy
+
+    def settled(self) -> Tensor:
+        """Return the present value, as a tensor that the method's code cannot reach."""
+        if self.copy is not None and (self.original is None or not same_values(self.original, self.copy)):
+            self.original = self.copy.detach().clone()
+        return self.original  # type: ignore[return-value]
+
+
+class LentWeights(Weights):
+    """Weights whose tensors are copied when they are first read. A selection shares those copies with its whole."""
+
+    __slots__ = ("_loans", "_source")
+
+    def __init__(self, source: Weights | None, layout: Layout, loans: dict[str, _Loan] | None = None) -> None:
+        """Take either `source` or `loans`. A source gets its loans only when one of them is needed."""
+        self._source = source
+        self._loans = loans
+        self.layout = layout
+
+    def _by_key(self) -> dict[str, _Loan]:
+        if self._loans is None:
+            assert self._source is not None
+            self._loans = {key: _Loan(tensor) for key, tensor in self._source.items()}
+        return self._loans
+
+    def _handed_out(self) -> dict[str, Tensor]:
+        return {key: loan.hand_out() for key, loan in self._by_key().items()}
+
+    def current(self) -> Weights:
+        """Return the present values without copying any, for fedkin to read at once."""
+        if self._loans is None:
+            return self._source  # type: ignore[return-value]
+        return Weights({key: loan.current() for key, loan in self._loans.items()}, self.layout)
+
+    def settled(self) -> Weights:
+        """Return the present values, as weights that the method's code cannot reach."""
+        if self._loans is None:
+            return self._source  # type: ignore[return-value]
+        tensors = {key: loan.settled() for key, loan in self._loans.items()}
+        if self._source is not None and all(tensor is self._source[key] for key, tensor in tensors.items()):
+            return self._source
+        return Weights(tensors, self.layout)
+
+    def _names(self) -> dict[str, Any]:
+        return self._source._tensors if self._loans is None else self._loans  # type: ignore[union-attr]
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._by_key()[key].hand_out()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._names()
+
+    def keys(self) -> KeysView[str]:
+        return self._names().keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._handed_out().values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._handed_out().items()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Weights:
+        return LentWeights(self.settled(), self.layout)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weights, (self._handed_out(), self.layout)
+
+    def _adopt(self, other: Weights) -> Weights:
+        """Plain weights are the method's own, so their tensors count as handed out."""
+        if type(other) is not Weights:
+            return other
+        return LentWeights(None, other.layout, {key: _Loan(None, tensor) for key, tensor in other.items()})
+
+    def _overlaid(self, other: Any) -> Weights:
+        return LentWeights(None, self.layout, self._by_key() | other._by_key())
+
+    def _select(self, keys: Container[str]) -> Weights:
+        return LentWeights(None, self.layout, {key: loan for key, loan in self._by_key().items() if key in keys})
+
+    def vector(self) -> Tensor:
+        return self.current().vector()
+
+    def _total(self) -> Tensor:
+        return self.current()._total()
+
+    def with_vector(self, vector: Tensor) -> Weights:
+        return self | self.current().with_vector(vector).parameters()
+
+    def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        mapped = {
+            key: function(self[key], *(other[key] for other in others))
+            for key in self
+            if key not in self.layout.buffers
+        }
+        return self | self._newer_buffers(others) | Weights(mapped, self.layout)
+
+    def _update(self, operation: Callable[..., Any], *others: Weights | Scalar) -> Weights:
+        """Arithmetic only reads its operands. Its results are new, and nobody has seen them yet."""
+        operands = [other.current() if isinstance(other, Weights) else other for other in others]
+        result = self.current()._update(operation, *operands)
+        if self.layout.buffers:
+            buffers = self.only(self.layout.buffers) | self._newer_buffers(others)
+            result = result | take_back(buffers)
+        return LentWeights(result, self.layout)
+
+    def _newer_buffers(self, others: tuple[Weights | Scalar, ...]) -> Weights:
+        """Return the buffers of the operand whose BatchNorm has seen more batches, if that is another one."""
+        rivals = [self._adopt(other) for other in others if isinstance(other, Weights)]
+        buffers = [take_back(rival._select(self.layout.buffers)) for rival in rivals]
+        newer = self.current()._newer(buffers)
+        return LentWeights(Weights(newer, self.layout), self.layout)
+
+
+def _rebuilt(tree: Any, at_leaf: Callable[[Any], Any]) -> Any:
+    """Return a tree of new containers of the same types, with `at_leaf` applied to each leaf that can change."""
+    kind = type(tree)
+    if kind is LentWeights or kind is Weights:
+        return at_leaf(tree)
+    if kind in IMMUTABLE:
+        return tree
+    if isinstance(tree, (list, tuple)):
+        items = [item if type(item) in IMMUTABLE else _rebuilt(item, at_leaf) for item in tree]
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if isinstance(tree, dict):
+        rebuilt = dict(tree) if kind is dict else copy.copy(tree)
+        return _with_rebuilt_values(rebuilt, at_leaf)
+    if hasattr(kind, "__dataclass_fields__"):
+        rebuilt = object.__new__(kind)
+        if not hasattr(rebuilt, "__dict__"):  # it has slots
+            return trees.record_of(kind, _with_rebuilt_values(trees.fields_of(tree), at_leaf))
+        rebuilt.__dict__.update(_with_rebuilt_values(dict(vars(tree)), at_leaf))
+        return rebuilt
+    return at_leaf(tree)
+
+
+def _with_rebuilt_values(mapping: dict[Any, Any], at_leaf: Callable[[Any], Any]) -> dict[Any, Any]:
+    for key, value in mapping.items():
+        if type(value) not in IMMUTABLE:
+            mapping[key] = _rebuilt(value, at_leaf)
+    return mapping
+
+
+def _lent_leaf(leaf: Any) -> Any:
+    if type(leaf) is LentWeights:
+        return LentWeights(leaf.settled(), leaf.layout)
+    if Weights in type(leaf).__mro__:  # `isinstance` is slow for a Mapping
+        return LentWeights(leaf, leaf.layout)
+    if isinstance(leaf, Tensor):
+        return _copy_of(leaf)
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    if isinstance(leaf, nn.Module | SimpleNamespace | set | deque | bytearray):
+        return copy.deepcopy(leaf)
+    return leaf
+
+
+def _settled_leaf(leaf: Any) -> Any:
+    return leaf.settled() if type(leaf) is LentWeights else leaf
+
+
+def lend(tree: Any) -> Any:
+    """Return a copy of a message or a state, for a method's code to do with as it likes."""
+    return _rebuilt(tree, _lent_leaf)
+
+
+def take_back(tree: Any) -> Any:
+    """Return what a method's code has given, with plain weights in place of lent ones."""
+    return _rebuilt(tree, _settled_leaf)
+
+
+def detached(tree: Any) -> Any:
+    """Do as `take_back`, for code that goes on running: weights that it has built itself are copied."""
+    copies: dict[int, Tensor] = {}
+
+    def at_leaf(leaf: Any) -> Any:
+        if type(leaf) is not Weights:
+            return _settled_leaf(leaf)
+        for tensor in leaf.values():
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().clone()
+        return Weights({key: copies[id(tensor)] for key, tensor in leaf.items()}, leaf.layout)
+
+    return _rebuilt(tree, at_leaf)

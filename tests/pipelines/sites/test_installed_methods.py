@@ -1,0 +1,26 @@
+"""A method that a package installs at the sites is held to what a simulation holds it to."""
+
+import pytest
+
+import consortium
+from consortium import CLINIC, SHORT, Consortium
+from fedkin import methods
+from helpers import run
+from unruly import Tidy, Unruly
+
+
+@pytest.fixture
+def sites(monkeypatch):
+    return Consortium(monkeypatch, consortium.parted(consortium.patients(), "clinic"))
+
+
+def install(monkeypatch, method):
+    monkeypatch.setattr(methods, "names", lambda: ("installed",))
+    monkeypatch.setattr(methods, "find", lambda name: method)
+
+
+def test_it_draws_and_writes_in_place_as_in_a_simulation(sites, monkeypatch):
+    simulated = run(CLINIC, SHORT, {"method": Tidy, "data.source": "all.csv"}, out="simulated").runs[0]
+    install(monkeypatch, Unruly)
+    real = run(CLINIC, SHORT, sites.keys, {"method": "installed"}).runs[0]
+    assert real["loss"] == pytest.approx(simulated["loss"], rel=1e-5)
