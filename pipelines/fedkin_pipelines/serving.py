@@ -1,5 +1,8 @@
 """An export as an MLflow model. MLflow imports this module to load one, so nothing is pickled."""
 
+import functools
+import importlib
+import inspect
 import shutil
 import tempfile
 import warnings
@@ -36,8 +39,34 @@ class Served:
         return task.decided(values) if values.ndim > 2 else pandas.DataFrame(task.outputs(values, "probability_"))
 
 
+def _serve_csv_as_text() -> None:
+    """Has MLflow's server hand over the cells of CSV as they are spelled, if every column may be of any type.
+
+    MLflow refuses CSV for such a signature, and without one it turns the code `042` into 42. It has no hook for this.
+    """
+    import pandas
+
+    any_type = import_mlflow().types.schema.AnyType
+    server: Any = importlib.import_module("mlflow.pyfunc.scoring_server")
+    parse_by_schema = inspect.unwrap(server.parse_csv_input)
+
+    @functools.wraps(parse_by_schema)
+    def parse(csv_input: Any, schema: Any = None) -> Any:
+        if schema is None or not all(isinstance(kind, any_type) for kind in schema.input_types()):
+            return parse_by_schema(csv_input, schema)
+        try:
+            return pandas.read_csv(csv_input, dtype=str, keep_default_na=False, index_col=False)
+        except ValueError as error:
+            raise import_mlflow().MlflowException.invalid_parameter_value(f"Cannot read the CSV: {error}") from error
+
+    server.parse_csv_input = parse
+
+
 def _load_pyfunc(path: str) -> Served:
-    return Served(load_export(path))
+    export = load_export(path)
+    if export.about["preprocessing"]["columns"]:
+        _serve_csv_as_text()
+    return Served(export)
 
 
 def signature(about: dict[str, Any]) -> Any:

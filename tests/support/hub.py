@@ -1,6 +1,8 @@
 """Tiny random models and texts, saved as the hub has them."""
 
+import contextlib
 import functools
+import re
 import tempfile
 from pathlib import Path
 
@@ -64,3 +66,15 @@ def texts(rows=120):
     return pa.table(
         {"text": said, "y": np.array(["upper", "lower"])[labels], "site": np.array(list("abc"))[np.arange(rows) % 3]}
     )
+
+
+def recipe(export):
+    return re.search(r"```python\n(.*?)```", Path(export, "README.md").read_text(), re.DOTALL)[1]
+
+
+def by_recipe(export):
+    """The model of peft and its tokenizer or processor, as the lines in an export's README load them."""
+    code, names = recipe(export), {}
+    with contextlib.chdir(export):
+        exec(code, names)
+    return names["model"], names.get("tokenizer") or names["processor"]

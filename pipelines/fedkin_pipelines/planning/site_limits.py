@@ -13,7 +13,7 @@ from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.run_spec import changed_fields
 
 READING = ("label", "client", "drop", "categorical", "decimal", "encoding", "sheet", "dates", "rename", "recode")
-OF_DATA = (*READING, "source", "merge_test", "task", "time", "positive", "pool")
+OF_DATA = (*READING, "source", "merge_test", "task", "time", "positive", "pool", "trust")
 TASKS = (None, "classification", "regression", "multilabel", "survival")
 
 

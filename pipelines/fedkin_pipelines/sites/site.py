@@ -38,7 +38,7 @@ BUDGET, KEPT = "budget.json", 6
 class Site:
     def __init__(self, kit: Kit, data: Path, pool: Path | None = None, say: Callable[[str], None] = print) -> None:
         for file in filter(None, (data, pool)):
-            if not file.is_file() or file.suffix.lower() not in containers.SUFFIXES:
+            if not file.is_file() or not file.name.lower().endswith(containers.SUFFIXES):
                 raise InputError(f"{file} is no table. A site takes one file: {', '.join(containers.SUFFIXES)}.")
         self.name, self.folder, self._secret = kit.name, kit.folder, bytes.fromhex(kit.secret)
         self._data, self._pool, self._say = data, pool, functools.lru_cache(1024)(say)

@@ -20,6 +20,8 @@ def fold(text: str) -> str:
 
 def place_of(given: object, names: Sequence[str]) -> int | None:
     """Which of some labels a config means. YAML may have made `true` of `yes`."""
+    if str(given) in names:  # Two labels may differ only in case.
+        return names.index(str(given))
     key, keys = fold(str(given)), list(map(fold, names))
     if key not in keys and key in FLAGS and set(keys) <= FLAGS.keys():
         keys, key = [str(FLAGS[other]) for other in keys], str(FLAGS[key])

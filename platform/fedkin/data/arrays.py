@@ -19,7 +19,13 @@ from fedkin.storage import memory
 
 
 def how_of(settings: Data) -> dict[str, Any]:
-    return {"tokens": bool(settings.tokens), "channels": settings.channels, "learns": settings.learns}
+    how = {"tokens": bool(settings.tokens), "channels": settings.channels, "learns": settings.learns}
+    return how | {"trusted": settings.trusts("y")}
+
+
+def are_named(source: Mapping[Any, Any]) -> bool:
+    """Whether a mapping holds arrays by their roles, and not data by its client or its part of the split."""
+    return "x" in source or {"x_train", "y_train"} <= {str(name).lower() for name in source}
 
 
 def _key(name: str) -> str:
@@ -45,7 +51,7 @@ def _used(settings: Data, split: Split) -> set[str]:
 
 def read_folder(folder: Path, settings: Data, split: Split) -> Dataset:
     paths = in_folder(folder)
-    used = _used(settings, split)
+    used = _used(settings, split) | {f"{name}_{word}" for name in "xy" for word in folders.VALIDATION_WORDS}
     large = paths["x"].stat().st_size > prepared.LARGE
     if large and "x_test" in paths:
         raise InputError(
@@ -99,6 +105,26 @@ def _declared_bytes(path: Path) -> int:
     return total
 
 
+def _join_validation(arrays: dict[str, Any], what: str, settings: Data, split: Split) -> np.ndarray | None:
+    """Moves `x_val` and `y_val` to the end of `x` and `y`, and gives each row's part.
+
+    They stay unused if other arrays go with `x`, since those would lack the further rows.
+    """
+    has_others = split.by or split.column or settings.time or arrays.keys() & {"client", "clients"}
+    if has_others or isinstance(arrays["x"], RowFile):
+        return None
+    for word in folders.VALIDATION_WORDS:
+        if {f"x_{word}", f"y_{word}"} <= arrays.keys():
+            sizes = len(arrays["y"]), len(arrays[f"y_{word}"])
+            for name in "xy":
+                pair = arrays[name], arrays.pop(f"{name}_{word}")
+                if np.shape(pair[0])[1:] != np.shape(pair[1])[1:]:
+                    raise InputError(f"{what} has {name} and {name}_{word} of different shapes.")
+                arrays[name] = np.concatenate(pair)
+            return np.repeat(np.array([folders.TRAIN, folders.VALIDATION], np.int8), sizes)
+    return None
+
+
 def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Split) -> Dataset:
     arrays = _keyed(arrays, what)
     if not {"x", "y"} <= arrays.keys() or ("x_test" in arrays) != ("y_test" in arrays):
@@ -109,6 +135,7 @@ def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Spli
             if time is None or np.shape(time) != np.shape(arrays[f"y{end}"]):
                 raise InputError(f"For data.time, {what} needs an array {name!r} with a time for each event in y{end}.")
             arrays[f"y{end}"] = np.stack([time, arrays[f"y{end}"]], 1)
+    given_parts = _join_validation(arrays, what, settings, split)
     x, y, own_test = arrays["x"], arrays["y"], len(arrays.get("y_test", ()))
     if own_test:
         if np.shape(x)[1:] != np.shape(arrays["x_test"])[1:]:
@@ -125,7 +152,7 @@ def from_named(arrays: Mapping[str, Any], what: str, settings: Data, split: Spli
             raise InputError(f"The array {name!r} of {key} must have one value for each row of x.")
         return numbered(arrays[_key(name)])
 
-    groups, parts = beside("split.by", split.by)[0] if split.by else None, None
+    groups, parts = beside("split.by", split.by)[0] if split.by else None, given_parts
     if split.column:
         codes, words = beside("split.column", split.column)
         if odd := [word for word in words if word.strip().lower() not in folders.PARTS]:

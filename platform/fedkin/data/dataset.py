@@ -10,8 +10,9 @@ import numpy as np
 from fedkin.core.errors import InputError
 from fedkin.core.row_file import RowFile
 from fedkin.core.rows import Kind
-from fedkin.data import labels
+from fedkin.data import labels, sentinels
 from fedkin.data.tabular.columns import Column
+from fedkin.data.tabular.leaks import Leak, find_leaks
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.storage import packs
 from fedkin.tasks import TASKS
@@ -74,6 +75,13 @@ class Dataset:
         own: dict[str, Any] = {} if self.positive is None else {"positive": self.positive}
         own |= {"vocabulary": self.vocabulary} if self.vocabulary else {}
         return kind(tuple(self.label_names), **own)
+
+    @cached_property
+    def leaks(self) -> list[Leak]:
+        """The columns of a table that give the outcome away, if the models get them."""
+        if not isinstance(self.inputs, list):
+            return []
+        return find_leaks(self.inputs, self.task.name, self.labels, self.groups)
 
     @cached_property
     def digest(self) -> str:
@@ -167,8 +175,12 @@ def from_arrays(
     tokens: bool = False,
     channels: str | None = None,
     learns: str | None = "classification",
+    trusted: bool = True,
 ) -> Dataset:
-    """`learns` is None where nobody has said whether the labels are classes."""
+    """`learns` is None where nobody has said whether the labels are classes.
+
+    Unless the labels are `trusted`, a code for missing among them is refused.
+    """
     y, notices = np.asarray(y), list[str]()
     y = y[:, 0] if y.ndim in (2, 4) and y.shape[1] == 1 else y
     file, given = (x, x.read(np.arange(1))) if isinstance(x, RowFile) else (None, np.asarray(x))
@@ -187,8 +199,12 @@ def from_arrays(
         raise InputError("next-token needs text: a table with data.text, or LEAF's JSON.")
     if learns and not TASKS[learns].has_classes:
         y, label_names = labels.measured(learns, y)
+        if learns != "multilabel" and not trusted:
+            labels.refuse_sentinel("y", sentinels.among(y[:, 0] if learns == "survival" else y))
     elif y.ndim == 1 or (y.ndim == 3 and y.shape[1:] == inputs.shape[2:]):
         y, label_names = numbered(y)
+        if not trusted:
+            labels.refuse_sentinel("y", labels.sentinel_class(label_names))
         notices, learns = notices + ([] if learns else labels.doubts("The label", y, label_names)), None
     else:
         raise InputError(

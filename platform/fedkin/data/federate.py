@@ -13,6 +13,7 @@ from fedkin.data.dataset import Dataset, renumbered
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Change, Population, Shares
 from fedkin.data.settings import ENOUGH, Data, Partition, Split
+from fedkin.data.tabular import leaks
 from fedkin.data.tabular.preprocessing import People, Preprocessing
 from fedkin.tasks.task import Task
 
@@ -60,6 +61,7 @@ def federate(
 ) -> Federated:
     """`split.public` must be a count here; `auto` depends on the other runs of a command."""
     partition, notices = resolve(dataset, partition), list(dataset.notices)
+    notices += leaks.told(dataset.leaks, data)
     dealt = _dealt_rows(dataset, data)
     rows = np.arange(dealt)
     owners = dataset.clients if partition.kind == "natural" else None

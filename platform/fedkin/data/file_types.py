@@ -1,13 +1,22 @@
 """What a file really is, and the text in it."""
 
+import bz2
+import gzip
+import lzma
+import math
 import zipfile
-from pathlib import Path
+import zlib
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
 
-from bs4.dammit import UnicodeDammit
+import charset_normalizer
 
 from fedkin.core.errors import InputError
 
 MAX_FILE_BYTES = 2 << 30
+BLOCK_BYTES = 1 << 24
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SIGNATURES = {
     b"PAR1": "a Parquet file",
     b"\x1f\x8b": "a gzip archive",
@@ -58,15 +67,42 @@ def require(path: Path, expected: str) -> None:
         raise InputError(f"{path} is {found}, not {expected} as its name says.")
 
 
+def is_compressed(path: PurePath) -> bool:
+    return path.suffix.lower() in DECOMPRESSORS
+
+
+def _decompressed(path: Path) -> bytes:
+    blocks: list[bytes] = []
+    try:
+        with DECOMPRESSORS[path.suffix.lower()](path) as stream:
+            while block := stream.read(BLOCK_BYTES):
+                blocks.append(block)
+                if (len(blocks) - 1) * BLOCK_BYTES + len(block) > MAX_FILE_BYTES:
+                    raise InputError(f"{path} unpacks to more than {MAX_FILE_BYTES:,} bytes, the limit for one file.")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"Cannot unpack {path}: {error}.") from error
+    return b"".join(blocks)
+
+
+def _content(path: Path) -> bytes:
+    if is_compressed(path):
+        return _decompressed(path)
+    require(path, "text")
+    return path.read_bytes()
+
+
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The text and its encoding: that of its byte-order mark, else UTF-8, else `encoding`, else Windows-1252."""
-    require(path, "text")
-    order = [encoding] if encoding and "a".encode(encoding) != b"a" else ["utf-8", encoding or "cp1252"]
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=order)
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
-    if "\0" in text or decoded.contains_replacement_characters or not (found in order or found.startswith("utf")):
+    fallback = encoding or "cp1252"
+    candidates = ["utf_8", "utf_16", "utf_32", fallback] if "a".encode(fallback) == b"a" else [fallback]
+    # A sample of one character turns off the guessing by language, which would take some UTF-8 tables for mojibake.
+    decoded = charset_normalizer.from_bytes(
+        _content(path), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=candidates, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in str(decoded):
         raise InputError(
-            f"{path} holds binary data, or is not text in {' or '.join(order)}. Save it as UTF-8, or set data.encoding."
+            f"{path} holds binary data, or is not text in utf-8 or {fallback}. Save it as UTF-8, or set data.encoding."
         )
+    text = str(decoded)
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-    return text.replace("\ufeff", "").rstrip("\x1a"), found
+    return text.replace("\ufeff", "").rstrip("\x1a"), decoded.encoding

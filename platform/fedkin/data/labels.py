@@ -7,6 +7,7 @@ import numpy as np
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import FLAGS, NUMBER, fold, place_of
+from fedkin.data import sentinels
 
 FEW_CLASSES, FEW_ROWS = 20, 5
 CHOICE = "Set data.task to regression, or to classification if its values are codes."
@@ -24,6 +25,20 @@ def doubts(what: str, codes: np.ndarray, names: Sequence[str]) -> list[str]:
     if (values != values.round()).any() or (not counted and (counts < FEW_ROWS).mean() >= 0.1):
         raise InputError(f"{what} looks like a measurement: it has {len(names):,} different numbers. {CHOICE}")
     return [f"{what} is taken as {len(names):,} classes, and may be a measurement. {CHOICE}"]
+
+
+def refuse_sentinel(column: str, code: str | None) -> None:
+    """Stops at a code for missing in an outcome, which would be learned and scored as a real value."""
+    if code is not None:
+        raise InputError(
+            f"The outcome {column!r} has {code}, which looks like a code for a missing value. Leave those rows out, in"
+            f" a table with data.recode: {{{column}: {{{code}: null}}}}. If it is meant, name {column!r} in data.trust."
+        )
+
+
+def sentinel_class(names: Sequence[str]) -> str | None:
+    """The class that looks like a code for missing, if classes are numbers."""
+    return sentinels.among_classes(np.array(names, float)) if all(map(NUMBER.fullmatch, names)) else None
 
 
 def positive(given: Any, codes: np.ndarray, names: Sequence[str]) -> int:
@@ -47,9 +62,9 @@ def measured(task: str, y: np.ndarray) -> tuple[np.ndarray, list[str]]:
         raise InputError(f"The labels of {task} are numbers {shapes[task]}, not {y.dtype} of shape {y.shape}.")
     y = y.astype(float)
     if task == "multilabel":
-        y = np.where(np.isnan(y), -1, y)
-        _require(np.isin(y, (-1, 0, 1)).all(1), "must be 1, 0, or NaN for unknown")
-        return y.astype(np.int8), list(map(str, range(y.shape[1])))
+        no = 0 if (y == 0).any() else -1
+        _require((np.isin(y, (no, 1)) | np.isnan(y)).all(1), "must be 1, 0, or NaN for unknown")
+        return np.where(np.isnan(y), -1, y > 0).astype(np.int8), list(map(str, range(y.shape[1])))
     _require((np.abs(y) < LARGEST).reshape(len(y), -1).all(1), "must be finite")
     if task == "survival":
         _require((y[:, 0] >= 0) & np.isin(y[:, 1], (0, 1)), "must be a time from 0, and then 1 for an event or 0")

@@ -46,7 +46,10 @@ def _part(source: Path, settings: Data, split: Split, folder: Path, task: tuple[
 
 def load(source: Path, settings: Data, split: Split, spread: prepared.Spread) -> Dataset | None:
     """None unless it is Parquet, and large."""
-    paths, needed = tables.files_of(source, settings, [])[0], [name for _, name in tables.roles_of(settings, split)]
+    paths, needed = (
+        tables.files_of(source, settings, []).sources,
+        [name for _, name in tables.roles_of(settings, split)],
+    )
     if not settings.labels or any(path.suffix.lower() not in PARQUET for path in paths):
         return None
     try:

@@ -1,24 +1,18 @@
 """Whatever `data.source` is, as a `Dataset`."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 from fedkin.core import tracebacks, usercode
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.seeding import seeded
-from fedkin.data import arrays, folders, images, labels, large_tables, tables
-from fedkin.data.dataset import Dataset, from_arrays
+from fedkin.data import arrays, folders, images, labels, large_tables, objects, tables
+from fedkin.data.dataset import Dataset
 from fedkin.data.prepared import Spread
 from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES, hugging_face, leaf
-from fedkin.data.tabular import containers
 from fedkin.hub.base import Base, is_named
 from fedkin.storage import mirror, stores
 
@@ -39,6 +33,11 @@ def load(settings: Data, split: Split = Split(), spread: Spread = map, seen_by: 
         raise InputError(
             f"{key} names a column of a table, or an array beside x and y, and data.source has neither."
             " Folders named train, val and test are the split by themselves."
+        )
+    if folders.are_parts(dataset.client_names[:10]):
+        raise InputError(
+            f"The clients are named {' and '.join(dataset.client_names[:10])}, so their test rows would be trained on."
+            " Name their column or array in split.column, or give the data as {'train': ..., 'test': ...}."
         )
     if settings.learns not in (None, dataset.task.name):
         raise InputError(f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}.")
@@ -68,36 +67,7 @@ def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) ->
             raise InputError(f"data.source {settings.source} fails: {tracebacks.describe(error)}") from error
     if isinstance(source, str | Path):
         return _from_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
-    if containers.is_table(source):
-        return tables.load(source, settings, split)
-    how = arrays.how_of(settings)
-    if isinstance(source, Mapping) and "x" in source:
-        return arrays.from_named(source, "The mapping of arrays", settings, split)
-    if isinstance(source, Mapping) and source:
-        parts = [_pair(part) for part in source.values()]
-        clients = np.repeat(list(source), [len(y) for _, y in parts])
-        x, y = map(np.concatenate, zip(*parts))
-        return from_arrays(x, y, clients, **how)
-    if isinstance(source, tuple) and len(source) == 3:
-        return from_arrays(source[0], source[1], source[2], **how)
-    return from_arrays(*_pair(source), **how)
-
-
-def _pair(source: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(source, torch.utils.data.Dataset):
-        indexed = not isinstance(source, torch.utils.data.IterableDataset)
-        items = [source[i] for i in range(len(source))] if indexed else list(source)  # type: ignore[arg-type,call-overload]
-        try:
-            x, y = (np.stack([np.asarray(value) for value in column]) for column in zip(*items))
-        except ValueError as error:
-            raise InputError(f"A Dataset must give (input, label) pairs of one shape: {error}") from error
-        return x, y
-    if isinstance(source, tuple | list) and len(source) == 2:
-        return np.asarray(source[0]), np.asarray(source[1])
-    raise InputError(
-        f"data.source cannot be {source!r:.60}. It takes a name, a path, a DataFrame, (x, y), (x, y, clients),"
-        " a torch Dataset, or a mapping from clients' names to (x, y) or to Datasets."
-    )
+    return objects.load(source, settings, split, seen_by)
 
 
 def _from_path(path: Path, settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from fedkin.core.names import fold
 from fedkin.core.options import option
 
 ENOUGH = 5
@@ -47,6 +48,12 @@ class Data:
     time: str | None = option(None, "`survival`: the column with the time to the event, or to the end of follow-up.")
     positive: Any = option(None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer.")
     pool: str | None = option(None, "Tables: a public file of rows without labels, as the pool. Real sites need it.")
+    trust: tuple[str, ...] = option(
+        (), "Columns to take as they are, although they look like the outcome, the split, or a code for missing."
+    )
+
+    def trusts(self, column: str) -> bool:
+        return fold(column) in map(fold, self.trust)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -3,25 +3,28 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
 from fedkin.core.rows import Kind
-from fedkin.data import folders
+from fedkin.data import folders, overlaps
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data, Split
 from fedkin.data.tabular import containers, names, outcomes, survey
 from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.schema import Schema, field_of
 from fedkin.data.tabular.sheets import Request, Sheet
-from fedkin.tasks import TASKS
 
 
-class Splits(dict[str, Any]):
-    """Tables in memory, by the names of their parts."""
+class Tables(NamedTuple):
+    """Files or tables in memory, with the client and the part of the split that each one's name gives."""
+
+    sources: list[Any]
+    clients: list[str] | None = None
+    parts: np.ndarray | None = None
 
 
 def roles_of(settings: Data, split: Split) -> list[tuple[str, str]]:
@@ -76,49 +79,46 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
         fields.append(Field(sheets[0].column(settings.text).name, "text"))
     if not fields and inputs is None:
         raise InputError(f"{sheets[0].file} has no column left to predict from.")
+    owners = file_of if clients is None else clients
     columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
-    columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices)
-    strata = TASKS[learns].strata(outcome.labels)
-    notices += survey.suspicions(columns, strata, settings.drop, groups) if settings.labels else []
+    columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices, owners)
+    if parts is None:
+        survey.refuse_unused_split(columns, settings)
+    notices += survey.suspicions(columns, settings, groups) if settings.labels else []
     if clients is not None:
         notices += survey.disagreements([*outcome.columns, *columns], clients, client_names)
     notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
     kind: Kind = "tokens" if settings.tokens else "features"
     sides: dict[str, Any] = {"groups": groups, "parts": parts, "split_by": (split.by, split.column)}
     more: dict[str, Any] = {"notices": notices, "learns": learns, "origins": origins}
-    return Dataset(columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more)
+    dataset = Dataset(columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more)
+    return overlaps.kept_together(dataset, settings)
 
 
-def files_of(source: Any, settings: Data, notices: list[str]) -> tuple[list[Any], list[str] | None, np.ndarray | None]:
-    """The tables, and what their paths say: each one's client, and its part of the split."""
-    if isinstance(source, Splits):
-        parts = folders.without_parts(list(map(Path, source)))[1]
-        if parts is None and len(source) > 1:
-            raise InputError(f"The splits {', '.join(source)} have none named train.")
-        return list(source.values()), None, parts
+def files_of(source: Any, settings: Data, notices: list[str]) -> Tables:
+    """The tables of a source, which may be a folder."""
+    if isinstance(source, Tables):
+        return source
     if not (isinstance(source, Path) and source.is_dir()):
-        return [source], None, None
-    found = folders.visible_files(source, containers.SUFFIXES)
-    found = [file for file in found if file.suffix.lower() != ".txt"] or found  # notes beside tables are not clients
-    if not found:
-        raise InputError(f"{source} holds no table" + (" and no image." if settings.label is None else "."))
-    paths = [file.relative_to(source).with_suffix("") for file in found]
+        return Tables([source])
+    if settings.label is None and not folders.visible_files(source, containers.SUFFIXES):
+        raise InputError(f"{source} holds no table and no image.")
+    files = folders.data_files(source, containers.SUFFIXES, "a table")
+    if not files:
+        raise InputError(f"{source} holds no table.")
+    paths = [containers.without_suffix(file.relative_to(source)) for file in files]
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise InputError(f"{source} has more than one file for the client {twice[0].as_posix()!r}.")
-    steps, parts = folders.without_parts(paths)
-    clients, spelling = ["/".join(own) for own in steps], dict[str, str]()
-    if parts is not None:
-        clients = [spelling.setdefault(fold(name), name) for name in clients]
-    elif settings.client is None and (odd := [path for path in paths if any(map(folders.named_part, path.parts))]):
-        notices.append(f"{odd[0].as_posix()!r} is taken as a client. A split needs files named both train and test.")
-    return found, clients if parts is None or len(set(clients)) > 1 else None, parts
+    routes = [path.parts for path in paths]
+    return Tables(files, *folders.clients_and_parts(routes, notices if settings.client is None else []))
 
 
 def _check_names(sheets: Sequence[Sheet], request: Request, roles: list[tuple[str, str]]) -> None:
     """Each column that the config names must be in some file, and have one role."""
     settings, saved = request.settings, dict.fromkeys(name for sheet in sheets for name in sheet.header)
     renamed = dict.fromkeys(map(request.name, saved))
-    for key, known in (("rename", saved), ("drop", renamed), ("categorical", renamed), ("recode", renamed)):
+    for key in ("rename", "drop", "categorical", "recode", "trust"):
+        known = saved if key == "rename" else renamed
         for name in getattr(settings, key) or ():
             if fold(name) not in map(fold, known):
                 raise unknown(f"column of {sheets[0].file} in data.{key}", name, known)

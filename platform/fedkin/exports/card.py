@@ -60,6 +60,7 @@ def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None
         loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters["literal"] = literal
+    environment.filters["python"] = repr  # It escapes line ends, so that no name can end a block of code.
     return environment.get_template("card.md.jinja").render(
         about=about,
         task=task_of(about),

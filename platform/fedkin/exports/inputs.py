@@ -1,5 +1,6 @@
 """New inputs, read and encoded as a run's own were."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,10 +11,11 @@ import pyarrow as pa
 
 from fedkin.core.errors import InputError
 from fedkin.core.names import fold
-from fedkin.data import folders, images
+from fedkin.data import images
 from fedkin.data.arrays import read_arrays
 from fedkin.data.dataset import as_inputs
 from fedkin.data.tabular import containers
+from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import Schema
 from fedkin.data.tabular.sheets import Request
@@ -48,7 +50,7 @@ def prepare(
             raise InputError(f"{path} needs an array x. It has {', '.join(arrays)}.")
         inputs = arrays["x"]
     elif path:
-        found = folders.visible_files(path, images.SUFFIXES) if path.is_dir() else [path]
+        found = images.files_in(path) if path.is_dir() else [path]
         if not fitted.pixels or not found:
             wanted = "images or " if fitted.pixels else ""
             raise InputError(f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}].")
@@ -77,6 +79,7 @@ def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[st
     sheet = sheet.recoded(schema.settings)[0]
     columns = schema.read([sheet])
     notices = list(dict.fromkeys(sheet.notices))
+    columns = [_with_zeros(column, known.get("categories", ())) for column, known in zip(columns, fitted.columns)]
     if (blank := sheet.blank()).any():
         notices.append(f"{blank.sum():,} row(s) have no value to predict from, such as row {sheet.lines[blank][0]}.")
     for column, rows, what in fitted.strangers(columns):
@@ -86,3 +89,14 @@ def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[st
             notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have {what}, such as {first}.")
     beside = {name: saved.column(request.name(name)).as_saved() for name in keep}
     return Prepared(fitted.encode(columns), beside, notices)
+
+
+def _with_zeros(column: Column, categories: Sequence[str]) -> Column:
+    """Gives codes such as `042` back the leading zeros that a spreadsheet, pandas or JSON's numbers have dropped."""
+    if not categories or any(re.fullmatch(r"0\d+", name) for name in column.names):
+        return column
+    padded: dict[str, list[str]] = {}
+    for category in filter(str.isdecimal, categories):
+        padded.setdefault(category.lstrip("0") or "0", []).append(category)
+    names = [padded[name][0] if len(padded.get(name, ())) == 1 else name for name in column.names]
+    return Column.of_texts(column.field, names, column.values)

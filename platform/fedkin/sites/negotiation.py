@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -152,12 +153,12 @@ def _scale(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, 
 def in_order(names: Iterable[str]) -> list[str]:
     """As the values of a column are."""
     numeric = all(NUMBER.fullmatch(fold(name)) for name in names)
-    return sorted(names, key=lambda name: (float(fold(name)) if numeric else 0, fold(name).translate(STRAIGHT)))
+    return sorted(names, key=lambda name: (float(fold(name)) if numeric else 0, fold(name).translate(STRAIGHT), name))
 
 
 def _check_names(data: Data, surveys: Iterable[Survey]) -> None:
     known = {name for survey in surveys for name in survey.known}
-    for key in ("rename", "drop", "categorical", "recode"):
+    for key in ("rename", "drop", "categorical", "recode", "trust"):
         for name in (name for name in getattr(data, key) or () if name not in known):
             raise InputError(f"data.{key} names the column {name!r}, which no site has.")
 
@@ -190,8 +191,12 @@ def _labels(agreed: Agreement, surveys: Iterable[Survey]) -> list[str]:
     if agreed.task != "classification":
         return ["risk"] if agreed.task == "survival" else list(agreed.data.labels)
     found: list[str] = []
-    for name in (name for survey in surveys for name in survey.classes):
-        found += [name] * (place_of(name, found) is None)
+    for survey in surveys:
+        alike = Counter(map(fold, survey.classes))
+        for name in survey.classes:
+            is_kept_apart = alike[fold(name)] > 1 and name not in found
+            if is_kept_apart or place_of(name, found) is None:
+                found.append(name)
     if len(found) < 2:
         raise InputError(
             f"data.label has {len(found)} class(es) with {ENOUGH} people at one site, and two are needed."

@@ -13,7 +13,7 @@ from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import Part, Shares
 from fedkin.data.settings import ENOUGH, Data, Split
 from fedkin.data.tables import roles_of
-from fedkin.data.tabular import containers, names, outcomes, survey
+from fedkin.data.tabular import containers, leaks, names, outcomes, survey
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import People
 from fedkin.data.tabular.schema import Schema, field_of
@@ -63,9 +63,20 @@ class OwnTable:
             if x.has_values
         ]
         columns = self._read(self._fields)
-        self._outcome = outcomes.read([sheet], own, columns[len(self._fields) :], self.notices)
-        strata = np.unique(self._outcome.labels, return_inverse=True, axis=0)[1].ravel()
-        self.notices += [*sheet.notices, *survey.suspicions(columns[: len(self._fields)], strata, (), self._groups)]
+        measured = columns[len(self._fields) :]
+        try:
+            self._outcome = outcomes.read([sheet], own, measured, self.notices, self._people.clients)
+            self.notices += [*sheet.notices, *self._screened(columns[: len(self._fields)], split)]
+        except survey.Unfit as error:
+            raise Refused(f"its file does not fit the config. {error}".removesuffix(".")) from error
+
+    def _screened(self, inputs: list[Column], split: Split) -> list[str]:
+        """Refuses the inputs that a simulation would, and gives its notices of the others."""
+        data = self._data
+        if split.column is None:
+            survey.refuse_unused_split(inputs, data)
+        leaking = leaks.find_leaks(inputs, data.learns or "classification", self._outcome.labels, self._groups)
+        return [*leaks.told(leaking, data), *survey.suspicions(inputs, replace(data, drop=()), self._groups)]
 
     def _read(self, fields: list[Field]) -> list[Column]:
         return Schema([*fields, *outcomes.fields([self._sheet], self._data)], self._data).read([self._sheet])
@@ -77,7 +88,7 @@ class OwnTable:
                 name for name, count in zip(outcome.names, self._people.count(outcome.labels)) if count >= ENOUGH
             ]
         header = {fold(name) for saved in self._sheet.header for name in (saved, self._request.name(saved))}
-        named = [*data.drop, *data.categorical, *(data.rename or ()), *(data.recode or ())]
+        named = [*data.drop, *data.categorical, *(data.rename or ()), *(data.recode or ()), *data.trust]
         known = [name for name in named if fold(name) in header]
         return Survey(
             self.member, self._fields, self._empty, known, classes, pool, self._unlabelled, bool(self.notices)
@@ -93,7 +104,10 @@ class OwnTable:
             raise Refused(
                 f"it has a class of which no site has {ENOUGH} people, and so may name. data.recode can merge classes"
             )
-        return np.array(places)[self._outcome.labels]
+        # A spelling that is too rare here to count as a class may be one at another site.
+        texts, codes = self._sheet.column(self._data.labels[0]).spellings
+        exact = np.array([agreed.labels.index(text) if text in agreed.labels else -1 for text in texts])[codes]
+        return np.where(exact >= 0, exact, np.array(places)[self._outcome.labels])
 
     def rows(self, agreed: Agreement) -> OwnRows:
         labels = self.labels(agreed)

@@ -140,13 +140,17 @@ def test_two_files_of_one_site_are_its_split(names):
     assert len(found.client_names) == 2 and np.bincount(found.parts).tolist() == [120, 0, 120]
 
 
-def test_a_file_that_sounds_like_a_part_of_no_split_draws_a_notice():
+def test_a_file_that_sounds_like_a_part_of_no_split_is_named():
     save()
+    site(5).to_csv("sites/test_centre.csv", index=False)
+    assert "'test_centre' is taken as a client" in load(Data("sites", "y")).notices[0]
     site(5).to_csv("sites/holdout.csv", index=False)
-    assert "'holdout' is taken as a client" in load(Data("sites", "y")).notices[0]
+    with pytest.raises(InputError, match="'holdout' is named as test data"):
+        load(Data("sites", "y"))
 
 
 def test_a_patients_own_constant_is_no_copy_of_the_label():
     visits = site(0).assign(id=range(60), weight=np.arange(60) + 50.5).loc[np.repeat(range(60), 5)]
     visits.to_csv("visits.csv", index=False)
-    assert not load(Data("visits.csv", "y"), Split(by="id")).notices
+    dataset = load(Data("visits.csv", "y"), Split(by="id"))
+    assert not dataset.notices and not dataset.leaks

@@ -74,6 +74,18 @@ def test_the_same_table_however_it_was_saved(way):
     assert read(SAVED[way]).digest == read(text()).digest
 
 
+@pytest.mark.parametrize("word", ["€", "≤ ±½", "µ°", "北", "“…”"])
+def test_utf_8_full_of_symbols_is_never_taken_for_another_encoding(word):
+    Path("t.csv").write_text(content := f"{word},{word}\n" * 40)
+    assert file_types.read_text(Path("t.csv"))[0] == content
+
+
+@pytest.mark.parametrize("encoding", ["big5", "shift_jis", "utf-16-le"])
+def test_an_encoding_that_is_named(encoding):
+    Path("t.csv").write_text(content := "site,ward\n北,外科\n", encoding)
+    assert file_types.read_text(Path("t.csv"), encoding)[0] == content
+
+
 def test_the_same_table_in_every_container():
     clean = read(text()).digest
     frame = pd.read_csv("t.csv")
@@ -151,15 +163,10 @@ def test_limits(monkeypatch):
         read(text())
 
 
-def test_ids_leaks_and_unlabelled_rows_get_a_warning():
-    rows = [
-        [*HEADER, "id", "verdict"],
-        *([*row, i, row[5] * 2] for i, row in enumerate(ROWS)),
-        [*ROWS[0][:5], "", 99, ""],
-    ]
+def test_ids_and_unlabelled_rows_get_a_warning():
+    rows = [[*HEADER, "id"], *([*row, i] for i, row in enumerate(ROWS)), [*ROWS[0][:5], "", 99]]
     notices = " ".join(read(text(rows)).notices)
     assert "'id' looks like a row id" in notices
-    assert "'verdict' looks like a copy of the label" in notices
     assert "1 row(s) have no label" in notices
     assert read(text()).notices == []
 

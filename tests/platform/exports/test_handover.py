@@ -213,6 +213,23 @@ def test_the_signature_takes_ordinary_tables(released):
                 assert served.predict(given)["probability_b"].tolist() == pytest.approx(expected)
 
 
+def test_a_served_model_answers_csv_json_and_a_frame_as_predict_does():
+    from mlflow.pyfunc.scoring_server import invocations
+
+    rows = pd.DataFrame({"ward": ["042", "250", "NA"] * 20, "code": ["1.10", "1.1", "V2", "V2"] * 15, "y": X[:, 0] > 0})
+    data = {"source": rows, "label": "y", "categorical": ["ward", "code"], "recode": {"ward": {"NA": "north"}}}
+    run({"data": data, "partition": {"kind": "iid", "clients": 1}, "train": QUICK["train"]}).export("model", client="0")
+    served, new = saved("model"), rows[["ward", "code"]][:3].assign(code=["1.10", "1.1", "1.1"])
+    new.to_csv("new.csv", index=False)
+    expected = load_export("model").probabilities("new.csv")[:, 1]
+    as_json = json.dumps({"dataframe_records": new.to_dict("records")})
+    for body, kind in ((Path("new.csv").read_text(), "text/csv"), (as_json, "application/json")):
+        answer = json.loads(invocations(body, kind, served, served.metadata.get_input_schema()).response)
+        assert [row["probability_true"] for row in answer["predictions"]] == pytest.approx(expected)
+    without_zeros = new[:2].astype({"ward": int})
+    assert served.predict(without_zeros)["probability_true"].tolist() == pytest.approx(expected[:2])
+
+
 @pytest.mark.parametrize("x", [X.astype(float), np.arange(960, dtype=np.uint8).reshape(60, 1, 4, 4)])
 def test_the_signature_takes_arrays(x):
     run(QUICK, {"data.source": (x, *QUICK["data.source"][1:])}).export("model", client="0")

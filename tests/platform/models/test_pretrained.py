@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,11 +41,10 @@ def pictures(count=24):
     return {"data.source": "images", "partition": {"kind": "iid", "clients": 2}}
 
 
-def in_peft(folder, kind, **options):
-    peft, transformers = require("peft"), require("transformers")
-    name = peft.PeftConfig.from_pretrained(f"{folder}/adapter").base_model_name_or_path
-    base = getattr(transformers, kind).from_pretrained(name, **options)
-    return peft.PeftModel.from_pretrained(base, f"{folder}/adapter").eval()
+def in_peft():
+    theirs, reader = hub.by_recipe("export")
+    assert list(theirs.config.id2label.values()) == load_export("export").labels
+    return theirs, reader
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_an_export_of_text_gives_pefts_logits(kind, options, method):
     results = run(TEXT, BRIEF, model(kind, **options), {"method": method})
     assert results.runs[0]["engine"] == "stacked"
     results.export("export", client="b")
-    theirs = in_peft("export", "AutoModelForSequenceClassification", num_labels=2)
-    tokenizer, said = require("transformers").AutoTokenizer.from_pretrained("export/adapter"), TABLE["text"].to_pylist()
+    theirs, tokenizer = in_peft()
+    said = TABLE["text"].to_pylist()
     with torch.no_grad():
         expected = torch.cat([theirs(torch.tensor([tokenizer(x)["input_ids"]])).logits for x in said]).softmax(1)
     found = load_export("export").probabilities(said)
@@ -73,13 +73,19 @@ def test_an_export_of_text_gives_pefts_logits(kind, options, method):
 @pytest.mark.parametrize(("kind", "method"), [("vit", "fedavg"), ("timm", "fedex-lora")])
 def test_an_export_of_images_gives_pefts_logits_after_the_models_own_processor(kind, method):
     run(pictures(8), BRIEF, model(kind), {"method": method, "train.lr": 0.02}).export("export", client="0")
-    own = {"model_args": {}} if kind == "timm" else {}
-    theirs = in_peft("export", "AutoModelForImageClassification", num_labels=2, ignore_mismatched_sizes=True, **own)
-    processor = require("transformers").AutoImageProcessor.from_pretrained("export/adapter")
+    theirs, processor = in_peft()
     images = [Image.open(path) for path in sorted(Path("images/a").iterdir())]
     with torch.no_grad():
         expected = theirs(pixel_values=processor(images, return_tensors="pt")["pixel_values"]).logits.softmax(1)
     assert load_export("export").probabilities("images/a") == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+@pytest.mark.full
+def test_the_recipe_for_peft_runs_in_a_process_without_fedkin():
+    run(TEXT, BRIEF, model("bert")).export("export", client="b")
+    code = f"{hub.recipe('export')}\nprint(model.config.id2label)"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd="export", text=True)
+    assert said.strip() == "{0: 'lower', 1: 'upper'}"
 
 
 def test_a_step_is_that_of_peft():

@@ -25,10 +25,8 @@ def test_perplexity_is_that_of_transformers(monkeypatch, at_once):
     monkeypatch.setattr("fedkin.tasks.next_token.LOGITS_AT_ONCE", at_once)
     results = run(TEXT, {"model": hub.saved("gpt2"), "train": {"rounds": 2, "lr": 0.5, "eval_every": 0}})
     results.export("export", client="a")
-    transformers, found = require("transformers"), results.runs[0]
-    base = transformers.AutoModelForCausalLM.from_pretrained(hub.saved("gpt2")[3:])
-    theirs = require("peft").PeftModel.from_pretrained(base, "export/adapter").eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained("export/adapter")
+    found = results.runs[0]
+    theirs, tokenizer = hub.by_recipe("export")
     said = TABLE["text"].take(results.predictions()["row"]).to_pylist()
     with torch.no_grad():
         each = [(theirs(ids := torch.tensor([tokenizer(x)["input_ids"]]), labels=ids), ids.shape[1] - 1) for x in said]

@@ -16,11 +16,12 @@ from fedkin.data import prepared
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.folders import PARTS, printable
 from fedkin.data.images import layout, masks
+from fedkin.data.images.layout import files_in
 from fedkin.data.images.planes import SUFFIXES, Header, Size, header, open_image, seen_planes, to_array
 from fedkin.hub.base import Base, pictures
 from fedkin.storage import memory
 
-__all__ = ["SUFFIXES", "read_cells", "read_folder", "read_inputs"]
+__all__ = ["SUFFIXES", "files_in", "read_cells", "read_folder", "read_inputs"]
 
 DEFAULT_SIDE, LARGEST_KEPT = 64, 256
 MANY_COPIES = 0.2

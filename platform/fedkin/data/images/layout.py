@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from fedkin.core.errors import InputError
-from fedkin.data.folders import PARTS, named_part, printable, visible_files, without_parts
+from fedkin.data.folders import PARTS, data_files, named_part, printable, without_parts
 from fedkin.data.images.planes import SUFFIXES
 
 PAIR = ("images", "masks")
+ANNOTATIONS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".xml", ".xlsx", ".html")
+"""What publishers put beside their images."""
 Steps = tuple[str, ...]
 
 
@@ -63,8 +65,12 @@ def _stem(path: Path) -> str:
     return unicodedata.normalize("NFC", path.name).removesuffix(".gz").rpartition(".")[0].removesuffix("_mask")
 
 
+def files_in(root: Path) -> list[Path]:
+    return data_files(root, SUFFIXES, "an image", ANNOTATIONS)
+
+
 def entries(root: Path) -> list[Entry]:
-    paths = visible_files(root, SUFFIXES)
+    paths = files_in(root)
     folders = list(dict.fromkeys(path.parent for path in paths))
     steps, parts = _split([_steps(folder, root) for folder in folders])
     segmented = set(PAIR) <= {_role(own)[0] for own in steps}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError
-from fedkin.data import images
+from fedkin.data import images, overlaps
 from fedkin.data.dataset import Dataset, from_arrays, numbered
 from fedkin.data.folders import printable, visible_files, without_parts
 from fedkin.data.settings import Data
@@ -70,7 +70,8 @@ def read(root: Path, paths: Sequence[Path], settings: Data) -> Dataset:
         notices.append(f"{len(others)} JSON file(s) are not LEAF's and are left out, such as {printable(others[0])}.")
     if stages := sorted({path.parent.name for path in ours if path not in chosen}):
         notices.append(f"LEAF's earlier copies of the rows are left out: {printable(', '.join(stages))}.")
-    return replace(dataset, notices=notices, parts=None if parts is None else np.repeat(user_parts, counts))
+    dataset = replace(dataset, notices=notices, parts=None if parts is None else np.repeat(user_parts, counts))
+    return overlaps.kept_together(dataset, settings)
 
 
 def _not_leaf(path: Path) -> InputError:

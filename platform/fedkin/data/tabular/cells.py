@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,8 @@ class Cells:
     text: pa.ChunkedArray | None
     typed: pa.ChunkedArray | None = None
     """Numbers, or dates."""
+    declared: bool = False
+    """Whether the file lists the values that the column can have, so that each of them is meant as it is spelled."""
 
     @classmethod
     def of(cls, name: str, values: Any) -> Cells:
@@ -50,10 +52,11 @@ class Cells:
         if not isinstance(values, pa.Array | pa.ChunkedArray):
             return cls._of_mixed(name, values)
         array = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
-        array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+        declared = pa.types.is_dictionary(array.type)
+        array = array.cast(array.type.value_type) if declared else array
         if _is_number(array.type) or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
             return cls(name, None, array)
-        return cls(name, array.cast(pa.string()))
+        return cls(name, array.cast(pa.string()), declared=declared)
 
     @classmethod
     def _of_mixed(cls, name: str, values: Sequence[Any]) -> Cells:
@@ -74,7 +77,8 @@ class Cells:
         return cls(name, pa.chunked_array([text], pa.string()) if any(text) else None, pa.chunked_array([typed], kind))
 
     def __getitem__(self, rows: np.ndarray) -> Cells:
-        return Cells(self.name, *(None if part is None else part.filter(rows) for part in (self.text, self.typed)))
+        text, typed = (None if part is None else part.filter(rows) for part in (self.text, self.typed))
+        return replace(self, text=text, typed=typed)
 
     def as_saved(self) -> pa.ChunkedArray:
         return self.typed if self.text is None else self.as_text()
@@ -154,14 +158,14 @@ class Cells:
         numbers = {float(old): old for old in changes if NUMBER.fullmatch(old) and not (are_codes and "." in old)}
         alike = self._as_numbers(numbers) if numbers else [None] * len(texts)
         old_of = {fold(whole(old)): old for old in numbers.values()} | old_of
-        olds = [old_of.get(fold(text), old) for text, old in zip(texts, alike)]
+        olds = [text if text in changes else old_of.get(fold(text), old) for text, old in zip(texts, alike)]
         changed = np.array([old is not None for old in olds], bool)[codes]
         new = Cells._of_mixed(self.name, [None if old is None else changes[old] for old in olds])
         text, typed = (None if part is None else part.take(codes) for part in (new.text, new.typed))
         if typed is not None and self.typed is not None and not _is_number(self.typed.type):
             text, typed = Cells(self.name, text, typed).as_text(), None
         merged = [_merged(changed, *parts) for parts in ((text, self.text), (typed, self.typed))]
-        return Cells(self.name, *merged), {old for old in olds if old is not None}
+        return replace(self, text=merged[0], typed=merged[1]), {old for old in olds if old is not None}
 
 
 def _merged(changed: np.ndarray, new: Any, old: Any) -> Any:

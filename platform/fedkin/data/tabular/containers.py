@@ -13,17 +13,25 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from fedkin.core.errors import InputError, unknown
+from fedkin.core.names import fold
 from fedkin.data import file_types
-from fedkin.data.tabular import delimited
+from fedkin.data.tabular import delimited, statistical
 from fedkin.data.tabular.sheets import HEADER_WITHIN, Request, Sheet
 from fedkin.storage import memory
 
 PARQUET, EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls")
-SUFFIXES = (".csv", ".tsv", ".txt", ".tab", *PARQUET, *EXCEL)
+TEXT = (".csv", ".tsv", ".txt", ".tab")
+COMPRESSED = tuple(suffix + packing for suffix in TEXT for packing in file_types.DECOMPRESSORS)
+SUFFIXES = (*TEXT, *PARQUET, *EXCEL, *statistical.READERS, *COMPRESSED)
 
 
 def is_table(source: object) -> bool:
     return hasattr(source, "__arrow_c_stream__") and hasattr(source, "columns")
+
+
+def without_suffix(path: Path) -> Path:
+    """`bonn`, from `bonn.csv` or `bonn.csv.gz`."""
+    return (path.with_suffix("") if file_types.is_compressed(path) else path).with_suffix("")
 
 
 def read(source: Any, request: Request) -> Sheet:
@@ -32,6 +40,8 @@ def read(source: Any, request: Request) -> Sheet:
         if not isinstance(source, Path):
             return _frame(source, request)
         suffix = source.suffix.lower()
+        if suffix in statistical.READERS:
+            return statistical.read(source, request)
         return (_parquet if suffix in PARQUET else _excel if suffix in EXCEL else delimited.read)(source, request)
     except (pa.ArrowException, OSError, csv.Error) as error:
         raise InputError(f"Cannot read {source if isinstance(source, Path) else 'the table'}: {error}") from error
@@ -48,7 +58,8 @@ def _frame(frame: Any, request: Request) -> Sheet:
     table = None if hasattr(frame, "iloc") else pa.table(frame)
     header = list(map(str, frame.columns if table is None else table.column_names))
     arrays = map(of_pandas if table is None else table.column, request.chosen(header, "the table"))
-    return request.sheet("the table", header, arrays, 1 + np.arange(len(frame if table is None else table)))
+    lines = 1 + np.arange(len(frame if table is None else table))
+    return request.sheet("the table", header, arrays, lines, has_nulls=True)
 
 
 def _parquet(path: Path, request: Request) -> Sheet:
@@ -60,7 +71,7 @@ def _parquet(path: Path, request: Request) -> Sheet:
             raise InputError(f"{path.name} has two columns named {max(names, key=names.count)!r}.")
         memory.require(8 * rows * len(names), f"The {rows:,} rows of {path}", "Name columns in data.drop, or cut it.")
         table = file.read(names)
-    return request.sheet(path.name, header, map(table.column, names), 1 + np.arange(rows))
+    return request.sheet(path.name, header, map(table.column, names), 1 + np.arange(rows), has_nulls=True)
 
 
 def _excel(path: Path, request: Request) -> Sheet:
@@ -84,6 +95,17 @@ def _excel(path: Path, request: Request) -> Sheet:
     ranks = {x: request.header_in(list(itertools.islice(rows_of(x), HEADER_WITHIN))) for x in titles}
     best = max(rank[0] for rank in ranks.values())
     title, *others = [name] if name and name in titles else [title for title in titles if ranks[title][0] == best]
+
+    def names_in(title: str) -> set[str]:
+        header = next(itertools.islice(rows_of(title), -ranks[title][2], None), ())
+        return {fold(request.name(str(cell))) for cell in header if cell is not None}
+
+    alike = [other for other in others if 2 * len(names_in(other) & names_in(title)) > len(names_in(title))]
+    if alike and best and not request.only:
+        raise InputError(
+            f"The sheets {title!r} and {alike[0]!r} of {path.name} both hold such a table. Choose one with data.sheet."
+            " If they are sites, or parts of the split, save each as a file of that name in one folder."
+        )
     if others and best:
         notices.append(f"Only sheet {title!r} of {path.name} is read, not {others[0]!r}. data.sheet chooses.")
     first, *rows = list(itertools.islice(rows_of(title), -ranks[title][2], None)) or [()]

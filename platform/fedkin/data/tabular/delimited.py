@@ -60,7 +60,7 @@ def _header(start: str, request: Request) -> tuple[str, list[str], int]:
 
 def _utf8(text: str, path: Path) -> pa.Buffer:
     """Without a copy, if the file holds just that."""
-    if text.isascii() and len(text) == path.stat().st_size:
+    if text.isascii() and len(text) == path.stat().st_size and not file_types.is_compressed(path):
         with pa.memory_map(os.fsencode(path)) as file:
             return file.read_buffer()
     return pa.py_buffer(text.encode())

@@ -29,6 +29,8 @@ class Sheet:
     """Every column's name in the file."""
     notices: list[str] = field(default_factory=list)
     semicolons: bool = False
+    has_nulls: bool = False
+    """Whether its format has a missing value of its own, and so needs no word for one."""
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -1,10 +1,13 @@
-"""Warnings about a table: columns that look like a mistake, and sites that seem to mean different things."""
+"""A look over a table, for columns that seem a mistake and for sites that seem to mean different things."""
 
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedkin.core.errors import InputError
+from fedkin.data import folders, sentinels
+from fedkin.data.settings import Data
 from fedkin.data.tabular.columns import Column
 
 HEAD, SITES, SITE_ROWS, CODES = 4096, 200, 2000, 6
@@ -14,32 +17,49 @@ ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
 
 
-def suspicions(
-    columns: Sequence[Column], labels: np.ndarray, dropped: Sequence[str], groups: np.ndarray | None
-) -> Iterator[str]:
-    people = slice(None) if groups is None else np.unique(groups, return_index=True)[1]
-    for name in filter(PERSON_ID.fullmatch, dropped if groups is None else ()):
+class Unfit(InputError):
+    """A column cannot serve in its role. The message quotes no cell, so a real site may pass it on."""
+
+
+def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
+    """A column that says train and test is the data's own split. As an input, its test rows would be trained on."""
+    for column in columns:
+        is_split = column.field.kind == "category" and folders.are_parts([name for name in column.names if name])
+        if is_split and not settings.merge_test and not settings.trusts(column.name):
+            raise Unfit(
+                f"Column {column.name!r} says which rows are for training and which are held out. Name it in"
+                " split.column, or in data.drop to split afresh. data.trust takes it as an input."
+            )
+
+
+def suspicions(columns: Sequence[Column], settings: Data, groups: np.ndarray | None) -> Iterator[str]:
+    for name in filter(PERSON_ID.fullmatch, settings.drop if groups is None else ()):
         yield f"Column {name!r} is dropped. If its values repeat, {LEAK}; name it in split.by instead."
-    for column in columns if len(labels) >= 10 else ():
-        head = column.values[:HEAD][column.known[:HEAD]]
-        counted = column.field.kind == "category" or (column.field.kind == "number" and (head == head.round()).all())
-        if column.field.kind == "text" or not (counted or len(np.unique(head)) <= len(head) // 2):
-            continue
-        distinct, codes = np.unique(column.values, return_inverse=True)
-        if len(distinct) == len(labels):
-            if column.field.kind == "category" or np.ptp(distinct) < 4 * len(labels) or ANY_ID.fullmatch(column.name):
-                yield f"Column {column.name!r} looks like a row id. If it is one, name it in data.drop."
-        elif counted and groups is None and _is_person(column, codes, columns):
-            yield f"Column {column.name!r} looks like a repeated id. If it is one, {LEAK}; name it in split.by."
-        elif len(distinct) <= len(labels[people]) // 4 and _decides(codes, labels):
-            yield f"Column {column.name!r} looks like a copy of the label. If it is one, name it in data.drop."
+    for column in columns:
+        if len(column.values) >= 10 and column.field.kind != "text" and not settings.trusts(column.name):
+            yield from _like_an_id(column, columns, groups)
+            yield from _with_sentinel(column)
 
 
-def _decides(codes: np.ndarray, labels: np.ndarray) -> bool:
-    best = np.zeros(codes.max() + 1, np.int64)
-    pairs, counts = np.unique(codes * (labels.max() + 1) + labels, return_counts=True)
-    np.maximum.at(best, pairs // (labels.max() + 1), counts)
-    return best.sum() >= 0.99 * len(labels) > np.bincount(labels).max()
+def _like_an_id(column: Column, columns: Sequence[Column], groups: np.ndarray | None) -> Iterator[str]:
+    head = column.values[:HEAD][column.known[:HEAD]]
+    is_category = column.field.kind == "category"
+    if not is_category and not (column.field.kind == "number" and (head == head.round()).all()):
+        return
+    distinct, codes = np.unique(column.values, return_inverse=True)
+    if len(distinct) == len(codes):
+        if is_category or np.ptp(distinct) < 4 * len(codes) or ANY_ID.fullmatch(column.name):
+            yield f"Column {column.name!r} looks like a row id. If it is one, name it in data.drop."
+    elif groups is None and _is_person(column, codes, columns):
+        yield f"Column {column.name!r} looks like a repeated id. If it is one, {LEAK}; name it in split.by."
+
+
+def _with_sentinel(column: Column) -> Iterator[str]:
+    if column.field.kind == "number" and (code := sentinels.among(column.values)) is not None:
+        yield (
+            f"Column {column.name!r} has {code}, far from its other values, and it is read as a number. If it stands"
+            f" for missing, set data.recode: {{{column.name}: {{{code}: null}}}}."
+        )
 
 
 def _is_person(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> bool:
