@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-all numerics lint bench
+.PHONY: install run test test-all numerics release lint bench
 
 install: .venv/installed
 
@@ -25,6 +25,11 @@ test-all: install
 
 numerics: install
 	PYTHONPATH=tests/support $(BIN)/python tests/platform/core/test_numerics.py
+
+# Run ids then leave fedkin's own code out, so results that were cached under the same NUMERICS are reused.
+release: install
+	$(BIN)/pytest -q tests/platform/core/test_numerics.py
+	$(BIN)/python -m fedkin.core.own_code
 
 lint: install
 	$(BIN)/ruff check .

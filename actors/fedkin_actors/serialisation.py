@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from fedkin.core.usercode import is_users
+from fedkin.core.code_origin import is_users
 from fedkin.modules.handling import add_hooks, hooks_of
 from fedkin.storage.packs import raw_bytes
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.core.errors import InputError
-from fedkin.core.usercode import OUR_PACKAGES
-from fedkin.storage import files, formats
+from fedkin.core.names import OUR_PACKAGES
+from fedkin.storage import caches, files, formats
 
 SETTINGS = re.compile(r"(FEDKIN|MLFLOW)_.*|RAY_ADDRESS|HOME|PYTHONPATH|.*_DIR")
 Stamps = dict[str, str]
@@ -45,7 +45,8 @@ class Receipt:
         """Made before the command reads anything."""
         settings = sorted((name, value) for name, value in os.environ.items() if SETTINGS.fullmatch(name))
         line = [list(arguments), out, more, os.getcwd(), settings, sys.executable, sys.version]
-        self._path = files.cache_folder() / "receipts" / f"{files.digest(ascii(line).encode())[:32]}.json"
+        self._cache = caches.receipts()
+        self._path = self._cache.folder / f"{files.digest(ascii(line).encode())[:32]}.json"
         packages = [next(iter(__import__(name).__path__)) for name in OUR_PACKAGES]
         installed = [
             os.stat(folder).st_mtime_ns for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)
@@ -54,6 +55,8 @@ class Receipt:
 
     def repeat(self) -> bool:
         """Answer as the command would, if that is known."""
+        if not self._cache.is_intact(self._path):
+            return False
         try:
             kept = files.read_versioned(
                 self._path, formats.RECEIPT, "start", "read", "written", "out", "notes", "printed"
@@ -77,7 +80,5 @@ class Receipt:
     ) -> None:
         content = {"start": self._start, "read": read, "written": stamps(written), "out": os.path.abspath(out)}
         with suppress(Exception):  # without a receipt, the next command is only slower
-            files.write(
-                self._path,
-                json.dumps({"format": formats.RECEIPT.version, **content, "notes": notes, "printed": printed}),
-            )
+            receipt = {"format": formats.RECEIPT.version, **content, "notes": notes, "printed": printed}
+            self._cache.write(self._path, json.dumps(receipt).encode())

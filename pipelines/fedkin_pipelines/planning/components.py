@@ -13,6 +13,7 @@ from torch import nn
 from fedkin import methods, models
 from fedkin.core import trees, usercode
 from fedkin.core.errors import InputError
+from fedkin.core.names import OUR_PACKAGES
 from fedkin.hub.base import PREFIX, Base, is_named
 from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
@@ -42,6 +43,14 @@ class Component:
 
     def described(self) -> dict[str, Any]:
         return schema.plain({"name": self.source, **self.options})
+
+    @property
+    def package(self) -> str:
+        """The package, or the user's file, that its code comes from."""
+        target = self.target
+        while isinstance(target, partial):
+            target = target.func
+        return str(getattr(target, "__module__", "")).partition(".")[0]
 
     def identity(self) -> list[Any]:
         return [self.name, hash_options(self.options | self.implied), self.code]
@@ -82,7 +91,7 @@ def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
     """A file counts whole, since its top level may do anything."""
     reference = usercode.split_reference(source) if isinstance(source, str) else None
     package = "fedkin" if is_named(source) else str(getattr(target, "__module__", "")).partition(".")[0]
-    if isinstance(source, str) and not reference and package in usercode.OUR_PACKAGES:
+    if isinstance(source, str) and not reference and package in OUR_PACKAGES:
         return None, None
     code, unhashable = hashed(target, package if isinstance(source, str) and not reference else None)
     return fingerprint.hash_of(reference and fingerprint.of_file(reference[0]), code), unhashable
@@ -125,23 +134,26 @@ def _model_settings(source: Any, factory: Any) -> dict[str, schema.Setting]:
     return schema.settings_of(Options) if is_named(source) else schema.settings_of(factory, skip=2)
 
 
-Hashes = dict[object, tuple[str | None, str | None]]
-"""Of code that was hashed before, so that what it has changed by running since does not count."""
+Hashes = dict[object, Any]
+"""The code that a command has met, with its hash. What it changes by running, and an edit meanwhile, do not count."""
 
 
-def _known_code(source: Any, target: Any, known: Hashes) -> tuple[str | None, str | None]:
-    if (key := source if isinstance(source, str) else id(source)) not in known:
-        known[key] = _code(source, target)
+def _known_code(kind: str, source: Any, target: Any, known: Hashes) -> tuple[Any, str | None, str | None]:
+    """Return the target as the command first met it, its hash, and what it reaches that cannot be hashed."""
+    key = (kind, source if isinstance(source, str) else id(source))
+    if key not in known:
+        known[key] = (target, *_code(source, target))
     return known[key]
 
 
 def method(spec: Any, known: Hashes) -> Component:
     source, options = _method_parts(spec)
     name, kind = method_class(source)
+    kind, code, unhashable = _known_code("method", source, kind, known)
     settings = schema.settings_of(kind)
     # An option that names a model takes whatever `model` takes.
     settings |= {key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"}
-    return Component(name, source, kind, schema.check(settings, options, "method"), *_known_code(source, kind, known))
+    return Component(name, source, kind, schema.check(settings, options, "method"), code, unhashable)
 
 
 def model(spec: Any, known: Hashes) -> Component:
@@ -150,6 +162,7 @@ def model(spec: Any, known: Hashes) -> Component:
     if isinstance(source, nn.Module):
         raise InputError("model takes a factory, such as `lambda shape, classes: Net()`, not a built module.")
     name, factory = _find(source, models, "model")
+    factory, code, unhashable = _known_code("model", source, factory, known)
     settings, base = _model_settings(source, factory), None
     values = schema.check(settings, options, "model")
     if is_named(source):
@@ -162,7 +175,7 @@ def model(spec: Any, known: Hashes) -> Component:
     if given:
         name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
     given |= {"revision": base.revision} if base else {}
-    return Component(name, source, partial(factory, **given), given, *_known_code(source, factory, known), base)
+    return Component(name, source, partial(factory, **given), given, code, unhashable, base)
 
 
 def _base(source: str, revision: str | None, known: dict[object, Any]) -> Base:

@@ -16,22 +16,25 @@ import types
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fedkin.core import bytecode
+from fedkin.core import bytecode, opened_files
+from fedkin.core.code_origin import is_users
+from fedkin.core.names import OUR_PACKAGES
 from fedkin.core.snapshot import SHARED_GENERATORS
-from fedkin.core.usercode import OUR_PACKAGES, is_users
 from fedkin.storage import packs
 
 # What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
 INCIDENTAL = {"__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__firstlineno__", "__annotations__"}
 INCIDENTAL |= {"__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__", "_abc_impl"}
 CACHED_FUNCTION = type(functools.cache(int))
+UNSEEN_READS = (".safetensors", ".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".onnx", ".nc")
+"""Compiled libraries open such files by themselves, so the record of opened files misses them."""
 DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -60,7 +63,7 @@ def of_value(value: Any, package: str | None = None) -> str:
     """By content, with all the user's code and values that it reaches. An installed `package` counts as the user's."""
     try:
         walk = _Walk(package)
-        return hash_of(walk(value), walk.environment())
+        return hash_of(walk(value), walk.environment(), walk.named_files())
     except RecursionError as error:
         raise Unhashable("a value that is nested too deeply") from error
 
@@ -91,6 +94,7 @@ class _Walk:
     def __init__(self, package: str | None) -> None:
         self.package = package
         self.words: set[str] = set()
+        self.folders: set[str] = set()
         self.reads_environment = False
         self._seen: dict[int, tuple[str, Any]] = {}
 
@@ -128,6 +132,8 @@ class _Walk:
                 k: list(x.values()) if "_hooks" in k and isinstance(x, dict) else x for k, x in vars(value).items()
             }
             return self.each(type(value), state)
+        if isinstance(value, PurePath):
+            return self(str(value))
         if isinstance(value, (RemovableHandle, *DESCRIPTORS)):
             return None
         return self._code(value) or self._object(value)
@@ -153,6 +159,8 @@ class _Walk:
             return self.each(value.__func__, getattr(value, "__self__", None))
         if isinstance(value, property):
             return self.each(value.fget, value.fset)
+        if isinstance(value, CACHED_FUNCTION) and self._is_users(getattr(value.__wrapped__, "__globals__", None)):
+            value.cache_clear()  # it may remember a file, which this command must be seen to read
         if isinstance(value, (functools.cached_property, CACHED_FUNCTION)):
             return self.each(getattr(value, "func", None) or value.__wrapped__)  # type: ignore[union-attr]
         if isinstance(value, torch.jit.ScriptFunction):
@@ -172,12 +180,15 @@ class _Walk:
         read = frozenset(space) if by_name else read
         known = vars(builtins) | space
         reached = {name: known[name] for name in sorted(read) if name in known and not name.startswith("__")}
+        if "__file__" in bytecode.operands(code, *bytecode.READS):  # in another folder, it reads other files
+            reached["__file__"] = space.get("__file__")
         words = bytecode.operands(code, "LOAD_CONST")
         by_text = sorted(words) if names & {"import_module", "__import__"} else []
         imported = self._imported([*bytecode.imports(code), *by_text], space.get("__package__"))
         modules = [module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)]
         held = [vars(module).get(name) for module in modules for name in sorted(names) if not name.startswith("__")]
         self.words |= words
+        self.folders.add(os.path.dirname(code.co_filename))
         self.reads_environment |= bool(names & {"environ", "getenv"})
         own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
         defaults = function.__defaults__, function.__kwdefaults__
@@ -188,6 +199,15 @@ class _Walk:
         if isinstance(value, types.FunctionType):
             return self._is_users(value.__globals__)
         return isinstance(value, bool | int | float | str) or value is sys.argv
+
+    def named_files(self) -> list[tuple[str, str]]:
+        """The files of `UNSEEN_READS` that a text names, here, beside the code or in a folder that is named."""
+        names = sorted(word for word in self.words if word.endswith(UNSEEN_READS))
+        if not names:
+            return []
+        folders = {"", *self.folders, *filter(os.path.isdir, self.words)}
+        paths = [(name, os.path.join(folder, name)) for name in names for folder in folders]
+        return sorted({(name, opened_files.digest_of(path)) for name, path in paths if os.path.isfile(path)})
 
     def environment(self) -> list[tuple[str, str]]:
         """The variables whose names the code has, whole or up to an underscore."""

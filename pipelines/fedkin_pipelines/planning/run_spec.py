@@ -12,6 +12,7 @@ from fedkin.api.method import traits_of
 from fedkin.conditions.settings import SECTIONS
 from fedkin.core import roles, trees
 from fedkin.core.names import slug
+from fedkin.core.opened_files import Digests
 from fedkin.core.roles import Role
 from fedkin.data.federate import Federated
 from fedkin.runtime.setup import Setup
@@ -60,6 +61,8 @@ class RunSpec:
     """The notices of its conditions."""
     baseline: str | None = None
     """Its name, if the command added it as a further way for a client to work alone."""
+    opened_files: Digests = field(default_factory=dict)
+    """The files that its user's code has read so far in this command. Runs of the same code share and fill this."""
 
     @property
     def role(self) -> Role:

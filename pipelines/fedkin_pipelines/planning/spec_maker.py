@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.method import traits_of
+from fedkin.core import opened_files
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
+from fedkin.core.own_code import OwnCode
 from fedkin.core.seeding import seeded
 from fedkin.data import federate, loading, pool
 from fedkin.data.dataset import Dataset
@@ -33,6 +36,10 @@ from fedkin_pipelines.planning.effects import Idle
 from fedkin_pipelines.planning.feeding import Feed
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
+STALE_PROCESS = (
+    "fedkin's own files have changed since this process imported them, so it may still run the old code. Restart"
+    " Python to run the new. No other process will reuse these runs."
+)
 SUITED = {
     "segmentation": " Segmentation needs a model such as `unet`.",
     "next-token": " next-token needs `lstm`, or a decoder such as hf:distilbert/distilgpt2.",
@@ -49,6 +56,9 @@ class SpecMaker:
         self.fairness: dict[str, None] = {}
         """Notices of the comparison, not of one run."""
         self._known: components.Hashes = {}
+        self._own_code = OwnCode()
+        if self._own_code.is_stale:
+            self.notices[STALE_PROCESS] = None
         parsed = list(map(self.parse, raws))  # all code is hashed before any of it has run
         self._pool = [method.name for _, method, _ in parsed if traits_of(method.target).min_pool is not None]
         self._study = any(config.train.layer_study for config, _, _ in parsed)
@@ -96,7 +106,7 @@ class SpecMaker:
         try:
             built = {
                 name: self._once(
-                    (key, feed, name, *model.identity()), partial(_architecture, name, model, federated, config)
+                    (key, feed, name, *model.identity()), partial(self._architecture, name, model, federated, config)
                 )
                 for name, model in models.items()
             }
@@ -117,22 +127,55 @@ class SpecMaker:
         setup = Setup(
             population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
         )
+        users_parts = [part for part in (method, *models.values()) if part.code]
+        setup = replace(setup, users_packages=frozenset(part.package for part in users_parts))
         hashes = self._hashes(method, models, built)
+        module = method.target.__module__
+        if own_code := self._once(("own code", module), partial(self._own_code.of_method, module)):
+            hashes.append(own_code)
         if dataset.read_by:  # the data's digest is blind to case, and to what a small image loses
             hashes.append(self._once(("read", dataset), lambda: replace(dataset, known_digest=None).digest))
         spec = RunSpec(config, method, models, federated, setup, dataset.digest, key, hashes, idle | unused)
+        with self._recording(users_parts):
+            spec = self._checked(spec)
+        self.notices |= dict.fromkeys(spec.notices)
+        return replace(spec, opened_files=self._files_read(users_parts))
+
+    def _architecture(self, name: str, model: Component, federated: Federated, config: Config) -> Architecture:
+        with self._recording([model] if model.code else []):
+            return _architecture(name, model, federated, config)
+
+    def _files_read(self, parts: Sequence[Component]) -> opened_files.Digests:
+        """Return the record of the files that some users' code has read, which all runs of that code share."""
+        record = self._once(("files", *(part.code for part in parts)), dict)
+        for part in parts:
+            opened_files.merge(record, self._once(("files", part.code), dict))
+        return record
+
+    @contextmanager
+    def _recording(self, parts: Sequence[Component]) -> Iterator[None]:
+        """Record what users' code reads while it is planned, since it may keep that for the run."""
+        recorder = opened_files.Recorder({part.package for part in parts})
+        with recorder.listening() if parts else nullcontext():
+            yield
+        opened_files.merge(self._files_read(parts), recorder.take())
+
+    def _checked(self, spec: RunSpec) -> RunSpec:
+        """Check a run, and add its method's modules and its conditions."""
+        method = spec.method
+        setup = spec.setup
+        built = setup.models
         checks.check_method(spec)
         checks.check_training(spec)
-        if hasattr(instance, "modules"):
+        if hasattr(setup.method, "modules"):
             spec = replace(spec, setup=own_modules.added(setup, method.name))
             for name in (
                 spec.setup.models.keys() - built.keys() if method.code is None else ()
             ):  # as for built-in models
                 spec.setup.models[name].identity = fingerprint.hash_of(method.identity(), spec.setup.sizes, name)
         spec = conditions.planned(spec, self._once)
-        for model in built.values() if train.engine == "stacked" else ():
+        for model in built.values() if setup.train.engine == "stacked" else ():
             self._once(("stackable", model), partial(checks.require_stackable, setup, model.name))
-        self.notices |= dict.fromkeys(spec.notices)
         return spec
 
     def _tell_of_pool(self, config: Config, method: Component) -> None:

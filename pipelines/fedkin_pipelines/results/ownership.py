@@ -28,7 +28,7 @@ STARTS = {
 """How each file begins, without its spaces."""
 STAGE = re.compile(r".+-[0-9a-f]{10}(-r\d+(n\d+)?(v\d+)?)?")
 IN_STAGE = re.compile(
-    r"config\.yaml|result\.json|(rounds|clients|layers|predictions|importance)\.parquet|predictors/(index\.json|code/.+\.py)"
+    r"config\.yaml|result\.json|revision\.txt|(rounds|clients|layers|predictions|importance)\.parquet|predictors/(index\.json|code/.+\.py)"
     rf"|(predictors|checkpoint)/({checkpoints.NAMES.pattern})"
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import yaml
 
 from fedkin.core.numerics import NUMERICS
+from fedkin.core.opened_files import first_changed
 from fedkin.data.population import EVERYONE
 from fedkin.runtime import accounts
 from fedkin.runtime.outcome import Outcome, Predicted
@@ -22,6 +24,7 @@ from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.tables import read_table, table_of, write_table
 
 RESULT = "result.json"
+REVISION = "revision.txt"
 ROUND_COLUMNS = ("round", "accuracy", "loss", "bytes_up", "bytes_down", "seconds")
 CLIENT_COLUMNS = ("client", "n_train", "n_test", "accuracy", "macro_f1")
 FIGURES = (
@@ -102,9 +105,30 @@ def write_run(folder: Place, spec: RunSpec, outcome: Outcome) -> Summary:
     for name, table in tables.items():
         write_table(folder / f"{name}.parquet", table)
     figures = outcome.figures | {"notices": [*spec.notices, *outcome.notices]}
+    if spec.opened_files:
+        figures["opened_files"] = dict(spec.opened_files)
     # Last: it marks the run as finished.
     files.write_versioned(folder / RESULT, formats.RESULTS, figures | {"tables": list(tables)})
     return describe(spec) | figures | {"status": "finished"}
+
+
+def retire_outdated(folder: Place) -> None:
+    """Take a stored result out of use if a file that its run read has changed. The run's next result replaces it."""
+    try:
+        figures = files.read_versioned(folder / RESULT, formats.RESULTS)
+    except files.Unreadable:
+        return
+    if first_changed(figures.get("opened_files", {})):
+        files.write(folder / REVISION, uuid.uuid4().hex)
+        for path in (folder / "importance.parquet", folder / RESULT):
+            if path.exists():
+                path.unlink()
+
+
+def revision(folder: Place) -> str | None:
+    """Return what tells this result from the outdated ones that had its id before."""
+    path = folder / REVISION
+    return path.read_bytes().hex() if path.exists() else None
 
 
 def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
@@ -118,6 +142,8 @@ def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
     except files.Unreadable:
         return None
     if figures.get("unscored_sites") or Checkpoints(folder / "checkpoint").is_damaged(spec.config.train.rounds):
+        return None
+    if first_changed(figures.get("opened_files", {})):
         return None
     del figures["format"]
     return describe(spec) | figures | {"status": "finished", "cached": True}

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fedkin.core import opened_files
 from fedkin.core.errors import Lost, RunError
+from fedkin.core.opened_files import Digests
 from fedkin.runtime.outcome import Outcome, best_round
 from fedkin.runtime.server import Server
 from fedkin.storage.checkpoints import Checkpoints
@@ -66,6 +68,7 @@ class Driver:
                         server.begin()
                     else:
                         checkpoints.restore(manifest, server)
+                        opened_files.merge(self.spec.opened_files, manifest.opened_files)
                         self._tell_resumed(manifest.round, manifest.hosts)
                     return work(server, checkpoints)
             except Lost as error:
@@ -92,9 +95,15 @@ class Driver:
     def _save(self, server: Server, checkpoints: Checkpoints, round: int) -> float:
         """Returns when the next one is due."""
         began = time.monotonic()
-        checkpoints.save(server, self.hosts or 1)
+        checkpoints.save(server, self.hosts or 1, self._files_read(server))
         self.saved, now = round, time.monotonic()
         return now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
+
+    def _files_read(self, server: Server) -> Digests:
+        """Return the files that the run's code has read, here or in the command's other runs, which may keep them."""
+        if self.spec.setup.users_packages:
+            opened_files.merge(self.spec.opened_files, server.files_read())
+        return dict(self.spec.opened_files)
 
     def _kept(self, variant: int) -> Checkpoints:
         return Checkpoints(self.folder / SELECTED / str(variant) / "checkpoint")
@@ -123,6 +132,7 @@ class Driver:
     def _conclude(self, server: Server, checkpoints: Checkpoints) -> Outcome:
         self._rounds(server, checkpoints)
         outcome = server.conclude()
+        self._files_read(server)
         selects = self.spec.config.train.select == "validation" and self.replays is None
         best = best_round(self.spec.setup, outcome.rounds) if selects else self.last
         if self.spec.config.train.keep_predictors and best == self.last:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from fedkin.api.method import traits_of
+from fedkin.core import opened_files
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import slug
 from fedkin.runtime.outcome import Outcome
@@ -114,13 +115,21 @@ class Stages:
         starts = [*needs, *filter(None, [spec.start_stage])]
         return self._driver(spec, self.folder(spec)).finish(self._relatives(self.folder(spec), spec.lineage, starts))
 
+    def _with_members_files(self, spec: RunSpec) -> RunSpec:
+        """A blend depends on every file that the runs in it have read."""
+        read = dict(spec.opened_files)
+        for member in spec.members:
+            opened_files.merge(read, self.done[member.id].get("opened_files", {}))
+        return replace(spec, opened_files=read)
+
     def _run(self, spec: RunSpec, needs: Sequence[str]) -> None:
         def work() -> None:
+            runs.retire_outdated(self.folder(spec))
             runs.write_config(self.folder(spec), spec)
             outcome = self._outcome(spec, needs)
             for notice in outcome.notices:
                 self.reporter.note(notice)
-            self.done[spec.id] = runs.write_run(self.folder(spec), spec, outcome)
+            self.done[spec.id] = runs.write_run(self.folder(spec), self._with_members_files(spec), outcome)
 
         if error := self._error_before(needs) or _error_of(work):
             self.done[spec.id] = runs.describe(spec) | {"error": error}

@@ -18,6 +18,7 @@ from fedkin.core.weights import Weights
 from fedkin.runtime.host import Host
 from fedkin.sites import wire
 from fedkin.sites.entropy import SystemNoise
+from fedkin.sites.functions import READS_FILES
 from fedkin.sites.hosts import Brief, Turn
 from fedkin.sites.stand_in import OwnRows
 from fedkin.sites.wire import Refused
@@ -52,11 +53,14 @@ class OwnRun:
     def _serve(self, order: Any, own: Any) -> Answer:
         try:
             with threads(1):
-                return self._host.serve(order, own)
+                answer = self._host.serve(order, own)
         except (RunError, InputError) as error:
             if NOT_FINITE in str(error):
                 raise Refused("its model is no longer finite. A lower train.lr may help") from error
             raise
+        if answer.opened_files:
+            raise Refused(READS_FILES)
+        return answer
 
     def call(self, turn: Turn, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[Answer, dict[str, Any]]:
         """The answer with each upload by itself, and the new state. DP-SGD's batches are keyed by a secret number."""

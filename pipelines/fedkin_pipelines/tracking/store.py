@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedkin.storage import files
+from fedkin.storage import caches
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -63,18 +63,16 @@ class Store:
 
     def _empty(self) -> bytes:
         """A new SQLite store. It takes seconds of migrations, so the user's cache keeps one."""
-        kept = files.cache_folder() / "mlflow" / f"{self._mlflow.__version__}.db"
-        with contextlib.suppress(OSError):
-            if files.digest(content := kept.read_bytes()) == kept.with_suffix(".sha256").read_text():
-                return content
+        cache = caches.data()
+        kept = cache.folder / "mlflow" / f"{self._mlflow.__version__}.db"
+        if content := cache.read(kept):
+            return content
         with tempfile.TemporaryDirectory() as scratch:
             self._mlflow.MlflowClient(sqlite_uri(path := Path(scratch, "new.db"))).search_experiments()
             with contextlib.closing(sqlite3.connect(path)) as database, database:
                 database.execute("DELETE FROM experiments")  # the default one names this folder, and is made anew
             content = path.read_bytes()
-        with contextlib.suppress(Exception):
-            files.write(kept, content)
-            files.write(kept.with_suffix(".sha256"), files.digest(content))
+        cache.write(kept, content)
         return content
 
     def _create(self, uri: str) -> None:

@@ -16,6 +16,7 @@ from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.ownership import TRACKING
+from fedkin_pipelines.results.runs import revision
 from fedkin_pipelines.results.tables import read_table
 from fedkin_pipelines.tracking.mlflow_sync import REPORTED, Entry, MlflowSync, tracking_uri
 from fedkin_pipelines.tracking.origins import Origins
@@ -72,8 +73,9 @@ class Tracker:
         if run["id"] not in self._children:
             tags = {f"fedkin.{name}": run[name] for name in ("id", "method", "data_digest", "code_version")}
             tags |= {"fedkin.version": _version(), "fedkin.metric": run["metric"]}
+            key = self._key(run["id"] + (revision(self.out / "runs" / run["id"]) or ""))
             self._children[run["id"]] = Entry(
-                self._key(run["id"]), _name(run), self._parent, _parameters(run), tags, self._origins.of(run)
+                key, _name(run), self._parent, _parameters(run), tags, self._origins.of(run)
             )
         return self._children[run["id"]]
 

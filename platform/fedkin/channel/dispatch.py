@@ -6,6 +6,7 @@ from typing import Any
 from fedkin.channel.ledger import Ledger
 from fedkin.channel.messages import Answer, Call, Each, Hosts, Run, Terms
 from fedkin.channel.placement import Placement
+from fedkin.core import opened_files
 from fedkin.data.population import Population
 
 
@@ -37,4 +38,5 @@ class Dispatch:
         answer = self.hosts.ask(order, own)
         self.placement.settle(hands, answer.stateful)
         self.ledger.note(answer.engines, answer.notices)
+        opened_files.merge(self.ledger.opened_files, answer.opened_files)
         return answer

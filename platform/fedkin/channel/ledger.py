@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.channel.messages import OWN_PASSES, Answer
+from fedkin.core.opened_files import Digests
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Ledger:
     """The clients whose state has changed since the last checkpoint."""
     engines: set[str] = field(default_factory=set)
     notices: dict[str, None] = field(default_factory=dict)
+    opened_files: Digests = field(default_factory=dict)
+    """The files that users' code has read, on the server or on any host."""
     final: bool = False
     """Whether training is over, so that the predictors scored now are the run's."""
     variant: int | None = None

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 
-from fedkin.core import trees
+from fedkin.core import opened_files, trees
+from fedkin.core.opened_files import Digests
 from fedkin.core.weights import Weights
 from fedkin.engine.stacked.results import SlotSum
 
@@ -144,6 +145,8 @@ class Answer:
     """Likewise, for a client's upload to a mean: the place of its start among what the client received."""
     dropped: int = 0
     """The clients whose update was not finite, where that does not end the run."""
+    opened_files: Digests = field(default_factory=dict)
+    """The files that users' code has read."""
 
     def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
         if self.exact:
@@ -167,6 +170,7 @@ class Answer:
         self.stateful += other.stateful
         self.engines |= other.engines
         self.notices += other.notices
+        opened_files.merge(self.opened_files, other.opened_files)
         return self
 
     def means(self) -> dict[Any, Weights]:

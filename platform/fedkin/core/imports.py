@@ -25,6 +25,20 @@ def closure(path: Path, roots: Sequence[Path] = (), words: Iterable[str] = ()) -
     return dict(sorted(found.items()))
 
 
+def within(path: Path, package: str) -> set[Path]:
+    """`path`, which lies in a flat package, and the modules of that package that it imports, directly or not."""
+    parts = tuple(package.split("."))
+    files = [path, path.with_name("__init__.py")]
+    for file in files:
+        for name in _imported(file, parts, set()):
+            if name[: len(parts)] != parts or len(name) == len(parts):
+                continue
+            sibling = path.with_name(f"{name[len(parts)]}.py")
+            if file.stem != "__init__" and sibling.is_file() and sibling not in files:
+                files.append(sibling)
+    return set(files)
+
+
 def _files(name: Name, roots: Sequence[Path]) -> dict[Path, Path]:
     """A module and the packages above it. As in Python, a package hides a module of its name."""
     found = {}

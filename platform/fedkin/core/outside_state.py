@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import bytecode, trees
+from fedkin.core.code_origin import is_users
 from fedkin.core.errors import RunError
 from fedkin.core.lending import LentWeights
 from fedkin.core.snapshot import ABSENT, SHARED_GENERATORS, Place, Snapshot, content_of
-from fedkin.core.usercode import is_users
 from fedkin.core.weights import Weights
 
 HOLDERS = (nn.Module, torch.optim.Optimizer, SimpleNamespace, argparse.Namespace)

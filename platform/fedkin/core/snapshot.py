@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import bytecode
+from fedkin.core.code_origin import is_users
 from fedkin.core.names import OUR_PACKAGES
-from fedkin.core.usercode import is_users
 
 ABSENT = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.numerics import NUMERICS
+from fedkin.core.own_code import OwnCode
 from fedkin.core.row_file import BLOCK_BYTES, RowFile
 from fedkin.data.dataset import Dataset
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import Preprocessing
-from fedkin.storage import files, packs
+from fedkin.storage import caches, files, packs
 
 LARGE = 256 << 20
 """Inputs of more bytes stay on disk."""
@@ -38,10 +39,16 @@ class Prepared:
     def __init__(self, root: Path, sources: Sequence[Path], *how: object) -> None:
         """`how` is whatever else bears on the result. Of one `root` and `how`, only the latest state is kept."""
         fields = [field.name for kind in (Dataset, Column, Field, RowFile) for field in dataclasses.fields(kind)]
-        self._home = files.cache_folder().absolute() / "prepared" / _name(root.absolute(), how)
-        self._folder = self._home / _name(list(map(_stamp, sources)), NUMERICS, fields)
+        self._cache = caches.data()
+        self._home = self._cache.folder / "prepared" / _name(root.absolute(), how)
+        self._folder = self._home / _name(list(map(_stamp, sources)), NUMERICS, OwnCode().of_folder("data"), fields)
 
     def found(self) -> Dataset | None:
+        if not self._folder.exists():
+            return None
+        self._cache.hold(self._home)
+        if not self._cache.is_intact(self._home):
+            return None
         with suppress(Exception):  # whatever is wrong with a copy, it is made anew
             unpack = packs.Unpacker({}, [Dataset, Column, Field, RowFile])
             dataset: Dataset = unpack((self._folder / ABOUT).read_bytes())["dataset"]
@@ -63,10 +70,12 @@ class Prepared:
             if dataset := self.found():
                 return dataset
             shutil.rmtree(self._home, ignore_errors=True)
+            self._cache.hold(self._home)
             self._folder.mkdir(parents=True)
             dataset = make(self._folder)
             dataset = replace(dataset, known_digest=self._opened(dataset).digest)
             files.write(self._folder / ABOUT, packs.pack(dataset=dataset))
+            self._cache.seal(self._home)
         return self._opened(dataset)
 
 
@@ -89,12 +98,16 @@ def encoded(dataset: Dataset, preprocessing: Preprocessing, rows: np.ndarray) ->
     if dataset.cache is None or size * len(rows) <= LARGE:
         return preprocessing.encode([column[rows] for column in columns])
     path = Path(dataset.cache) / f"rows-{_name(preprocessing.described(), packs.digest(rows))}.npy"
+    cache = caches.data()
+    cache.hold(path)
     with files.lock(path.with_suffix(".lock")):
-        with suppress(OSError, ValueError, EOFError):
+        if cache.is_intact(path):
             return RowFile.of(path)
         part, step = path.with_suffix(".part"), max(1, BLOCK_BYTES // size)
         kind = preprocessing.encode([column[:1] for column in columns]).dtype
         offset = create(part, (len(rows), *preprocessing.shape), kind, "The encoded table")
         for start in range(0, len(rows), step):
             fill(part, offset + start * size, preprocessing.encode([x[rows[start : start + step]] for x in columns]))
-        return RowFile.of(part.replace(path))
+        part.replace(path)
+        cache.seal(path)
+        return RowFile.of(path)

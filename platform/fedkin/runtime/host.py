@@ -33,6 +33,7 @@ from fedkin.conditions.uplink import UNSENT, Uplink
 from fedkin.core import lending, trees
 from fedkin.core.errors import RunError
 from fedkin.core.interleaving import Work, as_if_alone
+from fedkin.core.opened_files import Recorder
 from fedkin.core.outside_state import no_outside_state
 from fedkin.core.rows import Rows
 from fedkin.core.seeding import rng, seeded
@@ -53,6 +54,7 @@ class Host:
         self._inputs = setup.population.inputs
         self.engine = setup.engine(self._inputs, device)
         self.states = ClientStore(setup.state_bytes, setup.unpacker())
+        self._recorder = Recorder(setup.users_packages)
         self._kept = Scratch()
         self._kept_ids: list[list[int]] = []
 
@@ -67,7 +69,11 @@ class Host:
             Digest: self._digest,
             HandOver: self._hand_over,
         }
-        return serving[type(order)](order, own)
+        with self._recorder.listening() if self.setup.users_packages else nullcontext():
+            answer = serving[type(order)](order, own)
+        if isinstance(order, Run):
+            answer.opened_files = self._recorder.take()
+        return answer
 
     def _call(self, order: Call, clients: Arguments) -> Answer:
         async def act(client: Client, turn: Turn, result: Any) -> Any:

@@ -15,7 +15,7 @@ from fedkin.channel.course import Course
 from fedkin.channel.dispatch import Dispatch
 from fedkin.channel.ledger import Ledger, Phase
 from fedkin.channel.messages import OWN_PASSES, Digest, Dump, HandOver, Hosts, Load, Study
-from fedkin.core import lending, trees
+from fedkin.core import lending, opened_files, trees
 from fedkin.core.errors import Lost, RunError
 from fedkin.core.outside_state import no_outside_state
 from fedkin.core.seeding import seeded
@@ -66,6 +66,7 @@ class Server:
     def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
         self.setup, self.hosts = setup, hosts
         self._device = torch.device(device)
+        self._recorder = opened_files.Recorder(setup.users_packages)
         self.ledger = Ledger()
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
         traits = traits_of(setup.method)
@@ -198,6 +199,8 @@ class Server:
             stack.callback(setattr, self.ledger, "phase", self.ledger.phase)
             self.ledger.phase = Phase(name)
             stack.enter_context(seeded(self.setup.seed, self.fed.round, "server", name, device=self._device))
+            if self.setup.users_packages:
+                stack.enter_context(self._recorder.listening())
             if not is_built_in(method):
                 stack.enter_context(no_outside_state(method, None, (), f"In round {self.fed.round}, `{name}`"))
             yield
@@ -298,6 +301,11 @@ class Server:
             "changed_cluster": sum(before.get(client, cluster) != cluster for client, cluster in clusters.items()),
             "ari": None if groups is None else float(adjusted_rand_score(groups[list(clusters)], found)),
         }
+
+    def files_read(self) -> opened_files.Digests:
+        """Return the files that users' code has read since this server was made."""
+        opened_files.merge(self.ledger.opened_files, self._recorder.take())
+        return self.ledger.opened_files
 
     def snapshot(self) -> tuple[int, bytes, list[int]]:
         """The round, the server's pack, and the clients whose state changed since the last snapshot."""

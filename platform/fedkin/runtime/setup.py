@@ -21,6 +21,8 @@ class Setup(Scenario):
     """What the method's own modules were built for."""
     variants: tuple[Method, ...] = ()
     """Methods that differ from this one only `after_training`. Each is evaluated too, and has a record of its own."""
+    users_packages: frozenset[str] = frozenset()
+    """The packages and files that the method and the models come from, unless they are built in."""
 
     def unpacker(self) -> Unpacker:
         layouts = {name: model.layout for name, model in self.models.items()}

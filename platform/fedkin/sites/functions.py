@@ -24,6 +24,7 @@ from fedkin.sites.wire import Refused
 
 KINDS: dict[type, str] = {Call: "call", Score: "score"}
 ROWS, POOL_ROWS = 8, 32
+READS_FILES = "the code of its clients or its model reads a file, whose changes the analyst's cache cannot see"
 Functions = dict[tuple[str, str], Callable[..., Any]]
 """By the kind of order, and their name."""
 
@@ -61,6 +62,8 @@ class _Listener(LocalHosts):
             raise Refused("it trains on all rows in one place")
         self.functions[KINDS[type(order)], name_of(order.function, self.setup.method)] = order.function
         answer = self.hosts[0].serve(order, clients)
+        if answer.opened_files:
+            raise Refused(READS_FILES)
         crossing = [answer.values, answer.uploads] if isinstance(order, Call) else []
         wire.unpack(wire.pack([order.args, dict(clients), crossing]), self.setup)
         return answer

@@ -12,6 +12,7 @@ import pydantic
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.numerics import NUMERICS
+from fedkin.core.own_code import OwnCode
 from fedkin.core.weights import LOOSE, Weights
 from fedkin.runtime.setup import Setup
 from fedkin.storage import formats, packs
@@ -27,7 +28,10 @@ class Refused(RunError):
 @functools.cache
 def release() -> str:
     """Two ends that differ in this could compute different things under one name."""
-    return f"fedkin {metadata.version('fedkin')} (messages {formats.WIRE.version}, numerics {NUMERICS})"
+    versions = f"messages {formats.WIRE.version}, numerics {NUMERICS}"
+    if edited := OwnCode().of_files():
+        versions += f", code {edited}"
+    return f"fedkin {metadata.version('fedkin')} ({versions})"
 
 
 @functools.cache

@@ -4,9 +4,10 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
+from fedkin.core.opened_files import Digests, first_changed
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 
@@ -38,6 +39,8 @@ class Manifest:
     """For each pack, the clients whose latest state is in it."""
     written: dict[str, int]
     """For each pack, how many clients it was written with."""
+    opened_files: Digests = field(default_factory=dict)
+    """The files that users' code had read by then. The checkpoint holds only while they are unchanged."""
 
     @property
     def packs(self) -> list[str]:
@@ -80,10 +83,13 @@ class Checkpoints:
             return None
 
     def newest(self, notice: Callable[[str], None] = lambda _: None, *, up_to: float = float("inf")) -> Manifest | None:
-        """The newest checkpoint whose every byte is as it was written."""
+        """The newest checkpoint whose every byte is as it was written, and whose run would read the same files now."""
         for path in self._paths():
             manifest = self._read(path)
             if manifest and manifest.round > up_to:
+                continue
+            if manifest and (changed := first_changed(manifest.opened_files)):
+                notice(f"{changed} has changed since {self.folder.parent.name} read it, so that is computed again.")
                 continue
             if manifest and all(is_intact(self.folder / name) for name in manifest.packs):
                 return manifest
@@ -101,7 +107,7 @@ class Checkpoints:
             server.load_clients((self.folder / name).read_bytes(), clients)
         self.latest = manifest
 
-    def save(self, server: Saved, hosts: int) -> None:
+    def save(self, server: Saved, hosts: int, opened_files: Digests | None = None) -> None:
         """Write what changed. The checkpoint counts from the moment its manifest is in place."""
         round, pack, changed = server.snapshot()
         pending, clients, written = set(changed), {}, {}
@@ -118,7 +124,7 @@ class Checkpoints:
                 name = store_pack(self.folder, states)
                 clients[name], written[name] = taken, len(taken)
                 pending.difference_update(taken)
-            manifest = Manifest(round, hosts, store_pack(self.folder, pack), clients, written)
+            manifest = Manifest(round, hosts, store_pack(self.folder, pack), clients, written, dict(opened_files or {}))
             self._commit(manifest)
         finally:
             self._tidy()
@@ -135,7 +141,7 @@ class Checkpoints:
         files.write(path, json.dumps({"format": formats.CHECKPOINT.version, **asdict(manifest)}))
         self.latest = manifest
         for later in self._paths():
-            if later.name > path.name:  # only a damaged one can be ahead of the run
+            if later.name > path.name:  # only a damaged or outdated one can be ahead of the run
                 later.unlink()
 
     def _tidy(self) -> None:

@@ -26,6 +26,8 @@ VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)
 RECEIPT = Format(1)
+SEAL = Format(1)
+"""Of the record of a cache's entry."""
 WIRE = Format(1)
 """Of the messages between a driver and real sites."""
 KIT = Format(1)

@@ -19,12 +19,13 @@ import numpy as np
 
 from fedkin.core import seeding, trees
 from fedkin.core.errors import InputError
+from fedkin.core.own_code import OwnCode
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import download, leaf, readers
 from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.texts import from_texts
-from fedkin.storage import files, packs
+from fedkin.storage import caches, packs
 from fedkin.storage.files import cache_folder
 
 
@@ -176,14 +177,14 @@ def places(name: str) -> list[Path]:
 
 
 def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
-    stamp = packs.digest(
-        [DECODING, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths)]
-    )
-    path = cache_folder() / "decoded" / f"{name}-{stamp[:16]}.safetensors"
-    if path.exists():
-        return Dataset(**packs.Unpacker({})(path.read_bytes()))
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths]
+    stamp = packs.digest([DECODING, OwnCode().of_folder("data"), *stamps])
+    cache = caches.data()
+    path = cache.folder / "decoded" / f"{name}-{stamp[:16]}.safetensors"
+    if content := cache.read(path):
+        return Dataset(**packs.Unpacker({})(content))
     dataset = source.read(bundle)
-    files.write(path, packs.pack(**trees.fields_of(dataset)))
+    cache.write(path, packs.pack(**trees.fields_of(dataset)))
     return dataset
 
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from fedkin.core.errors import InputError
+from fedkin.storage import caches
 
 WAITS = (0, 1, 4)
 """Seconds before each round of tries. A round that gets further than any before is not counted."""
@@ -23,7 +24,7 @@ def download(urls: Sequence[str], target: Path, checksum: str | None) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
-            failures = _failures(urls, target, checksum)
+            failures = _cached(urls, target, checksum)
     except OSError as error:
         raise InputError(f"Cannot download to {target}: {error}. FEDKIN_CACHE moves the cache.") from error
     if failures:
@@ -32,6 +33,19 @@ def download(urls: Sequence[str], target: Path, checksum: str | None) -> None:
             f"Cannot download {target.name}.{causes}\nTry again, set data.mirror, or fetch it yourself and set"
             " data.folder to its folder."
         )
+
+
+def _cached(urls: Sequence[str], target: Path, checksum: str | None) -> dict[str, str]:
+    """Do as `_failures`, with the cache's care for what is downloaded. A file that the user put there stays theirs."""
+    cache = caches.data()
+    cache.hold(target)
+    if not checksum and cache.is_sealed(target) and not cache.is_intact(target):
+        target.unlink(missing_ok=True)
+    was_there = cache.is_intact(target) or (target.exists() and not cache.is_sealed(target))
+    failures = _failures(urls, target, checksum)
+    if not failures and not was_there:
+        cache.seal(target)
+    return failures
 
 
 def _failures(urls: Sequence[str], target: Path, checksum: str | None) -> dict[str, str]:

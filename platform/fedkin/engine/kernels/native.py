@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin.core.errors import InputError, RunError
-from fedkin.storage import files
+from fedkin.storage import caches
 
 FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
 _allowed = ContextVar("allowed", default=True)
@@ -115,16 +114,17 @@ def _toolchain(compiler: str) -> bytes:
 def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
     """From the cache, or else built and left there if the cache can be written."""
     key = hashlib.sha256(_toolchain(compiler) + source.read_bytes() + repr([FLAGS, macros]).encode()).hexdigest()
-    kept = Path(os.environ.get("FEDKIN_KERNELS") or files.cache_folder() / "kernels") / f"{source.stem}-{key[:32]}.so"
+    cache = caches.kernels()
+    kept = cache.folder / f"{source.stem}-{key[:32]}.so"
     with suppress(OSError):
-        return ctypes.CDLL(str(kept.absolute()))
+        if cache.is_intact(kept):  # loading a damaged library would kill the process
+            return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / kept.name
         subprocess.run(
             [compiler, *FLAGS, *macros, "-o", built, source, "-lm"], check=True, capture_output=True, timeout=60
         )
-        with suppress(InputError, RunError):
-            files.write(kept, built.read_bytes())
+        cache.write(kept, built.read_bytes())
         return ctypes.CDLL(str(built))
 
 
