@@ -32,7 +32,8 @@ def test_results():
 
 def test_checkpoint():
     (run,) = Results("results").runs
-    setup = plan(loading.read("study.yaml")).specs[0].setup
+    as_it_ran = {key: run["config"][key] for key in ("split", "method")}  # some of their defaults have changed
+    setup = plan(loading.read("study.yaml"), as_it_ran).specs[0].setup
     checkpoints, server = Checkpoints(Path("results/runs", run["id"], "checkpoint")), Server(setup, LocalHosts(setup))
     checkpoints.restore(checkpoints.newest(), server)
     figures = server.conclude().figures

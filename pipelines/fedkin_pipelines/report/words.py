@@ -136,7 +136,9 @@ def best(contest: Contest) -> str:
         parts.append(f"{_labels(failing)} lacks a score on some splits, and so was not chosen.")
     if contest.beyond_noise:
         parts.append("Its lead over the other methods is beyond the noise.")
-    unbeaten = [baseline for baseline in contest.baselines if baseline.standing != WORSE]
+    if ahead := [baseline for baseline in contest.baselines if baseline.standing == BETTER]:
+        parts.append(f"Working alone by {_labels(ahead)} beats it beyond the noise.")
+    unbeaten = [baseline for baseline in contest.baselines if baseline.standing not in (WORSE, BETTER)]
     if unbeaten and leader.role != "alone":
         parts.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
     return " ".join(parts)

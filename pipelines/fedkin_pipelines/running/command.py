@@ -58,7 +58,7 @@ def dry_run(experiment: Experiment, out: Place) -> str:
         found = stages.of([*trials, *runs, *added])
         needs += tuple(spec.id for spec in added)
     elif baselines.are_wanted(experiment.specs):
-        found.append(dag.Stage("train", "baselines", needs, False, lambda: None))
+        found.append(dag.Stage("baselines", "as needed", needs, False, lambda: None))
         needs += ("baselines",)
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
     return dag.outline([*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)])

@@ -53,6 +53,7 @@ class OnSites:
         variants = {
             subjects[x.id][0].run: variant(x)
             | {"label": x.config.label, "config": None, "unserved": done[x.id]["bytes_down"] == 0}
+            | {"own_passes": done[x.id]["own_passes"]}
             for x in specs
         }
         paths, asked = {x.id: self.out / "runs" / x.id / merged.FILE for x in specs}, wire.name_of(every, variants)

@@ -91,7 +91,9 @@ def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) ->
     for name, variant in reported.items():
         if run := _about(results, name):
             run["config"]["label"] = variant.get("label")
-            listed[name] = run | {key: variant[key] for key in ("swept", "tuned", "grid", "idle", "baseline")}
+            listed[name] = run | {
+                key: variant[key] for key in ("swept", "tuned", "grid", "idle", "baseline", "own_passes")
+            }
             if variant.get("unserved"):  # so that the site's own verdict does not take it for joining
                 listed[name]["bytes_down"] = 0
     if listed:

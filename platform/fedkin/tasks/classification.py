@@ -108,7 +108,7 @@ class Classification(Probabilities):
         return labels
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        weight = None if self.class_weights is None else on_device(self.class_weights, logits.device)
+        weight = None if self.class_weights is None else on_device(self.class_weights, logits.device).to(logits.dtype)
         loss = F.cross_entropy(logits, targets, weight, reduction="none")
         if self.focal and not targets.is_floating_point():
             missed = -torch.expm1(-F.cross_entropy(logits, targets, reduction="none"))

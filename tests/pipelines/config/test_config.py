@@ -99,7 +99,7 @@ def test_an_option_in_a_sweep_goes_to_the_methods_that_have_it():
     found = specs("sweep.method=[local,ditto,fedprox]", "sweep.method.lam=[1,2]", "method.mu=3")
     described = {spec.id: spec.method.described() for spec in found}.values()
     assert list(described) == [
-        {"name": "local"},
+        {"name": "local", "passes": None},
         *({"name": "ditto", "lam": lam} for lam in (1, 2)),
         {"name": "fedprox", "mu": 3},
     ]

@@ -48,11 +48,21 @@ def test_one_table_in_three_forms(results):
         ]
         assert [float(row[f"alpha={alpha}"]) for row in rows] == pytest.approx(means)
         marks = [row[f"alpha={alpha} mark"] for row in rows]
-        assert marks == ["best" if mean == max(means) else "tied" for mean in means[:2]] + [""]
+        assert marks == ["top" if mean == max(means) else "unsure" for mean in means[:2]] + [""]
         assert f"**{max(means):.1f} ± " in printed["markdown"]
         assert rf"\textbf{{{max(means):.1f} $\pm$ " in printed["latex"]
     assert printed["latex"].count(r"\toprule") == 1
     assert all(words in printed["markdown"] for words in ("95% confidence", "2 seeds", "also differ in train.lr"))
+
+
+def test_a_dagger_means_within_noise_and_only_validation_rows_make_a_best():
+    near_twins = {"sweep.train.lr": [0.2, 0.201], "data.limit": None, "split.validation": 0.15}
+    rows = list(csv.reader(io.StringIO(table.render(Board(run(TINY, NARROW, near_twins)), "csv"))))
+    assert {row[-1] for row in rows[1:]} <= {"best", "top", "tied"}
+    far_ahead = near_twins | {"sweep.train.lr": [0.2, 1e-6]}
+    assert table.render(Board(run(TINY, NARROW, far_ahead)), "csv").splitlines()[1].endswith(",best")
+    for form in ("csv", "markdown"):
+        assert "best" not in table.render(Board(run(TINY, NARROW, far_ahead, {"split.validation": 0})), form)
 
 
 def test_the_caption_tells_what_the_headings_hide():

@@ -95,7 +95,7 @@ def test_a_choice_on_the_edge_of_its_grid_is_told(rates, edge):
 
 @pytest.mark.parametrize("stop_early", [False, True])
 def test_a_search_repeats_and_resumes(stop_early, monkeypatch):
-    settings = TUNED | RANGE | {"search.stop_early": stop_early, "train.batch": 8}
+    settings = TUNED | RANGE | {"search.stop_early": stop_early, "train.batch": 6}
     whole = run(settings, out="whole").summary["tuning"]
     assert len({trial["values"]["train.lr"] for trial in whole}) == 10
     stopped = [trial for trial in whole if trial["stopped"]]
@@ -111,7 +111,7 @@ def test_a_search_repeats_and_resumes(stop_early, monkeypatch):
         patch.setattr(command.backends, "connect", None)  # nothing is left to train
         assert run(settings, out="cut").summary["tuning"] == whole
     (chosen,) = (trial for trial in whole if trial["chosen"])
-    plain = run(TUNED, {"train.rounds": 4, "train.batch": 8}, chosen["values"]).runs[0]
+    plain = run(TUNED, {"train.rounds": 4, "train.batch": 6}, chosen["values"]).runs[0]
     assert (plain["id"], plain["validation_accuracy"]) == (chosen["id"], chosen["validation"])
 
 

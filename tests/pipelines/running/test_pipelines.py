@@ -145,6 +145,7 @@ def test_tuning_chooses_on_validation_rows_alone():
         "tune": {"train.lr": [1e30, 1e-4, 0.3], "method.lam": [0.01, 3]},
         "sweep": {"method": ["local", "ditto"], "seed": [0, 1]},
         "retune": False,
+        "baselines": False,
     }
     assert "tune" in dict(stages(labelled(False), tune))
     honest, flipped = (fedkin_run(labelled(flip), tune, out=str(flip)) for flip in (False, True))

@@ -75,7 +75,8 @@ def test_figures_exports_and_the_verdict_follow_from_the_predictions(task):
     (verdict,) = json.loads(Path("out/verdict.json").read_text())["federations"]
     assert set(verdict["beats_trivial"]) >= {"fedavg", "pick"}
     for site in verdict["clients"]:
-        alone, joined = (predictions(results, name, client=site["client"]) for name in ("local", site["method"]))
+        chosen = site["alone_method"], site["method"]
+        alone, joined = (predictions(results, name, client=site["client"]) for name in chosen)
         assert [site["alone"], site["joined"]] == near([oracle(task, alone), oracle(task, joined)])
         assert site["gain"] == near((site["joined"] - site["alone"]) * (-1 if task == "regression" else 1))
         assert site["rows"] == (patients().site == site["client"]).sum()
@@ -130,7 +131,7 @@ def test_a_method_serves_a_task_or_is_refused_by_name(task, method):
 @pytest.mark.parametrize("task", ["classification", "regression", "survival"])
 def test_the_linear_model_is_the_textbook_one(task):
     train = {"rounds": 1, "epochs": 300, "batch": 400, "lr": 0.4, "momentum": 0.7}
-    results = run(study(task, method="central", model="linear", train=train))
+    results = run(study(task, method="central", model="linear", train=train, split={"validation": 0}))
     own, frame = predictions(results), patients()
     fitted, x = frame.drop(own.row), frame.loc[own.row, INPUTS]
     if task == "classification":

@@ -50,7 +50,7 @@ def both(sites, *settings):
                 assert_same(row, {key: x for key, x in numbers(expected).items() if key not in hidden})
                 assert row.get("client") == expected.get("client")
     found, expected = verdict(real), verdict(simulated)
-    for key in ("methods", "clients"):
+    for key in ("methods", "baselines", "clients"):
         for row, other in zip(found.pop(key), expected.pop(key), strict=True):
             assert_same(row, {key: x for key, x in other.items() if key != "events" or row[key] is not None})
     assert found == expected | {"federation": found["federation"], "trivial": pytest.approx(expected["trivial"])}

@@ -120,8 +120,31 @@ def test_a_study_ends_without_a_site_that_has_gone_and_is_completed_when_it_is_b
     assert (
         Results(clinics.results("west")).find("fedper")["accuracy"] == results.clients("fedper")["accuracy"][2].as_py()
     )
-    assert intervals(results) == [True, True, False]  # it never trained alone, so it has nothing to compare with
+    assert intervals(results) == [True, True, True]
+    simulated = run(*settings, SIMULATED, out="simulated")
+    for alone in ("local", "ridge"):  # it has made up every round
+        assert results.find(alone)["loss"] == pytest.approx(simulated.find(alone)["loss"], rel=1e-5)
     assert all(own.interval for own in comparison.federations(results)[0].scored)
+
+
+@pytest.mark.parametrize(("round", "fate"), [(2, "late"), (2, "lost"), (3, "lost")])
+def test_a_site_makes_up_the_rounds_of_local_that_it_missed(clinics, round, fate):
+    settings = CLINIC, SHORT, {"method": "local"}
+    clinics.fate = once("west", "call", round, fate)
+    real = run(*settings, clinics.keys)
+    (expected,) = run(*settings, SIMULATED, out="simulated").runs
+    for name in ("loss", "client_steps", "own_passes"):
+        assert real.runs[0][name] == pytest.approx(expected[name], rel=1e-5), name
+    assert real.clients()["missed_rounds"].to_pylist() == [0, 0, 0]
+
+
+def test_a_policy_that_allows_local_allows_its_ridge_fit_and_the_site_sees_it(clinics):
+    clinics.rule("west", methods=["local", "fedavg"], min_rows=10)
+    results = run(CLINIC, SHORT, clinics.keys, {"sweep.method": ["local", "fedavg"]})
+    assert results.ok
+    (at_site,) = Joining(*comparison.federations(Results(clinics.results("west")))).sites
+    at_analyst = Joining(*comparison.federations(results)).sites[2]
+    assert (at_site.alone_method, at_site.alone) == ("ridge", pytest.approx(at_analyst.alone))
 
 
 def test_a_site_that_is_absent_from_the_start_has_no_part(clinics):

@@ -150,13 +150,13 @@ def test_a_sample_of_clients_is_scored_and_trains_as_ever():
         some.export("one", "fedper", next(row["client"] for row in every if row not in rows))
 
 
-def test_a_client_that_never_trained_alone_gets_no_verdict():
-    results = run(SHORT, {"partition.clients": 12, "train.per_round": 2, "sweep.method": ["local", "fedavg"]})
-    took_part = results.clients("local")["took_part"].to_pylist()
+def test_clients_that_were_never_drawn_are_marked_and_still_train_alone():
+    results = run(SHORT, {"partition.clients": 12, "train.per_round": 2, "sweep.method": ["local", "fedper"]})
+    took_part = results.clients("fedper")["took_part"].to_pylist()
     assert 2 <= sum(took_part) <= 4
-    assert [site.gain is not None for site in Joining(comparison.federations(results)[0]).sites] == took_part
-    notices = " ".join(results.find("local")["notices"])
-    assert "never took part" in notices and "flatters joining" in notices
+    assert all(site.gain is not None for site in Joining(comparison.federations(results)[0]).sites)
+    told = ["never took part" in " ".join(found["notices"]) for found in results.runs]
+    assert told == [False, True]
 
 
 @pytest.mark.full

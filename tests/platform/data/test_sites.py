@@ -85,7 +85,7 @@ def test_fedkin_data_shows_what_was_understood():
     assert "sex category 0% 'diverse', 'f', 'm'" in lines
     assert "c 10% 7 to 60" in lines
     assert "c 0% 'diverse' 'diverse'" in lines
-    assert f"b (newcomer) 60 45 0 15 neg: {(site(1).y == 'neg').sum()}, pos: {(site(1).y == 'pos').sum()}" in lines
+    assert f"b (newcomer) 60 36 9 15 neg: {(site(1).y == 'neg').sum()}, pos: {(site(1).y == 'pos').sum()}" in lines
     assert "Note: The sites disagree in column 'sex'" in ended.err
     assert not Path("results").exists()
     assert "1,797 rows, 20 clients, 10 classes" in fedkin("data", "data=digits").out

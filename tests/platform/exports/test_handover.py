@@ -233,4 +233,4 @@ def test_a_served_model_answers_csv_json_and_a_frame_as_predict_does():
 @pytest.mark.parametrize("x", [X.astype(float), np.arange(960, dtype=np.uint8).reshape(60, 1, 4, 4)])
 def test_the_signature_takes_arrays(x):
     run(QUICK, {"data.source": (x, *QUICK["data.source"][1:])}).export("model", client="0")
-    assert saved("model").predict(x).iloc[:, 1:].to_numpy() == pytest.approx(load_export("model").probabilities(x))
+    assert saved("model").predict(x).iloc[:, 1:3].to_numpy() == pytest.approx(load_export("model").probabilities(x))

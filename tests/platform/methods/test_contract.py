@@ -17,6 +17,7 @@ NAMES = ON_ANY_MODEL
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
 VARIATIONS = {
     "local": {"passes": {"passes": 1.5}},
+    "ridge": {"penalty": {"penalty": 100}},
     "playerfl": CUTS,
     "playerfl-random": CUTS,
     "fedref": {"gate": {"gate": True}, "kappa": {"mode": "trend", "gate": False}, "delta": {"gate": True, "delta": -9}},
@@ -98,7 +99,7 @@ def normed(shape, classes):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if not traits_of(methods.find(name)).fixed_model])
 def test_batch_norm_statistics_are_learned_and_stay_valid(name):
     method = light(name) | {"apple": {"prior": "own"}, "fedcp": {"lam": 0.1}}.get(name, {})  # or they start slowly
     results = run(

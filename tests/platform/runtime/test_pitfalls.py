@@ -26,7 +26,7 @@ ENGINES = pytest.mark.parametrize("engine", ["eager", "stacked"])
 def natural(sizes, x=None, y=None):
     owners, rng = np.repeat(np.arange(len(sizes)), sizes), np.random.default_rng(0)
     x = rng.normal(size=(len(owners), 4)) if x is None else x
-    return {"data.source": (x, np.arange(len(owners)) % 2 if y is None else y, owners)}
+    return {"data.source": (x, np.arange(len(owners)) % 2 if y is None else y, owners), "split.validation": 0}
 
 
 def normed(shape, classes):
@@ -235,7 +235,7 @@ def test_each_average_has_its_own_name():
 
 
 def test_methods_of_one_seed_meet_the_same_clients_and_rows():
-    sampled = {"train": {"per_round": 2, "dropout": 0.5, "rounds": 12}, "sweep.method": ["local", "fedavg", "fedmd"]}
+    sampled = {"train": {"per_round": 2, "dropout": 0.5, "rounds": 12}, "sweep.method": ["fedper", "fedavg", "fedmd"]}
     results = run(TINY, NARROW, sampled, {"sweep.seed": [0, 1]})
     steps = [results.rounds(run["id"])["client_steps"].to_pylist() for run in results.runs]
     assert steps[0] == steps[2] != steps[1] == steps[3]

@@ -27,7 +27,8 @@ def test_perplexity_is_that_of_transformers(monkeypatch, at_once):
     results.export("export", client="a")
     found = results.runs[0]
     theirs, tokenizer = hub.by_recipe("export")
-    said = TABLE["text"].take(results.predictions()["row"]).to_pylist()
+    held_out = results.predictions().to_pandas()
+    said = TABLE["text"].take(held_out.row[held_out.part == "test"].to_numpy()).to_pylist()
     with torch.no_grad():
         each = [(theirs(ids := torch.tensor([tokenizer(x)["input_ids"]]), labels=ids), ids.shape[1] - 1) for x in said]
     expected = math.exp(sum(float(own.loss) * count for own, count in each) / sum(count for _, count in each))
