@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fedkin_pipelines.report.figures import number, size
 from fedkin_pipelines.results.folder import Summary
+from fedkin_pipelines.verdict import variants
 from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, WORSE, Contest
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining
@@ -184,8 +185,12 @@ def _cost(contest: Contest) -> str:
 
 
 def stopped_early(runs: Sequence[Summary]) -> list[str]:
-    """Return a notice that names the methods whose validation score was still rising at their last round, if any."""
-    names = dict.fromkeys(run["config"]["label"] or run["method"] for run in runs if run.get("still_rising"))
+    """Return a notice of the methods whose validation score was still rising in half of their splits or more."""
+    names: dict[str, None] = {}
+    for federation in variants.grouped(runs):
+        for variant in federation.variants:
+            if 2 * sum(bool(run.get("still_rising")) for run in variant.runs) >= len(variant.runs):
+                names[variant.name] = None
     if not names:
         return []
     return [

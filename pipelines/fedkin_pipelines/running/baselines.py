@@ -80,9 +80,9 @@ def _longer(
                 continue
             changes: Raw = {"train.rounds": rounds, "method.passes": pace}
             if isinstance(spec.setup.method, Local):
-                yield f"{partner.name}, longer", spec, changes
+                yield partner.name.replace(partner.stem, f"{partner.stem}-longer", 1), spec, changes
             else:
-                yield "local, longer", spec, {"method": "local"} | changes
+                yield "local-longer", spec, {"method": "local"} | changes
 
 
 def _fitness_as_partner(alone: Variant, joined: Variant) -> tuple[bool, int]:

@@ -86,10 +86,10 @@ def test_pretraining_is_not_credited_to_joining():
     assert joining(run(*settings, {"baselines": False})).count("pays") == 4
     results = run(*settings)
     assert [found["method"] for found in results.runs] == ["local", "fedmd"]
-    assert results.find("local, longer")["own_passes"] == 15
+    assert results.find("local-longer")["own_passes"] == 15
     assert joining(results).count("pays") == 0
-    assert "not shown to beat working alone by local, longer" in tables.render(results, "text")
-    assert "Working alone (local, longer) scores" in fedkin("report", "out", "--format", "latex").out
+    assert "not shown to beat working alone by local-longer" in tables.render(results, "text")
+    assert "Working alone (local-longer) scores" in fedkin("report", "out", "--format", "latex").out
 
 
 def test_newcomers_get_as_many_passes_alone():
