@@ -13,7 +13,7 @@ from fedkin.core.rows import Kind
 from fedkin.data import folders, overlaps
 from fedkin.data.dataset import Dataset, numbered
 from fedkin.data.settings import Data, Split
-from fedkin.data.tabular import containers, names, outcomes, survey
+from fedkin.data.tabular import containers, duplicates, names, outcomes, survey
 from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.schema import Schema, field_of
 from fedkin.data.tabular.sheets import Request, Sheet
@@ -82,6 +82,9 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
     owners = file_of if clients is None else clients
     columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
     columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices, owners)
+    if groups is None and inputs is None and len(columns) > 1:
+        file_names = [str(file) if isinstance(file, Path) else f"table {at + 1}" for at, file in enumerate(sources)]
+        duplicates.refuse_repeated_files([*columns, *outcome.columns], file_of, file_names)
     if parts is None:
         survey.refuse_unused_split(columns, settings)
     notices += survey.suspicions(columns, settings, groups) if settings.labels else []

@@ -45,10 +45,17 @@ class Whole(nn.Module):
         modules, self.predictor = export.parts
         self.models, self.kind = nn.ModuleList(modules), export.about["preprocessing"]["kind"]
         self.task, self.output = export.task, "probabilities" if export.task.has_probabilities else "prediction"
+        origin, one = export.task.in_units(np.array([0.0, 1.0]))
+        self.units = torch.tensor([origin, one - origin], dtype=torch.float64)
+        self.needs_doubles = bool(np.spacing(np.float32(abs(origin))) > TOLERANCE * (one - origin))
+        """Whether a measurement lies so far from 0 that float32 would blur its spread."""
 
     def forward(self, stored: Tensor) -> Tensor:
         x = decode(stored, self.kind)
-        return self.task.in_units(self.predictor.probabilities([model(x.clone()) for model in self.models], self.task))
+        linked = self.predictor.probabilities([model(x.clone()) for model in self.models], self.task)
+        if not self.needs_doubles:
+            return self.task.in_units(linked)
+        return linked.double() * self.units[1] + self.units[0]
 
 
 def _made_up(whole: Whole, preprocessing: dict[str, Any], rows: int) -> Tensor:
@@ -121,7 +128,8 @@ def convert(export: Export) -> bytes:
             raise InputError(f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx.") from error
     allowed = np.ptp(export.task.in_units(np.array([0, TOLERANCE])))
     for ours, theirs in zip(expected, served):
-        alike = ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=1e-6, atol=allowed, equal_nan=True)
+        rounding = 1e-14 if whole.needs_doubles else 1e-6
+        alike = ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=rounding, atol=allowed, equal_nan=True)
         if not alike or np.isnan(ours).all():
             raise InputError(
                 f"{refusal}: on a batch of {len(ours)}, onnxruntime's outputs differ from torch's."

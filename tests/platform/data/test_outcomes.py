@@ -108,3 +108,16 @@ def test_a_code_for_missing_in_a_time_is_refused_and_in_an_input_is_named():
 @pytest.mark.parametrize(("task", "values"), [("classification", [-1, 0, 1]), ("regression", 999 - 7 * np.arange(60))])
 def test_such_numbers_among_their_like_are_values(task, values):
     assert len(load(Data(table(y=values), "y", task=task)).labels) == 60
+
+
+def test_a_new_name_does_not_hide_that_a_column_marks_censoring():
+    with pytest.raises(InputError, match="By its name, column 'censored'"):
+        load(Data(table(days=np.arange(60), censored=[1, 0]), "event", time="days", rename={"censored": "event"}))
+
+
+def test_categories_that_differ_only_in_case_need_names():
+    rows = table(gene=["AA", "Aa", "aa"], y=[0, 1])
+    with pytest.raises(InputError, match="differ only in case"):
+        load(Data(rows, "y"))
+    recode = {"gene": {"AA": "two", "Aa": "one", "aa": "zero"}}
+    assert load(Data(rows, "y", recode=recode)).inputs[0].names == ["one", "two", "zero"]

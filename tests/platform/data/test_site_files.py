@@ -106,3 +106,24 @@ def test_an_image_of_another_format_is_named():
     Path("images/dog/2.dcm").write_bytes(b"\0")
     with pytest.raises(InputError, match=r"2\.dcm is not an image"):
         load(Data("images"))
+
+
+def test_a_file_that_repeats_anothers_rows_is_refused_unless_rows_are_alike_anyway():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(120, 2)), columns=["u", "v"]).assign(y=np.arange(120) % 2)
+
+    def loaded(table):
+        table[:60].to_csv("sites/north.csv", index=False)
+        table.to_csv("sites/south.csv", index=False)
+        return load(Data("sites", "y"))
+
+    assert len(loaded(rows.round()).labels) == 180
+    with pytest.raises(InputError, match=r"60 of the 60 different rows of .*north.csv are also in .*south.csv"):
+        loaded(rows)
+
+
+def test_a_transport_file_that_is_cut_is_refused():
+    WRITERS["xpt"]("t.xpt")
+    Path("t.xpt").write_bytes(Path("t.xpt").read_bytes()[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        load(Data("t.xpt", "y"))

@@ -147,3 +147,12 @@ def test_built_in_models(name):
     settings = {"data.source": (x, y, SITES[:24]), "model": name, "train.lr": 1e-3}
     run(QUICK, settings).export("model", client="0", onnx=True)
     agrees(x)
+
+
+def test_a_measurement_far_from_zero_keeps_its_digits():
+    source = X, 1e9 + X[:, 0].astype(float), SITES
+    run(QUICK, {"data.source": source, "data.task": "regression"}).export("model", client="0", onnx=True)
+    known = {"x": X}
+    lines = re.search(r"```python\n(.*?)```", Path("model/README.md").read_text(), re.DOTALL)[1]
+    exec(lines.replace("model.onnx", "model/model.onnx"), known)
+    np.testing.assert_allclose(known["prediction"], load_export("model").predict(X), rtol=0, atol=1e-4)

@@ -197,10 +197,15 @@ def _events(label: str, codes: np.ndarray, classes: list[str], settings: Data, n
         raise InputError(
             f"Column {label!r} has {', '.join(map(repr, classes[:6]))}. Set data.positive to the one that is the event."
         )
-    words = " ".join(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label))).lower()
-    if NO_EVENT.search(words):
+    saved_names = [old for old, new in (settings.rename or {}).items() if fold(new) == fold(label)]
+    for name in filter(_says_no_event, [label, *saved_names]):
         raise Unfit(
-            f"By its name, column {label!r} may mark the rows without the event. Set data.positive to the value that"
+            f"By its name, column {name!r} may mark the rows without the event. Set data.positive to the value that"
             " is the event: 0 if 1 means censored or alive, and else 1."
         )
     return np.array(flags)[codes]
+
+
+def _says_no_event(name: str) -> bool:
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return bool(NO_EVENT.search(" ".join(words).lower()))

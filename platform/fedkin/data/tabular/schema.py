@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
-from fedkin.data.settings import Data
+from fedkin.data.settings import ENOUGH, Data
 from fedkin.data.tabular.cells import STRAIGHT, Cells, whole
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import MISSING, WORDS, Reading
@@ -182,7 +182,19 @@ def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
             f"Column {name!r} is taken as {count} categories, since cells such as {texts[codes[words.argmax()]][:40]!r}"
             " are not numbers. data.categorical confirms it, and data.recode can give such cells a value."
         )
+    _check_case(name, texts, codes)
     return Field(name, "category")
+
+
+def _check_case(name: str, texts: Sequence[str], codes: np.ndarray) -> None:
+    """Categories ignore case. Where nothing else sets them apart, as in `AA`, `Aa` and `aa`, all would be lost."""
+    counts = np.bincount(codes, minlength=len(texts))
+    common = sorted({text for text, count in zip(texts, counts) if count >= ENOUGH and text.lower() not in MISSING})
+    if len(common) > 1 and len({text.lower() for text in common}) == 1:
+        raise InputError(
+            f"Column {name!r} has {', '.join(map(repr, common))}, which differ only in case and would be one category."
+            " Give them names of their own in data.recode, or name the column in data.drop."
+        )
 
 
 def _pooled(parts: Sequence[Cells]) -> Cells:

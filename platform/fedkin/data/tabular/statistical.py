@@ -21,11 +21,14 @@ READERS = {
     ".xpt": "read_xport",
 }
 """The function of pyreadstat that reads each kind."""
+XPORT_RECORD = 80
 
 
 def read(path: Path, request: Request) -> Sheet:
     if (kind := file_types.identify(path)) != "text":  # These formats have no signature that `identify` knows.
         raise InputError(f"{path} is {kind}, not a file of SPSS, Stata or SAS as its name says.")
+    if path.suffix.lower() == ".xpt" and path.stat().st_size % XPORT_RECORD:  # It does not state its number of rows.
+        raise InputError(f"{path} is cut short: it ends in the middle of a record.")
     description = _opened(path, metadataonly=True)[1]
     header = description.column_names
     names = [header[place] for place in request.chosen(header, path.name)]
