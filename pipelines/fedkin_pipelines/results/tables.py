@@ -53,7 +53,9 @@ def read_result(path: Place, format: formats.Format, *keys: str) -> dict[str, An
 def read_table(path: Place) -> pa.Table:
     try:
         with path.open("rb") as file:
-            return pyarrow.parquet.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
+            # A thread that reads ahead may still hold the file when Python exits, which aborts the process.
+            parquet = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
+            return parquet.read(use_threads=False)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise damaged(path) from error
 
