@@ -73,6 +73,8 @@ def _best_penalty(task: Task, design: Tensor, targets: Tensor) -> float:
     best, lowest, misses = PENALTIES[0], np.inf, 0
     for penalty, held_out_loss in zip(PENALTIES, _held_out_losses(task, design, targets)):
         decades = abs(np.log10(penalty / USUAL_PENALTY))
+        if penalty > USUAL_PENALTY and not task.has_probabilities:
+            decades = 0  # on few rows, more shrinking tends to help a measurement, and to spoil a ranking of risks
         loss = held_out_loss * np.exp(HANDICAP * decades / len(design))
         if loss < lowest * (1 - LEAST_GAIN):
             best, lowest, misses = penalty, loss, 0
