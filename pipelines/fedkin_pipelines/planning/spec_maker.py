@@ -203,7 +203,8 @@ class SpecMaker:
             public = 0 if data.pool else federate.auto_pool(dataset, data)
             public = public if self._pool else min(public, STUDY_ROWS) if self._study else 0
             config = replace(config, split=replace(config.split, public=public))
-        config = replace(config, split=config.split.with_validation(names_clients=dataset.clients is not None))
+        names_clients = dataset.clients is not None and len(dataset.client_names) > 1
+        config = replace(config, split=config.split.with_validation(names_clients))
         config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), raw)
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
