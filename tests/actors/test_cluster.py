@@ -127,6 +127,17 @@ def test_a_method_that_draws_and_writes_in_place_gives_the_same_on_actors(head):
     assert Results("out").runs[0]["digest"] == run(settings, {"method": "habits.py:Tidy"}, out="here").runs[0]["digest"]
 
 
+def test_a_file_that_an_actor_reads_counts(head):
+    rate = Path("rate.txt").absolute()
+    Path("reading.py").write_text(FAULTY.replace("os._exit(1) if self.crash else 1 / 0", f"open({str(rate)!r}).read()"))
+    cached = []
+    for content in ("0.1", "0.1", "0.2"):
+        rate.write_text(content)
+        finish(on(head, TINY, NARROW, UNTRACKED, {"method": "reading.py:Faulty", "cluster.actors": 2}))
+        cached.append(Results("out").runs[0]["cached"])
+    assert cached == [False, True, False]
+
+
 def test_eager_is_exact_on_one_actor_and_on_one_for_each_client(head):
     """Nine actors are more than one process merges, so their sums also pass through the tree."""
     exact = {"partition.clients": 9, "train.engine": "eager", "method": "ditto", "model.dropout": 0.2}

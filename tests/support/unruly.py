@@ -53,6 +53,7 @@ class Tidy(FedAvg):
 
     async def update(self, client, shared, offset):
         start = self.moved(shared, 0.01 * draw() + float(offset))
+        await client.predict(start)
         trained = (await client.train(start, frozen="1")).weights
         client.send(trained)
         head = client.state.get("head") or client.initial.head()
@@ -77,6 +78,7 @@ class Unruly(Tidy):
             WRITES[self.write](tensor, torch.full_like(tensor, amount))
         return weights
 
+    @torch.no_grad()
     def round(self, fed, shared):
         fed.clients.reverse()
         fed.clients.pop()
@@ -89,6 +91,8 @@ class Unruly(Tidy):
         start = self.moved(backup, 0.01 * draw() + float(offset))
         WRITES[self.write](offset, torch.ones(()))
         with torch.no_grad():
+            await client.predict(start)
+        with torch.inference_mode(), torch.autocast("cpu"):
             trained = (await client.train(start, frozen="1")).weights
         client.send(trained)
         self.moved(trained, 9)

@@ -68,6 +68,28 @@ def _objections(setup: Setup) -> Iterator[str]:
         yield "time.invite and time.select have no effect where every client is wanted. Set train.per_round"
 
 
+def _people(spec: RunSpec) -> np.ndarray:
+    """Return a number for the person of each row. A row that `split.by` does not cover is a person of its own."""
+    federated = spec.federated
+    population = spec.setup.population
+    people = -1 - np.arange(len(population.labels))
+    if federated.dataset.groups is not None:
+        covered = np.flatnonzero(federated.origins < len(federated.dataset.groups))
+        people[covered] = federated.dataset.groups[federated.origins[covered]]
+
+    training = population.shares["train"]
+    pairs = np.unique(np.stack([people[training.index], training.owners()]), axis=1)
+    persons, clients_of_each = np.unique(pairs[0], return_counts=True)
+    shared = (persons >= 0) & (clients_of_each > 1)
+    if shared.any():
+        raise InputError(
+            f"privacy.unit=row cannot protect each {spec.config.split.by}: {shared.sum():,} of them have training rows"
+            " at several clients, each of which would spend the whole ε. Keep each person at one client; or, if clients"
+            " only reuse each other's numbers, make the column unique across clients."
+        )
+    return people
+
+
 def _turns(setup: Setup) -> np.ndarray:
     """The most that each client will have."""
     population, train = setup.population, setup.train
@@ -114,7 +136,10 @@ def _notices(spec: RunSpec) -> Iterator[str]:
             yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."
         if privacy.unit == "client" and own.picks:
             yield "`time` picks the clients, so ε hides what a client sent, but not that it took part."
-        if privacy.unit == "row" and spec.federated.dataset.groups is not None:
+        if own.people is not None:
+            where = " at one site" if spec.config.cluster.backend == "sites" else ""
+            yield f"ε holds for all rows of one {spec.config.split.by}{where}, which are drawn and clipped together."
+        elif privacy.unit == "row" and spec.federated.dataset.groups is not None:
             yield "ε holds for one row. A person with several rows is protected less."
         if privacy.noise is not None and privacy.noise < accounting.LEAST_NOISE:
             yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
@@ -145,6 +170,8 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
         own = replace(
             own, most_turns=own.privacy.turns or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members)))
         )
+    if own.unit == "row" and config.split.by and not own.silent:
+        own = replace(own, people=once(("people", spec.federated), partial(_people, spec)))
     setup = replace(setup, conditions=own)
     for objection in _objections(setup):
         raise InputError(f"{objection}.")

@@ -34,9 +34,10 @@ class Fronts:
         ]
         if not models:
             return setup
+        singly = setup.conditions.unit == "row" and not setup.conditions.silent
         with self._lock:
-            if (key := (setup.population, *models)) not in self._latest:
-                found = {model.name: self._recalled(model, setup.population.inputs) for model in models}
+            if (key := (setup.population, singly, *models)) not in self._latest:
+                found = {model.name: self._recalled(model, setup.population.inputs, singly) for model in models}
                 self._latest = {key: replace(setup.population, recalled={k: x for k, x in found.items() if x})}
             return replace(setup, population=self._latest[key])
 
@@ -49,10 +50,12 @@ class Fronts:
             self._fronts[model] = found, packs.digest([model.name, frozen, probe])
         return self._fronts[model]
 
-    def _recalled(self, model: Architecture, inputs: Inputs) -> front.Recalled | None:
+    def _recalled(self, model: Architecture, inputs: Inputs, singly: bool) -> front.Recalled | None:
         (found, name), count, keys, features = self._front(model), len(inputs.stored), [], []
         if found is None:
             return None
+        if singly:
+            name += " singly"
         if 4 * count * found.cuts[False].width > MOST_BYTES:
             self._say(f"What the frozen part of {model.name} gives is too large to keep, so rows pass it each time.")
             return None
@@ -62,7 +65,7 @@ class Fronts:
             if (name, keys[-1]) not in self._blocks:
                 if not start:
                     self._say(f"Passing {count:,} rows through the frozen part of {model.name}.")
-                self._blocks[name, keys[-1]] = found.features(x)
+                self._blocks[name, keys[-1]] = found.features(x, singly)
             features.append(self._blocks[name, keys[-1]])
         while sum(block.nbytes for block in self._blocks.values()) > MOST_BYTES:
             del self._blocks[next(iter(self._blocks))]

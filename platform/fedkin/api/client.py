@@ -117,6 +117,7 @@ class Trainer:
             optimiser=optimiser if lr is None else optimiser._replace(lr=lr),
             descends=gradient is not None,
             private=private,
+            people=self._scenario.conditions.people_of(rows.index) if private else None,
         )
         if request.step and (mu or request.frozen):
             raise TypeError("A custom step or gradient applies its own proximal term and frozen layers.")

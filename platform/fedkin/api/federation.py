@@ -21,7 +21,7 @@ from fedkin.conditions import participation, sealed
 from fedkin.conditions.settings import Refusal
 from fedkin.core import lending, seeding, trees
 from fedkin.core.errors import RunError
-from fedkin.core.interleaving import Work, as_if_alone
+from fedkin.core.interleaving import Work, as_if_alone, usual_torch_modes
 from fedkin.core.rows import Rows
 from fedkin.core.settings import Optimiser
 from fedkin.core.threads import threads
@@ -217,7 +217,7 @@ class Federation:
         coroutines = list(coroutines)  # what a generator of them draws must not depend on the engine's waves
         results = {}
         try:
-            with threads(self._threads), seeding.seeded(*key, device=device):
+            with threads(self._threads), seeding.seeded(*key, device=device), usual_torch_modes():
                 jobs = ((place, as_if_alone(job, (*key, place), device)) for place, job in enumerate(coroutines))
                 for place, result in self._engine.run(jobs):
                     results[place] = lending.lend(trees.owned(lending.take_back(result)))

@@ -22,7 +22,9 @@ class Refusal(RunError):
 
 @dataclass(frozen=True)
 class Privacy:
-    unit: Literal["row", "client"] = option("row", "What is hidden: one row (DP-SGD), or all of one client's updates.")
+    unit: Literal["row", "client"] = option(
+        "row", "What is hidden: one row, or one person under `split.by` (DP-SGD); or all of one client's updates."
+    )
     epsilon: float | None = option(None, "ε for the whole run, from which the noise is found.", above=0)
     delta: float = option(1e-5, "δ.", above=0, below=1)
     clip: float = option(1.0, "C: the cap on the norm of a row's gradient, or of a client's update.", above=0)
@@ -116,12 +118,18 @@ class Conditions:
     most_turns: int | None = None
     most_steps: np.ndarray | None = None
     """The private steps for which each client's noise was found. The last is the central trainer's."""
+    people: np.ndarray | None = None
+    """Under row privacy and `split.by`, a number for the person of each of the population's rows."""
     cost: Cost = Cost()
     profiles: np.ndarray | None = None
     """For each client: seconds a row, and Mbit/s down and up."""
 
     def __bool__(self) -> bool:
         return any(getattr(self, name) for name in SECTIONS)
+
+    def people_of(self, rows: np.ndarray) -> np.ndarray | None:
+        """Return the person of each of these rows, or None if each row is one."""
+        return None if self.people is None else self.people[rows]
 
     @property
     def unit(self) -> str | None:

@@ -46,25 +46,27 @@ def imports(code: CodeType) -> list[str]:
 
 @functools.cache
 def looked_at(code: CodeType) -> frozenset[str]:
-    """The variables from outside that it reads, other than to store an item in them as in `seen[key] = value`."""
+    """The variables from outside that it reads, other than to record something: `seen[key] = value`, `calls += 1`."""
     steps = _steps(code)
     return frozenset(
         step.argval
         for place, step in enumerate(steps)
-        if step.opname in (*READS, "LOAD_DEREF") and not _stores_an_item(steps[place + 1 :])
+        if step.opname in (*READS, "LOAD_DEREF") and not _only_records(step.argval, steps[place + 1 :])
     )
 
 
-def _stores_an_item(following: list[dis.Instruction]) -> bool:
-    """Say whether the steps after a variable's load only compute a key, and then store under it."""
-    above = 0  # values on the stack, over the variable
-    for step in following:
-        if step.opname == "STORE_SUBSCR":
-            return above == 1
-        takes_variable = above == 0 and step.opname in ("LOAD_METHOD", "LOAD_ATTR", "COPY")
-        above += dis.stack_effect(step.opcode, step.arg)
-        if takes_variable or above <= 0:
+def _only_records(name: str, following: list[dis.Instruction]) -> bool:
+    """Say whether the steps after a variable's load only compute a value, and then store it in that variable."""
+    above = 0  # the values on the stack that lie over the variable
+    for step, after in itertools.pairwise(following):
+        if above == 0 and step.opname in ("LOAD_METHOD", "LOAD_ATTR", "COPY"):
             return False
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above <= 0:
+            is_stored = after.opname in ("STORE_GLOBAL", "STORE_DEREF") and after.argval == name
+            return above == 0 and step.opname == "BINARY_OP" and is_stored
+        if after.opname == "STORE_SUBSCR":
+            return above == 1 or (above == 2 and step.opname == "SWAP")
     return False
 
 

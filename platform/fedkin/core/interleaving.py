@@ -2,7 +2,8 @@
 
 import random
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Coroutine, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,20 @@ from fedkin.core import seeding
 Work = Coroutine[Any, Any, Any]
 
 
+@contextmanager
+def usual_torch_modes() -> Iterator[None]:
+    """Run a block as a new process would, whatever modes its caller has set, and keep the block's modes inside it."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
 async def as_if_alone(work: Work, key: tuple[object, ...], device: torch.device) -> Any:
-    """Run a coroutine with global generators that are seeded by `key`, and with a grad mode of its own.
+    """Run a coroutine with global generators that are seeded by `key`, and with torch's modes kept to itself.
 
     The generators are left changed, so the caller puts them back once all coroutines have ended.
     """
@@ -44,7 +57,11 @@ def _stepped(work: Work, key: tuple[object, ...], device: torch.device) -> Gener
         numpy_seed = int(np.random.random() * 2**32)
         python_seed = random.getrandbits(64)
 
-        answer = yield request
+        if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
+            with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+                answer = yield request
+        else:
+            answer = yield request
 
         for generator, state in torch_states.items():
             generator.set_state(state)

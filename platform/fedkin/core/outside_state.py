@@ -6,6 +6,7 @@ and so is a tensor that it computes once.
 """
 
 import argparse
+import operator
 import sys
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -99,22 +100,29 @@ class _Reach(Snapshot):
         return [place.name or f"`{key}`" for key in now if self._entry_keeps(place, key, now[key])]
 
     def _list_keeps(self, place: Place, now: list[Any]) -> bool:
-        known = set(map(id, place.before))
-        return isinstance(place.holder, list | deque) and _holds_weights([x for x in now if id(x) not in known])
+        """A list may grow by anything but weights."""
+        if not isinstance(place.holder, list | deque):
+            return False
+        has_only_grown = len(now) >= len(place.before) and all(map(operator.is_, place.before, now))
+        return not has_only_grown or _holds_weights(now[len(place.before) :])
 
     def _entry_keeps(self, place: Place, key: Any, value: Any) -> bool:
+        """An entry may be filled once, unless it holds weights or belongs to one client."""
         before = place.before.get(key, ABSENT)
-        is_variable = isinstance(place.holder, CellType) or (
-            isinstance(place.holder, dict) and "__name__" in place.holder
-        )
+        is_global = isinstance(place.holder, dict) and "__name__" in place.holder
+        is_variable = is_global or isinstance(place.holder, CellType)
         if value is before or (is_variable and key not in self._read_names):
             return False
-        is_new = before is ABSENT or before is None
+        if _holds_weights(value):
+            return True
+        was_filled = before is not ABSENT and before is not None
+        if not was_filled and not (isinstance(key, int) and key in self._clients):
+            return False
+        if isinstance(value, bool):  # elsewhere, a flag is mostly a module's mode or "has been said once"
+            return any(place.holder is getattr(method, "__dict__", None) for method in self._methods)
         if isinstance(value, Number):
-            on_self = any(place.holder is getattr(method, "__dict__", None) for method in self._methods)
-            return on_self and not is_new and value != before
-        is_a_clients = isinstance(key, int) and key in self._clients
-        return _holds_weights(value) or (_holds_tensors(value) and (is_a_clients or not is_new))
+            return not isinstance(before, Number) or value != before
+        return _holds_tensors(value)
 
 
 @contextmanager

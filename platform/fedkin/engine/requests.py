@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from fedkin.core.rows import Rows
@@ -122,6 +123,8 @@ class Train(Request):
     descends: bool = False
     """Whether what `step` gives is a gradient for the optimiser, and not the next weights."""
     private: Private | None = None
+    people: np.ndarray | None = None
+    """Under DP-SGD, a number for the person of each row, unless each row is one."""
 
     verb = "trains"
 

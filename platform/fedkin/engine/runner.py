@@ -9,7 +9,7 @@ from fedkin.core.errors import RunError
 from fedkin.core.interleaving import Work
 from fedkin.core.settings import Optimiser
 from fedkin.engine import eager
-from fedkin.engine.private import PrivateTraining
+from fedkin.engine.private.training import PrivateTraining
 from fedkin.engine.refusals import Doubt, Unstackable, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
 from fedkin.engine.stacked.routing import Router

@@ -154,9 +154,13 @@ class Front:
     module: nn.Module
     nodes: list[fx.Node]
 
-    def features(self, x: Tensor) -> Tensor:
-        """Each pass has one thread, so that its bits do not depend on the number of cores."""
-        found, groups = torch.empty(len(x), self.cuts[False].width), list(alike(self.module, x))
+    def features(self, x: Tensor, singly: bool = False) -> Tensor:
+        """Each pass has one thread, so that its bits do not depend on the number of cores.
+
+        With `singly`, each row has a pass of its own, so that no other row can bear on its features.
+        """
+        found = torch.empty(len(x), self.cuts[False].width)
+        groups = list(torch.arange(len(x)).split(1) if singly else alike(self.module, x))
 
         def of(group: Tensor) -> Tensor:
             with torch.no_grad():

@@ -32,7 +32,7 @@ from fedkin.conditions.changes import Origins
 from fedkin.conditions.uplink import UNSENT, Uplink
 from fedkin.core import lending, trees
 from fedkin.core.errors import RunError
-from fedkin.core.interleaving import Work, as_if_alone
+from fedkin.core.interleaving import Work, as_if_alone, usual_torch_modes
 from fedkin.core.opened_files import Recorder
 from fedkin.core.outside_state import no_outside_state
 from fedkin.core.rows import Rows
@@ -69,7 +69,7 @@ class Host:
             Digest: self._digest,
             HandOver: self._hand_over,
         }
-        with self._recorder.listening() if self.setup.users_packages else nullcontext():
+        with usual_torch_modes(), self._recorder.listening() if self.setup.users_packages else nullcontext():
             answer = serving[type(order)](order, own)
         if isinstance(order, Run):
             answer.opened_files = self._recorder.take()

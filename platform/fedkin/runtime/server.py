@@ -17,6 +17,7 @@ from fedkin.channel.ledger import Ledger, Phase
 from fedkin.channel.messages import OWN_PASSES, Digest, Dump, HandOver, Hosts, Load, Study
 from fedkin.core import lending, opened_files, trees
 from fedkin.core.errors import Lost, RunError
+from fedkin.core.interleaving import usual_torch_modes
 from fedkin.core.outside_state import no_outside_state
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
@@ -198,6 +199,7 @@ class Server:
         with ExitStack() as stack:
             stack.callback(setattr, self.ledger, "phase", self.ledger.phase)
             self.ledger.phase = Phase(name)
+            stack.enter_context(usual_torch_modes())
             stack.enter_context(seeded(self.setup.seed, self.fed.round, "server", name, device=self._device))
             if self.setup.users_packages:
                 stack.enter_context(self._recorder.listening())

@@ -159,3 +159,18 @@ def test_a_pool_file_is_the_pool_of_a_simulation(clinics):
     assert plan(*settings).specs[0].id != spec.id
     with pytest.raises(InputError, match="public has no effect"):
         plan(*settings, {"split.public": 10})
+
+
+def test_row_privacy_clips_each_person_as_a_simulation_does(monkeypatch):
+    visits = [row | {"patient": f"{row['clinic']} {place // 12}"} for place, row in enumerate(consortium.patients())]
+    sites = Consortium(monkeypatch, consortium.parted(visits, "clinic"), min_rows=5)
+    whole_batches = {
+        "method": "fedavg",
+        "split.by": "patient",
+        "privacy": {"noise": 0, "clip": 0.1},
+        "train.batch": 999,
+    }
+    real = run(CLINIC, SHORT, whole_batches, sites.keys, out="real").runs[0]
+    simulated = run(CLINIC, SHORT, whole_batches, SIMULATED, out="simulated").runs[0]
+    assert real["loss"] == pytest.approx(simulated["loss"], rel=1e-5)
+    assert any("all rows of one patient at one site" in notice for notice in real["notices"])

@@ -12,7 +12,7 @@ from fedkin.conditions import accounting, compression, faults, rules, uploads
 from fedkin.conditions.changes import Origins
 from fedkin.conditions.settings import Aggregate, Compress, Faulty
 from fedkin.conditions.uplink import Uplink
-from fedkin.engine import private
+from fedkin.engine.private import gradients as private
 
 POINTS = torch.tensor([[0.0, 0], [1, 0], [0, 2], [4, 3], [5, 1], [40, -30]])
 MLP = [156_800, 200, 40_000, 200, 2000, 10]

@@ -12,7 +12,7 @@ from torch import nn
 from fedkin import InputError, load_export
 from fedkin.conditions import accounting, participation
 from fedkin.core.seeding import rng
-from fedkin.engine import private
+from fedkin.engine.private import training as private
 from fedkin.methods.fedavg import FedAvg
 from helpers import NARROW, TINY, plan, run, served
 
@@ -275,10 +275,10 @@ def test_what_would_void_epsilon_is_refused_before_training(settings, words):
         plan(BASE, settings)
 
 
-def test_a_large_delta_and_several_rows_of_one_person_are_told():
+def test_a_large_delta_and_the_protection_of_a_person_are_told():
     rows = {"x": np.zeros((200, 2)), "y": np.arange(200) % 2, "person": np.arange(200) // 2}
     notices = " ".join(plan(BASE, ROW, {"data.source": rows, "split.by": "person", "privacy.delta": 0.1}).notices)
-    assert "privacy.delta is at least" in notices and "several rows" in notices
+    assert "privacy.delta is at least" in notices and "all rows of one person" in notices
 
 
 def audited(canaries, guesses, right, delta):

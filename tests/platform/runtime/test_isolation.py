@@ -1,6 +1,8 @@
 """A method's code cannot touch what is not its own, and the seed fixes what it draws."""
 
+import argparse
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -128,7 +130,9 @@ def test_the_server_cannot_change_what_a_client_keeps():
 VELOCITY = torch.zeros(1)
 RESIDUALS = {}
 GENERATOR = np.random.default_rng(0)
+ARGS = argparse.Namespace(lr=0.1)
 SEEN = {}
+CALLS = Counter()
 TABLES = {}
 
 
@@ -161,6 +165,21 @@ class History(FedAvg):
         return self.models[0]
 
 
+@dataclass(frozen=True)
+class Decaying(FedAvg):
+    def round(self, fed, shared):
+        ARGS.lr *= 0.9
+        return shared
+
+
+@dataclass(frozen=True)
+class Scheduled(FedAvg):
+    rates: list = field(default_factory=lambda: [0.1, 0.01])
+
+    def round(self, fed, shared):
+        return shared * self.rates.pop(0)
+
+
 @dataclass
 class Counting:
     steps: int = 0
@@ -190,6 +209,8 @@ class InClosure(FedAvg):
         (ByClient, "RESIDUALS"),
         (OwnGenerator, "GENERATOR"),
         (History, "models"),
+        (Decaying, "lr"),
+        (Scheduled, "rates"),
         (Counting, "steps"),
         (InClosure, "shared"),
     ],
@@ -201,16 +222,21 @@ def test_state_on_self_in_a_global_or_in_a_closure_is_refused_and_undone(method,
 
 
 def test_a_record_that_is_only_written_and_a_table_that_is_made_once_are_no_state():
+    total = 0
+
     @dataclass(frozen=True)
     class Watched(FedAvg):
         async def update(self, client, shared):
+            nonlocal total
+            total += 1
+            CALLS[client.id] += 1
             SEEN[client.id] = shared
             if "ones" not in TABLES:
                 TABLES["ones"] = torch.ones(1)
             client.send(shared * TABLES["ones"])
 
     served(BASE, {"method": Watched})
-    assert sorted(SEEN) == [0, 1, 2, 3]
+    assert (sorted(SEEN), CALLS[0], total) == ([0, 1, 2, 3], 2, 8)
 
 
 @pytest.mark.parametrize(
