@@ -2,9 +2,11 @@
 
 import copyreg
 import io
+import marshal
 import pickle
 import sys
 import warnings
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor:  # torch's own way is slow, and sends a slice's whole storage
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
+        if type(value) is CodeType:  # cloudpickle drops the name of its file, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is torch.nn.Parameter and (hooks := hooks_of(value)):
             return torch.nn.Parameter, (value.detach(), value.requires_grad), hooks, None, None, add_hooks
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
