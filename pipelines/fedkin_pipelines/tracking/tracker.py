@@ -132,7 +132,7 @@ class Tracker:
             self._update(entry, tags=entry.tags | tags[name])
         for run in summary["runs"]:
             self._update(self._child(run), name=_name(run))
-        self._update(self._parent, reports=set(map(self._key, places)))
+        self._update(self._parent, reports={self._children[name].key for name in places})
         if not self._sync.down:
             self._sync.flush()
         for run in summary["runs"]:

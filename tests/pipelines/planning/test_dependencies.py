@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from fedkin.core import own_code, usercode
+from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import NARROW, TINY, plan, run
 
 BASE = TINY | NARROW | {"data.limit": 120, "train.rounds": 2, "split.validation": 0.2}
@@ -114,6 +115,19 @@ def test_a_run_is_reused_or_continued_only_under_the_same_file():
     assert run(settings).runs[0]["cached"]
     set_rate("0.3")
     assert losses(run(settings, {"train.rounds": 3})) == losses(run(settings, {"train.rounds": 3}, out="fresh"))
+
+
+@pytest.mark.full
+def test_mlflow_reports_the_new_result_in_place_of_the_outdated_one():
+    Path("mine.py").write_text(READING)
+    uri = f"sqlite:///{Path.cwd()}/mlflow.db"
+    for rate in ("0.1", "0.3"):
+        set_rate(rate)
+        latest = run(BASE, {"method": "mine.py:OnClient", "name": "rates", "tracking": {"enabled": True, "uri": uri}})
+    client = import_mlflow().MlflowClient(uri)
+    experiment = client.get_experiment_by_name("rates").experiment_id
+    (reported,) = client.search_runs([experiment], "tags.`fedkin.reported` = 'true'")
+    assert reported.data.metrics["loss"] == pytest.approx(latest.runs[0]["loss"])
 
 
 def test_what_a_run_writes_does_not_count():
