@@ -150,7 +150,7 @@ class Trainer:
         if self._turn:
             self._turn.trained(request, trained, steps, counts_as_loss=stream == "train")
             self._turn.count_passes(self._own_passes(request))
-        trained = Trained(lending.lend(trained.carry), trained.terms)
+        trained = Trained(tuple(map(lending.LentWeights, trained.carry)), trained.terms)
         return SealedTrained(trained) if private else trained
 
     def _own_passes(self, request: Train) -> float:
@@ -245,12 +245,9 @@ class Client(Trainer):
         self.id = id
         self.state = state
         """What this client keeps between rounds. Read-only while it is scored."""
-        self._turn: Turn = turn
-
-    @cached_property
-    def initial(self) -> Weights:
+        self.initial: Weights = lending.LentWeights(scenario.model_of(id).initial)
         """θ_0 of this client's architecture."""
-        return lending.lend(self._scenario.model_of(self.id).initial)
+        self._turn: Turn = turn
 
     @cached_property
     def rows(self) -> Rows:

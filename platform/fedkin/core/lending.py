@@ -19,7 +19,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from fedkin.core import trees
-from fedkin.core.layout import Layout
 from fedkin.core.weights import Scalar, Weights
 
 IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
@@ -39,83 +38,83 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 class _Loan:
-    """One tensor. The method's code gets only `copy`, and nobody ever writes to `original`."""
+    """A tensor that the method's code has been handed. Nobody ever writes to `original`."""
 
     __slots__ = ("copy", "original")
 
-    def __init__(self, original: Tensor | None, copy: Tensor | None = None) -> None:
+    def __init__(self, original: Tensor | None, copy: Tensor) -> None:
         self.original = original
         self.copy = copy
 
-    def current(self) -> Tensor:
-        """Return the present value, for fedkin to read."""
-        return self.original if self.copy is None else self.copy  # type: ignore[return-value]
-
-    def hand_out(self) -> Tensor:
-        """Return the tensor that the method's code may write to."""
-        if self.copy is None:
-            self.copy = _copy_of(self.current())
-        return self.copy
-
     def settled(self) -> Tensor:
         """Return the present value, as a tensor that the method's code cannot reach."""
-        if self.copy is not None and (self.original is None or not same_values(self.original, self.copy)):
+        if self.original is None or not same_values(self.original, self.copy):
             self.original = self.copy.detach().clone()
-        return self.original  # type: ignore[return-value]
+        return self.original
+
+
+Book = dict[str, _Loan]
+"""The tensors that have been handed out of one lent `Weights`, or out of any selection from it."""
 
 
 class LentWeights(Weights):
     """Weights whose tensors are copied when they are first read. A selection shares those copies with its whole."""
 
-    __slots__ = ("_loans", "_source")
+    __slots__ = ("_books", "_source")
 
-    def __init__(self, source: Weights | None, layout: Layout, loans: dict[str, _Loan] | None = None) -> None:
-        """Take either `source` or `loans`. A source gets its loans only when one of them is needed."""
+    def __init__(self, source: Weights, books: dict[str, Book] | None = None) -> None:
+        """`books` says for each key where its loan is noted. Without it, all go into one new book."""
         self._source = source
-        self._loans = loans
-        self.layout = layout
+        self._books = books
+        self.layout = source.layout
 
-    def _by_key(self) -> dict[str, _Loan]:
-        if self._loans is None:
-            assert self._source is not None
-            self._loans = {key: _Loan(tensor) for key, tensor in self._source.items()}
-        return self._loans
+    def _book_of_each(self) -> dict[str, Book]:
+        if self._books is None:
+            book: Book = {}
+            self._books = dict.fromkeys(self._source._tensors, book)
+        return self._books
+
+    def _loans(self) -> dict[str, _Loan]:
+        if self._books is None or not any(self._books.values()):
+            return {}
+        return {key: book[key] for key, book in self._books.items() if key in book}
 
     def _handed_out(self) -> dict[str, Tensor]:
-        return {key: loan.hand_out() for key, loan in self._by_key().items()}
+        return {key: self[key] for key in self._source._tensors}
 
     def current(self) -> Weights:
         """Return the present values without copying any, for fedkin to read at once."""
-        if self._loans is None:
-            return self._source  # type: ignore[return-value]
-        return Weights({key: loan.current() for key, loan in self._loans.items()}, self.layout)
+        copies = {key: loan.copy for key, loan in self._loans().items()}
+        return Weights(self._source._tensors | copies, self.layout) if copies else self._source
 
     def settled(self) -> Weights:
         """Return the present values, as weights that the method's code cannot reach."""
-        if self._loans is None:
-            return self._source  # type: ignore[return-value]
-        tensors = {key: loan.settled() for key, loan in self._loans.items()}
-        if self._source is not None and all(tensor is self._source[key] for key, tensor in tensors.items()):
+        loans = self._loans()
+        if not loans:
             return self._source
-        return Weights(tensors, self.layout)
-
-    def _names(self) -> dict[str, Any]:
-        return self._source._tensors if self._loans is None else self._loans  # type: ignore[union-attr]
+        values = {key: loan.settled() for key, loan in loans.items()}
+        if all(value is self._source[key] for key, value in values.items()):
+            return self._source
+        return Weights(self._source._tensors | values, self.layout)
 
     def __getitem__(self, key: str) -> Tensor:
-        return self._by_key()[key].hand_out()
+        book = self._book_of_each()[key]
+        if key not in book:
+            original = self._source[key]
+            book[key] = _Loan(original, _copy_of(original))
+        return book[key].copy
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names())
+        return iter(self._source._tensors)
 
     def __len__(self) -> int:
-        return len(self._names())
+        return len(self._source._tensors)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._names()
+        return key in self._source._tensors
 
     def keys(self) -> KeysView[str]:
-        return self._names().keys()
+        return self._source._tensors.keys()
 
     def values(self) -> ValuesView[Tensor]:
         return self._handed_out().values()
@@ -124,7 +123,7 @@ class LentWeights(Weights):
         return self._handed_out().items()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weights:
-        return LentWeights(self.settled(), self.layout)
+        return LentWeights(self.settled())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weights, (self._handed_out(), self.layout)
@@ -133,13 +132,15 @@ class LentWeights(Weights):
         """Plain weights are the method's own, so their tensors count as handed out."""
         if type(other) is not Weights:
             return other
-        return LentWeights(None, other.layout, {key: _Loan(None, tensor) for key, tensor in other.items()})
+        book = {key: _Loan(None, tensor) for key, tensor in other.items()}
+        return LentWeights(other, dict.fromkeys(book, book))
 
     def _overlaid(self, other: Any) -> Weights:
-        return LentWeights(None, self.layout, self._by_key() | other._by_key())
+        return LentWeights(self._source._overlaid(other._source), self._book_of_each() | other._book_of_each())
 
     def _select(self, keys: Container[str]) -> Weights:
-        return LentWeights(None, self.layout, {key: loan for key, loan in self._by_key().items() if key in keys})
+        books = {key: book for key, book in self._book_of_each().items() if key in keys}
+        return LentWeights(self._source._select(keys), books)
 
     def vector(self) -> Tensor:
         return self.current().vector()
@@ -165,14 +166,14 @@ class LentWeights(Weights):
         if self.layout.buffers:
             buffers = self.only(self.layout.buffers) | self._newer_buffers(others)
             result = result | take_back(buffers)
-        return LentWeights(result, self.layout)
+        return LentWeights(result)
 
     def _newer_buffers(self, others: tuple[Weights | Scalar, ...]) -> Weights:
         """Return the buffers of the operand whose BatchNorm has seen more batches, if that is another one."""
         rivals = [self._adopt(other) for other in others if isinstance(other, Weights)]
         buffers = [take_back(rival._select(self.layout.buffers)) for rival in rivals]
         newer = self.current()._newer(buffers)
-        return LentWeights(Weights(newer, self.layout), self.layout)
+        return LentWeights(Weights(newer, self.layout))
 
 
 def _rebuilt(tree: Any, at_leaf: Callable[[Any], Any]) -> Any:
@@ -206,9 +207,9 @@ def _with_rebuilt_values(mapping: dict[Any, Any], at_leaf: Callable[[Any], Any])
 
 def _lent_leaf(leaf: Any) -> Any:
     if type(leaf) is LentWeights:
-        return LentWeights(leaf.settled(), leaf.layout)
+        return LentWeights(leaf.settled())
     if Weights in type(leaf).__mro__:  # `isinstance` is slow for a Mapping
-        return LentWeights(leaf, leaf.layout)
+        return LentWeights(leaf)
     if isinstance(leaf, Tensor):
         return _copy_of(leaf)
     if isinstance(leaf, np.ndarray):
@@ -229,7 +230,9 @@ def lend(tree: Any) -> Any:
 
 def take_back(tree: Any) -> Any:
     """Return what a method's code has given, with plain weights in place of lent ones."""
-    return _rebuilt(tree, _settled_leaf)
+    if type(tree) is LentWeights:  # by far the commonest, and this runs several times for each client
+        return tree.settled()
+    return None if tree is None else _rebuilt(tree, _settled_leaf)
 
 
 def detached(tree: Any) -> Any:
