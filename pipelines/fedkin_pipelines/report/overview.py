@@ -104,7 +104,8 @@ def _gains(federation: Contest) -> Iterator[Picture]:
             found = np.concatenate(
                 [column(results, a, federation.metric) - column(results, b, federation.metric) for a, b in pairs]
             )
-            gains[wrapped(contender.label)] = federation.sign * found[~np.isnan(found)]
+            if not np.isnan(found).all():
+                gains[wrapped(contender.label)] = federation.sign * found[~np.isnan(found)]
     if not gains:
         return
     figure, axes = canvas(height=max(3.4, _height(list(gains)) + 0.8))
