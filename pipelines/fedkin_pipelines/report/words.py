@@ -139,6 +139,7 @@ def best(contest: Contest) -> str:
         parts.append("Its lead over the other methods is beyond the noise.")
     if ahead := [baseline for baseline in contest.baselines if baseline.standing == BETTER]:
         parts.append(f"Working alone by {_labels(ahead)} beats it beyond the noise.")
+        parts.append("Another model, rate or number of rounds may suit these data better.")
     unbeaten = [baseline for baseline in contest.baselines if baseline.standing not in (WORSE, BETTER)]
     if unbeaten and leader.role != "alone":
         parts.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")

@@ -56,6 +56,7 @@ class Joining:
         else:  # with nothing to choose on, the usual method stands for joining
             self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[:1]
         self.alone = self._ways_alone([contender for contender in scored if contender.role == "alone"])
+        self._most_like = {method: self._way_most_like(method) for method in self.joined if self.alone}
 
         first = contest.runs[0]
         self.natural = first["config"]["partition"]["kind"] == "natural"
@@ -128,6 +129,10 @@ class Joining:
         chosen = self._first_unless_beaten(scores, sum(row["n_validation"] for row in clients))
         return sorted(ways, key=lambda contender: contender is not chosen)
 
+    def _way_most_like(self, method: Contender) -> Contender:
+        """Return the way of working alone whose model and training are most like a method's."""
+        return max(self.alone, key=lambda way: likeness(method.runs[0], way.runs[0]))
+
     def _first_unless_beaten(self, scores: dict[Contender, float | None], rows: float) -> Contender:
         """Return the first contender, or the best if it leads by over 1/√rows: in points, or as a share of an error.
 
@@ -182,21 +187,22 @@ class Joining:
         gain = self._gain(joined, alone)
         if gain is None:
             return site
-        against_each = [self._gain(joined, self._samples(contender, client)) for contender in self.alone]
-        if None in against_each or self.contest.lacks_baseline:
+        gains = {way: found for way in self.alone if (found := self._gain(joined, self._samples(way, client)))}
+        if len(gains) < len(self.alone) or self.contest.lacks_baseline:
             return replace(site, gain=gain.mean)
-        return self._with_interval(site, gain, list(filter(None, against_each)))
+        assert joined_method
+        return self._with_interval(site, gain, list(gains.values()), gains[self._most_like[joined_method]])
 
-    def _with_interval(self, site: Site, gain: Estimate, against_each: list[Estimate]) -> Site:
-        """Add the gain's interval and the answer. Joining pays only if it beats every way of working alone.
+    def _with_interval(self, site: Site, gain: Estimate, against_each: list[Estimate], against_like: Estimate) -> Site:
+        """Add the gain's interval and the answer.
 
-        With several splits, one's validation rows are another's test rows, so the interval is widened for the choices.
+        Joining pays only if it beats every way of working alone. It harms only if it also loses to the way that is
+        most like it, so that a model or a rate that suits the data badly is not blamed on joining. With several
+        splits, one's validation rows are another's test rows, so the interval is widened for the choice of method.
         """
-        has_several_splits = len(self._keys) > 1
-        ways_to_join = len(self.joined) if has_several_splits else 1
-        ways_alone = len(self.alone) if has_several_splits else 1
-        low = min(other.mean - other.margin(ways_to_join) for other in against_each)
-        high = gain.mean + gain.margin(ways_to_join * ways_alone)
+        choices = len(self.joined) if len(self._keys) > 1 else 1
+        low = min(other.mean - other.margin(choices) for other in against_each)
+        high = max(other.mean + other.margin(choices) for other in (gain, against_like))
         answer = PAYS if low > 0 else HARMS if high < 0 else UNCLEAR
         most = 1.0 if self.contest.measure.step else np.inf
         return replace(site, gain=gain.mean, low=defined(max(low, -most)), high=defined(min(high, most)), answer=answer)

@@ -1,10 +1,9 @@
 """Lets coroutines take turns in one thread, each with the global settings that it would have alone."""
 
 import random
-import types
 from collections.abc import Coroutine, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,19 +25,25 @@ def usual_torch_modes() -> Iterator[None]:
         torch.set_default_dtype(dtype)
 
 
-async def as_if_alone(work: Work, key: tuple[object, ...], device: torch.device) -> Any:
+def as_if_alone(work: Work, key: tuple[object, ...], device: torch.device) -> Work:
     """Run a coroutine with global generators that are seeded by `key`, and with torch's modes kept to itself.
 
     The generators are left changed, so the caller puts them back once all coroutines have ended.
     """
+    steps = _closing(work, key, device)
+    next(steps)  # from here on, closing it closes `work`, even if another client's error means that it never begins
+    return cast(Work, steps)
+
+
+def _closing(work: Work, key: tuple[object, ...], device: torch.device) -> Generator[Any, Any, Any]:
     try:
-        return await _stepped(work, key, device)
+        yield
+        return (yield from _stepped(work, key, device))
     finally:
         with torch.enable_grad():  # an unfinished `no_grad` block changes the mode as it closes
             work.close()
 
 
-@types.coroutine
 def _stepped(work: Work, key: tuple[object, ...], device: torch.device) -> Generator[Any, Any, Any]:
     seeding.seed_globals(*key, device=device)
     generators = seeding.torch_generators(device)

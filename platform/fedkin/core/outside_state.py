@@ -100,9 +100,11 @@ class _Reach(Snapshot):
         return [place.name or f"`{key}`" for key in now if self._entry_keeps(place, key, now[key])]
 
     def _list_keeps(self, place: Place, now: list[Any]) -> bool:
-        """A list may grow by anything but weights."""
+        """A list may grow by anything but weights, unless the code reads it back by its name."""
         if not isinstance(place.holder, list | deque):
             return False
+        if id(place.holder) in self._read:
+            return True
         has_only_grown = len(now) >= len(place.before) and all(map(operator.is_, place.before, now))
         return not has_only_grown or _holds_weights(now[len(place.before) :])
 

@@ -39,8 +39,8 @@ class LinearFit(NamedTuple):
 def fit(task: Task, x: Tensor, targets: Tensor, penalty: float | None, random: np.random.Generator) -> LinearFit:
     """Minimise Σ loss + (penalty / 2)·‖w‖² over the rows `x` [rows, inputs].
 
-    The penalty acts on the weights of standardised inputs. Columns of ones and zeros keep their scale, so that a rare
-    category is shrunk more than a common one. Without a `penalty`, cross-validation chooses it.
+    The penalty acts on the weights of inputs that are brought to one scale. Columns of ones and zeros keep theirs, so
+    that a rare category is shrunk more than a common one. Without a `penalty`, cross-validation chooses it.
     """
     x = x.double()
     targets = targets.double() if targets.is_floating_point() else targets
@@ -62,10 +62,14 @@ def fit(task: Task, x: Tensor, targets: Tensor, penalty: float | None, random: n
 
 
 def _scales(x: Tensor) -> Tensor:
-    """Return each column's standard deviation, or 1 if the column is constant or holds only ones and zeros."""
-    is_flag = ((x == 0) | (x == 1)).all(0)
-    is_constant = (x == x[0]).all(0)
-    return torch.where(is_flag | is_constant, 1.0, x.std(0, correction=0))
+    """Return each column's typical distance from its median, over the rows that differ from the median.
+
+    For a measurement that is about its standard deviation, and for a column of ones and zeros it is 1. The standard
+    deviation of a column that is nearly constant would be tiny, and a new row could then get a wild prediction.
+    """
+    distances = x - x.median(0).values
+    differing = (distances != 0).sum(0)
+    return torch.where(differing > 0, (distances.square().sum(0) / differing).sqrt(), 1.0)
 
 
 def _best_penalty(task: Task, design: Tensor, targets: Tensor) -> float:

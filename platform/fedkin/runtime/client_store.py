@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from fedkin.core import trees
 from fedkin.core.errors import RunError
@@ -61,3 +61,12 @@ class ClientStore:
             state, size = self._held.pop(oldest)
             self._spilled.put(oldest, packs.pack(state=state))
             self._bytes -= size
+
+
+class ReadOnlyState(dict[str, Any]):
+    """A client's state while it is scored, which must not depend on how often that happens."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("client.state cannot change while a client is scored. Change it in a function of `fed.call`.")
+
+    __setitem__ = __delitem__ = __ior__ = setdefault = update = pop = popitem = clear = _refuse

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import accumulate
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ from fedkin.core.seeding import rng, seeded
 from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.kernels import native
 from fedkin.engine.runner import Failure
-from fedkin.runtime.client_store import ClientStore, Scratch
+from fedkin.runtime.client_store import ClientStore, ReadOnlyState, Scratch
 from fedkin.runtime.layer_study import study
 from fedkin.runtime.predicting import in_pieces, logits_of
 from fedkin.runtime.setup import Setup
@@ -163,7 +162,7 @@ class Host:
 
     def _read_only(self, client: int, answer: Answer, _: list[Any]) -> tuple[Any, Turn]:
         state = {key: value for key, value in self.states.get(client).items() if key != UNSENT}
-        return MappingProxyType(lending.lend(state)), Turn(client, answer)
+        return ReadOnlyState(lending.lend(state)), Turn(client, answer)
 
     def _enter(self, round: int) -> Any:
         population = self.setup.population.at(round)

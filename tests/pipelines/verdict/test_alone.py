@@ -118,6 +118,15 @@ def test_a_network_that_learns_too_slowly_alone_does_not_make_joining_pay():
     assert load_export("model").predict(np.eye(4)) == pytest.approx([1, 2, 0, 0], abs=0.1)
 
 
+def test_a_rate_that_suits_nobody_is_not_blamed_on_joining():
+    settings = {"sweep.method": ["local", "fedavg"], "train.lr": 1e-4, "train.rounds": 2}
+    results = run(NARROW, sites_of(lambda x: x @ [1, 2, 0, 0]), settings)
+    for site in joining(results).sites:
+        assert site.gain < -1
+        assert site.high == pytest.approx(0, abs=0.01)  # `local` is as bad
+    assert "Working alone by ridge beats it beyond the noise" in tables.render(results, "text")
+
+
 @pytest.mark.parametrize(("validation", "stands"), [(0.15, "local"), (0, "ridge")])
 def test_joining_must_beat_a_network_alone_where_no_line_fits(validation, stands):
     settings = {"sweep.method": ["local", "fedavg"], "split.validation": validation, "train.rounds": 8}

@@ -118,15 +118,15 @@ def test_batch_norm_statistics_are_learned_and_stay_valid(name):
 
 
 def test_the_contract_catches_a_method_that_keeps_state_outside(tmp_path):
-    calls = []
+    hidden = {"calls": []}  # a run does not see that a list inside a dict is read back
 
     @dataclass(frozen=True)
     class Leaky(FedAvg):
         unused: float = 1.0
 
         def round(self, fed, shared):
-            calls.append(fed.round)
-            return FedAvg.round(self, fed, shared) * (1 + 1e-3 * len(calls))
+            hidden["calls"].append(fed.round)
+            return FedAvg.round(self, fed, shared) * (1 + 1e-3 * len(hidden["calls"]))
 
     with pytest.raises(AssertionError, match="another state"):
         Contract(Leaky, tmp_path / "leaky").resumes()

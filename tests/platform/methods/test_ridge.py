@@ -16,7 +16,8 @@ from helpers import run, vector
 
 RANDOM = np.random.default_rng(0)
 STANDARD = RANDOM.normal(size=(300, 3))
-STANDARD = (STANDARD - STANDARD.mean(0)) / STANDARD.std(0)
+STANDARD -= np.sort(STANDARD, 0)[149]
+STANDARD /= np.sqrt((STANDARD**2).sum(0) / 299)  # the scale on which the penalty acts
 UNITS = np.array([1, 1000, 0.01])
 SIGNAL = STANDARD @ [1, -0.5, 0] + RANDOM.normal(size=300)
 
@@ -57,6 +58,12 @@ def test_cross_validation_shrinks_noise_and_leaves_a_clear_signal():
     x = np.random.default_rng(1).normal(size=(300, 40))
     assert fitted(Regression(("y",)), SIGNAL, None, x).penalty >= 300
     assert fitted(Regression(("y",)), x.sum(1) + 0.01 * SIGNAL, None, x).penalty <= 0.1
+
+
+def test_a_column_that_is_nearly_constant_is_shrunk_like_a_rare_category():
+    rare = np.arange(300)[:, None] == 0
+    as_flag, as_area = (fitted(Regression(("y",)), SIGNAL, x=np.hstack([STANDARD, size * rare])) for size in (1, 50))
+    assert 50 * as_area.weight[0, -1] == pytest.approx(as_flag.weight[0, -1])
 
 
 def test_a_single_row_and_a_single_class_give_finite_risks():

@@ -192,6 +192,16 @@ class Counting:
         return shared
 
 
+NORMS = []
+
+
+@dataclass(frozen=True)
+class ReadBack(FedAvg):
+    def round(self, fed, shared):
+        NORMS.append(shared.norm())
+        return shared / len(NORMS)
+
+
 @dataclass(frozen=True)
 class InClosure(FedAvg):
     def round(self, fed, shared):
@@ -212,6 +222,7 @@ class InClosure(FedAvg):
         (Decaying, "lr"),
         (Scheduled, "rates"),
         (Counting, "steps"),
+        (ReadBack, "NORMS"),
         (InClosure, "shared"),
     ],
 )
@@ -219,6 +230,16 @@ def test_state_on_self_in_a_global_or_in_a_closure_is_refused_and_undone(method,
     with pytest.raises(RunError, match=f"changed `{name}`"):
         served(BASE, {"method": method})
     assert (VELOCITY.item(), RESIDUALS) == (0, {})
+
+
+@pytest.mark.filterwarnings("error")
+def test_state_is_read_only_while_a_client_is_scored():
+    @dataclass(frozen=True)
+    class Marking(FedAvg):
+        async def personal(self, client, shared):
+            client.state["scored"] = True
+
+    assert "client.state cannot change while a client is scored" in run(BASE, {"method": Marking}).runs[0]["error"]
 
 
 def test_a_record_that_is_only_written_and_a_table_that_is_made_once_are_no_state():
