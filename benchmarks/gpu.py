@@ -21,12 +21,12 @@ from fedkin import methods, models
 from fedkin.core import devices
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
-from fedkin.data.population import Population, Shares
-from fedkin.modules.architecture import Architecture
-from fedkin.runtime import own_modules
+from fedkin.data.population import ClientRows, Population
+from fedkin.inspection.architecture import Architecture
+from fedkin.runtime import method_modules
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.classification import Classification
 
 TIMED = WORKLOADS | {"resnet18": Workload("resnet18", 300, 20, 50, 0.01, 3)}
@@ -37,15 +37,15 @@ def population(x: np.ndarray, y: np.ndarray, sizes: list[int], tested: int) -> P
     """Each client gets `tested` further rows, and the rest is the pool."""
     train, rows = sum(sizes), np.arange(len(y))
     parts = {"train": sizes, "validation": [0] * len(sizes), "test": [tested] * len(sizes)}
-    shares = {part: Shares.sized(rows[train * (part != "train") :][: sum(own)], own) for part, own in parts.items()}
+    shares = {part: ClientRows.sized(rows[train * (part != "train") :][: sum(own)], own) for part, own in parts.items()}
     inputs, names = Inputs(torch.from_numpy(x), "image"), list(map(str, range(len(sizes))))
     return Population(inputs, torch.from_numpy(y), 10, names, shares, rows[train + tested * len(sizes) :], rows[:0], [])
 
 
 def server(clients: Population, model: str, method: str, train: Training, device: str) -> Server:
     built = Architecture(model, OWN.get(model) or models.find(model), clients.inputs.take(np.arange(8)), 10, 0)
-    setup = Setup(clients, TASK, {model: built}, (model,), train, 0, methods.find(method)())
-    setup = own_modules.added(setup, method) if hasattr(setup.method, "modules") else setup
+    setup = RunSetup(clients, TASK, {model: built}, (model,), train, 0, methods.find(method)())
+    setup = method_modules.added(setup, method) if hasattr(setup.method, "modules") else setup
     started = Server(setup, LocalHosts(setup, device=device), device)
     started.begin()
     return started

@@ -15,13 +15,13 @@ from fedkin import models
 from fedkin.core.settings import Training
 from fedkin.core.threads import keep_freed_memory
 from fedkin.data.dataset import from_arrays
-from fedkin.data.federate import federate
+from fedkin.data.federating.federate import federate
 from fedkin.data.settings import Data, Partition, Split
+from fedkin.inspection.architecture import Architecture
 from fedkin.methods.fedavg import FedAvg
-from fedkin.modules.architecture import Architecture
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.next_token import NextToken
 
 CLIENTS, BATCHES, ROUNDS, CHARACTERS = 8, 36, 2, 80
@@ -47,7 +47,7 @@ def server(model: str, engine: str, batch: int) -> Server:
     example, shape = population.inputs.take(np.arange(4)), tuple(population.labels.shape[1:])
     built = Architecture(model, models.find(model), example, task.classes, 0, shape)
     train = Training(rounds=1000, batch=batch, lr=0.001, eval_every=0, engine=engine)
-    setup = Setup(population, task, {model: built}, (model,), train, 0, FedAvg())
+    setup = RunSetup(population, task, {model: built}, (model,), train, 0, FedAvg())
     started = Server(setup, LocalHosts(setup, device=DEVICE))
     started.begin()
     return started

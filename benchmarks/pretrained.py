@@ -17,7 +17,7 @@ from fedkin.data.settings import Data
 from fedkin.hub.libraries import require
 from fedkin_pipelines.config.loading import read
 from fedkin_pipelines.planning.experiment import Experiment
-from fedkin_pipelines.running.fronts import Fronts
+from fedkin_pipelines.running.feature_cache import FeatureCache
 
 BASE, CLIENTS, ROWS, BATCH, LR = "sentence-transformers/all-MiniLM-L6-v2", 20, 640, 16, 0.003
 ROUNDS = {"lora": 4, "head": 20}
@@ -70,7 +70,7 @@ def ours(adapter: str) -> float:
         return run["seconds_per_round"]
     setup = Experiment(read({}, list(settings.items()))).specs[0].setup
     began = time.perf_counter()
-    Fronts(lambda _: None).ready(setup)  # as the command did before its first round
+    FeatureCache(lambda _: None).ready(setup)  # as the command did before its first round
     return time.perf_counter() - began + run["seconds"]
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import fedkin_pipelines
-from fedkin_pipelines.paper import command
+from fedkin_pipelines.report import command
 
 CONFIG = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.rounds": 5, "split.validation": 0.15}
 SWEEP = {"sweep": {"method": ["local", "fedavg", "ditto", "fedper", "fedprox"], "seed": [0, 1]}}

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from common import TURNS, fedkin, settings_for
 from drivers.workloads import WORKLOADS, Laps, Workload, epoch, fedavg, rows, rows_of
 from fedkin import models
-from fedkin.conditions import participation
+from fedkin.participation import sampling
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
 
@@ -76,7 +76,7 @@ def _plain_ditto() -> tuple[float, float]:
         return sum(int((model(x[part]).argmax(1) == y[part]).sum()) for part in torch.tensor(index).split(500))
 
     for round in range(1, train.rounds + 1):
-        drawn = {i: clients.index(i, "train") for i in participation.fixed(setup.seed, round, train, clients.members)}
+        drawn = {i: clients.index(i, "train") for i in sampling.fixed(setup.seed, round, train, clients.members)}
         mean, total = {k: torch.zeros_like(v) for k, v in shared.state_dict().items()}, sum(map(len, drawn.values()))
         for client, index in drawn.items():
             fit(private[client], index, setup.method.lam)

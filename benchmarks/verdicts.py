@@ -26,8 +26,8 @@ from fedkin.core.threads import threads
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.running import command
-from fedkin_pipelines.verdict.comparison import BETTER, Contest
-from fedkin_pipelines.verdict.joining import PAYS, UNCLEAR, Joining
+from fedkin_pipelines.verdict.comparison import BETTER, Comparison
+from fedkin_pipelines.verdict.joining import PAYS, UNCLEAR, JoiningVerdict
 from fedkin_pipelines.verdict.variants import grouped
 
 COMMON = {"cluster.backend": "inprocess", "tracking.enabled": False, "train.eval_every": 0, "train.lr": 1.0}
@@ -53,7 +53,7 @@ class OneColumn(nn.Linear):
         return super().forward(x[:, self.column, None])
 
 
-def contests(case: str, table: int, folder: str) -> dict[str, Contest]:
+def contests(case: str, table: int, folder: str) -> dict[str, Comparison]:
     (rows, *accuracies), random = SKILLS[case], np.random.default_rng([table, *case.encode()])
     y, x = 1 * (random.random(rows) < (0.1 if case == "rare tosses" else 0.5)), random.normal(size=(rows, 8))
     x[:, :2] += (2 * y[:, None] - 1) * stats.norm.ppf(accuracies)
@@ -70,17 +70,17 @@ def contests(case: str, table: int, folder: str) -> dict[str, Contest]:
         for name, more in (("/seeds", ("sweep.seed", list(range(20)))), ("/folds", ("split.folds", 5)))
     )
     return {
-        design: Contest(seeds, *grouped(run for run in seeds.runs if run["seed"] < count))
+        design: Comparison(seeds, *grouped(run for run in seeds.runs if run["seed"] < count))
         if count
-        else Contest(folds, *grouped(folds.runs))
+        else Comparison(folds, *grouped(folds.runs))
         for design, count in DESIGNS.items()
     }
 
 
-def figures(contest: Contest) -> dict[str, float]:
+def figures(contest: Comparison) -> dict[str, float]:
     first, second = contest.listed
     side = 1 if contest.leader is first else -1
-    gap, joining = contest.gap(second if side > 0 else first), Joining(contest)
+    gap, joining = contest.gap(second if side > 0 else first), JoiningVerdict(contest)
     winner = side * (contest.beyond_noise - bool(contest.standing(BETTER)))
     return {
         "winner": winner,
@@ -122,7 +122,9 @@ def told_it_pays(job: tuple[str, int | None, int]) -> np.ndarray:
         for baselines, rival in np.ndindex(shares.shape):
             more = {"sweep.method": ["local", RIVALS[rival]], "baselines": bool(baselines)}
             results = command.execute(Experiment(loading.read(settings | more)), folder, True, report=False)
-            shares[baselines, rival] = Joining(Contest(results, *grouped(results.runs))).count(PAYS) / STRANGERS
+            shares[baselines, rival] = (
+                JoiningVerdict(Comparison(results, *grouped(results.runs))).count(PAYS) / STRANGERS
+            )
     return shares
 
 

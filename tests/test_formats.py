@@ -9,12 +9,12 @@ import pytest
 from fedkin import load_export
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
-from fedkin.sites.budget import Budget
+from fedkin.sites.local.budget import Budget
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin_pipelines import Results
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.network import kits
-from fedkin_pipelines.sites import policy
+from fedkin_pipelines.site_agent import policy
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import ROOT, fedkin, plan
 

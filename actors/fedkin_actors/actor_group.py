@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from fedkin.core.errors import Lost
+from fedkin.core.errors import WorkerLost
 from fedkin.runtime.server import Server
 from fedkin_actors import serialisation
 from fedkin_actors.actors import ClientActor, ServerActor, fetch
@@ -66,7 +66,7 @@ class ActorGroup:
             if self._stop.is_set():
                 raise KeyboardInterrupt
             if time.monotonic() > deadline:
-                raise Lost("The actors did not start in time.")
+                raise WorkerLost("The actors did not start in time.")
         return fetch(references)
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from fedkin.core.errors import InputError, RunError
 from fedkin.core.row_file import RowFile
 from fedkin.data.population import Population
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
 from fedkin_actors.capacity import Capacity, Demand, Nodes, demand_for, is_small, never_fits
@@ -65,7 +65,7 @@ class ActorPool:
             return cluster_file.capacity_of(launcher)
         return None
 
-    def _demand(self, settings: Cluster, setup: Setup, before: int | None = None) -> tuple[Demand, Capacity]:
+    def _demand(self, settings: Cluster, setup: RunSetup, before: int | None = None) -> tuple[Demand, Capacity]:
         capacity = self._can_grow_to(settings) or capacity_up(settings.logical_gpus or not self._no_gpu)
         capacity = capacity.wanted_by(settings)
         demand = demand_for(settings, capacity, len(setup.population.names), self.teachers, before)
@@ -74,12 +74,12 @@ class ActorPool:
             demand = replace(demand, actors=1, inside=True)
         return demand, capacity
 
-    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
+    def side_by_side(self, settings: Cluster, setup: RunSetup) -> int:
         demand, capacity = self._demand(settings, setup)
         return max(1, capacity.copies(demand))
 
     @contextmanager
-    def lease(self, settings: Cluster, setup: Setup, before: int | None) -> Iterator[tuple[Server, int]]:
+    def lease(self, settings: Cluster, setup: RunSetup, before: int | None) -> Iterator[tuple[Server, int]]:
         """A stand-in for the run's `Server`, and the number of client actors."""
         try:
             message = serialisation.dumps(replace(setup, population=None))  # type: ignore[arg-type]
@@ -122,7 +122,7 @@ class ActorPool:
                 self._idle.pop().close()
         return None
 
-    def _group(self, settings: Cluster, setup: Setup, before: int | None) -> ActorGroup:
+    def _group(self, settings: Cluster, setup: RunSetup, before: int | None) -> ActorGroup:
         began, told, group = time.monotonic(), 0.0, None
         may_grow = False
         try:

@@ -9,15 +9,16 @@ from typing import Any
 import ray
 import torch
 
-from fedkin.channel.messages import Answer, Order, Own
-from fedkin.core import devices, tracebacks
-from fedkin.core.errors import InputError, Lost, RunError
+from fedkin.core import devices
+from fedkin.core.errors import InputError, RunError, WorkerLost
 from fedkin.core.threads import keep_freed_memory
+from fedkin.rounds.messages import HostReply, Order, Own
 from fedkin.runtime.host import Host, LocalHosts
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
+from fedkin.user_code import tracebacks
 from fedkin_actors import serialisation
-from fedkin_actors.shared_memory import INLINE_BYTES, Note, Outbox, collect
+from fedkin_actors.shared_memory import INLINE_BYTES, Outbox, SharedMemoryHandle, collect
 
 FAN_IN = 8
 """The most answers that one process merges. More actors than this reduce theirs in a tree."""
@@ -27,17 +28,17 @@ def reply(function: Callable[[], Any]) -> bytes:
     """A result, or the error in its place, so that errors in code are never taken for lost actors."""
     try:
         return serialisation.dumps(function())
-    except (RunError, InputError, Lost) as error:
+    except (RunError, InputError, WorkerLost) as error:
         return serialisation.dumps(type(error)(str(error)))
     except Exception as error:
         return serialisation.dumps(RunError(tracebacks.describe(error)))
 
 
-def opened(posted: bytes | Note) -> Any:
+def opened(posted: bytes | SharedMemoryHandle) -> Any:
     try:
         message = collect(posted)
     except OSError as error:
-        raise Lost(f"An actor was gone before its message was read: {error}") from error
+        raise WorkerLost(f"An actor was gone before its message was read: {error}") from error
     if isinstance(value := serialisation.loads(message), Exception):
         raise value
     return value
@@ -47,7 +48,7 @@ def fetch(references: Sequence[Any]) -> list[Any]:
     try:
         return list(map(opened, ray.get(list(references))))
     except ray.exceptions.RayError as error:
-        raise Lost(str(error).strip().splitlines()[0]) from error
+        raise WorkerLost(str(error).strip().splitlines()[0]) from error
 
 
 class _Actor:
@@ -70,7 +71,7 @@ class _Actor:
             gc.collect()
 
     @staticmethod
-    def _setup(setup: bytes, population: Any) -> Setup:
+    def _setup(setup: bytes, population: Any) -> RunSetup:
         return replace(serialisation.loads(setup), population=serialisation.shared(population))
 
 
@@ -85,18 +86,18 @@ class ClientActor(_Actor):
 
         return reply(start)
 
-    def can_read(self, probe: Note) -> bytes:
+    def can_read(self, probe: SharedMemoryHandle) -> bytes:
         try:
             return serialisation.dumps(probe.read() == b"")
         except OSError:
             return serialisation.dumps(False)
 
-    def ask(self, order: bytes | Note, own: bytes, nearby: bool) -> bytes | Note:
+    def ask(self, order: bytes | SharedMemoryHandle, own: bytes, nearby: bool) -> bytes | SharedMemoryHandle:
         answer = reply(lambda: self.host.serve(opened(order), serialisation.loads(own)))
         return self.outbox.post(answer) if nearby else answer
 
     def merge(self, *answers: bytes) -> bytes:
-        return reply(lambda: reduce(Answer.merge, map(opened, answers)))
+        return reply(lambda: reduce(HostReply.merge, map(opened, answers)))
 
 
 class RayHosts:
@@ -108,9 +109,9 @@ class RayHosts:
     def __len__(self) -> int:
         return len(self.actors)
 
-    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
+    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
         if not own:
-            return Answer()
+            return HostReply()
         message = self.outbox.post(serialisation.dumps(order)) if self.nearby else serialisation.dumps(order)
         broadcast = ray.put(message) if isinstance(message, bytes) and len(message) > INLINE_BYTES else message
         asked = [self.actors[host] for host in own]
@@ -121,7 +122,7 @@ class RayHosts:
         while len(pending) > FAN_IN:
             asked = asked[::FAN_IN]
             pending = [actor.merge.remote(*pending[i * FAN_IN : (i + 1) * FAN_IN]) for i, actor in enumerate(asked)]
-        return reduce(Answer.merge, fetch(pending))
+        return reduce(HostReply.merge, fetch(pending))
 
 
 @ray.remote(max_restarts=0, max_task_retries=0)

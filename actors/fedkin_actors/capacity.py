@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedkin.core.errors import InputError
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin_actors.settings import Cluster
 
 CPU_SHARES = (1.0, 0.5, 0.25, 0.2, 0.125, 0.1)
@@ -114,7 +114,7 @@ def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bo
     return next((demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0])
 
 
-def is_small(setup: Setup) -> bool:
+def is_small(setup: RunSetup) -> bool:
     """Whether a round is quicker than the messages between actors would be. It follows from the run's sizes alone."""
     rows = setup.train.epochs * len(setup.population.shares["train"].index)
     values = rows * math.prod(setup.population.inputs.stored.shape[1:])

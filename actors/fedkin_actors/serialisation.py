@@ -13,9 +13,9 @@ import cloudpickle
 import numpy as np
 import torch
 
-from fedkin.core.code_origin import is_users
-from fedkin.modules.handling import add_hooks, hooks_of
+from fedkin.inspection.handling import add_hooks, hooks_of
 from fedkin.storage.packs import raw_bytes
+from fedkin.user_code.code_origin import is_users
 
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

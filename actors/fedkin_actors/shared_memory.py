@@ -11,7 +11,7 @@ from typing import NamedTuple
 INLINE_BYTES, MOST_BYTES = 100_000, 16 << 20  # Ray sends what is smaller inside the call itself
 
 
-class Note(NamedTuple):
+class SharedMemoryHandle(NamedTuple):
     path: str
     stamp: bytes
     size: int
@@ -30,16 +30,16 @@ class Outbox:
     def __init__(self) -> None:
         self._file = os.memfd_create("fedkin") if hasattr(os, "memfd_create") else None
 
-    def note(self, message: bytes) -> Note | None:
+    def note(self, message: bytes) -> SharedMemoryHandle | None:
         if self._file is None:
             return None
         stamp = secrets.token_bytes(16)
         os.pwritev(self._file, [stamp, message], 0)
-        return Note(f"/proc/{os.getpid()}/fd/{self._file}", stamp, len(message))
+        return SharedMemoryHandle(f"/proc/{os.getpid()}/fd/{self._file}", stamp, len(message))
 
-    def post(self, message: bytes) -> bytes | Note:
+    def post(self, message: bytes) -> bytes | SharedMemoryHandle:
         return (INLINE_BYTES < len(message) <= MOST_BYTES and self.note(message)) or message
 
 
-def collect(posted: bytes | Note) -> bytes:
-    return posted.read() if isinstance(posted, Note) else posted
+def collect(posted: bytes | SharedMemoryHandle) -> bytes:
+    return posted.read() if isinstance(posted, SharedMemoryHandle) else posted

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedkin.core.errors import InputError
-from fedkin_actors import lean_ray, nursery
+from fedkin_actors.fast_start import fork_server, lean_ray
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 # With no dashboard to show them, metrics and task events would only take cores from training.
@@ -59,7 +59,7 @@ def connected(address: str | None) -> Iterator[None]:
         return
     with ExitStack() as stack:
         stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0", RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0"))
-        forks = stack.enter_context(closing(nursery.take())) if sys.platform == "linux" and not address else None
+        forks = stack.enter_context(closing(fork_server.take())) if sys.platform == "linux" and not address else None
         if not address:
             token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
             quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
@@ -91,7 +91,7 @@ def _join(address: str) -> None:
         raise InputError(f"Cannot connect to Ray at {address}: {error}") from error
 
 
-def _start(stack: ExitStack, forks: nursery.Nursery | None) -> None:
+def _start(stack: ExitStack, forks: fork_server.ForkServer | None) -> None:
     import ray
     from ray._private import ray_constants
 

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from fedkin.api.fitting import Learner
     from fedkin.api.method import Sizes
     from fedkin.api.predictor import Blend, Predictor
-    from fedkin.channel.messages import Each
     from fedkin.core.errors import InputError, RunError
     from fedkin.core.options import option
     from fedkin.core.rows import Rows
     from fedkin.core.weights import LayerChoice, Weights, mix
     from fedkin.engine.requests import Batch, Ops, Trained
     from fedkin.exports.export import Export, load_export
+    from fedkin.rounds.messages import Each
     from fedkin.tasks.scores import Scores
     from fedkin.tasks.task import Task
 
@@ -50,7 +50,7 @@ _HOMES = {
     "api.fitting": "Learner",
     "api.method": "Sizes",
     "api.predictor": "Blend Predictor",
-    "channel.messages": "Each",
+    "rounds.messages": "Each",
     "core.errors": "InputError RunError",
     "core.options": "option",
     "core.rows": "Rows",

@@ -1,4 +1,4 @@
-"""Real sites without a network: the same bytes go to a `Site` in this process, and all of them are recorded."""
+"""Real sites without a network: the same bytes go to a `SiteAgent` in this process, and all of them are recorded."""
 
 import csv
 import json
@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from fedkin.sites import wire
+from fedkin.sites.protocol import wire
 from fedkin_pipelines.network import provision
-from fedkin_pipelines.sites import policy
-from fedkin_pipelines.sites.site import Site
+from fedkin_pipelines.site_agent import policy
+from fedkin_pipelines.site_agent.agent import SiteAgent
 from helpers import NARROW
 
 SIX = ["fedavg", "fedper", "ditto", "playerfl", "fedref", "fedprism"]
@@ -76,8 +76,8 @@ class Consortium:
             self.rule(name, **{"methods": "all", "min_rows": 10} | rules)
             self.start(name)
         self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
-        monkeypatch.setattr("fedkin_pipelines.network.carrier.FlareCarrier", lambda *_: self)
-        monkeypatch.setattr("fedkin.sites.link.PAUSE_SECONDS", 0.001)
+        monkeypatch.setattr("fedkin_pipelines.network.transport.FlareTransport", lambda *_: self)
+        monkeypatch.setattr("fedkin.sites.coordinator.site_pool.PAUSE_SECONDS", 0.001)
 
     def rule(self, name, **rules):
         text = yaml.safe_dump(yaml.safe_load(policy.template()) | rules)
@@ -85,7 +85,9 @@ class Consortium:
 
     def start(self, name):
         pool = Path("pool.csv").absolute()
-        self.running[name] = Site(self.kits[name], self.files[name], pool if pool.exists() else None, self.said.append)
+        self.running[name] = SiteAgent(
+            self.kits[name], self.files[name], pool if pool.exists() else None, self.said.append
+        )
 
     def exchange(self, orders, seconds):
         answers = {}

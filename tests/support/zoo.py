@@ -13,7 +13,7 @@ from fedkin.engine.requests import Predict, Train
 from fedkin.engine.runner import Engine
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.workspace import Workspace
-from fedkin.modules.architecture import Architecture
+from fedkin.inspection.architecture import Architecture
 from fedkin.tasks.classification import Classification
 
 CLASSES, RAGGED = 3, (13, 9, 1, 8)

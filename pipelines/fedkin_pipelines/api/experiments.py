@@ -10,7 +10,7 @@ import pyarrow as pa
 from fedkin.storage.stores import Given, Place, place
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
-from fedkin_pipelines.report import tables
+from fedkin_pipelines.report.tables import summary_tables
 from fedkin_pipelines.results import exporting
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.tables import table_of
@@ -67,7 +67,7 @@ class Results(ResultsFolder):
         return exporting.export(self.folder, run, None if client is None else str(client), place(to), onnx, model)
 
     def __repr__(self) -> str:
-        return tables.render(self, "text")
+        return summary_tables.render(self, "text")
 
 
 def run(

@@ -61,10 +61,11 @@ def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
 
 
 def _shown(results: "ResultsFolder", experiment: "Experiment") -> str:
-    from fedkin_pipelines.report import tables
+    from fedkin_pipelines.report.tables import summary_tables
     from fedkin_pipelines.tracking.tracker import how_to_open
 
-    text = f"{tables.render(results, 'text')}\n\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}\n"
+    text = summary_tables.render(results, "text")
+    text += f"\n\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}\n"
     tracking = experiment.config.tracking
     return text + (f"MLflow:  {how_to_open(tracking)}\n" if tracking.enabled else "")
 
@@ -77,15 +78,15 @@ def run(
     table: Annotated[bool, typer.Option(hidden=True)] = True,
 ) -> None:
     """Run an experiment, or finish what is missing of it. Without arguments: six methods on digits."""
-    from fedkin_actors import nursery
-    from fedkin_pipelines.cli import receipts
+    from fedkin_actors.fast_start import fork_server
+    from fedkin_pipelines.cli import command_cache
     from fedkin_pipelines.tracking import store
 
-    receipt = receipts.Receipt(arguments or [], out, table)
+    receipt = command_cache.CommandCache(arguments or [], out, table)
     if not dry_run and receipt.repeat():
         return
     if not dry_run and "torch" not in sys.modules:  # a wrong guess only costs time
-        for helper, unless in ((store, "enabled"), (nursery, "backend|address")):
+        for helper, unless in ((store, "enabled"), (fork_server, "backend|address")):
             if not re.search(unless, str(arguments)):
                 helper.warm()
     try:
@@ -96,14 +97,14 @@ def run(
         from fedkin_pipelines.tracking.tracker import files_of
 
         raw = loading.read(*loading.split_arguments(arguments or []))
-        read, experiment = receipts.stamps(inputs.paths_in(raw)), Experiment(raw)
+        read, experiment = command_cache.stamps(inputs.paths_in(raw)), Experiment(raw)
         if dry_run:
             print(command.dry_run(experiment, _place(out) if out else command.default_out(experiment.config.name)))
             return
         with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
             results = command.execute(experiment, out)
     finally:
-        nursery.dismiss()
+        fork_server.dismiss()
         store.dismiss()
     print(printed := _shown(results, experiment) if table else "", end="")
     tracked = files_of(experiment.config.tracking, results.summary)
@@ -118,7 +119,7 @@ def data(arguments: Arguments = None) -> None:
     """Show what is understood of the data: each column's kind, and each client's rows. Nothing is trained."""
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.planning import spec_maker
-    from fedkin_pipelines.report import data_view
+    from fedkin_pipelines.report.tables import data_view
 
     for dataset, federated in spec_maker.federations(loading.read(*loading.split_arguments(arguments or []))):
         print(data_view.render(dataset, federated), end="\n\n", flush=True)
@@ -156,7 +157,7 @@ def report(
     figures: Annotated[str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")] = None,
 ) -> None:
     """Print the comparison of one folder or of several. One folder's report.html and verdict.json are rewritten."""
-    from fedkin_pipelines.paper import command
+    from fedkin_pipelines.report import command
 
     print(
         command.report(list(map(_place, folders)), format.value, by or [], _place(figures) if figures else None, _note)

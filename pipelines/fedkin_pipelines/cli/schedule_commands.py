@@ -33,12 +33,12 @@ def add(
 
     zone, folder = timezone or tzlocal.get_localzone_name() or "UTC", place(out or Path("results") / name).absolute()
     paths = (str(folder), str(Path.cwd()))
-    schedule = schedules.Schedule(
+    schedule = schedules.CronSchedule(
         name, str(config.absolute()), cron, zone, *paths, schedules.now().isoformat(), address
     )
     first = schedule.after(schedules.now())
     Experiment(loading.read(config))
-    schedules.Store(store).add(schedule)
+    schedules.ScheduleStore(store).add(schedule)
     print(f"{name} first fires at {first:{TIME}}, if `fedkin schedule serve` is running.")
 
 
@@ -48,7 +48,7 @@ def list_(store: Folder = None) -> None:
     from fedkin.core.errors import InputError
     from fedkin_pipelines.deploy import schedules
 
-    kept = schedules.Store(store)
+    kept = schedules.ScheduleStore(store)
     for name in kept.names():
         try:
             schedule, last, due = kept.get(name), kept.last(name), kept.due(name)
@@ -76,7 +76,7 @@ def remove(name: str, store: Folder = None) -> None:
     """Remove a schedule. Its results stay."""
     from fedkin_pipelines.deploy import schedules
 
-    schedules.Store(store).remove(name)
+    schedules.ScheduleStore(store).remove(name)
 
 
 @app.command()
@@ -88,7 +88,7 @@ def serve(store: Folder = None) -> None:
     from fedkin_pipelines.running import command
 
     with contextlib.suppress(KeyboardInterrupt, SystemExit), command.sigterm_interrupts():
-        schedules.serve(schedules.Store(store), lambda text: print(text, file=sys.stderr))
+        schedules.serve(schedules.ScheduleStore(store), lambda text: print(text, file=sys.stderr))
 
 
 @app.command(hidden=True)
@@ -96,7 +96,7 @@ def fire(context: typer.Context, name: str, store: Folder = None) -> None:
     """The process of one firing. It records its own end, since the service may be gone by then."""
     from fedkin_pipelines.deploy import schedules
 
-    kept = schedules.Store(store)
+    kept = schedules.ScheduleStore(store)
     with kept.lock(name):
         firing = kept.last(name)
         assert firing

@@ -35,7 +35,7 @@ def init(
     """Make keys, and a folder for the server, the analyst and each site."""
     from fedkin.storage import files
     from fedkin_pipelines.network import provision
-    from fedkin_pipelines.sites import policy
+    from fedkin_pipelines.site_agent import policy
 
     for kit in provision.init(folder, server, site):
         if kit.role == "site":
@@ -47,10 +47,10 @@ def init(
 @app.command()
 def serve(folder: Folder) -> None:
     """Run the server from its folder. It listens on one port, and only to holders of this consortium's keys."""
-    from fedkin_pipelines.network import kits, party
+    from fedkin_pipelines.network import kits, launcher
 
     with _until_stopped():
-        party.serve(kits.read(folder, "server"), _say)
+        launcher.serve(kits.read(folder, "server"), _say)
 
 
 @app.command()
@@ -60,25 +60,25 @@ def join(
     pool: Annotated[Path | None, typer.Option(metavar="FILE", help="A copy of the public table data.pool.")] = None,
 ) -> None:
     """Run a site from its folder: dial the server, and serve studies under policy.yaml."""
-    from fedkin_pipelines.network import kits, party
+    from fedkin_pipelines.network import kits, launcher
 
     with _until_stopped():
         kit = kits.read(folder, "site")
         kits.require_flare()
-        from fedkin.sites import wire
-        from fedkin_pipelines.sites.site import Site
+        from fedkin.sites.protocol import wire
+        from fedkin_pipelines.site_agent.agent import SiteAgent
 
-        party.join(kit, Site(kit, data, pool, _say).answer, wire.MOST_BYTES, _say)
+        launcher.join(kit, SiteAgent(kit, data, pool, _say).answer, wire.MOST_BYTES, _say)
 
 
 @app.command()
 def status(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
     """Show which sites are connected. It looks for the analyst's folder in DIR, or else in this one and below."""
-    from fedkin_pipelines.network import carrier, kits
+    from fedkin_pipelines.network import kits, transport
 
     found = [*folder.glob(f"admin/{kits.KIT}")] or [*folder.glob(f"*/admin/{kits.KIT}")]
     kit = kits.read(found[0].parent if len(found) == 1 else folder, "admin")
-    way = carrier.FlareCarrier(kit, 0, 0, _say)
+    way = transport.FlareTransport(kit, 0, 0, _say)
     try:
         connected = way.connected()
     finally:

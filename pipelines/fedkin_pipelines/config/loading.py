@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from fedkin.conditions import profiles
 from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
 from fedkin.data.settings import Partition
 from fedkin.hub.base import PREFIX, is_named
+from fedkin.participation import profiles
 from fedkin.storage.stores import is_uri
 from fedkin_pipelines.config.schema import TABLES, idle, settings_of
 

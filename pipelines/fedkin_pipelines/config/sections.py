@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fedkin.conditions.settings import Aggregate, Compress, Faulty, Privacy, Time
+from fedkin.core.conditions import Aggregate, Compress, Faulty, Privacy, Time
 from fedkin.core.options import option
 from fedkin.core.settings import Training
 from fedkin.data.settings import Data, Partition, Split

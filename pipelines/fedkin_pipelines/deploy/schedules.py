@@ -24,7 +24,7 @@ TICK_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Schedule:
+class CronSchedule:
     name: str
     config: str
     cron: str
@@ -51,7 +51,7 @@ class Schedule:
         return ["run", self.config, *([f"cluster.address={self.address!r}"] if self.address else []), "--out", out]
 
 
-class Store:
+class ScheduleStore:
     def __init__(self, folder: Path | None = None) -> None:
         default = os.environ.get("FEDKIN_SCHEDULES") or platformdirs.user_data_path("fedkin") / "schedules"
         self.folder = Path(folder or default).absolute()
@@ -66,17 +66,17 @@ class Store:
     def names(self) -> list[str]:
         return sorted(path.name.removesuffix(".schedule.json") for path in self.folder.glob("*.schedule.json"))
 
-    def get(self, name: str) -> Schedule:
+    def get(self, name: str) -> CronSchedule:
         if not self._path(name).exists():
             raise unknown("schedule", name, self.names())
         try:
-            return Schedule(
+            return CronSchedule(
                 **{k: v for k, v in files.read_versioned(self._path(name), formats.SCHEDULE).items() if k != "format"}
             )
         except TypeError as error:
             raise InputError(f"{self._path(name)} is damaged.") from error
 
-    def add(self, schedule: Schedule) -> None:
+    def add(self, schedule: CronSchedule) -> None:
         if self._path(schedule.name).exists():
             raise InputError(f"There is a schedule named {schedule.name!r} already. Remove it first.")
         self.lock(schedule.name)  # these three refuse what is in the way of a firing
@@ -131,7 +131,7 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def serve(store: Store, say: Callable[[str], None]) -> None:
+def serve(store: ScheduleStore, say: Callable[[str], None]) -> None:
     """Fire schedules until interrupted. A firing is a process of its own, and its failure is only recorded."""
     store.folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -164,7 +164,7 @@ def serve(store: Store, say: Callable[[str], None]) -> None:
 
 
 def _launch(
-    store: Store, schedule: Schedule, say: Callable[[str], None]
+    store: ScheduleStore, schedule: CronSchedule, say: Callable[[str], None]
 ) -> tuple[subprocess.Popen[bytes], dict[str, Any]]:
     started = now()
     out = place(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
@@ -187,7 +187,11 @@ def _launch(
 
 
 def _finish(
-    store: Store, name: str, process: subprocess.Popen[bytes], firing: dict[str, Any], say: Callable[[str], None]
+    store: ScheduleStore,
+    name: str,
+    process: subprocess.Popen[bytes],
+    firing: dict[str, Any],
+    say: Callable[[str], None],
 ) -> None:
     ended = conclude(firing, process.wait())
     store.record(name, ended)

@@ -19,12 +19,12 @@ from typing import Any
 
 import yaml
 
-from fedkin.core import usercode
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import slug
 from fedkin.data import folders
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
+from fedkin.user_code import user_files
 from fedkin_actors import startup
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.deploy.archive import MARK
@@ -49,7 +49,7 @@ def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, 
     def copy(path: Path) -> str:
         home = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
         origins[home.name] = str(path.parent)
-        near = usercode.files_of(path) if path.suffix == ".py" else []
+        near = user_files.files_of(path) if path.suffix == ".py" else []
         inside = folders.visible_files(path, ("",)) if path.is_dir() else [path]
         sizes.update({file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file)) for file in (*inside, *near)})
         if (total := sum(sizes.values()) + loading.MAX_CONFIG_BYTES // 16) > MAX_UPLOAD_BYTES:

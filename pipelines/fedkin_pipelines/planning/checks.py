@@ -4,13 +4,13 @@ from fedkin import methods
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin.engine.refusals import Unstackable
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.run_spec import RunSpec
 
 
-def require_stackable(setup: Setup, model: str) -> None:
+def require_stackable(setup: RunSetup, model: str) -> None:
     if setup.models[model].rows_apart:
         return
     try:

@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from fedkin import methods, models
-from fedkin.core import trees, usercode
+from fedkin.core import trees
 from fedkin.core.errors import InputError
 from fedkin.core.names import OUR_PACKAGES
 from fedkin.hub.base import PREFIX, Base, is_named
 from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
+from fedkin.user_code import user_files
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import as_named
 from fedkin_pipelines.planning import fingerprint
@@ -82,14 +83,14 @@ def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
         if not callable(source):
             raise InputError(f'{kind} must be a name, {{name: ..., options}} or "file.py:name", not {source!r:.80}.')
         return getattr(getattr(source, "func", source), "__name__", kind).strip("<>"), source
-    if reference := usercode.split_reference(source):
-        return reference[1], usercode.load(*reference)
+    if reference := user_files.split_reference(source):
+        return reference[1], user_files.load(*reference)
     return source, Pick if (kind, source) == ("method", PICK) else registry.find(source)
 
 
 def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
     """A file counts whole, since its top level may do anything."""
-    reference = usercode.split_reference(source) if isinstance(source, str) else None
+    reference = user_files.split_reference(source) if isinstance(source, str) else None
     package = "fedkin" if is_named(source) else str(getattr(target, "__module__", "")).partition(".")[0]
     if isinstance(source, str) and not reference and package in OUR_PACKAGES:
         return None, None

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.conditions import accounting, participation, profiles
-from fedkin.conditions.settings import SECTIONS, Conditions
+from fedkin.core.conditions import SECTIONS, Conditions
 from fedkin.core.errors import InputError
 from fedkin.data.population import EVERYONE
+from fedkin.participation import profiles, sampling
+from fedkin.privacy import accounting
 from fedkin.runtime import accounts
-from fedkin.runtime.rehearsal import Seen, rehearse
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.dry_run import DryRunResult, rehearse
+from fedkin.runtime.setup import RunSetup
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
 
@@ -33,7 +34,7 @@ UNITS = {
 }
 
 
-def _objections(setup: Setup) -> Iterator[str]:
+def _objections(setup: RunSetup) -> Iterator[str]:
     own, train, population = setup.conditions, setup.train, setup.population
     time, models = own.time, [setup.models[name] for name in setup.dealt]
     if own.unit == "row":
@@ -59,7 +60,7 @@ def _objections(setup: Setup) -> Iterator[str]:
         yield "faulty.kind=alie needs a round's honest updates, which privacy.unit=client and fedasync do not allow"
     if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
         yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
-    wanted = participation.wanted(train, len(population.members))
+    wanted = sampling.wanted(train, len(population.members))
     if time and (time.target or 0) > 1 and setup.task.sign > 0:
         yield f"time.target is {time.target:g}, and {setup.task.metric} is at most 1"
     if time and time.quorum > wanted:
@@ -90,19 +91,19 @@ def _people(spec: RunSpec) -> np.ndarray:
     return people
 
 
-def _turns(setup: Setup) -> np.ndarray:
+def _turns(setup: RunSetup) -> np.ndarray:
     """The most that each client will have."""
     population, train = setup.population, setup.train
     turns = np.full(len(population.names), setup.conditions.most_turns or 0)
     if not setup.conditions.most_turns:
-        drawn = (participation.fixed(setup.seed, r, train, population.members) for r in range(1, train.rounds + 1))
+        drawn = (sampling.fixed(setup.seed, r, train, population.members) for r in range(1, train.rounds + 1))
         counts = Counter(client for cohort in drawn for client in cohort)
         turns[list(counts)] = list(counts.values())
     turns[population.newcomers] = setup.newcomer_rounds
     return turns
 
 
-def _with_noise(setup: Setup, seen: Seen) -> Conditions:
+def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
     own, train, privacy = setup.conditions, setup.train, setup.conditions.privacy
     assert privacy
     if seen.silent:
@@ -145,7 +146,7 @@ def _notices(spec: RunSpec) -> Iterator[str]:
             yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
     if own.time and own.time.mode == "fedbuff":
         train, members = spec.setup.train, len(population.members)
-        if participation.wanted(train, members) + participation.wanted(train, members, own.time) > members + 1:
+        if sampling.wanted(train, members) + sampling.wanted(train, members, own.time) > members + 1:
             yield (
                 "A client whose update is in the buffer waits for the step, and there are too few others to take its"
                 " place, so fedbuff is nearer to sync than it could be. Lower train.per_round or time.buffer."
@@ -166,7 +167,7 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
         made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)
         own = replace(own, profiles=once((spec.partition_key, own.time.devices), made))
     if own.privacy and own.time and own.picks:
-        each = participation.wanted(train, members := len(setup.population.members), own.time)
+        each = sampling.wanted(train, members := len(setup.population.members), own.time)
         own = replace(
             own, most_turns=own.privacy.turns or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members)))
         )

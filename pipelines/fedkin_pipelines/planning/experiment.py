@@ -13,7 +13,7 @@ from fedkin.core.errors import InputError
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw, put
 from fedkin_pipelines.config.sections import SHARED_CHOICE, Config, Search
-from fedkin_pipelines.planning import effects, fingerprint, sweeps
+from fedkin_pipelines.planning import fingerprint, sweeps, unused_settings
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 from fedkin_pipelines.planning.tuning import Done, Tuning
@@ -176,13 +176,13 @@ def _seen_before(chooser: RunSpec, spec: RunSpec) -> float:
 
 
 def _check_keys(every: list[Tuning], raw: Raw) -> None:
-    effects.require([spec.idle for own in every for spec in own.candidates])
+    unused_settings.require([spec.idle for own in every for spec in own.candidates])
     items = defaultdict[str, list[Tuning]](list)
     for own in (own for own in every if own.point.item is not None):
         items[repr(own.point.item)].append(own)
     for item, found in ((found[0].point.item or {}, found) for found in items.values()):
         keys = [key.removeprefix("tune.") for key in schema.flatten(item)]
-        effects.require([spec.idle for own in found for spec in own.candidates], keys)
+        unused_settings.require([spec.idle for own in found for spec in own.candidates], keys)
         if any(key.startswith("search") for key in item) and not any(own.grid.axes for own in found):
             raise InputError("search has no effect in an item of `runs` that is not tuned. Remove it.")
     config = every[0].candidates[0].config

@@ -23,11 +23,11 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fedkin.core import bytecode, opened_files
-from fedkin.core.code_origin import is_users
 from fedkin.core.names import OUR_PACKAGES
-from fedkin.core.snapshot import SHARED_GENERATORS
 from fedkin.storage import packs
+from fedkin.user_code import bytecode, opened_files
+from fedkin.user_code.code_origin import is_users
+from fedkin.user_code.snapshot import SHARED_GENERATORS
 
 # What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
 INCIDENTAL = {"__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__firstlineno__", "__annotations__"}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.conditions.settings import SECTIONS
+from fedkin.core.conditions import SECTIONS
 from fedkin.core.errors import InputError
 from fedkin.core.settings import Training
 from fedkin_pipelines.config import schema

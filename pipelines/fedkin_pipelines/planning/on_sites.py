@@ -12,30 +12,30 @@ from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
-from fedkin.data import pool as pools
 from fedkin.data.dataset import Dataset
-from fedkin.data.federate import Federated
+from fedkin.data.federating import pool as pools
+from fedkin.data.federating.federate import FederatedData
 from fedkin.data.settings import ENOUGH
-from fedkin.sites import functions, stand_in, wire
-from fedkin.sites.agreement import Agreement
-from fedkin.sites.functions import Functions
-from fedkin.sites.hosts import Brief, SitesSetup
-from fedkin.sites.link import Link, listed
-from fedkin.sites.negotiation import Negotiation
-from fedkin.sites.stand_in import PARTS, OwnRows
-from fedkin.sites.wire import Refused
+from fedkin.sites.coordinator.hosts import RunManifest, SitesSetup
+from fedkin.sites.coordinator.negotiation import Negotiation
+from fedkin.sites.coordinator.site_pool import SitePool, listed
+from fedkin.sites.protocol import functions, placeholder_data, wire
+from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.functions import Functions
+from fedkin.sites.protocol.placeholder_data import PARTS, LocalRows
+from fedkin.sites.protocol.wire import SiteRefusal
 from fedkin_actors.settings import Cluster
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw, as_named
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.network import carrier, kits
-from fedkin_pipelines.planning import effects, fingerprint
+from fedkin_pipelines.network import kits, transport
+from fedkin_pipelines.planning import fingerprint, unused_settings
 from fedkin_pipelines.planning.components import Component
-from fedkin_pipelines.planning.effects import Idle
-from fedkin_pipelines.planning.feeding import Feed
+from fedkin_pipelines.planning.model_inputs import ModelInputs
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 from fedkin_pipelines.planning.site_limits import objections
 from fedkin_pipelines.planning.spec_maker import SpecMaker
+from fedkin_pipelines.planning.unused_settings import UnusedSetting
 
 SOURCE = "fedkin://sites"
 """What results give as `data.source`."""
@@ -47,7 +47,7 @@ ON_SITES = (
 )
 
 
-def method_of(brief: Brief) -> str:
+def method_of(brief: RunManifest) -> str:
     return str(as_named(brief.config.get("method"))["name"])
 
 
@@ -61,15 +61,17 @@ class _OnSites(SpecMaker):
         super().__init__(raws)
         self._agreed: Agreement
 
-    def _dealt(self, config: Config) -> tuple[Agreement, Federated]:
+    def _dealt(self, config: Config) -> tuple[Agreement, FederatedData]:
         raise NotImplementedError
 
-    def federation(self, config: Config, feed: Feed) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
+    def federation(
+        self, config: Config, feed: ModelInputs
+    ) -> tuple[Config, Dataset, str, FederatedData, dict[str, UnusedSetting]]:
         data = replace(config.data, source=SOURCE)
         split = replace(config.split, public=0).with_validation(names_clients=True)
         config = replace(config, data=data, split=split, partition=replace(config.partition, kind="natural"))
         self._agreed, federated = self._dealt(config)
-        config, idle = effects.for_data(config, replace(federated.dataset, inputs=[]))
+        config, idle = unused_settings.for_data(config, replace(federated.dataset, inputs=[]))
         dealing = [schema.plain(changed_fields(config.split)), config.seed, NUMERICS]
         return config, federated.dataset, fingerprint.hash_of(federated.dataset.digest, dealing), federated, idle
 
@@ -80,7 +82,9 @@ class _OnSites(SpecMaker):
             )
         spec = super()._spec(config, method, dealt)
         if self._agreed.balance is not None:
-            task = spec.federated.task.configured(config.metric, config.train, stand_in.balanced_labels(self._agreed))
+            task = spec.federated.task.configured(
+                config.metric, config.train, placeholder_data.balanced_labels(self._agreed)
+            )
             spec = replace(spec, setup=replace(spec.setup, task=task))
         return spec
 
@@ -89,19 +93,19 @@ class _OnSites(SpecMaker):
         rounds = [spec.method.options[key] for key, setting in settings if setting.about.get("names") == "round"]
         try:
             return functions.rehearsed(spec.setup, max(rounds, default=0))
-        except Refused as error:
+        except SiteRefusal as error:
             raise InputError(f"The method {spec.method.name} cannot run on real sites: {error}.") from error
 
 
-def connect(cluster: Cluster) -> tuple[Link, Path]:
+def connect(cluster: Cluster) -> tuple[SitePool, Path]:
     """The way to the sites, which opens when it is first used, and the folder of their earlier answers."""
     if not cluster.address:
         raise InputError("cluster.backend=sites needs cluster.address: the admin folder from `fedkin sites init`.")
     kit, say = kits.read(cluster.address, "admin"), partial(print, file=sys.stderr)
     if (quorum := cluster.quorum or len(kit.sites) // 2 + 1) > len(kit.sites):
         raise InputError(f"cluster.quorum is {quorum}, and there are {len(kit.sites)} sites.")
-    way = carrier.FlareCarrier(kit, cluster.deadline, cluster.wait, say)
-    return Link(way, cluster.deadline, quorum, cluster.wait, say), kit.folder / "answers"
+    way = transport.FlareTransport(kit, cluster.deadline, cluster.wait, say)
+    return SitePool(way, cluster.deadline, quorum, cluster.wait, say), kit.folder / "answers"
 
 
 class AtDriver(_OnSites):
@@ -123,7 +127,7 @@ class AtDriver(_OnSites):
         return Negotiation(*connect(self._cluster))
 
     @property
-    def link(self) -> Link:
+    def link(self) -> SitePool:
         return self._negotiation.link
 
     @contextmanager
@@ -133,20 +137,20 @@ class AtDriver(_OnSites):
         except BaseException as error:
             if "_negotiation" in vars(self):
                 self.link.carrier.close()
-            if isinstance(error, Refused):
+            if isinstance(error, SiteRefusal):
                 raise InputError(str(error)) from error
             raise
 
-    def _dealt(self, config: Config) -> tuple[Agreement, Federated]:
+    def _dealt(self, config: Config) -> tuple[Agreement, FederatedData]:
         data, split, pool = replace(config.data, pool=None), config.split, config.data.pool
         digest = pool and self._once(("pool", pool), partial(pools.digest, Path(pool)))
         reading = wire.name_of(data, digest, split.by, split.column)
         begun = self._once(reading, lambda: self._negotiation.begin(data, split, digest))
         balanced = config.train.class_weights == "balanced"
 
-        def deal() -> tuple[Agreement, Federated]:
+        def deal() -> tuple[Agreement, FederatedData]:
             agreed = self._negotiation.complete(begun, split, config.seed, balanced)
-            federated = replace(stand_in.federated(agreed), notices=list(self._notices(agreed)))
+            federated = replace(placeholder_data.federated(agreed), notices=list(self._notices(agreed)))
             return agreed, pools.added(federated, Path(pool), data) if pool else federated
 
         return self._once((reading, repr(split), config.seed, balanced), deal)
@@ -178,14 +182,14 @@ class AtDriver(_OnSites):
         told = {key: value for key, value in spec.resolved().items() if key in TOLD and value is not None}
         if (privacy := config.privacy) and not spec.setup.conditions.silent:
             told["privacy"] = schema.plain(replace(privacy, epsilon=None, noise=spec.setup.conditions.noise))
-        setup = SitesSetup(**trees.fields_of(spec.setup), brief=Brief(told, self._agreed), run=spec.id)
+        setup = SitesSetup(**trees.fields_of(spec.setup), brief=RunManifest(told, self._agreed), run=spec.id)
         return replace(spec, setup=setup)
 
 
 class AtSite(_OnSites):
     """What the config is refused for is known without a row, so it may be told."""
 
-    def __init__(self, brief: Brief, rows: OwnRows, pool: Path | None) -> None:
+    def __init__(self, brief: RunManifest, rows: LocalRows, pool: Path | None) -> None:
         self._brief, self._rows, agreed = brief, rows, brief.agreement
         data = replace(agreed.data, source=SOURCE, pool=str(pool) if agreed.pool else None)
         self._raw: dict[str, Any] = {key: value for key, value in brief.config.items() if key in TOLD}
@@ -194,10 +198,10 @@ class AtSite(_OnSites):
         try:
             super().__init__([self._raw])
         except InputError as error:
-            raise Refused(str(error).rstrip(".")) from error
+            raise SiteRefusal(str(error).rstrip(".")) from error
 
-    def _dealt(self, config: Config) -> tuple[Agreement, Federated]:
-        federated, pool = stand_in.federated(self._brief.agreement, self._rows), config.data.pool
+    def _dealt(self, config: Config) -> tuple[Agreement, FederatedData]:
+        federated, pool = placeholder_data.federated(self._brief.agreement, self._rows), config.data.pool
         return self._brief.agreement, pools.added(federated, Path(pool), config.data) if pool else federated
 
     def made(self) -> tuple[RunSpec, Functions]:

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.method import traits_of
-from fedkin.conditions.settings import SECTIONS
 from fedkin.core import roles, trees
+from fedkin.core.conditions import SECTIONS
 from fedkin.core.names import slug
-from fedkin.core.opened_files import Digests
 from fedkin.core.roles import Role
-from fedkin.data.federate import Federated
-from fedkin.runtime.setup import Setup
+from fedkin.data.federating.federate import FederatedData
+from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
+from fedkin.user_code.opened_files import Digests
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config, without_password
 from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.components import Component
-from fedkin_pipelines.planning.effects import Idle
+from fedkin_pipelines.planning.unused_settings import UnusedSetting
 
 AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors", "select")
 
@@ -39,13 +39,13 @@ class RunSpec:
     config: Config
     method: Component
     models: dict[str, Component]
-    federated: Federated
-    setup: Setup
+    federated: FederatedData
+    setup: RunSetup
     data_key: str
     partition_key: str
     built: list[str]
     """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
-    idle: dict[str, Idle] = field(default_factory=dict)
+    idle: dict[str, UnusedSetting] = field(default_factory=dict)
     """The keys that have no effect on it. They are at their defaults."""
     raw: Raw = field(default_factory=dict)
     """The settings from which it was made, as they were given."""

@@ -11,30 +11,31 @@ from typing import Any
 import numpy as np
 
 from fedkin.api.method import traits_of
-from fedkin.core import opened_files
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
-from fedkin.core.own_code import OwnCode
 from fedkin.core.seeding import seeded
-from fedkin.data import federate, loading, pool
+from fedkin.data import loading
 from fedkin.data.dataset import Dataset
-from fedkin.data.federate import Federated
+from fedkin.data.federating import federate, pool
+from fedkin.data.federating.federate import FederatedData
 from fedkin.data.population import EVERYONE
 from fedkin.data.prepared import Spread
-from fedkin.modules.architecture import Architecture, ModelFails
-from fedkin.runtime import own_modules
+from fedkin.inspection.architecture import Architecture, ModelFails
+from fedkin.runtime import method_modules
 from fedkin.runtime.layer_study import STUDY_ROWS
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
+from fedkin.user_code import opened_files
+from fedkin.user_code.own_code import OwnCode
 from fedkin_actors import preparing
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import checks, components, conditions, effects, feeding, fingerprint, sweeps
+from fedkin_pipelines.planning import checks, components, conditions, fingerprint, model_inputs, sweeps, unused_settings
 from fedkin_pipelines.planning.components import Component
-from fedkin_pipelines.planning.effects import Idle
-from fedkin_pipelines.planning.feeding import Feed
+from fedkin_pipelines.planning.model_inputs import ModelInputs
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
+from fedkin_pipelines.planning.unused_settings import UnusedSetting
 
 STALE_PROCESS = (
     "fedkin's own files have changed since this process imported them, so it may still run the old code. Restart"
@@ -89,20 +90,22 @@ class SpecMaker:
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
         auto, settings = config.split.public == "auto", schema.settings_of(method.target)
-        options, unused = effects.settled(settings, method.options, "method")
+        options, unused = unused_settings.settled(settings, method.options, "method")
         method = replace(method, options=dict(options))
         named = {k: v for k, v in options.items() if settings[k].about.get("names") == "model" and v}
         extra = {option: components.model(value, self._known) for option, value in named.items()}
-        config, feed = feeding.for_models(config, [*dealt, *extra.values()])
+        config, feed = model_inputs.for_models(config, [*dealt, *extra.values()])
         config, dataset, key, federated, idle = self.federation(config, feed)
         if traits_of(method.target).role == "alone":
-            config, ignored = effects.for_working_alone(config)
+            config, ignored = unused_settings.for_working_alone(config)
             idle = ignored | idle
         if auto:
             self._tell_of_pool(config, method)
         models: dict[str, Component] = {}
-        names = [_register(models, feeding.settled(model, feed, dataset, method)) for model in dealt]
-        options |= {k: _register(models, feeding.settled(model, feed, dataset, method)) for k, model in extra.items()}
+        names = [_register(models, model_inputs.settled(model, feed, dataset, method)) for model in dealt]
+        options |= {
+            k: _register(models, model_inputs.settled(model, feed, dataset, method)) for k, model in extra.items()
+        }
         try:
             built = {
                 name: self._once(
@@ -124,7 +127,7 @@ class SpecMaker:
         population, train = federated.population, config.train
         task = federated.task.configured(config.metric, train, population.truth(population.index(EVERYONE, "train")))
         budget = int(config.cluster.state_mb * 2**20)
-        setup = Setup(
+        setup = RunSetup(
             population, task, built, tuple(names), train, config.seed, instance, config.split.newcomer_rounds, budget
         )
         users_parts = [part for part in (method, *models.values()) if part.code]
@@ -141,7 +144,7 @@ class SpecMaker:
         self.notices |= dict.fromkeys(spec.notices)
         return replace(spec, opened_files=self._files_read(users_parts))
 
-    def _architecture(self, name: str, model: Component, federated: Federated, config: Config) -> Architecture:
+    def _architecture(self, name: str, model: Component, federated: FederatedData, config: Config) -> Architecture:
         with self._recording([model] if model.code else []):
             return _architecture(name, model, federated, config)
 
@@ -168,7 +171,7 @@ class SpecMaker:
         checks.check_method(spec)
         checks.check_training(spec)
         if hasattr(setup.method, "modules"):
-            spec = replace(spec, setup=own_modules.added(setup, method.name))
+            spec = replace(spec, setup=method_modules.added(setup, method.name))
             for name in (
                 spec.setup.models.keys() - built.keys() if method.code is None else ()
             ):  # as for built-in models
@@ -187,7 +190,9 @@ class SpecMaker:
                 f" alike, set split.public={rows} in both."
             ] = None
 
-    def federation(self, config: Config, feed: Feed) -> tuple[Config, Dataset, str, Federated, dict[str, Idle]]:
+    def federation(
+        self, config: Config, feed: ModelInputs
+    ) -> tuple[Config, Dataset, str, FederatedData, dict[str, UnusedSetting]]:
         """The config as the data settles it; the data; the name and content of its dealing; and the idle keys."""
         data, source = config.data, config.data.source
         reading = replace(data, source=source if isinstance(source, str) else id(source), limit=None)
@@ -196,7 +201,7 @@ class SpecMaker:
             lambda: loading.load(data, config.split, _spread(config)),
         )
         raw = dataset
-        dataset = self._once((raw, feed), lambda: feeding.fed(raw, feed, config, _spread(config)))
+        dataset = self._once((raw, feed), lambda: model_inputs.fed(raw, feed, config, _spread(config)))
         if data.pool and config.split.public not in ("auto", 0):
             raise InputError("split.public has no effect, since data.pool is the pool. Remove it.")
         if config.split.public == "auto":
@@ -205,7 +210,9 @@ class SpecMaker:
             config = replace(config, split=replace(config.split, public=public))
         names_clients = dataset.clients is not None and len(dataset.client_names) > 1
         config = replace(config, split=config.split.with_validation(names_clients))
-        config, idle = effects.for_data(replace(config, partition=federate.resolve(dataset, config.partition)), raw)
+        config, idle = unused_settings.for_data(
+            replace(config, partition=federate.resolve(dataset, config.partition)), raw
+        )
         sections = [changed_fields(config.partition), changed_fields(config.split, "newcomer_rounds")]
         dealing = [data.tokens, data.limit, data.merge_test, schema.plain(sections), config.seed]
         scored, faults = config.train.eval_clients, config.faulty.fraction if config.faulty else 0.0
@@ -233,14 +240,14 @@ class SpecMaker:
         return [digest for digest, _ in modules.values()]
 
 
-def federations(raw: Raw) -> Iterator[tuple[Dataset, Federated]]:
+def federations(raw: Raw) -> Iterator[tuple[Dataset, FederatedData]]:
     """Each way in which a command deals its data, under its first seed. No model is built."""
     raws = [point.config for point in sweeps.expand(raw)]
     maker, configs = SpecMaker(raws), [schema.build(Config, own, "") for own in raws]
     if configs[0].cluster.backend == "sites":
         raise InputError("`fedkin data` shows rows, which stay at real sites. Run it there, with data.source.")
     first = [raw for raw, config in zip(raws, configs) if config.seed == configs[0].seed and not config.split.fold]
-    found = [maker.federation(*feeding.for_models(*maker.parse(raw)[::2])) for raw in first]
+    found = [maker.federation(*model_inputs.for_models(*maker.parse(raw)[::2])) for raw in first]
     yield from {key: (dataset, federated) for _, dataset, key, federated, _ in found}.values()
 
 
@@ -265,12 +272,12 @@ def _register(models: dict[str, Component], model: Component) -> str:
     return name
 
 
-def _architecture(name: str, model: Component, federated: Federated, config: Config) -> Architecture:
+def _architecture(name: str, model: Component, federated: FederatedData, config: Config) -> Architecture:
     population = federated.population
     example = population.inputs.take(np.resize(population.shares["train"].index[:8], 2 if model.base else 8))
     wanted, factory = federated.task.output_shape(population.labels.shape[1:]), partial(model.target, **model.implied)
     built = Architecture(name, factory, example, population.classes, config.seed, wanted[1:])
-    feeding.require_own_tokens(built, federated.preprocessing)
+    model_inputs.require_own_tokens(built, federated.preprocessing)
     if built.output_shape != wanted:
         hint = SUITED.get(federated.task.name, "")
         raise InputError(

@@ -46,7 +46,7 @@ OPTIONS = {"method": components.method_options, "model": components.model_option
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     config: Raw
     swept: Raw = field(default_factory=dict)
     """The values that made it, by their dotted keys."""
@@ -88,7 +88,7 @@ def _inherited(kind: str, value: Any, base: Raw) -> Raw:
     return {name: option for name, option in given.items() if name in OPTIONS[kind](own)}
 
 
-def _set(point: Point, key: str, value: Any, shared: Raw) -> Point:
+def _set(point: SweepPoint, key: str, value: Any, shared: Raw) -> SweepPoint:
     config = put(point.config, key, value)
     if key in OPTIONS and not isinstance(value, list) and (inherited := _inherited(key, value, shared)):
         config[key] = inherited | as_named(value)
@@ -96,7 +96,7 @@ def _set(point: Point, key: str, value: Any, shared: Raw) -> Point:
     return replace(point, config=config, swept=point.swept | own)
 
 
-def _with_item(point: Point, item: Any, sweep: Mapping[str, Any], shared: Raw) -> Point:
+def _with_item(point: SweepPoint, item: Any, sweep: Mapping[str, Any], shared: Raw) -> SweepPoint:
     if not isinstance(item, Mapping):
         raise InputError(f"Each item of `runs` must hold keys, not {item!r:.80}.")
     item = {str(key): value for key, value in item.items()}
@@ -113,9 +113,9 @@ def _with_item(point: Point, item: Any, sweep: Mapping[str, Any], shared: Raw) -
     return replace(point, item=item)
 
 
-def _crossed(base: Raw, sweep: Mapping[str, list[Any]]) -> Iterable[Point]:
+def _crossed(base: Raw, sweep: Mapping[str, list[Any]]) -> Iterable[SweepPoint]:
     for values in itertools.product(*sweep.values()):
-        point = Point(base)
+        point = SweepPoint(base)
         for key, value in zip(sweep, values):
             if key == "runs":
                 point = _with_item(point, value, sweep, base)
@@ -126,7 +126,7 @@ def _crossed(base: Raw, sweep: Mapping[str, list[Any]]) -> Iterable[Point]:
         yield from [_set(point, "split.fold", fold, base) for fold in folds] or [point]
 
 
-def _with_grid(point: Point) -> Point:
+def _with_grid(point: SweepPoint) -> SweepPoint:
     config = {key: value for key, value in point.config.items() if key != "tune"}
     given = point.config.get("tune") or {}
     _refuse(given, NOT_TUNED, "tune")
@@ -144,7 +144,7 @@ def _require_few(runs: int) -> None:
         raise InputError(f"The sweep has {runs:,} runs; the limit for one command is {MAX_RUNS:,}.")
 
 
-def _require_not_overridden(raw: Raw, points: list[Point]) -> None:
+def _require_not_overridden(raw: Raw, points: list[SweepPoint]) -> None:
     for kind in OPTIONS:
         takers = defaultdict[str, list[bool]](list)
         for point in points:
@@ -157,7 +157,7 @@ def _require_not_overridden(raw: Raw, points: list[Point]) -> None:
             raise InputError(f"{key} has no effect, since the items of `runs` set their own. Remove it.")
 
 
-def expand(raw: Raw) -> list[Point]:
+def expand(raw: Raw) -> list[SweepPoint]:
     given = raw.get("sweep") or {}
     _refuse(given, NOT_CROSSED, "sweep")
     sweep = {key: grids.listed(given[key], f"sweep.{key}") for key in _wholes_first(given)}

@@ -16,7 +16,7 @@ from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.planning.grids import Range
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
-from fedkin_pipelines.planning.sweeps import Point
+from fedkin_pipelines.planning.sweeps import SweepPoint
 
 Done = Mapping[str, Mapping[str, Any]]
 BATCH, DRAWS, STOPS = 4, 50, (0.25, 0.5)
@@ -24,7 +24,7 @@ BATCH, DRAWS, STOPS = 4, 50, (0.25, 0.5)
 
 
 class Tuning:
-    def __init__(self, point: Point, maker: SpecMaker) -> None:
+    def __init__(self, point: SweepPoint, maker: SpecMaker) -> None:
         self.point, self.grid, self._maker = point, point.grid, maker
         self.candidates = list({spec.id: spec for spec in map(self.spec, self.grid.candidates())}.values())
         self.trials: dict[str, RunSpec] = {}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from fedkin_pipelines.report.figures import number, size
+from fedkin_pipelines.report.number_formats import number, size
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.verdict import variants
-from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, WORSE, Contest
+from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, WORSE, Comparison
 from fedkin_pipelines.verdict.contenders import Contender
-from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, Joining
+from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, JoiningVerdict
 
 NAMED, RARE = 8, 0.2
 ANSWER, GUESSING = "Answer", "Against guessing"
@@ -34,14 +34,14 @@ def _labels(contenders: Sequence[Contender]) -> str:
     return listed([contender.label for contender in contenders])
 
 
-def _events(joining: Joining) -> tuple[int, int | None]:
+def _events(joining: JoiningVerdict) -> tuple[int, int | None]:
     rows = sum(site.rows for site in joining.sites)
     return rows, None if any(site.events is None for site in joining.sites) else sum(
         site.events or 0 for site in joining.sites
     )
 
 
-def _outcome(joining: Joining) -> str:
+def _outcome(joining: JoiningVerdict) -> str:
     task, data = joining.contest.task, joining.contest.runs[0]["config"]["data"]
     label = f"“{data['label']}”" if isinstance(data["label"], str) else "the label"
     if (positive := task.described().get("positive")) is not None:
@@ -64,7 +64,7 @@ def _outcome(joining: Joining) -> str:
     return f"{what} There are {rows:,} rows at {sites}{with_it}."
 
 
-def answer(joining: Joining) -> str:
+def answer(joining: JoiningVerdict) -> str:
     if not joining.contest.personal:
         return "No site has a score of its own, so it is unclear whether joining pays."
     aside = (
@@ -96,7 +96,7 @@ def answer(joining: Joining) -> str:
     return text + aside
 
 
-def _trivial(joining: Joining) -> str:
+def _trivial(joining: JoiningVerdict) -> str:
     contest, (rows, events) = joining.contest, _events(joining)
     text = f"The trivial predictor, {GUESSES[contest.task.name]}, scores {number(contest, contest.trivial)}. "
     beating = contest.above_trivial
@@ -113,7 +113,7 @@ def _trivial(joining: Joining) -> str:
     return text
 
 
-def best(contest: Contest) -> str:
+def best(contest: Comparison) -> str:
     """Say which method is best, which rows chose it, and how sure its lead is."""
     if not contest.scored:
         return f"No run has a score: there are no test rows on which {contest.measure.words} is defined."
@@ -146,7 +146,7 @@ def best(contest: Contest) -> str:
     return " ".join(parts)
 
 
-def _flags(contest: Contest) -> str | None:
+def _flags(contest: Comparison) -> str | None:
     leader = contest.leader
     found, spared = leader.mean("sensitivity"), leader.mean("specificity")
     if found is None or spared is None:
@@ -162,7 +162,7 @@ def _flags(contest: Contest) -> str | None:
     )
 
 
-def _for_whom(contest: Contest) -> str:
+def _for_whom(contest: Comparison) -> str:
     leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
     if (share := leader.mean("above_local")) is not None and leader.role != "alone":
         cases = "of sites, counted in each split," if contest.splits > 1 else "of sites"
@@ -173,7 +173,7 @@ def _for_whom(contest: Contest) -> str:
     return " ".join(parts)
 
 
-def _cost(contest: Contest) -> str:
+def _cost(contest: Comparison) -> str:
     def of(contender: Contender) -> str:
         traffic = f"{size(contender.traffic)} of" if contender.traffic else "no"
         return f"{traffic} traffic and {contender.mean('seconds') or 0:.1f} s"
@@ -200,7 +200,7 @@ def stopped_early(runs: Sequence[Summary]) -> list[str]:
     ]
 
 
-def opening(joining: Joining) -> dict[str, str]:
+def opening(joining: JoiningVerdict) -> dict[str, str]:
     contest, measure = joining.contest, joining.contest.measure
     found = {
         "Outcome": _outcome(joining),
@@ -210,7 +210,7 @@ def opening(joining: Joining) -> dict[str, str]:
     return found | ({} if contest.trivial is None else {GUESSING: _trivial(joining)})
 
 
-def methods(contest: Contest) -> dict[str, str]:
+def methods(contest: Comparison) -> dict[str, str]:
     if not contest.scored:
         return {"Scores": best(contest)}
     heading = "Best" if contest.on_validation else "Scores"

@@ -11,7 +11,7 @@ from fedkin.core.names import fold, slug
 from fedkin.exports import adapter, card, handover, onnx_file
 from fedkin.exports.export import Export, load_export, serialise
 from fedkin.hub.base import is_named
-from fedkin.modules.architecture import Factory
+from fedkin.inspection.architecture import Factory
 from fedkin.storage import formats
 from fedkin.storage.stores import Place
 from fedkin_pipelines.planning import fingerprint

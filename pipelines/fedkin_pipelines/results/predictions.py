@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from fedkin.tasks.task import Task
 
 
-class Held(NamedTuple):
+class Predictions(NamedTuple):
     """The rows of one part, in the file's order."""
 
     rows: np.ndarray
@@ -21,8 +21,8 @@ class Held(NamedTuple):
     labels: np.ndarray
 
 
-def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Held:
+def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Predictions:
     table = table.filter(pc.equal(table["part"], part))
     places = pc.index_in(table["client"], clients).fill_null(-1).to_numpy()
     columns = {name: table[name].to_numpy() for name in table.column_names if name not in ("client", "part")}
-    return Held(columns["row"], places, columns.get("group", columns["row"]), *task.parsed(columns))
+    return Predictions(columns["row"], places, columns.get("group", columns["row"]), *task.parsed(columns))

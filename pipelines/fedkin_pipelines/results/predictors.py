@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core import imports, usercode
 from fedkin.core.names import fold
 from fedkin.data.tabular.schema import TRAVELS
-from fedkin.modules.handling import tensors_of
+from fedkin.inspection.handling import tensors_of
 from fedkin.storage import files, formats, mirror, packs
 from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
 from fedkin.storage.stores import Place
+from fedkin.user_code import imports, user_files
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -45,9 +45,9 @@ class PredictorWriter:
     def _recipe(self, part: Component, code: dict[str, str]) -> dict[str, Any]:
         """How to make a model or a method again. Its files are copied, and noted in `code`."""
         source = part.source if isinstance(part.source, str) and schema.is_plain(part.options) else None
-        if source and (reference := usercode.split_reference(source)):
+        if source and (reference := user_files.split_reference(source)):
             home = Path("code") / str(part.code)[:8]
-            for place, file in usercode.code_of(reference[0], _words(schema.plain(part.options))).items():
+            for place, file in user_files.code_of(reference[0], _words(schema.plain(part.options))).items():
                 files.write(self.folder / home / place, content := file.read_bytes())
                 code[(home / place).as_posix()] = files.digest(content)
             source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
@@ -136,7 +136,7 @@ class Predictors:
 
     def code(self, recipe: dict[str, Any]) -> dict[str, bytes]:
         """A model's or method's file and what it imports, by their paths. Earlier releases stored more than that."""
-        if not (reference := usercode.split_reference(recipe["name"] or "")):
+        if not (reference := user_files.split_reference(recipe["name"] or "")):
             return {}
         self._check_code()
         if not (self.folder / reference[0]).is_file():

@@ -10,13 +10,13 @@ import pyarrow as pa
 import yaml
 
 from fedkin.core.numerics import NUMERICS
-from fedkin.core.opened_files import first_changed
 from fedkin.data.population import EVERYONE
 from fedkin.runtime import accounts
-from fedkin.runtime.outcome import Outcome, Predicted
+from fedkin.runtime.outcome import Predicted, RunOutcome
 from fedkin.storage import files, formats
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place
+from fedkin.user_code.opened_files import first_changed
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import predictors
@@ -93,7 +93,7 @@ def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
     return pa.table(columns | spec.setup.task.columns(predictions, labels))
 
 
-def write_run(folder: Place, spec: RunSpec, outcome: Outcome) -> Summary:
+def write_run(folder: Place, spec: RunSpec, outcome: RunOutcome) -> Summary:
     stages = getattr(spec.setup.method, "stages", None)
     rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
     clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]

@@ -11,24 +11,26 @@ from fedkin.core.devices import why_no_gpu
 from fedkin.core.threads import threads
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin_actors import startup
 from fedkin_actors.settings import Cluster
 
 
 class Backend(Protocol):
-    def side_by_side(self, settings: Cluster, setup: Setup) -> int: ...
+    def side_by_side(self, settings: Cluster, setup: RunSetup) -> int: ...
 
-    def lease(self, settings: Cluster, setup: Setup, before: int | None) -> AbstractContextManager[tuple[Server, int]]:
+    def lease(
+        self, settings: Cluster, setup: RunSetup, before: int | None
+    ) -> AbstractContextManager[tuple[Server, int]]:
         """A run's `Server` or its stand-in, and the number of hosts. `before` is that number in a resumed run."""
 
 
 class InProcess:
-    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
+    def side_by_side(self, settings: Cluster, setup: RunSetup) -> int:
         return 1
 
     @contextmanager
-    def lease(self, settings: Cluster, setup: Setup, before: int | None) -> Iterator[tuple[Server, int]]:
+    def lease(self, settings: Cluster, setup: RunSetup, before: int | None) -> Iterator[tuple[Server, int]]:
         clients = len(setup.population.names)
         count = (
             settings.actors if isinstance(settings.actors, int) else clients if settings.actors != "auto" else before

@@ -9,17 +9,17 @@ import numpy as np
 
 from fedkin.api.predictor import Blend
 from fedkin.core.errors import RunError
-from fedkin.runtime.outcome import COSTS, HELD_OUT, Final, Outcome
+from fedkin.runtime.outcome import COSTS, HELD_OUT, FinalScores, RunOutcome
 from fedkin.runtime.pick import Pick, Trial
 from fedkin.storage import packs
 from fedkin.storage.stores import Place
-from fedkin.tasks.scores import Marks, Scores
+from fedkin.tasks.scores import ClientMetrics, Scores
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.predictors import Predictors, PredictorWriter
 from fedkin_pipelines.running import stored
 
 
-def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> Outcome:
+def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> RunOutcome:
     members = [member for member in spec.members if done[member.id]["status"] == "finished"]
     if len(members) < len(spec.members):
         raise RunError("A run that it blends has failed.")
@@ -42,7 +42,7 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
             "validation": np.einsum("r...m,rm->r...", validation, unseen[client].astype(np.float32)),
             "test": test @ shares[client].astype(np.float32),
         }
-        marks[client] = Marks.of(task, blended, labels[client], final=True)
+        marks[client] = ClientMetrics.of(task, blended, labels[client], final=True)
         own = [(member.id, store[client], float(x)) for member, store, x in zip(members, stores, shares[client])]
         predictors = [replace(part, method=run) for run, whole, _ in own for part in whole.members]
         shelf.add(client, Blend(predictors, [share * part for _, whole, share in own for part in whole.shares]))
@@ -50,7 +50,7 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
     writer.close()
 
     sides = filter(None, (population.scored, population.newcomers))
-    finals = [Final(rounds, Scores(task, {client: marks[client] for client in side})) for side in sides]
+    finals = [FinalScores(rounds, Scores(task, {client: marks[client] for client in side})) for side in sides]
     row = {"round": rounds, "timestamp": time.time()} | finals[0].scores.figures()
     row |= {cost: sum(done[member.id][cost] for member in members) for cost in COSTS}
     figures = {
@@ -64,7 +64,7 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
         spent = [done[member.id].get(name) for member in members]
         figures[name] = None if None in spent else sum(filter(None, spent), 0.0)
     notices = ["For `pick`, ε and δ are the sums of those of the runs that it blends."] * bool(figures["epsilon"])
-    outcome = Outcome.of(setup, [row], finals, [], figures, notices)
+    outcome = RunOutcome.of(setup, [row], finals, [], figures, notices)
     for found_row in outcome.clients:
         found_row["blend"] = shares[found_row["id"]].tolist()
     return outcome

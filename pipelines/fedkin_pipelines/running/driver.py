@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedkin.core import opened_files
-from fedkin.core.errors import Lost, RunError
-from fedkin.core.opened_files import Digests
-from fedkin.runtime.outcome import Outcome, best_round
+from fedkin.core.errors import RunError, WorkerLost
+from fedkin.runtime.outcome import RunOutcome, best_round
 from fedkin.runtime.server import Server
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place
+from fedkin.user_code import opened_files
+from fedkin.user_code.opened_files import Digests
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.ownership import SELECTED
 from fedkin_pipelines.results.predictors import PredictorWriter
@@ -45,7 +45,7 @@ class Driver:
         """Only the rounds. `relatives` are folders whose checkpoints this run may go on from."""
         self._persist(self._rounds, relatives)
 
-    def finish(self, relatives: list[Place]) -> Outcome:
+    def finish(self, relatives: list[Place]) -> RunOutcome:
         """The rounds and the last evaluation. A selected round is reached again from the last checkpoint before it."""
         outcome = self._persist(self._conclude, relatives)
         if (best := outcome.figures["selected_round"]) == self.last:
@@ -71,7 +71,7 @@ class Driver:
                         opened_files.merge(self.spec.opened_files, manifest.opened_files)
                         self._tell_resumed(manifest.round, manifest.hosts)
                     return work(server, checkpoints)
-            except Lost as error:
+            except WorkerLost as error:
                 losses, reached = (1 if self.saved > reached else losses + 1), self.saved
                 if losses > settings.retries:
                     raise RunError(f"Actors were lost {losses} time(s) without progress. The last: {error}") from error
@@ -129,7 +129,7 @@ class Driver:
         if self.saved < rounds:
             self._save(server, checkpoints, rounds)
 
-    def _conclude(self, server: Server, checkpoints: Checkpoints) -> Outcome:
+    def _conclude(self, server: Server, checkpoints: Checkpoints) -> RunOutcome:
         self._rounds(server, checkpoints)
         outcome = server.conclude()
         self._files_read(server)

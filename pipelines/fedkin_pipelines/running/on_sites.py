@@ -8,11 +8,11 @@ from dataclasses import replace
 from fedkin.core.errors import RunError
 from fedkin.core.threads import threads
 from fedkin.runtime.server import Server
-from fedkin.runtime.setup import Setup
-from fedkin.sites import wire
-from fedkin.sites.hosts import SiteHosts, SitesSetup
-from fedkin.sites.link import Link, order
-from fedkin.sites.server import SitesServer
+from fedkin.runtime.setup import RunSetup
+from fedkin.sites.coordinator.hosts import SiteHosts, SitesSetup
+from fedkin.sites.coordinator.server import SitesServer
+from fedkin.sites.coordinator.site_pool import SitePool, order
+from fedkin.sites.protocol import wire
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 from fedkin_actors.settings import Cluster
@@ -21,24 +21,24 @@ from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import merged
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
-from fedkin_pipelines.verdict.sums import Said, evidence_of, total_of
+from fedkin_pipelines.verdict.sums import EvidenceReply, evidence_of, total_of
 
 TOKEN = "sites.json"
 
 
 class OnSites:
-    def __init__(self, link: Link, out: Place) -> None:
+    def __init__(self, link: SitePool, out: Place) -> None:
         self.link, self.out = link, out
         files.require_regular(out / TOKEN)
         if not (out / TOKEN).exists():
             files.write_versioned(out / TOKEN, formats.EVIDENCE, {"token": secrets.token_hex(16)})
         self.token: str = files.read_versioned(out / TOKEN, formats.EVIDENCE, "token")["token"]
 
-    def side_by_side(self, settings: Cluster, setup: Setup) -> int:
+    def side_by_side(self, settings: Cluster, setup: RunSetup) -> int:
         return 1
 
     @contextmanager
-    def lease(self, settings: Cluster, setup: Setup, before: int | None) -> Iterator[tuple[Server, int]]:
+    def lease(self, settings: Cluster, setup: RunSetup, before: int | None) -> Iterator[tuple[Server, int]]:
         assert isinstance(setup, SitesSetup)
         self.link.ping(self.link.away.intersection(setup.population.names))
         (hosts := SiteHosts(setup, self.link, self.token)).prepare()
@@ -59,7 +59,7 @@ class OnSites:
         paths, asked = {x.id: self.out / "runs" / x.id / merged.FILE for x in specs}, wire.name_of(every, variants)
         if all(_inquiry_of(path) == asked for path in paths.values()):
             return
-        inquiry, said = Inquiry(specs[0].config.name, self.token, every, variants), dict[str, Said]()
+        inquiry, said = Inquiry(specs[0].config.name, self.token, every, variants), dict[str, EvidenceReply]()
         try:
             first = self._ask("totals", inquiry)
             totals = {x.name: list(map(float, sums)) for x in every if (sums := total_of(x.name, x.roster, first))}
@@ -72,11 +72,11 @@ class OnSites:
                 note("Not every site gave its sums, so some intervals are missing. The same command asks again.")
             files.write_versioned(paths[spec.id], formats.EVIDENCE, found | {"inquiry": asked if whole else None})
 
-    def _ask(self, kind: str, inquiry: Inquiry) -> dict[str, Said]:
+    def _ask(self, kind: str, inquiry: Inquiry) -> dict[str, EvidenceReply]:
         sites = sorted({site for subject in inquiry.subjects for site in subject.roster})
         self.link.await_all(sites)
         answers = self.link.ask({site: order(kind, inquiry) for site in sites if site not in self.link.away})
-        return {site: wire.typed(Said, answer.head["answer"]) for site, answer in answers.items()}
+        return {site: wire.typed(EvidenceReply, answer.head["answer"]) for site, answer in answers.items()}
 
 
 def _inquiry_of(path: Place) -> str | None:

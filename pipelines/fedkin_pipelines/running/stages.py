@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from fedkin.api.method import traits_of
-from fedkin.core import opened_files
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import slug
-from fedkin.runtime.outcome import Outcome
+from fedkin.runtime.outcome import RunOutcome
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place, StoreLost
+from fedkin.user_code import opened_files
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
@@ -22,7 +22,7 @@ from fedkin_pipelines.running.backends import Backend
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.dag import Stage
 from fedkin_pipelines.running.driver import Driver
-from fedkin_pipelines.running.fronts import Fronts
+from fedkin_pipelines.running.feature_cache import FeatureCache
 from fedkin_pipelines.tracking.tracker import Tracker
 
 
@@ -32,7 +32,7 @@ class Stages:
         self.done: dict[str, Summary] = {}
         self.tracker: Tracker
         self.backend: Backend
-        self._fronts = Fronts(reporter.say)
+        self._fronts = FeatureCache(reporter.say)
         self._failed: dict[str, str] = {}
         """The errors of stages that runs share."""
 
@@ -109,7 +109,7 @@ class Stages:
         driver = self._driver(replace(first, setup=setup), folder)
         self._shared(folder.name, needs, partial(driver.train, self._relatives(folder, lineage, needs)))
 
-    def _outcome(self, spec: RunSpec, needs: Sequence[str]) -> Outcome:
+    def _outcome(self, spec: RunSpec, needs: Sequence[str]) -> RunOutcome:
         if spec.members:
             return blending.blend(spec, self.out / "runs", self.done)
         starts = [*needs, *filter(None, [spec.start_stage])]

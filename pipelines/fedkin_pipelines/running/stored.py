@@ -8,12 +8,15 @@ from fedkin.api.client import Trainer
 from fedkin.api.predictor import Blend, Predictor, scored
 from fedkin.core.rows import Inputs, Rows
 from fedkin.runtime.predicting import logits_of
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin_pipelines.results.predictors import Predictors
 
 
 def linked(
-    setup: Setup, stored: Predictors | Mapping[int, Predictor | Blend], inputs: Inputs, rows: Mapping[int, np.ndarray]
+    setup: RunSetup,
+    stored: Predictors | Mapping[int, Predictor | Blend],
+    inputs: Inputs,
+    rows: Mapping[int, np.ndarray],
 ) -> dict[int, np.ndarray]:
     """What each client's predictor gives for its `rows` of `inputs`."""
 

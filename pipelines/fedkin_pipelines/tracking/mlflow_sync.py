@@ -58,12 +58,12 @@ class Origin:
 
 
 @dataclass
-class Entry:
+class MlflowEntry:
     """What one MLflow run should hold. Sending it again sends only what is missing."""
 
     key: str
     name: str
-    parent: "Entry | None" = None
+    parent: "MlflowEntry | None" = None
     params: dict[str, Any] = field(default_factory=dict)
     tags: dict[str, Any] = field(default_factory=dict)
     """They follow the latest command, also in a run that is complete."""
@@ -91,7 +91,7 @@ class MlflowSync:
     def __init__(self, uri: str, experiment: str, say: Callable[[str], None]) -> None:
         self.uri, self.experiment, self.say = uri, safe_text(experiment, 250).strip() or "fedkin", say
         self._store = store.take()
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, MlflowEntry] = {}
         self._connected = False
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._closed, self._failures, self._beat = False, 0, time.monotonic()
@@ -101,7 +101,7 @@ class MlflowSync:
         self._thread = threading.Thread(target=self._loop, name="fedkin-mlflow", daemon=True)
         self._thread.start()
 
-    def update(self, entry: Entry, **changes: Any) -> None:
+    def update(self, entry: MlflowEntry, **changes: Any) -> None:
         with self._lock:
             for name, value in changes.items():
                 setattr(entry, name, value)
@@ -124,12 +124,12 @@ class MlflowSync:
     def close(self) -> None:
         self._closed = True
         self._wake.set()
-        if isinstance(self._store, store.Apart):
+        if isinstance(self._store, store.MlflowProcess):
             self._store.close()
 
     def _worked(self) -> float:
         """MLflow's CPU seconds, where its low priority can starve it on a busy machine."""
-        if isinstance(self._store, store.Apart):
+        if isinstance(self._store, store.MlflowProcess):
             return sum(psutil.Process(self._store.process.pid).cpu_times()[:2])
         if self._cpu_clock is not None:
             with contextlib.suppress(OSError):  # the thread has ended
@@ -137,7 +137,7 @@ class MlflowSync:
         return 0.0
 
     def _loop(self) -> None:
-        if sys.platform == "linux" and isinstance(self._store, store.Store):  # training goes before this thread
+        if sys.platform == "linux" and isinstance(self._store, store.MlflowStore):  # training goes before this thread
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(10, os.nice(0)))
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         while not self._closed:
@@ -170,14 +170,14 @@ class MlflowSync:
         self._beat = time.monotonic()
         return True
 
-    def _tags(self, entry: Entry) -> dict[str, str]:
+    def _tags(self, entry: MlflowEntry) -> dict[str, str]:
         if entry.parent and not entry.parent.run_id:
             self._send(entry.parent)
         tags = {safe_key(name): safe_text(value) for name, value in entry.tags.items()}
         tags |= {KEY: entry.key, "mlflow.runName": safe_text(entry.name, 250)}
         return tags | ({PARENT: str(entry.parent.run_id)} if entry.parent else {})
 
-    def _attach(self, entry: Entry) -> None:
+    def _attach(self, entry: MlflowEntry) -> None:
         """Find or create the run."""
         tags, found = self._tags(entry), self._store.search(f"tags.`{KEY}` = '{entry.key}'", 1)
         run = found[0] if found else self._store.create(tags | entry.origin.tags)
@@ -194,7 +194,7 @@ class MlflowSync:
                 entry.steps = self._store.reopen(run.id)
         entry.run_id = run.id
 
-    def _send(self, entry: Entry) -> None:
+    def _send(self, entry: MlflowEntry) -> None:
         if not entry.run_id:
             self._attach(entry)
         with self._lock:
@@ -211,7 +211,12 @@ class MlflowSync:
         entry.held, entry.sent, self._beat = entry.held | tags, now.version, time.monotonic()
 
     def _send_results(
-        self, entry: Entry, rows: dict[int, dict[str, Any]], final: dict[str, Any], artifacts: list[Place], status: str
+        self,
+        entry: MlflowEntry,
+        rows: dict[int, dict[str, Any]],
+        final: dict[str, Any],
+        artifacts: list[Place],
+        status: str,
     ) -> None:
         new = [row for step, row in sorted(rows.items()) if step not in entry.steps]
         # `round` goes last and marks a row as sent. A value sent twice with one timestamp is stored once.

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fedkin.core import usercode
 from fedkin.core.names import slug
 from fedkin.storage.stores import is_uri
+from fedkin.user_code import user_files
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
@@ -19,7 +19,7 @@ from fedkin_pipelines.verdict.variants import text
 
 
 def _file(part: Component) -> Path | None:
-    if isinstance(part.source, str) and (reference := usercode.split_reference(part.source)):
+    if isinstance(part.source, str) and (reference := user_files.split_reference(part.source)):
         return reference[0]
     name = getattr(inspect.getmodule(getattr(part.target, "func", part.target)), "__file__", None)
     return Path(name) if name and os.path.isfile(name) else None
@@ -29,7 +29,7 @@ def _code(kind: str, part: Component) -> dict[str, str]:
     """A file with what it imports of the user's; of a live object, its own lines, where Python has them."""
     with suppress(OSError, TypeError):
         if isinstance(part.source, str) and (path := _file(part)):
-            files = usercode.code_of(path).items()
+            files = user_files.code_of(path).items()
             return {f"{kind}/{place.as_posix()}": file.read_text("utf-8", "replace") for place, file in files}
         return {f"{kind}/{slug(part.name)}.py": inspect.getsource(getattr(part.source, "func", part.source))}
     return {}
@@ -45,7 +45,7 @@ def _commit(folder: Path) -> dict[str, str]:
     return {}
 
 
-class Origins:
+class RunOrigins:
     """Read before anything is trained, since files may be edited meanwhile."""
 
     def __init__(self, specs: Iterable[RunSpec]) -> None:

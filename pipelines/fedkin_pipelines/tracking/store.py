@@ -26,7 +26,7 @@ QUIET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 Pairs = Iterable[tuple[str, str]]
-_started: list["Apart"] = []
+_started: list["MlflowProcess"] = []
 
 
 def import_mlflow() -> Any:
@@ -42,13 +42,13 @@ def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
 
-class Found(NamedTuple):
+class FoundRun(NamedTuple):
     id: str
     tags: dict[str, str]
     params: dict[str, str]
 
 
-class Store:
+class MlflowStore:
     def __init__(self) -> None:
         self._mlflow, self._experiment = import_mlflow(), ""
         self._client: Any = None
@@ -89,13 +89,13 @@ class Store:
                     part.replace(path)
             part.unlink(missing_ok=True)
 
-    def search(self, condition: str, most: int) -> list[Found]:
+    def search(self, condition: str, most: int) -> list[FoundRun]:
         found = self._client.search_runs([self._experiment], condition, max_results=most)
-        return [Found(run.info.run_id, run.data.tags, run.data.params) for run in found]
+        return [FoundRun(run.info.run_id, run.data.tags, run.data.params) for run in found]
 
-    def create(self, tags: dict[str, str]) -> Found:
+    def create(self, tags: dict[str, str]) -> FoundRun:
         run = self._client.create_run(self._experiment, tags=tags)
-        return Found(run.info.run_id, run.data.tags, {})
+        return FoundRun(run.info.run_id, run.data.tags, {})
 
     def reopen(self, run: str) -> set[int]:
         """Returns the rounds that it has."""
@@ -122,8 +122,8 @@ class Store:
         self._client.set_terminated(run, status)
 
 
-class Apart:
-    """Stands in for a `Store` in a child process, which ends with this one."""
+class MlflowProcess:
+    """Stands in for a `MlflowStore` in a child process, which ends with this one."""
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
@@ -156,7 +156,7 @@ class Apart:
 def serve(descriptor: int) -> None:
     os.nice(5)  # training goes first
     gc.set_threshold(200_000)
-    connection, store = Connection(descriptor), Store()
+    connection, store = Connection(descriptor), MlflowStore()
     with contextlib.suppress(ImportError):
         import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
     with contextlib.suppress(EOFError, OSError):
@@ -174,11 +174,11 @@ def serve(descriptor: int) -> None:
 def warm() -> None:
     """Start one ahead of need. Without that, MLflow is imported by the driver."""
     if sys.platform == "linux" and not _started:
-        _started.append(Apart())
+        _started.append(MlflowProcess())
 
 
 def take() -> Any:
-    return _started.pop() if _started else Store()
+    return _started.pop() if _started else MlflowStore()
 
 
 def dismiss() -> None:

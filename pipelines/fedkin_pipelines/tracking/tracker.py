@@ -18,8 +18,8 @@ from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.ownership import TRACKING
 from fedkin_pipelines.results.runs import revision
 from fedkin_pipelines.results.tables import read_table
-from fedkin_pipelines.tracking.mlflow_sync import REPORTED, Entry, MlflowSync, tracking_uri
-from fedkin_pipelines.tracking.origins import Origins
+from fedkin_pipelines.tracking.mlflow_sync import REPORTED, MlflowEntry, MlflowSync, tracking_uri
+from fedkin_pipelines.tracking.origins import RunOrigins
 from fedkin_pipelines.verdict import variants
 
 TOTALS = ("bytes_up", "bytes_down", "seconds", "client_steps")
@@ -52,29 +52,29 @@ class Tracker:
         settings, name = experiment.config.tracking, experiment.config.name
         self.out, self.uri = out, tracking_uri(settings.uri)
         self._sync = MlflowSync(self.uri, name, say) if settings.enabled else None
-        self._origins = Origins(experiment.specs if settings.enabled else [])
+        self._origins = RunOrigins(experiment.specs if settings.enabled else [])
         try:
             self._token = files.read_versioned(out / TRACKING, formats.TRACKING, "token")["token"]
         except files.Unreadable:
             self._token = uuid.uuid4().hex
             files.write_versioned(out / TRACKING, formats.TRACKING, {"token": self._token})
-        self._parent = Entry(self._key(None), name, tags={"fedkin.results": out.absolute()})
-        self._children: dict[str, Entry] = {}
+        self._parent = MlflowEntry(self._key(None), name, tags={"fedkin.results": out.absolute()})
+        self._children: dict[str, MlflowEntry] = {}
         self._update(self._parent)
 
     def _key(self, what: object) -> str:
         return fingerprint.hash_of(self._token, what)[:32]
 
-    def _update(self, entry: Entry, **changes: Any) -> None:
+    def _update(self, entry: MlflowEntry, **changes: Any) -> None:
         if self._sync:
             self._sync.update(entry, **changes)
 
-    def _child(self, run: Summary) -> Entry:
+    def _child(self, run: Summary) -> MlflowEntry:
         if run["id"] not in self._children:
             tags = {f"fedkin.{name}": run[name] for name in ("id", "method", "data_digest", "code_version")}
             tags |= {"fedkin.version": _version(), "fedkin.metric": run["metric"]}
             key = self._key(run["id"] + (revision(self.out / "runs" / run["id"]) or ""))
-            self._children[run["id"]] = Entry(
+            self._children[run["id"]] = MlflowEntry(
                 key, _name(run), self._parent, _parameters(run), tags, self._origins.of(run)
             )
         return self._children[run["id"]]

@@ -23,9 +23,9 @@ SMALL = 0.05
 
 
 @dataclass(eq=False)
-class Contest:
+class Comparison:
     results: ResultsFolder
-    setting: variants.Setting
+    setting: variants.FederationRuns
 
     def __post_init__(self) -> None:
         self.title, self.runs = self.setting.title, [run for run in self.setting.runs if run["status"] == "finished"]
@@ -143,13 +143,13 @@ class Contest:
         return list(filter(self.beats_trivial, self.scored))
 
 
-def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Contest]:
+def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Comparison]:
     """Those in which some run has finished."""
     settings = variants.grouped(results.runs, by)
-    return [Contest(results, own) for own in settings if any(run["status"] == "finished" for run in own.runs)]
+    return [Comparison(results, own) for own in settings if any(run["status"] == "finished" for run in own.runs)]
 
 
-def ranks(every: list[Contest]) -> dict[str, Any] | None:
+def ranks(every: list[Comparison]) -> dict[str, Any] | None:
     """Mean ranks of the contenders that all federations have, with Friedman's test."""
     blocks = [{c.label: federation.merit(c, federation.score) for c in federation.scored} for federation in every]
     labels = [label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)]

@@ -13,7 +13,7 @@ from fedkin.tasks.scores import COMMON
 from fedkin.tasks.task import Task
 from fedkin_pipelines.results import predictions
 from fedkin_pipelines.results.folder import ResultsFolder, Summary
-from fedkin_pipelines.results.predictions import Held
+from fedkin_pipelines.results.predictions import Predictions
 from fedkin_pipelines.verdict import merged
 from fedkin_pipelines.verdict.intervals import Sample
 
@@ -22,20 +22,20 @@ def task_of(run: Summary) -> Task:
     return tasks.stored(run["labels"], run.get("task"), run["metric"])
 
 
-def by_client(held: Held) -> Iterator[tuple[int, Held]]:
+def by_client(held: Predictions) -> Iterator[tuple[int, Predictions]]:
     """A client's rows lie together."""
     starts = np.flatnonzero(np.diff(held.clients, prepend=-2)).tolist()
     for start, end in zip(starts, [*starts[1:], None]):
-        yield int(held.clients[start]), Held(*(part[start:end] for part in held))
+        yield int(held.clients[start]), Predictions(*(part[start:end] for part in held))
 
 
-def sample_of(measure: Measure, held: Held, tested: float) -> Sample:
+def sample_of(measure: Measure, held: Predictions, tested: float) -> Sample:
     value, influence = measure.influence(held.predictions, held.labels)
     step = measure.step(held.labels) if measure.step and not np.isnan(value) else 0.0
     return Sample(value, tested, influence, held.units, step)
 
 
-def pooled_sample(measure: Measure, held: Held, tested: float) -> Sample:
+def pooled_sample(measure: Measure, held: Predictions, tested: float) -> Sample:
     if measure.merge == "sums":
         return sample_of(measure, held, tested)
     own = [sample_of(measure, part, tested) for _, part in by_client(held)]
@@ -85,12 +85,12 @@ class Evidence:
         sample = Sample(np.nan if value is None else value, tested)
         return sample._replace(step=own["step"], sums=merged.sums_of(self._merged, own)) if own else sample
 
-    def held(self, newcomers: bool = False) -> Held:
+    def held(self, newcomers: bool = False) -> Predictions:
         """It is read each time, since a sweep's predictions may not fit in memory together."""
         table, clients = self.results.predictions(self.run["id"]), self.results.clients(self.run["id"])
         held = predictions.held(table, self.task, clients["client"], "test" if self.personal else COMMON)
         if self.personal and not newcomers and "newcomer" in clients.column_names:
-            held = Held(*(part[~clients["newcomer"].to_numpy()[held.clients]] for part in held))
+            held = Predictions(*(part[~clients["newcomer"].to_numpy()[held.clients]] for part in held))
         if not self.guessed:
             return held
         guesses = [*clients["trivial"].to_pylist(), self.run["trivial"]]

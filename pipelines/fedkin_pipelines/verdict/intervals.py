@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from fedkin_pipelines.verdict.merged import Sums, times_tested
+from fedkin_pipelines.verdict.merged import InfluenceSums, times_tested
 
 LEVEL, ROUNDING = 0.95, 1e-6
 
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     units: np.ndarray = np.zeros(0)
     step: float = 0.0
     """About how far one row could move it."""
-    sums: Sums | None = None
+    sums: InfluenceSums | None = None
     """From real sites, in place of `influence` and `units`."""
 
     def minus(self, other: Sample) -> Sample:

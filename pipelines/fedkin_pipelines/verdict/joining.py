@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedkin.tasks.scores import defined, mean
-from fedkin_pipelines.verdict.comparison import BETTER, TIE, Contest
+from fedkin_pipelines.verdict.comparison import BETTER, TIE, Comparison
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import Evidence, size
 from fedkin_pipelines.verdict.incentives import likeness
@@ -18,7 +18,7 @@ Samples = dict[str, Sample]
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteAnswer:
     client: str
     rows: int
     events: int | None
@@ -37,14 +37,14 @@ class Site:
     alone_method: str | None = None
 
 
-class Joining:
+class JoiningVerdict:
     """The answers of one federation's clients.
 
     `joined` has the methods that may stand for joining, and `alone` the ways of working alone. The first of each is
     the federation's choice.
     """
 
-    def __init__(self, contest: Contest) -> None:
+    def __init__(self, contest: Comparison) -> None:
         self.contest = contest
         scored = contest.whole if contest.personal else []
         federated = [contender for contender in scored if contender.role == "federated"]
@@ -164,7 +164,7 @@ class Joining:
         gap = estimate(gaps)
         return gap._replace(mean=self.contest.sign * gap.mean + 0.0)
 
-    def _site(self, client: str, seeds: list[dict[str, dict[str, Any]]]) -> Site:
+    def _site(self, client: str, seeds: list[dict[str, dict[str, Any]]]) -> SiteAnswer:
         """`seeds` has the client's row in each split of each seed."""
         first = next(iter(seeds[0].values()))
         joined_method = self._choose_joined(client)
@@ -173,7 +173,7 @@ class Joining:
         alone = self._samples(alone_method, client)
         both = [key for key in joined if key in alone]
         scored_splits = both or joined or alone
-        site = Site(
+        site = SiteAnswer(
             client=client,
             rows=size(first, "n"),
             events=size(first, "events") if "events_train" in first else first.get("events"),
@@ -193,7 +193,9 @@ class Joining:
         assert joined_method
         return self._with_interval(site, gain, list(gains.values()), gains[self._most_like[joined_method]])
 
-    def _with_interval(self, site: Site, gain: Estimate, against_each: list[Estimate], against_like: Estimate) -> Site:
+    def _with_interval(
+        self, site: SiteAnswer, gain: Estimate, against_each: list[Estimate], against_like: Estimate
+    ) -> SiteAnswer:
         """Add the gain's interval and the answer.
 
         Joining pays only if it beats every way of working alone. It harms only if it also loses to the way that is

@@ -60,7 +60,7 @@ def pairs(subjects: Sequence[Subject]) -> Iterator[tuple[Subject, Subject | None
             yield one, other
 
 
-class Sums(NamedTuple):
+class InfluenceSums(NamedTuple):
     """In a `Sample`, it takes the place of each row's influence."""
 
     name: str
@@ -73,12 +73,12 @@ class Sums(NamedTuple):
     distinct: Mapping[str, int]
     """By the `key` of all splits of a family: the people that any tests."""
 
-    def minus(self, other: "Sums") -> "Sums | None":
+    def minus(self, other: "InfluenceSums") -> "InfluenceSums | None":
         gap = (0.0, 0.0) if other.name == self.name else self.spreads.get(key(self.name, other.name))
         return self._replace(spreads={self.name: gap}) if gap else None
 
 
-def times_tested(splits: Sequence[Sums]) -> tuple[float, float] | None:
+def times_tested(splits: Sequence[InfluenceSums]) -> tuple[float, float] | None:
     """How often a person is tested, and how often again beside a given time. Of some splits, the first is a bound."""
     both = [one.shared.get(key(one.split, other.split)) for one, other in itertools.product(splits, repeat=2)]
     if None in both:
@@ -97,6 +97,8 @@ def stored(folder: Place, run: Mapping[str, Any]) -> dict[str, Any]:
     return {"sites": {}, "overall": None, "trivial": None}
 
 
-def sums_of(evidence: Mapping[str, Any], own: Mapping[str, Any]) -> Sums:
+def sums_of(evidence: Mapping[str, Any], own: Mapping[str, Any]) -> InfluenceSums:
     """`own` is one site's part of the evidence, or that of all."""
-    return Sums(evidence["name"], evidence["split"], own["rows"], own["spreads"], own["shared"], own["distinct"])
+    return InfluenceSums(
+        evidence["name"], evidence["split"], own["rows"], own["spreads"], own["shared"], own["distinct"]
+    )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.sites import masks
-from fedkin.sites.masks import Hidden
+from fedkin.sites.protocol import masked_sums
+from fedkin.sites.protocol.masked_sums import MaskedValues
 from fedkin.tasks.measure import Measure
 from fedkin.tasks.scores import defined
 from fedkin_pipelines.verdict import merged
@@ -16,8 +16,8 @@ from fedkin_pipelines.verdict.merged import Inquiry, Subject
 
 
 @dataclass(frozen=True)
-class Said:
-    hidden: Hidden
+class EvidenceReply:
+    hidden: MaskedValues
     samples: dict[str, tuple[float | None, float, int]] | None = None
     """For each subject: the site's own score, its step and its rows."""
     spreads: dict[str, tuple[float, float]] | None = None
@@ -25,8 +25,8 @@ class Said:
     distinct: dict[str, int] | None = None
 
 
-def total_of(name: str, roster: Sequence[str], said: Mapping[str, Said]) -> list[Fraction] | None:
-    return masks.total(name, (said[site].hidden if site in said else {} for site in roster))
+def total_of(name: str, roster: Sequence[str], said: Mapping[str, EvidenceReply]) -> list[Fraction] | None:
+    return masked_sums.total(name, (said[site].hidden if site in said else {} for site in roster))
 
 
 def _centred(count: Fraction, *sums: Fraction) -> list[float]:
@@ -38,7 +38,7 @@ def _centred(count: Fraction, *sums: Fraction) -> list[float]:
 
 
 def evidence_of(
-    inquiry: Inquiry, own: Subject, trivial: Subject, measure: Measure, said: Mapping[str, Said]
+    inquiry: Inquiry, own: Subject, trivial: Subject, measure: Measure, said: Mapping[str, EvidenceReply]
 ) -> dict[str, Any]:
     keys = [merged.key(own.name, other.name) for other in inquiry.subjects if other.split == own.split]
     sites: dict[str, dict[str, Any]] = {}

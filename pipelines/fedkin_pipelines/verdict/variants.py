@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fedkin.conditions.settings import SECTIONS
+from fedkin.core.conditions import SECTIONS
 from fedkin.core.roles import Role
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
@@ -99,7 +99,7 @@ class Variant:
 
 
 @dataclass(eq=False)
-class Setting:
+class FederationRuns:
     """One federation, or the runs in it that share a value of some keys."""
 
     runs: list[Summary]
@@ -121,7 +121,7 @@ def _variants(runs: list[Summary], without: Collection[str]) -> list[Variant]:
     return list(found.values())
 
 
-def _name(every: list[Setting]) -> None:
+def _name(every: list[FederationRuns]) -> None:
     """By the keys that set variants of one stem apart in any federation, so that a name holds across them."""
     keys, codes = defaultdict[str, dict[str, None]](dict), set()
     for setting in every:
@@ -140,7 +140,7 @@ def _name(every: list[Setting]) -> None:
             variant.name, variant.said = name, keys[variant.stem]
 
 
-def _words(setting: Setting, differing: list[str], by: Collection[str]) -> list[str]:
+def _words(setting: FederationRuns, differing: list[str], by: Collection[str]) -> list[str]:
     own, shown = setting.settings, ["data.source", "partition.kind", "partition.clients"]
     kind = own["partition.kind"]
     if kind in ("dirichlet", "quantity") and "partition.alpha" not in by:
@@ -154,7 +154,7 @@ def _words(setting: Setting, differing: list[str], by: Collection[str]) -> list[
     return list(filter(None, [text(own["data.source"]), kind, clients, *more]))
 
 
-def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[Setting]:
+def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[FederationRuns]:
     """A setting for each federation and each value of the keys `by`. A run without such a key is in all of them."""
     groups, own_keys = defaultdict[str, list[Summary]](list), [k for k in by if not f"{k}.".startswith(FEDERATION)]
     for run in runs:
@@ -165,7 +165,7 @@ def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[Setting]:
         parts = [(group, settings(group[0], True) | {"numerics": group[0]["code_version"].rpartition("-")[2]})]
         for key in own_keys:
             parts = [(part, own | value) for whole, own in parts for part, value in _parted(whole, key)]
-        found += [Setting(part, own, _variants(part, own_keys)) for part, own in parts]
+        found += [FederationRuns(part, own, _variants(part, own_keys)) for part, own in parts]
     _name(found)
     differing = varying([setting.settings for setting in found])
     for setting in found:

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.api.scenario import Scenario
-from fedkin.channel.turn import Diverged, Turn
-from fedkin.conditions.sealed import ROW, SealedRows, SealedTrained
-from fedkin.conditions.settings import Refusal
 from fedkin.core import lending, seeding
+from fedkin.core.conditions import ConditionRefused
 from fedkin.core.layout import LOOSE
 from fedkin.core.rows import Rows
-from fedkin.core.settings import Optimiser
+from fedkin.core.settings import OptimiserSettings
 from fedkin.core.weights import Weights
 from fedkin.engine.context import NO_CONTEXT, Context, require_keys, require_known
-from fedkin.engine.requests import Inspect, Loss, Predict, Private, Step, Train, Trained
-from fedkin.modules.handling import tensors_of
+from fedkin.engine.requests import DpSgdSettings, Inspect, Loss, Predict, Step, Train, Trained
+from fedkin.inspection.handling import tensors_of
+from fedkin.privacy.sealed import ROW, SealedRows, SealedTrained
+from fedkin.rounds.client_call import ClientCall, Diverged
 from fedkin.tasks.task import Task
 
 
@@ -40,7 +40,7 @@ class Trainer:
         self.optimiser = scenario.train.optimiser(round)
         """This round's `lr`, and the run's `optimizer`, `momentum`, `weight_decay` and `clip_norm`."""
         self.lr = self.optimiser.lr
-        self._turn: Turn | None = None
+        self._turn: ClientCall | None = None
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
         """As `Federation.initial_weights`. They follow from the seed, so they are no traffic."""
@@ -92,15 +92,15 @@ class Trainer:
         count = self._scenario.train.epochs if epochs is None else epochs
         if optimizer not in (None, "sgd", "adam", "adamw") or (lr or 0) < 0:
             raise ValueError(f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}.")
-        optimiser = Optimiser(self.lr, optimizer) if optimizer else self.optimiser
+        optimiser = OptimiserSettings(self.lr, optimizer) if optimizer else self.optimiser
         rows, private = self.rows if rows is None else rows, None
         key: tuple[object, ...] = (self._scenario.seed, self._round, self._name, stream)
         if isinstance(rows, SealedRows) or isinstance(extra, SealedRows):
             if loss or step or gradient or not isinstance(rows, SealedRows):
-                raise Refusal(ROW, "its clients train by a loss or a step of their own")
+                raise ConditionRefused(ROW, "its clients train by a loss or a step of their own")
             conditions, late = self._scenario.conditions, self._name in self._scenario.population.newcomers
             assert self._turn and conditions.privacy
-            private = Private(conditions.privacy.clip, conditions.newcomer_noise if late else conditions.noise)
+            private = DpSgdSettings(conditions.privacy.clip, conditions.newcomer_noise if late else conditions.noise)
             rows, key = rows.inside, (*key, self._turn.serial, self._turn.work.private_steps)  # no draw comes twice
         request = Train(
             weights,
@@ -239,7 +239,9 @@ def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x
 class Client(Trainer):
     """One client during one call."""
 
-    def __init__(self, scenario: Scenario, round: int, id: int, state: MutableMapping[str, Any], turn: Turn) -> None:
+    def __init__(
+        self, scenario: Scenario, round: int, id: int, state: MutableMapping[str, Any], turn: ClientCall
+    ) -> None:
         # The central trainer shares client 0's streams, so that with one client it is `local`.
         super().__init__(scenario, round, max(id, 0))
         self.id = id
@@ -247,7 +249,7 @@ class Client(Trainer):
         """What this client keeps between rounds. Read-only while it is scored."""
         self.initial: Weights = lending.LentWeights(scenario.model_of(id).initial)
         """θ_0 of this client's architecture."""
-        self._turn: Turn = turn
+        self._turn: ClientCall = turn
 
     @cached_property
     def rows(self) -> Rows:

@@ -14,30 +14,40 @@ from fedkin.api import fitting
 from fedkin.api.client import Trainer
 from fedkin.api.fitting import Learner
 from fedkin.api.scenario import Scenario
-from fedkin.channel.course import Course
-from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.messages import ENTRIES, Answer, Call, Each, Mark, Score, Terms, received
-from fedkin.conditions import participation, sealed
-from fedkin.conditions.settings import Refusal
 from fedkin.core import lending, seeding, trees
+from fedkin.core.conditions import ConditionRefused
 from fedkin.core.errors import RunError
-from fedkin.core.interleaving import Work, as_if_alone, usual_torch_modes
 from fedkin.core.rows import Rows
-from fedkin.core.settings import Optimiser
+from fedkin.core.settings import OptimiserSettings
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE
 from fedkin.engine.context import require_keys
-from fedkin.engine.runner import Engine, Failure
-from fedkin.modules.handling import load
-from fedkin.modules.split import View
+from fedkin.engine.runner import Engine, JobFailure
+from fedkin.inspection.handling import load
+from fedkin.inspection.head_split import View
+from fedkin.participation import sampling
+from fedkin.privacy import sealed
+from fedkin.rounds.coordinator import RoundCoordinator
+from fedkin.rounds.dispatch import Dispatch
+from fedkin.rounds.messages import (
+    ENTRIES,
+    CallOptions,
+    CallOrder,
+    Each,
+    HostReply,
+    ScoreOrder,
+    SharedModelOrder,
+    received,
+)
 from fedkin.tasks.scores import Scores, pooled
+from fedkin.user_code.interleaving import Job, as_if_alone, usual_torch_modes
 
 
 class Replies(dict[int, Any]):
     """What each client's function returned, in the order of ids, and the means of what they sent."""
 
-    def __init__(self, answer: Answer, sizes: Mapping[int, int]) -> None:
+    def __init__(self, answer: HostReply, sizes: Mapping[int, int]) -> None:
         super().__init__(sorted(lending.lend(answer.values).items()))
         self.sizes = sizes
         self.means = answer.means()
@@ -77,7 +87,7 @@ class Federation:
         device: str = "cpu",
         server_threads: int = 1,
         rounds: int | None = None,
-        course: Course | None = None,
+        course: RoundCoordinator | None = None,
     ) -> None:
         self._course = course
         self._rounds, self.batch = rounds, scenario.train.batch
@@ -126,7 +136,7 @@ class Federation:
         return list(self._ledger.asking or usual)
 
     @property
-    def optimiser(self) -> Optimiser:
+    def optimiser(self) -> OptimiserSettings:
         """The clients', with this round's `lr`."""
         return self._scenario.train.optimiser(self.round)
 
@@ -140,7 +150,7 @@ class Federation:
             return list(self._clients)
         if self._course and (cohort := self._course.cohort()) is not None:
             return cohort
-        return participation.fixed(self._scenario.seed, self.round, self._scenario.train, self._clients)
+        return sampling.fixed(self._scenario.seed, self.round, self._scenario.train, self._clients)
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
         """θ_0 of the clients' (largest) architecture, or of a model or module. Another `draw` is another start."""
@@ -152,7 +162,9 @@ class Federation:
         if self._course:
             clients, answer = self._course.call(function, clients, args, self.round, self.evaluating)
         else:
-            answer = self._dispatch.ask(Call, function, clients := list(clients), args, self.round, self.evaluating)
+            answer = self._dispatch.ask(
+                CallOrder, function, clients := list(clients), args, self.round, self.evaluating
+            )
         if clients != [EVERYONE]:
             down = sum(
                 sum(trees.nbytes(arg[i]) for i in clients)
@@ -175,23 +187,23 @@ class Federation:
         Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
         """
         if self._ledger.training and (unit := self._scenario.conditions.unit):
-            raise Refusal(f"privacy.unit={unit}", "it trains by scores, which have no noise")
+            raise ConditionRefused(f"privacy.unit={unit}", "it trains by scores, which have no noise")
         args, shared_model = lending.detached((args, shared_model))
         self._ledger.scored = function, args
         if self._course and (asked := self._ledger.asking):
-            terms = Terms(on_training=True)
-            marks = self._dispatch.ask(Score, function, asked, args, self.round, False, terms=terms).values
+            terms = CallOptions(on_training=True)
+            marks = self._dispatch.ask(ScoreOrder, function, asked, args, self.round, False, terms=terms).values
             self._course.asked(asked, trees.nbytes(received(args, asked[0])))
             return Scores(self.task, dict(sorted(marks.items())))
         answer = self._dispatch.ask(
-            Score, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final
+            ScoreOrder, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final
         )
         self._ledger.log_means(answer, self._sizes("test"))
         marks, population = dict(sorted(answer.values.items())), self._scenario.population.at(self.round)
         if shared_model is None or not len(common := population.common()):
             return Scores(self.task, marks, shared_model=shared_model)
         hands = {host: rows for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts))) if len(rows)}
-        parts = self._dispatch.hosts.ask(Mark(self.round, shared_model), hands).values
+        parts = self._dispatch.hosts.ask(SharedModelOrder(self.round, shared_model), hands).values
         predictions = np.concatenate([parts[int(rows[0])] for rows in hands.values()])
         names = self.task.measures if self._ledger.final else self.task.brief
         shared = self.task.mark(predictions, population.truth(common), names)
@@ -201,7 +213,7 @@ class Federation:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
         args = lending.take_back(args)
-        marks = self._dispatch.ask(Score, function, self.scored, args, self.round, self.evaluating).values
+        marks = self._dispatch.ask(ScoreOrder, function, self.scored, args, self.round, self.evaluating).values
         self._ledger.scoring_seconds += time.perf_counter() - began
         found = pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
         return sealed.ForLog(found) if self._scenario.conditions.privacy else found
@@ -210,7 +222,7 @@ class Federation:
         """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""
         return Trainer(self._scenario, self.round, f"server:{name}")
 
-    def run(self, coroutines: Iterable[Work]) -> list[Any]:
+    def run(self, coroutines: Iterable[Job]) -> list[Any]:
         """Run coroutines on the server, with the clients' engine, and return their results in order."""
         key = (self._scenario.seed, self.round, "server", self._ledger.phase.next_occasion())
         device = self._engine.space.device
@@ -221,7 +233,7 @@ class Federation:
                 jobs = ((place, as_if_alone(job, (*key, place), device)) for place, job in enumerate(coroutines))
                 for place, result in self._engine.run(jobs):
                     results[place] = lending.lend(trees.owned(lending.take_back(result)))
-        except Failure as failure:
+        except JobFailure as failure:
             raise RunError(f"In round {self.round}, the server's job {failure.owner}: {failure}") from failure
         self._ledger.note(self._engine.used, self._engine.notices)
         return [results[place] for place in range(len(results))]

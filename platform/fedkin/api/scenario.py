@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fedkin.conditions.settings import Conditions
+from fedkin.core.conditions import Conditions
 from fedkin.core.errors import unknown
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
@@ -12,7 +12,7 @@ from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE, Population
 from fedkin.engine.runner import Engine
 from fedkin.engine.workspace import Workspace
-from fedkin.modules.architecture import Architecture
+from fedkin.inspection.architecture import Architecture
 from fedkin.tasks.task import Task
 
 

@@ -12,7 +12,7 @@ class RunError(RuntimeError):
     """A run that began and cannot go on. The command line prints it and exits with 1."""
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """An actor or a node is gone. The run can go on from its last checkpoint."""
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from fedkin.core.options import option
 
 
-class Optimiser(NamedTuple):
+class OptimiserSettings(NamedTuple):
     """How one call of `train` descends."""
 
     lr: float
@@ -71,6 +71,6 @@ class Training:
             weights[-1] = min(1.0, rows / self.batch - (len(weights) - 1))
         return weights
 
-    def optimiser(self, round: int = 1) -> Optimiser:
+    def optimiser(self, round: int = 1) -> OptimiserSettings:
         lr = self.lr * self.lr_decay ** max(round - 1, 0)
-        return Optimiser(lr, self.optimizer, self.momentum, self.weight_decay, self.amsgrad, self.clip_norm)
+        return OptimiserSettings(lr, self.optimizer, self.momentum, self.weight_decay, self.amsgrad, self.clip_norm)

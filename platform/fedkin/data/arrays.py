@@ -78,7 +78,7 @@ def read_folder(folder: Path, settings: Data, split: Split) -> Dataset:
     if not large:
         return read()
     how = replace(settings, limit=None), split.by, split.column
-    return prepared.Prepared(folder, list(paths.values()), *how).made(read)
+    return prepared.PreparedData(folder, list(paths.values()), *how).made(read)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

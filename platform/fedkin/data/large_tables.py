@@ -17,11 +17,11 @@ from fedkin.data import prepared, tables
 from fedkin.data.dataset import Dataset
 from fedkin.data.settings import Data, Split
 from fedkin.data.tabular.containers import PARQUET
-from fedkin.data.tabular.sheets import Request
+from fedkin.data.tabular.sheets import SheetRequest
 from fedkin.storage import files
 
 
-def _columns(paths: Sequence[Path], request: Request) -> tuple[int, dict[str, bool]]:
+def _columns(paths: Sequence[Path], request: SheetRequest) -> tuple[int, dict[str, bool]]:
     """The number of rows; and for each column, whether every file holds it as numbers."""
     rows, numeric = 0, dict[str, bool]()
     for path in paths:
@@ -53,7 +53,7 @@ def load(source: Path, settings: Data, split: Split, spread: prepared.Spread) ->
     if not settings.labels or any(path.suffix.lower() not in PARQUET for path in paths):
         return None
     try:
-        rows, numeric = _columns(paths, Request(settings, needed))
+        rows, numeric = _columns(paths, SheetRequest(settings, needed))
     except (pa.ArrowException, OSError):  # the usual reader names the file
         return None
     if 8 * rows * len(numeric) <= prepared.LARGE:
@@ -72,4 +72,4 @@ def load(source: Path, settings: Data, split: Split, spread: prepared.Spread) ->
             raise InputError(f"{source} has no column left to predict from.")
         return replace(parts[0][2], inputs=columns, notices=list(dict.fromkeys(x for part in parts for x in part[1])))
 
-    return prepared.Prepared(source, paths, replace(settings, limit=None), split.by, split.column).made(make)
+    return prepared.PreparedData(source, paths, replace(settings, limit=None), split.by, split.column).made(make)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from fedkin.core import tracebacks, usercode
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.seeding import seeded
 from fedkin.data import arrays, folders, images, labels, large_tables, objects, tables
@@ -15,6 +14,7 @@ from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES, hugging_face, leaf
 from fedkin.hub.base import Base, is_named
 from fedkin.storage import mirror, stores
+from fedkin.user_code import tracebacks, user_files
 
 ENTRY_POINTS = "fedkin.sources"
 
@@ -56,8 +56,8 @@ def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) ->
         return SOURCES[source](settings)
     if is_named(source):
         return hugging_face.load(source, settings, split, seen_by)
-    if isinstance(source, str) and (reference := usercode.split_reference(source)):
-        source = usercode.load(*reference)
+    if isinstance(source, str) and (reference := user_files.split_reference(source)):
+        source = user_files.load(*reference)
     elif isinstance(source, str) and source in entry_points(group=ENTRY_POINTS).names:
         source = entry_points(group=ENTRY_POINTS)[source].load()
     if callable(source):

@@ -20,18 +20,18 @@ EVERYONE = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Shares:
+class ClientRows:
     """Each client's row numbers, end to end."""
 
     index: np.ndarray
     bounds: np.ndarray
 
     @classmethod
-    def of(cls, parts: Sequence[np.ndarray]) -> Shares:
+    def of(cls, parts: Sequence[np.ndarray]) -> ClientRows:
         return cls(np.concatenate(parts).astype(np.int64), np.cumsum([0, *map(len, parts)]))
 
     @classmethod
-    def sized(cls, index: np.ndarray, sizes: np.ndarray) -> Shares:
+    def sized(cls, index: np.ndarray, sizes: np.ndarray) -> ClientRows:
         return cls(index, np.concatenate([[0], np.cumsum(sizes)]))
 
     def __len__(self) -> int:
@@ -54,27 +54,27 @@ class Shares:
         """Each client's rows among those that a mask chooses."""
         return np.diff(np.flatnonzero(chosen).searchsorted(self.bounds))
 
-    def where(self, chosen: np.ndarray) -> Shares:
-        return self if chosen.all() else Shares.sized(self.index[chosen], self.count(chosen))
+    def where(self, chosen: np.ndarray) -> ClientRows:
+        return self if chosen.all() else ClientRows.sized(self.index[chosen], self.count(chosen))
 
-    def sorted_by(self, keys: np.ndarray) -> Shares:
+    def sorted_by(self, keys: np.ndarray) -> ClientRows:
         """Each client's rows, stably."""
-        return Shares(self.index[np.lexsort((keys, self.owners()))], self.bounds)
+        return ClientRows(self.index[np.lexsort((keys, self.owners()))], self.bounds)
 
-    def blocks(self, clients: int) -> Iterator[Shares]:
+    def blocks(self, clients: int) -> Iterator[ClientRows]:
         """Views of so many clients at a time."""
         for start in range(0, len(self), clients):
             bounds = self.bounds[start : start + clients + 1]
-            yield Shares(self.index[bounds[0] : bounds[-1]], bounds - bounds[0])
+            yield ClientRows(self.index[bounds[0] : bounds[-1]], bounds - bounds[0])
 
     @classmethod
-    def joined(cls, blocks: Sequence[Shares]) -> Shares:
+    def joined(cls, blocks: Sequence[ClientRows]) -> ClientRows:
         return cls.sized(np.concatenate([x.index for x in blocks]), np.concatenate([x.sizes for x in blocks]))
 
-    def of_clients(self, clients: Sequence[int] | np.ndarray) -> Shares:
+    def of_clients(self, clients: Sequence[int] | np.ndarray) -> ClientRows:
         sizes = self.sizes[clients]
         moves = np.repeat(self.bounds[clients] - sizes.cumsum() + sizes, sizes)
-        return Shares.sized(self.index[moves + np.arange(len(moves))], sizes)
+        return ClientRows.sized(self.index[moves + np.arange(len(moves))], sizes)
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -82,7 +82,7 @@ class Shares:
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class DriftEvent:
     """Concept drift: what happens to the rows of `clients` from the start of round `at`."""
 
     kind: Literal["rotate", "relabel", "swap"]
@@ -97,14 +97,14 @@ class Population:
     """As training sees them. The pool's are blanked, so that no method can depend on them."""
     classes: int
     names: list[str]
-    shares: dict[Part, Shares]
+    shares: dict[Part, ClientRows]
     pool: np.ndarray
     common_test: np.ndarray
     """The source's own test set."""
     newcomers: list[int]
     groups: np.ndarray | None = None
     """Each client's planted group."""
-    change: Change | None = None
+    change: DriftEvent | None = None
     measured: np.ndarray | None = None
     """The labels as the data gave them, unless they are classes."""
     sample: list[int] | None = None

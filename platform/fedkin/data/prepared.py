@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.numerics import NUMERICS
-from fedkin.core.own_code import OwnCode
 from fedkin.core.row_file import BLOCK_BYTES, RowFile
 from fedkin.data.dataset import Dataset
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.storage import caches, files, packs
+from fedkin.user_code.own_code import OwnCode
 
 LARGE = 256 << 20
 """Inputs of more bytes stay on disk."""
@@ -35,7 +35,7 @@ def _stamp(path: Path) -> tuple[str, int, int, int]:
     return str(path), (found := path.stat()).st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-class Prepared:
+class PreparedData:
     def __init__(self, root: Path, sources: Sequence[Path], *how: object) -> None:
         """`how` is whatever else bears on the result. Of one `root` and `how`, only the latest state is kept."""
         fields = [field.name for kind in (Dataset, Column, Field, RowFile) for field in dataclasses.fields(kind)]

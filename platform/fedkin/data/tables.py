@@ -16,7 +16,7 @@ from fedkin.data.settings import Data, Split
 from fedkin.data.tabular import containers, duplicates, names, outcomes, survey
 from fedkin.data.tabular.columns import Field
 from fedkin.data.tabular.schema import Schema, field_of
-from fedkin.data.tabular.sheets import Request, Sheet
+from fedkin.data.tabular.sheets import Sheet, SheetRequest
 
 
 class Tables(NamedTuple):
@@ -38,7 +38,7 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
     """`inputs` has the folded names of the columns to take as inputs, unless that is all."""
     roles = roles_of(settings, split)
     inputs = () if settings.learns == "next-token" and settings.text else inputs
-    request = Request(settings, [name for _, name in roles], inputs=inputs)
+    request = SheetRequest(settings, [name for _, name in roles], inputs=inputs)
     notices: list[str] = []
     sources, client_of_file, part_of_file = files_of(source, settings, notices)
     sheets = [containers.read(file, request) for file in sources]
@@ -116,7 +116,7 @@ def files_of(source: Any, settings: Data, notices: list[str]) -> Tables:
     return Tables(files, *folders.clients_and_parts(routes, notices if settings.client is None else []))
 
 
-def _check_names(sheets: Sequence[Sheet], request: Request, roles: list[tuple[str, str]]) -> None:
+def _check_names(sheets: Sequence[Sheet], request: SheetRequest, roles: list[tuple[str, str]]) -> None:
     """Each column that the config names must be in some file, and have one role."""
     settings, saved = request.settings, dict.fromkeys(name for sheet in sheets for name in sheet.header)
     renamed = dict.fromkeys(map(request.name, saved))
@@ -151,7 +151,7 @@ def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndar
         sheet.refuse(sheet.column(name), rows, "is on two sides of the data's own split, against split.by.")
 
 
-def _recoded(sheets: Sequence[Sheet], request: Request, notices: list[str]) -> list[Sheet]:
+def _recoded(sheets: Sequence[Sheet], request: SheetRequest, notices: list[str]) -> list[Sheet]:
     changed = [sheet.recoded(request.settings) for sheet in sheets]
     for column, changes in (request.settings.recode or {}).items():
         absent = [old for old in changes if not any((column, old) in found for _, found in changed)]

@@ -11,7 +11,7 @@ from fedkin.core import lending
 from fedkin.core.errors import unknown
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
-from fedkin.modules.split import View
+from fedkin.inspection.head_split import View
 
 Network = int | Weights
 """One of `ops.parts`, or `Weights` out of `ops.context`."""

@@ -12,13 +12,13 @@ from fedkin.core.seeding import default_generator, seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.context import require_keys, require_known
-from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient, terms_of
+from fedkin.engine.optimiser import LocalOptimiser
 from fedkin.engine.readout import Reader
 from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, name_in
 from fedkin.engine.workspace import Workspace
-from fedkin.modules.handling import load, set_mode, tensors_of
-from fedkin.modules.split import View
+from fedkin.inspection.handling import load, set_mode, tensors_of
+from fedkin.inspection.head_split import View
 
 PREDICT_ROWS = 256
 
@@ -126,7 +126,7 @@ class _Training(OneClient):
         # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
         inputs = list(trained.values()) if request.frozen and not request.loss else None
         anchors = {name: value.to(self.space.device) for name, value in request.anchors.items() if name in trained}
-        descent = Descent([list(own.values()) for own in models], self.space.optimiser(request))
+        descent = LocalOptimiser([list(own.values()) for own in models], self.space.optimiser(request))
         for batch in self._batches():
             descent.zero_grad()
             terms = self._terms(batch)
@@ -145,7 +145,7 @@ class _Training(OneClient):
         request, single = self.request, isinstance(self.request.start, Weights)
         parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=True), request.carry)
         moved = parts[0].parameters()
-        descent = Descent([list(moved.values())], self.space.optimiser(request)) if request.descends else None
+        descent = LocalOptimiser([list(moved.values())], self.space.optimiser(request)) if request.descends else None
         assert request.step
         for batch in self._batches():
             with self.space.on_device():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedkin.core.weights import Weights
 from fedkin.engine.context import Context, Passes
-from fedkin.modules.split import View
+from fedkin.inspection.head_split import View
 
 Readout = Callable[[Tensor, Any], Tensor]
 Applied = Callable[[int, Weights, View], Callable[[Tensor], Tensor]]

@@ -9,7 +9,7 @@ class Unstackable(Exception):
     """Says why something must run on the eager path."""
 
 
-class Doubt(Unstackable):
+class UnverifiedStack(Unstackable):
     """The request itself may be at fault. The eager path will tell."""
 
 

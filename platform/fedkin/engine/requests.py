@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from fedkin.core.rows import Rows
-from fedkin.core.settings import Optimiser
+from fedkin.core.settings import OptimiserSettings
 from fedkin.core.weights import Weights
 from fedkin.engine.context import Context, Network
 from fedkin.engine.readout import Readout
-from fedkin.modules.split import View
+from fedkin.inspection.head_split import View
 
 
 class Batch(NamedTuple):
@@ -87,7 +87,7 @@ class Trained:
         return sum(self.terms)
 
 
-class Private(NamedTuple):
+class DpSgdSettings(NamedTuple):
     """DP-SGD's C and z."""
 
     clip: float
@@ -119,10 +119,10 @@ class Train(Request):
     only_steps: tuple[int, ...] | None = None
     """In a sample for verification, the steps that are taken."""
     context: Context = field(default_factory=Context)
-    optimiser: Optimiser | None = None
+    optimiser: OptimiserSettings | None = None
     descends: bool = False
     """Whether what `step` gives is a gradient for the optimiser, and not the next weights."""
-    private: Private | None = None
+    private: DpSgdSettings | None = None
     people: np.ndarray | None = None
     """Under DP-SGD, a number for the person of each row, unless each row is one."""
 

@@ -4,22 +4,23 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from fedkin.core import tracebacks, trees
+from fedkin.core import trees
 from fedkin.core.errors import RunError
-from fedkin.core.interleaving import Work
-from fedkin.core.settings import Optimiser
+from fedkin.core.settings import OptimiserSettings
 from fedkin.engine import eager
-from fedkin.engine.private.training import PrivateTraining
-from fedkin.engine.refusals import Doubt, Unstackable, first_line
+from fedkin.engine.dp_sgd.training import PrivateTraining
+from fedkin.engine.refusals import Unstackable, UnverifiedStack, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
 from fedkin.engine.stacked.routing import Router
 from fedkin.engine.stacked.sizing import wave_for
 from fedkin.engine.workspace import Workspace
+from fedkin.user_code import tracebacks
+from fedkin.user_code.interleaving import Job
 
 OPTIMISER = ("optimizer", "momentum", "weight_decay", "clip_norm")
 
 
-class Failure(Exception):
+class JobFailure(Exception):
     """An error in the work of `owner`, with the place in the user's code that raised it."""
 
     def __init__(self, owner: Any, error: Exception) -> None:
@@ -37,7 +38,7 @@ class Engine:
         self.notices: list[str] = []
         self._said: set[str] = set()
 
-    def run(self, work: Iterable[tuple[Any, Work]]) -> Iterator[tuple[Any, Any]]:
+    def run(self, work: Iterable[tuple[Any, Job]]) -> Iterator[tuple[Any, Any]]:
         """Yield each coroutine's owner and result as it ends. Only one wave of them is in memory at a time."""
         largest = max(model.nbytes for model in self.space.models.values())
         size = 1 if self.space.settings.engine == "eager" else wave_for(largest, self.space.device)
@@ -50,10 +51,10 @@ class Engine:
                 for _, coroutine in wave:
                     coroutine.close()
 
-    def _run_wave(self, wave: list[tuple[Any, Work]]) -> Iterator[tuple[Any, Any]]:
-        ready: Iterable[tuple[tuple[Any, Work], Any]] = [(entry, None) for entry in wave]
+    def _run_wave(self, wave: list[tuple[Any, Job]]) -> Iterator[tuple[Any, Any]]:
+        ready: Iterable[tuple[tuple[Any, Job], Any]] = [(entry, None) for entry in wave]
         while True:
-            waiting: dict[Hashable, dict[Any, tuple[Any, Work]]] = {}
+            waiting: dict[Hashable, dict[Any, tuple[Any, Job]]] = {}
             for (owner, coroutine), answer in ready:
                 try:
                     request = coroutine.send(answer)
@@ -63,12 +64,12 @@ class Engine:
                 except StopIteration as end:
                     yield owner, end.value
                 except Exception as error:
-                    raise Failure(owner, error) from error
+                    raise JobFailure(owner, error) from error
             if not waiting:
                 return
             ready = itertools.chain.from_iterable(map(self._serve, waiting.values()))
 
-    def _serve(self, group: dict[Any, tuple[Any, Work]]) -> Iterator[tuple[tuple[Any, Work], Any]]:
+    def _serve(self, group: dict[Any, tuple[Any, Job]]) -> Iterator[tuple[tuple[Any, Job], Any]]:
         """Answer requests of one kind. Whatever stacking leaves runs eagerly, where an error has an owner."""
         first, engine, fault = next(iter(group)), self.space.settings.engine, None
         if isinstance(first, Train) and first.step and not first.descends:
@@ -84,8 +85,8 @@ class Engine:
                     self.say(f"{first.model} {first.verb} on the eager engine: {reason}.")
                 else:
                     fault = RunError(f"train.engine is stacked, but {first.model} cannot be: {reason}. Use auto.")
-                    if not isinstance(reason, Doubt):
-                        raise Failure(next(iter(group.values()))[0], fault) from reason
+                    if not isinstance(reason, UnverifiedStack):
+                        raise JobFailure(next(iter(group.values()))[0], fault) from reason
             except Exception as error:
                 fault = RunError(
                     f"The stacked engine failed on {first.model} where plain PyTorch does not ({first_line(error)})."
@@ -97,11 +98,11 @@ class Engine:
             try:
                 answer = self._private.train(request) if private else eager.serve(self.space, request)
             except Exception as error:
-                raise Failure(entry[0], error) from error
+                raise JobFailure(entry[0], error) from error
             if fault is None or not trees.is_finite(answer):  # its owner says that it diverged
                 yield entry, answer
         if fault:
-            raise Failure(next(iter(group.values()))[0], fault) from fault
+            raise JobFailure(next(iter(group.values()))[0], fault) from fault
 
     def say(self, notice: str) -> None:
         """Once."""
@@ -109,8 +110,8 @@ class Engine:
             self._said.add(notice)
             self.notices.append(notice)
 
-    def _say_what_a_step_ignores(self, step: Step, settings: Optimiser) -> None:
-        usual = Optimiser(0)
+    def _say_what_a_step_ignores(self, step: Step, settings: OptimiserSettings) -> None:
+        usual = OptimiserSettings(0)
         if unused := [name for name in OPTIMISER if getattr(settings, name) != getattr(usual, name)]:
             name = getattr(getattr(step, "func", step), "__qualname__", "The method's step")
             self.say(f"{name} replaces the optimiser, so it trains without train.{', train.'.join(unused)}.")

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedkin.core.rows import Inputs
-from fedkin.core.settings import Optimiser, Training
+from fedkin.core.settings import OptimiserSettings, Training
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Train
-from fedkin.modules.architecture import Architecture
-from fedkin.modules.handling import load, set_mode
+from fedkin.inspection.architecture import Architecture
+from fedkin.inspection.handling import load, set_mode
 from fedkin.tasks.task import Task
 
 
@@ -46,7 +46,7 @@ class Workspace:
             set_mode(module, False)
         return module
 
-    def optimiser(self, request: Train) -> Optimiser:
+    def optimiser(self, request: Train) -> OptimiserSettings:
         return request.optimiser or self.settings.optimiser()
 
     def repeatable(self) -> AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from fedkin.exports.export import Export
 from fedkin.hub import backbone
 from fedkin.hub import base as hub
 from fedkin.hub.libraries import require
-from fedkin.models.pretrained import RESIDUAL, A, Adapted, B, Whole, targets_of
+from fedkin.models.pretrained import RESIDUAL, A, Adapted, B, FullyTrained, targets_of
 
 FOLDER = "adapter"
 TASKS = {"text": "SEQ_CLS", "image": None, "next-token": "CAUSAL_LM"}
@@ -22,7 +22,7 @@ def why_none(export: Export) -> str | None:
     modules = export.parts[0]
     if len(modules) > 1 or not isinstance(module := modules[0], Adapted):
         return "it is made of several models, or has a rule of its own"
-    if isinstance(module.body, Whole):
+    if isinstance(module.body, FullyTrained):
         return "the whole model was trained"
     return "it mixes two adapters" if module.gate is not None else None
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from torch import Tensor, nn
 
-from fedkin.core.code_origin import is_users
+from fedkin.user_code.code_origin import is_users
 
 _SWAPPING = threading.RLock()
 

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from fedkin import methods, models, tasks
 from fedkin.api.method import Sizes
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core import usercode
 from fedkin.core.errors import InputError
 from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
@@ -25,16 +24,17 @@ from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.exports.code import Scoped, scope_of
 from fedkin.exports.readout import WithReadout
 from fedkin.hub.base import PREFIX
-from fedkin.modules.architecture import Factory
-from fedkin.modules.handling import clone, load, materialise
-from fedkin.modules.outputs import Logits, parts_of
-from fedkin.modules.split import Split, View, Viewed
+from fedkin.inspection.architecture import Factory
+from fedkin.inspection.handling import clone, load, materialise
+from fedkin.inspection.head_split import HeadSplit, View, Viewed
+from fedkin.inspection.outputs import Logits, parts_of
 from fedkin.storage import files, formats, mirror, packs
 from fedkin.storage.stores import Given, place
 from fedkin.tasks.task import Task
+from fedkin.user_code import user_files
 
 if TYPE_CHECKING:
-    from fedkin.exports.inputs import Prepared
+    from fedkin.exports.inputs import EncodedInputs
 
 MANIFEST, WEIGHTS, BASES = "export.json", "weights.safetensors", "base"
 
@@ -127,7 +127,7 @@ class Export:
             return (
                 module
                 if view == "whole"
-                else Viewed(module, Split(**recipe["split"]).function(view, module, self._example))
+                else Viewed(module, HeadSplit(**recipe["split"]).function(view, module, self._example))
             )
 
         return _scoped(folder, None if given else recipe["name"], build)
@@ -193,7 +193,7 @@ class Export:
             warnings.warn(notice, stacklevel=2)
         return self.compute(prepared.stored), prepared.beside.get("file")
 
-    def prepare(self, inputs: Any, keep: Sequence[str] = (), **spelling: Any) -> "Prepared":
+    def prepare(self, inputs: Any, keep: Sequence[str] = (), **spelling: Any) -> "EncodedInputs":
         from fedkin.exports.inputs import prepare
 
         return prepare(inputs, self._preprocessing, self.about.get("reading", {}), spelling, keep)
@@ -230,7 +230,7 @@ def _with_bases_of(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scoped(folder: Path, source: str | None, build: Callable[[], nn.Module]) -> nn.Module:
-    if not (reference := usercode.split_reference(source or "")):
+    if not (reference := user_files.split_reference(source or "")):
         return build()
     with (scope := scope_of(folder / reference[0])).entered():
         return Scoped(build(), scope).eval()
@@ -242,8 +242,8 @@ def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
         raise InputError(
             f"This {kind}, or an option of it, was a live Python object. Use load_export(folder, {kind}={what})."
         )
-    reference = usercode.split_reference(recipe["name"])
-    function = usercode.load(folder / reference[0], reference[1]) if reference else registry.find(recipe["name"])
+    reference = user_files.split_reference(recipe["name"])
+    function = user_files.load(folder / reference[0], reference[1]) if reference else registry.find(recipe["name"])
     return partial(function, **recipe["options"])
 
 

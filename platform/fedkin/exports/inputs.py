@@ -18,12 +18,12 @@ from fedkin.data.tabular import containers
 from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import Schema
-from fedkin.data.tabular.sheets import Request
+from fedkin.data.tabular.sheets import SheetRequest
 from fedkin.hub.base import Base
 
 
 @dataclass(frozen=True)
-class Prepared:
+class EncodedInputs:
     stored: np.ndarray
     beside: dict[str, Any] = field(default_factory=dict)
     """Columns that tell the rows apart: those to keep, or each image's file."""
@@ -32,7 +32,7 @@ class Prepared:
 
 def prepare(
     inputs: Any, fitted: Preprocessing, reading: dict[str, Any], given: dict[str, Any], keep: Sequence[str] = ()
-) -> Prepared:
+) -> EncodedInputs:
     """`reading` has the run's settings of how files are spelled, and `given` those that are to hold instead."""
     inputs = Path(inputs) if isinstance(inputs, str | Path) else inputs
     path = inputs if isinstance(inputs, Path) else None
@@ -55,7 +55,7 @@ def prepare(
             wanted = "images or " if fitted.pixels else ""
             raise InputError(f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}].")
         stored, names = images.read_inputs(found, fitted.shape, *(Base(**x) for x in fitted.readers if x))
-        return Prepared(stored, {"file": names})
+        return EncodedInputs(stored, {"file": names})
     x = np.asarray(inputs)
     if x.ndim == 4 and (x.shape[3], *x.shape[1:3]) == tuple(fitted.shape):  # where both fit, training's layout holds
         x = x.transpose(0, 3, 1, 2) if x.shape[1:] != tuple(fitted.shape) or reading.get("channels") == "last" else x
@@ -66,14 +66,14 @@ def prepare(
         raise InputError(
             f"This predictor was trained on {'uint8' if fitted.pixels else 'float'} images; give the same."
         )
-    return Prepared(stored.reshape(-1, *fitted.shape))
+    return EncodedInputs(stored.reshape(-1, *fitted.shape))
 
 
-def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[str]) -> Prepared:
+def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[str]) -> EncodedInputs:
     names = [column.name for column in schema.fields]
     if not (containers.is_table(source) or (isinstance(source, Path) and not source.is_dir())):
         raise InputError(f"This predictor takes one table with the columns {', '.join(names)}.")
-    request = Request(schema.settings, [*names, *map(Request(schema.settings, ()).name, keep)], only=True)
+    request = SheetRequest(schema.settings, [*names, *map(SheetRequest(schema.settings, ()).name, keep)], only=True)
     saved = containers.read(source, request)
     sheet = replace(saved, columns={key: saved.columns[key] for key in map(fold, names)})
     sheet = sheet.recoded(schema.settings)[0]
@@ -88,7 +88,7 @@ def _table(source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[st
             first = f"{sheet.where(cells, rows)}: {sheet.text(cells, rows)!r}"
             notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have {what}, such as {first}.")
     beside = {name: saved.column(request.name(name)).as_saved() for name in keep}
-    return Prepared(fitted.encode(columns), beside, notices)
+    return EncodedInputs(fitted.encode(columns), beside, notices)
 
 
 def _with_zeros(column: Column, categories: Sequence[str]) -> Column:

@@ -37,7 +37,7 @@ def input_type(preprocessing: dict[str, Any]) -> str:
     return "uint8" if preprocessing["pixels"] else "int64" if preprocessing["kind"] == "tokens" else "float32"
 
 
-class Whole(nn.Module):
+class WholePredictor(nn.Module):
     """From stored rows to probabilities, or to predictions in their units."""
 
     def __init__(self, export: Export) -> None:
@@ -58,7 +58,7 @@ class Whole(nn.Module):
         return linked.double() * self.units[1] + self.units[0]
 
 
-def _made_up(whole: Whole, preprocessing: dict[str, Any], rows: int) -> Tensor:
+def _made_up(whole: WholePredictor, preprocessing: dict[str, Any], rows: int) -> Tensor:
     shape, kind = (rows, *preprocessing["shape"]), input_type(preprocessing)
     if kind == "uint8":
         return torch.randint(256, shape, dtype=torch.uint8)
@@ -92,7 +92,7 @@ def _strip(message: Any) -> None:
                 _strip(part)
 
 
-def _translated(whole: Whole, example: Tensor, labels: list[str]) -> bytes:
+def _translated(whole: WholePredictor, example: Tensor, labels: list[str]) -> bytes:
     program = torch.onnx.export(
         whole,
         (example,),
@@ -110,7 +110,7 @@ def _translated(whole: Whole, example: Tensor, labels: list[str]) -> bytes:
 
 
 def convert(export: Export) -> bytes:
-    runtime, whole, preprocessing = import_runtime(), Whole(export).eval(), export.about["preprocessing"]
+    runtime, whole, preprocessing = import_runtime(), WholePredictor(export).eval(), export.about["preprocessing"]
     refusal = f"The model {' + '.join(export.about['models'])} cannot be exported as ONNX"
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedkin.core.weights import Weights
 from fedkin.engine.context import Context
 from fedkin.engine.readout import Reader
-from fedkin.modules.split import View
+from fedkin.inspection.head_split import View
 
 
 class WithReadout(nn.Module):

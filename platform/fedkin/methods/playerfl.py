@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fedkin import Client, Federation, Scores, Weights, option
+from fedkin.inspection.sensitivity import sensitivity
 from fedkin.methods import _split
-from fedkin.modules.sensitivity import sensitivity
 
 
 def ratios_of(total: Tensor) -> list[float | None]:

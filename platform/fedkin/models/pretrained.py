@@ -106,7 +106,7 @@ class Frozen(nn.Module):
         return hub.backbone(self.base, self.reads)(self.own(x), delta)
 
 
-class Whole(Frozen):
+class FullyTrained(Frozen):
     """The base as a client's own weights."""
 
     def __init__(self, base: Base, reads: Reads, slot: int | None) -> None:
@@ -121,7 +121,7 @@ class Whole(Frozen):
 class Adapted(nn.Module):
     def __init__(self, body: Frozen, classes: int, options: Options, extra: Extra) -> None:
         super().__init__()
-        network = body.backbone if isinstance(body, Whole) else hub.backbone(body.base, body.reads)
+        network = body.backbone if isinstance(body, FullyTrained) else hub.backbone(body.base, body.reads)
         self.rows_apart = options.adapter != "none"
         """For the engine: no row meets another, nothing is random, and all weights are in plain layers."""
         self.body, self.scale = body, (options.alpha or options.rank) / options.rank
@@ -182,5 +182,5 @@ def pretrained(
     options = Options(**given)
     if reads == "next-token" and options.adapter == "head":
         raise InputError("Under next-token a pretrained model gets no new head. Set model.adapter to lora or none.")
-    kind = Whole if options.adapter == "none" else Frozen
+    kind = FullyTrained if options.adapter == "none" else Frozen
     return Adapted(kind(Base.found(source, options.revision), reads, slot), classes, options, extra)

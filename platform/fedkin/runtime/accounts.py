@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.channel.course import Course
-from fedkin.conditions import accounting, participation
-from fedkin.conditions.accounting import Event
 from fedkin.data.population import EVERYONE
-from fedkin.runtime.setup import Setup
+from fedkin.participation import sampling
+from fedkin.privacy import accounting
+from fedkin.privacy.accounting import Event
+from fedkin.rounds.coordinator import RoundCoordinator
+from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.scores import Scores, defined, pooled
 
 Row = dict[str, Any]
@@ -17,18 +18,18 @@ FIGURES = ("epsilon", "noise", "simulated_seconds", "seconds_to_target")
 OF_ALL_ROUNDS = (*FIGURES, "wasted_share")
 
 
-def of_clients(setup: Setup, releases: int) -> Event:
+def of_clients(setup: RunSetup, releases: int) -> Event:
     """Where time picks the clients, sampling gains nothing, and each is in at most so many releases."""
     if most := setup.conditions.most_turns:
         return 1.0, min(most, releases)
-    return participation.chance(setup.train, len(setup.population.members)), releases
+    return sampling.chance(setup.train, len(setup.population.members)), releases
 
 
-def of_rows(setup: Setup, client: int, steps: int) -> Event:
+def of_rows(setup: RunSetup, client: int, steps: int) -> Event:
     return accounting.of_rows(len(setup.population.index(client, "train")), setup.train.batch, steps)
 
 
-def _privacy(setup: Setup, course: Course, clients: Sequence[int]) -> tuple[Row, dict[int, Row]]:
+def _privacy(setup: RunSetup, course: RoundCoordinator, clients: Sequence[int]) -> tuple[Row, dict[int, Row]]:
     privacy, noise, steps = setup.conditions.privacy, setup.conditions.noise, course.accounts.steps
     if privacy is None:
         return {}, {}
@@ -50,7 +51,7 @@ def _privacy(setup: Setup, course: Course, clients: Sequence[int]) -> tuple[Row,
     return {"epsilon": defined(spent), "noise": noise}, {i: {"epsilon": defined(x)} for i, x in each.items()}
 
 
-def _time(setup: Setup, course: Course, rows: Sequence[Row], scores: Scores) -> tuple[Row, dict[int, Row]]:
+def _time(setup: RunSetup, course: RoundCoordinator, rows: Sequence[Row], scores: Scores) -> tuple[Row, dict[int, Row]]:
     time, spent, task = setup.conditions.time, course.accounts.spent, setup.task
     if time is None:
         return {}, {}
@@ -72,7 +73,7 @@ def _time(setup: Setup, course: Course, rows: Sequence[Row], scores: Scores) -> 
     return figures, {i: {"turn_seconds": length, "turns": spent.turns.get(i, 0)} for i, length in lengths.items()}
 
 
-def of(setup: Setup, course: Course, rows: Sequence[Row], scores: Scores) -> tuple[Row, dict[int, Row]]:
+def of(setup: RunSetup, course: RoundCoordinator, rows: Sequence[Row], scores: Scores) -> tuple[Row, dict[int, Row]]:
     """The run's figures, and each client's."""
     private, theirs = _privacy(setup, course, [*scores.marks, *setup.population.newcomers])
     timed, more = _time(setup, course, rows, scores)

@@ -8,47 +8,47 @@ from typing import Any
 
 import numpy as np
 
+from fedkin.aggregation.changes import UploadOrigins
+from fedkin.aggregation.uplink import UNSENT, Uplink
 from fedkin.api.client import Client, Trainer
 from fedkin.api.method import is_built_in
 from fedkin.api.predictor import Blend, Predictor, scored
-from fedkin.channel.messages import (
-    Answer,
-    Arguments,
-    Call,
-    Digest,
-    Dump,
-    HandOver,
-    Load,
-    Mark,
-    Order,
-    Own,
-    Run,
-    Score,
-    Study,
-)
-from fedkin.channel.turn import Diverged, Turn
-from fedkin.conditions.changes import Origins
-from fedkin.conditions.uplink import UNSENT, Uplink
 from fedkin.core import lending, trees
 from fedkin.core.errors import RunError
-from fedkin.core.interleaving import Work, as_if_alone, usual_torch_modes
-from fedkin.core.opened_files import Recorder
-from fedkin.core.outside_state import no_outside_state
 from fedkin.core.rows import Rows
 from fedkin.core.seeding import rng, seeded
 from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.kernels import native
-from fedkin.engine.runner import Failure
+from fedkin.engine.runner import JobFailure
+from fedkin.rounds.client_call import ClientCall, Diverged
+from fedkin.rounds.messages import (
+    Arguments,
+    CallOrder,
+    DigestOrder,
+    FunctionOrder,
+    HostReply,
+    LayerStudyOrder,
+    LoadStateOrder,
+    Order,
+    Own,
+    PredictorsOrder,
+    SaveStateOrder,
+    ScoreOrder,
+    SharedModelOrder,
+)
 from fedkin.runtime.client_store import ClientStore, ReadOnlyState, Scratch
 from fedkin.runtime.layer_study import study
 from fedkin.runtime.predicting import in_pieces, logits_of
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
-from fedkin.tasks.scores import Marker, Unmarked
+from fedkin.tasks.scores import BatchScorer, ClientPredictions
+from fedkin.user_code.interleaving import Job, as_if_alone, usual_torch_modes
+from fedkin.user_code.opened_files import Recorder
+from fedkin.user_code.outside_state import no_outside_state
 
 
 class Host:
-    def __init__(self, setup: Setup, device: str = "cpu") -> None:
+    def __init__(self, setup: RunSetup, device: str = "cpu") -> None:
         self.setup = setup
         self._inputs = setup.population.inputs
         self.engine = setup.engine(self._inputs, device)
@@ -57,25 +57,25 @@ class Host:
         self._kept = Scratch()
         self._kept_ids: list[list[int]] = []
 
-    def serve(self, order: Order[Own], own: Own) -> Answer:
-        serving: dict[type, Callable[[Any, Any], Answer]] = {
-            Call: self._call,
-            Score: self._score,
-            Study: self._study,
-            Mark: self._mark,
-            Dump: self._dump,
-            Load: self._load,
-            Digest: self._digest,
-            HandOver: self._hand_over,
+    def serve(self, order: Order[Own], own: Own) -> HostReply:
+        serving: dict[type, Callable[[Any, Any], HostReply]] = {
+            CallOrder: self._call,
+            ScoreOrder: self._score,
+            LayerStudyOrder: self._study,
+            SharedModelOrder: self._mark,
+            SaveStateOrder: self._dump,
+            LoadStateOrder: self._load,
+            DigestOrder: self._digest,
+            PredictorsOrder: self._hand_over,
         }
         with usual_torch_modes(), self._recorder.listening() if self.setup.users_packages else nullcontext():
             answer = serving[type(order)](order, own)
-        if isinstance(order, Run):
+        if isinstance(order, FunctionOrder):
             answer.opened_files = self._recorder.take()
         return answer
 
-    def _call(self, order: Call, clients: Arguments) -> Answer:
-        async def act(client: Client, turn: Turn, result: Any) -> Any:
+    def _call(self, order: CallOrder, clients: Arguments) -> HostReply:
+        async def act(client: Client, turn: ClientCall, result: Any) -> Any:
             result = turn.close(result, with_drift=order.evaluating)
             kept = lending.take_back(dict(client.state)) | ({UNSENT: own} if (own := unsent.pop(client.id)) else {})
             if (kept or had_state[client.id]) and not order.terms.void:
@@ -83,41 +83,43 @@ class Host:
                 turn.answer.stateful.append(client.id)
             return trees.owned(result)
 
-        def begin(client: int, answer: Answer, args: list[Any]) -> tuple[Any, Turn]:
+        def begin(client: int, answer: HostReply, args: list[Any]) -> tuple[Any, ClientCall]:
             found, compress = dict(self.states.get(client)), conditions.compress
             had_state[client], unsent[client], uplink = bool(found), dict(found.pop(UNSENT, ())), None
-            origins = Origins(args, self.setup.model_of(client).initial) if compress or order.terms.gather else None
+            origins = (
+                UploadOrigins(args, self.setup.model_of(client).initial) if compress or order.terms.gather else None
+            )
             if compress and origins and client != EVERYONE:
                 feedback = unsent[client] if compress.kind == "topk" and conditions.unit != "client" else None
                 random = rng(self.setup.seed, order.terms.serial, client, "compress")
                 uplink = Uplink(compress, origins, random, feedback)
-            return lending.lend(found), Turn(
+            return lending.lend(found), ClientCall(
                 client, answer, order.terms.serial if conditions else None, origins, uplink
             )
 
         had_state, unsent, conditions = dict[int, bool](), dict[int, dict[str, Any]](), self.setup.conditions
         return self._run(order, clients, act, begin)
 
-    def _score(self, order: Score, clients: Arguments) -> Answer:
-        async def act(client: Client, _: Turn, predictor: Predictor | Blend) -> None:
+    def _score(self, order: ScoreOrder, clients: Arguments) -> HostReply:
+        async def act(client: Client, _: ClientCall, predictor: Predictor | Blend) -> None:
             if not isinstance(predictor, Predictor | Blend):
                 raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
             if order.final and self.setup.train.keep_predictors:
                 shelf.add(client.id, predictor)
             marker.add(client.id, await self._predictions(client, predictor, order))
 
-        shelf, marker = packs.Shelf(self._keep), Marker(self.setup.task, order.final)
+        shelf, marker = packs.Shelf(self._keep), BatchScorer(self.setup.task, order.final)
         answer = self._run(order, clients, act, self._read_only)
         shelf.flush()
         answer.values = marker.marks()
         return answer
 
-    def _study(self, order: Study, clients: Arguments) -> Answer:
+    def _study(self, order: LayerStudyOrder, clients: Arguments) -> HostReply:
         return self._run(
             order, clients, lambda client, _, found: study(self.setup.task, client, found.members[0]), self._read_only
         )
 
-    def _mark(self, order: Mark, rows: np.ndarray) -> Answer:
+    def _mark(self, order: SharedModelOrder, rows: np.ndarray) -> HostReply:
         task, truth, trainer = (
             self.setup.task,
             self._enter(order.round).truth(rows),
@@ -131,38 +133,38 @@ class Host:
                 found.append(task.predictions(scored(Predictor(order.weights), [logits], task), truth[piece]))
             return np.concatenate(found)
 
-        return Answer(values=dict(self.engine.run([(int(rows[0]), work())])))
+        return HostReply(values=dict(self.engine.run([(int(rows[0]), work())])))
 
-    def _dump(self, _: Dump, clients: list[int]) -> Answer:
+    def _dump(self, _: SaveStateOrder, clients: list[int]) -> HostReply:
         packer = packs.Packer()
         for client in clients:
             packer.add(client, self.states.get(client))
             if packer.nbytes > packs.PACK_BYTES:
                 break
-        return Answer(values={0: (packer.pack(), clients[: len(packer.entries)])})
+        return HostReply(values={0: (packer.pack(), clients[: len(packer.entries)])})
 
-    def _load(self, order: Load, clients: list[int]) -> Answer:
+    def _load(self, order: LoadStateOrder, clients: list[int]) -> HostReply:
         states = self.states.unpack(order.pack)
         for client in clients:
             self.states.put(client, states[str(client)])
-        return Answer()
+        return HostReply()
 
-    def _digest(self, _: Digest, clients: list[int]) -> Answer:
-        return Answer(values={client: packs.digest(self.states.get(client)) for client in clients})
+    def _digest(self, _: DigestOrder, clients: list[int]) -> HostReply:
+        return HostReply(values={client: packs.digest(self.states.get(client)) for client in clients})
 
-    def _hand_over(self, _: HandOver, __: None) -> Answer:
+    def _hand_over(self, _: PredictorsOrder, __: None) -> HostReply:
         if not self._kept_ids:
-            return Answer()
+            return HostReply()
         ids = self._kept_ids.pop()
-        return Answer(values={0: (self._kept.get(len(self._kept_ids)), ids)})
+        return HostReply(values={0: (self._kept.get(len(self._kept_ids)), ids)})
 
     def _keep(self, pack: bytes, clients: list[int]) -> None:
         self._kept.put(len(self._kept_ids), pack)
         self._kept_ids.append(clients)
 
-    def _read_only(self, client: int, answer: Answer, _: list[Any]) -> tuple[Any, Turn]:
+    def _read_only(self, client: int, answer: HostReply, _: list[Any]) -> tuple[Any, ClientCall]:
         state = {key: value for key, value in self.states.get(client).items() if key != UNSENT}
-        return ReadOnlyState(lending.lend(state)), Turn(client, answer)
+        return ReadOnlyState(lending.lend(state)), ClientCall(client, answer)
 
     def _enter(self, round: int) -> Any:
         population = self.setup.population.at(round)
@@ -173,12 +175,12 @@ class Host:
 
     def _run(
         self,
-        order: Run,
+        order: FunctionOrder,
         clients: Arguments,
-        then: Callable[[Client, Turn, Any], Awaitable[Any]],
-        begin: Callable[[int, Answer, list[Any]], tuple[Any, Turn]],
-    ) -> Answer:
-        answer = Answer(exact=self.setup.train.engine == "eager" or order.terms.gather)
+        then: Callable[[Client, ClientCall, Any], Awaitable[Any]],
+        begin: Callable[[int, HostReply, list[Any]], tuple[Any, ClientCall]],
+    ) -> HostReply:
+        answer = HostReply(exact=self.setup.train.engine == "eager" or order.terms.gather)
         tolerant, dropped = (
             order.terms.gather and (self.setup.conditions.robust or self.setup.conditions.unit == "client"),
             set(),
@@ -215,7 +217,7 @@ class Host:
         answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
         return answer
 
-    def _results(self, order: Run, clients: list[int], work: Callable[[int], Work]) -> dict[int, Any]:
+    def _results(self, order: FunctionOrder, clients: list[int], work: Callable[[int], Job]) -> dict[int, Any]:
         """Run each client's work, apart from the others'.
 
         Built-in methods draw only from `client.rng` and keep nothing outside their state, so they skip those guards.
@@ -231,10 +233,10 @@ class Host:
         try:
             with seeded(*key, clients[:1], device=device), guard:
                 return dict(self.engine.run(jobs))
-        except Failure as failure:
+        except JobFailure as failure:
             raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
 
-    async def _predictions(self, client: Client, predictor: Predictor | Blend, order: Score) -> Unmarked:
+    async def _predictions(self, client: Client, predictor: Predictor | Blend, order: ScoreOrder) -> ClientPredictions:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
         sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
@@ -249,7 +251,7 @@ class Host:
         labels = {part: truth[place] for part, place in places.items()}
         if client.pieces(len(joined))[1:]:
             held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
-            return Unmarked(held, labels, predictor.cluster)
+            return ClientPredictions(held, labels, predictor.cluster)
         logits = await logits_of(method, client, predictor, joined)
         linked = scored(predictor, logits, task)
         held = {part: task.predictions(linked[place], labels[part]) for part, place in places.items()}
@@ -260,18 +262,18 @@ class Host:
                 score = task.measures[task.metric].value(task.predictions(alone, truth), truth)
                 client.log(**({} if np.isnan(score) else {name: score}))
             client.log(expert_confidence=float(predictor.confidence(tested[1], task).mean()))
-        return Unmarked(held, labels, predictor.cluster)
+        return ClientPredictions(held, labels, predictor.cluster)
 
 
 class LocalHosts:
     """Hosts in this process, for debuggers and quick tests."""
 
-    def __init__(self, setup: Setup, count: int = 1, device: str = "cpu") -> None:
+    def __init__(self, setup: RunSetup, count: int = 1, device: str = "cpu") -> None:
         self.hosts = [Host(setup, device) for _ in range(count)]
 
     def __len__(self) -> int:
         return len(self.hosts)
 
-    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> Answer:
+    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
         answers = [self.hosts[host].serve(order, mine) for host, mine in own.items()]
-        return reduce(Answer.merge, answers) if answers else Answer()
+        return reduce(HostReply.merge, answers) if answers else HostReply()

@@ -14,8 +14,8 @@ from fedkin.api.predictor import Predictor
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Inspect
-from fedkin.modules.handling import tensors_of
-from fedkin.modules.sensitivity import sensitivity
+from fedkin.inspection.handling import tensors_of
+from fedkin.inspection.sensitivity import sensitivity
 from fedkin.tasks.task import Task
 
 STUDY_ROWS, HESSIAN_PROBES = 64, 16

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkin.channel.messages import OWN_PASSES
 from fedkin.data.population import EVERYONE, Part
+from fedkin.rounds.messages import OWN_PASSES
 from fedkin.runtime import accounts, convergence
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.scores import COMMON, Scores, defined, forgetting, merit
 
 Row = dict[str, Any]
@@ -31,7 +31,7 @@ OF_ALL_ROUNDS = (
 )
 
 
-def best_round(setup: Setup, rows: Sequence[Row]) -> int:
+def best_round(setup: RunSetup, rows: Sequence[Row]) -> int:
     """The first that is best on validation rows, or -1. Rounds before a drift were scored on data that is gone."""
     change = setup.population.change
     first = change.at if change and change.at <= setup.train.rounds else 0
@@ -39,7 +39,7 @@ def best_round(setup: Setup, rows: Sequence[Row]) -> int:
     return max(scored, key=lambda row: merit(setup.task, row), default={"round": -1})["round"]
 
 
-class Final(NamedTuple):
+class FinalScores(NamedTuple):
     """The last evaluation of the members, or of the newcomers."""
 
     round: int
@@ -57,7 +57,7 @@ class Predicted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     figures: Row
     rounds: list[Row]
     clients: list[Row]
@@ -67,8 +67,14 @@ class Outcome:
 
     @classmethod
     def of(
-        cls, setup: Setup, rounds: list[Row], finals: Sequence[Final], layers: list[Row], more: Row, notices: list[str]
-    ) -> Outcome:
+        cls,
+        setup: RunSetup,
+        rounds: list[Row],
+        finals: Sequence[FinalScores],
+        layers: list[Row],
+        more: Row,
+        notices: list[str],
+    ) -> RunOutcome:
         last, population, task = rounds[-1], setup.population, setup.task
         timed = [row["seconds"] for row in rounds if row["round"] > 1]
         figures: Row = {
@@ -96,7 +102,7 @@ class Outcome:
             predicted.append(Predicted(EVERYONE, COMMON, common, shared, population.truth(common)))
         return cls(figures | more, rounds, clients, layers, notices, predicted)
 
-    def with_models_of(self, earlier: Outcome) -> Outcome:
+    def with_models_of(self, earlier: RunOutcome) -> RunOutcome:
         """An earlier round's scores and predictions, with the history and the costs of all rounds."""
         figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures}
         spent = [{name: row[name] for name in ("epsilon", "turns") if name in row} for row in self.clients]
@@ -105,7 +111,7 @@ class Outcome:
         return replace(self, figures=figures, clients=clients, notices=notices, predicted=earlier.predicted)
 
 
-def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:
+def _predicted(setup: RunSetup, round: int, scores: Scores) -> Iterator[Predicted]:
     population = setup.population.at(round)
     for client, marks in scores.marks.items():
         for part in HELD_OUT if marks.held else ():
@@ -113,7 +119,7 @@ def _predicted(setup: Setup, round: int, scores: Scores) -> Iterator[Predicted]:
             yield Predicted(client, part, index, (marks.held or {})[part], population.truth(index))
 
 
-def _clients(setup: Setup, round: int, scores: Scores) -> Iterator[Row]:
+def _clients(setup: RunSetup, round: int, scores: Scores) -> Iterator[Row]:
     population, task = setup.population.at(round), setup.task
     newcomers, clustered = set(population.newcomers), bool(scores.clusters())
     for client, marks in scores.marks.items():

@@ -11,28 +11,37 @@ import torch
 
 from fedkin.api.federation import Federation
 from fedkin.api.method import Method, is_built_in, traits_of
-from fedkin.channel.course import Course
-from fedkin.channel.dispatch import Dispatch
-from fedkin.channel.ledger import Ledger, Phase
-from fedkin.channel.messages import OWN_PASSES, Digest, Dump, HandOver, Hosts, Load, Study
-from fedkin.core import lending, opened_files, trees
-from fedkin.core.errors import Lost, RunError
-from fedkin.core.interleaving import usual_torch_modes
-from fedkin.core.outside_state import no_outside_state
+from fedkin.core import lending, trees
+from fedkin.core.errors import RunError, WorkerLost
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
-from fedkin.engine.runner import Failure
+from fedkin.engine.runner import JobFailure
+from fedkin.rounds.coordinator import RoundCoordinator
+from fedkin.rounds.dispatch import Dispatch
+from fedkin.rounds.ledger import Ledger, Phase
+from fedkin.rounds.messages import (
+    OWN_PASSES,
+    DigestOrder,
+    Hosts,
+    LayerStudyOrder,
+    LoadStateOrder,
+    PredictorsOrder,
+    SaveStateOrder,
+)
 from fedkin.runtime import accounts, layer_study
-from fedkin.runtime.outcome import Final, Outcome, best_round
-from fedkin.runtime.setup import Setup
+from fedkin.runtime.outcome import FinalScores, RunOutcome, best_round
+from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
 from fedkin.tasks.scores import Scores, real_forgetting
+from fedkin.user_code import opened_files
+from fedkin.user_code.interleaving import usual_torch_modes
+from fedkin.user_code.outside_state import no_outside_state
 
 Row = dict[str, Any]
 
 
 @dataclass
-class Record:
+class History:
     """What has been measured so far. It is checkpointed beside the method's state, but is no part of the digest."""
 
     rows: list[Row] = field(default_factory=list)
@@ -64,7 +73,7 @@ class Server:
     The last round is evaluated by `conclude`, so the checkpoint before it serves a longer run just as well.
     """
 
-    def __init__(self, setup: Setup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
+    def __init__(self, setup: RunSetup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
         self.setup, self.hosts = setup, hosts
         self._device = torch.device(device)
         self._recorder = opened_files.Recorder(setup.users_packages)
@@ -72,7 +81,7 @@ class Server:
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
         traits = traits_of(setup.method)
         own, rounds = setup.conditions, setup.train.rounds if traits.reads_rounds else None
-        self.course = Course(own, setup.train, setup.seed, self.dispatch, setup.model_of) if own else None
+        self.course = RoundCoordinator(own, setup.train, setup.seed, self.dispatch, setup.model_of) if own else None
         self.fed = Federation(setup, self.dispatch, device, threads, rounds, self.course)
         self.works_alone = traits.role == "alone"
         if traits.trains_on_server:
@@ -81,11 +90,11 @@ class Server:
             self.fed.clients = setup.population.scored
         self.state: Any = None
         self._methods = setup.variants or (setup.method,)
-        self.records = [Record() for _ in self._methods]
+        self.records = [History() for _ in self._methods]
         self._told = 0
 
     @property
-    def record(self) -> Record:
+    def record(self) -> History:
         return self.records[0]
 
     def begin(self) -> None:
@@ -93,7 +102,7 @@ class Server:
         with self._round():
             self.state = self._play(self.setup.method, "start")
         if not self.record.rows[0].keys() - {"round", "seconds", "timestamp", "bytes_up", "bytes_down"}:
-            self.records = [Record() for _ in self.records]
+            self.records = [History() for _ in self.records]
 
     def advance(self, last: int, seconds: float) -> Progress:
         """Run rounds up to `last`, but return once `seconds` have passed."""
@@ -135,7 +144,7 @@ class Server:
         if self.course:
             self.course.close()
 
-    def conclude(self) -> Outcome:
+    def conclude(self) -> RunOutcome:
         fed = self.fed
         self.wind_up()
         self.ledger.final = fed.evaluating = True
@@ -144,9 +153,9 @@ class Server:
         passes = sum(row.get(OWN_PASSES, 0) for row in self.record.rows) + self.ledger.most_passes()
         if scores.shared_model is not None:
             self._check_statistics(scores.shared_model)
-        digests = self.hosts.ask(Digest(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
+        digests = self.hosts.ask(DigestOrder(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
         digest = packs.digest([self.state, sorted(digests.items())])
-        finals = [Final(fed.round, scores)]
+        finals = [FinalScores(fed.round, scores)]
         figures: Row = {OWN_PASSES: passes}
         if self.setup.population.newcomers:
             finals.append(self._admit())
@@ -163,7 +172,7 @@ class Server:
             )
             theirs = {i: theirs.get(i, {}) | {"took_part": i in homes} for final in finals for i in final.scores.marks}
         notices = list(self.ledger.notices)
-        outcome = Outcome.of(self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices)
+        outcome = RunOutcome.of(self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices)
         for row in outcome.clients:
             row |= theirs.get(row["id"], {})
         return outcome
@@ -179,7 +188,7 @@ class Server:
                 " weights does not average buffers: take them from the mean, as in `mean | stepped.parameters()`."
             )
 
-    def _admit(self) -> Final:
+    def _admit(self) -> FinalScores:
         """Newcomers personalise by the method's own rule, and change nothing that the members share."""
         fed, method, state = self.fed, self.setup.method, self.state
         fed.clients, self.ledger.admitting, self.ledger.row = self.setup.population.newcomers, True, {}
@@ -191,7 +200,7 @@ class Server:
                     state = self._play(method, "admit", state)
                 else:
                     self._play(method, "round", state)
-            return Final(fed.round, self._scores(method, state))
+            return FinalScores(fed.round, self._scores(method, state))
 
     @contextmanager
     def _phase(self, method: Method, name: str) -> Iterator[None]:
@@ -223,10 +232,10 @@ class Server:
     def _blame(self) -> Iterator[None]:
         try:
             yield
-        except (RunError, Lost):
+        except (RunError, WorkerLost):
             raise
         except Exception as error:
-            raise RunError(f"In round {self.fed.round}, the server: {Failure(None, error)}") from error
+            raise RunError(f"In round {self.fed.round}, the server: {JobFailure(None, error)}") from error
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -266,7 +275,7 @@ class Server:
                 self._evaluate(method, self.records[place])
             self.ledger.variant = None
 
-    def _evaluate(self, method: Method, record: Record) -> Scores:
+    def _evaluate(self, method: Method, record: History) -> Scores:
         fed = self.fed
         self.ledger.row = row = record.rows[-1]
         with self._blame():
@@ -286,12 +295,12 @@ class Server:
         record.evaluated, record.shared_model = fed.round, scores.shared_model
         if fed.round in self.setup.train.layer_study and self.ledger.scored:
             function, args = self.ledger.scored
-            studies = self.dispatch.ask(Study, function, fed.scored, args, fed.round, fed.evaluating).values
+            studies = self.dispatch.ask(LayerStudyOrder, function, fed.scored, args, fed.round, fed.evaluating).values
             layouts = {name: model.layout for name, model in self.setup.models.items()}
             record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.scored], layouts)
         return scores
 
-    def _cluster_figures(self, record: Record, clusters: dict[int, int]) -> Row:
+    def _cluster_figures(self, record: History, clusters: dict[int, int]) -> Row:
         if not clusters:
             return {}
         from sklearn.metrics import adjusted_rand_score
@@ -328,7 +337,7 @@ class Server:
             self.course.accounts = found["accounts"]
         self.state, variants = found["state"], found.get("variants", {})
         records = (variants.get(_variant(method), found["record"]) for method in self._methods)
-        self.records = [Record(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")}) for x in records]
+        self.records = [History(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")}) for x in records]
         homes = dict(found["layout"]["homes"].tolist())
         if found["layout"]["hosts"] == len(self.hosts):
             self.dispatch.placement.homes = homes
@@ -338,11 +347,11 @@ class Server:
     def dump_clients(self, clients: list[int]) -> tuple[bytes, list[int]]:
         """A pack with the state of some of `clients`, and their ids."""
         host, mine = next(iter(self.dispatch.deal(clients, self.fed.round).items()))
-        return self.hosts.ask(Dump(), {host: mine}).values[0]
+        return self.hosts.ask(SaveStateOrder(), {host: mine}).values[0]
 
     def load_clients(self, pack: bytes, clients: list[int]) -> None:
-        self.hosts.ask(Load(pack), self.dispatch.deal(clients, self.fed.round))
+        self.hosts.ask(LoadStateOrder(pack), self.dispatch.deal(clients, self.fed.round))
 
     def predictors(self, host: int) -> tuple[bytes, list[int]] | None:
         """The next pack of one host's final predictors."""
-        return self.hosts.ask(HandOver(), {host: None}).values.get(0)
+        return self.hosts.ask(PredictorsOrder(), {host: None}).values.get(0)

@@ -6,13 +6,13 @@ from fedkin.api.fitting import Learner
 from fedkin.api.method import Method, Sizes
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.api.scenario import Scenario
-from fedkin.channel.course import CHECKPOINTED
+from fedkin.rounds.coordinator import CHECKPOINTED
 from fedkin.storage import records
 from fedkin.storage.packs import Unpacker
 
 
 @dataclass(frozen=True, eq=False)
-class Setup(Scenario):
+class RunSetup(Scenario):
     method: Method
     newcomer_rounds: int = 5
     state_bytes: int = 1 << 30

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from fedkin.core.errors import InputError, RunError
-from fedkin.core.opened_files import digest_of
 from fedkin.storage import files, formats
+from fedkin.user_code.opened_files import digest_of
 
 DATA_GB = 50.0
 KERNEL_BYTES = 256 << 20

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
-from fedkin.core.opened_files import Digests, first_changed
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
+from fedkin.user_code.opened_files import Digests, first_changed
 
 KEPT = 2
 NAMES = re.compile(r"round-\d+\.json|[0-9a-f]{32}\.safetensors|\.[0-9a-f]{32}\.part")

@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
-from fedkin.core.code_origin import is_users
 from fedkin.core.errors import RunError
+from fedkin.user_code.code_origin import is_users
 
 
 def home_of(kind: type) -> str:

@@ -27,7 +27,7 @@ class StoreLost(RunError):
     """It ends the command. It is no `OSError`, which would pass for a damaged file."""
 
 
-class Store:
+class ObjectStore:
     """One bucket, or its like."""
 
     def __init__(self, base: str, query: str) -> None:
@@ -64,7 +64,7 @@ class Store:
                 return found
 
 
-_opened, _opening = functools.cache(Store), threading.Lock()
+_opened, _opening = functools.cache(ObjectStore), threading.Lock()
 
 
 @dataclass(frozen=True, order=True)
@@ -105,7 +105,7 @@ class StorePath:
         return self.key.relative_to(other.key)
 
     @property
-    def store(self) -> Store:
+    def store(self) -> ObjectStore:
         with _opening:
             return _opened(self.base, self.query)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedkin.tasks.measure import Measure, Terms, one_row, share_of_pairs
+from fedkin.tasks.measure import Measure, RowTerms, one_row, share_of_pairs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,7 +31,7 @@ def with_log_odds(yes: np.ndarray, no: np.ndarray) -> np.ndarray:
     return np.hstack([yes, log_yes - log_no])
 
 
-def of_risks(terms: Terms) -> Terms:
+def of_risks(terms: RowTerms) -> RowTerms:
     """The same terms for predictions that may hold log odds too."""
     return lambda predictions, flags: terms(predictions[:, : flags.shape[1]], flags)
 
@@ -41,7 +41,7 @@ def rankings(predictions: np.ndarray, flags: np.ndarray) -> np.ndarray:
     return predictions[:, -flags.shape[1] :]
 
 
-def _each(terms: Terms, predictions: np.ndarray, flags: np.ndarray) -> np.ndarray:
+def _each(terms: RowTerms, predictions: np.ndarray, flags: np.ndarray) -> np.ndarray:
     """The mean over the outcomes that have both a yes and a no."""
     found = np.zeros((len(flags), 2, flags.shape[1]))
     for place, (risk, flag) in enumerate(zip(rankings(predictions, flags).T, flags.T)):
@@ -74,7 +74,7 @@ def _rarest(flags: np.ndarray) -> float:
     return float(np.linalg.norm(0.5 / counts[counts > 0]) / max(int(np.count_nonzero(counts)), 1))
 
 
-def over_cells(value: Terms) -> Terms:
+def over_cells(value: RowTerms) -> RowTerms:
     """The mean over all flags that are known."""
     return of_risks(
         lambda risks, flags: np.stack([(value(risks, flags) * (flags >= 0)).sum(1), (flags >= 0).sum(1)], 1)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-Terms = Callable[[np.ndarray, np.ndarray], np.ndarray]
+RowTerms = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def ratio(stat: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ class Measure:
     words: str
     meaning: str
     """For a reader who has not met it."""
-    terms: Terms
+    terms: RowTerms
     """From predictions and labels, what each row adds to the statistic: [rows, k]."""
     result: Callable[[np.ndarray], np.ndarray] = ratio
     """From statistics [..., k] to values, NaN where they are undefined."""
@@ -53,7 +53,7 @@ class Measure:
     """From the labels, about how far one row can move it, if it moves in steps. It then lies between 0 and 1."""
     fewest: int = 1
     """The test rows that a client needs for a verdict by it."""
-    centred: Terms | None = None
+    centred: RowTerms | None = None
     """The terms about the rows' own mean. They lose no digits, but cannot be added to those of other rows."""
 
     def stat(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fedkin.tasks.tallies import NO_ROWS, by_class_each, tally_each
-from fedkin.tasks.task import Tally, Task
+from fedkin.tasks.task import MetricTotals, Task
 
 if TYPE_CHECKING:
     from fedkin.core.weights import Weights
@@ -18,41 +18,45 @@ if TYPE_CHECKING:
 WAITING_BYTES = 1 << 18
 COMMON = "common"
 """The part on which a shared model is scored."""
-Held = dict[str, np.ndarray]
+PredictionsByPart = dict[str, np.ndarray]
 """Predictions by part."""
 
 
-class Marks(NamedTuple):
+class ClientMetrics(NamedTuple):
     """One client's predictor on its held-out rows."""
 
-    test: Tally
-    validation: Tally
-    transfer: Tally
+    test: MetricTotals
+    validation: MetricTotals
+    transfer: MetricTotals
     by_class: np.ndarray
     cluster: int | None
     threshold: float | None = None
-    held: Held | None = None
+    held: PredictionsByPart | None = None
 
     @classmethod
-    def of(cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool) -> Marks:
+    def of(
+        cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool
+    ) -> ClientMetrics:
         """From the rows of `test`, `validation` and perhaps `transfer`. Only the `final` marks have every measure."""
         return cls.of_held(task, {part: task.predictions(linked[part], labels[part]) for part in labels}, labels, final)
 
     @classmethod
-    def of_held(cls, task: Task, held: Held, labels: Mapping[str, np.ndarray], final: bool) -> Marks:
-        return _marks(task, [Unmarked(held, labels)], final)[0]
+    def of_held(
+        cls, task: Task, held: PredictionsByPart, labels: Mapping[str, np.ndarray], final: bool
+    ) -> ClientMetrics:
+        return _marks(task, [ClientPredictions(held, labels)], final)[0]
 
 
-class Unmarked(NamedTuple):
+class ClientPredictions(NamedTuple):
     """One client's predictions, and what they are measured against."""
 
-    held: Held
+    held: PredictionsByPart
     labels: Mapping[str, np.ndarray]
     cluster: int | None = None
 
 
-def _marks(task: Task, clients: Sequence[Unmarked], final: bool) -> list[Marks]:
-    def marked(task: Task, group: Sequence[Unmarked], part: str, names: Iterable[str]) -> list[Tally]:
+def _marks(task: Task, clients: Sequence[ClientPredictions], final: bool) -> list[ClientMetrics]:
+    def marked(task: Task, group: Sequence[ClientPredictions], part: str, names: Iterable[str]) -> list[MetricTotals]:
         if part not in group[0].held:
             return [NO_ROWS] * len(group)
         return tally_each(task, [own.held[part] for own in group], [own.labels[part] for own in group], names)
@@ -66,24 +70,24 @@ def _marks(task: Task, clients: Sequence[Unmarked], final: bool) -> list[Marks]:
         counts = by_class_each(rule, [own.held["test"] for own in group], [own.labels["test"] for own in group])
         for own, test, validation, transfer, by_class in zip(group, *parts, counts):
             held = {part: own.held[part] for part in ("test", "validation")} if final else None
-            found.append(Marks(test, validation, transfer, by_class, own.cluster, rule.threshold, held))
+            found.append(ClientMetrics(test, validation, transfer, by_class, own.cluster, rule.threshold, held))
     return found
 
 
-class Marker:
+class BatchScorer:
     """Marks clients in batches, which bound the memory that waiting predictions take."""
 
     def __init__(self, task: Task, final: bool) -> None:
         self.task, self.final, self._bytes = task, final, 0
-        self._waiting, self._marks = dict[int, Unmarked](), dict[int, Marks]()
+        self._waiting, self._marks = dict[int, ClientPredictions](), dict[int, ClientMetrics]()
 
-    def add(self, client: int, unmarked: Unmarked) -> None:
+    def add(self, client: int, unmarked: ClientPredictions) -> None:
         self._waiting[client] = unmarked
         self._bytes += sum(part.nbytes for part in unmarked.held.values())
         if self._bytes > WAITING_BYTES:
             self.marks()
 
-    def marks(self) -> dict[int, Marks]:
+    def marks(self) -> dict[int, ClientMetrics]:
         """Of all so far."""
         self._marks |= zip(
             self._waiting, _marks(self.task, list(self._waiting.values()), self.final) if self._waiting else ()
@@ -96,12 +100,12 @@ def defined(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _values(tallies: Sequence[Tally], name: str) -> np.ndarray:
+def _values(tallies: Sequence[MetricTotals], name: str) -> np.ndarray:
     values = np.array([tally.value(name) for tally in tallies])
     return values[~np.isnan(values)]
 
 
-def pooled(task: Task, tallies: Sequence[Tally], name: str) -> float | None:
+def pooled(task: Task, tallies: Sequence[MetricTotals], name: str) -> float | None:
     """Over all clients, as the measure is merged."""
     measure, tallies = task.measures[name], [tally for tally in tallies if name in tally.values]
     if not tallies:
@@ -125,8 +129,8 @@ class Scores:
     """One evaluation. A method returns it from `evaluate` as `Federation.score` gave it."""
 
     task: Task
-    marks: dict[int, Marks]
-    shared: Tally = Tally()
+    marks: dict[int, ClientMetrics]
+    shared: MetricTotals = MetricTotals()
     shared_model: Weights | None = None
     shared_predictions: np.ndarray | None = None
 

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from fedkin.tasks import classification
-from fedkin.tasks.task import Tally, Task
+from fedkin.tasks.task import MetricTotals, Task
 
-NO_ROWS = Tally()
+NO_ROWS = MetricTotals()
 BY_ROW = {classification.MEASURES[name].terms for name in ("accuracy", "macro_f1", "brier", "loss")}
 """The terms that a row has whatever rows are beside it."""
 
 
 def tally_each(
     task: Task, predictions: Sequence[np.ndarray], labels: Sequence[np.ndarray], names: Iterable[str]
-) -> list[Tally]:
+) -> list[MetricTotals]:
     found, measures = [NO_ROWS] * len(labels), {name: task.measures[name] for name in names}
     if not (places := [place for place, own in enumerate(labels) if len(own)]):
         return found
@@ -35,7 +35,7 @@ def tally_each(
         if measure.merge == "sums":
             sums[name] = [stat.tolist() for stat in stats]
     for i, (place, size) in enumerate(zip(places, sizes.tolist())):
-        found[place] = Tally(size, {k: x[i] for k, x in values.items()}, {k: x[i] for k, x in sums.items()})
+        found[place] = MetricTotals(size, {k: x[i] for k, x in values.items()}, {k: x[i] for k, x in sums.items()})
     return found
 
 

@@ -28,7 +28,7 @@ Linker = Callable[[Sequence["Tensor"]], "Tensor"]
 """A predictor's rule, which links the logits of each of its models and mixes the results."""
 
 
-class Tally(NamedTuple):
+class MetricTotals(NamedTuple):
     """One predictor's marks on some rows."""
 
     rows: int = 0
@@ -160,13 +160,15 @@ class Task:
         """With what one client's validation rows decide."""
         return self
 
-    def mark(self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]) -> Tally:
+    def mark(self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]) -> MetricTotals:
         if not len(labels):
-            return Tally()
+            return MetricTotals()
         measures = self.measures
         stats = {name: measures[name].stat(predictions, labels) for name in names}
         values = {name: measures[name].value(predictions, labels, stat) for name, stat in stats.items()}
-        return Tally(len(labels), values, {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"})
+        return MetricTotals(
+            len(labels), values, {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"}
+        )
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each class's hits and size, [2, classes]."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fedkin_pipelines import Results
-from fedkin_pipelines.cli.receipts import Receipt
+from fedkin_pipelines.cli.command_cache import CommandCache
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import fedkin
 
@@ -35,8 +35,8 @@ def repeats(monkeypatch):
     Path("sites").mkdir()
     write("north"), write("south")
     Path("study.yaml").write_text(CONFIG)
-    answers, repeat = [], Receipt.repeat
-    monkeypatch.setattr(Receipt, "repeat", lambda self: answers.append(repeat(self)) or answers[-1])
+    answers, repeat = [], CommandCache.repeat
+    monkeypatch.setattr(CommandCache, "repeat", lambda self: answers.append(repeat(self)) or answers[-1])
 
     def run(*more):
         assert fedkin(*COMMAND, *more).status == 0

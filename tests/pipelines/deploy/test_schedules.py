@@ -44,7 +44,7 @@ def test_add_list_and_remove():
 
 def firings(cron, after, count):
     schedule, moment, found = (
-        schedules.Schedule("s", "", cron, "Europe/Berlin", "", "", ""),
+        schedules.CronSchedule("s", "", cron, "Europe/Berlin", "", "", ""),
         datetime.fromisoformat(after),
         [],
     )
@@ -62,8 +62,8 @@ def test_clock_changes():
 
 
 def test_missed_firings_become_one_and_a_running_one_is_not_overlapped(monkeypatch):
-    store, launched = schedules.Store(), []
-    store.add(schedules.Schedule("s", "c.yaml", "0 2 * * *", "UTC", "out", ".", "2020-01-01T00:00:00+00:00"))
+    store, launched = schedules.ScheduleStore(), []
+    store.add(schedules.CronSchedule("s", "c.yaml", "0 2 * * *", "UTC", "out", ".", "2020-01-01T00:00:00+00:00"))
     monkeypatch.setattr(schedules, "_launch", lambda *_: launched.append(1) or 1 / 0)
     monkeypatch.setattr(schedules.time, "sleep", lambda _: [][0])
     with store.lock("s"), pytest.raises(IndexError):
@@ -92,7 +92,7 @@ def test_the_service_fires_records_a_failure_and_survives_a_restart():
         assert fedkin("schedule", "serve").status == 2
         assert wait_for(lambda: ended(2), "a second firing")[1]["status"] == "finished"
         Path("rows.csv").write_text("x,y\n" + "1,a\n2,b\n" * 14)
-        wait_for(lambda: len(ended(2)) == 3 and schedules.Store().is_firing("often"), "a third firing")
+        wait_for(lambda: len(ended(2)) == 3 and schedules.ScheduleStore().is_firing("often"), "a third firing")
         service.kill()
         service.wait()
         service = spawn("schedule", "serve")

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedkin.core import own_code, usercode
+from fedkin.user_code import own_code, user_files
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import NARROW, TINY, plan, run
 
@@ -169,14 +169,14 @@ def test_an_edit_to_a_helpers_helper_or_to_a_file_read_at_the_top_counts(write):
     for step, rate in ((1, "a"), (2, "a"), (2, "b"), (1, "a")):
         write("parts/inner.py", f"STEP = {step}")
         write("rate.txt", rate)
-        assert usercode.load(Path("mine.py"), "VALUE") == (step, rate)
+        assert user_files.load(Path("mine.py"), "VALUE") == (step, rate)
 
 
 def test_two_folders_each_have_their_own_helper_of_one_name(write):
     for folder in "ab":
         write(f"{folder}/mine.py", "from steps import VALUE")
         write(f"{folder}/steps.py", f"VALUE = {folder!r}")
-    assert [usercode.load(Path(folder, "mine.py"), "VALUE") for folder in "aba"] == ["a", "b", "a"]
+    assert [user_files.load(Path(folder, "mine.py"), "VALUE") for folder in "aba"] == ["a", "b", "a"]
 
 
 def test_a_helper_that_the_user_imported_keeps_their_values_until_it_is_edited(write, monkeypatch):
@@ -185,15 +185,15 @@ def test_a_helper_that_the_user_imported_keeps_their_values_until_it_is_edited(w
     write("steps.py", "VALUE = 1")
     os.utime("steps.py", (1, 1))
     __import__("steps").VALUE = 2
-    assert usercode.load(Path("mine.py"), "steps").VALUE == 2
+    assert user_files.load(Path("mine.py"), "steps").VALUE == 2
     write("steps.py", "VALUE = 3")
-    assert usercode.load(Path("mine.py"), "steps").VALUE == 3
+    assert user_files.load(Path("mine.py"), "steps").VALUE == 3
 
 
 def test_what_a_file_draws_at_its_top_repeats(write):
     for name in ("one.py", "two.py"):
         write(name, "import torch\nVALUE = torch.rand(()).item()")
-    assert usercode.load(Path("one.py"), "VALUE") == usercode.load(Path("two.py"), "VALUE")
+    assert user_files.load(Path("one.py"), "VALUE") == user_files.load(Path("two.py"), "VALUE")
 
 
 def test_fedkins_own_code_counts_unless_it_is_a_releases(monkeypatch):

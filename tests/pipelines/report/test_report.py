@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedkin_pipelines.report import markup, page
+from fedkin_pipelines.report import page
+from fedkin_pipelines.report.tables import markup
 from fedkin_pipelines.results.tables import inert
 from helpers import NARROW, TINY, fedkin, fedkin_run, run
 

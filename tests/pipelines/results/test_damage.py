@@ -146,5 +146,7 @@ def test_pipes_and_links_stay(study, pattern, make):
 def test_a_schedule_replaces_nothing(name):
     Path(name).write_text("mine")
     with pytest.raises(InputError):
-        schedules.Store(Path()).add(schedules.Schedule("poetry", "c.yaml", "* * * * *", "UTC", "out", ".", ""))
+        schedules.ScheduleStore(Path()).add(
+            schedules.CronSchedule("poetry", "c.yaml", "* * * * *", "UTC", "out", ".", "")
+        )
     assert {path.name: path.read_text() for path in Path().iterdir()} == {name: "mine"}

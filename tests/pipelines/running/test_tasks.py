@@ -15,7 +15,7 @@ from fedkin import InputError, load_export, methods
 from fedkin.api.method import traits_of
 from fedkin_pipelines import Results
 from fedkin_pipelines.verdict.comparison import federations
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import HERE, ON_ANY_MODEL, fedkin, finish, keys, light, near, plan, run, spawn, vector
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
@@ -167,7 +167,7 @@ def test_r2_gives_no_answer_from_a_few_rows():
     results = run(
         {"data": data, "metric": "r2", "split.folds": 4, "train.rounds": 1, "sweep.method": ["local", "fedavg"]}
     )
-    big, tiny = Joining(*federations(results)).sites
+    big, tiny = JoiningVerdict(*federations(results)).sites
     assert (big.test_rows, tiny.test_rows, tiny.gain, tiny.answer) == (392, 0, None, "unclear")
 
 

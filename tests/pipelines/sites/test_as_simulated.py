@@ -13,7 +13,7 @@ from fedkin import methods
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import fedkin, keys, light, plan, run
 
 UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
@@ -34,7 +34,7 @@ def assert_same(found, expected):
 
 
 def verdict(results):
-    (found,) = (Joining(contest).described() for contest in comparison.federations(results))
+    (found,) = (JoiningVerdict(contest).described() for contest in comparison.federations(results))
     return found
 
 

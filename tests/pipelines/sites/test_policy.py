@@ -11,12 +11,12 @@ import consortium
 from consortium import CLINIC, SHORT, Consortium
 from fedkin.core.errors import InputError
 from fedkin.core.weights import Layout, Weights
-from fedkin.sites import wire
-from fedkin.sites.wire import Message
+from fedkin.sites.protocol import wire
+from fedkin.sites.protocol.wire import Message
 from fedkin_pipelines import Results
-from fedkin_pipelines.sites import policy
+from fedkin_pipelines.site_agent import policy
 from fedkin_pipelines.verdict import comparison
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import fedkin, keys, plan, run
 
 PRIVATE = {"privacy.epsilon": 2, "train": {"rounds": 2, "batch": 100}}
@@ -197,4 +197,4 @@ def test_a_site_that_was_given_the_pooled_file_refuses(clinics):
 def test_a_sites_own_verdict_knows_that_nothing_was_sent(clinics):
     run(CLINIC, SHORT, {"model": "linear", "sweep.method": ["local", "fedper"]}, clinics.keys)
     (contest,) = comparison.federations(Results(clinics.results("north")))
-    assert [x.label for x in Joining(contest).unserved] == ["fedper"]
+    assert [x.label for x in JoiningVerdict(contest).unserved] == ["fedper"]

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 
 from consortium import CLINIC, SHORT
-from fedkin.conditions import participation
+from fedkin.participation import sampling
 from fedkin_pipelines import Results
 from fedkin_pipelines.verdict import comparison
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import run
 
 SIMULATED = {"data.source": "all.csv"}
@@ -40,7 +40,7 @@ def test_a_site_that_misses_a_call_is_as_one_that_was_not_drawn(clinics, method,
     settings = CLINIC, SHORT, {"method": method, "data.pool": "pool.csv"}
     clinics.fate = once("west", "call", round, fate, skip)
     real = run(*settings, clinics.keys)
-    with mock.patch.object(participation, "fixed", lambda _, now, __, every: every[:2] if now == round else every):
+    with mock.patch.object(sampling, "fixed", lambda _, now, __, every: every[:2] if now == round else every):
         (expected,) = run(*settings, SIMULATED, out="simulated").runs
     for name in ("loss", "accuracy", "bytes_up", "bytes_down", "client_steps"):
         assert real.runs[0][name] == pytest.approx(expected[name], rel=1e-5), name
@@ -104,7 +104,7 @@ def test_a_study_ends_without_a_site_that_has_gone_and_is_completed_when_it_is_b
         return "lost"
 
     def intervals(results):
-        return [site.low is not None for site in Joining(*comparison.federations(results)).sites]
+        return [site.low is not None for site in JoiningVerdict(*comparison.federations(results)).sites]
 
     settings = CLINIC, SHORT, {"sweep.method": ["fedper", "local"]}
     clinics.fate = once("west", "score", 2, leave)
@@ -142,8 +142,8 @@ def test_a_policy_that_allows_local_allows_its_ridge_fit_and_the_site_sees_it(cl
     clinics.rule("west", methods=["local", "fedavg"], min_rows=10)
     results = run(CLINIC, SHORT, clinics.keys, {"sweep.method": ["local", "fedavg"]})
     assert results.ok
-    (at_site,) = Joining(*comparison.federations(Results(clinics.results("west")))).sites
-    at_analyst = Joining(*comparison.federations(results)).sites[2]
+    (at_site,) = JoiningVerdict(*comparison.federations(Results(clinics.results("west")))).sites
+    at_analyst = JoiningVerdict(*comparison.federations(results)).sites[2]
     assert (at_site.alone_method, at_site.alone) == ("ridge", pytest.approx(at_analyst.alone))
 
 

@@ -14,8 +14,8 @@ import consortium
 from consortium import CLINIC, SHORT, Consortium
 from fedkin.core import trees
 from fedkin.core.errors import RunError
-from fedkin.sites import masks, wire
-from fedkin.sites.masks import Masks
+from fedkin.sites.protocol import masked_sums, wire
+from fedkin.sites.protocol.masked_sums import Masks
 from fedkin_pipelines import Results
 from fedkin_pipelines.results.predictors import Predictors
 from helpers import run
@@ -77,7 +77,7 @@ def test_no_row_prediction_or_personal_model_leaves(monkeypatch):
     survey, outline = (next(x for x in said if isinstance(x, dict) and key in x) for key in ("classes", "categories"))
     assert (survey["classes"], outline["events"]) == (["no"], None)
     hidden = [int(x, 16) for own in said if isinstance(own, dict) for xs in own.get("hidden", {}).values() for x in xs]
-    assert len(hidden) > 100 and all(1 << 520 < value < masks.MODULUS - (1 << 520) for value in hidden)
+    assert len(hidden) > 100 and all(1 << 520 < value < masked_sums.MODULUS - (1 << 520) for value in hidden)
     north, *others = results.clients("fedper").to_pylist()
     assert (north["events"], north["sensitivity"]) == (None, None) and all(row["events"] >= 5 for row in others)
     assert not {"label_counts", "trivial", "threshold"} & north.keys()
@@ -119,10 +119,10 @@ def test_each_order_is_logged_with_its_answer_s_size_and_hash(clinics):
 def test_masks_cancel_only_in_the_whole_sum():
     roster, values = ["a", "b", "c"], [[3, -0.25], [0, 1e-30], [1, 3e38**2]]
     hidden = [Masks(b"key", site, "once").hide("x", roster, own) for site, own in zip(roster, values)]
-    assert masks.total("x", hidden) == [sum(map(Fraction, column)) for column in zip(*values)]
+    assert masked_sums.total("x", hidden) == [sum(map(Fraction, column)) for column in zip(*values)]
     for others in ([], [Masks(b"other", "c", "once").hide("x", roster, values[2])]):
         with pytest.raises(RunError, match="do not cancel"):
-            masks.total("x", hidden[:2] + others)
+            masked_sums.total("x", hidden[:2] + others)
 
 
 def test_privacy_noise_is_the_system_s(clinics, monkeypatch):
@@ -141,7 +141,7 @@ def test_privacy_noise_is_the_system_s(clinics, monkeypatch):
     ][0]
     assert [float(own.std()) * rows for own in updates] == pytest.approx([1, 1], rel=0.25)
     assert abs(float(torch.corrcoef(torch.stack(updates))[0, 1])) < 0.3
-    monkeypatch.setattr("fedkin.sites.entropy.normal", torch.zeros)
+    monkeypatch.setattr("fedkin.privacy.entropy.normal", torch.zeros)
     clinics.traffic.clear()
     run(*settings, clinics.keys, out="three")
     (order, answer), *_ = ((x, y) for _, x, y in clinics.traffic if b'"kind":"call"' in x)

@@ -161,7 +161,7 @@ def test_a_mirror_that_computes_for_longer_than_its_patience_is_not_taken_for_an
     monkeypatch.setattr(mlflow_sync, "PATIENCE_SECONDS", 1.0)
     monkeypatch.setattr(mlflow_sync.MlflowSync, "_connect", lambda self: object())
     monkeypatch.setattr(mlflow_sync.MlflowSync, "_send", busy)
-    said, entry = [], mlflow_sync.Entry("key", "name")
+    said, entry = [], mlflow_sync.MlflowEntry("key", "name")
     with contextlib.closing(mlflow_sync.MlflowSync("unused", "busy", said.append)) as slow:
         slow.update(entry)
         slow.flush()

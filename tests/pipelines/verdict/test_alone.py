@@ -13,16 +13,17 @@ from fedkin.methods import _penalised
 from fedkin.methods.central import Central
 from fedkin.methods.local import Local
 from fedkin_pipelines import Results
-from fedkin_pipelines.report import tables, words
+from fedkin_pipelines.report import words
+from fedkin_pipelines.report.tables import summary_tables
 from fedkin_pipelines.verdict import comparison
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import HERE, NARROW, TINY, fedkin, keys, run, vector
 
 QUICK = TINY | NARROW | {"train.eval_every": 0}
 
 
 def joining(results):
-    return Joining(*comparison.federations(results))
+    return JoiningVerdict(*comparison.federations(results))
 
 
 def sites_of(signal, rows=300, sites=4, columns=4):
@@ -88,7 +89,7 @@ def test_pretraining_is_not_credited_to_joining():
     assert [found["method"] for found in results.runs] == ["local", "fedmd"]
     assert results.find("local-longer")["own_passes"] == 15
     assert joining(results).count("pays") == 0
-    assert "not shown to beat working alone by local-longer" in tables.render(results, "text")
+    assert "not shown to beat working alone by local-longer" in summary_tables.render(results, "text")
     assert "Working alone (local-longer) scores" in fedkin("report", "out", "--format", "latex").out
 
 
@@ -124,7 +125,7 @@ def test_a_rate_that_suits_nobody_is_not_blamed_on_joining():
     for site in joining(results).sites:
         assert site.gain < -1
         assert site.high == pytest.approx(0, abs=0.01)  # `local` is as bad
-    assert "Working alone by ridge beats it beyond the noise" in tables.render(results, "text")
+    assert "Working alone by ridge beats it beyond the noise" in summary_tables.render(results, "text")
 
 
 @pytest.mark.parametrize(("validation", "stands"), [(0.15, "local"), (0, "ridge")])
@@ -142,7 +143,7 @@ def test_without_its_baseline_there_is_no_answer(monkeypatch):
     results = run(NARROW, sites_of(lambda x: x[:, 0], 40), {"sweep.method": ["local", "fedavg"], "train.rounds": 1})
     assert not results.ok
     assert {(site.low, site.answer) for site in joining(results).sites} == {(None, "unclear")}
-    assert "working alone has failed" in tables.render(results, "text")
+    assert "working alone has failed" in summary_tables.render(results, "text")
 
 
 def test_a_dry_run_shows_the_baselines():
@@ -214,7 +215,7 @@ def test_the_terminal_gives_every_warning_of_the_pages_first_box():
     random = np.random.default_rng(0)
     rare = random.normal(size=(400, 3)), 1 * (random.random(400) < 0.1), np.arange(400) % 2
     results = run({"data.source": rare, "model": "linear", "sweep.method": ["local", "fedper"], "train.rounds": 2})
-    printed = tables.render(results, "text")
+    printed = summary_tables.render(results, "text")
     box = words.opening(joining(results))
     assert box["Answer"] in printed and "no site receives anything" in printed
     assert box["Against guessing"] in printed and "set metric to auroc" in printed

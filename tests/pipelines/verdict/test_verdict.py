@@ -7,10 +7,11 @@ import pytest
 from scipy import stats
 
 from fedkin.tasks.classification import MEASURES
-from fedkin_pipelines.report import tables, words
+from fedkin_pipelines.report import words
+from fedkin_pipelines.report.tables import summary_tables
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.intervals import Sample, estimate
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import fedkin_run, run
 
 LINEAR = {"model": "linear", "train": {"rounds": 4, "batch": 25, "lr": 0.5, "eval_every": 0, "engine": "eager"}}
@@ -49,7 +50,7 @@ def test_coin_tosses_show_no_lead_and_nothing_beats_guessing():
     data = random.normal(size=(400, 8)), random.integers(0, 2, 400), np.arange(400) % 4
     (contest,) = comparison.federations(run(LINEAR, BOTH, {"data.source": data, "sweep.seed": list(range(8))}))
     assert not contest.beyond_noise
-    assert "Nothing beats it" in words.opening(Joining(contest))["Against guessing"]
+    assert "Nothing beats it" in words.opening(JoiningVerdict(contest))["Against guessing"]
 
 
 def test_pays_harms_and_a_tie():
@@ -101,15 +102,15 @@ def test_a_method_that_sends_nothing_does_not_stand_for_joining():
     random = np.random.default_rng(0)
     data = {"data.source": (x := random.normal(size=(200, 4)), 1 * (x[:, 0] > 0), np.arange(200) % 4)}
     results = run(LINEAR, data, {"sweep.method": ["local", "fedper", "fedbabu", "lg-fedavg"]})
-    joining = Joining(*comparison.federations(results))
+    joining = JoiningVerdict(*comparison.federations(results))
     assert {site.method for site in joining.sites} == {"lg-fedavg"}
     assert "no site receives anything" in words.answer(joining)
     assert "shares no layer" in results.find("fedbabu")["notices"][0]
     assert "keeps no layer private" in results.find("lg-fedavg")["notices"][0]
-    assert not Joining(*comparison.federations(run(LINEAR, data, {"sweep.method": ["local", "fedper"]}))).judged
+    assert not JoiningVerdict(*comparison.federations(run(LINEAR, data, {"sweep.method": ["local", "fedper"]}))).judged
 
 
 @pytest.mark.parametrize("validation", [0, 0.2])
 def test_the_terminal_says_when_best_goes_by_test_rows(validation):
     results = run(LINEAR, BOTH, {"data.limit": 300, "partition.clients": 3, "split.validation": validation})
-    assert ("describes these test rows" in tables.render(results, "text")) == (not validation)
+    assert ("describes these test rows" in summary_tables.render(results, "text")) == (not validation)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from fedkin import methods, models
-from fedkin.conditions.settings import Aggregate, Compress, Faulty, Privacy, Time
+from fedkin.core.conditions import Aggregate, Compress, Faulty, Privacy, Time
 from fedkin.core.numerics import NUMERICS
 from fedkin.core.seeding import seeded
 from fedkin.core.settings import Training

@@ -10,7 +10,7 @@ from torch import nn
 
 from fedkin import InputError, Weights, mix
 from fedkin.core import lending
-from fedkin.modules.architecture import Architecture
+from fedkin.inspection.architecture import Architecture
 
 
 def network(shape, classes):

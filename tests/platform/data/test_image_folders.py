@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fedkin import InputError
-from fedkin.data.federate import federate
+from fedkin.data.federating.federate import federate
 from fedkin.data.folders import PARTS
 from fedkin.data.loading import load
 from fedkin.data.settings import Data, Partition, Split

@@ -17,7 +17,7 @@ from fedkin.data.settings import Data, Split
 from fedkin_actors import preparing
 from fedkin_pipelines import Results
 from fedkin_pipelines.verdict import comparison
-from fedkin_pipelines.verdict.joining import Joining
+from fedkin_pipelines.verdict.joining import JoiningVerdict
 from helpers import NARROW, finish, keys, plan, run, spawn
 
 RANDOM = np.random.default_rng(0)
@@ -154,7 +154,7 @@ def test_clients_that_were_never_drawn_are_marked_and_still_train_alone():
     results = run(SHORT, {"partition.clients": 12, "train.per_round": 2, "sweep.method": ["local", "fedper"]})
     took_part = results.clients("fedper")["took_part"].to_pylist()
     assert 2 <= sum(took_part) <= 4
-    assert all(site.gain is not None for site in Joining(comparison.federations(results)[0]).sites)
+    assert all(site.gain is not None for site in JoiningVerdict(comparison.federations(results)[0]).sites)
     told = ["never took part" in " ".join(found["notices"]) for found in results.runs]
     assert told == [False, True]
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fedkin import InputError
 from fedkin.data.dataset import from_arrays
-from fedkin.data.federate import federate
-from fedkin.data.partitions import largest_remainder
+from fedkin.data.federating.federate import federate
+from fedkin.data.federating.partitions import largest_remainder
 from fedkin.data.settings import Data, Drift, Partition, Split
 from helpers import plan, run
 

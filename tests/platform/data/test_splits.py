@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fedkin import InputError
-from fedkin.data.federate import federate
+from fedkin.data.federating.federate import federate
 from fedkin.data.loading import load
 from fedkin.data.settings import Data, Partition, Split
 

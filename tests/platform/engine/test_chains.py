@@ -13,7 +13,7 @@ from torch import nn
 from fedkin.core.rows import Inputs, Rows
 from fedkin.engine.kernels import chain
 from fedkin.engine.requests import Predict
-from fedkin.engine.runner import Engine, Failure
+from fedkin.engine.runner import Engine, JobFailure
 from fedkin.engine.stacked import routing
 from fedkin.engine.stacked.route import Route
 from zoo import FLAT, IMAGE, RAGGED, WAYS, Net, answers, assert_engines_agree, requests, seq, workspace
@@ -94,7 +94,7 @@ def test_a_label_that_is_no_class_fails_as_in_torch(label):
     engine = Engine(workspace(FLAT, dense, "auto"))
     asked = requests(engine.space, RAGGED)
     asked[1].rows.labels[0] = label
-    with pytest.raises(Failure, match="IndexError") as failure:
+    with pytest.raises(JobFailure, match="IndexError") as failure:
         answers(engine, asked)
     assert failure.value.owner == 1
 
@@ -110,5 +110,5 @@ def test_weights_that_overflow_in_the_last_step_are_not_finite():
 def test_a_tensor_of_another_shape_is_never_read():
     engine = Engine(workspace(FLAT, dense, "auto"))
     weights = engine.space.models["net"].initial.map(lambda value: torch.zeros(2, 2))
-    with pytest.raises(Failure, match="size"):
+    with pytest.raises(JobFailure, match="size"):
         answers(engine, [Predict(weights, Rows(np.arange(3)))])

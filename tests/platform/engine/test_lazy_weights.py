@@ -8,8 +8,8 @@ import torch
 from fedkin.core.threads import threads
 from fedkin.core.weights import Layout, Weights
 from fedkin.engine.kernels import native
-from fedkin.engine.stacked import lazy_weights
-from fedkin.engine.stacked.lazy_weights import StackedWeights
+from fedkin.engine.stacked.custom import lazy_weights
+from fedkin.engine.stacked.custom.lazy_weights import StackedWeights
 
 LAYOUT = Layout("any", (), frozenset({"count"}))
 STACKED = partial(StackedWeights, width=3, device=torch.device("cpu"))

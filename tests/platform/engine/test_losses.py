@@ -14,10 +14,11 @@ import torch
 from torch.nn import functional as F
 
 import trials
-from fedkin.channel.ledger import Ledger
 from fedkin.engine.refusals import NotRowWise
-from fedkin.engine.runner import Engine, Failure
-from fedkin.engine.stacked import per_client_loss, routing, row_wise
+from fedkin.engine.runner import Engine, JobFailure
+from fedkin.engine.stacked import routing
+from fedkin.engine.stacked.custom import per_client_loss, row_wise
+from fedkin.rounds.ledger import Ledger
 from helpers import HERE, TINY, fedkin, keys
 from zoo import CLASSES, IMAGE, RAGGED, ZOO, answers, assert_engines_agree, normed, requests, workspace
 
@@ -259,7 +260,7 @@ def test_a_batch_without_a_gradient_takes_no_step_of_momentum(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["eager", "auto", "stacked"])
 def test_a_loss_of_another_shape_is_told_so(kind):
-    with pytest.raises(Failure, match=rf"a scalar, one value for each row.*not shape \(5, {CLASSES}\)"):
+    with pytest.raises(JobFailure, match=rf"a scalar, one value for each row.*not shape \(5, {CLASSES}\)"):
         trained_with(kind, lambda _: [lambda batch, ops: ops.forward(batch.x)] * 4)
 
 

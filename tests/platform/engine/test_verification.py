@@ -15,7 +15,7 @@ from fedkin.core.rows import Rows
 from fedkin.engine.compile import rules
 from fedkin.engine.kernels import dense, skinny_product
 from fedkin.engine.requests import Predict
-from fedkin.engine.runner import Engine, Failure
+from fedkin.engine.runner import Engine, JobFailure
 from fedkin.engine.stacked import routing
 from grammar import Block, of
 from helpers import TINY, run
@@ -79,7 +79,7 @@ def test_what_a_sample_may_miss_is_refused_without_one(name, unverified):
     assert engine.used == {"eager"}
     assert [REASONS[name] in notice for notice in engine.notices] == [True]
     insisting = Engine(workspace(FLAT, build, "stacked"))
-    with pytest.raises(Failure, match=f"train.engine is stacked.*{REASONS[name]}"):
+    with pytest.raises(JobFailure, match=f"train.engine is stacked.*{REASONS[name]}"):
         answers(insisting, requests(insisting.space, RAGGED))
 
 
@@ -109,7 +109,7 @@ def test_a_token_beyond_the_table_is_not_read_from_the_next_client(unverified):
     engine = Engine(workspace("tokens", lambda: seq(nn.Embedding(20, 4)), "auto"))
     asked = requests(engine.space, RAGGED)
     engine.space.inputs.stored[asked[0].rows.index[0], 0] = 20
-    with pytest.raises(Failure, match="IndexError") as failure:
+    with pytest.raises(JobFailure, match="IndexError") as failure:
         answers(engine, asked)
     assert failure.value.owner == 0
 
@@ -201,7 +201,7 @@ def test_weights_that_only_the_eager_path_takes_go_there(start):
 
 def test_an_unexpected_exception_fails_the_run(monkeypatch):
     monkeypatch.setattr(skinny_product, "descend", mock.Mock(side_effect=KeyError("oops")))
-    with pytest.raises(Failure, match=r"oops.*a fault in fedkin"):
+    with pytest.raises(JobFailure, match=r"oops.*a fault in fedkin"):
         both(ZOO["dense"][1])
 
 

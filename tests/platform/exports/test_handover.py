@@ -12,8 +12,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fedkin import InputError, load_export
-from fedkin.core import usercode
 from fedkin.exports import card
+from fedkin.user_code import user_files
 from fedkin_pipelines import Results, serving
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import ROOT, fedkin, run
@@ -86,7 +86,7 @@ def test_only_the_models_code_is_stored_and_exported(project):
     results = run(QUICK, {"model": ["project/net.py:net", "mlp"], "method": "local"})
     (home,) = results.folder.glob("runs/*/predictors/code/*")
     assert listed(home) == set(MODEL)
-    assert set(usercode.files_of(project / "net.py")) == {project / name for name in MODEL | OTHERS}
+    assert set(user_files.files_of(project / "net.py")) == {project / name for name in MODEL | OTHERS}
     write(home, OTHERS)  # as earlier releases did
     results.export("all")
     plain = {"README.md", "export.json", "weights.safetensors"}
@@ -111,7 +111,7 @@ def test_an_export_uses_its_own_neighbours(project):
 
 def test_imports_from_the_projects_root(project):
     write(project, {"kit/model.py": "from kit.base import ONE\nimport late"})
-    found = usercode.code_of(project / "kit/model.py")
+    found = user_files.code_of(project / "kit/model.py")
     assert set(map(str, found)) == {"model.py", "kit/__init__.py", "kit/base.py", "late.py"}
 
 

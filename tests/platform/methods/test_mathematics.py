@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from fedkin import Batch, Predictor, Weights
 from fedkin.core.weights import Layer, Layout
+from fedkin.inspection.sensitivity import sensitivity
 from fedkin.methods import _neighbours, _pool, cosmos, fedct, fedopt, fedprism, playerfl
 from fedkin.methods.fedamp import FedAMP
 from fedkin.methods.fedref import FedRef
 from fedkin.methods.perfedavg import PerFedAvg
-from fedkin.modules.sensitivity import sensitivity
 from helpers import NARROW, TINY, near, plan, run, served, state_of
 
 

@@ -235,7 +235,7 @@ def test_a_head_passes_each_row_through_the_base_once_for_a_sweep(monkeypatch):
     monkeypatch.setattr(backbone.Backbone, "__call__", lambda self, x, *rest: passed.append(len(x)) or whole(self, x))
     recalled = run(*experiment)
     assert sum(count for count in passed if count > 2) == len(TABLE)  # planning tries two rows
-    monkeypatch.setattr("fedkin_pipelines.running.fronts._may_have_front", lambda *_: False)
+    monkeypatch.setattr("fedkin_pipelines.running.feature_cache._may_have_front", lambda *_: False)
     for found, expected in zip(recalled.runs, run(*experiment, out="plain").runs):
         assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
 
@@ -261,7 +261,7 @@ def test_any_frozen_front_is_recalled_and_changes_nothing(monkeypatch, augment):
     passed, convolve = [], nn.Conv2d.forward
     monkeypatch.setattr(nn.Conv2d, "forward", lambda self, x: passed.append(len(x)) or convolve(self, x))
     recalled, count = run(*own, {"train.rounds": 8}), sum(passed)
-    monkeypatch.setattr("fedkin_pipelines.running.fronts._may_have_front", lambda *_: False)
+    monkeypatch.setattr("fedkin_pipelines.running.feature_cache._may_have_front", lambda *_: False)
     plain = run(*own, {"train.rounds": 8, "train.engine": "eager"}, out="plain")
     torch.testing.assert_close(vector(recalled), vector(plain), rtol=1e-4, atol=1e-5)
     assert (count < 2 * 2 * 200) != augment

@@ -16,8 +16,8 @@ from fedkin.methods.fedavg import FedAvg
 from fedkin.methods.local import Local
 from fedkin.storage import packs
 from fedkin.tasks.classification import Classification
-from fedkin.tasks.scores import Marks, Scores
-from fedkin.tasks.task import Tally
+from fedkin.tasks.scores import ClientMetrics, Scores
+from fedkin.tasks.task import MetricTotals
 from helpers import HERE, NARROW, TINY, fedkin, keys, plan, run, served, state_of, vector
 
 ENGINES = pytest.mark.parametrize("engine", ["eager", "stacked"])
@@ -228,7 +228,10 @@ def test_personal_and_shared_models_are_scored_apart():
 def test_each_average_has_its_own_name():
     task = Classification(("a", "b"))
     tallies = [task.mark(np.eye(2)[[0] * n], np.full(n, y), task.brief) for n, y in ((90, 0), (10, 1), (0, 0))]
-    marks = {i: Marks(tally, Tally(), Tally(), np.zeros((2, 2)), None) for i, tally in enumerate(tallies)}
+    marks = {
+        i: ClientMetrics(tally, MetricTotals(), MetricTotals(), np.zeros((2, 2)), None)
+        for i, tally in enumerate(tallies)
+    }
     figures = Scores(task, marks).figures()
     names = ("accuracy", "mean_accuracy", "worst_accuracy", "fairness", "global_accuracy")
     assert [figures[name] for name in names] == [0.9, 0.5, 0, 0.25, None]

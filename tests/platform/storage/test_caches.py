@@ -64,7 +64,7 @@ def test_prepared_rows_with_one_wrong_bit_are_made_again():
         np.save(folder / "rows.npy", rows)
         return Dataset(RowFile.of(folder / "rows.npy"), "features", np.arange(8) % 2, ["no", "yes"])
 
-    entry = prepared.Prepared(Path(), [])
+    entry = prepared.PreparedData(Path(), [])
     path = Path(entry.made(make).inputs.path)
     assert entry.found()
     times = path.stat().st_atime_ns, path.stat().st_mtime_ns

@@ -14,14 +14,14 @@ TASKS = [Classification(tuple("abc")), Classification(tuple("ab"), positive=1), 
 @pytest.mark.parametrize("final", [False, True])
 def test_marks_do_not_depend_on_who_else_is_marked(task, final, monkeypatch):
     monkeypatch.setattr(scores, "WAITING_BYTES", 500)
-    rng, marker, given = np.random.default_rng(0), scores.Marker(task, final), {}
+    rng, marker, given = np.random.default_rng(0), scores.BatchScorer(task, final), {}
     for client, sizes in enumerate([(7, 5), (0, 3), (1, 0), (40, 9), (3, 3), (0, 0)]):
         parts = dict(zip(("test", "validation", "transfer"), (*sizes, 4)))
         held = {part: rng.dirichlet([1] * task.classes, size).astype(np.float32) for part, size in parts.items()}
         labels = {
             x: rng.integers(task.classes, size=n) if task.has_classes else rng.random(n) for x, n in parts.items()
         }
-        given[client] = scores.Unmarked(held, labels, client)
+        given[client] = scores.ClientPredictions(held, labels, client)
         marker.add(client, given[client])
     assert list(marker.marks()) == list(given)
     for client, marks in marker.marks().items():

@@ -86,7 +86,7 @@ def _write(
 def read_folder(folder: Path, side: int | None, spread: prepared.Spread = map, seen_by: Base | None = None) -> Dataset:
     entries = layout.entries(folder)
     paths, drawn = [entry.path for entry in entries], [x.label for x in entries if isinstance(x.label, Path)]
-    cache = prepared.Prepared(folder, [*paths, *drawn], side, *filter(None, [seen_by]))
+    cache = prepared.PreparedData(folder, [*paths, *drawn], side, *filter(None, [seen_by]))
     if dataset := cache.found():
         return dataset
     headers = list(map(header, paths))
@@ -114,7 +114,7 @@ def read_folder(folder: Path, side: int | None, spread: prepared.Spread = map, s
 
 
 def _labelled(
-    entries: Sequence[layout.Entry], headers: Sequence[Header], x: np.ndarray | RowFile, hashes: Sequence[bytes]
+    entries: Sequence[layout.ImageEntry], headers: Sequence[Header], x: np.ndarray | RowFile, hashes: Sequence[bytes]
 ) -> Dataset:
     paths, drawn = [entry.path for entry in entries], [x.label for x in entries if isinstance(x.label, Path)]
     counts, size, notices = [len(own.sizes) for own in headers], (x.shape[2], x.shape[3]), list[str]()

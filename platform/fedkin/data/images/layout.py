@@ -16,7 +16,7 @@ Steps = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ImageEntry:
     path: Path
     label: str | Path
     """A class, or the file of a mask."""
@@ -69,7 +69,7 @@ def files_in(root: Path) -> list[Path]:
     return data_files(root, SUFFIXES, "an image", ANNOTATIONS)
 
 
-def entries(root: Path) -> list[Entry]:
+def entries(root: Path) -> list[ImageEntry]:
     paths = files_in(root)
     folders = list(dict.fromkeys(path.parent for path in paths))
     steps, parts = _split([_steps(folder, root) for folder in folders])
@@ -91,10 +91,10 @@ def entries(root: Path) -> list[Entry]:
             )
         key = (above, part, _stem(path))
         if not segmented or role != "masks":
-            found.append((key, Entry(path, role, above[0] if above else None, part)))
+            found.append((key, ImageEntry(path, role, above[0] if above else None, part)))
         elif masks.setdefault(key, path) != path:
             raise InputError(printable(f"{masks[key]} and {path} are masks of the same image. Remove one."))
     for key, entry in found:
         if segmented and key not in masks:
             raise InputError(f"{printable(entry.path)} has no mask of the same name in the folder `masks`.")
-    return [Entry(entry.path, masks.get(key, entry.label), entry.client, entry.part) for key, entry in found]
+    return [ImageEntry(entry.path, masks.get(key, entry.label), entry.client, entry.part) for key, entry in found]

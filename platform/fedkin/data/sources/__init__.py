@@ -19,7 +19,6 @@ import numpy as np
 
 from fedkin.core import seeding, trees
 from fedkin.core.errors import InputError
-from fedkin.core.own_code import OwnCode
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import download, leaf, readers
@@ -27,6 +26,7 @@ from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.texts import from_texts
 from fedkin.storage import caches, packs
 from fedkin.storage.files import cache_folder
+from fedkin.user_code.own_code import OwnCode
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
 from fedkin.data import file_types
 from fedkin.data.tabular import delimited, statistical
-from fedkin.data.tabular.sheets import HEADER_WITHIN, Request, Sheet
+from fedkin.data.tabular.sheets import HEADER_WITHIN, Sheet, SheetRequest
 from fedkin.storage import memory
 
 PARQUET, EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls")
@@ -34,7 +34,7 @@ def without_suffix(path: Path) -> Path:
     return (path.with_suffix("") if file_types.is_compressed(path) else path).with_suffix("")
 
 
-def read(source: Any, request: Request) -> Sheet:
+def read(source: Any, request: SheetRequest) -> Sheet:
     """`source` is a path, a DataFrame of pandas or Polars, or an Arrow table."""
     try:
         if not isinstance(source, Path):
@@ -47,7 +47,7 @@ def read(source: Any, request: Request) -> Sheet:
         raise InputError(f"Cannot read {source if isinstance(source, Path) else 'the table'}: {error}") from error
 
 
-def _frame(frame: Any, request: Request) -> Sheet:
+def _frame(frame: Any, request: SheetRequest) -> Sheet:
     def of_pandas(place: int) -> Any:
         series = frame.iloc[:, place]
         try:
@@ -62,7 +62,7 @@ def _frame(frame: Any, request: Request) -> Sheet:
     return request.sheet("the table", header, arrays, lines, has_nulls=True)
 
 
-def _parquet(path: Path, request: Request) -> Sheet:
+def _parquet(path: Path, request: SheetRequest) -> Sheet:
     file_types.require(path, "a Parquet file")
     with pa.OSFile(os.fsencode(path)) as stream, pyarrow.parquet.ParquetFile(stream) as file:
         header, rows = file.schema_arrow.names, file.metadata.num_rows
@@ -74,7 +74,7 @@ def _parquet(path: Path, request: Request) -> Sheet:
     return request.sheet(path.name, header, map(table.column, names), 1 + np.arange(rows), has_nulls=True)
 
 
-def _excel(path: Path, request: Request) -> Sheet:
+def _excel(path: Path, request: SheetRequest) -> Sheet:
     file_types.require(path, "an Excel workbook")
     try:
         import openpyxl

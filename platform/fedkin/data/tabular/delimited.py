@@ -14,12 +14,12 @@ import pyarrow.csv
 
 from fedkin.core.errors import InputError
 from fedkin.data import file_types
-from fedkin.data.tabular.sheets import HEADER_WITHIN, Request, Sheet
+from fedkin.data.tabular.sheets import HEADER_WITHIN, Sheet, SheetRequest
 
 NO_SEPARATOR = "\x1f"
 
 
-def read(path: Path, request: Request) -> Sheet:
+def read(path: Path, request: SheetRequest) -> Sheet:
     file, (text, encoding) = path.name, file_types.read_text(path, request.settings.encoding)
     notices = []
     if encoding == "cp1252" and not request.settings.encoding:
@@ -46,7 +46,7 @@ def _reader(text: str, mark: str, strict: bool = False) -> "csv._reader":  # typ
     return csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=mark != "\t", strict=strict)
 
 
-def _header(start: str, request: Request) -> tuple[str, list[str], int]:
+def _header(start: str, request: SheetRequest) -> tuple[str, list[str], int]:
     """The separator, the names, and how many lines they and any title take."""
     tried = []
     for mark in ",;\t|":

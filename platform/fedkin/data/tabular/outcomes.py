@@ -28,7 +28,7 @@ NO_EVENT = re.compile(
 """Words in the name of a column whose 1 may well mean that the event did not happen."""
 
 
-class Outcome(NamedTuple):
+class TableLabels(NamedTuple):
     labels: np.ndarray
     names: list[str]
     columns: list[Column]
@@ -135,16 +135,16 @@ def fields(sheets: Sequence[Sheet], settings: Data) -> list[Field]:
 
 def read(
     sheets: Sequence[Sheet], settings: Data, numbers: list[Column], notices: list[str], owners: np.ndarray
-) -> Outcome:
+) -> TableLabels:
     """`numbers` are the columns of `fields`, and `owners` has each row's client or file."""
     if settings.learns == "next-token":  # the text is its own label, once it is cut into tokens
-        return Outcome(np.zeros(sum(map(len, sheets))), [NEXT], [])
+        return TableLabels(np.zeros(sum(map(len, sheets))), [NEXT], [])
     label = settings.labels[0]
     for measured in numbers:
         if not settings.trusts(measured.name):
             labels.refuse_sentinel(measured.name, sentinels.among(measured.values))
     if settings.learns == "regression":
-        return Outcome(numbers[0].values + 0.0, [label], numbers)
+        return TableLabels(numbers[0].values + 0.0, [label], numbers)
     if settings.learns == "multilabel":
         words = _words_for_flags(sheets, settings.labels)
         outcomes = [np.concatenate([_flags(sheet, name, words) for sheet in sheets]) for name in settings.labels]
@@ -152,7 +152,7 @@ def read(
         for name, own in zip(settings.labels, flags.T):
             if len(np.unique(own[own >= 0])) < 2:
                 notices.append(f"Column {name!r} lacks a yes or a no, so it has no part in AUROC and AUPRC.")
-        return Outcome(flags, list(settings.labels), [])
+        return TableLabels(flags, list(settings.labels), [])
     known = fold(label) in map(fold, settings.categorical)
     codes, classes = names.of_labels(sheets, label, settings, owners, notices)
     if not known and not settings.trusts(label):
@@ -160,12 +160,12 @@ def read(
     column = Column.of_texts(Field(label, "category"), classes, codes)
     if settings.learns != "survival":
         notices += [] if known or settings.task else labels.doubts(f"Column {label!r}", codes, classes)
-        return Outcome(codes, classes, [column])
+        return TableLabels(codes, classes, [column])
     early = np.split(numbers[0].values < 0, np.cumsum(list(map(len, sheets))))
     for sheet, rows in zip(sheets, early):
         sheet.refuse(sheet.column(numbers[0].name), rows, "is a time below 0.")
     events = _events(label, codes, classes, settings, notices)
-    return Outcome(np.stack([numbers[0].values + 0.0, events], 1), ["risk"], [*numbers, column])
+    return TableLabels(np.stack([numbers[0].values + 0.0, events], 1), ["risk"], [*numbers, column])
 
 
 def _words_for_flags(sheets: Sequence[Sheet], columns: Sequence[str]) -> Mapping[str, int]:

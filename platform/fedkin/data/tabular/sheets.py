@@ -76,7 +76,7 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Request:
+class SheetRequest:
     """What is wanted of a file."""
 
     settings: Data

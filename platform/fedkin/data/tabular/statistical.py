@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fedkin.core.errors import InputError
 from fedkin.data import file_types
-from fedkin.data.tabular.sheets import Request, Sheet
+from fedkin.data.tabular.sheets import Sheet, SheetRequest
 from fedkin.storage import memory
 
 READERS = {
@@ -24,7 +24,7 @@ READERS = {
 XPORT_RECORD = 80
 
 
-def read(path: Path, request: Request) -> Sheet:
+def read(path: Path, request: SheetRequest) -> Sheet:
     if (kind := file_types.identify(path)) != "text":  # These formats have no signature that `identify` knows.
         raise InputError(f"{path} is {kind}, not a file of SPSS, Stata or SAS as its name says.")
     if path.suffix.lower() == ".xpt" and path.stat().st_size % XPORT_RECORD:  # It does not state its number of rows.

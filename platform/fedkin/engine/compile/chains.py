@@ -9,7 +9,7 @@ from torch import fx
 
 from fedkin.engine.compile.recording import record
 from fedkin.engine.compile.tracing import DROPOUTS, arguments_of, drawn_shape, name_of, shape_of
-from fedkin.engine.kernels.chain import Kind, Link
+from fedkin.engine.kernels.chain import ChainLayer, Kind
 from fedkin.engine.kernels.conv_pool import Geometry
 from fedkin.engine.refusals import Unstackable
 from fedkin.tasks.task import Task
@@ -18,9 +18,9 @@ aten = torch.ops.aten
 FLATTENING = ("flatten", "view", "reshape")
 
 
-def links_of(graph: fx.Graph) -> tuple[Link, ...]:
+def links_of(graph: fx.Graph) -> tuple[ChainLayer, ...]:
     """Pooled convolutions and then dense layers, each with tensors of its own and perhaps a ReLU; else nothing."""
-    value, links = next(iter(graph.nodes)), list[Link]()
+    value, links = next(iter(graph.nodes)), list[ChainLayer]()
     nodes, rows = iter([node for node in graph.nodes if node.op != "placeholder"]), shape_of(value)[0]
     for node in nodes:
         if node.args[:1] != (value,) or value.meta["val"].dtype != torch.float32:
@@ -29,18 +29,18 @@ def links_of(graph: fx.Graph) -> tuple[Link, ...]:
         if node.op == "output":
             return tuple(links) if len(before) == 2 else ()
         if name in FLATTENING and after == (rows, math.prod(before[1:])):
-            links += [Link(Kind.FLATTEN, before[1:], after[1:])] if links and len(before) > 2 else []
+            links += [ChainLayer(Kind.FLATTEN, before[1:], after[1:])] if links and len(before) > 2 else []
         elif node.target == aten.relu.default and links:
             links[-1] = links[-1]._replace(relu=True)
         elif node.target == aten.linear.default and len(before) == len(after) == 2 and (own := _tensors(node)):
-            links.append(Link(Kind.DENSE, before[1:], after[1:], own))
+            links.append(ChainLayer(Kind.DENSE, before[1:], after[1:], own))
         elif node.target == aten.conv2d.default and len(before) == 4 and (own := _tensors(node)):
             convolution, node = node, next(nodes)
             if node.target != aten.max_pool2d.default or node.args[0] is not convolution:
                 return ()
             options, pool = tuple(arguments_of(convolution).values())[3:], tuple(arguments_of(node).values())[1:]
             geometry = Geometry(before[2:], shape_of(convolution.args[1]), options, pool, shape_of(node)[2:])
-            links.append(Link(Kind.POOLED, before[1:], shape_of(node)[1:], own, geometry=geometry))
+            links.append(ChainLayer(Kind.POOLED, before[1:], shape_of(node)[1:], own, geometry=geometry))
         elif name != "to" and (name not in DROPOUTS or drawn_shape(node)):
             return ()
         value = node

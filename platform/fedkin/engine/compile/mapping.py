@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._functorch.vmap import lazy_load_decompositions
 
 from fedkin.engine.compile.rules import Pass
-from fedkin.engine.refusals import Doubt, first_line, out_of_memory
+from fedkin.engine.refusals import UnverifiedStack, first_line, out_of_memory
 
 _functorch: Any = torch._C._functorch
 
@@ -45,7 +45,7 @@ class Mapped:
         except RuntimeError as error:  # torch has no batched form for some operations, and says so only now
             if out_of_memory(error):
                 raise
-            raise Doubt(
+            raise UnverifiedStack(
                 f"torch cannot batch its {self.target.overloadpacket.__name__} ({first_line(error)})"
             ) from error
         finally:

@@ -14,8 +14,8 @@ from fedkin.engine.compile.screening import ROWS, Screening
 from fedkin.engine.compile.tracing import trace
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.workspace import Workspace
-from fedkin.modules.architecture import Architecture
-from fedkin.modules.split import View
+from fedkin.inspection.architecture import Architecture
+from fedkin.inspection.head_split import View
 
 KEPT_MODELS = 16  # beyond those of the runs in hand
 _tracing = threading.Lock()  # torch's tracer keeps global state

@@ -44,7 +44,7 @@ class _Plainly(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Recorder(TorchDispatchMode):
+class _OperationRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph, self.constants = fx.Graph(), nn.Module()
@@ -84,7 +84,7 @@ def record(function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> fx.Graph
 
     A node's `meta` has `val`, a tensor like its value but without memory, and `grad`, the grad mode that it ran in.
     """
-    recorder = _Recorder()
+    recorder = _OperationRecorder()
     for place, value in enumerate(inputs):
         recorder.bind(recorder.graph.placeholder(f"input{place}"), value)
     with _autograd(False), _Plainly(), recorder:

@@ -231,7 +231,7 @@ def recurrent(
         x, outputs = dropout(step, x, p, row_axis=row_axis) if level and training and p else x, []
         for way, place in enumerate(range(level * ways, (level + 1) * ways)):
             own: list[Any] = weights[place * count : (place + 1) * count]
-            layer = recurrence.Layer(*(own if biased else [*own[:2], None, None, *own[2:]]))
+            layer = recurrence.RecurrentLayer(*(own if biased else [*own[:2], None, None, *own[2:]]))
             y, end = recurrence.run(cell, x.flip(1) if way else x, [state[:, place] for state in starts], layer)
             outputs.append(y.flip(1) if way else y)
             ends.append(end)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.weights import Weights
-from fedkin.modules.architecture import Architecture
+from fedkin.inspection.architecture import Architecture
 
 
 def rows_of(model: Architecture, count: int, first: int = 0) -> Tensor:

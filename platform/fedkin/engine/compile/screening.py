@@ -6,7 +6,6 @@ import torch
 from torch import fx, nn
 
 from fedkin.core.seeding import seeded
-from fedkin.core.snapshot import equal
 from fedkin.engine.compile import independence, transcript
 from fedkin.engine.compile.samples import rows_of, shaken
 from fedkin.engine.compile.tracing import (
@@ -20,9 +19,10 @@ from fedkin.engine.compile.tracing import (
     takes_statistics,
     trace,
 )
-from fedkin.engine.refusals import Doubt, Unstackable, first_line
-from fedkin.modules.architecture import Architecture
-from fedkin.modules.handling import hooks_of, set_mode
+from fedkin.engine.refusals import Unstackable, UnverifiedStack, first_line
+from fedkin.inspection.architecture import Architecture
+from fedkin.inspection.handling import hooks_of, set_mode
+from fedkin.user_code.snapshot import equal
 
 ROWS = 3
 READS_LENGTH = "its forward pass depends on the batch's length"
@@ -86,7 +86,7 @@ class Screening:
         except Unstackable:
             raise
         except Exception as error:
-            raise Doubt(f"it fails on a batch of {rows} ({first_line(error)})") from error
+            raise UnverifiedStack(f"it fails on a batch of {rows} ({first_line(error)})") from error
 
 
 def _require_no_hidden_code(module: nn.Module, training: bool) -> None:

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from fedkin.core.seeding import seeded
 from fedkin.engine.compile.recording import record
 from fedkin.engine.refusals import Unstackable, first_line, out_of_memory
-from fedkin.modules.architecture import Architecture
-from fedkin.modules.handling import load, set_mode
+from fedkin.inspection.architecture import Architecture
+from fedkin.inspection.handling import load, set_mode
 
 aten = torch.ops.aten
 MAX_POOLS = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)

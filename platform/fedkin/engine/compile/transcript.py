@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedkin.engine.compile.tracing import name_of
 from fedkin.engine.refusals import Unstackable
-from fedkin.modules.handling import tensors_of
+from fedkin.inspection.handling import tensors_of
 
 SIZES = {"shape", "size", "__len__", "numel", "nelement", "stride", "nbytes"}
 PROPERTIES = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size", "get_device"}
@@ -61,7 +61,7 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and value != value
 
 
-class _Recorder(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
     def __init__(self, known: dict[str, Tensor]) -> None:
         super().__init__()
         self.origins: dict[int, tuple[str, Tensor]] = {id(value): (key, value) for key, value in known.items()}
@@ -84,7 +84,7 @@ class _Recorder(TorchFunctionMode):
 
 def of_pass(module: nn.Module, x: Tensor, training: bool) -> Transcript:
     """Raises `Unstackable` if the pass does anything that a trace would miss."""
-    with torch.set_grad_enabled(training), _Recorder(tensors_of(module) | {"input": x}) as recorder:
+    with torch.set_grad_enabled(training), _CallRecorder(tensors_of(module) | {"input": x}) as recorder:
         logits = module(x)
     if recorder.escapes:
         how = recorder.escapes[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedkin.core.rows import Inputs, decode
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.conv_pool import Geometry
-from fedkin.engine.refusals import Doubt
+from fedkin.engine.refusals import UnverifiedStack
 
 Kind = IntEnum("Kind", "DENSE POOLED FLATTEN", start=0)
 MOST_ROWS = 256  # in a step; BLAS is faster on more
@@ -22,7 +22,7 @@ INPUT_FLOATS = 1 << 16  # that torch decodes for one call, which fit beside the 
 PREDICTED_ROWS = 40
 
 
-class Link(NamedTuple):
+class ChainLayer(NamedTuple):
     kind: Kind
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -35,14 +35,16 @@ class Link(NamedTuple):
 class Chain:
     """The tables that `chain.c` reads. Make one with `Chain.of`."""
 
-    def __init__(self, links: Sequence[Link], trained: Container[str], kernel: native.Kernel, table: Tensor) -> None:
+    def __init__(
+        self, links: Sequence[ChainLayer], trained: Container[str], kernel: native.Kernel, table: Tensor
+    ) -> None:
         self.links, self._kernel, self._table = links, kernel, table
         self._places = {key: 2 * i + j for i, link in enumerate(links) for j, (key, _) in enumerate(link.tensors)}
         self._shapes = {key: shape for link in links for key, shape in link.tensors}
         self.trained = [key for key in self._shapes if key in trained]
 
     @classmethod
-    def of(cls, links: Sequence[Link], trained: Container[str] = ()) -> "Chain | None":
+    def of(cls, links: Sequence[ChainLayer], trained: Container[str] = ()) -> "Chain | None":
         """None where a kernel is missing."""
         rows = []
         for link in links:
@@ -119,7 +121,7 @@ class Chain:
         values, shape = [model[key] for model in models], self._shapes[key]
         for value in {id(value): value for value in values}.values():
             if value.shape != shape or not value.is_cpu:
-                raise Doubt(f"it is given {key} with shape {tuple(value.shape)} on {value.device}")
+                raise UnverifiedStack(f"it is given {key} with shape {tuple(value.shape)} on {value.device}")
             if id(value) not in held:
                 laid = (value.movedim(1, -1) if len(shape) > 2 else value).contiguous()
                 held[id(value)] = native.address_of(laid), laid
@@ -131,7 +133,7 @@ class Chain:
         """The kernel's first arguments and the places of their rows: of all, where it can read them as they lie."""
         first, stored, bounds = self.links[0], inputs.stored, np.concatenate([[0], steps[:, 1].cumsum()])
         if prod(stored.shape[1:]) != prod(first.inputs) or not 0 <= rows.min() <= rows.max() < stored.shape[0]:
-            raise Doubt("it is given rows that the inputs lack")
+            raise UnverifiedStack("it is given rows that the inputs lack")
         model = native.Indices(self._table), len(self.links), native.Indices(torch.from_numpy(tensors))
         index, table = torch.from_numpy(rows.astype(np.int64, copy=False)), torch.from_numpy(steps)
         plain = isinstance(stored, Tensor) and stored.is_cpu and stored.is_contiguous() and inputs.turns is None

@@ -12,7 +12,7 @@ States = Sequence[Tensor]
 """The output, and for an LSTM also the cell: [clients, rows, width]."""
 
 
-class Layer(NamedTuple):
+class RecurrentLayer(NamedTuple):
     """Each with a first axis of clients, in torch's order."""
 
     of_input: Tensor
@@ -47,7 +47,7 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
 
-def run(cell: str, x: Tensor, states: States, layer: Layer) -> tuple[Tensor, States]:
+def run(cell: str, x: Tensor, states: States, layer: RecurrentLayer) -> tuple[Tensor, States]:
     """The output at every step, and the last states."""
     if cell in GATES and layer.projection is None:
         operands, tall = [x, *states, *layer], 10 if x.shape[2] % 10 == 0 else 5

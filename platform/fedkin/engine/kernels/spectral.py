@@ -39,7 +39,7 @@ def _apply(matrix: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return _multiply(matrix.expand(len(x), -1, -1), x, out.view(len(x), len(matrix), -1))
 
 
-class _Transform:
+class _FourierTransform:
     """Between images [count, height, width, channels] and their spectra [count, frequencies × 3, channels]."""
 
     def __init__(self, periods: tuple[int, int], places: Sequence[range], scale: float = 1.0) -> None:
@@ -77,19 +77,23 @@ class _Transform:
 
 
 @functools.cache
-def _transforms(sides: tuple[int, ...], window: tuple[int, ...], padding: tuple[int, ...]) -> tuple[_Transform, ...]:
+def _transforms(
+    sides: tuple[int, ...], window: tuple[int, ...], padding: tuple[int, ...]
+) -> tuple[_FourierTransform, ...]:
     """For the input, the kernel and the output. A period is just long enough that what wraps around meets zeros."""
     down, across = (side + pad for side, pad in zip(sides, padding))
     periods = down + down % 2, across
     scale = 4 / 3 * 2 / math.prod(periods)
     return (
-        _Transform(periods, [range(0, -side, -1) for side in sides]),
-        _Transform(periods, [range(-pad, size - pad) for size, pad in zip(window, padding)], scale),
-        _Transform(periods, [range(side + 2 * pad - size + 1) for side, size, pad in zip(sides, window, padding)]),
+        _FourierTransform(periods, [range(0, -side, -1) for side in sides]),
+        _FourierTransform(periods, [range(-pad, size - pad) for size, pad in zip(window, padding)], scale),
+        _FourierTransform(
+            periods, [range(side + 2 * pad - size + 1) for side, size, pad in zip(sides, window, padding)]
+        ),
     )
 
 
-def _transforms_for(x: Tensor, weight: Tensor, padding: Sequence[int]) -> tuple[_Transform, ...]:
+def _transforms_for(x: Tensor, weight: Tensor, padding: Sequence[int]) -> tuple[_FourierTransform, ...]:
     return _transforms(tuple(x.shape[2:]), tuple(weight.shape[3:]), (padding[0], padding[-1]))
 
 
@@ -112,9 +116,11 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequenc
     transforms = _transforms_for(x, weight, padding)
     images, kernels = x.movedim(1, -1), weight.movedim(2, -1)
     if len(weight) == 1:  # without the copies that splitting and joining make
-        y = _Convolution.apply(images, kernels.squeeze(0), transforms)
+        y = _SpectralConvolution.apply(images, kernels.squeeze(0), transforms)
     else:
-        y = torch.cat([_Convolution.apply(*own, transforms) for own in zip(images.chunk(len(weight), -1), kernels)], -1)
+        y = torch.cat(
+            [_SpectralConvolution.apply(*own, transforms) for own in zip(images.chunk(len(weight), -1), kernels)], -1
+        )
     return (y if bias is None else y.add_(bias.flatten())).movedim(-1, 1)
 
 
@@ -125,11 +131,11 @@ def _by_frequency(a: Tensor, b: Tensor) -> Tensor:
     return spectra
 
 
-class _Convolution(torch.autograd.Function):
+class _SpectralConvolution(torch.autograd.Function):
     """One client's, with the channels last in the images, the kernels and the result."""
 
     @staticmethod
-    def forward(ctx: Any, images: Tensor, kernels: Tensor, transforms: tuple[_Transform, ...]) -> Tensor:
+    def forward(ctx: Any, images: Tensor, kernels: Tensor, transforms: tuple[_FourierTransform, ...]) -> Tensor:
         of_x, of_weight, of_y = ctx.transforms = transforms
         x, weight = of_x(images).transpose(0, 1), of_weight(kernels).transpose(0, 1)
         ctx.save_for_backward(x, weight)

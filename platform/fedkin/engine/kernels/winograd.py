@@ -20,7 +20,7 @@ FLOAT_COST = 35  # multiplications that take as long as moving one float of a sp
 LEAST_GAIN = 1.15
 
 
-class _Transform(NamedTuple):
+class _WinogradTransform(NamedTuple):
     points: int
     there: native.Kernel
     back: native.Kernel
@@ -81,17 +81,19 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequenc
         there, back = (native.kernel("winograd", [x, weight], TRANSPOSED=way, **macros) for way in (0, 1))
         if not (there and back):
             return None
-        transforms.append(_Transform(side + 2, there, back))
+        transforms.append(_WinogradTransform(side + 2, there, back))
     given = transforms, _sides(x, padding), side, (padding[0], padding[-1])
     images, kernels = x.movedim(1, -1), weight.movedim(2, -1)
     if len(weight) == 1:  # without the copies that splitting and joining make
-        y = _Convolution.apply(images, kernels.squeeze(0), *given)
+        y = _WinogradConvolution.apply(images, kernels.squeeze(0), *given)
     else:
-        y = torch.cat([_Convolution.apply(*own, *given) for own in zip(images.chunk(len(weight), -1), kernels)], -1)
+        y = torch.cat(
+            [_WinogradConvolution.apply(*own, *given) for own in zip(images.chunk(len(weight), -1), kernels)], -1
+        )
     return (y if bias is None else y.add_(bias.flatten())).movedim(-1, 1)
 
 
-class _Convolution(torch.autograd.Function):
+class _WinogradConvolution(torch.autograd.Function):
     """One client's, with the channels last in the images, the kernels and the result."""
 
     @staticmethod

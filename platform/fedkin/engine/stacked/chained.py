@@ -8,7 +8,7 @@ import numpy as np
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.kernels.chain import Chain
 from fedkin.engine.requests import Train, Trained
-from fedkin.engine.stacked.results import Ends, Slot
+from fedkin.engine.stacked.results import Slot, StackResult
 from fedkin.engine.workspace import Workspace
 
 
@@ -35,7 +35,7 @@ class ChainStack:
         )
         counts = np.array([len(positions) for _, positions in seen])
         self._losses = np.add.reduceat(losses, counts.cumsum() - counts, dtype=np.float64) / counts
-        self._ends = Ends(starts, tensors, {})
+        self._ends = StackResult(starts, tensors, {})
 
     def results(self) -> Iterator[Trained]:
         for slot, (loss, finite) in enumerate(zip(self._losses.tolist(), self._finite.tolist())):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedkin.core.settings import Optimiser
-from fedkin.engine.descent import adam_step, moments_of
+from fedkin.core.settings import OptimiserSettings
+from fedkin.engine.optimiser import adam_step, moments_of
 
 
 def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Tensor]:
@@ -21,7 +21,7 @@ def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Ten
 
 
 class StackedOptimizer:
-    def __init__(self, settings: Optimiser, mu: float, anchors: Mapping[str, Tensor]) -> None:
+    def __init__(self, settings: OptimiserSettings, mu: float, anchors: Mapping[str, Tensor]) -> None:
         self.settings, self.mu, self.anchors = settings, mu, anchors
         self._moments: dict[tuple[str, str], Tensor] = {}
         self._steps: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))

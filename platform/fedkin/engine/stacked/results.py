@@ -15,7 +15,7 @@ from fedkin.core.weights import WeightedSum, Weights
 from fedkin.engine.kernels.dense import LowRank
 
 
-class Ends:
+class StackResult:
     def __init__(self, starts: Sequence[Weights], tensors: dict[str, Tensor], low_rank: dict[str, LowRank]) -> None:
         """`tensors` [clients, ...] and `low_rank` hold all that training changed."""
         self.starts, self.tensors, self.low_rank = starts, tensors, low_rank
@@ -54,7 +54,7 @@ class Ends:
 class Slot(Weights):
     __slots__ = ("ends", "slot")
 
-    def __init__(self, ends: Ends, slot: int) -> None:
+    def __init__(self, ends: StackResult, slot: int) -> None:
         self.ends, self.slot, self.layout = ends, slot, ends.starts[slot].layout
 
     def __getattr__(self, name: str) -> Any:
@@ -70,7 +70,7 @@ class Slot(Weights):
 class SlotSum(WeightedSum):
     """A weighted sum that gathers the slots of one stack, and adds them together. `settle` it before it is read."""
 
-    _ends: Ends | None = None
+    _ends: StackResult | None = None
 
     def add(self, weights: Weights, share: float) -> None:
         if not (isinstance(weights, Slot) and weights.ends.whole and share > 0):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedkin.engine.compile.planner import Planner
-from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, out_of_memory
+from fedkin.engine.refusals import NotRowWise, Unstackable, UnverifiedStack, out_of_memory
 from fedkin.engine.requests import Predict, Train
 from fedkin.engine.stacked.prediction import PredictionPath
 from fedkin.engine.stacked.route import Route
@@ -58,7 +58,7 @@ class Router:
                 if not out_of_memory(error):
                     raise
                 if width == 1:
-                    raise Doubt("a stack of it does not fit in memory") from None
+                    raise UnverifiedStack("a stack of it does not fit in memory") from None
                 route = replace(route, widest=width // 2)
                 self._routes[subject] = Route(widest=route.widest)
         if not route.fast:

@@ -19,14 +19,14 @@ from fedkin.core import trees
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.compile.samples import shaken
-from fedkin.engine.descent import Descent
 from fedkin.engine.one_client import OneClient
+from fedkin.engine.optimiser import LocalOptimiser
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.requests import Predict, Train, Trained
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.workspace import Workspace
-from fedkin.modules import front
-from fedkin.modules.handling import set_mode
+from fedkin.inspection import front
+from fedkin.inspection.handling import set_mode
 
 WIDTH, VALUES_AT_ONCE = 32, 1 << 24
 LARGE_MATRIX = 1 << 15  # from which a copy for each row costs more than a loop over the clients
@@ -90,7 +90,7 @@ class _Learner:
         self.own = {key: start[key].to(space.device, copy=True).requires_grad_() for key in request.trained}
         self.tensors = dict(start) | self.own
         self.anchors = {key: value.to(space.device) for key, value in request.anchors.items() if key in self.own}
-        self.descent, self.loss = Descent([list(self.own.values())], space.optimiser(request)), 0.0
+        self.descent, self.loss = LocalOptimiser([list(self.own.values())], space.optimiser(request)), 0.0
 
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         for key, value in self.own.items():

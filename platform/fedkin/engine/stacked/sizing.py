@@ -10,7 +10,7 @@ from fedkin.core.devices import room
 from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.refusals import Unstackable
-from fedkin.modules.architecture import Architecture
+from fedkin.inspection.architecture import Architecture
 
 T = TypeVar("T")
 

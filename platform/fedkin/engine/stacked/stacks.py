@@ -15,17 +15,17 @@ from fedkin.engine.compile.rules import Pass
 from fedkin.engine.compile.transcript import own_backward
 from fedkin.engine.context import Passes, require_keys
 from fedkin.engine.kernels.dense import Dense, LowRank, Table
-from fedkin.engine.refusals import Doubt, NotRowWise
+from fedkin.engine.refusals import NotRowWise, UnverifiedStack
 from fedkin.engine.requests import Batch, Train, Trained, name_in
-from fedkin.engine.stacked import per_client_loss, row_wise
-from fedkin.engine.stacked.feed import Feed
-from fedkin.engine.stacked.given import Given
-from fedkin.engine.stacked.lazy_weights import StackedWeights
+from fedkin.engine.stacked.batches import StackBatches
+from fedkin.engine.stacked.custom import per_client_loss, row_wise
+from fedkin.engine.stacked.custom.contexts import StackedContexts
+from fedkin.engine.stacked.custom.lazy_weights import StackedWeights
+from fedkin.engine.stacked.custom.per_client_loss import Target
 from fedkin.engine.stacked.optimizers import StackedOptimizer
-from fedkin.engine.stacked.per_client_loss import Target
-from fedkin.engine.stacked.results import Ends, Slot
+from fedkin.engine.stacked.results import Slot, StackResult
 from fedkin.engine.stacked.sizing import stack
-from fedkin.modules.split import View
+from fedkin.inspection.head_split import View
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class Stack(Passes):
             requests[0].context,
         )
         self.lr, self.link = self.optimiser.lr, row_wise.row_wise(self.space.task.link)
-        self.layout, self.given = requests[0].carry[0].layout, Given(recipe.plan, requests, self.space.device)
+        self.layout, self.given = requests[0].carry[0].layout, StackedContexts(recipe.plan, requests, self.space.device)
         random = recipe.plan.random or recipe.apart or len(self.parts) > 1
-        self.feed = Feed(self.space, recipe.plan.batch, requests, random)
+        self.feed = StackBatches(self.space, recipe.plan.batch, requests, random)
         self.model: dict[str, Any] = {}
         self._batch: Batch | None = None
         """The batch whose loss is being taken."""
@@ -113,7 +113,7 @@ class Stack(Passes):
         elif place:
             weights = {key: self.model[name_in(place, key)] for key in network}
         elif (self.recipe.fused & plan.used) - plan.dense.keys() - plan.tables:
-            raise Doubt("its graph changes with the batch's length")
+            raise UnverifiedStack("its graph changes with the batch's length")
         return self._pass(plan, Pass(lengths, plan.batch, step.generators), x, weights)
 
     def _pass(self, plan: Plan, step: Pass, x: Tensor, weights: dict[str, Any]) -> Tensor:
@@ -150,7 +150,7 @@ class Stack(Passes):
     def _gradients(self, terms: Sequence[Tensor], at: list[Tensor]) -> tuple[Any, ...]:
         total = sum(terms[1:], terms[0])
         if not total.requires_grad or not at:
-            raise Doubt("no gradient reaches what it trains")
+            raise UnverifiedStack("no gradient reaches what it trains")
         total = total.dot(self.feed.shares.to(total.dtype))  # given a gradient to start from, autograd would load sympy
         if self.recipe.apart and not self.requests[0].step:  # the loss may hold parameters of its own
             for value in at:
@@ -162,7 +162,7 @@ class Stack(Passes):
         else:
             gradients = torch.autograd.grad(total, at, allow_unused=True)
         if self._reach.uneven():  # torch's optimisers would skip those clients' step
-            raise Doubt("its loss gives the model no gradient on some batches")
+            raise UnverifiedStack("its loss gives the model no gradient on some batches")
         return gradients
 
 
@@ -213,7 +213,7 @@ class OptimisedStack(Stack):
             matrix.close()
         first, *others = self.requests[0].carry
         changed = {key: value for key, value in self.tensors.items() if key in first and key not in frozen}
-        ends = Ends([request.carry[0] for request in self.requests], changed, low_rank)
+        ends = StackResult([request.carry[0] for request in self.requests], changed, low_rank)
         for slot, (terms, finite) in enumerate(zip(self.feed.mean_losses(), ends.surely_finite())):
             end = Slot(ends, slot)
             more = [

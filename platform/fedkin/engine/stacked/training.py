@@ -10,7 +10,6 @@ import torch
 
 from fedkin.core import trees, weights
 from fedkin.core.seeding import default_generator
-from fedkin.core.snapshot import Snapshot
 from fedkin.engine.batch_order import epoch_lengths, has_batch_norm
 from fedkin.engine.compile.chains import is_cross_entropy
 from fedkin.engine.compile.plan import Plan
@@ -19,14 +18,15 @@ from fedkin.engine.compile.samples import shaken
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.chain import MOST_ROWS, Chain
 from fedkin.engine.kernels.dense import LowRank
-from fedkin.engine.refusals import Doubt, NotRowWise, Unstackable, first_line, out_of_memory
+from fedkin.engine.refusals import NotRowWise, Unstackable, UnverifiedStack, first_line, out_of_memory
 from fedkin.engine.requests import Train, Trained
-from fedkin.engine.stacked import row_wise
 from fedkin.engine.stacked.chained import ChainStack
-from fedkin.engine.stacked.given import is_shared
+from fedkin.engine.stacked.custom import row_wise
+from fedkin.engine.stacked.custom.contexts import is_shared
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.stacked.sizing import require_types, split_evenly, width_for
 from fedkin.engine.stacked.stacks import CustomStack, OptimisedStack, Recipe, Stack
+from fedkin.user_code.snapshot import Snapshot
 
 LARGE_MODEL = 6 << 20  # bytes from which one client alone keeps a core busy
 MANY_ACTIVATIONS = 1 << 20  # from which padding costs more than tracing each length of batch
@@ -137,7 +137,7 @@ class TrainingPath:
                 stack.train()
                 results = list(stack.results())
                 if not all(end.finite for end in results):
-                    raise Doubt("a stack of it gave values that are not finite")
+                    raise UnverifiedStack("a stack of it gave values that are not finite")
             del stack
             yield from zip(part, results)
 
@@ -169,7 +169,7 @@ class TrainingPath:
             if isinstance(error, Exception) and not isinstance(error, Unstackable) and _is_methods(error):
                 if first.loss and not self.recipe.apart:
                     raise NotRowWise(first_line(error)) from error
-                raise Doubt(f"its loss or step fails on a stack ({first_line(error)})") from error
+                raise UnverifiedStack(f"its loss or step fails on a stack ({first_line(error)})") from error
             raise
 
 

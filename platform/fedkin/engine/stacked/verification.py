@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fedkin.core import trees
-from fedkin.core.snapshot import Snapshot
 from fedkin.core.weights import Weights
 from fedkin.engine import eager
-from fedkin.engine.refusals import Doubt, Unstackable, first_line, out_of_memory
+from fedkin.engine.refusals import Unstackable, UnverifiedStack, first_line, out_of_memory
 from fedkin.engine.requests import Predict, Train
 from fedkin.engine.stacked.results import SlotSum
 from fedkin.engine.workspace import Workspace
+from fedkin.user_code.snapshot import Snapshot
 
 
 class Precision(NamedTuple):
@@ -121,9 +121,9 @@ def _eagerly(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
     except Exception as error:
         if out_of_memory(error):
             raise
-        raise Doubt(f"a sample of it fails ({first_line(error)})") from error
+        raise UnverifiedStack(f"a sample of it fails ({first_line(error)})") from error
     if isinstance(requests[0], Train) and not trees.is_finite(answers):
-        raise Doubt("a sample of it diverges")
+        raise UnverifiedStack("a sample of it diverges")
     return effects_of(requests, answers)
 
 

@@ -1,0 +1,1 @@
+"""Starts the embedded Ray quickly, with only the parts that a run uses."""

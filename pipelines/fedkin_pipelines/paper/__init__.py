@@ -1,1 +1,0 @@
-"""What goes into a paper: one table of methods against settings, and figure files."""

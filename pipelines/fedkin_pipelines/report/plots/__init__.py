@@ -1,0 +1,1 @@
+"""The report's plots, for the page and for a paper."""

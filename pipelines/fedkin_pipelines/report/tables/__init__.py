@@ -1,0 +1,1 @@
+"""The report's tables, for the terminal, the page and a paper."""

@@ -1,1 +1,0 @@
-"""What passes between the server and the hosts of the clients, and the account of it."""

@@ -1,0 +1,1 @@
+"""Deals a data set to clients: the public pool, the partition, and each client's split."""

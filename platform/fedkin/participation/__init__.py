@@ -1,0 +1,1 @@
+"""Who takes part in a round: sampling, the simulated clock, and the clients' devices."""

@@ -1,0 +1,1 @@
+"""A site's own side: its data set, its metrics and its privacy budget."""

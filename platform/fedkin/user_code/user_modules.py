@@ -1,0 +1,165 @@
+"""Runs a user's file, and runs it again once it, a helper module or a file that they have read has changed."""
+
+import hashlib
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from fedkin.core.errors import InputError
+from fedkin.core.names import OUR_PACKAGES
+from fedkin.user_code import imports, opened_files, tracebacks
+from fedkin.user_code.code_origin import is_users
+from fedkin.user_code.opened_files import Digests
+
+
+class _Loaded(NamedTuple):
+    module: ModuleType
+    sources: Digests
+    """The file itself and its helpers, as they were when it ran."""
+
+
+_loaded: dict[Path, _Loaded] = {}
+_imported_as: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
+"""For each helper module that has been seen, the digest of the source that it was made from."""
+
+
+class _SourceLoader(importlib.machinery.SourceFileLoader):
+    """Python's cache of bytecode misses an edit that keeps a file's size and falls in the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _SourceFinder:
+    """Has users' modules compiled from their source, and leaves all others to Python."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name in sys.builtin_module_names:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None or spec.origin is None or not is_users({"__name__": name, "__file__": spec.origin}):
+            return None
+        spec.loader = _SourceLoader(name, spec.origin)
+        return spec
+
+
+def current(path: Path) -> ModuleType:
+    """Return the module of a user's file. It can import its neighbours while it runs."""
+    known = _loaded.get(path.resolve())
+    if known and not any(_has_changed(file, digest) for file, digest in known.sources.items()):
+        return known.module
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+    helpers = _helpers_of(path)
+    for file in known.sources if known else ():  # these include the helpers that only running the file has shown
+        for name, module in _users_modules().items():
+            if module.__file__ == file and not name.startswith("fedkin_user_"):
+                helpers.setdefault(name, file)
+    forgotten = _forget_stale(helpers)
+    sources = {file: opened_files.digest_of(file) for file in (os.path.abspath(path), *helpers.values())}
+    opened_files.read_by(str(path)).clear()
+
+    before = _users_modules()
+    module = _run(path, source, forgotten, sources)
+    for name, helper in _users_modules().items():
+        if helper is not module and (name in helpers or name not in before):
+            file = str(helper.__file__)
+            _imported_as[helper] = sources.setdefault(file, opened_files.digest_of(file))
+    _loaded[path.resolve()] = _Loaded(module, sources)
+    return module
+
+
+def _has_changed(file: str, digest: str) -> bool:
+    return opened_files.digest_of(file) != digest or bool(opened_files.first_changed(opened_files.read_by(file)))
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    modules.pop("__main__", None)
+    return {name: module for name, module in modules.items() if vars(module).get("__file__") and is_users(module)}
+
+
+def _helpers_of(path: Path) -> dict[str, str]:
+    """Return the user's modules that a file imports, directly or not, with the file that each should come from."""
+    folders = [Path(entry).absolute() for entry in sys.path]
+    roots = [folder for folder in folders if is_users({"__file__": str(folder / "_.py")})]
+    roots = [root for root in roots if not any((root / package).is_dir() for package in OUR_PACKAGES)]
+    helpers = {}
+    for place, file in imports.closure(path.absolute(), roots).items():
+        if file != path.absolute():
+            helpers[".".join(place.with_suffix("").parts).removesuffix(".__init__")] = str(file)
+    return helpers
+
+
+def _is_stale(module: ModuleType, file: str) -> bool:
+    """Say whether an imported module is not what importing `file` would give now."""
+    if os.path.realpath(str(module.__file__)) != os.path.realpath(file):  # a namesake from another folder
+        return True
+    if module in _imported_as:
+        return _has_changed(file, _imported_as[module])
+
+    # The user imported it, and may have set values in it since. It stays unless its file was edited after that.
+    import psutil  # training alone needs only torch
+
+    imported_after = psutil.Process().create_time()
+    with suppress(OSError):
+        imported_after = max(imported_after, os.path.getmtime(importlib.util.cache_from_source(file)))
+    return not os.path.exists(file) or os.path.getmtime(file) > imported_after
+
+
+def _forget_stale(helpers: dict[str, str]) -> list[str]:
+    """If one helper is stale, forget all of them, since the others may hold its names. Return those forgotten."""
+    imported = {name: module for name, module in _users_modules().items() if name in helpers}
+    if not any(_is_stale(module, helpers[name]) for name, module in imported.items()):
+        return []
+    for name in imported:
+        del sys.modules[name]
+        opened_files.read_by(helpers[name]).clear()
+        package, _, member = name.rpartition(".")
+        if package in sys.modules:  # `from package import member` would still find it there
+            vars(sys.modules[package]).pop(member, None)
+    return list(imported)
+
+
+@contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    importlib.invalidate_caches()
+    sys.path.insert(0, folder)
+    sys.meta_path.insert(0, _SourceFinder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(_SourceFinder)
+        sys.path.remove(folder)
+
+
+def _run(path: Path, source: bytes, forgotten: list[str], sources: Digests) -> ModuleType:
+    from fedkin.core.seeding import seeded  # it imports torch, which a cached command does without
+
+    version = hashlib.sha256(ascii(sources).encode()).hexdigest()[:16]
+    name = f"fedkin_user_{version}_{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with _importing_from(str(path.parent.absolute())), seeded("import"), opened_files.Recorder().listening():
+        try:
+            exec(compile(source, path.absolute(), "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            raise InputError(f"{path} fails to load: {tracebacks.describe(error)}") from error
+        for helper in forgotten:  # one that only a function imports would otherwise come from stale bytecode
+            with suppress(Exception):
+                importlib.import_module(helper)
+    return module
