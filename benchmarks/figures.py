@@ -5,6 +5,8 @@ Usage: figures.py FOLDER FIGURE ...    A figure is one of:
     accuracy@15       a column of rounds.parquet in that round
     accuracy@91-100   its mean over those rounds
     accuracy>0.7      the first round in which it is above that
+
+The rows after the methods are the baselines that the command added, such as `local-longer`.
 """
 
 import re
@@ -41,10 +43,10 @@ def main(folder: str, *names: str) -> None:
     results = Results(folder)
     for federation in comparison.federations(results):
         print(f"{federation.title}\n\n| method | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
-        for contender in federation.contenders:
+        for contender in (*federation.contenders, *federation.baselines):
             print("|", " | ".join([contender.label, *(cell(results, contender.runs, name) for name in names)]), "|")
         print()
-    for run in results.runs:
+    for run in (*results.runs, *results.baselines):
         if run["status"] != "finished":
             print(f"Failed: {run['id']}, seed {run['seed']}. {run['error']}")
 

@@ -2,7 +2,7 @@
 data: {source: fashion-mnist, limit: 5000, merge_test: true}
 split: {public: 500}
 model: {name: mlp, widths: [64, 64]}
-train: {rounds: 30, batch: 16, lr: 0.05, eval_every: 0, keep_predictors: false}
+train: {rounds: 30, batch: 16, eval_every: 0, keep_predictors: false}
 cluster: {actors: 1}
 sweep:
   partition:

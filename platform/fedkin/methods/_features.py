@@ -9,6 +9,18 @@ from fedkin import RunError, Weights
 
 TASKS = ("classification", "regression", "multilabel", "survival")
 BANDWIDTHS = (10, 15, 20, 50)
+PUBLISHED_RATE = 0.005
+PUBLISHED_WIDTH = 512
+
+
+def rescaled(published: float, lr: float, width: int = PUBLISHED_WIDTH) -> float:
+    """Return the weight of a mean squared pull on features, lowered so that its steps are no larger than published.
+
+    Such a pull moves each feature by lr · weight / width. The published weights are for PFLlib's rate and network.
+    """
+    for_rate = PUBLISHED_RATE / max(lr, PUBLISHED_RATE)
+    for_width = min(1.0, width / PUBLISHED_WIDTH)
+    return published * for_rate * for_width
 
 
 def mmd(x: Tensor, y: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Apple:
     mu: float = option(0.1, "μ: their pull to where they started.", least=0)
     span: float = option(0.1, "The share of the rounds over which that pull fades.", least=0, most=1)
     prior: Literal["rows", "own"] = option(
-        "rows", "p starts as the clients' shares of the rows, or on the client itself."
+        "own", "p starts on the client itself, or as the clients' shares of the rows, which is the paper's."
     )
 
     def start(self, fed: Federation) -> State:

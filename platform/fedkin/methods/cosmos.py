@@ -3,13 +3,45 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedkin import Batch, Client, Each, Federation, Ops, Predictor, Scores, Trained, Trainer, Weights, option
 from fedkin.methods import _pool
 from fedkin.methods._neighbours import auto_radius, distances, greedy_clusters, radius_for
 from fedkin.methods.local import Local, own
+from fedkin.privacy.sealed import SealedRows
 
-LOGGED_CLIENTS, NOISE = 300, 0.05
+LOGGED_CLIENTS = 300
+NOISE = 0.05
+TEACHER_FLOOR = 1e-3
+"""It is added to the teacher's probabilities, so that a class which the teacher never names has a mean above 0."""
+
+
+def tilted(teacher: Tensor, own_logits: Tensor) -> Tensor:
+    """Return a client's targets for the pool: its teacher's labels, moved towards the client's own classes.
+
+    This is ours. The authors weight each pool row by the client's count of its true class, which no method here sees.
+
+    Args:
+        teacher: The teacher's probabilities, [pool, classes].
+        own_logits: The logits of the client's model, [pool, classes].
+
+    Returns:
+        Targets [pool, classes]. A row's sum, which is at most 1, is its weight in the cross-entropy.
+    """
+    # Dividing by the mean over the pool takes the cluster's mix of classes out of the teacher's labels.
+    teacher = teacher + TEACHER_FLOOR
+    evidence = teacher / teacher.mean(0)
+    evidence = evidence / evidence.amax(1, keepdim=True)
+
+    # The client's view is the geometric mean of its prediction for the row and of its mean prediction.
+    own_prediction = own_logits.softmax(1)
+    own_view = (own_prediction * own_prediction.mean(0)).sqrt()
+    targets = F.normalize(evidence * own_view, p=1, dim=1)
+
+    # A row counts for little if the teacher puts it in a class that the client does not have.
+    agreement = (targets * evidence).sum(1, keepdim=True)
+    return targets * agreement.square()
 
 
 @dataclass(frozen=True)
@@ -38,7 +70,9 @@ class Cosmos(_pool.PoolMethod):
     )
     teacher_epochs: int = option(2, "A teacher's epochs on the pool in each round.", least=0)
     distill_epochs: int = option(1, "A client's epochs on its teacher's labels in each round.", least=0)
-    consistency: float = option(1.0, "λ: the weight of a teacher's agreement on augmented rows.", least=0)
+    consistency: float = option(
+        1.0, "λ: the weight of a teacher's agreement on augmented rows. The authors' code amounts to 0.", least=0
+    )
     teacher_model: str | None = option(None, "The teachers' model; null is the clients' largest.", names="model")
     ft_epochs: int = option(
         0, "Epochs on private rows for a copy that is scored in the model's place.", least=0, tune=(0, 1, 3)
@@ -49,7 +83,10 @@ class Cosmos(_pool.PoolMethod):
         "distil", "What a client does before it is scored. The authors': `private`."
     )
     consistency_loss: Literal["kl", "mse"] = option(
-        "kl", "`kl` under augmentation, for teachers; or the authors' `mse` under Gaussian noise, for clients too."
+        "kl", "`kl` under augmentation, for teachers; or `mse` under Gaussian noise, for clients too."
+    )
+    tilt: bool = option(
+        True, "A client moves its teacher's labels towards its own classes, and distils them among its own rows."
     )
 
     def __post_init__(self) -> None:
@@ -138,7 +175,17 @@ class Cosmos(_pool.PoolMethod):
         return state
 
     async def distil(self, client: Client, message: Tensor) -> None:
-        await _pool.distil(client, message, self.distill_epochs, self.loss if self.consistency_loss == "mse" else None)
+        loss = self.loss if self.consistency_loss == "mse" else None
+        if not self.tilt:
+            await _pool.distil(client, message, self.distill_epochs, loss)
+            return
+        own_logits = await client.predict(own(client), client.public)
+        rows = client.public.labelled(tilted(_pool.decode(message, client.classes), own_logits))
+        if not isinstance(client.rows, SealedRows):  # DP-SGD cannot mix a client's rows with others
+            one_hot = F.one_hot(client.rows.labels, client.classes).float()
+            rows = client.rows.labelled(one_hot) + rows
+        trained = await client.train(own(client), rows=rows, epochs=self.distill_epochs, stream="distil", loss=loss)
+        client.state["own"] = trained.weights
 
     def admit(self, fed: Federation, state: State) -> State:
         """A newcomer joins the cluster of the member who predicts most like it, and learns from that teacher."""

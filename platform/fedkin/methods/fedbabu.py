@@ -12,7 +12,7 @@ class FedBABU(FedPer):
     paper = "Oh et al., 2022: FedBABU: Towards Enhanced Representation for Federated Image Classification"
     after_training = ("ft_epochs",)
 
-    ft_epochs: int = option(1, "Epochs of fine-tuning the whole model.", least=0, tune=(1, 3, 5))
+    ft_epochs: int = option(10, "Epochs of fine-tuning the whole model.", least=0, tune=(3, 10, 20))
 
     async def update(self, client: Client, body: Weights) -> None:
         trained = (await client.train(_split.joined(client, body), frozen=client.initial.without(body))).weights

@@ -32,7 +32,9 @@ class FedCP:
     )
     family, reads_features, tasks = "private", True, _features.TASKS
 
-    lam: float = option(5.0, "λ: the pull of the features to the shared model's.", least=0, tune=(0.05, 0.5, 5.0))
+    lam: float = option(
+        0.05, "λ: the pull of the features to the shared model's. Published: 5.", least=0, tune=(0.005, 0.05, 0.5)
+    )
     gated: bool = option(True, "Otherwise s is 1, and the private head gets all features.")
 
     def modules(self, sizes: Sizes) -> dict[str, nn.Module]:

@@ -8,6 +8,7 @@ from fedkin import Batch, Client, Federation, Ops, Predictor, Scores, Sizes, Wei
 from fedkin.methods import _features
 
 State = tuple[Weights, Tensor]
+PUBLISHED_KAPPA = 50.0
 
 
 class Shift(nn.Module):
@@ -26,8 +27,11 @@ class FedDBE:
     paper = "Zhang et al., 2023: Eliminating Domain Bias for Federated Learning in Representation Space"
     family, reads_features, tasks = "private", True, _features.TASKS
 
-    kappa: float = option(
-        50.0, "κ: the pull of the features' mean to the federation's.", least=0, tune=(0.5, 5.0, 50.0)
+    kappa: float | None = option(
+        None,
+        "κ: the pull of the features' mean to the federation's; null scales the published 50 by rate and width.",
+        least=0,
+        tune=(None, 5.0, 50.0),
     )
     mu: float = option(1.0, "μ: the latest batch's share of the running mean.", above=0, most=1)
     shift: bool = option(True, "Whether the private shift b is trained.")
@@ -58,7 +62,8 @@ class FedDBE:
         z = ops.features(batch.x)
         mean = (1 - self.mu) * running[0] + self.mu * z.mean(0)
         running[0], logits = mean.detach(), ops.head(ops.forward(z, ops.parts[1]) if self.shift else z)
-        return ops.criterion(logits, batch.y), self.kappa / 2 * (mean - ops.context).square().mean()
+        kappa = _features.rescaled(PUBLISHED_KAPPA, ops.lr, z.shape[1]) if self.kappa is None else self.kappa
+        return ops.criterion(logits, batch.y), kappa / 2 * (mean - ops.context).square().mean()
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(

@@ -21,9 +21,9 @@ class FedDF(FedAvg):
     paper = "Lin et al., 2020: Ensemble Distillation for Robust Model Fusion in Federated Learning"
     min_pool, trains_on_server, tasks = 3, True, ("classification",)
 
-    steps: int = option(10_000, "The most steps of distillation in a round.", least=0)
+    steps: int = option(10, "The most steps of distillation in a round.", least=0, tune=(10, 100, 10_000))
     server_lr: float = option(
-        1e-3, "Adam's rate, which falls along a cosine over those steps.", above=0, tune=(1e-4, 1e-3, 1e-2)
+        1e-4, "Adam's rate, which falls along a cosine over those steps.", above=0, tune=(1e-5, 1e-4, 1e-3)
     )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:

@@ -14,6 +14,9 @@ class FedEM:
     family, tasks = "clusters", ("classification",)
 
     components: int = option(3, "K: the number of models.", least=1, tune=(2, 3, 5))
+    full_rate: bool = option(
+        True, "Divide the rows' weights by the model's share, or by 1/K if that is more. The paper does not."
+    )
 
     def start(self, fed: Federation) -> list[Weights]:
         return [fed.initial_weights(draw=k) for k in range(self.components)]
@@ -30,7 +33,8 @@ class FedEM:
         q = (self.shares(client).log() - losses).softmax(1)
         client.state["shares"] = q.mean(0)
         for k, model in enumerate(models):
-            rows = client.rows.labelled(torch.stack([labels, q[:, k]], 1))
+            share = max(float(client.state["shares"][k]), 1 / self.components) if self.full_rate else 1.0
+            rows = client.rows.labelled(torch.stack([labels, q[:, k] / share], 1))
             client.send((await client.train(model, rows=rows, loss=self.loss)).weights, to=k)
 
     def loss(self, batch: Batch, ops: Ops) -> Tensor:

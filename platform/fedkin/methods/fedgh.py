@@ -11,6 +11,8 @@ from fedkin.methods import _prototypes
 from fedkin.methods._features import as_head_of, shuffled
 from fedkin.methods.local import Local, own
 
+LEAST_SERVER_LR = 0.01
+
 
 @dataclass(frozen=True)
 class FedGH:
@@ -19,7 +21,9 @@ class FedGH:
     paper = "Yi et al., 2023: FedGH: Heterogeneous Federated Learning with Generalized Global Header"
     family, mixed_models, reads_features, tasks = "architectures", True, True, ("classification",)
 
-    server_lr: float = option(0.01, "The rate of the server's epoch.", above=0, tune=(0.001, 0.01, 0.1))
+    server_lr: float | None = option(
+        None, "The rate of the server's epoch; null is `train.lr`, but at least 0.01.", above=0, tune=(None, 0.01, 0.1)
+    )
 
     def start(self, fed: Federation) -> Weights:
         return fed.initial_weights().head()
@@ -30,7 +34,8 @@ class FedGH:
         def losses(module: nn.Module) -> Iterator[Tensor]:
             return (F.cross_entropy(module(z[batch]), y[batch]) for batch in shuffled(len(y), fed.batch, 1))
 
-        return fed.fit(Learner(head), losses, partial(torch.optim.SGD, lr=self.server_lr), head=True).weights
+        lr = self.server_lr or max(fed.optimiser.lr, LEAST_SERVER_LR)
+        return fed.fit(Learner(head), losses, partial(torch.optim.SGD, lr=lr), head=True).weights
 
     async def update(self, client: Client, head: Weights) -> _prototypes.Means:
         client.state["own"] = (await client.train(own(client) | as_head_of(own(client), head))).weights

@@ -20,7 +20,7 @@ class FedPHP:
         below=1,
         tune=(0.001, 0.01, 0.1),
     )
-    mu: float = option(0.9, "μ: the running mean's momentum in the last round.", least=0, below=1)
+    mu: float = option(0.3, "μ: the running mean's momentum in the last round.", least=0, below=1)
 
     def start(self, fed: Federation) -> Weights:
         return fed.initial_weights()

@@ -9,7 +9,13 @@ from torch import Tensor
 from fedkin import Client, Each, Federation, Predictor, Replies, Rows, Scores, Task, Weights, mix, option
 from fedkin.methods._clusters import distinct, kmeans, unit
 
-HELD_OUT, NUDGE, LOWEST, HIGHEST, LOGGED_CLIENTS = 0.15, 0.05, 0.05, 0.5, 300
+HELD_OUT = 0.15
+NUDGE = 0.05
+LOWEST = 0.05
+HIGHEST = 0.5
+LOGGED_CLIENTS = 300
+MOST_COHESION = 0.995
+"""The cap on a cluster's cohesion, which keeps the odds of its share finite."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,29 @@ class State:
 
     def pi_of(self, client: int) -> list[float]:
         return self.pi.get(client) or [1 / len(self.models)] * len(self.models)
+
+
+@dataclass(frozen=True)
+class Rebalanced(State):
+    """The state once the server has measured how alike each cluster's members are."""
+
+    cohesion: list[float | None]
+    """s_k, which is None for a cluster with fewer than two members."""
+
+    def odds(self) -> list[float]:
+        """Return each cluster's factor on b / a, the ratio of its model's share to the global model's."""
+        return [1.0 if s is None else s**2 / (1 - s**2) for s in self.cohesion]
+
+
+def cohesion_of(prototypes: list[Tensor]) -> float | None:
+    """Return the mean cosine over all pairs of these unit vectors, clipped to [0, 1), or None without a pair."""
+    count = len(prototypes)
+    if count < 2:
+        return None
+    points = torch.stack(prototypes).double()
+    sum_over_pairs = points.sum(0).square().sum() - points.square().sum()
+    mean_cosine = float(sum_over_pairs) / (count * (count - 1))
+    return min(max(mean_cosine, 0.0), MOST_COHESION)
 
 
 @dataclass(frozen=True)
@@ -53,6 +82,11 @@ class FedPrism:
     routing: bool = option(True, "Train the expert, and route between it and the backbone.")
     ablation: Literal["none", "no-global", "no-cluster", "no-private", "no-routing"] = option(
         "none", "Leave one part out; the other shares are scaled to sum to 1."
+    )
+    rebalance: bool = option(
+        True,
+        "The server moves weight from the global model to a cluster's as far as its members are alike, and back.",
+        when={"ablation": ["none", "no-private", "no-routing"]},
     )
 
     def __post_init__(self) -> None:
@@ -84,18 +118,48 @@ class FedPrism:
         if distinct(points, len(state.models)) == len(state.models):
             centroids, _ = kmeans(fed, points, len(state.models), state.centroids)
             state = replace(state, centroids=centroids, pi=self.assign(prototypes, centroids))
+            if self.rebalance:
+                state = self.rebalanced(state)
+        if shares := self.cluster_shares(state):
+            fed.log(cluster_shares=shares)
         if fed.evaluating:
             fed.log(pi=[[round(p, 4) for p in state.pi_of(client)] for client in fed.clients[:LOGGED_CLIENTS]])
         return self.aggregate(state, trained, trained.sizes)
 
     def collect(self, fed: Federation, state: State) -> Replies:
-        sent = Each({i: self.message(state.shared, state.models, state.pi_of(i)) for i in fed.sample()})
+        shares = self.cluster_shares(state)
+        sent = Each({i: self.message(state.shared, state.models, state.pi_of(i), shares) for i in fed.sample()})
         return fed.call(self.update, sent, sent)
 
-    def message(self, shared: Weights, models: list[Weights], pi: list[float]) -> Weights | None:
-        """M_i = (a·G + b·Σ_k π_ik C_k) / (a + b)."""
+    @staticmethod
+    def rebalanced(state: State) -> Rebalanced:
+        """Measure each cluster's cohesion, among the clients that belong to it most."""
+        members: list[list[Tensor]] = [[] for _ in state.models]
+        for client, prototype in state.prototypes.items():
+            pi = state.pi_of(client)
+            members[pi.index(max(pi))].append(prototype)
+        cohesion = [cohesion_of(prototypes) for prototypes in members]
+        return Rebalanced(state.shared, state.models, state.prototypes, state.centroids, state.pi, cohesion)
+
+    def cluster_shares(self, state: State) -> list[float] | None:
+        """Return t_k, each cluster model's share beside the global model, or None where `mix` alone decides."""
         a, b, _ = self.kept
-        return mix([shared, *models], [a, *(b * p for p in pi)]) if a + b else None
+        if not (a and b and isinstance(state, Rebalanced)):
+            return None
+        return [b * odds / (a + b * odds) for odds in state.odds()]
+
+    def message(
+        self, shared: Weights, models: list[Weights], pi: list[float], shares: list[float] | None = None
+    ) -> Weights | None:
+        """M_i = Σ_k π_ik ((1 − t_k)·G + t_k·C_k). Without `shares` it is (a·G + b·Σ_k π_ik C_k) / (a + b)."""
+        a, b, _ = self.kept
+        if not a + b:
+            return None
+        if shares is None:
+            return mix([shared, *models], [a, *(b * p for p in pi)])
+        of_shared = sum(p * (1 - t) for p, t in zip(pi, shares))
+        of_clusters = [p * t for p, t in zip(pi, shares)]
+        return mix([shared, *models], [of_shared, *of_clusters])
 
     @staticmethod
     def prototypes(state: State, trained: Mapping[int, Weights]) -> dict[int, Tensor]:
@@ -153,9 +217,12 @@ class FedPrism:
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         pi = Each({client: state.pi_of(client) for client in fed.clients})
-        return fed.score(self.personal, state.shared, state.models, pi, shared_model=state.shared)
+        shares = self.cluster_shares(state)
+        return fed.score(self.personal, state.shared, state.models, pi, shares, shared_model=state.shared)
 
-    async def personal(self, client: Client, shared: Weights, models: list[Weights], pi: list[float]) -> Predictor:
-        backbone = self.backbone(client, self.message(shared, models, pi), self.g_of(client))
+    async def personal(
+        self, client: Client, shared: Weights, models: list[Weights], pi: list[float], shares: list[float] | None
+    ) -> Predictor:
+        backbone = self.backbone(client, self.message(shared, models, pi, shares), self.g_of(client))
         expert = client.state.get("expert", client.initial) if self.routes else None
         return Predictor(backbone, expert, self.temperature, cluster=pi.index(max(pi)))

@@ -4,6 +4,12 @@ from typing import Literal
 from fedkin import Client, Federation, Scores, Weights, mix, option
 from fedkin.methods.fedavg import FedAvg
 
+USUAL_PULL = 0.1
+ANCHORED: dict[str, list[object]] = {"mode": ["anchor", None]}
+TRENDING: list[dict[str, list[object]]] = [
+    {"mode": ["trend"]},
+    {"mode": [None], "lambda_prev": [None], "lambda_ref": [None]},
+]
 GATED: list[dict[str, list[object]]] = [{"gate": [True]}, {"gate": [None], "mode": ["trend"]}]
 
 
@@ -25,17 +31,42 @@ class FedRef:
     )
     family = "shared"
 
-    mode: Literal["anchor", "trend"] = option("anchor", "`anchor` is the MAP step; `trend` follows the authors' code.")
+    mode: Literal["anchor", "trend"] | None = option(
+        None, "`trend` follows the authors' code, and `anchor` is the MAP step. null is `trend` unless a λ is set."
+    )
     window: int = option(3, "ρ: how many past models make the reference.", least=1, tune=(1, 3, 5))
-    lambda_prev: float = option(
-        0.1, "λ_g: the pull towards the previous model, in `anchor`.", least=0, when={"mode": ["anchor"]}
+    lambda_prev: float | None = option(
+        None, "λ_g: the pull towards the previous model, in `anchor`; null is 0.1.", least=0, when=ANCHORED
     )
-    lambda_ref: float = option(
-        0.1, "λ_r: the pull towards the reference, in `anchor`.", least=0, when={"mode": ["anchor"]}
+    lambda_ref: float | None = option(
+        None, "λ_r: the pull towards the reference, in `anchor`; null is 0.1.", least=0, when=ANCHORED
     )
-    kappa: float = option(0.2, "κ: the size of the correction, in `trend`.", least=0, when={"mode": ["trend"]})
-    gate: bool | None = option(None, "Correct only when the loss rose; null is off for `anchor`, on for `trend`.")
-    delta: float = option(0.0, "The rise of the loss beyond which the gate opens.", when=GATED)
+    kappa: float = option(
+        0.6, "κ: the size of the correction, in `trend`.", least=0, tune=(0.3, 0.6, 0.8), when=TRENDING
+    )
+    gate: bool | None = option(None, "Correct only when the loss rose; null is on only for `trend` with a `delta`.")
+    delta: float | None = option(None, "The rise of the loss beyond which the gate opens; null is 0.", when=GATED)
+
+    @property
+    def anchors(self) -> bool:
+        """Whether the mode is `anchor`."""
+        if self.mode is None:
+            return self.lambda_prev is not None or self.lambda_ref is not None
+        return self.mode == "anchor"
+
+    @property
+    def pulls(self) -> tuple[float, float]:
+        """λ_g and λ_r."""
+        to_previous = USUAL_PULL if self.lambda_prev is None else self.lambda_prev
+        to_reference = USUAL_PULL if self.lambda_ref is None else self.lambda_ref
+        return to_previous, to_reference
+
+    def gate_opens(self, rise: float) -> bool:
+        """Say whether the mean is corrected after the clients' loss has risen by so much."""
+        gated = self.gate
+        if gated is None:
+            gated = not self.anchors and self.delta is not None
+        return not gated or rise > (self.delta or 0.0)
 
     def start(self, fed: Federation) -> State:
         return State([fed.initial_weights()])
@@ -43,21 +74,24 @@ class FedRef:
     def round(self, fed: Federation, state: State) -> State:
         previous = state.history[0]
         replies = fed.call(self.update, fed.sample(), previous)
-        average, loss = replies.mean(), replies.average()
+        average = replies.mean()
+        loss = replies.average()
         reference = self.reference(state.history)
-        theta, opened = average, False
+        theta = average
+        opened = False
         if fed.round > self.window and state.reference is not None and state.loss is not None:
-            gated = self.mode == "trend" if self.gate is None else self.gate
-            if opened := not gated or loss - state.loss > self.delta:
+            opened = self.gate_opens(loss - state.loss)
+            if opened:
                 theta = self.correct(average, previous, reference, state.reference)
         moved = (theta - previous).norm()
+        to_previous, to_reference = self.pulls
         fed.log(
             gate_opened=opened,
             correction=(theta - average).norm(),
             server_drift=moved,
             cost_loss=loss,
-            cost_previous=self.lambda_prev * moved**2,
-            cost_reference=self.lambda_ref * (theta - reference).norm() ** 2,
+            cost_previous=to_previous * moved**2,
+            cost_reference=to_reference * (theta - reference).norm() ** 2,
         )
         return State([theta, *state.history][: self.window], reference, loss)
 
@@ -67,10 +101,11 @@ class FedRef:
         return mix(history, range(len(history), 0, -1))
 
     def correct(self, average: Weights, previous: Weights, reference: Weights, earlier_reference: Weights) -> Weights:
-        if self.mode == "trend":
+        if not self.anchors:
             return average - self.kappa * ((average - previous) - (reference - earlier_reference))
-        pulled = average + self.lambda_prev * previous + self.lambda_ref * reference
-        return pulled / (1 + self.lambda_prev + self.lambda_ref)
+        to_previous, to_reference = self.pulls
+        pulled = average + to_previous * previous + to_reference * reference
+        return pulled / (1 + to_previous + to_reference)
 
     async def update(self, client: Client, shared: Weights) -> float:
         trained = await client.train(shared)

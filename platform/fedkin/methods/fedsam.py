@@ -10,7 +10,7 @@ class FedSAM(FedAvg):
 
     paper = "Caldarola, Caputo and Ciccone, 2022: Improving Generalization in Federated Learning by Seeking Flat Minima"
 
-    rho: float = option(0.05, "ρ: how far uphill.", least=0, tune=(0.01, 0.05, 0.2))
+    rho: float = option(0.02, "ρ: how far uphill.", least=0, tune=(0.005, 0.02, 0.1))
 
     async def update(self, client: Client, shared: Weights) -> None:
         client.send((await client.train(shared, gradient=self.gradient)).weights)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedkin import Federation, Learner, Scores, Sizes, option
+from fedkin import Batch, Federation, Learner, Ops, Scores, Sizes, option
 from fedkin.methods import _prototypes
-from fedkin.methods._features import shuffled
+from fedkin.methods._features import rescaled, shuffled
 from fedkin.methods._prototypes import Table
 from fedkin.methods.fedproto import FedProto
 
 State = tuple[Table, Learner]
+PUBLISHED_LAM = 10.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class FedTGP(FedProto):
         " for Data and Model Heterogeneity in Federated Learning"
     )
 
-    lam: float = option(10.0, "λ: the pull of features to their class's prototype.", least=0, tune=(0.1, 1.0, 10.0))
+    lam: float | None = option(  # type: ignore[assignment]
+        None,
+        "λ: the pull of features to their class's prototype; null is the published 10, lowered for rates above 0.005.",
+        least=0,
+        tune=(None, 0.3, 3.0),
+    )
     server_epochs: int = option(100, "The server's epochs on the uploads.", least=0)
     margin: float = option(100.0, "The cap on the margin δ.", least=0)
 
@@ -48,6 +54,10 @@ class FedTGP(FedProto):
 
         learner = fed.fit(state[1], losses, partial(torch.optim.SGD, lr=fed.optimiser.lr))
         return (fed.module(learner.weights)(every), torch.ones(fed.classes, dtype=torch.bool)), learner
+
+    def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        lam = rescaled(PUBLISHED_LAM, ops.lr) if self.lam is None else self.lam
+        return _prototypes.pulled(batch, ops, lam)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(self.personal, state[0])

@@ -14,7 +14,7 @@ class FML:
     paper = "Shen et al., 2020: Federated Mutual Learning"
     family, mixed_models, tasks = "architectures", True, ("classification",)
 
-    alpha: float = option(0.5, "α: the labels' share of each loss.", least=0, most=1, tune=(0.1, 0.5, 0.9))
+    alpha: float = option(0.75, "α: the labels' share of each loss.", least=0, most=1, tune=(0.5, 0.75, 0.9))
     shared_model: str | None = option(None, "The shared model; null is the clients' largest.", names="model")
 
     def start(self, fed: Federation) -> Weights:

@@ -41,7 +41,10 @@ class HeteroFL:
     family, slices = "architectures", True
 
     widths: tuple[float, ...] = option(
-        (1, 0.5, 0.25, 0.125, 0.0625), "ρ: dealt to the clients in turn.", above=0, most=1
+        (1, 0.875, 0.75, 0.625, 0.5),
+        "ρ: dealt to the clients in turn. The paper halves it four times, for layers of up to 512 units.",
+        above=0,
+        most=1,
     )
 
     def __post_init__(self) -> None:

@@ -4,6 +4,10 @@ from typing import Literal
 from fedkin import Batch, Client, Federation, Ops, Predictor, Weights, option
 from fedkin.methods.fedavg import FedAvg
 
+LEAST_PERSONAL_LR = 0.01
+MOST_PULL = 0.75
+"""The largest η_p·λ that is chosen by default. Beyond 1, an inner step overshoots the local model."""
+
 
 @dataclass(frozen=True)
 class PFedMe(FedAvg):
@@ -16,7 +20,9 @@ class PFedMe(FedAvg):
         15.0, "λ: how tightly the personal model is tied to the local one.", least=0, tune=(1.0, 5.0, 15.0)
     )
     inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
-    personal_lr: float = option(0.01, "η_p: their learning rate.", above=0)
+    personal_lr: float | None = option(
+        None, "η_p: their learning rate; null is `train.lr`, but at least 0.01 and at most 0.75/λ.", above=0
+    )
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
     scored: Literal["personal", "local", "shared"] = option(
         "personal", "The paper's personal model, the client's local copy, or the shared model, which PFLlib scores."
@@ -31,10 +37,18 @@ class PFedMe(FedAvg):
         client.state["own"] = local if self.scored == "local" else personal
         client.send(local)
 
+    def inner_rate(self, lr: float) -> float:
+        """Return η_p for a run whose rate is `lr`."""
+        if self.personal_lr is not None:
+            return self.personal_lr
+        rate = max(lr, LEAST_PERSONAL_LR)
+        return min(rate, MOST_PULL / self.lam) if self.lam else rate
+
     def step(self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops) -> tuple[Weights, Weights]:
         local, personal = carry
+        rate = self.inner_rate(ops.lr)
         for _ in range(self.inner_steps):
-            personal = personal - self.personal_lr * (ops.grad(personal, batch) + self.lam * (personal - local))
+            personal = personal - rate * (ops.grad(personal, batch) + self.lam * (personal - local))
         return local - ops.lr * self.lam * (local - personal), personal
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:

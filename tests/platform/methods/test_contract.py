@@ -20,7 +20,16 @@ VARIATIONS = {
     "ridge": {"penalty": {"penalty": 100}},
     "playerfl": CUTS,
     "playerfl-random": CUTS,
-    "fedref": {"gate": {"gate": True}, "kappa": {"mode": "trend", "gate": False}, "delta": {"gate": True, "delta": -9}},
+    "fedref": {
+        "mode": {"mode": "anchor"},
+        "lambda_prev": {"mode": "anchor", "lambda_prev": 0.5},
+        "lambda_ref": {"mode": "anchor", "lambda_ref": 0.5},
+        "gate": {"gate": True},
+        "delta": {"gate": True, "delta": -9},
+    },
+    "feddbe": {"kappa": {"kappa": 5}},
+    "fedgh": {"server_lr": {"server_lr": 0.01}},
+    "pfedme": {"personal_lr": {"personal_lr": 0.01}},
     "cosmos": {
         "radius": {"radius": 1e-3},
         "teacher_model": {"teacher_model": "lenet"},
@@ -41,7 +50,7 @@ VARIATIONS = {
     },
     "feddf": {"steps": {"steps": 1}},
     "fedcac": {"beta": {"beta": 1}},
-    "fedtgp": {"margin": {"margin": 0}},
+    "fedtgp": {"margin": {"margin": 0}, "lam": {"lam": 2}},
     "pfedhn": {"clip": {"clip": 0.01}},
     **{name: {"widths": {"widths": [1, 0.3]}} for name in ("heterofl", "fedrolex")},
     "perfedavg": {"alpha": {"alpha": 0.01}, "epsilon": {"variant": "hf"}},
@@ -66,8 +75,7 @@ def contract(request, tmp_path_factory):
     [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if x not in ELSEWHERE],
 )
 def test_clause(contract, clause, monkeypatch):
-    if contract.method["name"] not in ("fedcp", "fedct", "fedtgp"):  # which start slowly
-        monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
+    monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
     if model_for(contract.method["name"]):  # on a random base
         monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER | ADAM)
     getattr(contract, clause)()
@@ -101,7 +109,7 @@ def normed(shape, classes):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in NAMES if not traits_of(methods.find(name)).fixed_model])
 def test_batch_norm_statistics_are_learned_and_stay_valid(name):
-    method = light(name) | {"apple": {"prior": "own"}, "fedcp": {"lam": 0.1}}.get(name, {})  # or they start slowly
+    method = light(name)
     results = run(
         TINY, {"model": normed, "method": method, "train.rounds": 7, "train.eval_every": 0, "train.batch": 16}
     )

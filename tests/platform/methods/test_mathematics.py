@@ -41,8 +41,23 @@ def test_playerfl_sensitivity_and_cut():
 def test_fedref_reference_and_both_modes():
     reference, earlier = (FedRef.reference(list(map(scalar, history))) for history in ([4, 2, 1], [2, 1, 0]))
     assert [reference["0"].item(), earlier["0"].item()] == near([2.8333, 1.3333])
-    steps = [FedRef(mode).correct(scalar(8), scalar(4), reference, earlier)["0"].item() for mode in ("anchor", "trend")]
-    assert steps == near([7.2361, 7.5])
+    methods = [FedRef("anchor"), FedRef(lambda_ref=0.1), FedRef("trend", kappa=0.2), FedRef()]
+    steps = [method.correct(scalar(8), scalar(4), reference, earlier)["0"].item() for method in methods]
+    assert steps == near([7.2361, 7.2361, 7.5, 6.5])
+
+
+@pytest.mark.parametrize(
+    ("method", "opens"),
+    [
+        (FedRef(), [True, True, True]),
+        (FedRef(gate=True), [False, True, True]),
+        (FedRef("trend", delta=0.0), [False, True, True]),
+        (FedRef("trend", delta=0.5), [False, False, True]),
+        (FedRef("anchor"), [True, True, True]),
+    ],
+)
+def test_fedref_is_gated_only_on_request(method, opens):
+    assert [method.gate_opens(rise) for rise in (-1, 0.1, 1)] == opens
 
 
 def test_fedref_corrects_only_after_its_window():
@@ -81,6 +96,20 @@ def test_cosmos_consistency_has_a_gradient_only_under_augmentation(shift, moves)
     assert bool(gradient.abs().max() > 1e-6) == moves
 
 
+def test_cosmos_gives_no_weight_to_a_hard_label_of_a_class_that_the_client_lacks():
+    own_logits = tensor([[5.0, 0, -30], [0, 5, -30], [5, 0, -30]])
+    targets = cosmos.tilted(torch.eye(3), own_logits)
+    torch.testing.assert_close(targets, tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 0]]), rtol=0, atol=1e-3)
+
+
+def test_cosmos_under_row_privacy_takes_no_step_on_own_rows_while_it_distils():
+    settings = TINY | NARROW | {"privacy": {"unit": "row", "noise": 0.5}, "split.public": 40}
+    with_tilt, without = (run(settings, {"method": {"name": "cosmos", "tilt": x}}).runs[0] for x in (True, False))
+    assert with_tilt["digest"] != without["digest"]
+    assert with_tilt["own_passes"] == without["own_passes"]
+    assert with_tilt["epsilon"] == without["epsilon"]
+
+
 def test_the_pools_labels_change_nothing():
     x, y = np.random.default_rng(0).normal(size=(200, 5)), np.arange(200) % 3
     settings = {"method": "cosmos", "partition.clients": 4, "train.rounds": 2}
@@ -98,6 +127,14 @@ def test_labels_on_the_wire():
     votes = [tensor([2, 1], dtype=torch.uint8), tensor([1, 0], dtype=torch.uint8), tensor([2, 2], dtype=torch.uint8)]
     assert fedct.majority(votes, 3)[0] == 2
     assert fedct.majority(votes[:2], 3)[1] == 0
+
+
+def test_fedct_labels_only_rows_that_reach_its_quorum():
+    """Of ten voters, ten, nine and eight agree."""
+    votes = [tensor([1, 1, 1])] * 8 + [tensor([1, 1, 0]), tensor([1, 0, 0])]
+    assert fedct.majority(votes, 2, 0.9).tolist() == [1, 1, 2]
+    assert fedct.majority(votes, 2, 1).tolist() == [1, 2, 2]
+    assert fedct.majority(votes, 256, 1).tolist() == [1, 256, 256]
 
 
 def test_fedprism_mixture_means_assignment_and_routing():

@@ -21,6 +21,7 @@ LOOPS, CLIENTS, ce = {}, range(N), F.cross_entropy
 
 
 def loop(name, **options):
+    """Register a method's plain loop. A further loop of one method has some words after its name."""
     return lambda function: LOOPS.setdefault(name, (options, function))[1]
 
 
@@ -255,7 +256,7 @@ def holding(module, vector):
     return module
 
 
-@loop("fedcp")
+@loop("fedcp", lam=5)
 def _(s):
     theta, h, gate = s.start, [s.start] * N, s.module("gate").layers
     shared = torch.nn.utils.parameters_to_vector(gate.parameters()).detach()
@@ -301,7 +302,7 @@ def _(s):
     return [lambda x, i=i: head(ws[i], through(z(ws[i], x), s.counts[i] @ received / s.n[i])) for i in CLIENTS]
 
 
-@loop("fedphp", lam=0.6)
+@loop("fedphp", lam=0.6, mu=0.9)
 def _(s):
     theta, v = s.start, [s.start] * N
     for r in range(1, ROUNDS + 1):
@@ -401,7 +402,7 @@ def _(s):
     return models(ws)
 
 
-@loop("apple", p_lr=0.1, mu=30, span=1)
+@loop("apple", p_lr=0.1, mu=30, span=1, prior="rows")
 def _(s):
     prior = torch.tensor(s.n) / sum(s.n)
     cores, p = torch.stack([s.start] * N), [prior] * N
@@ -465,6 +466,24 @@ def row_losses(s, ws, i):
 
 
 @loop("fedem")
+def _(s):
+    ws = s.draws
+    shares = [torch.ones(3) / 3] * N
+    for _ in range(ROUNDS):
+        q = [F.normalize(shares[i][:, None] * (-row_losses(s, ws, i)).exp(), 1, 0) for i in CLIENTS]
+        shares = [own.mean(1) for own in q]
+        floored = [own.clamp_min(1 / 3) for own in shares]
+        averaged = []
+        for k, start in enumerate(ws):
+            trained = [
+                sgd(start, lambda w: (q[i][k] * row_losses(s, [w], i)).mean(), lr=LR / floored[i][k]) for i in CLIENTS
+            ]
+            averaged.append(avg(trained, s.n))
+        ws = averaged
+    return [lambda x, own=own: avg([net(w, x).softmax(1) for w in ws], own).log() for own in shares]
+
+
+@loop("fedem as published", full_rate=False)
 def _(s):
     ws, shares = s.draws, [torch.ones(3) / 3] * N
     for _ in range(ROUNDS):
@@ -596,6 +615,96 @@ def _(s):
     return models(own)
 
 
+@loop("fedct", pretrain_epochs=10)
+def _(s):
+    """With three voters, nine tenths are all of them."""
+    ws = [sgd(s.start, fit, 10) for fit in s.fit]
+    for _ in range(ROUNDS):
+        votes = torch.stack([net(w, s.pool).argmax(1) for w in ws])
+        agreed = (votes == votes[0]).all(0)
+        assert 0 < agreed.sum() < len(agreed)
+        for i in CLIENTS:
+            x = torch.cat([s.x[i], s.pool[agreed]])
+            y = torch.cat([s.y[i], votes[0, agreed]])
+            ws[i] = sgd(ws[i], lambda w: ce(net(w, x), y))
+    return models(ws)
+
+
+def by_teacher(s, distil):
+    """COSMOS with one cluster. `distil(client, its model, the teacher's probabilities)` gives its next model."""
+    ws = [sgd(s.start, fit, 5) for fit in s.fit]
+    teacher = s.start
+    for r in range(ROUNDS + 1):
+        if r:
+            ws = [sgd(w, fit) for w, fit in zip(ws, s.fit)]
+        mean = avg([net(w, s.pool).softmax(1) for w in ws])
+        teacher = sgd(teacher, lambda w: ce(net(w, s.pool), mean), 2)
+        ws = [distil(i, ws[i], net(teacher, s.pool).softmax(1)) for i in CLIENTS]
+    return models(ws)
+
+
+ONE_TEACHER = {"radius": 2, "consistency": 0, "soft_dtype": "float32"}
+
+
+@loop("cosmos", **ONE_TEACHER)
+def _(s):
+    def distil(i, start, taught):
+        predicted = net(start, s.pool).softmax(1)
+        rows = []
+        for x, of_teacher, own in zip(s.pool, taught, predicted):
+            ratio = (of_teacher + 1e-3) / (taught.mean(0) + 1e-3)
+            target = ratio * own.sqrt() * predicted.mean(0).sqrt()
+            target = target / target.sum()
+            rows.append((x, target, (target @ ratio / ratio.max()) ** 2))
+
+        def loss(w):
+            on_pool = sum(weight * ce(net(w, x), target) for x, target, weight in rows)
+            return (s.n[i] * s.fit[i](w) + on_pool) / (s.n[i] + len(rows))
+
+        return sgd(start, loss, 1)
+
+    return by_teacher(s, distil)
+
+
+@loop("cosmos without its tilt", tilt=False, **ONE_TEACHER)
+def _(s):
+    return by_teacher(s, lambda i, start, taught: sgd(start, lambda w: ce(net(w, s.pool), taught), 1))
+
+
+@loop("fedprism", clusters=2, top=1, routing=False, mix=[0.5, 0.3, 0.2])
+def _(s):
+    """K-means pairs the two clients whose heads moved most alike, and leaves the third by itself."""
+    theta = s.start
+    ws = [s.start] * N
+    sent = [s.start] * N
+    pair = None
+    for _ in range(ROUNDS):
+        ws = [sgd(0.8 * sent[i] + 0.2 * ws[i], s.fit[i]) for i in CLIENTS]
+        moved = [(w - theta)[-C * D :] for w in ws]
+        cosines = {(i, j): F.cosine_similarity(moved[i], moved[j], 0) for i in CLIENTS for j in range(i)}
+        pair = pair or max(cosines, key=cosines.get)
+        cohesion = cosines[pair].clamp_min(0)
+        theta = avg(ws, s.n)
+        of_pair = avg([ws[i] for i in pair], [s.n[i] for i in pair])
+        to_pair = avg([theta, of_pair], [0.5 * (1 - cohesion**2), 0.3 * cohesion**2])
+        sent = [to_pair if i in pair else avg([theta, ws[i]], [0.5, 0.3]) for i in CLIENTS]
+    assert 0.1 < cohesion < 0.99
+    return models([0.8 * sent[i] + 0.2 * ws[i] for i in CLIENTS])
+
+
+@loop("fedref", window=2)
+def _(s):
+    history = [s.start]
+    references = []
+    for r in range(1, ROUNDS + 1):
+        theta = avg([sgd(history[-1], fit) for fit in s.fit], s.n)
+        references.append(avg(history[-2:], [1, 2]) if r > 1 else s.start)
+        if r > 2:
+            theta = theta - 0.6 * ((theta - history[-1]) - (references[-1] - references[-2]))
+        history.append(theta)
+    return models([theta] * N)
+
+
 def by_slices(s, roll):
     """On real sub-models."""
     theta = s.start
@@ -660,10 +769,40 @@ def test_a_method_is_its_plain_loop(name, monkeypatch):
     monkeypatch.setattr(fedgen, "draw", fixed_draw)
     monkeypatch.setattr(ccvr, "drawn", spread)
     options, function = LOOPS[name]
-    s, tested = federation({"name": name, **options})
+    s, tested = federation({"name": name.split()[0], **options})
     assert_predicts(tested, function(s))
     with pytest.raises(AssertionError):
         assert_predicts(tested, models([fedavg(s)] * N))
+
+
+@pytest.mark.parametrize("engine", ["stacked", "eager"])
+def test_perfedavg_is_scored_after_one_step_on_all_rows(engine):
+    """No client's rows are a whole number of batches."""
+    s, tested = federation("perfedavg", train={"batch": 7, "rounds": 0, "engine": engine})
+    assert all(n % 7 for n in s.n)
+    assert_predicts(tested, models([sgd(s.start, fit, 1) for fit in s.fit]))
+
+
+@pytest.mark.parametrize(
+    ("name", "lr", "others", "option"),
+    [
+        ("fedtgp", 0.05, {"server_epochs": 3}, {"lam": 1}),
+        ("fedtgp", 0.001, {"server_epochs": 3}, {"lam": 10}),
+        ("feddbe", 0.05, {}, {"kappa": 5 * D / 512}),
+        ("fedgh", 0.05, {}, {"server_lr": 0.05}),
+        ("fedgh", 0.001, {}, {"server_lr": 0.01}),
+        ("pfedme", 0.03, {}, {"personal_lr": 0.03}),
+        ("pfedme", 0.005, {}, {"personal_lr": 0.01}),
+        ("pfedme", 0.03, {"lam": 50}, {"personal_lr": 0.015}),
+    ],
+    ids=str,
+)
+def test_a_null_strength_follows_the_rate(name, lr, others, option):
+    method = {"name": name} | others
+    _, by_default = federation(method, train={"lr": lr})
+    _, as_given = federation(method | option, train={"lr": lr})
+    for (_, found), (_, expected) in zip(by_default, as_given, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
 def test_ccvr_draws_from_a_singular_gaussian():

@@ -15,7 +15,7 @@ PAIRS = [
     ({"name": "playerfl", "threshold": 1e9}, "fedper"),
     ({"name": "playerfl", "split": 0}, "local"),
     ({"name": "fedref", "lambda_prev": 0, "lambda_ref": 0}, "fedavg"),
-    ({"name": "fedref", "mode": "trend", "kappa": 0, "gate": False}, "fedavg"),
+    ({"name": "fedref", "kappa": 0}, "fedavg"),
     ({"name": "fedref", "gate": True, "delta": "inf"}, "fedavg"),
     ({"name": "cosmos", "distill_epochs": 0} | UNTAUGHT, "local"),
     ({"name": "fedprism", "mix": [1, 0, 0], "routing": False}, "fedavg"),
