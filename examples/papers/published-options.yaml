@@ -21,5 +21,5 @@ sweep:
     - {name: fedtgp, lam: 10}
     - {name: fml, alpha: 0.5}
     - {name: heterofl, widths: [1, 0.5, 0.25, 0.125, 0.0625]}
-    - {name: perfedavg, adapt_on: batch}
+    - {name: perfedavg, alpha: 0.005, adapt_on: batch}
     - {name: pfedme, personal_lr: 0.01}

@@ -5,6 +5,8 @@ from fedkin import Client, Federation, Scores, Weights, mix, option
 from fedkin.methods.fedavg import FedAvg
 
 USUAL_PULL = 0.1
+KAPPA_WITH_ALL = 0.2
+KAPPA_WITH_FEW = 0.7
 ANCHORED: dict[str, list[object]] = {"mode": ["anchor", None]}
 TRENDING: list[dict[str, list[object]]] = [
     {"mode": ["trend"]},
@@ -41,8 +43,12 @@ class FedRef:
     lambda_ref: float | None = option(
         None, "λ_r: the pull towards the reference, in `anchor`; null is 0.1.", least=0, when=ANCHORED
     )
-    kappa: float = option(
-        0.6, "κ: the size of the correction, in `trend`.", least=0, tune=(0.3, 0.6, 0.8), when=TRENDING
+    kappa: float | None = option(
+        None,
+        "κ: the size of the correction, in `trend`; null goes from 0.2 with all clients to 0.7 with very few.",
+        least=0,
+        tune=(None, 0.4, 0.8),
+        when=TRENDING,
     )
     gate: bool | None = option(None, "Correct only when the loss rose; null is on only for `trend` with a `delta`.")
     delta: float | None = option(None, "The rise of the loss beyond which the gate opens; null is 0.", when=GATED)
@@ -60,6 +66,12 @@ class FedRef:
         to_previous = USUAL_PULL if self.lambda_prev is None else self.lambda_prev
         to_reference = USUAL_PULL if self.lambda_ref is None else self.lambda_ref
         return to_previous, to_reference
+
+    def kappa_for(self, absent: float) -> float:
+        """Return κ for a round from which this share of the clients is absent. A smaller cohort's mean is noisier."""
+        if self.kappa is not None:
+            return self.kappa
+        return KAPPA_WITH_ALL + (KAPPA_WITH_FEW - KAPPA_WITH_ALL) * absent
 
     def gate_opens(self, rise: float) -> bool:
         """Say whether the mean is corrected after the clients' loss has risen by so much."""
@@ -82,7 +94,8 @@ class FedRef:
         if fed.round > self.window and state.reference is not None and state.loss is not None:
             opened = self.gate_opens(loss - state.loss)
             if opened:
-                theta = self.correct(average, previous, reference, state.reference)
+                absent = 1 - len(fed.sample()) / len(fed.clients)
+                theta = self.correct(average, previous, reference, state.reference, absent)
         moved = (theta - previous).norm()
         to_previous, to_reference = self.pulls
         fed.log(
@@ -100,9 +113,11 @@ class FedRef:
         """R_r, in which the newest model weighs most."""
         return mix(history, range(len(history), 0, -1))
 
-    def correct(self, average: Weights, previous: Weights, reference: Weights, earlier_reference: Weights) -> Weights:
+    def correct(
+        self, average: Weights, previous: Weights, reference: Weights, earlier_reference: Weights, absent: float = 0.0
+    ) -> Weights:
         if not self.anchors:
-            return average - self.kappa * ((average - previous) - (reference - earlier_reference))
+            return average - self.kappa_for(absent) * ((average - previous) - (reference - earlier_reference))
         to_previous, to_reference = self.pulls
         pulled = average + to_previous * previous + to_reference * reference
         return pulled / (1 + to_previous + to_reference)

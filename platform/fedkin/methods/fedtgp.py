@@ -14,6 +14,8 @@ from fedkin.methods.fedproto import FedProto
 
 State = tuple[Table, Learner]
 PUBLISHED_LAM = 10.0
+MOST_SERVER_LR = 0.01
+"""At a higher rate, the network that makes wide prototypes can collapse to a constant."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class FedTGP(FedProto):
     )
     server_epochs: int = option(100, "The server's epochs on the uploads.", least=0)
     margin: float = option(100.0, "The cap on the margin δ.", least=0)
+    server_lr: float | None = option(None, "The server's rate; null is `train.lr`, but at most 0.01.", above=0)
 
     def modules(self, sizes: Sizes) -> dict[str, nn.Module]:
         width, embedding = sizes.features, nn.Linear(sizes.classes, sizes.features, bias=False)
@@ -52,7 +55,8 @@ class FedTGP(FedProto):
             for batch in shuffled(len(y), fed.batch, self.server_epochs):
                 yield F.cross_entropy(-(z[batch, None] - prototypes(every)).norm(dim=2) - margins[batch], y[batch])
 
-        learner = fed.fit(state[1], losses, partial(torch.optim.SGD, lr=fed.optimiser.lr))
+        lr = self.server_lr or min(fed.optimiser.lr, MOST_SERVER_LR)
+        learner = fed.fit(state[1], losses, partial(torch.optim.SGD, lr=lr))
         return (fed.module(learner.weights)(every), torch.ones(fed.classes, dtype=torch.bool)), learner
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ class PerFedAvg(FedAvg):
     family = "private"
 
     variant: Literal["fo", "hf"] = option("fo", "First-order, or with a finite-difference Hessian product.")
-    alpha: float | None = option(None, "α: the size of the personal step; null is `train.lr`.", least=0)
+    alpha: float | None = option(None, "α: the size of the personal step; null is half of `train.lr`.", least=0)
     epsilon: float = option(1e-3, "ε of the finite difference, in `hf`.", above=0, when={"variant": ["hf"]})
     adapt_on: Literal["rows", "batch"] = option(
         "rows", "The step before scoring takes the gradient on all training rows, or on one batch as in the paper."
@@ -23,7 +23,7 @@ class PerFedAvg(FedAvg):
         client.send((await client.train(shared, step=self.step)).weights)
 
     def rate(self, ops: Ops) -> float:
-        return ops.lr if self.alpha is None else self.alpha
+        return ops.lr / 2 if self.alpha is None else self.alpha
 
     def adapt(self, w: Weights, batch: Batch, ops: Ops) -> Weights:
         return w - self.rate(ops) * ops.grad(w, batch)

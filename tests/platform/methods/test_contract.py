@@ -22,6 +22,7 @@ VARIATIONS = {
     "playerfl-random": CUTS,
     "fedref": {
         "mode": {"mode": "anchor"},
+        "kappa": {"kappa": 0.6},
         "lambda_prev": {"mode": "anchor", "lambda_prev": 0.5},
         "lambda_ref": {"mode": "anchor", "lambda_ref": 0.5},
         "gate": {"gate": True},
@@ -50,7 +51,7 @@ VARIATIONS = {
     },
     "feddf": {"steps": {"steps": 1}},
     "fedcac": {"beta": {"beta": 1}},
-    "fedtgp": {"margin": {"margin": 0}, "lam": {"lam": 2}},
+    "fedtgp": {"margin": {"margin": 0}, "lam": {"lam": 2}, "server_lr": {"server_lr": 0.1}},
     "pfedhn": {"clip": {"clip": 0.01}},
     **{name: {"widths": {"widths": [1, 0.3]}} for name in ("heterofl", "fedrolex")},
     "perfedavg": {"alpha": {"alpha": 0.01}, "epsilon": {"variant": "hf"}},

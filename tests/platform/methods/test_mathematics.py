@@ -41,9 +41,17 @@ def test_playerfl_sensitivity_and_cut():
 def test_fedref_reference_and_both_modes():
     reference, earlier = (FedRef.reference(list(map(scalar, history))) for history in ([4, 2, 1], [2, 1, 0]))
     assert [reference["0"].item(), earlier["0"].item()] == near([2.8333, 1.3333])
-    methods = [FedRef("anchor"), FedRef(lambda_ref=0.1), FedRef("trend", kappa=0.2), FedRef()]
+    methods = [FedRef("anchor"), FedRef(lambda_ref=0.1), FedRef(), FedRef(kappa=0.6)]
     steps = [method.correct(scalar(8), scalar(4), reference, earlier)["0"].item() for method in methods]
     assert steps == near([7.2361, 7.2361, 7.5, 6.5])
+
+
+def test_fedref_corrects_more_as_the_cohort_shrinks():
+    """Three of the four clients are absent, so κ is 0.2 + 0.5 · 0.75."""
+    settings = TINY | NARROW | {"train.rounds": 5, "train.per_round": 1}
+    found, expected = (served(settings, {"method": {"name": "fedref", "kappa": x}}) for x in (None, 0.575))
+    assert found.record.rows[-1]["correction"] > 0
+    torch.testing.assert_close(dict(found.state.history[0]), dict(expected.state.history[0]))
 
 
 @pytest.mark.parametrize(

@@ -549,7 +549,7 @@ def _(s):
     return by_prototypes(s, 1, over_holders)
 
 
-@loop("fedtgp", lam=2, server_epochs=3)
+@loop("fedtgp", lam=2, server_epochs=3, server_lr=LR)
 def _(s):
     def server(uploads):
         (features, y), means = pairs(uploads), over_holders(uploads)
@@ -700,7 +700,7 @@ def _(s):
         theta = avg([sgd(history[-1], fit) for fit in s.fit], s.n)
         references.append(avg(history[-2:], [1, 2]) if r > 1 else s.start)
         if r > 2:
-            theta = theta - 0.6 * ((theta - history[-1]) - (references[-1] - references[-2]))
+            theta = theta - 0.2 * ((theta - history[-1]) - (references[-1] - references[-2]))
         history.append(theta)
     return models([theta] * N)
 
@@ -780,14 +780,14 @@ def test_perfedavg_is_scored_after_one_step_on_all_rows(engine):
     """No client's rows are a whole number of batches."""
     s, tested = federation("perfedavg", train={"batch": 7, "rounds": 0, "engine": engine})
     assert all(n % 7 for n in s.n)
-    assert_predicts(tested, models([sgd(s.start, fit, 1) for fit in s.fit]))
+    assert_predicts(tested, models([sgd(s.start, fit, 1, LR / 2) for fit in s.fit]))
 
 
 @pytest.mark.parametrize(
     ("name", "lr", "others", "option"),
     [
-        ("fedtgp", 0.05, {"server_epochs": 3}, {"lam": 1}),
-        ("fedtgp", 0.001, {"server_epochs": 3}, {"lam": 10}),
+        ("fedtgp", 0.05, {"server_epochs": 3}, {"lam": 1, "server_lr": 0.01}),
+        ("fedtgp", 0.001, {"server_epochs": 3}, {"lam": 10, "server_lr": 0.001}),
         ("feddbe", 0.05, {}, {"kappa": 5 * D / 512}),
         ("fedgh", 0.05, {}, {"server_lr": 0.05}),
         ("fedgh", 0.001, {}, {"server_lr": 0.01}),
