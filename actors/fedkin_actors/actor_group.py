@@ -8,7 +8,10 @@ from typing import Any, cast
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from fedkin.core.errors import WorkerLost
 from fedkin.runtime.server import Server
@@ -45,10 +48,18 @@ class ActorGroup:
         if demand.server_gpus or demand.teachers or demand.inside:
             where = self._in_bundle(demand.actors if demand.server_gpus else 0)
         else:  # beside the driver, whose node is the least likely to vanish
-            where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        server = ServerActor.options(num_cpus=0, num_gpus=demand.server_gpus, scheduling_strategy=where)  # type: ignore[attr-defined]
+            where = NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=True
+            )
+        server = ServerActor.options(
+            num_cpus=0, num_gpus=demand.server_gpus, scheduling_strategy=where
+        )  # type: ignore[attr-defined]
         self.server = server.remote(min(SERVER_THREADS, demand.actors), demand.server_gpus)
-        return list(filter(None, self._get([x.ready.remote() for x in (*self.clients, self.server)], patience)))
+        return list(
+            filter(
+                None, self._get([x.ready.remote() for x in (*self.clients, self.server)], patience)
+            )
+        )
 
     def open(self, setup: bytes, population: Any) -> Server:
         """Set the actors up for a run. `population` is a reference into the object store."""

@@ -30,7 +30,9 @@ START_SECONDS = 120
 def capacity_up(gpus: bool = True) -> Capacity:
     alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     kinds = Counter((found.get("CPU", 0), int(found.get("GPU", 0)) * gpus) for found in alive)
-    return Capacity([Nodes("node", cpus, gpus, count) for (cpus, gpus), count in sorted(kinds.items())])
+    return Capacity(
+        [Nodes("node", cpus, gpus, count) for (cpus, gpus), count in sorted(kinds.items())]
+    )
 
 
 def _launching() -> bool:
@@ -44,7 +46,9 @@ def _launching() -> bool:
 
 
 class ActorPool:
-    def __init__(self, joined: bool, teachers: bool, stop: threading.Event, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, joined: bool, teachers: bool, stop: threading.Event, say: Callable[[str], None]
+    ) -> None:
         """`joined` says that this is not the embedded Ray. `teachers` holds for all runs, so that they share groups."""
         self.joined, self.teachers, self.stop, self.say = joined, teachers, stop, say
         self._idle: list[ActorGroup] = []
@@ -53,7 +57,9 @@ class ActorPool:
         self._reader: Any = None
         serialisation.send_users_code_by_value()
         alone = not joined and len(ray.nodes()) == 1
-        self._no_gpu = devices.why_no_gpu() if alone and ray.cluster_resources().get("GPU") else None
+        self._no_gpu = (
+            devices.why_no_gpu() if alone and ray.cluster_resources().get("GPU") else None
+        )
         if self._no_gpu:
             say(f"This machine's GPU is not used: {self._no_gpu}.")
 
@@ -61,12 +67,20 @@ class ActorPool:
         launcher = Path.home() / BOOTSTRAP
         if self.joined and settings.file:
             return cluster_file.capacity_of(Path(settings.file))
-        if self.joined and launcher.exists() and "available_node_types" in cluster_file.read(launcher):
+        if (
+            self.joined
+            and launcher.exists()
+            and "available_node_types" in cluster_file.read(launcher)
+        ):
             return cluster_file.capacity_of(launcher)
         return None
 
-    def _demand(self, settings: Cluster, setup: RunSetup, before: int | None = None) -> tuple[Demand, Capacity]:
-        capacity = self._can_grow_to(settings) or capacity_up(settings.logical_gpus or not self._no_gpu)
+    def _demand(
+        self, settings: Cluster, setup: RunSetup, before: int | None = None
+    ) -> tuple[Demand, Capacity]:
+        capacity = self._can_grow_to(settings) or capacity_up(
+            settings.logical_gpus or not self._no_gpu
+        )
         capacity = capacity.wanted_by(settings)
         demand = demand_for(settings, capacity, len(setup.population.names), self.teachers, before)
         free = settings.actors == "auto" and not (self.joined or demand.gpus or demand.server_gpus)
@@ -79,16 +93,22 @@ class ActorPool:
         return max(1, capacity.copies(demand))
 
     @contextmanager
-    def lease(self, settings: Cluster, setup: RunSetup, before: int | None) -> Iterator[tuple[Server, int]]:
+    def lease(
+        self, settings: Cluster, setup: RunSetup, before: int | None
+    ) -> Iterator[tuple[Server, int]]:
         """A stand-in for the run's `Server`, and the number of client actors."""
         try:
             message = serialisation.dumps(replace(setup, population=None))  # type: ignore[arg-type]
         except Exception as error:
-            raise InputError(f"The model or method cannot be sent to the actors: {error}") from error
+            raise InputError(
+                f"The model or method cannot be sent to the actors: {error}"
+            ) from error
         group = self._group(settings, setup, before)
         try:
             yield group.open(message, self._store(setup.population)), group.demand.actors
-        except RunError:  # the actors are idle again, and well unless the error was CUDA's, which lasts
+        except (
+            RunError
+        ):  # the actors are idle again, and well unless the error was CUDA's, which lasts
             group.close() if group.demand.gpus or group.demand.server_gpus else self._release(group)
             raise
         except BaseException:
@@ -101,7 +121,9 @@ class ActorPool:
         with self._lock:
             if population not in self._stored:
                 sent = replace(population)  # without what it has cached
-                if isinstance(population.inputs.stored, RowFile) and (self.joined or len(ray.nodes()) > 1):
+                if isinstance(population.inputs.stored, RowFile) and (
+                    self.joined or len(ray.nodes()) > 1
+                ):
                     self._reader = self._reader or row_reader.start()
                     sent = row_reader.served_by(self._reader, population)
                 self._stored = {population: ray.put(serialisation.share(sent))}
@@ -133,7 +155,9 @@ class ActorPool:
                 if not capacity.copies(demand):
                     unknown = self.joined and not self._can_grow_to(settings)
                     may_grow = unknown and (may_grow or _launching())
-                    if not may_grow and (not unknown or waited > min(AUTOSCALER_SECONDS, settings.wait)):
+                    if not may_grow and (
+                        not unknown or waited > min(AUTOSCALER_SECONDS, settings.wait)
+                    ):
                         raise never_fits(demand, capacity)
                 if group and group.demand != demand and not may_grow:
                     group.close()
@@ -144,7 +168,9 @@ class ActorPool:
                     return idle
                 group = group or ActorGroup(demand, self.stop)
                 if group.placement.wait(1):
-                    if (troubles := group.start(max(settings.wait, START_SECONDS))) and not settings.logical_gpus:
+                    if (
+                        troubles := group.start(max(settings.wait, START_SECONDS))
+                    ) and not settings.logical_gpus:
                         raise InputError(
                             f"Ray gave an actor a GPU, but {troubles[0]}. Mend that node's torch or driver, or set"
                             " cluster.gpus_per_actor=0 to train on CPUs."
@@ -155,7 +181,9 @@ class ActorPool:
                         f"After cluster.wait = {settings.wait:g} s, {demand} still wait. Up: {capacity_up()}."
                     )
                 if waited >= told:
-                    self.say(f"Waiting for {group.demand} ({waited:.0f} of {settings.wait:g} s). Up: {capacity_up()}.")
+                    self.say(
+                        f"Waiting for {group.demand} ({waited:.0f} of {settings.wait:g} s). Up: {capacity_up()}."
+                    )
                     told = waited + 15
             raise KeyboardInterrupt
         except BaseException:

@@ -63,7 +63,9 @@ class _Actor:
 
     def ready(self) -> bytes:
         """What keeps it from using its GPU, if anything does."""
-        return reply(lambda: self.trouble and f"on {ray.util.get_node_ip_address()}, {self.trouble}")
+        return reply(
+            lambda: self.trouble and f"on {ray.util.get_node_ip_address()}, {self.trouble}"
+        )
 
     def _drop(self, name: str) -> None:
         """The last run's state goes before the next one's comes. Its engine is a cycle, and may hold GPU memory."""
@@ -92,7 +94,9 @@ class ClientActor(_Actor):
         except OSError:
             return serialisation.dumps(False)
 
-    def ask(self, order: bytes | SharedMemoryHandle, own: bytes, nearby: bool) -> bytes | SharedMemoryHandle:
+    def ask(
+        self, order: bytes | SharedMemoryHandle, own: bytes, nearby: bool
+    ) -> bytes | SharedMemoryHandle:
         answer = reply(lambda: self.host.serve(opened(order), serialisation.loads(own)))
         return self.outbox.post(answer) if nearby else answer
 
@@ -112,8 +116,16 @@ class RayHosts:
     def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
         if not own:
             return HostReply()
-        message = self.outbox.post(serialisation.dumps(order)) if self.nearby else serialisation.dumps(order)
-        broadcast = ray.put(message) if isinstance(message, bytes) and len(message) > INLINE_BYTES else message
+        message = (
+            self.outbox.post(serialisation.dumps(order))
+            if self.nearby
+            else serialisation.dumps(order)
+        )
+        broadcast = (
+            ray.put(message)
+            if isinstance(message, bytes) and len(message) > INLINE_BYTES
+            else message
+        )
         asked = [self.actors[host] for host in own]
         pending = [
             actor.ask.remote(broadcast, serialisation.dumps(mine), self.nearby)
@@ -121,7 +133,10 @@ class RayHosts:
         ]
         while len(pending) > FAN_IN:
             asked = asked[::FAN_IN]
-            pending = [actor.merge.remote(*pending[i * FAN_IN : (i + 1) * FAN_IN]) for i, actor in enumerate(asked)]
+            pending = [
+                actor.merge.remote(*pending[i * FAN_IN : (i + 1) * FAN_IN])
+                for i, actor in enumerate(asked)
+            ]
         return reduce(HostReply.merge, fetch(pending))
 
 

@@ -41,8 +41,16 @@ class Capacity:
     def wanted_by(self, settings: Cluster) -> "Capacity":
         """A run that sizes itself and takes no GPU rents no GPU node, if there are others."""
         plain = [kind for kind in self.nodes if not kind.gpus]
-        frugal = settings.actors == "auto" and not settings.gpus_per_actor and settings.server_gpus in ("auto", 0)
-        return replace(self, nodes=plain) if frugal and any(kind.cpus * kind.count for kind in plain) else self
+        frugal = (
+            settings.actors == "auto"
+            and not settings.gpus_per_actor
+            and settings.server_gpus in ("auto", 0)
+        )
+        return (
+            replace(self, nodes=plain)
+            if frugal and any(kind.cpus * kind.count for kind in plain)
+            else self
+        )
 
     def slots(self, cpus: float, gpus: float) -> int:
         return sum(kind.slots(cpus, gpus) for kind in self._usable(cpus, gpus))
@@ -58,12 +66,17 @@ class Capacity:
     def copies(self, demand: "Demand") -> int:
         """How many runs with this demand fit side by side."""
         if demand.server_gpus and not demand.gpus:
-            servers = sum(kind.count * kind.gpus for kind in self.nodes) * int(1 / demand.server_gpus + 1e-9)
+            servers = sum(kind.count * kind.gpus for kind in self.nodes) * int(
+                1 / demand.server_gpus + 1e-9
+            )
             return min(servers, self.slots(demand.cpus, 0) // demand.slots)
         return self.slots(demand.cpus, demand.gpus) // demand.slots
 
     def __str__(self) -> str:
-        return ", ".join(f"{kind.count} × ({kind.cpus:g} CPU, {kind.gpus} GPU)" for kind in self.nodes) or "no node"
+        return (
+            ", ".join(f"{kind.count} × ({kind.cpus:g} CPU, {kind.gpus} GPU)" for kind in self.nodes)
+            or "no node"
+        )
 
 
 @dataclass(frozen=True)
@@ -86,12 +99,16 @@ class Demand:
         return f"{self.actors} client actor(s) with {self.cpus:g} CPU and {self.gpus:g} GPU each{server}"
 
 
-def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bool, before: int | None) -> Demand:
+def demand_for(
+    settings: Cluster, capacity: Capacity, clients: int, teachers: bool, before: int | None
+) -> Demand:
     """The first choice that fits, else the plainest, which does not. `before` is a resumed run's number of actors."""
     asked = clients if settings.actors == "per-client" else settings.actors
     cpu_shares = CPU_SHARES if settings.cpus_per_actor == "auto" else (settings.cpus_per_actor,)
     has_gpus = any(kind.gpus and kind.count for kind in capacity.nodes)
-    fractions = [math.floor(1e4 / k) / 1e4 for k in range(1, MOST_PER_GPU + 1)] if has_gpus else [0.0]
+    fractions = (
+        [math.floor(1e4 / k) / 1e4 for k in range(1, MOST_PER_GPU + 1)] if has_gpus else [0.0]
+    )
     gpu_shares = fractions if settings.gpus_per_actor == "auto" else [settings.gpus_per_actor]
 
     def choices(actors: int, cpus: Sequence[float], gpus: Sequence[float]) -> list[Demand]:
@@ -107,18 +124,24 @@ def demand_for(settings: Cluster, capacity: Capacity, clients: int, teachers: bo
         tried += choices(clients, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU])
         # One actor a slot. A single core cannot keep a GPU busy, so the most actors are best, on the largest shares.
         full = [
-            replace(one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1)))
+            replace(
+                one, actors=max(1, min(clients, capacity.slots(one.cpus, one.gpus) - one.slots + 1))
+            )
             for one in choices(1, cpu_shares[:1], gpu_shares[:AUTO_PER_GPU])
         ]
         tried += sorted(full, key=lambda demand: (not demand.server_gpus, -demand.actors))
-    return next((demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0])
+    return next(
+        (demand for demand in tried if capacity.copies(demand)), tried[-1 if asked == "auto" else 0]
+    )
 
 
 def is_small(setup: RunSetup) -> bool:
     """Whether a round is quicker than the messages between actors would be. It follows from the run's sizes alone."""
     rows = setup.train.epochs * len(setup.population.shares["train"].index)
     values = rows * math.prod(setup.population.inputs.stored.shape[1:])
-    light = all(model.nbytes <= SMALL_MODEL and not model.rows_apart for model in setup.models.values())
+    light = all(
+        model.nbytes <= SMALL_MODEL and not model.rows_apart for model in setup.models.values()
+    )
     return light and rows <= SMALL_ROWS and values <= SMALL_VALUES
 
 

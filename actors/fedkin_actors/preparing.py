@@ -23,14 +23,20 @@ class _Worker:
 
 def spread(address: str | None, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
     """As `map`. Tasks ask for no core, since a head may offer none."""
-    print(f"Preparing the data in {len(tasks):,} parts. Later commands find it in the cache.", file=sys.stderr)
+    print(
+        f"Preparing the data in {len(tasks):,} parts. Later commands find it in the cache.",
+        file=sys.stderr,
+    )
     with contextlib.redirect_stdout(sys.stderr), startup.connected(startup.address_of(address)):
         import ray.data
 
         from fedkin_actors.actors import opened
 
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        rows = [{"place": i, "task": serialisation.dumps(partial(function, task))} for i, task in enumerate(tasks)]
+        rows = [
+            {"place": i, "task": serialisation.dumps(partial(function, task))}
+            for i, task in enumerate(tasks)
+        ]
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         workers = ray.data.ActorPoolStrategy(
             size=max(1, min(len(tasks), os.cpu_count() or 1, memory.available() // WORKER_BYTES))

@@ -14,7 +14,9 @@ from fedkin_actors import serialisation
 from fedkin_actors.actors import opened, reply
 
 
-@ray.remote(num_cpus=0, max_concurrency=8, max_restarts=-1, max_task_retries=-1)  # a read can be repeated
+@ray.remote(
+    num_cpus=0, max_concurrency=8, max_restarts=-1, max_task_retries=-1
+)  # a read can be repeated
 class RowReader:
     def read(self, file: bytes, rows: np.ndarray) -> bytes:
         return reply(lambda: serialisation.loads(file).raw(rows))

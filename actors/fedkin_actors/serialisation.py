@@ -19,17 +19,32 @@ from fedkin.user_code.code_origin import is_users
 
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=dtype).view(shape) if len(buffer) else torch.empty(shape, dtype=dtype)
+    return (
+        torch.frombuffer(buffer, dtype=dtype).view(shape)
+        if len(buffer)
+        else torch.empty(shape, dtype=dtype)
+    )
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor:  # torch's own way is slow, and sends a slice's whole storage
+        if (
+            type(value) is torch.Tensor
+        ):  # torch's own way is slow, and sends a slice's whole storage
             return _tensor, (pickle.PickleBuffer(raw_bytes(value)), value.dtype, tuple(value.shape))
-        if type(value) is CodeType:  # cloudpickle drops the name of its file, which a traceback needs
+        if (
+            type(value) is CodeType
+        ):  # cloudpickle drops the name of its file, which a traceback needs
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is torch.nn.Parameter and (hooks := hooks_of(value)):
-            return torch.nn.Parameter, (value.detach(), value.requires_grad), hooks, None, None, add_hooks
+            return (
+                torch.nn.Parameter,
+                (value.detach(), value.requires_grad),
+                hooks,
+                None,
+                None,
+                add_hooks,
+            )
         if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)
@@ -52,7 +67,9 @@ def share(value: Any) -> tuple[bytes, list[np.ndarray]]:
 
 
 def shared(parts: tuple[bytes, list[np.ndarray]]) -> Any:
-    warnings.filterwarnings("ignore", "The given (buffer|NumPy array) is not writable")  # rows are never written to
+    warnings.filterwarnings(
+        "ignore", "The given (buffer|NumPy array) is not writable"
+    )  # rows are never written to
     return pickle.loads(parts[0], buffers=parts[1])
 
 

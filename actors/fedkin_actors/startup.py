@@ -18,7 +18,11 @@ from fedkin_actors.fast_start import fork_server, lean_ray
 
 BOOTSTRAP = "ray_bootstrap_config.yaml"
 # With no dashboard to show them, metrics and task events would only take cores from training.
-LITTLE_HOUSEKEEPING = {"worker_niceness": 0, "enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+LITTLE_HOUSEKEEPING = {
+    "worker_niceness": 0,
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+}
 
 
 @contextmanager
@@ -47,7 +51,9 @@ def require_listener(address: str, default_port: int) -> None:
 def address_of(given: str | None) -> str | None:
     address = given or os.environ.get("RAY_ADDRESS") or None
     if address and "://" in address:
-        raise InputError(f"cluster.address must be a head's host:port, or auto. For {address}, use `fedkin submit`.")
+        raise InputError(
+            f"cluster.address must be a head's host:port, or auto. For {address}, use `fedkin submit`."
+        )
     return None if address == "local" else address
 
 
@@ -58,11 +64,21 @@ def connected(address: str | None) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        stack.enter_context(environment(RAY_USAGE_STATS_ENABLED="0", RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0"))
-        forks = stack.enter_context(closing(fork_server.take())) if sys.platform == "linux" and not address else None
+        stack.enter_context(
+            environment(RAY_USAGE_STATS_ENABLED="0", RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0")
+        )
+        forks = (
+            stack.enter_context(closing(fork_server.take()))
+            if sys.platform == "linux" and not address
+            else None
+        )
         if not address:
             token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
-            quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+            quiet = {
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN": token,
+            }
             stack.enter_context(environment(**quiet, RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"))
         elif address != "auto":
             require_listener(address, 6379)
@@ -73,7 +89,10 @@ def connected(address: str | None) -> Iterator[None]:
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()
         stack.callback(ray.shutdown)
-        main, handler = threading.current_thread() is threading.main_thread(), signal.getsignal(signal.SIGTERM)
+        main, handler = (
+            threading.current_thread() is threading.main_thread(),
+            signal.getsignal(signal.SIGTERM),
+        )
         try:
             _join(address) if address else _start(stack, forks)
         finally:
@@ -98,10 +117,16 @@ def _start(stack: ExitStack, forks: fork_server.ForkServer | None) -> None:
     stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False
     # A head that finds no launcher file in its home asks three clouds' metadata addresses who it is.
-    home, scratch = str(Path.home()), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-")))
+    home, scratch = (
+        str(Path.home()),
+        Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-"))),
+    )
     (scratch / BOOTSTRAP).write_text("{}")
     user_base = os.environ.get("PYTHONUSERBASE", str(Path(home) / ".local"))
-    with environment(HOME=str(scratch), PYTHONUSERBASE=user_base), lean_ray.starting(forks) if forks else nullcontext():
+    with (
+        environment(HOME=str(scratch), PYTHONUSERBASE=user_base),
+        lean_ray.starting(forks) if forks else nullcontext(),
+    ):
         ray.init(
             "local",
             include_dashboard=False,

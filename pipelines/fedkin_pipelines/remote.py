@@ -16,7 +16,15 @@ def run(name: str, fresh: str = "") -> None:
             (folder / "summary.json").unlink(missing_ok=True)  # an earlier job's is not this one's
             for kind in ("runs", "stages") if fresh else ():
                 shutil.rmtree(folder / kind, ignore_errors=True)
-    cli.main(["run", "config.yaml", "--out", name if is_uri(name) else str(archive.folder_of(name)), "--no-table"])
+    cli.main(
+        [
+            "run",
+            "config.yaml",
+            "--out",
+            name if is_uri(name) else str(archive.folder_of(name)),
+            "--no-table",
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -32,11 +32,21 @@ class Served:
 
         preprocessing = self.export.about["preprocessing"]
         if preprocessing["columns"]:
-            model_input = pandas.DataFrame(list(model_input) if isinstance(model_input, np.ndarray) else model_input)
+            model_input = pandas.DataFrame(
+                list(model_input) if isinstance(model_input, np.ndarray) else model_input
+            )
         else:  # JSON has no types
-            model_input = np.asarray(model_input).astype(input_type(preprocessing)).reshape(-1, *preprocessing["shape"])
+            model_input = (
+                np.asarray(model_input)
+                .astype(input_type(preprocessing))
+                .reshape(-1, *preprocessing["shape"])
+            )
         values, task = self.export.apply(model_input)[0], self.export.task
-        return task.decided(values) if values.ndim > 2 else pandas.DataFrame(task.outputs(values, "probability_"))
+        return (
+            task.decided(values)
+            if values.ndim > 2
+            else pandas.DataFrame(task.outputs(values, "probability_"))
+        )
 
 
 def _serve_csv_as_text() -> None:
@@ -57,7 +67,9 @@ def _serve_csv_as_text() -> None:
         try:
             return pandas.read_csv(csv_input, dtype=str, keep_default_na=False, index_col=False)
         except ValueError as error:
-            raise import_mlflow().MlflowException.invalid_parameter_value(f"Cannot read the CSV: {error}") from error
+            raise import_mlflow().MlflowException.invalid_parameter_value(
+                f"Cannot read the CSV: {error}"
+            ) from error
 
     server.parse_csv_input = parse
 
@@ -80,16 +92,24 @@ def signature(about: dict[str, Any]) -> Any:
         renamed = about.get("reading", {}).get("rename") or {}
         required = dict.fromkeys(renamed, False)
         required |= {
-            c["name"]: not c.get("unused") and c["name"] not in renamed.values() for c in preprocessing["columns"]
+            c["name"]: not c.get("unused") and c["name"] not in renamed.values()
+            for c in preprocessing["columns"]
         }
-        inputs = types.Schema([types.ColSpec(types.AnyType(), name, needed) for name, needed in required.items()])
+        inputs = types.Schema(
+            [types.ColSpec(types.AnyType(), name, needed) for name, needed in required.items()]
+        )
     elif preprocessing["pixels"]:
         inputs = types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *shape))])
     if (task := task_of(about)).name == "segmentation":
         outputs = [types.TensorSpec(np.dtype(np.int64), (-1, *shape[1:]))]
     else:
-        example = task.outputs(task.in_units(np.zeros((1, task.classes), np.float32)), "probability_")
-        outputs = [types.ColSpec(TYPES.get(column.dtype.name, "string"), name) for name, column in example.items()]
+        example = task.outputs(
+            task.in_units(np.zeros((1, task.classes), np.float32)), "probability_"
+        )
+        outputs = [
+            types.ColSpec(TYPES.get(column.dtype.name, "string"), name)
+            for name, column in example.items()
+        ]
     return mlflow.models.ModelSignature(inputs, types.Schema(outputs))
 
 
@@ -106,10 +126,16 @@ def log_model(folder: Path, uri: str | None) -> str:
         ):
             warnings.filterwarnings("ignore", ".*input example")  # one would be somebody's row
             copy = Path(scratch, "model")
-            for name in (MANIFEST, WEIGHTS, *about["files"]):  # not what else the user keeps in the folder
+            for name in (
+                MANIFEST,
+                WEIGHTS,
+                *about["files"],
+            ):  # not what else the user keeps in the folder
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / name, copy / name)
-            extra = "[pretrained]" * any(is_named(recipe["name"]) for recipe in about["models"].values())
+            extra = "[pretrained]" * any(
+                is_named(recipe["name"]) for recipe in about["models"].values()
+            )
             requirements = [f"fedkin{extra}=={version('fedkin')}"]
             logged = mlflow.pyfunc.log_model(
                 name="model",
@@ -119,5 +145,7 @@ def log_model(folder: Path, uri: str | None) -> str:
                 signature=signature(about),
             )
     except mlflow.MlflowException as error:
-        raise InputError(f"The export is in {folder}, but MLflow did not take it: {error}") from error
+        raise InputError(
+            f"The export is in {folder}, but MLflow did not take it: {error}"
+        ) from error
     return logged.model_uri

@@ -20,16 +20,26 @@ class ForkServer:
         """Only a driver that has just imported, and has run nothing yet, can `fork` it safely."""
         import tempfile
 
-        self._folder = tempfile.TemporaryDirectory(prefix="fedkin-", dir="/tmp")  # a socket's path must be short
-        self._address, self._home = os.path.join(self._folder.name, "nursery"), os.path.expanduser("~")
+        self._folder = tempfile.TemporaryDirectory(
+            prefix="fedkin-", dir="/tmp"
+        )  # a socket's path must be short
+        self._address, self._home = (
+            os.path.join(self._folder.name, "nursery"),
+            os.path.expanduser("~"),
+        )
         theirs, self._alive = os.pipe()
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address)
             listener.listen(1024)
             if not fork:
-                streams = [(os.POSIX_SPAWN_DUP2, theirs, 0), (os.POSIX_SPAWN_DUP2, listener.fileno(), 1)]
+                streams = [
+                    (os.POSIX_SPAWN_DUP2, theirs, 0),
+                    (os.POSIX_SPAWN_DUP2, listener.fileno(), 1),
+                ]
                 command = [sys.executable, "-P", __file__, SERVE]
-                self._pid = os.posix_spawn(sys.executable, command, os.environ, file_actions=streams)
+                self._pid = os.posix_spawn(
+                    sys.executable, command, os.environ, file_actions=streams
+                )
             elif pid := os.fork():
                 self._pid = pid
             else:
@@ -127,11 +137,17 @@ def _work(connection: socket.socket) -> None:
 
 
 def _stand_in(address: str, home: str, *command: str) -> None:
-    arguments = [word for word in command if not word.startswith(("--language", "--serialized-runtime-env-context="))]
+    arguments = [
+        word
+        for word in command
+        if not word.startswith(("--language", "--serialized-runtime-env-context="))
+    ]
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [b"."], [0, 1, 2])
-        connection.sendall(json.dumps([arguments, os.getcwd(), {**os.environ, "HOME": home}]).encode() + b"\n")
+        connection.sendall(
+            json.dumps([arguments, os.getcwd(), {**os.environ, "HOME": home}]).encode() + b"\n"
+        )
         connection.recv(1)
 
 

@@ -22,11 +22,16 @@ def _lean(command: list[str], nursery: ForkServer) -> list[str]:
 
     flags = dict(word.partition("=")[::2] for word in command)
     for port in PORTS:
-        core.persist_port(flags["--session_dir"], flags["--node_id"], getattr(core, f"{port}_PORT_NAME"), -1)
+        core.persist_port(
+            flags["--session_dir"], flags["--node_id"], getattr(core, f"{port}_PORT_NAME"), -1
+        )
     new = dict.fromkeys(("--dashboard_agent_command", "--runtime_env_agent_command"), IDLE)
     arguments = flags["--python_worker_command"].partition("setup_worker.py")[2].lstrip('"')
     new["--python_worker_command"] = subprocess.list2cmdline(nursery.stand_in()) + arguments
-    return [f"{flag}={new[flag]}" if (flag := word.partition("=")[0]) in new else word for word in command]
+    return [
+        f"{flag}={new[flag]}" if (flag := word.partition("=")[0]) in new else word
+        for word in command
+    ]
 
 
 @contextmanager
@@ -39,13 +44,19 @@ def starting(nursery: ForkServer) -> Iterator[None]:
     def start_process(command: list[str], kind: str, **options: Any) -> Any:
         if kind == ray_constants.PROCESS_TYPE_LOG_MONITOR:
             command = [*nursery.stand_in(), *command[command.index("-u") + 1 :]]
-        return start(_lean(command, nursery) if kind == ray_constants.PROCESS_TYPE_RAYLET else command, kind, **options)
+        return start(
+            _lean(command, nursery) if kind == ray_constants.PROCESS_TYPE_RAYLET else command,
+            kind,
+            **options,
+        )
 
     changes: list[tuple[Any, str, Any]] = [
         (services, "start_ray_process", start_process),
         (utils, "get_dashboard_dependency_error", ImportError),  # it finds that out by importing
     ]
-    changes += [(node.Node, name, lambda *_, **__: None) for name in ("start_monitor", "start_api_server")]
+    changes += [
+        (node.Node, name, lambda *_, **__: None) for name in ("start_monitor", "start_api_server")
+    ]
     with ExitStack() as stack:
         for owner, name, new in changes:
             stack.callback(setattr, owner, name, getattr(owner, name))

@@ -33,7 +33,9 @@ class Results(ResultsFolder):
     @property
     def table(self) -> pa.Table:
         """A row for each run: its figures, its variant and federation, and each key that is swept or tuned."""
-        plain = [{k: v for k, v in run.items() if not isinstance(v, dict | list)} for run in self.runs]
+        plain = [
+            {k: v for k, v in run.items() if not isinstance(v, dict | list)} for run in self.runs
+        ]
         return table_of([own | self._keys[own["id"]] for own in plain])
 
     def _long(self, read: Callable[[str], pa.Table]) -> pa.Table:
@@ -64,7 +66,9 @@ class Results(ResultsFolder):
 
         `onnx` also writes model.onnx. For that, `model` is the run's factory if it was a live object.
         """
-        return exporting.export(self.folder, run, None if client is None else str(client), place(to), onnx, model)
+        return exporting.export(
+            self.folder, run, None if client is None else str(client), place(to), onnx, model
+        )
 
     def __repr__(self) -> str:
         return summary_tables.render(self, "text")
@@ -84,6 +88,10 @@ def run(
     `config` is a path or a dict, whose keys may be dotted. `data`, `model` and `method` may be live objects, here or
     in the dict; a list of methods is a sweep. Bad input raises `InputError`; a failed run shows in `Results.ok`.
     """
-    given = {"data.source": data, "model": model, "sweep.method" if isinstance(method, list) else "method": method}
+    given = {
+        "data.source": data,
+        "model": model,
+        "sweep.method" if isinstance(method, list) else "method": method,
+    }
     raw = loading.read(config, [(key, value) for key, value in given.items() if value is not None])
     return Results(command.execute(Experiment(raw), out, quiet).folder)

@@ -12,7 +12,9 @@ def status_of(arguments: list[str] | None = None) -> int:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    gc.set_threshold(200_000, 10, 10)  # imports make a million objects, which the collector would walk again and again
+    gc.set_threshold(
+        200_000, 10, 10
+    )  # imports make a million objects, which the collector would walk again and again
     status = status_of(arguments)
     gc.freeze()  # and again at the exit
     sys.exit(status)

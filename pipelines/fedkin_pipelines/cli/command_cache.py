@@ -37,19 +37,26 @@ def _below(path: str, seen: set[tuple[int, int]]) -> Iterator[Any]:
 
 def stamps(paths: Iterable[str | Path]) -> Stamps:
     """Of files, or of all that is in folders. That a path is absent counts too."""
-    return {os.path.abspath(x): files.digest(ascii(list(_below(os.path.abspath(x), set()))).encode()) for x in paths}
+    return {
+        os.path.abspath(x): files.digest(ascii(list(_below(os.path.abspath(x), set()))).encode())
+        for x in paths
+    }
 
 
 class CommandCache:
     def __init__(self, arguments: Sequence[str], out: str | None, *more: object) -> None:
         """Made before the command reads anything."""
-        settings = sorted((name, value) for name, value in os.environ.items() if SETTINGS.fullmatch(name))
+        settings = sorted(
+            (name, value) for name, value in os.environ.items() if SETTINGS.fullmatch(name)
+        )
         line = [list(arguments), out, more, os.getcwd(), settings, sys.executable, sys.version]
         self._cache = caches.receipts()
         self._path = self._cache.folder / f"{files.digest(ascii(line).encode())[:32]}.json"
         packages = [next(iter(__import__(name).__path__)) for name in OUR_PACKAGES]
         installed = [
-            os.stat(folder).st_mtime_ns for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)
+            os.stat(folder).st_mtime_ns
+            for folder in sys.path
+            if folder.endswith("-packages") and os.path.isdir(folder)
         ]
         self._start = [stamps([*packages, *filter(os.path.isfile, arguments)]), installed]
 
@@ -61,14 +68,20 @@ class CommandCache:
             kept = files.read_versioned(
                 self._path, formats.RECEIPT, "start", "read", "written", "out", "notes", "printed"
             )
-            if kept["start"] != self._start or any(stamps(kept[key]) != kept[key] for key in ("read", "written")):
+            if kept["start"] != self._start or any(
+                stamps(kept[key]) != kept[key] for key in ("read", "written")
+            ):
                 return False
             with files.lock(Path(kept["out"], ".lock")).acquire(timeout=0):
-                summary = files.read_versioned(path := Path(kept["out"], "summary.json"), formats.RESULTS, "runs")
+                summary = files.read_versioned(
+                    path := Path(kept["out"], "summary.json"), formats.RESULTS, "runs"
+                )
                 if not all(run["cached"] for run in summary["runs"]):
                     summary["runs"] = [run | {"cached": True} for run in summary["runs"]]
                     files.write_versioned(path, formats.RESULTS, summary)
-                    self.keep(kept["read"], kept["written"], kept["out"], kept["notes"], kept["printed"])
+                    self.keep(
+                        kept["read"], kept["written"], kept["out"], kept["notes"], kept["printed"]
+                    )
         except (InputError, OSError):
             return False
         print(*(f"Note: {note}\n" for note in kept["notes"]), sep="", end="", file=sys.stderr)
@@ -76,9 +89,24 @@ class CommandCache:
         return True
 
     def keep(
-        self, read: Stamps, written: Iterable[str | Path], out: str | Path, notes: list[str], printed: str
+        self,
+        read: Stamps,
+        written: Iterable[str | Path],
+        out: str | Path,
+        notes: list[str],
+        printed: str,
     ) -> None:
-        content = {"start": self._start, "read": read, "written": stamps(written), "out": os.path.abspath(out)}
+        content = {
+            "start": self._start,
+            "read": read,
+            "written": stamps(written),
+            "out": os.path.abspath(out),
+        }
         with suppress(Exception):  # without a receipt, the next command is only slower
-            receipt = {"format": formats.RECEIPT.version, **content, "notes": notes, "printed": printed}
+            receipt = {
+                "format": formats.RECEIPT.version,
+                **content,
+                "notes": notes,
+                "printed": printed,
+            }
             self._cache.write(self._path, json.dumps(receipt).encode())

@@ -29,8 +29,13 @@ app.add_typer(cluster_app, name="cluster")
 app.add_typer(schedule_app, name="schedule")
 app.add_typer(sites_app, name="sites")
 
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)]
-Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3:// URI; results/<name> by default.")]
+Arguments = Annotated[
+    list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", show_default=False)
+]
+Out = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="A folder or s3:// URI; results/<name> by default."),
+]
 Format = StrEnum("Format", "text markdown latex csv")
 Decimal = Literal[".", ","]
 Dates = Literal["day-first", "month-first"]
@@ -74,7 +79,9 @@ def _shown(results: "ResultsFolder", experiment: "Experiment") -> str:
 def run(
     arguments: Arguments = None,
     out: Out = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the stages and what is cached.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the stages and what is cached.")
+    ] = False,
     table: Annotated[bool, typer.Option(hidden=True)] = True,
 ) -> None:
     """Run an experiment, or finish what is missing of it. Without arguments: six methods on digits."""
@@ -99,18 +106,34 @@ def run(
         raw = loading.read(*loading.split_arguments(arguments or []))
         read, experiment = command_cache.stamps(inputs.paths_in(raw)), Experiment(raw)
         if dry_run:
-            print(command.dry_run(experiment, _place(out) if out else command.default_out(experiment.config.name)))
+            print(
+                command.dry_run(
+                    experiment, _place(out) if out else command.default_out(experiment.config.name)
+                )
+            )
             return
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices, and actors' output, to stdout
+        with contextlib.redirect_stdout(
+            sys.stderr
+        ):  # Ray prints its notices, and actors' output, to stdout
             results = command.execute(experiment, out)
     finally:
         fork_server.dismiss()
         store.dismiss()
     print(printed := _shown(results, experiment) if table else "", end="")
     tracked = files_of(experiment.config.tracking, results.summary)
-    if results.ok and isinstance(results.folder, Path) and tracked is not None and inputs.are_all(experiment):
-        notes = [*experiment.notices, *(x for own in (*results.runs, results.summary) for x in own["notices"])]
-        receipt.keep(read, [results.folder, *tracked], results.folder, list(dict.fromkeys(notes)), printed)
+    if (
+        results.ok
+        and isinstance(results.folder, Path)
+        and tracked is not None
+        and inputs.are_all(experiment)
+    ):
+        notes = [
+            *experiment.notices,
+            *(x for own in (*results.runs, results.summary) for x in own["notices"]),
+        ]
+        receipt.keep(
+            read, [results.folder, *tracked], results.folder, list(dict.fromkeys(notes)), printed
+        )
     raise typer.Exit(0 if results.ok else 1)
 
 
@@ -121,7 +144,9 @@ def data(arguments: Arguments = None) -> None:
     from fedkin_pipelines.planning import spec_maker
     from fedkin_pipelines.report.tables import data_view
 
-    for dataset, federated in spec_maker.federations(loading.read(*loading.split_arguments(arguments or []))):
+    for dataset, federated in spec_maker.federations(
+        loading.read(*loading.split_arguments(arguments or []))
+    ):
         print(data_view.render(dataset, federated), end="\n\n", flush=True)
         for notice in federated.notices:
             _note(notice)
@@ -131,7 +156,9 @@ def data(arguments: Arguments = None) -> None:
 def methods(
     name: Annotated[str | None, typer.Argument()] = None,
     task: Annotated[str | None, typer.Option(help="Only those that can serve this task.")] = None,
-    family: Annotated[str | None, typer.Option(help="Only this family, such as shared, private or clusters.")] = None,
+    family: Annotated[
+        str | None, typer.Option(help="Only this family, such as shared, private or clusters.")
+    ] = None,
 ) -> None:
     """List the methods, or show one method's options and paper."""
     from fedkin_pipelines.cli import reference
@@ -153,14 +180,24 @@ def config() -> None:
 def report(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...")],
     format: Format = Format.text,
-    by: Annotated[list[str] | None, typer.Option(help="One table, with this key's values across. Repeatable.")] = None,
-    figures: Annotated[str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="One table, with this key's values across. Repeatable.")
+    ] = None,
+    figures: Annotated[
+        str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")
+    ] = None,
 ) -> None:
     """Print the comparison of one folder or of several. One folder's report.html and verdict.json are rewritten."""
     from fedkin_pipelines.report import command
 
     print(
-        command.report(list(map(_place, folders)), format.value, by or [], _place(figures) if figures else None, _note)
+        command.report(
+            list(map(_place, folders)),
+            format.value,
+            by or [],
+            _place(figures) if figures else None,
+            _note,
+        )
     )
 
 
@@ -169,9 +206,15 @@ def export(
     folder: Annotated[str, typer.Argument(metavar="DIR")],
     to: Annotated[str, typer.Option(help="The folder to write.")],
     run: Annotated[str | None, typer.Option(help="A run's id, or its method's name.")] = None,
-    client: Annotated[str | None, typer.Option(help="A client's name; all clients by default.")] = None,
-    onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx, which onnxruntime serves.")] = False,
-    mlflow: Annotated[bool, typer.Option("--mlflow", help="Also log each export as an MLflow model.")] = False,
+    client: Annotated[
+        str | None, typer.Option(help="A client's name; all clients by default.")
+    ] = None,
+    onnx: Annotated[
+        bool, typer.Option("--onnx", help="Also write model.onnx, which onnxruntime serves.")
+    ] = False,
+    mlflow: Annotated[
+        bool, typer.Option("--mlflow", help="Also log each export as an MLflow model.")
+    ] = False,
     tracking_uri: Annotated[str | None, typer.Option(help="With --mlflow: where to log.")] = None,
 ) -> None:
     """Write a client's predictor with its preprocessing, as safetensors and JSON."""
@@ -179,7 +222,12 @@ def export(
     from fedkin_pipelines.results import exporting
 
     for name, target in exporting.export(_place(folder), run, client, _place(to), onnx).items():
-        print(name, target, *([serving.log_model(_local(str(target)), tracking_uri)] if mlflow else []), sep="\t")
+        print(
+            name,
+            target,
+            *([serving.log_model(_local(str(target)), tracking_uri)] if mlflow else []),
+            sep="\t",
+        )
 
 
 @app.command()
@@ -187,10 +235,15 @@ def predict(
     folder: Annotated[str, typer.Argument(metavar="FOLDER")],
     source: Annotated[str, typer.Argument(metavar="INPUT")],
     to: Annotated[
-        str | None, typer.Option(help="A .csv, .tsv, .parquet, .xlsx or .npz file; CSV on stdout by default.")
+        str | None,
+        typer.Option(help="A .csv, .tsv, .parquet, .xlsx or .npz file; CSV on stdout by default."),
     ] = None,
-    keep: Annotated[list[str] | None, typer.Option(help="An input column to copy to the output. Repeatable.")] = None,
-    decimal: Annotated[Decimal | None, typer.Option(help="As data.decimal, in place of training's.")] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="An input column to copy to the output. Repeatable.")
+    ] = None,
+    decimal: Annotated[
+        Decimal | None, typer.Option(help="As data.decimal, in place of training's.")
+    ] = None,
     dates: Annotated[Dates | None, typer.Option(help="As data.dates, likewise.")] = None,
     encoding: Annotated[str | None, typer.Option(help="As data.encoding, likewise.")] = None,
     sheet: Annotated[str | None, typer.Option(help="As data.sheet, likewise.")] = None,
@@ -198,20 +251,31 @@ def predict(
     """Apply an export to a table, to images or to an .npz file."""
     from fedkin_pipelines.results import predicting
 
-    if not isinstance(file := None if to in (None, "-", "/dev/stdout") else _place(str(to)), Path | None):
-        raise typer.BadParameter("predictions go to a file of this machine, or to stdout.", param_hint="--to")
+    if not isinstance(
+        file := None if to in (None, "-", "/dev/stdout") else _place(str(to)), Path | None
+    ):
+        raise typer.BadParameter(
+            "predictions go to a file of this machine, or to stdout.", param_hint="--to"
+        )
     spelling = {"decimal": decimal, "dates": dates, "encoding": encoding, "sheet": sheet}
     count = predicting.predict(_local(folder), _local(source), file, keep or (), **spelling)
     if file:
-        print(f"{count:,} predictions are in {file}", file=sys.stdout if file.is_file() else sys.stderr)
+        print(
+            f"{count:,} predictions are in {file}",
+            file=sys.stdout if file.is_file() else sys.stderr,
+        )
 
 
 @app.command()
 def submit(
-    address: Annotated[str, typer.Option(help="The URL of Ray's dashboard, such as http://127.0.0.1:8265.")],
+    address: Annotated[
+        str, typer.Option(help="The URL of Ray's dashboard, such as http://127.0.0.1:8265.")
+    ],
     arguments: Arguments = None,
     out: Out = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume from what the head has kept.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Do not resume from what the head has kept.")
+    ] = False,
 ) -> None:
     """Run an experiment as a Ray job, and bring its results back."""
     from fedkin_pipelines.deploy import submit as jobs
@@ -221,7 +285,12 @@ def submit(
     folder = _place(out) if out else command.default_out(experiment.config.name)
     with command.sigterm_interrupts():
         status, results = jobs.submit(
-            raw, experiment, address, folder, fresh, lambda text: print(text, end="", file=sys.stderr)
+            raw,
+            experiment,
+            address,
+            folder,
+            fresh,
+            lambda text: print(text, end="", file=sys.stderr),
         )
     if results:
         print(_shown(results, experiment), end="")

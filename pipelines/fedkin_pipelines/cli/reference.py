@@ -24,7 +24,11 @@ def _summary(target: Any) -> str:
 def _default(setting: schema.Setting) -> str:
     if setting.default is schema.REQUIRED:
         return "(required)"
-    return setting.default if isinstance(setting.default, str) else json.dumps(schema.plain(setting.default))
+    return (
+        setting.default
+        if isinstance(setting.default, str)
+        else json.dumps(schema.plain(setting.default))
+    )
 
 
 def _meaning(setting: schema.Setting) -> str:
@@ -32,7 +36,10 @@ def _meaning(setting: schema.Setting) -> str:
     listed = "Literal" in str(setting.kind) and "number" not in choices
     parts = [setting.about.get("meaning", ""), f"One of: {choices}." * listed]
     if cases := setting.about.get("when"):
-        told = (" and ".join(f"`{key}` is {_either(able)}" for key, able in case.items()) for case in cases)
+        told = (
+            " and ".join(f"`{key}` is {_either(able)}" for key, able in case.items())
+            for case in cases
+        )
         parts.append(f"Only where {', or '.join(told)}.")
     parts += [f"`tune: auto` tries {_either(grid)}."] if (grid := setting.about.get("tune")) else []
     return " ".join(filter(None, parts))
@@ -50,7 +57,11 @@ def list_methods(task: str | None = None, family: str | None = None) -> str:
         raise unknown("family", family, FAMILIES)
     width = max(map(len, methods.names()))
     traits = {name: traits_of(methods.find(name)) for name in methods.names()}
-    names = [name for name, own in traits.items() if task in (None, *own.tasks) and family in (None, own.family)]
+    names = [
+        name
+        for name, own in traits.items()
+        if task in (None, *own.tasks) and family in (None, own.family)
+    ]
     return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in names)
 
 
@@ -61,9 +72,16 @@ def describe_method(name: str) -> str:
     lines += [f"Family: {traits.family}"] * bool(traits.family)
     lines += ["It uses the public pool."] * (traits.min_pool is not None)
     lines += ["Clients may have different architectures."] * traits.mixed_models
-    lines += [f"Tasks: {', '.join(traits.tasks)}", "", "Options (method.NAME=VALUE):" if settings else "No options."]
+    lines += [
+        f"Tasks: {', '.join(traits.tasks)}",
+        "",
+        "Options (method.NAME=VALUE):" if settings else "No options.",
+    ]
     for key, setting in settings.items():
-        lines += [f"  {key} = {_default(setting)}", *textwrap.wrap(_meaning(setting), 110, **INDENT)]
+        lines += [
+            f"  {key} = {_default(setting)}",
+            *textwrap.wrap(_meaning(setting), 110, **INDENT),
+        ]
     return "\n".join(lines)
 
 
@@ -93,7 +111,9 @@ def markdown() -> str:
         "\n## Models\n\n| name | what it is | options |\n|---|---|---|",
     ]
     for name, factory in models.BUILT_IN.items():
-        options = ", ".join(f"`{key}` = {_default(s)}" for key, s in schema.settings_of(factory, skip=2).items())
+        options = ", ".join(
+            f"`{key}` = {_default(s)}" for key, s in schema.settings_of(factory, skip=2).items()
+        )
         lines.append(f"| `{name}` | {_summary(factory)} | {options} |")
     lines += [
         "\n### Pretrained models\n\n`hf:ORG/NAME` and `hf:FOLDER` take these.\n",
@@ -101,7 +121,10 @@ def markdown() -> str:
         *_rows(Options, "model."),
     ]
     lines.append("\n## Options of the methods")
-    for name, kind in {**{name: methods.find(name) for name in methods.built_in()}, components.PICK: Pick}.items():
+    for name, kind in {
+        **{name: methods.find(name) for name in methods.built_in()},
+        components.PICK: Pick,
+    }.items():
         if rows := list(_rows(kind, "method.")):
             lines += [f"\n### {name}\n", *header, *rows]
     return "\n".join(lines)

@@ -8,8 +8,12 @@ import typer
 
 from fedkin_pipelines.cli.status import exit_status
 
-app = typer.Typer(help="Run experiments on cron expressions.", no_args_is_help=True, rich_markup_mode=None)
-Folder = Annotated[Path | None, typer.Option("--store", help="Where schedules are kept; or set FEDKIN_SCHEDULES.")]
+app = typer.Typer(
+    help="Run experiments on cron expressions.", no_args_is_help=True, rich_markup_mode=None
+)
+Folder = Annotated[
+    Path | None, typer.Option("--store", help="Where schedules are kept; or set FEDKIN_SCHEDULES.")
+]
 TIME = "%Y-%m-%d %H:%M %Z"
 
 
@@ -17,10 +21,18 @@ TIME = "%Y-%m-%d %H:%M %Z"
 def add(
     name: str,
     config: Path,
-    cron: Annotated[str, typer.Option(help='Minute, hour, day, month and weekday, such as "0 2 * * *".')],
-    timezone: Annotated[str | None, typer.Option("--timezone", "--tz", help="This machine's by default.")] = None,
-    address: Annotated[str | None, typer.Option(help="A Ray head's host:port, or its dashboard's URL.")] = None,
-    out: Annotated[str | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")] = None,
+    cron: Annotated[
+        str, typer.Option(help='Minute, hour, day, month and weekday, such as "0 2 * * *".')
+    ],
+    timezone: Annotated[
+        str | None, typer.Option("--timezone", "--tz", help="This machine's by default.")
+    ] = None,
+    address: Annotated[
+        str | None, typer.Option(help="A Ray head's host:port, or its dashboard's URL.")
+    ] = None,
+    out: Annotated[
+        str | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")
+    ] = None,
     store: Folder = None,
 ) -> None:
     """Add a schedule. Its config and data are read anew at each firing."""
@@ -31,7 +43,10 @@ def add(
     from fedkin_pipelines.deploy import schedules
     from fedkin_pipelines.planning.experiment import Experiment
 
-    zone, folder = timezone or tzlocal.get_localzone_name() or "UTC", place(out or Path("results") / name).absolute()
+    zone, folder = (
+        timezone or tzlocal.get_localzone_name() or "UTC",
+        place(out or Path("results") / name).absolute(),
+    )
     paths = (str(folder), str(Path.cwd()))
     schedule = schedules.CronSchedule(
         name, str(config.absolute()), cron, zone, *paths, schedules.now().isoformat(), address
@@ -56,7 +71,9 @@ def list_(store: Folder = None) -> None:
             print(name, error, sep="\t")
             continue
         status = last and (
-            "interrupted" if last["status"] == "running" and not kept.is_firing(name) else last["status"]
+            "interrupted"
+            if last["status"] == "running" and not kept.is_firing(name)
+            else last["status"]
         )
         upcoming = f"next {due:{TIME}}" + " (overdue)" * (due < schedules.now())
         print(

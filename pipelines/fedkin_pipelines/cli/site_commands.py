@@ -8,7 +8,11 @@ from typing import Annotated
 
 import typer
 
-app = typer.Typer(help="Run studies on real sites, whose rows stay there.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Run studies on real sites, whose rows stay there.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
 
 
@@ -29,8 +33,12 @@ def _until_stopped() -> Iterator[None]:
 @app.command()
 def init(
     folder: Folder,
-    server: Annotated[str, typer.Option(metavar="NAME[:PORT]", help="As the sites reach it. The port is 8002.")],
-    site: Annotated[list[str], typer.Option(metavar="NAME", help="A site's name. Repeat it for each.")],
+    server: Annotated[
+        str, typer.Option(metavar="NAME[:PORT]", help="As the sites reach it. The port is 8002.")
+    ],
+    site: Annotated[
+        list[str], typer.Option(metavar="NAME", help="A site's name. Repeat it for each.")
+    ],
 ) -> None:
     """Make keys, and a folder for the server, the analyst and each site."""
     from fedkin.storage import files
@@ -41,7 +49,9 @@ def init(
         if kit.role == "site":
             files.write(kit.folder / policy.FILE, policy.template())
         print(kit.role, kit.folder, sep="\t")
-    _say("Each folder holds a private key. Hand it to its owner alone, and keep no copy of a site's.")
+    _say(
+        "Each folder holds a private key. Hand it to its owner alone, and keep no copy of a site's."
+    )
 
 
 @app.command()
@@ -57,7 +67,9 @@ def serve(folder: Folder) -> None:
 def join(
     folder: Folder,
     data: Annotated[Path, typer.Option(metavar="FILE", help="This site's table.")],
-    pool: Annotated[Path | None, typer.Option(metavar="FILE", help="A copy of the public table data.pool.")] = None,
+    pool: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A copy of the public table data.pool.")
+    ] = None,
 ) -> None:
     """Run a site from its folder: dial the server, and serve studies under policy.yaml."""
     from fedkin_pipelines.network import kits, launcher

@@ -20,7 +20,13 @@ BOUNDS = {
     "most": (operator.le, "at most"),
     "below": (operator.lt, "below"),
 }
-WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
+WORDS = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    type(None): "null",
+}
 REQUIRED = inspect.Parameter.empty
 TABLES = ("rename", "recode", "class_weights")
 """Settings whose value is a mapping of the user's own, not a section."""
@@ -62,7 +68,10 @@ def idle(settings: Mapping[str, Setting], values: Mapping[str, Any]) -> dict[str
     """The settings that have no effect beside these values, each with the one that decides so."""
     found = {}
     for name, setting in settings.items():
-        unmet = [[key for key in case if values[key] not in case[key]] for case in setting.about.get("when", ())]
+        unmet = [
+            [key for key in case if values[key] not in case[key]]
+            for case in setting.about.get("when", ())
+        ]
         if unmet and all(unmet):
             found[name] = unmet[0][0]
     return found
@@ -70,11 +79,17 @@ def idle(settings: Mapping[str, Setting], values: Mapping[str, Any]) -> dict[str
 
 def is_whole(setting: Setting) -> bool:
     kinds = _alternatives(setting.kind)
-    return type(setting.default) is int if setting.kind is Any else int in kinds and float not in kinds
+    return (
+        type(setting.default) is int if setting.kind is Any else int in kinds and float not in kinds
+    )
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
-    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+    return (
+        typing.get_args(kind)
+        if typing.get_origin(kind) in (typing.Union, types.UnionType)
+        else (kind,)
+    )
 
 
 def section_of(kind: Any) -> Any:
@@ -94,7 +109,9 @@ def in_words(kind: Any) -> str:
             count = f"{len(items)} values" if len(items) > 1 and items[1] is not ... else "values"
             return f"a list of {count}, each {in_words(items[0])}"
         if typing.get_origin(one) is dict:
-            return "a mapping" + " of mappings" * (typing.get_origin(typing.get_args(one)[1]) is dict)
+            return "a mapping" + " of mappings" * (
+                typing.get_origin(typing.get_args(one)[1]) is dict
+            )
         return WORDS.get(one, getattr(one, "__name__", str(one)))
 
     return " or ".join(map(word, _alternatives(kind)))
@@ -102,7 +119,9 @@ def in_words(kind: Any) -> str:
 
 @functools.cache
 def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(kind, config={"coerce_numbers_to_str": True, "arbitrary_types_allowed": True})
+    return pydantic.TypeAdapter(
+        kind, config={"coerce_numbers_to_str": True, "arbitrary_types_allowed": True}
+    )
 
 
 def _checked(value: Any, setting: Setting, key: str) -> Any:
@@ -113,7 +132,11 @@ def _checked(value: Any, setting: Setting, key: str) -> Any:
         return build(section, value, key)
     listed = any(typing.get_origin(kind) is tuple for kind in kinds)
     wordy = any(kind is str or typing.get_origin(kind) is Literal for kind in kinds)
-    if listed and not wordy and (isinstance(value, str) or (len(kinds) == 1 and not isinstance(value, list | tuple))):
+    if (
+        listed
+        and not wordy
+        and (isinstance(value, str) or (len(kinds) == 1 and not isinstance(value, list | tuple)))
+    ):
         value = [] if value is None else [value]  # one item needs no brackets
     try:
         if isinstance(value, bool) and bool not in kinds:
@@ -122,11 +145,21 @@ def _checked(value: Any, setting: Setting, key: str) -> Any:
     except ValueError as error:
         raise InputError(f"{key} must be {in_words(setting.kind)}, not {value!r:.80}.") from error
     for number in (
-        checked.values() if isinstance(checked, dict) else checked if isinstance(checked, tuple) else [checked]
+        checked.values()
+        if isinstance(checked, dict)
+        else checked
+        if isinstance(checked, tuple)
+        else [checked]
     ):
         if isinstance(number, int | float):
-            bounds = [(*BOUNDS[name], setting.about[name]) for name in BOUNDS if setting.about.get(name) is not None]
-            if isinstance(number, float) and (math.isnan(number) or (bounds and math.isinf(number))):
+            bounds = [
+                (*BOUNDS[name], setting.about[name])
+                for name in BOUNDS
+                if setting.about.get(name) is not None
+            ]
+            if isinstance(number, float) and (
+                math.isnan(number) or (bounds and math.isinf(number))
+            ):
                 raise InputError(f"{key} must be a finite number, not {number}.")
             for holds, words, bound in bounds:
                 if not holds(number, bound):
@@ -165,7 +198,9 @@ def build(kind: Callable[..., Any], given: Any, where: str) -> Any:
 def plain(value: Any) -> Any:
     """As YAML and JSON can hold it. A live object becomes a short description."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {
+            field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)
+        }
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

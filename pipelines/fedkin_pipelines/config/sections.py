@@ -16,7 +16,9 @@ SHARED_CHOICE = "With retune=false"
 
 @dataclass(frozen=True)
 class Tracking:
-    uri: str | None = option(None, "null takes MLFLOW_TRACKING_URI, else mlflow.db in the working folder.")
+    uri: str | None = option(
+        None, "null takes MLFLOW_TRACKING_URI, else mlflow.db in the working folder."
+    )
     enabled: bool = option(True, "false leaves MLflow out; the results folder is the same.")
 
 
@@ -28,35 +30,49 @@ class Search:
         least=2,
         most=1000,
     )
-    stop_early: bool = option(False, "End a trial that is below the median after a quarter or half of its rounds.")
+    stop_early: bool = option(
+        False, "End a trial that is below the median after a quarter or half of its rounds."
+    )
 
 
 @dataclass(frozen=True)
 class Config:
     name: str = option("demo", "The MLflow experiment. The default --out is results/<name>.")
-    label: str | None = option(None, "A variant's name in tables and figures; null is made from its settings.")
-    seed: int = option(0, "Fixes the partition, the initial weights, the sampled clients and the batches.", least=0)
+    label: str | None = option(
+        None, "A variant's name in tables and figures; null is made from its settings."
+    )
+    seed: int = option(
+        0, "Fixes the partition, the initial weights, the sampled clients and the batches.", least=0
+    )
     data: Data = option(Data(), "")
     partition: Partition = option(Partition(), "")
     split: Split = option(Split(), "")
-    model: Any = option("mlp", 'A name, {name: ..., options}, "file.py:factory", or a list dealt round-robin.')
+    model: Any = option(
+        "mlp", 'A name, {name: ..., options}, "file.py:factory", or a list dealt round-robin.'
+    )
     method: Any = option("fedavg", 'A name, {name: ditto, lam: 0.1}, or "file.py:Class".')
     train: Training = option(Training(), "")
     metric: str | None = option(
-        None, "What the report, `tune` and `pick` go by, such as `auroc` or `mae`; null is the task's own."
+        None,
+        "What the report, `tune` and `pick` go by, such as `auroc` or `mae`; null is the task's own.",
     )
     cluster: Cluster = option(Cluster(), "")
     tracking: Tracking = option(Tracking(), "")
-    sweep: Any = option(None, "Dotted key → list of values, crossed. `runs` lists sets of keys that go together.")
+    sweep: Any = option(
+        None, "Dotted key → list of values, crossed. `runs` lists sets of keys that go together."
+    )
     tune: Any = option(
-        None, "Dotted key → list of values or {low, high, log}, chosen on validation rows; or `auto`. Also in `runs`."
+        None,
+        "Dotted key → list of values or {low, high, log}, chosen on validation rows; or `auto`. Also in `runs`.",
     )
     search: Search = option(Search(), "")
     retune: bool = option(
-        True, "Every seed chooses for itself. false lets the first choose for all, by rows that others test on."
+        True,
+        "Every seed chooses for itself. false lets the first choose for all, by rows that others test on.",
     )
     baselines: bool = option(
-        True, "For the verdict, also train alone with as many passes as any method, and on a table by `ridge`."
+        True,
+        "For the verdict, also train alone with as many passes as any method, and on a table by `ridge`.",
     )
     privacy: Privacy | None = option(None, "")
     faulty: Faulty | None = option(None, "")

@@ -22,11 +22,18 @@ def send(name: str, offset: str) -> None:
         with zipfile.ZipFile(archive, "w") as packed:
             for path in sorted(folder.rglob("*")):
                 relative = path.relative_to(folder)
-                if path.is_file() and "checkpoint" not in relative.parts and not path.name.startswith("."):
+                if (
+                    path.is_file()
+                    and "checkpoint" not in relative.parts
+                    and not path.name.startswith(".")
+                ):
                     packed.write(path, relative)
     with archive.open("rb") as file:
         size = archive.stat().st_size
-        print(MARK + json.dumps({"size": size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}))
+        print(
+            MARK
+            + json.dumps({"size": size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+        )
         file.seek(int(offset))
         piece = file.read(PIECE_BYTES)
     for start in range(0, len(piece), LINE_BYTES):

@@ -47,7 +47,9 @@ def fit(file: Path, experiment: Experiment) -> str:
     teachers = any(traits_of(spec.setup.method).trains_on_server for spec in specs)
     sizes = [(spec.config.cluster, len(spec.setup.population.names)) for spec in specs]
     lines = []
-    for demand, runs in Counter(capacity.demand_for(s, room.wanted_by(s), n, teachers, None) for s, n in sizes).items():
+    for demand, runs in Counter(
+        capacity.demand_for(s, room.wanted_by(s), n, teachers, None) for s, n in sizes
+    ).items():
         if not room.copies(demand):
             raise capacity.never_fits(demand, room)
         nodes = room.nodes_for(demand)

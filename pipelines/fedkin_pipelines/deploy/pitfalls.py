@@ -19,7 +19,9 @@ class Pitfall(NamedTuple):
 def _of_image(image: str) -> Iterator[Pitfall]:
     name, _, tag = image.rpartition("/")[2].partition(":")
     if tag in ("", "latest"):
-        yield Pitfall(f"The image {image} has no fixed tag, so it is pulled anew even where it is loaded. Give it one.")
+        yield Pitfall(
+            f"The image {image} has no fixed tag, so it is pulled anew even where it is loaded. Give it one."
+        )
     elif re.search(r"-py3(9|10)\b", tag) or (name == "python" and re.match(r"3\.(\d|10)\b", tag)):
         yield Pitfall(f"The image {image} has a Python before 3.11.")
     elif name.startswith("ray") and re.match(r"\d+\.\d+", tag):
@@ -32,7 +34,13 @@ def _of_version(given: str, what: str) -> Iterator[Pitfall]:
 
 
 def _images(tree: Any) -> Iterator[str]:
-    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ():
+    for key, value in (
+        tree.items()
+        if isinstance(tree, dict)
+        else enumerate(tree)
+        if isinstance(tree, list)
+        else ()
+    ):
         yield from [value] if key == "image" and isinstance(value, str) else _images(value)
 
 
@@ -62,21 +70,33 @@ def of_dockerfile(text: str) -> Iterator[Pitfall]:
         yield from _of_image(image) if image not in stages else ()
     bare = re.match(r".*(slim|alpine|ubuntu|debian|-runtime|-base)", last)
     if bare and not re.search(r"\b(gcc|build-essential|build-base|clang)\b", last):
-        yield Pitfall("The image has no C compiler, so the kernels are off. Install gcc and libc6-dev.", fatal=False)
+        yield Pitfall(
+            "The image has no C compiler, so the kernels are off. Install gcc and libc6-dev.",
+            fatal=False,
+        )
 
 
 def of_launcher(content: dict[str, Any]) -> Iterator[Pitfall]:
     for name, kind in content["available_node_types"].items():
-        role, gpus = "head" if name == content["head_node_type"] else "worker", kind["resources"].get("GPU")
+        role, gpus = (
+            "head" if name == content["head_node_type"] else "worker",
+            kind["resources"].get("GPU"),
+        )
         docker = (content.get("docker") or {}) | (kind.get("docker") or {})
         image, own = docker.get(f"{role}_image") or docker.get("image"), f"{role}_setup_commands"
         # A node type's own commands replace the shared ones too.
-        commands = " ".join(kind.get(own, [*content.get("setup_commands", ()), *content.get(own, ())]))
+        commands = " ".join(
+            kind.get(own, [*content.get("setup_commands", ()), *content.get(own, ())])
+        )
         for_cpu = bool(re.search(r"whl/cpu|\+cpu", commands))
         yield from _of_image(image) if image else ()
-        old = re.search(r"^$|latest_dlami|ubuntu-(18|20)\.04", kind.get("node_config", {}).get("ImageId", ""))
+        old = re.search(
+            r"^$|latest_dlami|ubuntu-(18|20)\.04", kind.get("node_config", {}).get("ImageId", "")
+        )
         if gpus and old and content["provider"]["type"] == "aws":
-            yield Pitfall(f"{name} needs an ImageId with NVIDIA's driver 580 or later. Ray's default is of 2023.")
+            yield Pitfall(
+                f"{name} needs an ImageId with NVIDIA's driver 580 or later. Ray's default is of 2023."
+            )
         if kind.get("min_workers", 0) > kind.get("max_workers", math.inf):
             yield Pitfall(f"{name} has more min_workers than max_workers.")
         if gpus and for_cpu:
@@ -84,4 +104,7 @@ def of_launcher(content: dict[str, Any]) -> Iterator[Pitfall]:
         if not gpus and re.search(r"-(gpu|cu\d+)$", image or ""):
             yield Pitfall(f"{name} has no GPU, and fetches the CUDA image {image}.", fatal=False)
         if not gpus and not for_cpu and re.search(r"pip install.*(fedkin|torch)", commands):
-            yield Pitfall(f"{name} has no GPU, and fetches 3 GB of CUDA. Install torch for CPUs first.", fatal=False)
+            yield Pitfall(
+                f"{name} has no GPU, and fetches 3 GB of CUDA. Install torch for CPUs first.",
+                fatal=False,
+            )

@@ -41,19 +41,32 @@ class CronSchedule:
             # In the hour that repeats, a time that has passed can come up again.
             return next(found for found in times if found.timestamp() > moment.timestamp())
         except (CronSimError, StopIteration) as error:
-            raise InputError(f"{self.cron!r} is not a cron expression that ever fires: {error}") from error
+            raise InputError(
+                f"{self.cron!r} is not a cron expression that ever fires: {error}"
+            ) from error
         except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-            raise InputError(f"Unknown time zone {self.timezone!r}; write one such as Europe/Berlin.") from error
+            raise InputError(
+                f"Unknown time zone {self.timezone!r}; write one such as Europe/Berlin."
+            ) from error
 
     def command(self, out: str) -> list[str]:
         if self.address and self.address.startswith("http"):
             return ["submit", self.config, "--address", self.address, "--fresh", "--out", out]
-        return ["run", self.config, *([f"cluster.address={self.address!r}"] if self.address else []), "--out", out]
+        return [
+            "run",
+            self.config,
+            *([f"cluster.address={self.address!r}"] if self.address else []),
+            "--out",
+            out,
+        ]
 
 
 class ScheduleStore:
     def __init__(self, folder: Path | None = None) -> None:
-        default = os.environ.get("FEDKIN_SCHEDULES") or platformdirs.user_data_path("fedkin") / "schedules"
+        default = (
+            os.environ.get("FEDKIN_SCHEDULES")
+            or platformdirs.user_data_path("fedkin") / "schedules"
+        )
         self.folder = Path(folder or default).absolute()
 
     def _path(self, name: str, kind: str = "schedule.json") -> Path:
@@ -64,21 +77,29 @@ class ScheduleStore:
         return self.folder / f"{name}.{kind}"
 
     def names(self) -> list[str]:
-        return sorted(path.name.removesuffix(".schedule.json") for path in self.folder.glob("*.schedule.json"))
+        return sorted(
+            path.name.removesuffix(".schedule.json") for path in self.folder.glob("*.schedule.json")
+        )
 
     def get(self, name: str) -> CronSchedule:
         if not self._path(name).exists():
             raise unknown("schedule", name, self.names())
         try:
             return CronSchedule(
-                **{k: v for k, v in files.read_versioned(self._path(name), formats.SCHEDULE).items() if k != "format"}
+                **{
+                    k: v
+                    for k, v in files.read_versioned(self._path(name), formats.SCHEDULE).items()
+                    if k != "format"
+                }
             )
         except TypeError as error:
             raise InputError(f"{self._path(name)} is damaged.") from error
 
     def add(self, schedule: CronSchedule) -> None:
         if self._path(schedule.name).exists():
-            raise InputError(f"There is a schedule named {schedule.name!r} already. Remove it first.")
+            raise InputError(
+                f"There is a schedule named {schedule.name!r} already. Remove it first."
+            )
         self.lock(schedule.name)  # these three refuse what is in the way of a firing
         self.last(schedule.name)
         files.require_folder(out := place(schedule.out))
@@ -105,7 +126,9 @@ class ScheduleStore:
 
     def record(self, name: str, firing: dict[str, Any]) -> None:
         out = place(firing["out"])
-        if self._path(name).exists():  # first, so that a store that is down fails one firing, and not each tick
+        if self._path(
+            name
+        ).exists():  # first, so that a store that is down fails one firing, and not each tick
             files.write_versioned(self._path(name, "last.json"), formats.SCHEDULE, firing)
         if isinstance(out, Path) or firing["status"] != "running":
             files.write_versioned(out / "firing.json", formats.SCHEDULE, firing)
@@ -124,7 +147,9 @@ class ScheduleStore:
     def due(self, name: str) -> datetime:
         """Firings that were missed, while the service was down or one was still running, become a single one."""
         schedule, last = self.get(name), self.last(name)
-        return schedule.after(datetime.fromisoformat(max(schedule.added, last["started"] if last else "")))
+        return schedule.after(
+            datetime.fromisoformat(max(schedule.added, last["started"] if last else ""))
+        )
 
 
 def now() -> datetime:
@@ -197,7 +222,11 @@ def _finish(
     store.record(name, ended)
     say(
         f"{name}: {ended['status']}"
-        + (f" with exit status {ended['exit']}; see {store.log(name, place(firing['out']))}" if ended["exit"] else "")
+        + (
+            f" with exit status {ended['exit']}; see {store.log(name, place(firing['out']))}"
+            if ended["exit"]
+            else ""
+        )
     )
 
 

@@ -51,7 +51,12 @@ def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, 
         origins[home.name] = str(path.parent)
         near = user_files.files_of(path) if path.suffix == ".py" else []
         inside = folders.visible_files(path, ("",)) if path.is_dir() else [path]
-        sizes.update({file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file)) for file in (*inside, *near)})
+        sizes.update(
+            {
+                file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file))
+                for file in (*inside, *near)
+            }
+        )
         if (total := sum(sizes.values()) + loading.MAX_CONFIG_BYTES // 16) > MAX_UPLOAD_BYTES:
             raise InputError(
                 f"With {path} the job has {total / 2**20:,.1f} MiB, and Ray takes {MAX_UPLOAD_BYTES >> 20} MiB."
@@ -64,8 +69,12 @@ def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, 
         return (home / path.name).as_posix()
 
     sent = loading.put(loading.map_paths("", raw, copy), "cluster.address", "auto")
-    if not str(experiment.config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")).startswith("http"):
-        sent = loading.put(sent, "tracking.enabled", False)  # the results are logged here once they are back
+    if not str(experiment.config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")).startswith(
+        "http"
+    ):
+        sent = loading.put(
+            sent, "tracking.enabled", False
+        )  # the results are logged here once they are back
     elif not experiment.config.tracking.uri:
         sent = loading.put(sent, "tracking.uri", os.environ["MLFLOW_TRACKING_URI"])
     (folder / "config.yaml").write_text(
@@ -87,16 +96,22 @@ class Jobs:
         from ray.job_submission import JobSubmissionClient
 
         try:
-            with startup.environment(RAY_ADDRESS=address, RAY_API_SERVER_ADDRESS=address):  # else they win over it
+            with startup.environment(
+                RAY_ADDRESS=address, RAY_API_SERVER_ADDRESS=address
+            ):  # else they win over it
                 self.client = JobSubmissionClient(address)
             self.client.list_jobs()
         except Exception as error:
             raise InputError(f"Ray at {address} refuses the connection: {error}") from error
 
-    def run(self, arguments: list[str], show: Callable[[str], None] | None = None, **options: Any) -> tuple[int, str]:
+    def run(
+        self, arguments: list[str], show: Callable[[str], None] | None = None, **options: Any
+    ) -> tuple[int, str]:
         """Run `fedkin_pipelines.remote` on the head, and return its exit status and its log."""
         entrypoint, shown = shlex.join(["python", "-m", "fedkin_pipelines.remote", *arguments]), 0
-        job = self.client.submit_job(entrypoint=entrypoint, submission_id=f"fedkin-{uuid.uuid4().hex[:12]}", **options)
+        job = self.client.submit_job(
+            entrypoint=entrypoint, submission_id=f"fedkin-{uuid.uuid4().hex[:12]}", **options
+        )
         answered = time.monotonic()
         try:
             while True:
@@ -128,11 +143,15 @@ class Jobs:
             status, log = self.run(["send", name, str(len(archive))])
             lines = [line.removeprefix(MARK) for line in log.splitlines() if line.startswith(MARK)]
             if status or not lines:
-                raise RunError(f"The results are on the head, but could not be fetched: {log[-500:]}")
+                raise RunError(
+                    f"The results are on the head, but could not be fetched: {log[-500:]}"
+                )
             about = json.loads(lines[0])
             archive, total = archive + base64.b64decode("".join(lines[1:])), about["size"]
         if hashlib.sha256(archive).hexdigest() != about["sha256"]:
-            raise RunError("The results were damaged on the way. Submit again; finished runs are not repeated.")
+            raise RunError(
+                "The results were damaged on the way. Submit again; finished runs are not repeated."
+            )
         return archive
 
 
@@ -160,17 +179,29 @@ def _through_logs(jobs: Jobs, name: str, out: Path) -> Any:
     return json.loads(archive.read(SUMMARY))
 
 
-def _adopted(experiment: Experiment, out: Place, summary: Any, origins: dict[str, str]) -> ResultsFolder:
-    if {run["data_digest"] for run in summary["runs"]} - {spec.data_key for spec in experiment.specs}:
-        print("Note: the job has read other data than data.source gives on this machine.", file=sys.stderr)
-    own = {"cluster.address": experiment.config.cluster.address, "tracking": experiment.specs[0].resolved()["tracking"]}
+def _adopted(
+    experiment: Experiment, out: Place, summary: Any, origins: dict[str, str]
+) -> ResultsFolder:
+    if {run["data_digest"] for run in summary["runs"]} - {
+        spec.data_key for spec in experiment.specs
+    }:
+        print(
+            "Note: the job has read other data than data.source gives on this machine.",
+            file=sys.stderr,
+        )
+    own = {
+        "cluster.address": experiment.config.cluster.address,
+        "tracking": experiment.specs[0].resolved()["tracking"],
+    }
 
     def localised(found: Any) -> Any:
         for key, value in own.items():
             found = loading.put(found, key, value)
         return _at_home(found, origins)
 
-    for name in {run["id"] for run in (*summary["runs"], *summary["baselines"], *summary["tuning"])}:
+    for name in {
+        run["id"] for run in (*summary["runs"], *summary["baselines"], *summary["tuning"])
+    }:
         if (path := out / "runs" / name / "config.yaml").exists():
             config = localised(yaml.safe_load(path.read_bytes()))
             files.write(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -180,7 +211,12 @@ def _adopted(experiment: Experiment, out: Place, summary: Any, origins: dict[str
 
 
 def submit(
-    raw: loading.Raw, experiment: Experiment, address: str, out: Place, fresh: bool, show: Callable[[str], None]
+    raw: loading.Raw,
+    experiment: Experiment,
+    address: str,
+    out: Place,
+    fresh: bool,
+    show: Callable[[str], None],
 ) -> tuple[int, ResultsFolder | None]:
     """The job's exit status, and its results if it has any. A store is written by the job itself, which claims it."""
     with ExitStack() as stack:
@@ -191,20 +227,36 @@ def submit(
         else:
             ownership.check(out)
             if fresh and (out / "runs").exists():
-                raise InputError(f"{out} has runs, from which a job always resumes. For --fresh, choose another --out.")
+                raise InputError(
+                    f"{out} has runs, from which a job always resumes. For --fresh, choose another --out."
+                )
             name, before = str(out), (out / SUMMARY).info().mtime_ns
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
         try:
             with startup.environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
-                status, _ = jobs.run(["run", name, *["fresh"] * fresh], show, runtime_env={"working_dir": scratch})
-            summary = _through_logs(jobs, name, out) if status in (0, 1) and isinstance(out, Path) else None
+                status, _ = jobs.run(
+                    ["run", name, *["fresh"] * fresh], show, runtime_env={"working_dir": scratch}
+                )
+            summary = (
+                _through_logs(jobs, name, out)
+                if status in (0, 1) and isinstance(out, Path)
+                else None
+            )
         except (OSError, RuntimeError) as error:
-            raise RunError(f"The job on {address} was lost from sight: {error}. Submit again to resume it.") from error
+            raise RunError(
+                f"The job on {address} was lost from sight: {error}. Submit again to resume it."
+            ) from error
         if isinstance(out, StorePath) and status in (0, 1):
             if (out / SUMMARY).info().mtime_ns != before:
                 stack.enter_context(command.locked(out))
                 summary = read_result(out / SUMMARY, formats.RESULTS, "runs")
             elif status == 0:
-                raise RunError(f"The job has finished, but {out} has nothing new. Does the head reach another store?")
-        return (status, _adopted(experiment, out, summary, origins)) if summary else (status or 1, None)
+                raise RunError(
+                    f"The job has finished, but {out} has nothing new. Does the head reach another store?"
+                )
+        return (
+            (status, _adopted(experiment, out, summary, origins))
+            if summary
+            else (status or 1, None)
+        )

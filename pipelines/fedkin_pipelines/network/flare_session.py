@@ -37,7 +37,9 @@ class FlareSession:
     def look(self, sites: Collection[str]) -> tuple[set[str], dict[str, set[str]]]:
         """Those that the server lists; and those that answer now, with their jobs."""
         self.session.set_timeout(COMMAND_SECONDS)
-        listed = {client.name for client in self.session.get_system_info().client_info}.intersection(sites)
+        listed = {
+            client.name for client in self.session.get_system_info().client_info
+        }.intersection(sites)
         jobs: dict[str, set[str]] = {}
         self.session.unset_timeout()
         with suppress(api_spec.NoClientsAvailable, api_spec.InvalidTarget, api_spec.NoReply):
@@ -56,45 +58,72 @@ class FlareSession:
 
     def _submit(self, sites: Collection[str]) -> None:
         self.end_job()
-        hub = {"server": {"task_request_interval": 0.05}, "workflows": [{"id": "hub", "path": f"{relay.__name__}.Hub"}]}
-        door = {"executors": [{"tasks": [relay.TASK], "executor": {"path": f"{relay.__name__}.Door"}}]}
+        hub = {
+            "server": {"task_request_interval": 0.05},
+            "workflows": [{"id": "hub", "path": f"{relay.__name__}.Hub"}],
+        }
+        door = {
+            "executors": [{"tasks": [relay.TASK], "executor": {"path": f"{relay.__name__}.Door"}}]
+        }
         for name, content in {
-            "meta.json": {"name": "fedkin", "deploy_map": {"app": ["server", *sorted(sites)]}, "min_clients": 1},
+            "meta.json": {
+                "name": "fedkin",
+                "deploy_map": {"app": ["server", *sorted(sites)]},
+                "min_clients": 1,
+            },
             "app/config/config_fed_server.json": {"format_version": 2, **hub},
             "app/config/config_fed_client.json": {"format_version": 2, **door},
         }.items():
             (path := self.home / "job" / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(content))
-        self.job, until = self.session.submit_job(str(self.home / "job")), time.monotonic() + START_SECONDS
+        self.job, until = (
+            self.session.submit_job(str(self.home / "job")),
+            time.monotonic() + START_SECONDS,
+        )
         while not self.driver.poll(0.3):
             try:
                 self.members = set(sites)
                 self.members = set(self._carry(dict.fromkeys(sites, ""), START_SECONDS))
                 self._failed = dict.fromkeys(set(sites) - self.members, time.monotonic())
                 return
-            except (api_spec.JobNotRunning, api_spec.NoReply, api_spec.InternalError):  # as a job that is starting does
+            except (
+                api_spec.JobNotRunning,
+                api_spec.NoReply,
+                api_spec.InternalError,
+            ):  # as a job that is starting does
                 if time.monotonic() > until:
                     raise
 
     def _carry(self, orders: dict[str, str], seconds: float) -> dict[str, str]:
-        until, patience = time.monotonic() + seconds, COMMAND_SECONDS + sum(map(len, orders.values())) / BYTES_A_SECOND
+        until, patience = (
+            time.monotonic() + seconds,
+            COMMAND_SECONDS + sum(map(len, orders.values())) / BYTES_A_SECOND,
+        )
         topic, request, answers = "post", dict[str, Any](orders=orders), dict[str, str]()
         while True:
             self.session.set_timeout(patience)
             request["seconds"] = max(0, min(POLL_SECONDS, until - time.monotonic()))
             answers |= self.session.do_app_command(self.job, topic, request)["answers"]
-            if not (missing := orders.keys() - answers.keys()) or time.monotonic() >= until or self.driver.poll():
+            if (
+                not (missing := orders.keys() - answers.keys())
+                or time.monotonic() >= until
+                or self.driver.poll()
+            ):
                 return answers
             self._forget_lost(missing)
             if not (missing := missing & self.members):
                 return answers
             topic, request = "collect", {"sites": sorted(missing)}
 
-    def exchange(self, orders: dict[str, str], seconds: float, sites: list[str], doubted: list[str]) -> dict[str, str]:
+    def exchange(
+        self, orders: dict[str, str], seconds: float, sites: list[str], doubted: list[str]
+    ) -> dict[str, str]:
         """`doubted` are the sites that did not answer last time."""
         unsure = orders.keys() & (set(doubted) | (orders.keys() - self.members))
         resting = {
-            site for site, when in self._failed.items() if self.members and time.monotonic() < when + RETRY_SECONDS
+            site
+            for site, when in self._failed.items()
+            if self.members and time.monotonic() < when + RETRY_SECONDS
         }
         if unsure and self._forget_lost(unsure) - resting and (live := self.look(sites)[1]):
             self._submit(live)
@@ -119,7 +148,9 @@ def main(home: str, analyst: str, descriptor: str) -> None:
         courier = FlareSession(Path(home), analyst, driver)
         while True:
             request = json.loads(driver.recv_bytes())
-            serving: Any = {"exchange": courier.exchange, "connected": courier.connected}[request.pop("do")]
+            serving: Any = {"exchange": courier.exchange, "connected": courier.connected}[
+                request.pop("do")
+            ]
             driver.send_bytes(json.dumps({"result": serving(**request)}).encode())
     except Exception as error:
         with suppress(OSError):
@@ -127,7 +158,9 @@ def main(home: str, analyst: str, descriptor: str) -> None:
     finally:
         if courier:
             courier.end_job()
-        shutil.rmtree(home, ignore_errors=True)  # it holds the key, and a killed driver cannot remove it
+        shutil.rmtree(
+            home, ignore_errors=True
+        )  # it holds the key, and a killed driver cannot remove it
         os._exit(0)  # FLARE's threads would keep it alive
 
 

@@ -35,16 +35,24 @@ class Kit:
 def read(folder: str | Path, role: Role) -> Kit:
     folder = Path(folder).expanduser().absolute()
     if not (folder / KIT).is_file():
-        raise InputError(f"{folder} is not {WHOSE[role]} folder from `fedkin sites init`: it has no {KIT}.")
-    about = files.read_versioned(folder / KIT, formats.KIT, "role", "name", "server", "sites", "secret")
+        raise InputError(
+            f"{folder} is not {WHOSE[role]} folder from `fedkin sites init`: it has no {KIT}."
+        )
+    about = files.read_versioned(
+        folder / KIT, formats.KIT, "role", "name", "server", "sites", "secret"
+    )
     if about["role"] != role:
-        raise InputError(f"{folder} is {WHOSE.get(about['role'], 'another')} folder, and {WHOSE[role]} is needed.")
+        raise InputError(
+            f"{folder} is {WHOSE.get(about['role'], 'another')} folder, and {WHOSE[role]} is needed."
+        )
     return Kit(folder, role, about["name"], about["server"], about["sites"], about["secret"])
 
 
 def require_flare() -> None:
     if importlib.util.find_spec("nvflare") is None:
-        raise InputError("Real sites need the `sites` extra: pip install '.[sites]' in a clone, or 'nvflare==2.9.*'")
+        raise InputError(
+            "Real sites need the `sites` extra: pip install '.[sites]' in a clone, or 'nvflare==2.9.*'"
+        )
 
 
 def write_json(path: Path, **content: object) -> None:

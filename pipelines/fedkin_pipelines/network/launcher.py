@@ -36,7 +36,13 @@ def _started(kit: Kit, home: Path) -> Iterator[subprocess.Popen[str]]:
     child = subprocess.Popen(
         ["bash", str(home / KEYS / "sub_start.sh"), "--once"],
         cwd=home,
-        env=os.environ | {"PATH": path, "TMPDIR": str(home), "NVFL_WORKSPACE": "", "FEDKIN_DOOR": str(home / "door")},
+        env=os.environ
+        | {
+            "PATH": path,
+            "TMPDIR": str(home),
+            "NVFL_WORKSPACE": "",
+            "FEDKIN_DOOR": str(home / "door"),
+        },
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -48,7 +54,9 @@ def _started(kit: Kit, home: Path) -> Iterator[subprocess.Popen[str]]:
         yield child
     finally:
         with suppress(psutil.Error):
-            for process in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ():
+            for process in (
+                psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ()
+            ):
                 with suppress(psutil.Error):
                     process.kill()
         child.kill()
@@ -57,7 +65,9 @@ def _started(kit: Kit, home: Path) -> Iterator[subprocess.Popen[str]]:
 
 def _follow(kit: Kit, child: subprocess.Popen[str], say: Say) -> None:
     """Its output goes into the party's log, and the little that matters is said."""
-    log = logging.handlers.RotatingFileHandler(kit.folder / LOG, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8")
+    log = logging.handlers.RotatingFileHandler(
+        kit.folder / LOG, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8"
+    )
     last = None
     for line in child.stdout or ():
         log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
@@ -86,7 +96,9 @@ def serve(kit: Kit, say: Say) -> None:
         try:
             socket.create_server(("", port := int(kit.server.rpartition(":")[2]))).close()
         except OSError as error:
-            raise InputError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}.") from error
+            raise InputError(
+                f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
+            ) from error
         _run(kit, home, say)
     raise RunError(f"FLARE's server has ended. {kit.folder / LOG} says why.")
 
@@ -94,7 +106,10 @@ def serve(kit: Kit, say: Say) -> None:
 def join(kit: Kit, answer: Callable[[bytes], bytes], most_bytes: int, say: Say) -> None:
     """Orders come through a socket in the private scratch folder, and are answered one at a time."""
     _require_linux()
-    with workspace.held(kit) as home, socket.create_server(str(home / "door"), family=socket.AF_UNIX) as door:
+    with (
+        workspace.held(kit) as home,
+        socket.create_server(str(home / "door"), family=socket.AF_UNIX) as door,
+    ):
 
         def take() -> None:
             with suppress(OSError, EOFError), Connection(door.accept()[0].detach()) as relay:

@@ -19,7 +19,9 @@ from fedkin_pipelines.network.kits import ANALYST, KEYS, Kit
 
 PORT, MOST_SITES = 8002, 100
 BUILDERS = ("workspace.WorkspaceBuilder", "static_file.StaticFileBuilder", "cert.CertBuilder")
-HOST = re.compile(r"(?:[a-z\d](?:[a-z\d-]*[a-z\d])?\.)*[a-z\d](?:[a-z\d-]*[a-z\d])?", re.ASCII | re.IGNORECASE)
+HOST = re.compile(
+    r"(?:[a-z\d](?:[a-z\d-]*[a-z\d])?\.)*[a-z\d](?:[a-z\d-]*[a-z\d])?", re.ASCII | re.IGNORECASE
+)
 
 
 def _address(server: str) -> tuple[str, int]:
@@ -40,13 +42,19 @@ def _check_names(sites: Sequence[str]) -> None:
         raise InputError(f"Give --site once for each of 2 to {MOST_SITES} sites.")
     taken = {"server", "admin"}
     for name in sites:
-        if not re.fullmatch(r"[^./\\-][^/\\]{0,59}", name) or not name.isprintable() or name != tidy(name):
+        if (
+            not re.fullmatch(r"[^./\\-][^/\\]{0,59}", name)
+            or not name.isprintable()
+            or name != tidy(name)
+        ):
             raise InputError(
                 f"A site's name is also its folder's, so it cannot be {name!r}. It has up to 60 characters and no"
                 " slash, and begins with no dot, dash or space."
             )
         if fold(name) in taken:
-            raise InputError(f"The name {name!r} is taken. Each site needs its own, and not `server` or `admin`.")
+            raise InputError(
+                f"The name {name!r} is taken. Each site needs its own, and not `server` or `admin`."
+            )
         taken.add(fold(name))
 
 
@@ -72,21 +80,32 @@ def init(folder: Path, server: str, sites: Sequence[str]) -> list[Kit]:
     kits.require_flare()
     files.require_folder(folder)
     if folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty, and keys are never replaced. Choose another folder.")
+        raise InputError(
+            f"{folder} is not empty, and keys are never replaced. Choose another folder."
+        )
     parties: list[dict[str, Any]] = [
         {"name": host, "type": "server", "org": "consortium", "fed_learn_port": port},
         {"name": ANALYST, "type": "admin", "org": "consortium", "role": "lead"},
-        *({"name": _known_as(name), "type": "client", "org": _known_as(name).replace("-", "_")} for name in sites),
+        *(
+            {"name": _known_as(name), "type": "client", "org": _known_as(name).replace("-", "_")}
+            for name in sites
+        ),
     ]
     builders = [{"path": f"nvflare.lighter.impl.{name}"} for name in BUILDERS]
     with tempfile.TemporaryDirectory() as scratch:
         kits.write_json(
-            Path(scratch, "project.yml"), api_version=3, name="fedkin", participants=parties, builders=builders
+            Path(scratch, "project.yml"),
+            api_version=3,
+            name="fedkin",
+            participants=parties,
+            builders=builders,
         )
         line = [sys.executable, "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "made"]
         ended = subprocess.run(line, cwd=scratch, capture_output=True, text=True)
         if ended.returncode or not (made := Path(scratch, "made/fedkin/prod_00")).is_dir():
-            raise RunError(f"FLARE could not make the keys. {(ended.stdout + ended.stderr)[-1000:]}")
+            raise RunError(
+                f"FLARE could not make the keys. {(ended.stdout + ended.stderr)[-1000:]}"
+            )
         for kit, party in zip(every, parties):
             kit.folder.mkdir(0o700, parents=True)
             shutil.copytree(made / party["name"] / KEYS, kit.folder / KEYS)

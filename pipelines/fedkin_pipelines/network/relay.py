@@ -37,7 +37,9 @@ class Hub(Controller):
     def process_result_of_unknown_task(self, *_: Any, **__: Any) -> None:
         """It came too late."""
 
-    def _keep(self, answers: dict[str, str], client_task: Any, fl_ctx: Any) -> None:  # called by these keywords
+    def _keep(
+        self, answers: dict[str, str], client_task: Any, fl_ctx: Any
+    ) -> None:  # called by these keywords
         if isinstance(data := client_task.result.get("bytes"), bytes):
             with self._arrival:
                 answers[client_task.client.name] = b64encode(data).decode()
@@ -50,21 +52,29 @@ class Hub(Controller):
         self._answers, self._tasks = {}, {}
         for site, text in request["orders"].items():
             keep = partial(self._keep, self._answers)
-            self._tasks[site] = Task(TASK, Shareable({"bytes": b64decode(text)}), result_received_cb=keep)
+            self._tasks[site] = Task(
+                TASK, Shareable({"bytes": b64decode(text)}), result_received_cb=keep
+            )
             self.broadcast(self._tasks[site], fl_ctx, [site])
         return self._collect(topic, request | {"sites": list(self._tasks)}, fl_ctx)
 
     def _collect(self, _: str, request: dict[str, Any], __: Any) -> dict[str, Any]:
         self._used, answers = time.monotonic(), self._answers
         with self._arrival:
-            self._arrival.wait_for(lambda: answers.keys() >= set(request["sites"]), request["seconds"])
-            return {"answers": {site: answers[site] for site in request["sites"] if site in answers}}
+            self._arrival.wait_for(
+                lambda: answers.keys() >= set(request["sites"]), request["seconds"]
+            )
+            return {
+                "answers": {site: answers[site] for site in request["sites"] if site in answers}
+            }
 
 
 class Door(Executor):
     """To `fedkin sites join`. An empty order only asks whether the job has started here."""
 
-    def execute(self, task_name: str, shareable: Shareable, fl_ctx: Any, abort_signal: Any) -> Shareable:
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: Any, abort_signal: Any
+    ) -> Shareable:
         if not (order := shareable["bytes"]):
             return Shareable({"bytes": b""})
         with Client(os.environ["FEDKIN_DOOR"], "AF_UNIX") as site:

@@ -44,9 +44,23 @@ class FlareTransport:
         home = self._stack.enter_context(workspace.made(self._kit))
         line, theirs = Pipe()
         with theirs, (self._kit.folder / LOG).open("w") as log:
-            command = [sys.executable, "-m", f"{__package__}.flare_session", str(home), ANALYST, str(theirs.fileno())]
-            quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": home}
-            courier = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **quiet)
+            command = [
+                sys.executable,
+                "-m",
+                f"{__package__}.flare_session",
+                str(home),
+                ANALYST,
+                str(theirs.fileno()),
+            ]
+            quiet: dict[str, Any] = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": log,
+                "stderr": log,
+                "cwd": home,
+            }
+            courier = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], start_new_session=True, **quiet
+            )
         self._stack.callback(_part_with, courier, line)
         return line
 
@@ -58,7 +72,11 @@ class FlareTransport:
         self._line = line = self._line or self._open()
         try:
             with suppress(BrokenPipeError):  # its last words are still to be read
-                line.send_bytes(json.dumps({"do": do, "sites": list(self._kit.sites.values()), **request}).encode())
+                line.send_bytes(
+                    json.dumps(
+                        {"do": do, "sites": list(self._kit.sites.values()), **request}
+                    ).encode()
+                )
             reply = json.loads(line.recv_bytes())
         except (OSError, EOFError):
             reply = {"error": f"the session has ended; {self._kit.folder / LOG} says why"}
@@ -101,7 +119,9 @@ class FlareTransport:
                     self._say("The session with the server broke off. Connecting again.")
                 until = until or time.monotonic() + self._wait
         self._answering |= {site: known_as[site] in found for site in orders}
-        return {site: b64decode(found[known_as[site]]) for site in orders if known_as[site] in found}
+        return {
+            site: b64decode(found[known_as[site]]) for site in orders if known_as[site] in found
+        }
 
     def _await_return(self) -> None:
         """After the server's restart, the sites that were there get a deadline to find it again."""

@@ -21,7 +21,9 @@ PREFIX, SILENT_SECONDS = "fedkin-flare-", 35
 REPLY_SECONDS = 3.5
 """The server's wait for a site's status. It must end before the analyst's own, of 5 s."""
 RELAY = "fedkin_pipelines.network.relay"
-RIGHTS = dict.fromkeys(["submit_job", "view", "manage_job", "app_command"], "any") | {"byoc": "none"}
+RIGHTS = dict.fromkeys(["submit_job", "view", "manage_job", "app_command"], "any") | {
+    "byoc": "none"
+}
 
 
 def _part(name: str, path: str, **arguments: Any) -> dict[str, Any]:
@@ -30,7 +32,10 @@ def _part(name: str, path: str, **arguments: Any) -> dict[str, Any]:
 
 def _of_server(home: Path) -> dict[str, Any]:
     disk = "app_common.storages.filesystem_storage.FilesystemStorage"
-    snapshots = {"path": f"nvflare.{disk}", "args": {"root_dir": str(home / "snapshots"), "uri_root": "/"}}
+    snapshots = {
+        "path": f"nvflare.{disk}",
+        "args": {"root_dir": str(home / "snapshots"), "uri_root": "/"},
+    }
     waits = {"heart_beat_timeout": SILENT_SECONDS, "admin_timeout": REPLY_SECONDS}
     return {
         "class_allow_list": [f"{RELAY}.Hub"],
@@ -40,7 +45,11 @@ def _of_server(home: Path) -> dict[str, Any]:
             "args": {"uri_root": "/", "storage": snapshots},
         },
         "components": [
-            _part("job_scheduler", "app_common.job_schedulers.job_scheduler.DefaultJobScheduler", max_jobs=16),
+            _part(
+                "job_scheduler",
+                "app_common.job_schedulers.job_scheduler.DefaultJobScheduler",
+                max_jobs=16,
+            ),
             _part(
                 "job_manager",
                 "apis.impl.job_def_manager.SimpleJobDefManager",
@@ -48,7 +57,10 @@ def _of_server(home: Path) -> dict[str, Any]:
                 job_store_id="job_store",
             ),
             _part("job_store", disk),
-            _part("process_launcher", "app_common.job_launcher.server_process_launcher.ServerProcessJobLauncher"),
+            _part(
+                "process_launcher",
+                "app_common.job_launcher.server_process_launcher.ServerProcessJobLauncher",
+            ),
         ],
     }
 
@@ -63,8 +75,14 @@ def _of_site() -> dict[str, Any]:
                 "app_common.resource_managers.list_resource_manager.ListResourceManager",
                 resources={},
             ),
-            _part("resource_consumer", "app_common.resource_consumers.list_resource_consumer.ListResourceConsumer"),
-            _part("process_launcher", "app_common.job_launcher.client_process_launcher.ClientProcessJobLauncher"),
+            _part(
+                "resource_consumer",
+                "app_common.resource_consumers.list_resource_consumer.ListResourceConsumer",
+            ),
+            _part(
+                "process_launcher",
+                "app_common.job_launcher.client_process_launcher.ClientProcessJobLauncher",
+            ),
         ],
     }
 
@@ -81,7 +99,8 @@ def _fill(home: Path, kit: Kit) -> None:
     write_json(local / "resources.json", format_version=2, **strict, **own)
     write_json(local / "authorization.json", format_version="1.0", permissions={"lead": RIGHTS})
     write_json(
-        local / "comm_config.json", internal={"scheme": "shared-file", "resources": {"root_dir": str(home / "ipc")}}
+        local / "comm_config.json",
+        internal={"scheme": "shared-file", "resources": {"root_dir": str(home / "ipc")}},
     )
     handler = {"class": "logging.StreamHandler", "formatter": "plain", "stream": "ext://sys.stdout"}
     write_json(
@@ -100,7 +119,9 @@ def made(kit: Kit) -> Iterator[Path]:
         raise InputError(f"{kit.folder} has no {KEYS} folder, which holds its keys.")
     with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as home:
         if not re.fullmatch(r"[\w./-]{1,95}", home):
-            raise InputError(f"FLARE cannot run in {home}. Set TMPDIR to a short path without spaces.")
+            raise InputError(
+                f"FLARE cannot run in {home}. Set TMPDIR to a short path without spaces."
+            )
         _fill(Path(home), kit)
         yield Path(home)
 

@@ -16,17 +16,23 @@ def require_stackable(setup: RunSetup, model: str) -> None:
     try:
         setup.engine(setup.population.inputs, "cpu").router.planner.require(model)
     except Unstackable as reason:
-        raise InputError(f"train.engine is stacked, but {model} cannot be: {reason}. Use auto.") from reason
+        raise InputError(
+            f"train.engine is stacked, but {model} cannot be: {reason}. Use auto."
+        ) from reason
 
 
 def check_method(spec: RunSpec) -> None:
     setup, name, traits = spec.setup, spec.method.name, traits_of(spec.setup.method)
     if setup.task.name not in traits.tasks:
-        raise InputError(f"The method {name} cannot serve {setup.task.name}; it serves {', '.join(traits.tasks)}.")
+        raise InputError(
+            f"The method {name} cannot serve {setup.task.name}; it serves {', '.join(traits.tasks)}."
+        )
     if hasattr(setup.method, "refuses") and (reason := setup.method.refuses(setup.task)):
         raise InputError(f"The method {name} cannot serve {setup.task.name}: {reason}.")
     if len(set(setup.dealt)) > 1 and not traits.mixed_models and name != components.PICK:
-        able = [other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models]
+        able = [
+            other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models
+        ]
         raise InputError(
             f"The method {name} averages weights, so it cannot take mixed architectures"
             f" ({', '.join(setup.dealt)}). These can: {', '.join(able)}."
@@ -45,7 +51,9 @@ def check_method(spec: RunSpec) -> None:
             )
     for model in (setup.models[dealt] for dealt in setup.dealt):
         if traits.slices and spec.models[model.name].base:
-            raise InputError(f"The method {name} slices a model's hidden units, and {model.name} is pretrained.")
+            raise InputError(
+                f"The method {name} slices a model's hidden units, and {model.name} is pretrained."
+            )
         if traits.slices:
             sliceable = model.layout.typed("Linear", "Conv?d", "BatchNorm")
             odd = [x.types[0] for x in model.layout.modules if x not in sliceable]
@@ -55,9 +63,14 @@ def check_method(spec: RunSpec) -> None:
                     f" {f'has weights in a {odd[0]}' if odd else 'concatenates their outputs'}."
                 )
         if len(model.layout.layers) < traits.min_layers:
-            raise InputError(f"The method {name} needs a model with at least {traits.min_layers} layers.")
+            raise InputError(
+                f"The method {name} needs a model with at least {traits.min_layers} layers."
+            )
         for option, setting in schema.settings_of(spec.method.target).items():
-            if setting.about.get("names") == "layers" and (choice := spec.method.options[option]) is not None:
+            if (
+                setting.about.get("names") == "layers"
+                and (choice := spec.method.options[option]) is not None
+            ):
                 try:
                     model.layout.choose(choice)
                 except InputError as error:
@@ -67,11 +80,15 @@ def check_method(spec: RunSpec) -> None:
 def check_training(spec: RunSpec) -> None:
     train, population = spec.config.train, spec.setup.population
     if train.per_round and train.per_round > len(population.members):
-        raise InputError(f"train.per_round is {train.per_round}, and {len(population.members)} clients take part.")
+        raise InputError(
+            f"train.per_round is {train.per_round}, and {len(population.members)} clients take part."
+        )
     if train.select == "validation" and not len(population.shares["validation"].index):
         raise InputError("train.select chooses on validation rows; set split.validation above 0.")
     if train.select == "validation" and not train.eval_every:
-        raise InputError("train.select chooses among the rounds that are evaluated; set train.eval_every above 0.")
+        raise InputError(
+            "train.select chooses among the rounds that are evaluated; set train.eval_every above 0."
+        )
     if train.select == "validation" and hasattr(spec.setup.method, "after_rounds"):
         raise InputError(
             f"train.select cannot choose a round for {spec.method.name}, whose model is made after the last one."

@@ -75,13 +75,19 @@ def changed(values: Mapping[str, Any], settings: Mapping[str, schema.Setting]) -
     def is_default(value: Any, default: Any) -> bool:
         return value is default or hashed(value)[0] == hashed(default)[0]
 
-    return {k: x for k, x in values.items() if k not in settings or not is_default(x, settings[k].default)}
+    return {
+        k: x
+        for k, x in values.items()
+        if k not in settings or not is_default(x, settings[k].default)
+    }
 
 
 def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
     if not isinstance(source, str):
         if not callable(source):
-            raise InputError(f'{kind} must be a name, {{name: ..., options}} or "file.py:name", not {source!r:.80}.')
+            raise InputError(
+                f'{kind} must be a name, {{name: ..., options}} or "file.py:name", not {source!r:.80}.'
+            )
         return getattr(getattr(source, "func", source), "__name__", kind).strip("<>"), source
     if reference := user_files.split_reference(source):
         return reference[1], user_files.load(*reference)
@@ -91,24 +97,34 @@ def _find(source: Any, registry: Any, kind: str) -> tuple[str, Any]:
 def _code(source: Any, target: Any) -> tuple[str | None, str | None]:
     """A file counts whole, since its top level may do anything."""
     reference = user_files.split_reference(source) if isinstance(source, str) else None
-    package = "fedkin" if is_named(source) else str(getattr(target, "__module__", "")).partition(".")[0]
+    package = (
+        "fedkin" if is_named(source) else str(getattr(target, "__module__", "")).partition(".")[0]
+    )
     if isinstance(source, str) and not reference and package in OUR_PACKAGES:
         return None, None
-    code, unhashable = hashed(target, package if isinstance(source, str) and not reference else None)
+    code, unhashable = hashed(
+        target, package if isinstance(source, str) and not reference else None
+    )
     return fingerprint.hash_of(reference and fingerprint.of_file(reference[0]), code), unhashable
 
 
 def _method_parts(spec: Any) -> tuple[Any, dict[str, Any]]:
     options = as_named("fedavg" if spec is None else spec)
     source = options.pop("name", "fedavg")
-    return (type(source), trees.fields_of(source) | options) if trees.is_record(source) else (source, options)
+    return (
+        (type(source), trees.fields_of(source) | options)
+        if trees.is_record(source)
+        else (source, options)
+    )
 
 
 def method_class(source: Any) -> tuple[str, Any]:
     if isinstance(source, list):
         raise InputError("method takes one method. To compare several, write sweep.method=[a, b].")
     name, kind = _find(source, methods, "method")
-    whole = dataclasses.is_dataclass(kind) and all(hasattr(kind, part) for part in ("start", "round", "evaluate"))
+    whole = dataclasses.is_dataclass(kind) and all(
+        hasattr(kind, part) for part in ("start", "round", "evaluate")
+    )
     if not whole and kind is not Pick:
         raise InputError(f"The method {name} must be a dataclass with start, round and evaluate.")
     return name, kind
@@ -128,7 +144,9 @@ def given_options(spec: Any) -> dict[str, Any]:
 
 def model_options(spec: Any) -> dict[str, schema.Setting]:
     first = spec[0] if isinstance(spec, list | tuple) and spec else spec
-    return _model_settings(source := as_named(first).get("name") or "mlp", _find(source, models, "model")[1])
+    return _model_settings(
+        source := as_named(first).get("name") or "mlp", _find(source, models, "model")[1]
+    )
 
 
 def _model_settings(source: Any, factory: Any) -> dict[str, schema.Setting]:
@@ -139,7 +157,9 @@ Hashes = dict[object, Any]
 """The code that a command has met, with its hash. What it changes by running, and an edit meanwhile, do not count."""
 
 
-def _known_code(kind: str, source: Any, target: Any, known: Hashes) -> tuple[Any, str | None, str | None]:
+def _known_code(
+    kind: str, source: Any, target: Any, known: Hashes
+) -> tuple[Any, str | None, str | None]:
     """Return the target as the command first met it, its hash, and what it reaches that cannot be hashed."""
     key = (kind, source if isinstance(source, str) else id(source))
     if key not in known:
@@ -153,15 +173,21 @@ def method(spec: Any, known: Hashes) -> Component:
     kind, code, unhashable = _known_code("method", source, kind, known)
     settings = schema.settings_of(kind)
     # An option that names a model takes whatever `model` takes.
-    settings |= {key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"}
-    return Component(name, source, kind, schema.check(settings, options, "method"), code, unhashable)
+    settings |= {
+        key: s._replace(kind=Any) for key, s in settings.items() if s.about.get("names") == "model"
+    }
+    return Component(
+        name, source, kind, schema.check(settings, options, "method"), code, unhashable
+    )
 
 
 def model(spec: Any, known: Hashes) -> Component:
     options = as_named(spec)
     source = options.pop("name", "mlp")
     if isinstance(source, nn.Module):
-        raise InputError("model takes a factory, such as `lambda shape, classes: Net()`, not a built module.")
+        raise InputError(
+            "model takes a factory, such as `lambda shape, classes: Net()`, not a built module."
+        )
     name, factory = _find(source, models, "model")
     factory, code, unhashable = _known_code("model", source, factory, known)
     settings, base = _model_settings(source, factory), None
@@ -172,9 +198,15 @@ def model(spec: Any, known: Hashes) -> Component:
     given = changed(values, settings)
     for key, other in schema.idle(settings, values).items():
         if key in given:
-            raise InputError(f"model.{key} has no effect, since model.{other} is {values[other]}. Remove it.")
+            raise InputError(
+                f"model.{key} has no effect, since model.{other} is {values[other]}. Remove it."
+            )
     if given:
-        name += "(" + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items()) + ")"
+        name += (
+            "("
+            + ", ".join(f"{key}={json.dumps(schema.plain(value))}" for key, value in given.items())
+            + ")"
+        )
     given |= {"revision": base.revision} if base else {}
     return Component(name, source, partial(factory, **given), given, code, unhashable, base)
 

@@ -40,7 +40,9 @@ def _objections(setup: RunSetup) -> Iterator[str]:
     if own.unit == "row":
         if not setup.task.by_row:
             yield f"privacy.unit=row cannot serve {setup.task.name}, whose loss mixes rows. privacy.unit=client can"
-        for model in (model for model in setup.models.values() if model.batch_norm or model.written[True]):
+        for model in (
+            model for model in setup.models.values() if model.batch_norm or model.written[True]
+        ):
             yield f"privacy.unit=row cannot take {model.name}: running statistics, as in BatchNorm, mix rows"
         for model in (model for model in models if model.changes[True]):
             yield f"privacy.unit=row cannot take {model.name}, whose pass keeps state from one row to the next"
@@ -56,7 +58,11 @@ def _objections(setup: RunSetup) -> Iterator[str]:
         yield "privacy.unit=client cannot go with a robust aggregate.rule: its noise is sized for a sum"
     if own.robust and time and time.mode == "fedasync":
         yield "aggregate.rule has no effect under time.mode=fedasync, which takes one update at a time"
-    if own.faulty and own.faulty.kind == "alie" and (own.unit == "client" or (time and time.mode == "fedasync")):
+    if (
+        own.faulty
+        and own.faulty.kind == "alie"
+        and (own.unit == "client" or (time and time.mode == "fedasync"))
+    ):
         yield "faulty.kind=alie needs a round's honest updates, which privacy.unit=client and fedasync do not allow"
     if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
         yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
@@ -96,7 +102,10 @@ def _turns(setup: RunSetup) -> np.ndarray:
     population, train = setup.population, setup.train
     turns = np.full(len(population.names), setup.conditions.most_turns or 0)
     if not setup.conditions.most_turns:
-        drawn = (sampling.fixed(setup.seed, r, train, population.members) for r in range(1, train.rounds + 1))
+        drawn = (
+            sampling.fixed(setup.seed, r, train, population.members)
+            for r in range(1, train.rounds + 1)
+        )
         counts = Counter(client for cohort in drawn for client in cohort)
         turns[list(counts)] = list(counts.values())
     turns[population.newcomers] = setup.newcomer_rounds
@@ -113,7 +122,9 @@ def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
     if privacy.unit == "client":
         events = [accounts.of_clients(setup, train.rounds)]
         return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta))
-    sizes = np.append(setup.population.shares["train"].sizes, len(setup.population.index(EVERYONE, "train")))
+    sizes = np.append(
+        setup.population.shares["train"].sizes, len(setup.population.index(EVERYONE, "train"))
+    )
     turns = np.append(_turns(setup) * (not seen.central), train.rounds * seen.central)
     distinct, places = np.unique(sizes, return_inverse=True)
     per_epoch = np.array(list(map(train.steps, distinct.tolist())))[places]
@@ -122,7 +133,8 @@ def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
     late, noises = np.isin(np.arange(len(sizes)), setup.population.newcomers), []
     for side in (~late, late):
         events = [
-            accounting.of_rows(rows, train.batch, x) for rows, x in {*zip(sizes[side].tolist(), steps[side].tolist())}
+            accounting.of_rows(rows, train.batch, x)
+            for rows, x in {*zip(sizes[side].tolist(), steps[side].tolist())}
         ]
         noises.append(accounting.noise_for(privacy.epsilon, events, privacy.delta))
     return replace(own, noise=noises[0], newcomer_noise=noises[1], most_steps=steps)
@@ -131,8 +143,16 @@ def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
 def _notices(spec: RunSpec) -> Iterator[str]:
     own, population = spec.setup.conditions, spec.setup.population
     if (privacy := own.privacy) and not own.silent:
-        yield ON_SITES if spec.config.cluster.backend == "sites" else OUTSIDE.format(UNITS[privacy.unit])
-        units = len(population.members) if privacy.unit == "client" else int(population.shares["train"].sizes.max())
+        yield (
+            ON_SITES
+            if spec.config.cluster.backend == "sites"
+            else OUTSIDE.format(UNITS[privacy.unit])
+        )
+        units = (
+            len(population.members)
+            if privacy.unit == "client"
+            else int(population.shares["train"].sizes.max())
+        )
         if privacy.delta >= 1 / units:
             yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."
         if privacy.unit == "client" and own.picks:
@@ -146,7 +166,10 @@ def _notices(spec: RunSpec) -> Iterator[str]:
             yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
     if own.time and own.time.mode == "fedbuff":
         train, members = spec.setup.train, len(population.members)
-        if sampling.wanted(train, members) + sampling.wanted(train, members, own.time) > members + 1:
+        if (
+            sampling.wanted(train, members) + sampling.wanted(train, members, own.time)
+            > members + 1
+        ):
             yield (
                 "A client whose update is in the buffer waits for the step, and there are too few others to take its"
                 " place, so fedbuff is nearer to sync than it could be. Lower train.per_round or time.buffer."
@@ -169,7 +192,9 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
     if own.privacy and own.time and own.picks:
         each = sampling.wanted(train, members := len(setup.population.members), own.time)
         own = replace(
-            own, most_turns=own.privacy.turns or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members)))
+            own,
+            most_turns=own.privacy.turns
+            or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members))),
         )
     if own.unit == "row" and config.split.by and not own.silent:
         own = replace(own, people=once(("people", spec.federated), partial(_people, spec)))
@@ -181,9 +206,27 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
         for k, x in schema.settings_of(spec.method.target).items()
         if x.about.get("names") == "round"
     ]
-    kinds = own.unit, own.on_sums, bool(own.faulty), own.compress, own.picks, own.time and own.time.mode
-    alike = repr([spec.method.identity(), list(setup.models), spec.data_key, config.split, replace(train, lr=1), kinds])
+    kinds = (
+        own.unit,
+        own.on_sums,
+        bool(own.faulty),
+        own.compress,
+        own.picks,
+        own.time and own.time.mode,
+    )
+    alike = repr(
+        [
+            spec.method.identity(),
+            list(setup.models),
+            spec.data_key,
+            config.split,
+            replace(train, lr=1),
+            kinds,
+        ]
+    )
     seen = once(alike, partial(rehearse, setup, spec.method.name, max(named, default=0)))
     setup = replace(setup, conditions=replace(own, cost=seen.cost))
-    spec = replace(spec, setup=replace(setup, conditions=_with_noise(setup, seen)) if own.privacy else setup)
+    spec = replace(
+        spec, setup=replace(setup, conditions=_with_noise(setup, seen)) if own.privacy else setup
+    )
     return replace(spec, cautions=list(_notices(spec)))

@@ -36,7 +36,9 @@ class Experiment:
 
     def __init__(self, raw: Raw) -> None:
         points = sweeps.expand(raw)
-        maker = _maker([point.with_values(values) for point in points for values in point.grid.candidates()])
+        maker = _maker(
+            [point.with_values(values) for point in points for values in point.grid.candidates()]
+        )
         self._maker = maker
         every = [Tuning(point, maker) for point in points]
         _check_keys(every, raw)
@@ -51,13 +53,19 @@ class Experiment:
                 self._picks.append(first)
                 continue
             any_seed = {} if first.config.retune else {"seed": 0}
-            cell = [(spec.resolved() | any_seed, spec.code, spec.data_key) for spec in own.candidates]
-            self._choosers[own] = cells.setdefault(fingerprint.hash_of(cell, schema.plain(first.config.search)), own)
+            cell = [
+                (spec.resolved() | any_seed, spec.code, spec.data_key) for spec in own.candidates
+            ]
+            self._choosers[own] = cells.setdefault(
+                fingerprint.hash_of(cell, schema.plain(first.config.search)), own
+            )
         self.searches = [own for own in cells.values() if len(own.candidates) > 1]
         self.notices, self.fairness = [*maker.notices, *maker.fairness], list(maker.fairness)
         for spec in [own.candidates[0] for own in self.searches] + self._picks:
             if not len(spec.setup.population.shares["validation"].index):
-                raise InputError("`tune` and `pick` choose on validation rows; set split.validation above 0.")
+                raise InputError(
+                    "`tune` and `pick` choose on validation rows; set split.validation above 0."
+                )
         self.specs = [spec for own in self._choosers for spec in own.candidates]
         self._blends(self.specs)
         self.config: Config = self.specs[0].config
@@ -66,7 +74,9 @@ class Experiment:
 
     def trials(self, done: Done) -> Iterator[list[RunSpec]]:
         """The next trials of all searches. They must be in `done` before more are asked for."""
-        for batches in itertools.zip_longest(*(own.batches(done) for own in self.searches), fillvalue=()):
+        for batches in itertools.zip_longest(
+            *(own.batches(done) for own in self.searches), fillvalue=()
+        ):
             yield unique(spec for batch in batches for spec in batch)
 
     def _chosen(self, done: Done) -> dict[Tuning, RunSpec]:
@@ -75,8 +85,13 @@ class Experiment:
         for own, chooser in sorted(self._choosers.items(), key=lambda pair: not pair[0].grid.axes):
             spec = own.candidates[0]
             if len(own.candidates) > 1:
-                spec = chooser.choice(done) if chooser is own else own.spec(chooser.choice(done).tuned)
-            variant, others = json.dumps([spec.config.label, schema.plain(spec.grid)]), variants[spec.id]
+                spec = (
+                    chooser.choice(done) if chooser is own else own.spec(chooser.choice(done).tuned)
+                )
+            variant, others = (
+                json.dumps([spec.config.label, schema.plain(spec.grid)]),
+                variants[spec.id],
+            )
             others += [variant] * (variant not in others)
             found[own] = replace(spec, twin=twin) if (twin := others.index(variant)) else spec
         return {own: found[own] for own in self._choosers}
@@ -100,11 +115,18 @@ class Experiment:
     def _blends(self, runs: list[RunSpec]) -> list[RunSpec]:
         blends = []
         for pick in self._picks:
-            members = [spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin]
+            members = [
+                spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin
+            ]
             members = [spec for spec in members if spec.has_conditions_of(pick)]
             if not members or not all(spec.config.train.keep_predictors for spec in members):
-                raise InputError("`pick` blends the other methods of a sweep, and needs their train.keep_predictors.")
-            if len({spec.config.train.rounds for spec in members}) > 1 and pick.setup.population.change:
+                raise InputError(
+                    "`pick` blends the other methods of a sweep, and needs their train.keep_predictors."
+                )
+            if (
+                len({spec.config.train.rounds for spec in members}) > 1
+                and pick.setup.population.change
+            ):
                 raise InputError("Under drift, `pick` needs runs that have the same train.rounds.")
             blends.append(_blend(pick, members))
         return unique(blends)
@@ -123,7 +145,9 @@ class Experiment:
                 "rounds": spec.config.train.rounds,
                 "stopped": spec.id != whole,
                 "error": done[spec.id]["error"],
-                "chosen": whole == replace(chosen[own], twin=0).id if chosen[own].twin else whole == chosen[own].id,
+                "chosen": whole == replace(chosen[own], twin=0).id
+                if chosen[own].twin
+                else whole == chosen[own].id,
             }
             for own in self.searches
             for whole, spec in own.trials.items()
@@ -131,11 +155,19 @@ class Experiment:
 
     def doubts(self, done: Done) -> list[str]:
         """What a reader should know of how the choices were made."""
-        chosen, edges, searches = self._chosen(done), Counter[tuple[str, str, str]](), Counter[str]()
+        chosen, edges, searches = (
+            self._chosen(done),
+            Counter[tuple[str, str, str]](),
+            Counter[str](),
+        )
         for own in (own for own in self.searches if done[chosen[own].id]["status"] == "finished"):
             spec = chosen[own]
             searches[name := spec.config.label or spec.method.name] += 1
-            edges.update((name, key, side) for key, value in spec.tuned.items() if (side := own.grid.edge(key, value)))
+            edges.update(
+                (name, key, side)
+                for key, value in spec.tuned.items()
+                if (side := own.grid.edge(key, value))
+            )
         told = defaultdict[str, list[str]](list)
         for (name, key, side), count in edges.most_common():
             told[name].append(f"the {side} {key} in {count} of {searches[name]}")
@@ -144,7 +176,11 @@ class Experiment:
             for name in searches
             if name in told
         ]
-        pairs = [(chosen[by], chosen[own]) for own, by in self._choosers.items() if by is not own and by.trials]
+        pairs = [
+            (chosen[by], chosen[own])
+            for own, by in self._choosers.items()
+            if by is not own and by.trials
+        ]
         if shared := max((_seen_before(*pair) for pair in pairs), default=0):
             found.append(
                 f"{SHARED_CHOICE}, up to {shared:.0%} of a seed's test rows were validation rows when the first"
@@ -163,7 +199,10 @@ def _blend(pick: RunSpec, members: list[RunSpec]) -> RunSpec:
         )
     federated = members[0].federated
     return replace(
-        pick, members=members, federated=federated, setup=replace(pick.setup, population=federated.population)
+        pick,
+        members=members,
+        federated=federated,
+        setup=replace(pick.setup, population=federated.population),
     )
 
 
@@ -183,12 +222,20 @@ def _check_keys(every: list[Tuning], raw: Raw) -> None:
     for item, found in ((found[0].point.item or {}, found) for found in items.values()):
         keys = [key.removeprefix("tune.") for key in schema.flatten(item)]
         unused_settings.require([spec.idle for own in found for spec in own.candidates], keys)
-        if any(key.startswith("search") for key in item) and not any(own.grid.axes for own in found):
-            raise InputError("search has no effect in an item of `runs` that is not tuned. Remove it.")
+        if any(key.startswith("search") for key in item) and not any(
+            own.grid.axes for own in found
+        ):
+            raise InputError(
+                "search has no effect in an item of `runs` that is not tuned. Remove it."
+            )
     config = every[0].candidates[0].config
-    if "tune" not in raw and not any(own.grid.axes for own in every):  # an override may have emptied it
+    if "tune" not in raw and not any(
+        own.grid.axes for own in every
+    ):  # an override may have emptied it
         for key in ["search"] * (config.search != Search()) + ["retune"] * (not config.retune):
-            raise InputError(f"{key} has no effect, since nothing is tuned. Remove it, or set `tune`.")
+            raise InputError(
+                f"{key} has no effect, since nothing is tuned. Remove it, or set `tune`."
+            )
 
 
 def _check_labels(every: list[Tuning]) -> None:
@@ -199,4 +246,6 @@ def _check_labels(every: list[Tuning]) -> None:
         if item and item.get("label") and spec.config.label:
             other = owners.setdefault((spec.config.label, spec.partition_key), item)
             if repr(other) != repr(item):
-                raise InputError(f"Two items of `runs` have the label {spec.config.label!r}. Give each its own.")
+                raise InputError(
+                    f"Two items of `runs` have the label {spec.config.label!r}. Give each its own."
+                )

@@ -30,8 +30,22 @@ from fedkin.user_code.code_origin import is_users
 from fedkin.user_code.snapshot import SHARED_GENERATORS
 
 # What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
-INCIDENTAL = {"__doc__", "__module__", "__qualname__", "__dict__", "__weakref__", "__firstlineno__", "__annotations__"}
-INCIDENTAL |= {"__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__", "_abc_impl"}
+INCIDENTAL = {
+    "__doc__",
+    "__module__",
+    "__qualname__",
+    "__dict__",
+    "__weakref__",
+    "__firstlineno__",
+    "__annotations__",
+}
+INCIDENTAL |= {
+    "__dataclass_fields__",
+    "__dataclass_params__",
+    "__slotnames__",
+    "__orig_bases__",
+    "_abc_impl",
+}
 CACHED_FUNCTION = type(functools.cache(int))
 UNSEEN_READS = (".safetensors", ".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".onnx", ".nc")
 """Compiled libraries open such files by themselves, so the record of opened files misses them."""
@@ -56,7 +70,9 @@ def of_file(path: Path) -> str:
 
 
 def _is_idle(line: ast.stmt) -> bool:
-    return isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
+    return isinstance(line, ast.Pass) or (
+        isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+    )
 
 
 def of_value(value: Any, package: str | None = None) -> str:
@@ -72,14 +88,21 @@ def _instructions(code: types.CodeType) -> Iterator[Any]:
     """Bytecode without what docstrings and line breaks put into it."""
     parsed = dis.Bytecode(code)
     every = [step for step in parsed if step.opname not in ("NOP", "EXTENDED_ARG")]
-    idle = {place for place, step in enumerate(every) if step.opname == "STORE_NAME" and step.argval in INCIDENTAL}
+    idle = {
+        place
+        for place, step in enumerate(every)
+        if step.opname == "STORE_NAME" and step.argval in INCIDENTAL
+    }
     kept = [step for place, step in enumerate(every) if idle.isdisjoint((place, place + 1))]
     offsets = np.array([step.offset for step in kept])
     for step in kept:
         jumps = step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
         named = step.opcode in dis.hasconst or step.opcode in dis.hasname
         value = code.co_consts[step.arg] if step.opcode in dis.hasconst else step.argval  # type: ignore[index]
-        yield step.opname, int(offsets.searchsorted(step.argval)) if jumps else value if named else step.arg
+        yield (
+            step.opname,
+            int(offsets.searchsorted(step.argval)) if jumps else value if named else step.arg,
+        )
     for entry in parsed.exception_entries:  # type: ignore[attr-defined]
         yield offsets.searchsorted([entry.start, entry.end, entry.target]).tolist()
 
@@ -111,7 +134,9 @@ class _Walk:
         return list(map(self, items))
 
     def _is_users(self, space: Any) -> bool:
-        name = (space if isinstance(space, dict) else getattr(space, "__dict__", {})).get("__name__")
+        name = (space if isinstance(space, dict) else getattr(space, "__dict__", {})).get(
+            "__name__"
+        )
         return is_users(space, fileless=True) or str(name).partition(".")[0] == self.package
 
     def _content(self, value: Any) -> Any:
@@ -123,13 +148,23 @@ class _Walk:
             return sorted(self.each(*value))
         if isinstance(value, torch.Tensor):
             hooks = list((value._backward_hooks or {}).values())
-            return [packs.digest(value.detach().to_dense().cpu()), *self.each(value.requires_grad, hooks, vars(value))]
+            return [
+                packs.digest(value.detach().to_dense().cpu()),
+                *self.each(value.requires_grad, hooks, vars(value)),
+            ]
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
-            plain = self(value.tolist()) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
+            plain = (
+                self(value.tolist())
+                if value.dtype.hasobject
+                else hashlib.sha256(value.tobytes()).hexdigest()
+            )
             return [str(value.dtype), value.shape, plain]
-        if isinstance(value, torch.nn.Module):  # hooks are filed under numbers that count all hooks of the process
+        if isinstance(
+            value, torch.nn.Module
+        ):  # hooks are filed under numbers that count all hooks of the process
             state = {
-                k: list(x.values()) if "_hooks" in k and isinstance(x, dict) else x for k, x in vars(value).items()
+                k: list(x.values()) if "_hooks" in k and isinstance(x, dict) else x
+                for k, x in vars(value).items()
             }
             return self.each(type(value), state)
         if isinstance(value, PurePath):
@@ -145,7 +180,11 @@ class _Walk:
             return self._function(value)
         if isinstance(value, types.ModuleType):
             own = {key: x for key, x in vars(value).items() if not key.startswith("__")}
-            return self.each(own) if self._is_users(value) else _installed(value.__name__, value.__name__)
+            return (
+                self.each(own)
+                if self._is_users(value)
+                else _installed(value.__name__, value.__name__)
+            )
         if isinstance(value, type):
             if not self._is_users(sys.modules.get(value.__module__)):
                 return _installed(value.__module__, value.__qualname__)
@@ -159,12 +198,18 @@ class _Walk:
             return self.each(value.__func__, getattr(value, "__self__", None))
         if isinstance(value, property):
             return self.each(value.fget, value.fset)
-        if isinstance(value, CACHED_FUNCTION) and self._is_users(getattr(value.__wrapped__, "__globals__", None)):
+        if isinstance(value, CACHED_FUNCTION) and self._is_users(
+            getattr(value.__wrapped__, "__globals__", None)
+        ):
             value.cache_clear()  # it may remember a file, which this command must be seen to read
         if isinstance(value, (functools.cached_property, CACHED_FUNCTION)):
             return self.each(getattr(value, "func", None) or value.__wrapped__)  # type: ignore[union-attr]
         if isinstance(value, torch.jit.ScriptFunction):
-            constants = [node.output().toIValue() for node in value.graph.nodes() if node.kind() == "prim::Constant"]
+            constants = [
+                node.output().toIValue()
+                for node in value.graph.nodes()
+                if node.kind() == "prim::Constant"
+            ]
             return self.each(value.code, constants)
         return self.each(value()) if isinstance(value, weakref.ref) else None
 
@@ -176,23 +221,40 @@ class _Walk:
         if not self._is_users(space):  # its cells may hold a function of the user's that it wraps
             return [_installed(space["__name__"], code.co_qualname), self(cells)]
         names, read = bytecode.names(code), bytecode.operands(code, *bytecode.READS)
-        by_name = read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
+        by_name = (
+            read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
+        )
         read = frozenset(space) if by_name else read
         known = vars(builtins) | space
-        reached = {name: known[name] for name in sorted(read) if name in known and not name.startswith("__")}
-        if "__file__" in bytecode.operands(code, *bytecode.READS):  # in another folder, it reads other files
+        reached = {
+            name: known[name]
+            for name in sorted(read)
+            if name in known and not name.startswith("__")
+        }
+        if "__file__" in bytecode.operands(
+            code, *bytecode.READS
+        ):  # in another folder, it reads other files
             reached["__file__"] = space.get("__file__")
         words = bytecode.operands(code, "LOAD_CONST")
         by_text = sorted(words) if names & {"import_module", "__import__"} else []
         imported = self._imported([*bytecode.imports(code), *by_text], space.get("__package__"))
-        modules = [module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)]
-        held = [vars(module).get(name) for module in modules for name in sorted(names) if not name.startswith("__")]
+        modules = [
+            module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)
+        ]
+        held = [
+            vars(module).get(name)
+            for module in modules
+            for name in sorted(names)
+            if not name.startswith("__")
+        ]
         self.words |= words
         self.folders.add(os.path.dirname(code.co_filename))
         self.reads_environment |= bool(names & {"environ", "getenv"})
         own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
         defaults = function.__defaults__, function.__kwdefaults__
-        return self.each(code, defaults, own, cells, reached, imported, list(filter(self._is_set, held)))
+        return self.each(
+            code, defaults, own, cells, reached, imported, list(filter(self._is_set, held))
+        )
 
     def _is_set(self, value: Any) -> bool:
         """Whether something in an installed module may be the user's doing: a setting, `sys.argv` or a patch."""
@@ -207,7 +269,9 @@ class _Walk:
             return []
         folders = {"", *self.folders, *filter(os.path.isdir, self.words)}
         paths = [(name, os.path.join(folder, name)) for name in names for folder in folders]
-        return sorted({(name, opened_files.digest_of(path)) for name, path in paths if os.path.isfile(path)})
+        return sorted(
+            {(name, opened_files.digest_of(path)) for name, path in paths if os.path.isfile(path)}
+        )
 
     def environment(self) -> list[tuple[str, str]]:
         """The variables whose names the code has, whole or up to an underscore."""
@@ -215,7 +279,10 @@ class _Walk:
         return [
             (name, value)
             for name, value in sorted(os.environ.items() if words else ())
-            if any(f"{name.upper()}_".startswith(f"{word}_") or name.upper().endswith(f"_{word}") for word in words)
+            if any(
+                f"{name.upper()}_".startswith(f"{word}_") or name.upper().endswith(f"_{word}")
+                for word in words
+            )
         ]
 
     @staticmethod
@@ -227,7 +294,11 @@ class _Walk:
                 name = importlib.util.resolve_name(name, package)
                 top = importlib.util.find_spec(name.partition(".")[0])
                 if top and is_users(
-                    {"__name__": top.name, "__file__": top.origin, "__path__": top.submodule_search_locations}
+                    {
+                        "__name__": top.name,
+                        "__file__": top.origin,
+                        "__path__": top.submodule_search_locations,
+                    }
                 ):
                     found.append(importlib.import_module(name))
         return found
@@ -237,7 +308,9 @@ class _Walk:
         if value is os.environ:
             self.reads_environment = True
             return "environ"
-        if any(value is shared for shared in (*SHARED_GENERATORS.values(), torch.default_generator)):
+        if any(
+            value is shared for shared in (*SHARED_GENERATORS.values(), torch.default_generator)
+        ):
             return "seeded by fedkin"
         try:
             reducer = copyreg.dispatch_table.get(type(value))
@@ -263,4 +336,6 @@ def _version(package: str) -> str:
         return ""
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
-    return str(getattr(sys.modules.get(package), "__version__", ""))  # it is installed under another name
+    return str(
+        getattr(sys.modules.get(package), "__version__", "")
+    )  # it is installed under another name

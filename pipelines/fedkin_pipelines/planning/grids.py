@@ -44,7 +44,9 @@ class Grid:
 
     @property
     def size(self) -> float:
-        return math.prod(math.inf if isinstance(axis, Range) else len(axis) for axis in self.axes.values())
+        return math.prod(
+            math.inf if isinstance(axis, Range) else len(axis) for axis in self.axes.values()
+        )
 
     @property
     def trials(self) -> int:
@@ -57,9 +59,14 @@ class Grid:
 
     def candidates(self) -> list[Raw]:
         """All that will be tried. Of a sampled grid, enough to check each listed value and each range's ends."""
-        lists = [[axis.low, axis.high] if isinstance(axis, Range) else axis for axis in self.axes.values()]
+        lists = [
+            [axis.low, axis.high] if isinstance(axis, Range) else axis
+            for axis in self.axes.values()
+        ]
         if self.sampled:
-            rows = [tuple(axis[i % len(axis)] for axis in lists) for i in range(max(map(len, lists)))]
+            rows = [
+                tuple(axis[i % len(axis)] for axis in lists) for i in range(max(map(len, lists)))
+            ]
         else:
             rows = list(itertools.product(*lists))
             if self.trials < len(rows):
@@ -75,9 +82,14 @@ class Grid:
                 return None
             ends, near = (numbers[0], numbers[-1]), (value == numbers[0], value == numbers[-1])
         else:
-            ends, near = (axis.low, axis.high), (axis.share(value) < MARGIN, axis.share(value) > 1 - MARGIN)
+            ends, near = (
+                (axis.low, axis.high),
+                (axis.share(value) < MARGIN, axis.share(value) > 1 - MARGIN),
+            )
         sides = zip(("lowest", "highest"), ("least", "most"), ends, near)
-        return next((side for side, bound, end, there in sides if there and end != about.get(bound)), None)
+        return next(
+            (side for side, bound, end, there in sides if there and end != about.get(bound)), None
+        )
 
 
 def _spread(shape: list[int], count: int) -> list[int]:
@@ -96,10 +108,17 @@ def listed(values: Any, key: str) -> list[Any]:
 
 def _declared(config: Raw, fixed: set[str]) -> dict[str, list[Any]]:
     """The method's own grid, for the options that the user has left open and that have an effect."""
-    settings, given = components.method_options(config.get("method")), components.given_options(config.get("method"))
-    idle = schema.idle(settings, {name: setting.default for name, setting in settings.items()} | given)
+    settings, given = (
+        components.method_options(config.get("method")),
+        components.given_options(config.get("method")),
+    )
+    idle = schema.idle(
+        settings, {name: setting.default for name, setting in settings.items()} | given
+    )
     declared = {name: list(x.about["tune"]) for name, x in settings.items() if x.about.get("tune")}
-    own = {f"method.{name}": values for name, values in declared.items() if name not in (*given, *idle)}
+    own = {
+        f"method.{name}": values for name, values in declared.items() if name not in (*given, *idle)
+    }
     return {key: values for key, values in own.items() if key not in fixed}
 
 
@@ -114,7 +133,9 @@ def of(config: Raw, given: Mapping[str, Any], swept: Mapping[str, Any]) -> Grid:
     if not isinstance(auto, bool):
         raise InputError(f"tune.auto must be true or false, not {auto!r:.80}.")
     axes: dict[str, list[Any] | Range] = {
-        key: schema.build(Range, axis, f"tune.{key}") if isinstance(axis, Mapping) else listed(axis, f"tune.{key}")
+        key: schema.build(Range, axis, f"tune.{key}")
+        if isinstance(axis, Mapping)
+        else listed(axis, f"tune.{key}")
         for key, axis in given.items()
         if key != AUTO
     }
@@ -122,17 +143,28 @@ def of(config: Raw, given: Mapping[str, Any], swept: Mapping[str, Any]) -> Grid:
         axes |= _declared(config, {*axes, *swept})
         if "train.lr" not in (*axes, *swept):
             others = Grid(axes).size
-            axes = {"train.lr": _rates(config, max(3, math.ceil((search.trials or AUTO_TRIALS) / others)))} | axes
+            axes = {
+                "train.lr": _rates(
+                    config, max(3, math.ceil((search.trials or AUTO_TRIALS) / others))
+                )
+            } | axes
     if not axes:
         return Grid()
-    sections = {"train": schema.settings_of(Training), "method": components.method_options(config.get("method"))}
+    sections = {
+        "train": schema.settings_of(Training),
+        "method": components.method_options(config.get("method")),
+    }
     sections |= {name: schema.settings_in(Config, name) for name in SECTIONS}
     if any(key.startswith("model.") for key in axes):
         sections["model"] = components.model_options(config.get("model"))
-    settings = {f"{name}.{key}": setting for name, own in sections.items() for key, setting in own.items()}
+    settings = {
+        f"{name}.{key}": setting for name, own in sections.items() for key, setting in own.items()
+    }
     grid = Grid(axes, settings, search, auto)
     if grid.size == math.inf and not (search.trials or auto):
         raise InputError("A range in `tune` needs search.trials, the number of values to try.")
     if (grid.sampled or search.stop_early) and not importlib.util.find_spec("optuna"):
-        raise InputError("Sampling trials and stopping them early need the `search` extra: pip install optuna")
+        raise InputError(
+            "Sampling trials and stopping them early need the `search` extra: pip install optuna"
+        )
     return grid

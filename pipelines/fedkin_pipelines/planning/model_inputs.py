@@ -55,19 +55,33 @@ def fed(dataset: Dataset, feed: ModelInputs, config: Config, spread: Spread) -> 
         and (dataset.whole_numbers or dataset.kind == "tokens")
     ):
         if feed.bases[1:] or x.shape[1] != 2 or not np.isin(x[:, 1], (0, 1)).all() or x.min() < 0:
-            raise InputError("Ids for a pretrained model must be [rows, 2, length], with their mask, and for one base.")
+            raise InputError(
+                "Ids for a pretrained model must be [rows, 2, length], with their mask, and for one base."
+            )
         return replace(
-            dataset, inputs=x.astype(np.int32), kind="tokens", whole_numbers=False, known_digest=dataset.digest
+            dataset,
+            inputs=x.astype(np.int32),
+            kind="tokens",
+            whole_numbers=False,
+            known_digest=dataset.digest,
         )
     if dataset.kind != "image":
         return texts.tokenised(dataset, readers, feed.length or Options.length)
     if dataset.task.name == "segmentation" or dataset.inputs.shape[1] not in (1, 3):  # type: ignore[union-attr]
-        raise InputError("A pretrained model of images takes grey or colour images, and gives no masks.")
+        raise InputError(
+            "A pretrained model of images takes grey or colour images, and gives no masks."
+        )
     if dataset.from_files and config.data.size is None:
         seen = loading.load(config.data, config.split, spread, feed.bases[0])
-        how = Preprocessing("image", list(seen.inputs.shape[1:]), True, readers=[vars(feed.bases[0])])  # type: ignore[union-attr]
+        how = Preprocessing(
+            "image", list(seen.inputs.shape[1:]), True, readers=[vars(feed.bases[0])]
+        )  # type: ignore[union-attr]
         return replace(dataset, inputs=seen.inputs, read_by=how, known_digest=dataset.digest)
-    x = dataset.inputs if isinstance(dataset.inputs, np.ndarray) else dataset.inputs.read(np.arange(1))  # type: ignore[union-attr]
+    x = (
+        dataset.inputs
+        if isinstance(dataset.inputs, np.ndarray)
+        else dataset.inputs.read(np.arange(1))
+    )  # type: ignore[union-attr]
     if x.dtype != np.uint8 and (abs(x).max() > 1.001 or x.min() >= 0):
         raise InputError(
             f"A pretrained model takes bytes, or floats from -1 to 1. These images span {x.min():g} to {x.max():g}."
@@ -77,7 +91,10 @@ def fed(dataset: Dataset, feed: ModelInputs, config: Config, spread: Spread) -> 
 
 def settled(model: Component, feed: ModelInputs, dataset: Dataset, method: Component) -> Component:
     """With what its factory must know of the run."""
-    needs, lora = traits_of(method.target).adapters, model.base and model.options.get("adapter", "lora") == "lora"
+    needs, lora = (
+        traits_of(method.target).adapters,
+        model.base and model.options.get("adapter", "lora") == "lora",
+    )
     if needs and not lora:
         raise InputError(
             f"The method {method.name} needs LoRA, as in model: {{name: 'hf:ORG/NAME', adapter: lora}},"
@@ -89,15 +106,26 @@ def settled(model: Component, feed: ModelInputs, dataset: Dataset, method: Compo
                 f"{model.name} cannot share a run with a pretrained model, whose tokenizer makes the rows."
             )
         return model
-    reads = "next-token" if dataset.learns == "next-token" else "image" if dataset.kind == "image" else "text"
-    implied = {"reads": reads} | ({"slot": feed.bases.index(model.base)} if reads == "text" and feed.bases[1:] else {})
+    reads = (
+        "next-token"
+        if dataset.learns == "next-token"
+        else "image"
+        if dataset.kind == "image"
+        else "text"
+    )
+    implied = {"reads": reads} | (
+        {"slot": feed.bases.index(model.base)} if reads == "text" and feed.bases[1:] else {}
+    )
     implied |= {"slot": MASKED} if reads == "text" and not dataset.read_by else {}
     return replace(model, implied=implied | ({"extra": needs} if needs else {}))
 
 
 def require_own_tokens(built: Architecture, how: Preprocessing) -> None:
     """A user's wrapper would learn next to nothing from hashed words, without a sign."""
-    wrapped = any("PreTrainedModel" in (x.__name__ for x in type(part).__mro__) for part in built.module.modules())
+    wrapped = any(
+        "PreTrainedModel" in (x.__name__ for x in type(part).__mro__)
+        for part in built.module.modules()
+    )
     if wrapped and how.kind == "tokens" and how.columns and not how.readers:
         raise InputError(
             f"The model {built.name} holds a model of transformers, and a table's data.tokens are hashed words, not its"

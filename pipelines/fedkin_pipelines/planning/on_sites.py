@@ -69,11 +69,19 @@ class _OnSites(SpecMaker):
     ) -> tuple[Config, Dataset, str, FederatedData, dict[str, UnusedSetting]]:
         data = replace(config.data, source=SOURCE)
         split = replace(config.split, public=0).with_validation(names_clients=True)
-        config = replace(config, data=data, split=split, partition=replace(config.partition, kind="natural"))
+        config = replace(
+            config, data=data, split=split, partition=replace(config.partition, kind="natural")
+        )
         self._agreed, federated = self._dealt(config)
         config, idle = unused_settings.for_data(config, replace(federated.dataset, inputs=[]))
         dealing = [schema.plain(changed_fields(config.split)), config.seed, NUMERICS]
-        return config, federated.dataset, fingerprint.hash_of(federated.dataset.digest, dealing), federated, idle
+        return (
+            config,
+            federated.dataset,
+            fingerprint.hash_of(federated.dataset.digest, dealing),
+            federated,
+            idle,
+        )
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
         if traits_of(method.target).min_pool is not None and not config.data.pool:
@@ -90,17 +98,25 @@ class _OnSites(SpecMaker):
 
     def _functions(self, spec: RunSpec) -> Functions:
         settings = schema.settings_of(spec.method.target).items()
-        rounds = [spec.method.options[key] for key, setting in settings if setting.about.get("names") == "round"]
+        rounds = [
+            spec.method.options[key]
+            for key, setting in settings
+            if setting.about.get("names") == "round"
+        ]
         try:
             return functions.rehearsed(spec.setup, max(rounds, default=0))
         except SiteRefusal as error:
-            raise InputError(f"The method {spec.method.name} cannot run on real sites: {error}.") from error
+            raise InputError(
+                f"The method {spec.method.name} cannot run on real sites: {error}."
+            ) from error
 
 
 def connect(cluster: Cluster) -> tuple[SitePool, Path]:
     """The way to the sites, which opens when it is first used, and the folder of their earlier answers."""
     if not cluster.address:
-        raise InputError("cluster.backend=sites needs cluster.address: the admin folder from `fedkin sites init`.")
+        raise InputError(
+            "cluster.backend=sites needs cluster.address: the admin folder from `fedkin sites init`."
+        )
     kit, say = kits.read(cluster.address, "admin"), partial(print, file=sys.stderr)
     if (quorum := cluster.quorum or len(kit.sites) // 2 + 1) > len(kit.sites):
         raise InputError(f"cluster.quorum is {quorum}, and there are {len(kit.sites)} sites.")
@@ -118,8 +134,12 @@ class AtDriver(_OnSites):
                 )
         super().__init__(raws)
         for config in (schema.build(Config, raw, "") for raw in raws):
-            if not config.data.labels or (config.data.learns == "survival" and not config.data.time):
-                raise InputError("Set data.label to the column to predict, and for survival data.time too.")
+            if not config.data.labels or (
+                config.data.learns == "survival" and not config.data.time
+            ):
+                raise InputError(
+                    "Set data.label to the column to predict, and for survival data.time too."
+                )
         self._cluster: Cluster = config.cluster
 
     @cached_property
@@ -150,7 +170,9 @@ class AtDriver(_OnSites):
 
         def deal() -> tuple[Agreement, FederatedData]:
             agreed = self._negotiation.complete(begun, split, config.seed, balanced)
-            federated = replace(placeholder_data.federated(agreed), notices=list(self._notices(agreed)))
+            federated = replace(
+                placeholder_data.federated(agreed), notices=list(self._notices(agreed))
+            )
             return agreed, pools.added(federated, Path(pool), data) if pool else federated
 
         return self._once((reading, repr(split), config.seed, balanced), deal)
@@ -160,8 +182,14 @@ class AtDriver(_OnSites):
         yield from self._negotiation.notices
         if absent := set(self.link.carrier.sites) - set(agreed.names):
             yield f"{listed(absent)} did not answer at the start, and has no part in this study."
-        for place, (part, share) in enumerate(zip(PARTS[1:], (agreed.split.validation, agreed.split.test)), 1):
-            if share and (few := [name for name, own in zip(agreed.names, agreed.sizes) if own[place] < ENOUGH]):
+        for place, (part, share) in enumerate(
+            zip(PARTS[1:], (agreed.split.validation, agreed.split.test)), 1
+        ):
+            if share and (
+                few := [
+                    name for name, own in zip(agreed.names, agreed.sizes) if own[place] < ENOUGH
+                ]
+            ):
                 yield f"With under {ENOUGH} {part} rows, {listed(few)} tells no {part} score, and is in no total."
         for field, fitted in zip(agreed.fields, agreed.columns):
             if fitted.get("unused") or (not field.numeric and not any(fitted["categories"])):
@@ -170,19 +198,31 @@ class AtDriver(_OnSites):
             yield "Each site stratifies by its own labels alone, so the split is not the one that a simulation draws."
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:
-        if address := config.cluster.address:  # so that a run's config.yaml repeats it from anywhere
+        if (
+            address := config.cluster.address
+        ):  # so that a run's config.yaml repeats it from anywhere
             config = replace(
-                config, cluster=replace(config.cluster, address=str(Path(address).expanduser().absolute()))
+                config,
+                cluster=replace(config.cluster, address=str(Path(address).expanduser().absolute())),
             )
         with self._as_bad_input():
             spec = super()._spec(config, method, dealt)
             self._once(
-                repr([method.identity(), list(spec.setup.models), spec.data_key]), partial(self._functions, spec)
+                repr([method.identity(), list(spec.setup.models), spec.data_key]),
+                partial(self._functions, spec),
             )
-        told = {key: value for key, value in spec.resolved().items() if key in TOLD and value is not None}
+        told = {
+            key: value
+            for key, value in spec.resolved().items()
+            if key in TOLD and value is not None
+        }
         if (privacy := config.privacy) and not spec.setup.conditions.silent:
-            told["privacy"] = schema.plain(replace(privacy, epsilon=None, noise=spec.setup.conditions.noise))
-        setup = SitesSetup(**trees.fields_of(spec.setup), brief=RunManifest(told, self._agreed), run=spec.id)
+            told["privacy"] = schema.plain(
+                replace(privacy, epsilon=None, noise=spec.setup.conditions.noise)
+            )
+        setup = SitesSetup(
+            **trees.fields_of(spec.setup), brief=RunManifest(told, self._agreed), run=spec.id
+        )
         return replace(spec, setup=setup)
 
 
@@ -192,7 +232,9 @@ class AtSite(_OnSites):
     def __init__(self, brief: RunManifest, rows: LocalRows, pool: Path | None) -> None:
         self._brief, self._rows, agreed = brief, rows, brief.agreement
         data = replace(agreed.data, source=SOURCE, pool=str(pool) if agreed.pool else None)
-        self._raw: dict[str, Any] = {key: value for key, value in brief.config.items() if key in TOLD}
+        self._raw: dict[str, Any] = {
+            key: value for key, value in brief.config.items() if key in TOLD
+        }
         self._raw |= schema.plain({"data": data, "split": agreed.split, "seed": agreed.seed})
         self._raw |= {"cluster": {"backend": "sites"}, "tracking": {"enabled": False}}
         try:
@@ -201,8 +243,13 @@ class AtSite(_OnSites):
             raise SiteRefusal(str(error).rstrip(".")) from error
 
     def _dealt(self, config: Config) -> tuple[Agreement, FederatedData]:
-        federated, pool = placeholder_data.federated(self._brief.agreement, self._rows), config.data.pool
-        return self._brief.agreement, pools.added(federated, Path(pool), config.data) if pool else federated
+        federated, pool = (
+            placeholder_data.federated(self._brief.agreement, self._rows),
+            config.data.pool,
+        )
+        return self._brief.agreement, pools.added(
+            federated, Path(pool), config.data
+        ) if pool else federated
 
     def made(self) -> tuple[RunSpec, Functions]:
         spec = self.spec(self._raw)

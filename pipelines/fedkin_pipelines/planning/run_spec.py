@@ -24,7 +24,15 @@ from fedkin_pipelines.planning import components, fingerprint
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.unused_settings import UnusedSetting
 
-AFTER_START = ("per_round", "dropout", "eval_every", "transfer", "layer_study", "keep_predictors", "select")
+AFTER_START = (
+    "per_round",
+    "dropout",
+    "eval_every",
+    "transfer",
+    "layer_study",
+    "keep_predictors",
+    "select",
+)
 
 
 def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
@@ -84,24 +92,45 @@ class RunSpec:
     def has_conditions_of(self, other: "RunSpec") -> bool:
         """Return whether the other run has this one's conditions, as far as they have an effect on this one."""
         theirs = {
-            section: {key: value for key, value in fields.items() if f"{section}.{key}" not in self.idle}
+            section: {
+                key: value for key, value in fields.items() if f"{section}.{key}" not in self.idle
+            }
             for section, fields in other.conditions.items()
         }
         return self.conditions == theirs
 
     def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
         planned = ["rounds"] * traits_of(self.setup.method).reads_rounds
-        train = changed_fields(self.config.train, "checkpoint_every", *(set(skip_train) - set(planned)))
+        train = changed_fields(
+            self.config.train, "checkpoint_every", *(set(skip_train) - set(planned))
+        )
         method = [
             self.method.name,
             components.hash_options(changed_fields(self.setup.method, *skip_method)),
             self.method.code,
         ]
-        models = [self.setup.dealt, [model.identity() for model in self.models.values()], self.built]
+        models = [
+            self.setup.dealt,
+            [model.identity() for model in self.models.values()],
+            self.built,
+        ]
         members = [spec.id for spec in self.members]
-        found: list[Any] = [self.partition_key, method, models, train, self.setup.task.metric, members]
+        found: list[Any] = [
+            self.partition_key,
+            method,
+            models,
+            train,
+            self.setup.task.metric,
+            members,
+        ]
         if own := self.setup.conditions:
-            found += [self.conditions, own.noise, own.most_turns, own.picks and own.cost, packs.digest(own.profiles)]
+            found += [
+                self.conditions,
+                own.noise,
+                own.most_turns,
+                own.picks and own.cost,
+                packs.digest(own.profiles),
+            ]
         return fingerprint.hash_of(*found)
 
     @cached_property
@@ -112,12 +141,18 @@ class RunSpec:
     @cached_property
     def id(self) -> str:
         newcomers = f"n{self.setup.newcomer_rounds}" if self.setup.population.newcomers else ""
-        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}" + f"v{self.twin + 1}" * (self.twin > 0)
+        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}" + f"v{self.twin + 1}" * (
+            self.twin > 0
+        )
 
     @cached_property
     def training(self) -> str:
         """Shared by the runs that differ only in how many rounds they have, and in what acts after training."""
-        return self._key(["rounds"], later) if (later := traits_of(self.setup.method).after_training) else self.lineage
+        return (
+            self._key(["rounds"], later)
+            if (later := traits_of(self.setup.method).after_training)
+            else self.lineage
+        )
 
     @cached_property
     def start_stage(self) -> str | None:
@@ -139,7 +174,11 @@ class RunSpec:
     def _unreached(self) -> Iterator[str]:
         """No error, since more rounds continue a run."""
         train = self.config.train
-        sections = {"train": train, "partition.drift": self.config.partition.drift, "method": self.setup.method}
+        sections = {
+            "train": train,
+            "partition.drift": self.config.partition.drift,
+            "method": self.setup.method,
+        }
         for where, section in sections.items():
             for name, setting in schema.settings_of(type(section)).items() if section else ():
                 if setting.about.get("names") == "round" and np.any(
@@ -154,21 +193,35 @@ class RunSpec:
     def code(self) -> str | None:
         """A hash of what a resolved config cannot say: the user's code, and options that are live objects."""
         parts = [self.method, *self.models.values()]
-        live = [components.hashed(x)[0] for part in parts for x in part.options.values() if not schema.is_plain(x)]
+        live = [
+            components.hashed(x)[0]
+            for part in parts
+            for x in part.options.values()
+            if not schema.is_plain(x)
+        ]
         hashes = [part.code for part in parts if part.code] + live
         return fingerprint.hash_of(hashes)[:8] if hashes else None
 
     def resolved(self) -> dict[str, Any]:
         """The config that repeats this run."""
         config = schema.plain(
-            replace(self.config, data=replace(self.config.data, source=None), model=None, method=None)
+            replace(
+                self.config, data=replace(self.config.data, source=None), model=None, method=None
+            )
         )
         source = self.config.data.source
         config["data"]["source"] = (
-            os.fspath(source) if isinstance(source, str | os.PathLike) else f"<{type(source).__name__}>"
+            os.fspath(source)
+            if isinstance(source, str | os.PathLike)
+            else f"<{type(source).__name__}>"
         )
         dealt = [self.models[name].described() for name in self.setup.dealt]
-        config |= {"model": dealt if len(dealt) > 1 else dealt[0], "method": self.method.described()}
-        config["tracking"]["uri"] = self.config.tracking.uri and without_password(self.config.tracking.uri)
+        config |= {
+            "model": dealt if len(dealt) > 1 else dealt[0],
+            "method": self.method.described(),
+        }
+        config["tracking"]["uri"] = self.config.tracking.uri and without_password(
+            self.config.tracking.uri
+        )
         del config["sweep"], config["tune"], config["search"], config["retune"], config["baselines"]
         return config

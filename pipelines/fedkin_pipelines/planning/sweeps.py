@@ -67,7 +67,10 @@ def _wholes_first(keys: Iterable[str]) -> list[str]:
 
 def _refuse(keys: Iterable[str], refused: tuple[str, ...], where: str) -> None:
     for key in keys:
-        if any(f"{key}.".startswith(f"{prefix}.") for prefix in refused) or (where, key) == ("tune", "method"):
+        if any(f"{key}.".startswith(f"{prefix}.") for prefix in refused) or (where, key) == (
+            "tune",
+            "method",
+        ):
             raise InputError(f"{key} cannot be in `{where}`.")
 
 
@@ -90,7 +93,11 @@ def _inherited(kind: str, value: Any, base: Raw) -> Raw:
 
 def _set(point: SweepPoint, key: str, value: Any, shared: Raw) -> SweepPoint:
     config = put(point.config, key, value)
-    if key in OPTIONS and not isinstance(value, list) and (inherited := _inherited(key, value, shared)):
+    if (
+        key in OPTIONS
+        and not isinstance(value, list)
+        and (inherited := _inherited(key, value, shared))
+    ):
         config[key] = inherited | as_named(value)
     own = {} if key.startswith(("tune", "search", "label")) else schema.flatten({key: value})
     return replace(point, config=config, swept=point.swept | own)
@@ -107,7 +114,9 @@ def _with_item(point: SweepPoint, item: Any, sweep: Mapping[str, Any], shared: R
         point = _set(point, key, item[key], shared)
     if components.is_pick(point.config.get("method")):
         _refuse(item, ("tune", "search", "model", "train"), "pick's item of sweep.runs")
-    for key in put({}, "tune", item.get("tune"))["tune"].keys() | {key[5:] for key in item if key.startswith("tune.")}:
+    for key in put({}, "tune", item.get("tune"))["tune"].keys() | {
+        key[5:] for key in item if key.startswith("tune.")
+    }:
         if not _applies(key, point.config):
             raise unknown("key", key, (f"method.{option}" for option in _options(point.config)))
     return replace(point, item=item)
@@ -130,7 +139,11 @@ def _with_grid(point: SweepPoint) -> SweepPoint:
     config = {key: value for key, value in point.config.items() if key != "tune"}
     given = point.config.get("tune") or {}
     _refuse(given, NOT_TUNED, "tune")
-    own = {} if components.is_pick(config.get("method")) else {k: v for k, v in given.items() if _applies(k, config)}
+    own = (
+        {}
+        if components.is_pick(config.get("method"))
+        else {k: v for k, v in given.items() if _applies(k, config)}
+    )
     if both := own.keys() & point.swept.keys():
         raise InputError(
             f"{min(both)} is in both `sweep` and `tune`. To fix it for one item of `runs`, give that item a `tune`"
@@ -150,11 +163,15 @@ def _require_not_overridden(raw: Raw, points: list[SweepPoint]) -> None:
         for point in points:
             own = schema.flatten(point.item or {})
             for name in (
-                _inherited(kind, point.config.get(kind), raw) if isinstance(point.config.get(kind), Mapping) else ()
+                _inherited(kind, point.config.get(kind), raw)
+                if isinstance(point.config.get(kind), Mapping)
+                else ()
             ):
                 takers[f"{kind}.{name}"].append(f"{kind}.{name}" not in own)
         for key in (key for key, takes in takers.items() if not any(takes)):
-            raise InputError(f"{key} has no effect, since the items of `runs` set their own. Remove it.")
+            raise InputError(
+                f"{key} has no effect, since the items of `runs` set their own. Remove it."
+            )
 
 
 def expand(raw: Raw) -> list[SweepPoint]:
@@ -162,9 +179,17 @@ def expand(raw: Raw) -> list[SweepPoint]:
     _refuse(given, NOT_CROSSED, "sweep")
     sweep = {key: grids.listed(given[key], f"sweep.{key}") for key in _wholes_first(given)}
     _require_few(math.prod(map(len, sweep.values())))
-    points = list(map(_with_grid, _crossed({key: value for key, value in raw.items() if key != "sweep"}, sweep)))
+    points = list(
+        map(
+            _with_grid,
+            _crossed({key: value for key, value in raw.items() if key != "sweep"}, sweep),
+        )
+    )
     _require_few(sum(point.grid.trials for point in points))
-    known, shared = {name for point in points for name in _options(point.config)}, as_named(raw.get("method", {}))
+    known, shared = (
+        {name for point in points for name in _options(point.config)},
+        as_named(raw.get("method", {})),
+    )
     loose = [key[7:] for key in (*sweep, *(raw.get("tune") or ())) if key.startswith("method.")]
     for name in loose + list(shared) * ("name" not in shared):
         if name not in (*known, "name"):

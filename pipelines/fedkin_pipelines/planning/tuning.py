@@ -26,7 +26,9 @@ BATCH, DRAWS, STOPS = 4, 50, (0.25, 0.5)
 class Tuning:
     def __init__(self, point: SweepPoint, maker: SpecMaker) -> None:
         self.point, self.grid, self._maker = point, point.grid, maker
-        self.candidates = list({spec.id: spec for spec in map(self.spec, self.grid.candidates())}.values())
+        self.candidates = list(
+            {spec.id: spec for spec in map(self.spec, self.grid.candidates())}.values()
+        )
         self.trials: dict[str, RunSpec] = {}
         """By the id of the whole run: as far as it has been trained."""
 
@@ -34,7 +36,10 @@ class Tuning:
         shorter = {} if rounds is None else {"train.rounds": rounds}
         raw = self.point.with_values(values | shorter)
         spec = self._maker.spec(raw)
-        swept, tuned = ({k: v for k, v in own.items() if k not in spec.idle} for own in (self.point.swept, values))
+        swept, tuned = (
+            {k: v for k, v in own.items() if k not in spec.idle}
+            for own in (self.point.swept, values)
+        )
         return replace(spec, raw=raw, swept=swept, tuned=tuned, grid=self.grid.axes)
 
     def merit(self, spec: RunSpec, done: Done) -> tuple[float, float]:
@@ -44,7 +49,9 @@ class Tuning:
         """Among the trials that ran to their end. If every one failed, the first fails again."""
         whole = [spec for name, spec in self.trials.items() if spec.id == name]
         first = next(iter(self.trials.values()), self.candidates[0])
-        return max(whole, key=lambda spec: self.merit(spec, done)) if whole else self.spec(first.tuned)
+        return (
+            max(whole, key=lambda spec: self.merit(spec, done)) if whole else self.spec(first.tuned)
+        )
 
     def batches(self, done: Done) -> Iterator[list[RunSpec]]:
         """Each must be in `done` before the next is asked for."""
@@ -59,14 +66,20 @@ class Tuning:
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         seed, self.trials = seed_of(self.candidates[0].config.seed, "search") % 2**32, {}
-        guided = optuna.samplers.TPESampler(n_startup_trials=BATCH * (1 + (self.grid.trials > 4 * BATCH)), seed=seed)
+        guided = optuna.samplers.TPESampler(
+            n_startup_trials=BATCH * (1 + (self.grid.trials > 4 * BATCH)), seed=seed
+        )
         samplers = [guided, *[optuna.samplers.RandomSampler(seed + 1)] * DRAWS]
         study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(BATCH))
         waiting = [self.candidates[i] for i in rng(seed).permutation(len(self.candidates))]
         while True:
             running: dict[Any, RunSpec] = {}
             while len(running) < BATCH and len(self.trials) < self.grid.trials:
-                found = self._draw(study, samplers) if self.grid.sampled else waiting and (study.ask(), waiting.pop())
+                found = (
+                    self._draw(study, samplers)
+                    if self.grid.sampled
+                    else waiting and (study.ask(), waiting.pop())
+                )
                 if not found:
                     break
                 running[found[0]] = self.trials[found[1].id] = found[1]
@@ -74,7 +87,9 @@ class Tuning:
                 return
             for step, share in enumerate((*STOPS * self.grid.search.stop_early, 1)):
                 for spec in running.values():
-                    self.trials[spec.id] = self.spec(spec.tuned, math.ceil(share * spec.config.train.rounds))
+                    self.trials[spec.id] = self.spec(
+                        spec.tuned, math.ceil(share * spec.config.train.rounds)
+                    )
                 if running:
                     yield [self.trials[spec.id] for spec in running.values()]
                 for trial, spec in list(running.items()):

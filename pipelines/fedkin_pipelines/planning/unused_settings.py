@@ -12,7 +12,17 @@ from fedkin.data.sources import SOURCES
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 
-OF_TABLES = ("client", "drop", "categorical", "text", "decimal", "sheet", "dates", "rename", "recode")
+OF_TABLES = (
+    "client",
+    "drop",
+    "categorical",
+    "text",
+    "decimal",
+    "sheet",
+    "dates",
+    "rename",
+    "recode",
+)
 WHO_TAKES_PART = {
     "train": ("per_round", "dropout"),
     "time": ("mode", "deadline", "invite", "select", "quorum", "online", "spell", "buffer", "rate"),
@@ -31,11 +41,17 @@ def settled(
 ) -> tuple[dict[str, Any], dict[str, UnusedSetting]]:
     """The values with the idle ones at their defaults, so that runs which differ only in those are one; and those."""
     for name, other in schema.idle(settings, values).items():
-        reasons[name] = f"{section}.{other} is {'null' if values[other] is None else str(values[other]).lower()}"
+        reasons[name] = (
+            f"{section}.{other} is {'null' if values[other] is None else str(values[other]).lower()}"
+        )
     idle = {
-        f"{section}.{name}": UnusedSetting(why, values[name] != settings[name].default) for name, why in reasons.items()
+        f"{section}.{name}": UnusedSetting(why, values[name] != settings[name].default)
+        for name, why in reasons.items()
     }
-    return {**values, **{name: settings[name].default for name in reasons if idle[f"{section}.{name}"].given}}, idle
+    return {
+        **values,
+        **{name: settings[name].default for name in reasons if idle[f"{section}.{name}"].given},
+    }, idle
 
 
 def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, UnusedSetting]]:
@@ -55,7 +71,9 @@ def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, Unused
     for name, reasons in (sections | {"data": data, "split": split, "time": time}).items():
         if (section := getattr(config, name)) is None:
             continue
-        values, found = settled(schema.settings_of(type(section)), trees.fields_of(section), name, **reasons)
+        values, found = settled(
+            schema.settings_of(type(section)), trees.fields_of(section), name, **reasons
+        )
         config, idle = replace(config, **{name: replace(section, **values)}), idle | found
     return config, idle
 
@@ -70,8 +88,12 @@ def for_working_alone(config: Config) -> tuple[Config, dict[str, UnusedSetting]]
         if (section := getattr(config, name)) is None:
             continue
         settings = schema.settings_of(type(section))
-        config = replace(config, **{name: replace(section, **{key: settings[key].default for key in keys})})
-        idle |= {f"{name}.{key}": UnusedSetting("the method works alone", given=False) for key in keys}
+        config = replace(
+            config, **{name: replace(section, **{key: settings[key].default for key in keys})}
+        )
+        idle |= {
+            f"{name}.{key}": UnusedSetting("the method works alone", given=False) for key in keys
+        }
     return config, idle
 
 

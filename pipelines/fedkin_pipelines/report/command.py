@@ -13,12 +13,18 @@ from fedkin_pipelines.verdict import comparison, incentives
 
 
 def report(
-    folders: Sequence[Place], form: str, by: Sequence[str], figures: Place | None, say: Callable[[str], None]
+    folders: Sequence[Place],
+    form: str,
+    by: Sequence[str],
+    figures: Place | None,
+    say: Callable[[str], None],
 ) -> str:
     """Returns what to print. The page of joined folders goes beside the figures, since each folder keeps its own."""
     results, joined = ResultsFolder(*folders), len(folders) > 1
     if joined and figures and (figures / SUMMARY).exists():
-        raise InputError(f"{figures} is a results folder, whose own report would be lost. Choose another --figures.")
+        raise InputError(
+            f"{figures} is a results folder, whose own report would be lost. Choose another --figures."
+        )
     if joined:
         incentives.add_incentives(results)
     every = comparison.federations(results)

@@ -38,14 +38,21 @@ def _float(sheet: FigureSheet, more: str) -> str:
 def _made(board: ResultsGrid, say: Callable[[str], None]) -> dict[str, bytes]:
     made, floats, scored = dict[str, bytes](), list[str](), len(board.best(len(board.rows)))
     some = f" Of {scored:,} variants, the {sheets.METHODS} with the best mean place are drawn."
-    with matplotlib.rc_context(sheets.STYLE), warnings.catch_warnings(record=True, action="always") as caught:
+    with (
+        matplotlib.rc_context(sheets.STYLE),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
         for sheet in (sheet for kind in DRAWN for sheet in kind.figures(board)):
             made.update(_saved(sheet))
             floats.append(_float(sheet, some * (scored > sheets.METHODS)))
     if any("missing from font" in str(warning.message) for warning in caught):
-        say("Some names have letters that the figures' font lacks. Give a `label`, or set matplotlib's font.family.")
+        say(
+            "Some names have letters that the figures' font lacks. Give a `label`, or set matplotlib's font.family."
+        )
     if "critical-difference.pdf" not in made:
-        say(f"A critical-difference diagram needs 2 to {sheets.METHODS} methods that have a score in every setting.")
+        say(
+            f"A critical-difference diagram needs 2 to {sheets.METHODS} methods that have a score in every setting."
+        )
     texts = {
         "table.tex": f"% {MARK}. It needs the package booktabs.\n{paper_table.render(board, 'latex')}",
         "table.md": f"<!-- {MARK}. -->\n\n{paper_table.render(board, 'markdown')}",
@@ -58,9 +65,15 @@ def _made(board: ResultsGrid, say: Callable[[str], None]) -> dict[str, bytes]:
 def _require_own(path: Place) -> None:
     files.require_regular(path)
     content = path.read_bytes() if path.exists() else b""
-    own = content.startswith(b"method,") and b" mark" in content if path.suffix == ".csv" else MARK.encode() in content
+    own = (
+        content.startswith(b"method,") and b" mark" in content
+        if path.suffix == ".csv"
+        else MARK.encode() in content
+    )
     if content and not own:
-        raise InputError(f"{path} is not fedkin's, and would be lost. Move it, or choose another folder.")
+        raise InputError(
+            f"{path} is not fedkin's, and would be lost. Move it, or choose another folder."
+        )
 
 
 def write(board: ResultsGrid, folder: Place, say: Callable[[str], None]) -> None:
@@ -70,6 +83,8 @@ def write(board: ResultsGrid, folder: Place, say: Callable[[str], None]) -> None
         _require_own(folder / name)
     for name, content in made.items():
         files.write(folder / name, content)
-    for path in (path for form in METADATA for path in folder.glob(f"*.{form}") if path.name not in made):
+    for path in (
+        path for form in METADATA for path in folder.glob(f"*.{form}") if path.name not in made
+    ):
         if STEMS.fullmatch(path.stem) and path.is_file() and MARK.encode() in path.read_bytes():
             path.unlink()  # of another table

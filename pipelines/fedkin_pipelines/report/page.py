@@ -30,17 +30,23 @@ def _section(joining: JoiningVerdict, drawn: bool) -> dict[str, Any]:
         "opening": words.opening(joining),
         "sites": [header, *sites[:OPEN_SITES]],
         "more_sites": [header, *sites[OPEN_SITES:LISTED_SITES]],
-        "notices": dict.fromkeys(notice for run in contest.runs for notice in run.get("notices", ())),
+        "notices": dict.fromkeys(
+            notice for run in contest.runs for notice in run.get("notices", ())
+        ),
         "committee": for_sites * joining.judged,
         "methods": words.methods(contest),
         "cells": summary_tables.cells(contest),
         "measures": summary_tables.measures(contest),
         "pictures": of_methods + for_sites * (not joining.judged),
-        "selected": any(run["config"]["train"].get("select") == "validation" for run in contest.runs),
+        "selected": any(
+            run["config"]["train"].get("select") == "validation" for run in contest.runs
+        ),
     }
 
 
-def write(results: ResultsFolder, every: list[Comparison] | None = None, folder: Place | None = None) -> None:
+def write(
+    results: ResultsFolder, every: list[Comparison] | None = None, folder: Place | None = None
+) -> None:
     """`every` is the results' federations, if they are at hand. The files go into the results' folder, or `folder`."""
     folder = folder or results.folder
     every = comparison.federations(results) if every is None else every
@@ -50,9 +56,13 @@ def write(results: ResultsFolder, every: list[Comparison] | None = None, folder:
     verdict = {"federations": [joining.described() for joining in joinings]}
     files.write_versioned(folder / ownership.VERDICT, formats.VERDICT, verdict)
     with matplotlib.rc_context(drawing.STYLE):
-        sections = [_section(joining, place < DRAWN_FEDERATIONS) for place, joining in enumerate(joinings)]
+        sections = [
+            _section(joining, place < DRAWN_FEDERATIONS) for place, joining in enumerate(joinings)
+        ]
         costs = list(tradeoffs.pictures(every))
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+    )
     page = environment.get_template("page.html").render(
         name=results.summary["name"],
         sections=sections,

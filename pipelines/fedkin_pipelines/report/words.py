@@ -45,7 +45,9 @@ def _outcome(joining: JoiningVerdict) -> str:
     task, data = joining.contest.task, joining.contest.runs[0]["config"]["data"]
     label = f"“{data['label']}”" if isinstance(data["label"], str) else "the label"
     if (positive := task.described().get("positive")) is not None:
-        what = f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[1 - positive]}”."
+        what = (
+            f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[1 - positive]}”."
+        )
     else:
         what = {
             "classification": f"Which of {task.classes:,} classes {label} is.",
@@ -59,7 +61,9 @@ def _outcome(joining: JoiningVerdict) -> str:
         }[task.name]
     (rows, events), count = _events(joining), len(joining.sites)
     sites = f"{count:,} {'' if joining.natural else 'generated '}site{'s' * (count > 1)}"
-    having = {"multilabel": "at least one outcome", "survival": "the event"}.get(task.name, "the outcome")
+    having = {"multilabel": "at least one outcome", "survival": "the event"}.get(
+        task.name, "the outcome"
+    )
     with_it = "" if events is None else f", of which {events:,} ({events / rows:.0%}) have {having}"
     return f"{what} There are {rows:,} rows at {sites}{with_it}."
 
@@ -73,9 +77,13 @@ def answer(joining: JoiningVerdict) -> str:
         else ""
     )
     if joining.contest.lacks_baseline:
-        return "A run that stands for working alone has failed, so it is unclear whether joining pays."
+        return (
+            "A run that stands for working alone has failed, so it is unclear whether joining pays."
+        )
     if not joining.judged:
-        missing = "local, which trains each site alone," if joining.joined else "a method such as fedavg"
+        missing = (
+            "local, which trains each site alone," if joining.joined else "a method such as fedavg"
+        )
         return f"Add {missing} to sweep.method to learn whether joining pays.{aside}"
 
     def those(word: str) -> str:
@@ -90,9 +98,7 @@ def answer(joining: JoiningVerdict) -> str:
     }
     text = " ".join(form.format(those(word)) for word, form in forms.items() if joining.count(word))
     if (judged := sum(site.low is not None for site in joining.sites)) >= 20:
-        text += (
-            f" Of the {judged:,} with an interval, chance alone could put up to {round(judged / 40):,} on each side."
-        )
+        text += f" Of the {judged:,} with an interval, chance alone could put up to {round(judged / 40):,} on each side."
     return text + aside
 
 
@@ -124,7 +130,9 @@ def best(contest: Comparison) -> str:
     if contest.on_validation:
         parts = [f"{leader.label} is best on validation rows, with a test {score} of {figure}."]
     else:
-        parts = [f"{leader.label} has the {'highest' if contest.sign > 0 else 'lowest'} test {score}, {figure}."]
+        parts = [
+            f"{leader.label} has the {'highest' if contest.sign > 0 else 'lowest'} test {score}, {figure}."
+        ]
         parts.append(NOTHING_CHOSEN)
     sentences = {
         BETTER: "On the test rows it is beaten beyond the noise by {}, so the validation rows may have misled.",
@@ -132,7 +140,11 @@ def best(contest: Comparison) -> str:
         CLOSE: "It cannot be told apart from {}, and any gap is small.",
         UNKNOWN: "It cannot be told apart from {}: with so few test rows or seeds, one cannot tell if there is a gap.",
     }
-    parts += [words.format(_labels(found)) for name, words in sentences.items() if (found := contest.standing(name))]
+    parts += [
+        words.format(_labels(found))
+        for name, words in sentences.items()
+        if (found := contest.standing(name))
+    ]
     if failing := [contender for contender in contest.scored if contender not in contest.whole]:
         parts.append(f"{_labels(failing)} lacks a score on some splits, and so was not chosen.")
     if contest.beyond_noise:
@@ -140,7 +152,9 @@ def best(contest: Comparison) -> str:
     if ahead := [baseline for baseline in contest.baselines if baseline.standing == BETTER]:
         parts.append(f"Working alone by {_labels(ahead)} beats it beyond the noise.")
         parts.append("Another model, rate or number of rounds may suit these data better.")
-    unbeaten = [baseline for baseline in contest.baselines if baseline.standing not in (WORSE, BETTER)]
+    unbeaten = [
+        baseline for baseline in contest.baselines if baseline.standing not in (WORSE, BETTER)
+    ]
     if unbeaten and leader.role != "alone":
         parts.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
     return " ".join(parts)
@@ -166,10 +180,14 @@ def _for_whom(contest: Comparison) -> str:
     leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
     if (share := leader.mean("above_local")) is not None and leader.role != "alone":
         cases = "of sites, counted in each split," if contest.splits > 1 else "of sites"
-        parts.append(f"Under {leader.label}, {share:.0%} {cases} score better than under local, by any margin.")
+        parts.append(
+            f"Under {leader.label}, {share:.0%} {cases} score better than under local, by any margin."
+        )
     top = max(contest.merit(contender, worst) for contender in contest.scored)
     kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
-    parts.append(f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)}).")
+    parts.append(
+        f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)})."
+    )
     return " ".join(parts)
 
 
@@ -180,7 +198,9 @@ def _cost(contest: Comparison) -> str:
 
     if (leader := contest.leader).mean("bytes_up") is None:
         return "The analyst's report has the traffic and the time."
-    cheapest = min([leader, *contest.standing(TIE, CLOSE, UNKNOWN)], key=lambda contender: contender.traffic)
+    cheapest = min(
+        [leader, *contest.standing(TIE, CLOSE, UNKNOWN)], key=lambda contender: contender.traffic
+    )
     other = f" The cheapest that is not shown to be worse is {cheapest.label}, with {of(cheapest)}."
     return f"{leader.label} takes {of(leader)} of training." + other * (cheapest is not leader)
 
@@ -214,5 +234,11 @@ def methods(contest: Comparison) -> dict[str, str]:
     if not contest.scored:
         return {"Scores": best(contest)}
     heading = "Best" if contest.on_validation else "Scores"
-    found = {heading: best(contest), "In use": _flags(contest), "For whom": contest.personal and _for_whom(contest)}
-    return {question: words for question, words in found.items() if words} | {"Cost": _cost(contest)}
+    found = {
+        heading: best(contest),
+        "In use": _flags(contest),
+        "For whom": contest.personal and _for_whom(contest),
+    }
+    return {question: words for question, words in found.items() if words} | {
+        "Cost": _cost(contest)
+    }

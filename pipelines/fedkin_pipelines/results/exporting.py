@@ -46,9 +46,14 @@ def _folder_names(clients: list[str]) -> list[str]:
 
 def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
     """What each client's manifest says of it alone."""
-    metric, found = read_result(run / "result.json", formats.RESULTS, "metric")["metric"], dict[str, dict[str, Any]]()
+    metric, found = (
+        read_result(run / "result.json", formats.RESULTS, "metric")["metric"],
+        dict[str, dict[str, Any]](),
+    )
     for row in read_table(run / "clients.parquet").to_pylist():
-        own = found[row["client"]] = {"score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}}
+        own = found[row["client"]] = {
+            "score": {"metric": metric, "value": row[metric], "test_rows": row["n_test"]}
+        }
         if "epsilon" in row:
             own["epsilon"] = row["epsilon"]
         if task and task["name"] == "multilabel":
@@ -60,23 +65,36 @@ def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
 
 def _own_readers(about: dict[str, Any]) -> dict[str, Any]:
     """Its preprocessing, without the tokenizers of other clients' models."""
-    how, slots = about["preprocessing"], {recipe["options"].get("slot") for recipe in about["models"].values()}
+    how, slots = (
+        about["preprocessing"],
+        {recipe["options"].get("slot") for recipe in about["models"].values()},
+    )
     if len(how.get("readers", ())) < 2:
         return how
-    return how | {"readers": [reader if slot in slots else None for slot, reader in enumerate(how["readers"])]}
+    return how | {
+        "readers": [reader if slot in slots else None for slot, reader in enumerate(how["readers"])]
+    }
 
 
 @contextmanager
-def _draft(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> Iterator[Export]:
+def _draft(
+    about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None
+) -> Iterator[Export]:
     """So that a refusal leaves nothing behind."""
     with tempfile.TemporaryDirectory() as draft:
         handover.place(Path(draft), about, weights, code)
         yield load_export(draft, model)
 
 
-def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None) -> bytes:
-    if about["preprocessing"].get("readers") or any(is_named(x["name"]) for x in about["models"].values()):
-        raise InputError("There is no ONNX file for a pretrained model, nor for next-token. Export without --onnx.")
+def _onnx(
+    about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: Factory | None
+) -> bytes:
+    if about["preprocessing"].get("readers") or any(
+        is_named(x["name"]) for x in about["models"].values()
+    ):
+        raise InputError(
+            "There is no ONNX file for a pretrained model, nor for next-token. Export without --onnx."
+        )
     for name, recipe in about["models"].items():
         if recipe["name"] is None and model is None:
             raise InputError(
@@ -92,12 +110,19 @@ def _onnx(about: dict[str, Any], weights: bytes, code: dict[str, bytes], model: 
 
 
 def export(
-    results: Place, run: str | None, client: str | None, to: Place, onnx: bool = False, model: Factory | None = None
+    results: Place,
+    run: str | None,
+    client: str | None,
+    to: Place,
+    onnx: bool = False,
+    model: Factory | None = None,
 ) -> dict[str, Place]:
     """One client's predictor into `to`, or every client's into a folder of its own there. Returns the folders."""
     folder = _run_folder(results, run)
     if "sites" in read_result(folder / "result.json", formats.RESULTS):
-        raise InputError(f"{folder.name} ran on real sites. Each exports its predictor from its own results folder.")
+        raise InputError(
+            f"{folder.name} ran on real sites. Each exports its predictor from its own results folder."
+        )
     stored = Predictors(folder)
     if client is None or (client == ALL and ALL not in stored.clients):
         names = _folder_names([stored.clients[number] for number in stored])
@@ -129,8 +154,17 @@ def export(
     constants, own = stored.constants(), _own(folder, stored.about.get("task"))
     for number, target in targets.items():
         members, weights = serialise(stored[number], constants)
-        about = {"run": folder.name, "client": stored.clients[number], **stored.about, "labels": stored.labels(number)}
-        about |= stored.recipes(number) | {"members": members, "score": None} | own.get(stored.clients[number], {})
+        about = {
+            "run": folder.name,
+            "client": stored.clients[number],
+            **stored.about,
+            "labels": stored.labels(number),
+        }
+        about |= (
+            stored.recipes(number)
+            | {"members": members, "score": None}
+            | own.get(stored.clients[number], {})
+        )
         about["preprocessing"], others, no_adapter = _own_readers(about), files_of(number), None
         has_code = bool(others)
         if not onnx and any(is_named(recipe["name"]) for recipe in about["models"].values()):

@@ -31,7 +31,9 @@ def _add_roles(runs: list[Summary]) -> None:
         if "role" in run:
             continue
         members = [by_id[name]["role"] for name in run.get("blends", ()) if name in by_id]
-        run["role"] = roles.of_blend(members) if members else ROLES_BY_NAME.get(run["method"], "federated")
+        run["role"] = (
+            roles.of_blend(members) if members else ROLES_BY_NAME.get(run["method"], "federated")
+        )
 
 
 class ResultsFolder:
@@ -112,7 +114,9 @@ class ResultsFolder:
     def predictions(self, run: str | None = None) -> pa.Table:
         """A row for each held-out row."""
         if "sites" in self.find(run):
-            raise InputError("This run was on real sites. Each has its predictions in its own results folder.")
+            raise InputError(
+                "This run was on real sites. Each has its predictions in its own results folder."
+            )
         return read_table(self.path(run, "predictions"))
 
     def layers(self, run: str | None = None) -> pa.Table:

@@ -34,7 +34,12 @@ IN_STAGE = re.compile(
 
 
 def _stages(folder: Place) -> Iterator[Place]:
-    return (path for kind in ("runs", "stages") for path in folder.glob(f"{kind}/*") if STAGE.fullmatch(path.name))
+    return (
+        path
+        for kind in ("runs", "stages")
+        for path in folder.glob(f"{kind}/*")
+        if STAGE.fullmatch(path.name)
+    )
 
 
 def _is_whole(path: Place) -> bool:
@@ -50,7 +55,10 @@ def _is_whole(path: Place) -> bool:
 def _is_debris(name: str, content: bytes) -> bool:
     """Whether nobody can have meant this as a file of its kind."""
     if name == REPORT:
-        binary = re.search(rb"[\x00-\x08\x0e-\x1f]", content) and b"html" not in content.replace(b"\0", b"").lower()
+        binary = (
+            re.search(rb"[\x00-\x08\x0e-\x1f]", content)
+            and b"html" not in content.replace(b"\0", b"").lower()
+        )
         return bool(binary) or STARTS[name].startswith(b"".join(content.split()))
     try:
         json.loads(content)
@@ -69,7 +77,9 @@ def _is_damaged(path: Place) -> bool:
 def check_file(path: Place) -> None:
     files.require_regular(path)
     if path.exists() and not _is_whole(path) and not _is_damaged(path):
-        raise InputError(f"{path} is not fedkin's, and would be lost. Move it, or choose another folder.")
+        raise InputError(
+            f"{path} is not fedkin's, and would be lost. Move it, or choose another folder."
+        )
 
 
 def check(folder: Place) -> None:
@@ -78,10 +88,16 @@ def check(folder: Place) -> None:
         check_file(folder / name)
     for kind in ("runs", "stages"):
         files.require_folder(folder / kind)
-    for stage in _stages(folder) if isinstance(folder, Path) else ():  # a store has no links or pipes
+    for stage in (
+        _stages(folder) if isinstance(folder, Path) else ()
+    ):  # a store has no links or pipes
         files.require_folder(stage / "predictors")
         files.require_folder(stage / "checkpoint")
         files.require_folder(stage / SELECTED)
-        for path in (*stage.glob("*"), *stage.glob("checkpoint/*"), *(stage / "predictors").rglob("*")):
+        for path in (
+            *stage.glob("*"),
+            *stage.glob("checkpoint/*"),
+            *(stage / "predictors").rglob("*"),
+        ):
             if IN_STAGE.fullmatch(path.relative_to(stage).as_posix()):
                 files.require_regular(path)

@@ -20,7 +20,9 @@ from fedkin_pipelines.results.tables import inert
 EXCEL_ROWS = (1 << 20) - 1
 
 
-def predict(folder: Path, source: Path, to: Path | None, keep: Sequence[str] = (), **spelling: Any) -> int:
+def predict(
+    folder: Path, source: Path, to: Path | None, keep: Sequence[str] = (), **spelling: Any
+) -> int:
     """Write to `to`, or to stdout, and return how many rows. Warnings go to stderr."""
     suffix = to.suffix.lower() if to and to.suffix else ".csv"
     if suffix not in WRITERS:
@@ -28,7 +30,9 @@ def predict(folder: Path, source: Path, to: Path | None, keep: Sequence[str] = (
     if to and to.is_file() and source.exists() and to.samefile(source):
         raise InputError("--to is the input file, which would be lost. Choose another.")
     if to and (to.is_dir() or (to.is_file() and to.stat().st_size and not _is_ours(to, suffix))):
-        raise InputError(f"{to} is not a file of predictions, and would be lost. Remove it, or choose another --to.")
+        raise InputError(
+            f"{to} is not a file of predictions, and would be lost. Remove it, or choose another --to."
+        )
     model = load_export(folder)
     try:
         prepared = model.prepare(source, keep, **spelling)
@@ -39,16 +43,28 @@ def predict(folder: Path, source: Path, to: Path | None, keep: Sequence[str] = (
     values, task = model.compute(prepared.stored), model.task
     rows: dict[str, Any] = {"row": np.arange(len(values))}
     if suffix == ".npz":
-        kept = {name: np.array(pa.array(cells).to_pylist(), str) for name, cells in prepared.beside.items()}
-        own: dict[str, Any] = {"prediction": values.argmax(1) if task.has_classes else task.decided(values)}
-        own |= {"labels": model.labels} | ({"probabilities": values} if task.has_probabilities else {})
-        np.savez_compressed(archive := io.BytesIO(), **{"files": kept.pop("file", []), **kept, **own, **rows})
+        kept = {
+            name: np.array(pa.array(cells).to_pylist(), str)
+            for name, cells in prepared.beside.items()
+        }
+        own: dict[str, Any] = {
+            "prediction": values.argmax(1) if task.has_classes else task.decided(values)
+        }
+        own |= {"labels": model.labels} | (
+            {"probabilities": values} if task.has_probabilities else {}
+        )
+        np.savez_compressed(
+            archive := io.BytesIO(), **{"files": kept.pop("file", []), **kept, **own, **rows}
+        )
         content = archive.getvalue()
     elif values.ndim > 2:
         raise InputError("This predictor gives masks; let --to end in .npz.")
     else:
         own = task.outputs(values, "probability_") | rows
-        beside = {f"input_{name}" if name in own else name: cells for name, cells in prepared.beside.items()}
+        beside = {
+            f"input_{name}" if name in own else name: cells
+            for name, cells in prepared.beside.items()
+        }
         content = WRITERS[suffix](pa.table(beside | own))
     _deliver(content, to)
     return len(values)
@@ -81,12 +97,18 @@ def _rows(table: pa.Table) -> Iterator[Sequence[Any]]:
 
 def _values(column: pa.Array) -> list[Any]:
     values = column.to_pylist()
-    return [value and float(f"{value:.6g}") for value in values] if column.type == pa.float32() else values
+    return (
+        [value and float(f"{value:.6g}") for value in values]
+        if column.type == pa.float32()
+        else values
+    )
 
 
 def _text(table: pa.Table, mark: str = ",") -> bytes:
     text = io.StringIO()
-    csv.writer(text, delimiter=mark, lineterminator="\n").writerows(map(inert, row) for row in _rows(table))
+    csv.writer(text, delimiter=mark, lineterminator="\n").writerows(
+        map(inert, row) for row in _rows(table)
+    )
     return text.getvalue().encode()
 
 
@@ -101,15 +123,23 @@ def _excel(table: pa.Table) -> bytes:
     except ImportError as error:
         raise InputError("Writing Excel needs the `excel` extra: pip install openpyxl") from error
     if len(table) > EXCEL_ROWS:
-        raise InputError(f"A sheet holds {EXCEL_ROWS:,} rows, and there are {len(table):,}. Write .csv or .parquet.")
+        raise InputError(
+            f"A sheet holds {EXCEL_ROWS:,} rows, and there are {len(table):,}. Write .csv or .parquet."
+        )
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("predictions")
 
     def cell_of(value: Any) -> Any:
-        exact = value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e15)
+        exact = (
+            value is None
+            or isinstance(value, float)
+            or (isinstance(value, int) and abs(value) < 1e15)
+        )
         if exact or getattr(value, "tzinfo", True) is None:
             return value
-        cell = openpyxl.cell.WriteOnlyCell(sheet, openpyxl.cell.cell.ILLEGAL_CHARACTERS_RE.sub(" ", str(value)))
+        cell = openpyxl.cell.WriteOnlyCell(
+            sheet, openpyxl.cell.cell.ILLEGAL_CHARACTERS_RE.sub(" ", str(value))
+        )
         cell.data_type = "s"  # never a formula
         return cell
 
@@ -140,7 +170,9 @@ def _is_ours(path: Path, suffix: str) -> bool:
         elif suffix == ".xlsx":
             import openpyxl
 
-            (sheet,) = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True).worksheets
+            (sheet,) = openpyxl.load_workbook(
+                io.BytesIO(path.read_bytes()), read_only=True
+            ).worksheets
             names = list(map(str, next(sheet.iter_rows(values_only=True))))
         else:
             with path.open(encoding="utf-8", newline="") as file:
@@ -148,4 +180,6 @@ def _is_ours(path: Path, suffix: str) -> bool:
         after = names[names.index("prediction") + 1 :]
     except Exception:  # whatever cannot be read as one
         return False
-    return bool(after) and all(name.startswith("probability_") or name in ("flagged", "row") for name in after)
+    return bool(after) and all(
+        name.startswith("probability_") or name in ("flagged", "row") for name in after
+    )

@@ -24,5 +24,11 @@ class Predictions(NamedTuple):
 def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Predictions:
     table = table.filter(pc.equal(table["part"], part))
     places = pc.index_in(table["client"], clients).fill_null(-1).to_numpy()
-    columns = {name: table[name].to_numpy() for name in table.column_names if name not in ("client", "part")}
-    return Predictions(columns["row"], places, columns.get("group", columns["row"]), *task.parsed(columns))
+    columns = {
+        name: table[name].to_numpy()
+        for name in table.column_names
+        if name not in ("client", "part")
+    }
+    return Predictions(
+        columns["row"], places, columns.get("group", columns["row"]), *task.parsed(columns)
+    )

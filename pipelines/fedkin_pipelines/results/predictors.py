@@ -26,7 +26,11 @@ FOLDER, INDEX = "predictors", "index.json"
 def _words(options: Any) -> list[str]:
     """The strings among a model's options, which may name modules."""
     if isinstance(options, dict | list):
-        return [word for x in (options.values() if isinstance(options, dict) else options) for word in _words(x)]
+        return [
+            word
+            for x in (options.values() if isinstance(options, dict) else options)
+            for word in _words(x)
+        ]
     return [options] if isinstance(options, str) else []
 
 
@@ -44,26 +48,52 @@ class PredictorWriter:
 
     def _recipe(self, part: Component, code: dict[str, str]) -> dict[str, Any]:
         """How to make a model or a method again. Its files are copied, and noted in `code`."""
-        source = part.source if isinstance(part.source, str) and schema.is_plain(part.options) else None
+        source = (
+            part.source if isinstance(part.source, str) and schema.is_plain(part.options) else None
+        )
         if source and (reference := user_files.split_reference(source)):
             home = Path("code") / str(part.code)[:8]
-            for place, file in user_files.code_of(reference[0], _words(schema.plain(part.options))).items():
+            for place, file in user_files.code_of(
+                reference[0], _words(schema.plain(part.options))
+            ).items():
                 files.write(self.folder / home / place, content := file.read_bytes())
                 code[(home / place).as_posix()] = files.digest(content)
             source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
         return {"name": source, "options": schema.plain(part.options | part.implied)}
 
     def close(self) -> None:
-        spec, recipes, readouts, constants, code = self.spec, dict[str, Any](), {}, {}, dict[str, str]()
+        spec, recipes, readouts, constants, code = (
+            self.spec,
+            dict[str, Any](),
+            {},
+            {},
+            dict[str, str](),
+        )
         for owner in spec.members or [spec]:
-            setup, reads, key = owner.setup, hasattr(owner.setup.method, "readout"), owner.id if spec.members else ""
+            setup, reads, key = (
+                owner.setup,
+                hasattr(owner.setup.method, "readout"),
+                owner.id if spec.members else "",
+            )
             if reads:
-                readouts[key] = self._recipe(owner.method, code) | {"sizes": setup.sizes and setup.sizes._asdict()}
+                readouts[key] = self._recipe(owner.method, code) | {
+                    "sizes": setup.sizes and setup.sizes._asdict()
+                }
             for name, built in setup.models.items():
-                fixed = {k: v.detach() for k, v in tensors_of(built.module).items() if k not in built.initial}
+                fixed = {
+                    k: v.detach()
+                    for k, v in tensors_of(built.module).items()
+                    if k not in built.initial
+                }
                 if name in setup.dealt:
-                    recipe = self._recipe(owner.models[name], code) | {"output": built.logits.in_eval}
-                    recipes[name] = recipes.get(name, {}) | recipe | ({"split": asdict(built.split)} if reads else {})
+                    recipe = self._recipe(owner.models[name], code) | {
+                        "output": built.logits.in_eval
+                    }
+                    recipes[name] = (
+                        recipes.get(name, {})
+                        | recipe
+                        | ({"split": asdict(built.split)} if reads else {})
+                    )
                     constants[name] = fixed
                 elif reads:
                     constants[f"{key}/{name}"] = fixed
@@ -80,7 +110,12 @@ class PredictorWriter:
         if privacy := spec.setup.conditions.privacy:
             real = {"on_sites": True} if spec.config.cluster.backend == "sites" else {}
             about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta, **real}
-        index = {"about": about, "clients": spec.setup.population.names, "packs": self.packs, "code": code}
+        index = {
+            "about": about,
+            "clients": spec.setup.population.names,
+            "packs": self.packs,
+            "code": code,
+        }
         index["rare"] = spec.federated.rare
         files.write_versioned(
             self.folder / INDEX,
@@ -94,7 +129,9 @@ def _reading(spec: RunSpec) -> dict[str, Any]:
     reading = {key: getattr(spec.config.data, key) for key in TRAVELS}
     inputs = {fold(column["name"]) for column in spec.federated.preprocessing.columns}
     rename = {old: new for old, new in (reading["rename"] or {}).items() if fold(new) in inputs}
-    recode = {name: changes for name, changes in (reading["recode"] or {}).items() if fold(name) in inputs}
+    recode = {
+        name: changes for name, changes in (reading["recode"] or {}).items() if fold(name) in inputs
+    }
     return reading | {"rename": rename, "recode": recode}
 
 
@@ -102,12 +139,18 @@ class Predictors:
     def __init__(self, run: Place) -> None:
         self.folder = run / FOLDER
         if not (self.folder / INDEX).exists():
-            raise files.Unreadable(f"{run} has no stored predictors. Run it with train.keep_predictors=true.")
-        self.index = read_result(self.folder / INDEX, formats.PREDICTORS, "about", "clients", "packs", "constants")
+            raise files.Unreadable(
+                f"{run} has no stored predictors. Run it with train.keep_predictors=true."
+            )
+        self.index = read_result(
+            self.folder / INDEX, formats.PREDICTORS, "about", "clients", "packs", "constants"
+        )
         self.clients: list[str] = self.index["clients"]
         self.about: dict[str, Any] = self.index["about"]
         self._unpack = packs.Unpacker({}, [Predictor, Blend])
-        self._pack_of = {client: name for name, held in self.index["packs"].items() for client in held}
+        self._pack_of = {
+            client: name for name, held in self.index["packs"].items() for client in held
+        }
         self._open: dict[str, dict[str, Any]] = {}
 
     def _check_pack(self, name: str) -> None:
@@ -116,7 +159,10 @@ class Predictors:
 
     def _check_code(self) -> None:
         for name, digest in self.index.get("code", {}).items():
-            if not (self.folder / name).is_file() or files.digest((self.folder / name).read_bytes()) != digest:
+            if (
+                not (self.folder / name).is_file()
+                or files.digest((self.folder / name).read_bytes()) != digest
+            ):
                 raise damaged(self.folder / name)
 
     def check(self) -> None:
@@ -130,7 +176,9 @@ class Predictors:
         predictor = self[client]
         readouts = [member.method for member in predictor.members if member.context is not None]
         return {
-            "models": {own.layout.model: self.about["models"][own.layout.model] for own in predictor.models},
+            "models": {
+                own.layout.model: self.about["models"][own.layout.model] for own in predictor.models
+            },
             "readouts": {key: self.about["readouts"][key] for key in readouts},
         }
 
@@ -142,21 +190,30 @@ class Predictors:
         if not (self.folder / reference[0]).is_file():
             raise damaged(self.folder / reference[0])
         found = imports.closure(
-            mirror.local(self.folder / reference[0].parent) / reference[0].name, words=_words(recipe["options"])
+            mirror.local(self.folder / reference[0].parent) / reference[0].name,
+            words=_words(recipe["options"]),
         )
-        return {(reference[0].parent / place).as_posix(): file.read_bytes() for place, file in found.items()}
+        return {
+            (reference[0].parent / place).as_posix(): file.read_bytes()
+            for place, file in found.items()
+        }
 
     def _read(self, name: str) -> dict[str, Any]:
         if name not in self._open:
             self._check_pack(name)
-            self._open = dict(list(self._open.items())[-7:]) | {name: self._unpack((self.folder / name).read_bytes())}
+            self._open = dict(list(self._open.items())[-7:]) | {
+                name: self._unpack((self.folder / name).read_bytes())
+            }
         return self._open[name]
 
     def labels(self, client: int) -> list[str]:
         """The classes' names, less those that stem from a few rows of other clients."""
         rare, name = self.index.get("rare", {}), self.clients[client]
         labels = enumerate(self.about["labels"])
-        return [label if name in rare.get(label, [name]) else f"(withheld {number})" for number, label in labels]
+        return [
+            label if name in rare.get(label, [name]) else f"(withheld {number})"
+            for number, label in labels
+        ]
 
     def constants(self) -> dict[str, Any]:
         return self._read(self.index["constants"])["all"]

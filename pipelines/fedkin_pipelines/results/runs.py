@@ -28,8 +28,26 @@ REVISION = "revision.txt"
 ROUND_COLUMNS = ("round", "accuracy", "loss", "bytes_up", "bytes_down", "seconds")
 CLIENT_COLUMNS = ("client", "n_train", "n_test", "accuracy", "macro_f1")
 FIGURES = (
-    *("rounds", "clients", "rows", "classes", "accuracy", "mean_accuracy", "worst_accuracy", "macro_f1"),
-    *("global_accuracy", "bytes_up", "bytes_down", "seconds", "seconds_per_round", "engine", "actors", "digest"),
+    *(
+        "rounds",
+        "clients",
+        "rows",
+        "classes",
+        "accuracy",
+        "mean_accuracy",
+        "worst_accuracy",
+        "macro_f1",
+    ),
+    *(
+        "global_accuracy",
+        "bytes_up",
+        "bytes_down",
+        "seconds",
+        "seconds_per_round",
+        "engine",
+        "actors",
+        "digest",
+    ),
     *accounts.FIGURES,
 )
 
@@ -67,7 +85,8 @@ def write_config(folder: Place, spec: RunSpec) -> None:
     config = spec.resolved()
     if spec.members:
         varied = [
-            {key: member.resolved()[key] for key in ("label", "model", "method", "train")} for member in spec.members
+            {key: member.resolved()[key] for key in ("label", "model", "method", "train")}
+            for member in spec.members
         ]
         config["sweep"] = {"runs": [*varied, {key: config.pop(key) for key in ("label", "method")}]}
     files.write(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
@@ -75,19 +94,22 @@ def write_config(folder: Place, spec: RunSpec) -> None:
 
 def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
     dataset, sizes = spec.federated.dataset, [len(part.rows) for part in parts]
-    index, predictions, labels = map(np.concatenate, zip(*((x.rows, x.predictions, x.labels) for x in parts)))
+    index, predictions, labels = map(
+        np.concatenate, zip(*((x.rows, x.predictions, x.labels) for x in parts))
+    )
     rows, names = spec.federated.origins[index], spec.setup.population.names
     owners = np.repeat(np.arange(len(parts)), sizes)
     columns = {
         "row": rows if dataset.origins is None else dataset.origins[rows],
-        "client": pa.array([None if x.client == EVERYONE else names[x.client] for x in parts], pa.string()).take(
-            owners
-        ),
+        "client": pa.array(
+            [None if x.client == EVERYONE else names[x.client] for x in parts], pa.string()
+        ).take(owners),
         "part": pa.array([part.part for part in parts]).take(owners),
     }
     if dataset.groups is not None:  # the source's own test set may have none
         groups = np.append(
-            dataset.groups, dataset.groups.max() + 1 + np.arange(len(dataset.labels) - len(dataset.groups))
+            dataset.groups,
+            dataset.groups.max() + 1 + np.arange(len(dataset.labels) - len(dataset.groups)),
         )
         columns["group"] = groups[rows]
     return pa.table(columns | spec.setup.task.columns(predictions, labels))
@@ -95,9 +117,16 @@ def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
 
 def write_run(folder: Place, spec: RunSpec, outcome: RunOutcome) -> Summary:
     stages = getattr(spec.setup.method, "stages", None)
-    rounds = [row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds]
-    clients = [{name: value for name, value in row.items() if name != "id"} for row in outcome.clients]
-    tables = {"rounds": table_of(rounds, ROUND_COLUMNS), "clients": table_of(clients, CLIENT_COLUMNS)}
+    rounds = [
+        row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds
+    ]
+    clients = [
+        {name: value for name, value in row.items() if name != "id"} for row in outcome.clients
+    ]
+    tables = {
+        "rounds": table_of(rounds, ROUND_COLUMNS),
+        "clients": table_of(clients, CLIENT_COLUMNS),
+    }
     if "sites" not in outcome.figures:  # real ones keep their predictions
         tables["predictions"] = _predictions(spec, outcome.predicted)
     if outcome.layers:
@@ -134,14 +163,18 @@ def revision(folder: Place) -> str | None:
 def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
     """The run, if all of its files are whole. Else they are made again, from the newest checkpoint that is."""
     try:
-        figures = files.read_versioned(folder / RESULT, formats.RESULTS, "rounds", "digest", "notices")
+        figures = files.read_versioned(
+            folder / RESULT, formats.RESULTS, "rounds", "digest", "notices"
+        )
         for name in figures.pop("tables", ("rounds", "clients")):
             read_table(folder / f"{name}.parquet")
         if spec.config.train.keep_predictors or spec.members:
             predictors.Predictors(folder).check()
     except files.Unreadable:
         return None
-    if figures.get("unscored_sites") or Checkpoints(folder / "checkpoint").is_damaged(spec.config.train.rounds):
+    if figures.get("unscored_sites") or Checkpoints(folder / "checkpoint").is_damaged(
+        spec.config.train.rounds
+    ):
         return None
     if first_changed(figures.get("opened_files", {})):
         return None

@@ -17,13 +17,17 @@ from fedkin_pipelines.config import schema
 
 
 def _column(values: list[Any]) -> pa.Array:
-    values = [None if isinstance(value, float) and not math.isfinite(value) else value for value in values]
+    values = [
+        None if isinstance(value, float) and not math.isfinite(value) else value for value in values
+    ]
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError, TypeError):  # a method may log anything
         array = None
     if array is None or "struct" in str(array.type):
-        return pa.array([None if value is None else json.dumps(schema.plain(value)) for value in values])
+        return pa.array(
+            [None if value is None else json.dumps(schema.plain(value)) for value in values]
+        )
     return array.cast(pa.float64()) if pa.types.is_null(array.type) else array
 
 
@@ -40,7 +44,9 @@ def write_table(path: Place, table: pa.Table) -> None:
 
 
 def damaged(path: Place) -> files.Unreadable:
-    return files.Unreadable(f"{path} is missing, damaged or not fedkin's. Run the experiment again to make it anew.")
+    return files.Unreadable(
+        f"{path} is missing, damaged or not fedkin's. Run the experiment again to make it anew."
+    )
 
 
 def read_result(path: Place, format: formats.Format, *keys: str) -> dict[str, Any]:
@@ -54,7 +60,9 @@ def read_table(path: Place) -> pa.Table:
     try:
         with path.open("rb") as file:
             # A thread that reads ahead may still hold the file when Python exits, which aborts the process.
-            parquet = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True, pre_buffer=False)
+            parquet = pyarrow.parquet.ParquetFile(
+                file, page_checksum_verification=True, pre_buffer=False
+            )
             return parquet.read(use_threads=False)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise damaged(path) from error

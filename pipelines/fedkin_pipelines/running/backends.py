@@ -30,20 +30,34 @@ class InProcess:
         return 1
 
     @contextmanager
-    def lease(self, settings: Cluster, setup: RunSetup, before: int | None) -> Iterator[tuple[Server, int]]:
+    def lease(
+        self, settings: Cluster, setup: RunSetup, before: int | None
+    ) -> Iterator[tuple[Server, int]]:
         clients = len(setup.population.names)
         count = (
-            settings.actors if isinstance(settings.actors, int) else clients if settings.actors != "auto" else before
+            settings.actors
+            if isinstance(settings.actors, int)
+            else clients
+            if settings.actors != "auto"
+            else before
         )
         device = "cuda" if settings.gpus_per_actor and not why_no_gpu() else "cpu"
-        cores = 1 if settings.cpus_per_actor == "auto" or setup.train.engine == "eager" else settings.cpus_per_actor
+        cores = (
+            1
+            if settings.cpus_per_actor == "auto" or setup.train.engine == "eager"
+            else settings.cpus_per_actor
+        )
         hosts = LocalHosts(setup, min(count or 1, clients), device)
         with threads(max(1, int(cores))):
             yield Server(setup, hosts, device, torch.get_num_threads()), len(hosts)
 
 
 def connect(
-    stack: ExitStack, settings: Cluster, teachers: bool, stop: threading.Event, say: Callable[[str], None]
+    stack: ExitStack,
+    settings: Cluster,
+    teachers: bool,
+    stop: threading.Event,
+    say: Callable[[str], None],
 ) -> Backend:
     """The backend lives until `stack` closes."""
     if settings.backend == "inprocess":

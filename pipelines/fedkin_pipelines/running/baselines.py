@@ -69,14 +69,19 @@ def _longer(
     rivals: dict[Variant, list[Summary]] = {}
     for method in joined:
         partner = max(alone, key=lambda other: _fitness_as_partner(other, method))
-        rivals.setdefault(partner, []).extend(run for run in method.runs if run["status"] == "finished")
+        rivals.setdefault(partner, []).extend(
+            run for run in method.runs if run["status"] == "finished"
+        )
 
     for partner, runs in rivals.items():
         for run in partner.runs:
             spec = by_id[run["id"]]
             rounds = max(spec.config.train.rounds, 1)
             pace = _pace(runs, rounds, spec.setup.newcomer_rounds)
-            if run["status"] != "finished" or pace <= _pace([run], rounds, spec.setup.newcomer_rounds) + ROUNDING:
+            if (
+                run["status"] != "finished"
+                or pace <= _pace([run], rounds, spec.setup.newcomer_rounds) + ROUNDING
+            ):
                 continue
             changes: Raw = {"train.rounds": rounds, "method.passes": pace}
             if isinstance(spec.setup.method, Local):

@@ -28,42 +28,68 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
     population, task = setup.population.at(rounds), setup.task
     stores, everyone = [Predictors(runs / member.id) for member in members], population.reported
     rows = {i: np.concatenate([population.index(i, part) for part in HELD_OUT]) for i in everyone}
-    found = [stored.linked(member.setup, store, population.inputs, rows) for member, store in zip(members, stores)]
-    labels = {i: {str(part): population.truth(population.index(i, part)) for part in HELD_OUT} for i in everyone}
-    linked = {i: np.split(np.stack([x.pop(i) for x in found], -1), [len(labels[i]["validation"])]) for i in everyone}
+    found = [
+        stored.linked(member.setup, store, population.inputs, rows)
+        for member, store in zip(members, stores)
+    ]
+    labels = {
+        i: {str(part): population.truth(population.index(i, part)) for part in HELD_OUT}
+        for i in everyone
+    }
+    linked = {
+        i: np.split(np.stack([x.pop(i) for x in found], -1), [len(labels[i]["validation"])])
+        for i in everyone
+    }
     trials = {i: Trial(linked[i][0], labels[i]["validation"]) for i in everyone}
-    shares, unseen = (weigh(task, trials, population.scored) for weigh in (pick.shares, pick.unseen_shares))
+    shares, unseen = (
+        weigh(task, trials, population.scored) for weigh in (pick.shares, pick.unseen_shares)
+    )
 
     marks, writer = {}, PredictorWriter(runs / spec.id, spec)
     shelf = packs.Shelf(writer.add)
     for client in stores[0]:
         validation, test = linked[client]
         blended = {
-            "validation": np.einsum("r...m,rm->r...", validation, unseen[client].astype(np.float32)),
+            "validation": np.einsum(
+                "r...m,rm->r...", validation, unseen[client].astype(np.float32)
+            ),
             "test": test @ shares[client].astype(np.float32),
         }
         marks[client] = ClientMetrics.of(task, blended, labels[client], final=True)
-        own = [(member.id, store[client], float(x)) for member, store, x in zip(members, stores, shares[client])]
+        own = [
+            (member.id, store[client], float(x))
+            for member, store, x in zip(members, stores, shares[client])
+        ]
         predictors = [replace(part, method=run) for run, whole, _ in own for part in whole.members]
-        shelf.add(client, Blend(predictors, [share * part for _, whole, share in own for part in whole.shares]))
+        shelf.add(
+            client,
+            Blend(predictors, [share * part for _, whole, share in own for part in whole.shares]),
+        )
     shelf.flush()
     writer.close()
 
     sides = filter(None, (population.scored, population.newcomers))
-    finals = [FinalScores(rounds, Scores(task, {client: marks[client] for client in side})) for side in sides]
+    finals = [
+        FinalScores(rounds, Scores(task, {client: marks[client] for client in side}))
+        for side in sides
+    ]
     row = {"round": rounds, "timestamp": time.time()} | finals[0].scores.figures()
     row |= {cost: sum(done[member.id][cost] for member in members) for cost in COSTS}
     figures = {
         "engine": done[members[0].id]["engine"],
         "actors": 0,
         "seconds_per_round": None,
-        "digest": packs.digest([[done[member.id]["digest"] for member in members], sorted(shares.items())]),
+        "digest": packs.digest(
+            [[done[member.id]["digest"] for member in members], sorted(shares.items())]
+        ),
         "blends": [member.id for member in members],
     }
     for name in ("epsilon", "simulated_seconds"):
         spent = [done[member.id].get(name) for member in members]
         figures[name] = None if None in spent else sum(filter(None, spent), 0.0)
-    notices = ["For `pick`, ε and δ are the sums of those of the runs that it blends."] * bool(figures["epsilon"])
+    notices = ["For `pick`, ε and δ are the sums of those of the runs that it blends."] * bool(
+        figures["epsilon"]
+    )
     outcome = RunOutcome.of(setup, [row], finals, [], figures, notices)
     for found_row in outcome.clients:
         found_row["blend"] = shares[found_row["id"]].tolist()

@@ -51,7 +51,9 @@ def dry_run(experiment: Experiment, out: Place) -> str:
     found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
     if not tuned:
         needs += ("chosen runs",)
-        found.append(dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None))
+        found.append(
+            dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None)
+        )
         found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
     if tuned and all(spec.id in stages.done for spec in runs):
         added = baselines.plan(experiment, runs, stages.done)
@@ -61,7 +63,9 @@ def dry_run(experiment: Experiment, out: Place) -> str:
         found.append(dag.Stage("baselines", "as needed", needs, False, lambda: None))
         needs += ("baselines",)
     found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
-    return dag.outline([*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)])
+    return dag.outline(
+        [*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)]
+    )
 
 
 @contextmanager
@@ -77,7 +81,9 @@ def locked(out: Place) -> Iterator[None]:
         out.mkdir(parents=True, exist_ok=True)
         lock = files.lock(out / ".lock").acquire(timeout=0)
     except Timeout as error:
-        raise InputError(f"Another command is writing to {out}. Wait for it, or choose another --out.") from error
+        raise InputError(
+            f"Another command is writing to {out}. Wait for it, or choose another --out."
+        ) from error
     except OSError as error:
         raise InputError(f"Cannot write results to {out}: {error.strerror}.") from error
     with lock:
@@ -106,7 +112,9 @@ def sigterm_interrupts() -> Iterator[None]:
             signal.signal(signal.SIGTERM, before)
 
 
-def execute(experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True) -> ResultsFolder:
+def execute(
+    experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True
+) -> ResultsFolder:
     config = experiment.config
     folder = place(out) if out else default_out(config.name)
     with sigterm_interrupts(), locked(folder), Reporter(quiet) as reporter:
@@ -122,7 +130,11 @@ def execute(experiment: Experiment, out: Given | None, quiet: bool = False, repo
                 "runs": reported,
                 "baselines": [stages.done[spec.id] | variant(spec) for spec in added],
                 "tuning": experiment.tuning(stages.done),
-                "notices": [*experiment.fairness, *experiment.doubts(stages.done), *words.stopped_early(reported)],
+                "notices": [
+                    *experiment.fairness,
+                    *experiment.doubts(stages.done),
+                    *words.stopped_early(reported),
+                ],
             }
             for notice in summary["notices"]:
                 reporter.note(notice)
@@ -137,7 +149,9 @@ def execute(experiment: Experiment, out: Given | None, quiet: bool = False, repo
             stages.tracker.close(status)
 
 
-def publish(folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True) -> ResultsFolder:
+def publish(
+    folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True
+) -> ResultsFolder:
     ownership.check_file(folder / SUMMARY)
     files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
     found = ResultsFolder(folder)
@@ -145,7 +159,11 @@ def publish(folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = ()
     files.write_versioned(folder / SUMMARY, formats.RESULTS, found.summary)
     if report:
         every = comparison.federations(found)
-        leaders = [contest.leader.runs[0]["id"] for contest in every[: page.DRAWN_FEDERATIONS] if contest.scored]
+        leaders = [
+            contest.leader.runs[0]["id"]
+            for contest in every[: page.DRAWN_FEDERATIONS]
+            if contest.scored
+        ]
         for spec in (spec for spec in runs if spec.id in leaders):
             importance.ensure(spec, folder / "runs" / spec.id)
         page.write(found, every)
@@ -157,7 +175,10 @@ def _compute(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], lis
 
     Ray starts only if something is left to train, and once for all of it.
     """
-    stop, teachers = threading.Event(), any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
+    stop, teachers = (
+        threading.Event(),
+        any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs),
+    )
     with ExitStack() as stack:
         if experiment.link:
             from fedkin_pipelines.running.on_sites import OnSites
@@ -175,14 +196,23 @@ def _compute(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], lis
                     stages.tracker.ended(stages.done[spec.id])
                     for notice in stages.done[spec.id]["notices"]:
                         stages.reporter.note(notice)
-            if training := [spec for spec in specs if spec.id not in stages.done and not spec.members]:
+            if training := [
+                spec for spec in specs if spec.id not in stages.done and not spec.members
+            ]:
                 if not hasattr(stages, "backend"):
                     stages.backend = backends.connect(
                         stack, experiment.config.cluster, teachers, stop, stages.reporter.say
                     )
-                needs = {(x.config.cluster, x.partition_key, x.setup.dealt, x.setup.train.epochs): x for x in training}
+                needs = {
+                    (x.config.cluster, x.partition_key, x.setup.dealt, x.setup.train.epochs): x
+                    for x in training
+                }
                 workers = min(
-                    len(training), *(stages.backend.side_by_side(x.config.cluster, x.setup) for x in needs.values())
+                    len(training),
+                    *(
+                        stages.backend.side_by_side(x.config.cluster, x.setup)
+                        for x in needs.values()
+                    ),
                 )
             dag.execute(found, workers, stop)
 

@@ -5,7 +5,14 @@ import time
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 LINE_SECONDS = 5.0
 
@@ -14,10 +21,20 @@ class Reporter:
     """Bars on a terminal; in a log, a line now and then. A notice is given once."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.console = Console(file=sys.stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+        self.console = Console(
+            file=sys.stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+        )
         self._bars = Progress(
-            *columns, TimeRemainingColumn(), console=self.console, transient=True, refresh_per_second=4
+            *columns,
+            TimeRemainingColumn(),
+            console=self.console,
+            transient=True,
+            refresh_per_second=4,
         )
         self._tasks: dict[str, TaskID] = {}
         self._said: set[str] = set()
@@ -44,7 +61,11 @@ class Reporter:
         if run not in self._tasks:
             self._tasks[run] = self._bars.add_task(run, total=total)
         self._bars.update(self._tasks[run], completed=done)
-        if done and not self.console.is_terminal and time.monotonic() - self._last_line > LINE_SECONDS:
+        if (
+            done
+            and not self.console.is_terminal
+            and time.monotonic() - self._last_line > LINE_SECONDS
+        ):
             self._last_line = time.monotonic()
             self.console.print(f"{run}: round {done} of {total}")
 

@@ -45,5 +45,7 @@ def outline(stages: Sequence[Stage]) -> str:
     for stage in stages:
         state = "cached" if stage.cached else "to run" if stage.work else "ready"
         needs = ", ".join(stage.needs) if len(stage.needs) <= 3 else f"{len(stage.needs)} stages"
-        lines.append(f"{stage.kind:<10} {stage.id:<{width}}  {state:<7}" + (f" <- {needs}" if needs else ""))
+        lines.append(
+            f"{stage.kind:<10} {stage.id:<{width}}  {state:<7}" + (f" <- {needs}" if needs else "")
+        )
     return "\n".join(line.rstrip() for line in lines)

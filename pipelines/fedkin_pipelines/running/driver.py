@@ -39,7 +39,9 @@ class Driver:
 
     def start(self) -> None:
         """Only the method's `start`, kept as a checkpoint of round 0."""
-        self._persist(lambda server, checkpoints: self.saved < 0 and self._save(server, checkpoints, 0), [])
+        self._persist(
+            lambda server, checkpoints: self.saved < 0 and self._save(server, checkpoints, 0), []
+        )
 
     def train(self, relatives: list[Place]) -> None:
         """Only the rounds. `relatives` are folders whose checkpoints this run may go on from."""
@@ -50,14 +52,24 @@ class Driver:
         outcome = self._persist(self._conclude, relatives)
         if (best := outcome.figures["selected_round"]) == self.last:
             return outcome
-        kept = [path for folder in (self.folder, *relatives) for path in (folder, *folder.glob(f"{SELECTED}/*"))]
-        return outcome.with_models_of(replace(self, replays=best, progress=lambda *_: None).finish(kept))
+        kept = [
+            path
+            for folder in (self.folder, *relatives)
+            for path in (folder, *folder.glob(f"{SELECTED}/*"))
+        ]
+        return outcome.with_models_of(
+            replace(self, replays=best, progress=lambda *_: None).finish(kept)
+        )
 
     def _persist(self, work: Callable[[Server, Checkpoints], Any], relatives: list[Place]) -> Any:
         settings, losses, reached = self.spec.config.cluster, 0, -1
         while True:
-            checkpoints = Checkpoints(self.folder / "checkpoint") if self.replays is None else self._kept(0)
-            manifest = checkpoints.newest(self.say, up_to=self.last) or self._inherit(checkpoints, relatives)
+            checkpoints = (
+                Checkpoints(self.folder / "checkpoint") if self.replays is None else self._kept(0)
+            )
+            manifest = checkpoints.newest(self.say, up_to=self.last) or self._inherit(
+                checkpoints, relatives
+            )
             self.saved = manifest.round if manifest else -1
             try:
                 with self.backend.lease(
@@ -74,18 +86,26 @@ class Driver:
             except WorkerLost as error:
                 losses, reached = (1 if self.saved > reached else losses + 1), self.saved
                 if losses > settings.retries:
-                    raise RunError(f"Actors were lost {losses} time(s) without progress. The last: {error}") from error
-                self.say(f"{self.folder.name} lost an actor, and goes on from its last checkpoint. {error}")
+                    raise RunError(
+                        f"Actors were lost {losses} time(s) without progress. The last: {error}"
+                    ) from error
+                self.say(
+                    f"{self.folder.name} lost an actor, and goes on from its last checkpoint. {error}"
+                )
 
     def _tell_resumed(self, round: int, hosts: int) -> None:
         if round and self.replays is None:
             self.say(f"{self.folder.name} resumes after round {round}.")
         if hosts != self.hosts and self.spec.config.train.engine != "eager":
-            self.say(f"It had {hosts} actor(s) and now has {self.hosts}, so its sums will round differently.")
+            self.say(
+                f"It had {hosts} actor(s) and now has {self.hosts}, so its sums will round differently."
+            )
 
     def _inherit(self, checkpoints: Checkpoints, relatives: list[Place]) -> Any:
         others = [Checkpoints(folder / "checkpoint") for folder in relatives]
-        found = [(manifest, other) for other in others if (manifest := other.newest(up_to=self.last))]
+        found = [
+            (manifest, other) for other in others if (manifest := other.newest(up_to=self.last))
+        ]
         if not found:
             return None
         manifest, other = max(found, key=lambda pair: pair[0].round)
@@ -118,7 +138,9 @@ class Driver:
         rounds, every = self.last, self.spec.config.train.checkpoint_every
         done, due = max(self.saved, 0), time.monotonic() + CHECKPOINT_SECONDS
         while done < rounds:
-            step = server.advance(min(rounds, (done // every + 1) * every) if every else rounds, REPORT_SECONDS)
+            step = server.advance(
+                min(rounds, (done // every + 1) * every) if every else rounds, REPORT_SECONDS
+            )
             done = step.round
             for notice in step.notices:
                 self.say(f"Note: {notice}")
@@ -143,5 +165,7 @@ class Driver:
             writer.close()
         on_ray = self.spec.config.cluster.backend == "ray"
         return replace(
-            outcome, figures=outcome.figures | {"actors": self.hosts if on_ray else 0, "selected_round": best}
+            outcome,
+            figures=outcome.figures
+            | {"actors": self.hosts if on_ray else 0, "selected_round": best},
         )

@@ -30,22 +30,33 @@ class FeatureCache:
 
     def ready(self, setup: RunSetup) -> RunSetup:
         models = [
-            model for model in setup.models.values() if model.name in setup.dealt and _may_have_front(model, setup)
+            model
+            for model in setup.models.values()
+            if model.name in setup.dealt and _may_have_front(model, setup)
         ]
         if not models:
             return setup
         singly = setup.conditions.unit == "row" and not setup.conditions.silent
         with self._lock:
             if (key := (setup.population, singly, *models)) not in self._latest:
-                found = {model.name: self._recalled(model, setup.population.inputs, singly) for model in models}
-                self._latest = {key: replace(setup.population, recalled={k: x for k, x in found.items() if x})}
+                found = {
+                    model.name: self._recalled(model, setup.population.inputs, singly)
+                    for model in models
+                }
+                self._latest = {
+                    key: replace(setup.population, recalled={k: x for k, x in found.items() if x})
+                }
             return replace(setup, population=self._latest[key])
 
     def _front(self, model: Architecture) -> tuple[front.Front | None, str]:
         """With a name for what it computes."""
         if model not in self._fronts:
             found = front.find(model.copy, frozenset(model.initial), model.example)
-            frozen = {key: x.detach() for key, x in tensors_of(model.module).items() if key not in model.initial}
+            frozen = {
+                key: x.detach()
+                for key, x in tensors_of(model.module).items()
+                if key not in model.initial
+            }
             probe = found and found.features(torch.ones_like(model.example[:1]))
             self._fronts[model] = found, packs.digest([model.name, frozen, probe])
         return self._fronts[model]
@@ -57,7 +68,9 @@ class FeatureCache:
         if singly:
             name += " singly"
         if 4 * count * found.cuts[False].width > MOST_BYTES:
-            self._say(f"What the frozen part of {model.name} gives is too large to keep, so rows pass it each time.")
+            self._say(
+                f"What the frozen part of {model.name} gives is too large to keep, so rows pass it each time."
+            )
             return None
         for start in range(0, count, BLOCK):
             x = inputs.take(np.arange(start, min(start + BLOCK, count)))

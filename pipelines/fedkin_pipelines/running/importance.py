@@ -28,7 +28,11 @@ def ensure(spec: RunSpec, folder: Place) -> None:
 
 def _write(spec: RunSpec, folder: Place) -> None:
     """Only for a table that is not too wide, and from a seeded sample of the clients and their rows."""
-    federated, population, task = spec.federated, spec.setup.population.at(spec.config.train.rounds), spec.setup.task
+    federated, population, task = (
+        spec.federated,
+        spec.setup.population.at(spec.config.train.rounds),
+        spec.setup.task,
+    )
     columns, random = federated.dataset.inputs, rng(spec.config.seed, "importance")
     able = [client for client in population.scored if len(population.index(client, "test")) > 1]
     kept = spec.config.train.keep_predictors or spec.members
@@ -38,31 +42,58 @@ def _write(spec: RunSpec, folder: Place) -> None:
     share = min(1, ROWS / population.shares["test"].sizes[clients].sum())
     own = [random.permutation(population.index(client, "test")) for client in clients]
     own = [index[: max(2, round(share * len(index)))] for index in own]
-    labels, ends = list(map(population.truth, own)), np.cumsum([SHUFFLES * len(index) for index in own])
+    labels, ends = (
+        list(map(population.truth, own)),
+        np.cumsum([SHUFFLES * len(index) for index in own]),
+    )
     rows = dict(zip(clients, np.split(np.arange(ends[-1]), ends[:-1])))
     plain = federated.origins[np.concatenate([np.tile(index, SHUFFLES) for index in own])]
-    shuffled = federated.origins[np.concatenate([random.permutation(x) for x in own for _ in range(SHUFFLES)])]
+    shuffled = federated.origins[
+        np.concatenate([random.permutation(x) for x in own for _ in range(SHUFFLES)])
+    ]
     runs = [
-        (replace(run.setup, train=replace(run.setup.train, engine="eager")), Predictors(folder.with_name(run.id)))
+        (
+            replace(run.setup, train=replace(run.setup.train, engine="eager")),
+            Predictors(folder.with_name(run.id)),
+        )
         for run in spec.members or [spec]
     ]
-    predictors = [{client: store[client] for client in store if client in rows} for _, store in runs]
+    predictors = [
+        {client: store[client] for client in store if client in rows} for _, store in runs
+    ]
     table = read_table(folder / "clients.parquet")
     listed = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
     blends = dict(zip(population.reported, listed))
 
     def score(moved: int | None) -> float:
-        cells = [column[shuffled if place == moved else plain] for place, column in enumerate(columns)]
-        inputs = Inputs(torch.from_numpy(federated.preprocessing.encode(cells)), population.inputs.kind)
-        each = [stored.linked(setup, own, inputs, rows) for (setup, _), own in zip(runs, predictors)]
-        found = {client: np.stack([own[client] for own in each], -1) @ blends[client] for client in clients}
+        cells = [
+            column[shuffled if place == moved else plain] for place, column in enumerate(columns)
+        ]
+        inputs = Inputs(
+            torch.from_numpy(federated.preprocessing.encode(cells)), population.inputs.kind
+        )
+        each = [
+            stored.linked(setup, own, inputs, rows) for (setup, _), own in zip(runs, predictors)
+        ]
+        found = {
+            client: np.stack([own[client] for own in each], -1) @ blends[client]
+            for client in clients
+        }
         tallies = [
-            [task.mark(task.predictions(part, y), y, [task.metric]) for part in np.split(found[client], SHUFFLES)]
+            [
+                task.mark(task.predictions(part, y), y, [task.metric])
+                for part in np.split(found[client], SHUFFLES)
+            ]
             for client, y in zip(clients, labels)
         ]
-        scores = mean(np.array([pooled(task, shuffle, task.metric) for shuffle in zip(*tallies)], float))
+        scores = mean(
+            np.array([pooled(task, shuffle, task.metric) for shuffle in zip(*tallies)], float)
+        )
         return np.nan if scores is None else task.sign * scores
 
     whole = score(None)
-    falls = [{"column": column.name, "importance": whole - score(place)} for place, column in enumerate(columns)]
+    falls = [
+        {"column": column.name, "importance": whole - score(place)}
+        for place, column in enumerate(columns)
+    ]
     write_table(folder / f"{IMPORTANCE}.parquet", table_of(falls))

@@ -48,23 +48,51 @@ class Stages:
             if spec.id not in self.done and (run := runs.cached_run(self.folder(spec), spec)):
                 self.done[spec.id] = run
             data, partition = f"data-{spec.data_key[:10]}", f"partition-{spec.partition_key[:10]}"
-            stages += [Stage("data", data, (), False), Stage("partition", partition, (data,), False)]
-            cached, needs = spec.id in self.done, tuple(member.id for member in spec.members) or (partition,)
+            stages += [
+                Stage("data", data, (), False),
+                Stage("partition", partition, (data,), False),
+            ]
+            cached, needs = (
+                spec.id in self.done,
+                tuple(member.id for member in spec.members) or (partition,),
+            )
             names = traits_of(spec.setup.method).stages
             if names and spec.start_stage:
-                stored = bool(Checkpoints(self.out / "stages" / spec.start_stage / "checkpoint").newest())
+                stored = bool(
+                    Checkpoints(self.out / "stages" / spec.start_stage / "checkpoint").newest()
+                )
                 work = None if stored or cached else partial(self._start, spec)
                 stages.append(Stage(names[0], spec.start_stage, needs, stored or cached, work))
                 needs = (spec.start_stage,)
             kind = "pick" if spec.members else names[1] if names else "train"
             if len(variants := alike[spec.training, spec.config.train.rounds]) > 1:
                 lineage = f"{slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
-                work = None if cached else partial(self._train, list(variants.values()), lineage, needs)
-                stages.append(Stage(kind, shared := f"{lineage}-r{spec.config.train.rounds}", needs, cached, work))
+                work = (
+                    None
+                    if cached
+                    else partial(self._train, list(variants.values()), lineage, needs)
+                )
+                stages.append(
+                    Stage(
+                        kind,
+                        shared := f"{lineage}-r{spec.config.train.rounds}",
+                        needs,
+                        cached,
+                        work,
+                    )
+                )
                 kind, needs = "evaluate", (shared,)
             elif spec.twin and (first := replace(spec, twin=0).id) not in self.done:
                 needs = (first,)
-            stages.append(Stage(kind, spec.id, needs, cached, None if cached else partial(self._run, spec, needs)))
+            stages.append(
+                Stage(
+                    kind,
+                    spec.id,
+                    needs,
+                    cached,
+                    None if cached else partial(self._run, spec, needs),
+                )
+            )
         merged: dict[str, Stage] = {}
         for stage in stages:
             if stage.id not in merged or stage.work:
@@ -81,7 +109,11 @@ class Stages:
 
         progress(0, [])
         return Driver(
-            replace(spec, setup=self._fronts.ready(spec.setup)), self.backend, folder, self.reporter.say, progress
+            replace(spec, setup=self._fronts.ready(spec.setup)),
+            self.backend,
+            folder,
+            self.reporter.say,
+            progress,
         )
 
     def _shared(self, name: str, needs: Sequence[str], work: Callable[[], None]) -> None:
@@ -94,7 +126,10 @@ class Stages:
 
     def _relatives(self, folder: Place, lineage: str, needs: Sequence[str]) -> list[Place]:
         """The folders whose checkpoints a stage may go on from."""
-        found = {*folder.parent.glob(f"{lineage}-r*"), *(self.out / "stages" / name for name in needs)}
+        found = {
+            *folder.parent.glob(f"{lineage}-r*"),
+            *(self.out / "stages" / name for name in needs),
+        }
         return sorted(found - {folder}, key=str)
 
     def _start(self, spec: RunSpec) -> None:
@@ -107,13 +142,17 @@ class Stages:
         folder = self.out / "stages" / f"{lineage}-r{first.config.train.rounds}"
         setup = replace(first.setup, variants=tuple(spec.setup.method for spec in variants))
         driver = self._driver(replace(first, setup=setup), folder)
-        self._shared(folder.name, needs, partial(driver.train, self._relatives(folder, lineage, needs)))
+        self._shared(
+            folder.name, needs, partial(driver.train, self._relatives(folder, lineage, needs))
+        )
 
     def _outcome(self, spec: RunSpec, needs: Sequence[str]) -> RunOutcome:
         if spec.members:
             return blending.blend(spec, self.out / "runs", self.done)
         starts = [*needs, *filter(None, [spec.start_stage])]
-        return self._driver(spec, self.folder(spec)).finish(self._relatives(self.folder(spec), spec.lineage, starts))
+        return self._driver(spec, self.folder(spec)).finish(
+            self._relatives(self.folder(spec), spec.lineage, starts)
+        )
 
     def _with_members_files(self, spec: RunSpec) -> RunSpec:
         """A blend depends on every file that the runs in it have read."""
@@ -129,7 +168,9 @@ class Stages:
             outcome = self._outcome(spec, needs)
             for notice in outcome.notices:
                 self.reporter.note(notice)
-            self.done[spec.id] = runs.write_run(self.folder(spec), self._with_members_files(spec), outcome)
+            self.done[spec.id] = runs.write_run(
+                self.folder(spec), self._with_members_files(spec), outcome
+            )
 
         if error := self._error_before(needs) or _error_of(work):
             self.done[spec.id] = runs.describe(spec) | {"error": error}
@@ -138,7 +179,10 @@ class Stages:
         if error:
             self.reporter.end(spec.id, f"failed. {error}")
         else:
-            self.reporter.end(spec.id, f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s")
+            self.reporter.end(
+                spec.id,
+                f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s",
+            )
 
 
 def _error_of(work: Callable[[], None]) -> str | None:

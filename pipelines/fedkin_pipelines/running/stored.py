@@ -22,7 +22,13 @@ def linked(
 
     async def apply(client: int) -> np.ndarray:
         predictor = stored[client]
-        logits = await logits_of(setup.method, Trainer(setup, 0, client), predictor, Rows(rows[client]))
+        logits = await logits_of(
+            setup.method, Trainer(setup, 0, client), predictor, Rows(rows[client])
+        )
         return scored(predictor, logits, setup.task)
 
-    return dict(setup.engine(inputs, "cpu").run((client, apply(client)) for client in stored if client in rows))
+    return dict(
+        setup.engine(inputs, "cpu").run(
+            (client, apply(client)) for client in stored if client in rows
+        )
+    )

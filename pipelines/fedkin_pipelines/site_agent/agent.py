@@ -37,10 +37,14 @@ BUDGET, KEPT = "budget.json", 6
 
 
 class SiteAgent:
-    def __init__(self, kit: Kit, data: Path, pool: Path | None = None, say: Callable[[str], None] = print) -> None:
+    def __init__(
+        self, kit: Kit, data: Path, pool: Path | None = None, say: Callable[[str], None] = print
+    ) -> None:
         for file in filter(None, (data, pool)):
             if not file.is_file() or not file.name.lower().endswith(containers.SUFFIXES):
-                raise InputError(f"{file} is no table. A site takes one file: {', '.join(containers.SUFFIXES)}.")
+                raise InputError(
+                    f"{file} is no table. A site takes one file: {', '.join(containers.SUFFIXES)}."
+                )
         self.name, self.folder, self._secret = kit.name, kit.folder, bytes.fromhex(kit.secret)
         self._data, self._pool, self._say = data, pool, functools.lru_cache(1024)(say)
         self._policy, self._journal, self._budget = (
@@ -76,27 +80,39 @@ class SiteAgent:
                 self._say(str(error))
                 raise SiteRefusal(f"its {policy.FILE} is not valid") from error
             found = self._serving[kind](order)
-            answer = found if isinstance(found, bytes) else Message({"order": name, "answer": found}).encode()
+            answer = (
+                found
+                if isinstance(found, bytes)
+                else Message({"order": name, "answer": found}).encode()
+            )
         except SiteRefusal as refusal:
             entry |= {"outcome": "refused", "reason": str(refusal)}
             answer = Message({"order": name, "refusal": str(refusal)}).encode()
             self._say(f"Refused: {refusal}.")
         except Exception as error:
             entry["outcome"], answer = "failed", Message({"order": name}).encode()
-            self._journal.error(name, str(error) if isinstance(error, InputError) else traceback.format_exc())
+            self._journal.error(
+                name, str(error) if isinstance(error, InputError) else traceback.format_exc()
+            )
             self._say(f"Order {name} failed: {error}")
         self._journal.audit(entry, data, answer)
         return answer
 
     def _once(self, make: Callable[[], Any], *key: Any) -> Any:
         """While the site's files stay as they are."""
-        stamps = [(found := file.stat()).st_size + found.st_ctime_ns for file in (self._data, self._pool) if file]
+        stamps = [
+            (found := file.stat()).st_size + found.st_ctime_ns
+            for file in (self._data, self._pool)
+            if file
+        ]
         found = self._made.pop(name := wire.name_of(stamps, key), None) or make()
         self._made = dict([*self._made.items(), (name, found)][-KEPT:])
         return found
 
     def _masks(self, order: Message) -> Masks:
-        return Masks(self._secret, self.name, wire.name_of(order.head["kind"], order.head["common"]))
+        return Masks(
+            self._secret, self.name, wire.name_of(order.head["kind"], order.head["common"])
+        )
 
     def _table(self, agreed: Agreement) -> LocalDataset:
         def read() -> LocalDataset:
@@ -108,7 +124,9 @@ class SiteAgent:
 
         for objection in site_limits.against_data(agreed.data):
             raise SiteRefusal(objection)
-        table: LocalDataset = self._once(read, agreed.data, Split(by=agreed.split.by, column=agreed.split.column))
+        table: LocalDataset = self._once(
+            read, agreed.data, Split(by=agreed.split.by, column=agreed.split.column)
+        )
         self._require_people(table.member.people[0])
         if agreed.members and len(set(agreed.names)) < max(2, len(agreed.members)):
             raise SiteRefusal("a study needs two different sites or more")
@@ -116,7 +134,9 @@ class SiteAgent:
 
     def _require_people(self, count: int) -> None:
         if count < self._policy.min_rows:
-            raise SiteRefusal(f"it has fewer than the {self._policy.min_rows:,} training rows that its policy asks for")
+            raise SiteRefusal(
+                f"it has fewer than the {self._policy.min_rows:,} training rows that its policy asks for"
+            )
 
     def _rows(self, agreed: Agreement) -> LocalRows:
         rows = self._table(agreed).rows(agreed)
@@ -134,16 +154,22 @@ class SiteAgent:
         agreed, kind, asked = _agreed(order), order.head["kind"], order.head["common"]
         values: list[Any]
         rows = self._rows(agreed)
-        train, counts = rows.parts["train"], {i: local_dataset.with_values(rows, i) for i in asked.get("places", ())}
+        train, counts = (
+            rows.parts["train"],
+            {i: local_dataset.with_values(rows, i) for i in asked.get("places", ())},
+        )
         if kind == "balance":
             values = local_dataset.label_counts(rows.labels[train], agreed)
         elif kind == "few":
             values = [count * (count < ENOUGH) for count in counts.values()]
         else:
             taken = {
-                i: train if count >= ENOUGH or i in asked["everyone"] else train[:0] for i, count in counts.items()
+                i: train if count >= ENOUGH or i in asked["everyone"] else train[:0]
+                for i, count in counts.items()
             }
-            columns = [(column := rows.columns[i][own]).values[column.known] for i, own in taken.items()]
+            columns = [
+                (column := rows.columns[i][own]).values[column.known] for i, own in taken.items()
+            ]
             columns += [rows.labels[train]] * (agreed.task == "regression")
             values = [moment for column in columns for moment in local_dataset.moments(column)]
         return MaskedSumsReply(self._masks(order).hide(kind, agreed.names, values))
@@ -161,7 +187,9 @@ class SiteAgent:
             )
 
         def make() -> SiteRuntime:
-            if brief.agreement.pool and brief.agreement.pool != (self._pool and pools.digest(self._pool)):
+            if brief.agreement.pool and brief.agreement.pool != (
+                self._pool and pools.digest(self._pool)
+            ):
                 raise SiteRefusal("it does not hold the study's pool")
             return SiteRuntime(brief, self._rows(brief.agreement), self._pool)
 
@@ -171,11 +199,15 @@ class SiteAgent:
 
     def _require_budget(self, run: SiteRuntime, steps: int) -> None:
         if run.private:
-            self._budget.require(run.noise, run.chance, steps, self._policy.epsilon, self._policy.delta)
+            self._budget.require(
+                run.noise, run.chance, steps, self._policy.epsilon, self._policy.delta
+            )
 
     def _prepare(self, order: Message) -> None:
         run = self._run(wire.typed(RunManifest, order.head["common"]["brief"]))
-        self._require_budget(run, wire.typed(int, order.head["own"]) - self._budget.steps(run.account))
+        self._require_budget(
+            run, wire.typed(int, order.head["own"]) - self._budget.steps(run.account)
+        )
 
     def _opened(self, order: Message) -> tuple[CallRequest, SiteRuntime]:
         turn = wire.typed(CallRequest, order.head["common"])
@@ -186,13 +218,19 @@ class SiteAgent:
         if digest is None:
             return {}
         if (pack := self._journal.get("state", run.scope + digest)) is None:
-            raise SiteRefusal("it no longer holds the state that this run goes on from. Start anew, with another --out")
+            raise SiteRefusal(
+                "it no longer holds the state that this run goes on from. Start anew, with another --out"
+            )
         return run.setup.unpacker()(pack)["state"]
 
     def _tell(self, answer: HostReply, run: SiteRuntime) -> dict[str, float]:
         for notice in answer.notices:
             self._say(f"Note: {notice}")
-        return {name: x for name, own in answer.notes.items() if (x := defined(own[run.client])) is not None}
+        return {
+            name: x
+            for name, own in answer.notes.items()
+            if (x := defined(own[run.client])) is not None
+        }
 
     def _call(self, order: Message) -> bytes:
         """The state, the account and the answer are all on disk before anything leaves."""
@@ -208,13 +246,22 @@ class SiteAgent:
             self._budget.charge(run.account, run.noise, run.chance, work.private_steps)
         if digest:
             self._journal.put("state", run.scope + digest, packs.pack(state=state))
-        uploads = [(to, weights, share, answer.starts.get((i, to))) for i, to, weights, share in answer.uploads]
+        uploads = [
+            (to, weights, share, answer.starts.get((i, to)))
+            for i, to, weights, share in answer.uploads
+        ]
         wire.unpack(pack := wire.pack([answer.values.get(run.client), uploads]), run.setup)
         facts = self._tell(answer, run), "stacked" in answer.engines, bool(answer.dropped)
         done = CallReply(
-            digest, work and work._replace(loss=0.0), answer.bytes_up, *facts, self._budget.steps(run.account)
+            digest,
+            work and work._replace(loss=0.0),
+            answer.bytes_up,
+            *facts,
+            self._budget.steps(run.account),
         )
-        self._journal.put("answer", name, found := Message({"order": name, "answer": done}, pack).encode())
+        self._journal.put(
+            "answer", name, found := Message({"order": name, "answer": done}, pack).encode()
+        )
         return found
 
     def _score(self, order: Message) -> ScoreReply:
@@ -229,15 +276,23 @@ class SiteAgent:
                 "digest": digest,
             }
             if privacy := setup.conditions.privacy:
-                more |= {"epsilon": defined(accounting.epsilon(run.noise, (run.chance, steps), privacy.delta))}
+                more |= {
+                    "epsilon": defined(
+                        accounting.epsilon(run.noise, (run.chance, steps), privacy.delta)
+                    )
+                }
             evidence.keep(self._journal, turn.brief.token, turn.run, run, own)
             site_results.write(self.folder, run, turn.run, turn.round, own, run.predictor(), more)
-            self._say(f"{turn.run} is in {site_results.folder_of(self.folder, run.spec.config.name)}.")
+            self._say(
+                f"{turn.run} is in {site_results.folder_of(self.folder, run.spec.config.name)}."
+            )
         present, predictions = sorted(set(turn.present)), run.predictions(turn.round, shared)
         values, hidden = site_metrics.told(
             setup.task, setup.population, present, run.client, own, predictions, self._masks(order)
         )
-        return ScoreReply(values, hidden, own.cluster, self._tell(answer, run) if "test" in values else {}, steps)
+        return ScoreReply(
+            values, hidden, own.cluster, self._tell(answer, run) if "test" in values else {}, steps
+        )
 
     def _evidence(self, order: Message) -> dict[str, Any]:
         inquiry = wire.typed(Inquiry, order.head["common"])

@@ -36,7 +36,9 @@ def keep(journal: Journal, token: str, name: str, run: SiteRuntime, marks: Clien
         rows.labels[test],
     )
     about = {"labels": task.labels, "task": task.described(), "metric": task.metric}
-    pack = packs.pack(held=list(held), about=about, trivial=task.trivial(rows.labels[rows.parts["train"]]))
+    pack = packs.pack(
+        held=list(held), about=about, trivial=task.trivial(rows.labels[rows.parts["train"]])
+    )
     journal.put("held", wire.name_of(token, name), pack)
 
 
@@ -49,7 +51,9 @@ class SiteEvidence:
                 found = packs.Unpacker({})(pack)
                 task, held = evidence.task_of(found["about"]), Predictions(*found["held"])
                 if subject.guessed:
-                    held = held._replace(predictions=task.constant(found["trivial"], held.predictions))
+                    held = held._replace(
+                        predictions=task.constant(found["trivial"], held.predictions)
+                    )
                 if len(held.rows) >= merged.FEWEST:
                     self._held[subject.name] = subject, _discreet(task, held.labels), held
 
@@ -60,7 +64,9 @@ class SiteEvidence:
             value, weight = measure.value(held.predictions, held.labels), _weight(measure, held)
             stat = measure.stat(held.predictions, held.labels).tolist()
             hidden |= self._masks.hide(
-                name, subject.roster, stat if measure.merge == "sums" else [weight and weight * value, weight]
+                name,
+                subject.roster,
+                stat if measure.merge == "sums" else [weight and weight * value, weight],
             )
         return {"hidden": hidden}
 
@@ -70,7 +76,9 @@ class SiteEvidence:
         if not len(total):
             return None
         if measure.merge == "sums":
-            falls = measure.result(total) - measure.result(total - measure.terms(held.predictions, held.labels))
+            falls = measure.result(total) - measure.result(
+                total - measure.terms(held.predictions, held.labels)
+            )
             return Sample(0, 0, np.where(np.isfinite(falls), falls, 0), held.units)
         share = _weight(measure, held) / total[1] if total[1] else 0.0
         return Sample(0, 0, share * measure.influence(held.predictions, held.labels)[1], held.units)
@@ -87,18 +95,28 @@ class SiteEvidence:
             )
 
     def spreads(self) -> dict[str, Any]:
-        own = {name: evidence.sample_of(measure, held, 0) for name, (_, measure, held) in self._held.items()}
-        hidden, rosters = MaskedValues(), {name: subject.roster for name, (subject, *_) in self._held.items()}
+        own = {
+            name: evidence.sample_of(measure, held, 0)
+            for name, (_, measure, held) in self._held.items()
+        }
+        hidden, rosters = (
+            MaskedValues(),
+            {name: subject.roster for name, (subject, *_) in self._held.items()},
+        )
         for one, other, sums in self._pairs({name: self._in_total(name) for name in self._held}):
             if other is None or rosters[one] == rosters[other]:
                 powers = [Fraction(float((sums**power).sum())) for power in range(5)]
                 hidden |= self._masks.hide(merged.key(one, other), rosters[one], powers)
         real = {name: sample for name, sample in own.items() if not self._held[name][0].guessed}
         spreads = {
-            merged.key(one, other): [float(((sums - sums.mean()) ** power).sum()) for power in (2, 4)]
+            merged.key(one, other): [
+                float(((sums - sums.mean()) ** power).sum()) for power in (2, 4)
+            ]
             for one, other, sums in self._pairs(real)
         }
-        tested = {subject.split: set(held.units.tolist()) for subject, _, held in self._held.values()}
+        tested = {
+            subject.split: set(held.units.tolist()) for subject, _, held in self._held.values()
+        }
         families = {subject.split: subject.family for subject, *_ in self._held.values()}
         return {
             "hidden": hidden,
@@ -111,7 +129,10 @@ class SiteEvidence:
             },
             "distinct": {
                 merged.key(*splits): len(set().union(*map(tested.__getitem__, splits)))
-                for splits in ([x for x in tested if families[x] == family] for family in set(families.values()))
+                for splits in (
+                    [x for x in tested if families[x] == family]
+                    for family in set(families.values())
+                )
             },
         }
 
@@ -119,7 +140,11 @@ class SiteEvidence:
 def _discreet(task: Task, labels: np.ndarray) -> Measure:
     """A step such as AUROC's tells the count of the rarest outcome. If that is small, the widest is given for it."""
     measure, counts = task.measures[task.metric], task.counts(labels)
-    counts = np.array([task.events(labels) or 0]) if counts is None else np.append(counts, len(labels) - counts)
+    counts = (
+        np.array([task.events(labels) or 0])
+        if counts is None
+        else np.append(counts, len(labels) - counts)
+    )
     few = measure.step and measure.merge == "rows" and ((counts > 0) & (counts < ENOUGH)).any()
     return replace(measure, step=lambda _: WIDEST_STEP) if few else measure
 

@@ -26,8 +26,14 @@ class Journal:
 
     def audit(self, entry: dict[str, Any], order: bytes, answer: bytes) -> None:
         """Before the answer leaves."""
-        sizes = {"order_bytes": len(order), "answer_bytes": len(answer), "answer_sha256": files.digest(answer)}
-        self._append(AUDIT, json.dumps({"format": formats.AUDIT.version, "time": _now(), **entry, **sizes}))
+        sizes = {
+            "order_bytes": len(order),
+            "answer_bytes": len(answer),
+            "answer_sha256": files.digest(answer),
+        }
+        self._append(
+            AUDIT, json.dumps({"format": formats.AUDIT.version, "time": _now(), **entry, **sizes})
+        )
 
     def error(self, order: str, text: str) -> None:
         self._append(ERRORS, f"{_now()} {order}\n{text}")
@@ -51,7 +57,11 @@ class Journal:
 
     def forget(self, days: float) -> None:
         """The work that nothing has used for so long."""
-        for path in [path for kind in ("state", "answer", "held") for path in self.folder.glob(f"{WORK}/*.{kind}")]:
+        for path in [
+            path
+            for kind in ("state", "answer", "held")
+            for path in self.folder.glob(f"{WORK}/*.{kind}")
+        ]:
             if path.stat().st_mtime < time.time() - days * 86_400:
                 path.unlink()
 

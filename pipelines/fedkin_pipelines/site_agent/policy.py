@@ -32,25 +32,42 @@ USUAL = (
 class Policy:
     format: int = option(formats.POLICY.version, "The version of this file's format.")
     methods: tuple[str, ...] | Literal["all"] = option(
-        USUAL, "The methods that may run here, or `all` that are installed. `local` allows `ridge` too."
+        USUAL,
+        "The methods that may run here, or `all` that are installed. `local` allows `ridge` too.",
     )
-    min_rows: int = option(20, "The fewest training rows; with split.by, the fewest people.", least=ENOUGH)
+    min_rows: int = option(
+        20, "The fewest training rows; with split.by, the fewest people.", least=ENOUGH
+    )
     epsilon: float | None = option(
-        None, "ε for one row over all studies. With a number, only runs with privacy.unit=row are served.", least=0
+        None,
+        "ε for one row over all studies. With a number, only runs with privacy.unit=row are served.",
+        least=0,
     )
     delta: float = option(1e-5, "δ for that budget.", above=0, below=1)
-    keep_days: float = option(30, "For how long a run that has stopped can still be continued.", above=0)
+    keep_days: float = option(
+        30, "For how long a run that has stopped can still be continued.", above=0
+    )
 
     def allows(self, method: str) -> bool:
         """Return whether a method may run here. `ridge` counts as `local`, since it too works alone."""
-        return self.methods == "all" or method in self.methods or (method == "ridge" and "local" in self.methods)
+        return (
+            self.methods == "all"
+            or method in self.methods
+            or (method == "ridge" and "local" in self.methods)
+        )
 
 
 def template() -> str:
     lines = ["# This site's rules. They are read anew for every order."]
     for name, setting in schema.settings_of(Policy).items():
         value = setting.default
-        shown = f"[{', '.join(value)}]" if isinstance(value, tuple) else "null" if value is None else value
+        shown = (
+            f"[{', '.join(value)}]"
+            if isinstance(value, tuple)
+            else "null"
+            if value is None
+            else value
+        )
         lines += ["", f"# {setting.about['meaning']}", f"{name}: {shown}"]
     return "\n".join(lines) + "\n"
 

@@ -15,7 +15,14 @@ from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.privacy import accounting
 from fedkin.privacy.entropy import SystemNoise
-from fedkin.rounds.messages import CallOptions, CallOrder, HostReply, PredictorsOrder, ScoreOrder, SharedModelOrder
+from fedkin.rounds.messages import (
+    CallOptions,
+    CallOrder,
+    HostReply,
+    PredictorsOrder,
+    ScoreOrder,
+    SharedModelOrder,
+)
 from fedkin.runtime.host import Host
 from fedkin.sites.coordinator.hosts import CallRequest, RunManifest
 from fedkin.sites.protocol import wire
@@ -38,16 +45,25 @@ class SiteRuntime:
         if train.engine == "auto" and not self.private:  # one client makes no stack
             setup = replace(setup, train=replace(train, engine="eager"))
         self.setup, self._host = setup, Host(setup)
-        self.noise, self.chance = conditions.noise, accounting.of_rows(len(rows.parts["train"]), train.batch, 0)[0]
+        self.noise, self.chance = (
+            conditions.noise,
+            accounting.of_rows(len(rows.parts["train"]), train.batch, 0)[0],
+        )
         options = changed_fields(setup.method, *traits.after_training, *traits.after_start)
         privacy = [brief.config.get("privacy"), conditions.silent]
-        self.scope = wire.name_of(brief.agreement, self.spec.method.name, repr(options), list(setup.models), privacy)
+        self.scope = wire.name_of(
+            brief.agreement, self.spec.method.name, repr(options), list(setup.models), privacy
+        )
         """A state is taken up only within it, so that no other method can upload what this one keeps private."""
-        self.account = wire.name_of(brief.token, self.scope, repr(changed_fields(train, "rounds", "checkpoint_every")))
+        self.account = wire.name_of(
+            brief.token, self.scope, repr(changed_fields(train, "rounds", "checkpoint_every"))
+        )
 
     def _function(self, kind: str, turn: CallRequest) -> Any:
         if (kind, turn.function) not in self.functions:
-            raise SiteRefusal(f"the method {self.spec.method.name} has no {kind} of {turn.function!r:.200}")
+            raise SiteRefusal(
+                f"the method {self.spec.method.name} has no {kind} of {turn.function!r:.200}"
+            )
         return self.functions[kind, turn.function]
 
     def _serve(self, order: Any, own: Any) -> HostReply:
@@ -56,17 +72,23 @@ class SiteRuntime:
                 answer = self._host.serve(order, own)
         except (RunError, InputError) as error:
             if NOT_FINITE in str(error):
-                raise SiteRefusal("its model is no longer finite. A lower train.lr may help") from error
+                raise SiteRefusal(
+                    "its model is no longer finite. A lower train.lr may help"
+                ) from error
             raise
         if answer.opened_files:
             raise SiteRefusal(READS_FILES)
         return answer
 
-    def call(self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[HostReply, dict[str, Any]]:
+    def call(
+        self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
+    ) -> tuple[HostReply, dict[str, Any]]:
         """The answer with each upload by itself, and the new state. DP-SGD's batches are keyed by a secret number."""
         terms, noise = CallOptions(secrets.randbits(128), turn.gather), SystemNoise()
         function = self._function("call", turn)
-        order = CallOrder(function, args, (), turn.round, turn.evaluating, False, None, terms, turn.occasion)
+        order = CallOrder(
+            function, args, (), turn.round, turn.evaluating, False, None, terms, turn.occasion
+        )
         self._host.states.put(self.client, state)
         with noise if self.private else nullcontext():
             answer = self._serve(order, {self.client: ()})
@@ -80,8 +102,17 @@ class SiteRuntime:
                 answer.uploads.append((self.client, to, total.mean().only(keys), share))
         return answer, self._host.states.get(self.client)
 
-    def score(self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]) -> tuple[ClientMetrics, HostReply]:
-        order = ScoreOrder(self._function("score", turn), args, (), turn.round, turn.evaluating, turn.run is not None)
+    def score(
+        self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
+    ) -> tuple[ClientMetrics, HostReply]:
+        order = ScoreOrder(
+            self._function("score", turn),
+            args,
+            (),
+            turn.round,
+            turn.evaluating,
+            turn.run is not None,
+        )
         self._host.states.put(self.client, state)
         answer = self._serve(order, {self.client: ()})
         return answer.values[self.client], answer

@@ -45,9 +45,15 @@ def write(
     results, population = folder_of(site, spec.config.name), spec.setup.population
     shares = {part: every.of_clients([client]) for part, every in population.shares.items()}
     population = replace(population, names=[own.rows.site], shares=shares)
-    spec = replace(spec, setup=replace(spec.setup, population=population, dealt=(spec.setup.model_of(client).name,)))
+    spec = replace(
+        spec,
+        setup=replace(spec.setup, population=population, dealt=(spec.setup.model_of(client).name,)),
+    )
     scores, folder = Scores(spec.setup.task, {0: marks}), _run_folder(results, name)
-    row, more = {"round": round, "seconds": 0.0} | scores.figures(), more | dict.fromkeys(WITH_THE_ANALYST)
+    row, more = (
+        {"round": round, "seconds": 0.0} | scores.figures(),
+        more | dict.fromkeys(WITH_THE_ANALYST),
+    )
     outcome = RunOutcome.of(spec.setup, [row], [FinalScores(round, scores)], [], more, [ALONE])
     outcome.clients[0] |= {key: more[key] for key in more.keys() & {"epsilon"}}
     ownership.check(results)
@@ -56,7 +62,9 @@ def write(
         (writer := PredictorWriter(folder, spec)).add(packs.pack(**{"0": predictor}), [0])
         writer.close()
     _summarise(
-        results, spec.config.name, _listed(results) | {name: runs.write_run(folder, spec, outcome) | {"id": name}}
+        results,
+        spec.config.name,
+        _listed(results) | {name: runs.write_run(folder, spec, outcome) | {"id": name}},
     )
     files.write_versioned(folder / "about.json", formats.RESULTS, _listed(results)[name])
 
@@ -79,7 +87,9 @@ def _summarise(results: Path, name: str, listed: Mapping[str, Any]) -> None:
 def _about(results: Path, run: str) -> dict[str, Any] | None:
     """A run as a summary has it."""
     try:
-        found = files.read_versioned(_run_folder(results, run) / "about.json", formats.RESULTS, "id")
+        found = files.read_versioned(
+            _run_folder(results, run) / "about.json", formats.RESULTS, "id"
+        )
     except files.Unreadable:
         return None
     return {key: value for key, value in found.items() if key != "format"}
@@ -92,9 +102,12 @@ def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) ->
         if run := _about(results, name):
             run["config"]["label"] = variant.get("label")
             listed[name] = run | {
-                key: variant[key] for key in ("swept", "tuned", "grid", "idle", "baseline", "own_passes")
+                key: variant[key]
+                for key in ("swept", "tuned", "grid", "idle", "baseline", "own_passes")
             }
-            if variant.get("unserved"):  # so that the site's own verdict does not take it for joining
+            if variant.get(
+                "unserved"
+            ):  # so that the site's own verdict does not take it for joining
                 listed[name]["bytes_down"] = 0
     if listed:
         _summarise(results, study, listed)

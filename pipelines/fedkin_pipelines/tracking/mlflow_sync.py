@@ -24,7 +24,12 @@ from fedkin_pipelines.tracking.store import sqlite_uri
 SYNC_SECONDS, PATIENCE_SECONDS = 3.0, 20.0
 WORKING_SHARE = 0.0025
 """A thread that gets this much of a core is computing, however slowly, and not waiting for an answer."""
-KEY, COMPLETE, REPORTED, PARENT = "fedkin.key", "fedkin.complete", "fedkin.reported", "mlflow.parentRunId"
+KEY, COMPLETE, REPORTED, PARENT = (
+    "fedkin.key",
+    "fedkin.complete",
+    "fedkin.reported",
+    "mlflow.parentRunId",
+)
 
 
 def tracking_uri(given: str | None) -> str:
@@ -34,7 +39,9 @@ def tracking_uri(given: str | None) -> str:
 def safe_key(name: str) -> str:
     """A name that MLflow accepts. One that had to change gets a hash, so that two never become one."""
     clean = re.sub(r"[^A-Za-z0-9_. -]", "_", name)[:230]
-    if clean == name and name.strip(" ") and not name.startswith(".."):  # MLflow reads such names as paths
+    if (
+        clean == name and name.strip(" ") and not name.startswith("..")
+    ):  # MLflow reads such names as paths
         return name if name != "." else "_"
     return f"{clean.lstrip('.')}_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
@@ -89,7 +96,11 @@ class MlflowEntry:
 
 class MlflowSync:
     def __init__(self, uri: str, experiment: str, say: Callable[[str], None]) -> None:
-        self.uri, self.experiment, self.say = uri, safe_text(experiment, 250).strip() or "fedkin", say
+        self.uri, self.experiment, self.say = (
+            uri,
+            safe_text(experiment, 250).strip() or "fedkin",
+            say,
+        )
         self._store = store.take()
         self._entries: dict[str, MlflowEntry] = {}
         self._connected = False
@@ -137,7 +148,9 @@ class MlflowSync:
         return 0.0
 
     def _loop(self) -> None:
-        if sys.platform == "linux" and isinstance(self._store, store.MlflowStore):  # training goes before this thread
+        if sys.platform == "linux" and isinstance(
+            self._store, store.MlflowStore
+        ):  # training goes before this thread
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(10, os.nice(0)))
             self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         while not self._closed:
@@ -153,7 +166,9 @@ class MlflowSync:
                     self._send(entry)
                 except Exception as error:
                     self._failed(error)
-                    if not getattr(error, "error_code", "").startswith("INVALID"):  # else only this run is at fault
+                    if not getattr(error, "error_code", "").startswith(
+                        "INVALID"
+                    ):  # else only this run is at fault
                         break
             self._wake.wait(SYNC_SECONDS)
 
@@ -181,14 +196,20 @@ class MlflowSync:
         """Find or create the run."""
         tags, found = self._tags(entry), self._store.search(f"tags.`{KEY}` = '{entry.key}'", 1)
         run = found[0] if found else self._store.create(tags | entry.origin.tags)
-        entry.held = {name: value for name, value in run.tags.items() if entry.parent or name != COMPLETE}
+        entry.held = {
+            name: value for name, value in run.tags.items() if entry.parent or name != COMPLETE
+        }
         if COMPLETE not in entry.held:
             if entry.origin.dataset:
                 self._store.log_dataset(run.id, entry.origin.dataset)
             if entry.origin.code:
-                self._store.log_files(run.id, {f"code/{name}": x.encode() for name, x in entry.origin.code.items()})
+                self._store.log_files(
+                    run.id, {f"code/{name}": x.encode() for name, x in entry.origin.code.items()}
+                )
             params = {safe_key(name): safe_text(value) for name, value in entry.params.items()}
-            for batch in _batches([pair for pair in params.items() if pair[0] not in run.params], 100):
+            for batch in _batches(
+                [pair for pair in params.items() if pair[0] not in run.params], 100
+            ):
                 self._store.log(run.id, (), batch)
             if found:
                 entry.steps = self._store.reopen(run.id)
@@ -205,7 +226,9 @@ class MlflowSync:
         if changed := list(tags.items() - entry.held.items()):
             self._store.log(entry.run_id, (), (), changed)
         if now.reports is not None:
-            for run in self._store.search(f"tags.`{PARENT}` = '{entry.run_id}' and tags.`{REPORTED}` = 'true'", 50_000):
+            for run in self._store.search(
+                f"tags.`{PARENT}` = '{entry.run_id}' and tags.`{REPORTED}` = 'true'", 50_000
+            ):
                 if run.tags.get(KEY) not in now.reports:
                     self._store.log(run.id, (), (), [(REPORTED, "false")])
         entry.held, entry.sent, self._beat = entry.held | tags, now.version, time.monotonic()
@@ -223,19 +246,25 @@ class MlflowSync:
         metrics = [metric for row in new for metric in _metrics(row, row)]
         if final and rows:
             last = rows[max(rows)]
-            metrics += _metrics({name: value for name, value in final.items() if name not in last}, last)
+            metrics += _metrics(
+                {name: value for name, value in final.items() if name not in last}, last
+            )
         for batch in _batches(metrics, 1000):
             self._store.log(entry.run_id, batch)
             self._beat = time.monotonic()
         entry.steps.update(row["round"] for row in new)
         if status != "RUNNING":
-            self._store.log_files(entry.run_id, {path.name: path.read_bytes() for path in artifacts if path.exists()})
+            self._store.log_files(
+                entry.run_id, {path.name: path.read_bytes() for path in artifacts if path.exists()}
+            )
             self._beat = time.monotonic()
             self._store.end(entry.run_id, status)
 
 
 def _metrics(values: dict[str, Any], row: dict[str, Any]) -> list[tuple[str, float, int, int]]:
-    numbers = {name: v for name, v in values.items() if isinstance(v, int | float) and math.isfinite(v)}
+    numbers = {
+        name: v for name, v in values.items() if isinstance(v, int | float) and math.isfinite(v)
+    }
     numbers.pop("timestamp", None)
     ordered, stamp = sorted(numbers, key=lambda name: name == "round"), int(row["timestamp"] * 1000)
     return [(safe_key(str(name)), float(numbers[name]), stamp, row["round"]) for name in ordered]

@@ -30,18 +30,33 @@ def _code(kind: str, part: Component) -> dict[str, str]:
     with suppress(OSError, TypeError):
         if isinstance(part.source, str) and (path := _file(part)):
             files = user_files.code_of(path).items()
-            return {f"{kind}/{place.as_posix()}": file.read_text("utf-8", "replace") for place, file in files}
-        return {f"{kind}/{slug(part.name)}.py": inspect.getsource(getattr(part.source, "func", part.source))}
+            return {
+                f"{kind}/{place.as_posix()}": file.read_text("utf-8", "replace")
+                for place, file in files
+            }
+        return {
+            f"{kind}/{slug(part.name)}.py": inspect.getsource(
+                getattr(part.source, "func", part.source)
+            )
+        }
     return {}
 
 
 def _commit(folder: Path) -> dict[str, str]:
     def git(*words: str) -> str:
-        return subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True, timeout=10).stdout.decode()
+        return subprocess.run(
+            ["git", *words], cwd=folder, capture_output=True, check=True, timeout=10
+        ).stdout.decode()
 
     with suppress(OSError, subprocess.SubprocessError):
-        commit, changed = git("rev-parse", "HEAD"), git("--no-optional-locks", "status", "--porcelain", "-uno")
-        return {"mlflow.source.git.commit": commit.strip(), "mlflow.source.git.dirty": str(bool(changed)).lower()}
+        commit, changed = (
+            git("rev-parse", "HEAD"),
+            git("--no-optional-locks", "status", "--porcelain", "-uno"),
+        )
+        return {
+            "mlflow.source.git.commit": commit.strip(),
+            "mlflow.source.git.dirty": str(bool(changed)).lower(),
+        }
     return {}
 
 
@@ -52,17 +67,30 @@ class RunOrigins:
         self._known: dict[str | None, Origin] = {}
         for spec in specs:
             if spec.code not in self._known:
-                parts = [("method", spec.method), *(("model", model) for model in spec.models.values())]
+                parts = [
+                    ("method", spec.method),
+                    *(("model", model) for model in spec.models.values()),
+                ]
                 own = [(kind, part) for kind, part in parts if part.code]
                 folders = [*(path.parent for _, part in own if (path := _file(part))), Path.cwd()]
-                code = {name: lines for kind, part in own for name, lines in _code(kind, part).items()}
+                code = {
+                    name: lines for kind, part in own for name, lines in _code(kind, part).items()
+                }
                 self._known[spec.code] = Origin(next(filter(None, map(_commit, folders)), {}), code)
 
     def of(self, run: Summary) -> Origin:
         known, source = self._known.get(run["code"], Origin()), run["config"]["data"]["source"]
-        kind = "local" if os.path.isabs(source) else source.partition(":")[0] if is_uri(source) else "code"
+        kind = (
+            "local"
+            if os.path.isabs(source)
+            else source.partition(":")[0]
+            if is_uri(source)
+            else "code"
+        )
         where = {"tags": {"source": source}} if kind == "code" else {"uri": source}
         name, digest = safe_text(text(source), 500), run["data_digest"][:32]
         return Origin(
-            known.tags, known.code, {"name": name, "digest": digest, "source_type": kind, "source": json.dumps(where)}
+            known.tags,
+            known.code,
+            {"name": name, "digest": digest, "source_type": kind, "source": json.dumps(where)},
         )

@@ -68,9 +68,13 @@ class MlflowStore:
         if content := cache.read(kept):
             return content
         with tempfile.TemporaryDirectory() as scratch:
-            self._mlflow.MlflowClient(sqlite_uri(path := Path(scratch, "new.db"))).search_experiments()
+            self._mlflow.MlflowClient(
+                sqlite_uri(path := Path(scratch, "new.db"))
+            ).search_experiments()
             with contextlib.closing(sqlite3.connect(path)) as database, database:
-                database.execute("DELETE FROM experiments")  # the default one names this folder, and is made anew
+                database.execute(
+                    "DELETE FROM experiments"
+                )  # the default one names this folder, and is made anew
             content = path.read_bytes()
         cache.write(kept, content)
         return content
@@ -103,13 +107,25 @@ class MlflowStore:
         return {metric.step for metric in self._client.get_metric_history(run, "round")}
 
     def log(
-        self, run: str, metrics: Sequence[tuple[str, float, int, int]], params: Pairs = (), tags: Pairs = ()
+        self,
+        run: str,
+        metrics: Sequence[tuple[str, float, int, int]],
+        params: Pairs = (),
+        tags: Pairs = (),
     ) -> None:
-        kinds = self._mlflow.entities.Metric, self._mlflow.entities.Param, self._mlflow.entities.RunTag
-        self._client.log_batch(run, *([kind(*x) for x in own] for kind, own in zip(kinds, (metrics, params, tags))))
+        kinds = (
+            self._mlflow.entities.Metric,
+            self._mlflow.entities.Param,
+            self._mlflow.entities.RunTag,
+        )
+        self._client.log_batch(
+            run, *([kind(*x) for x in own] for kind, own in zip(kinds, (metrics, params, tags)))
+        )
 
     def log_dataset(self, run: str, dataset: dict[str, str]) -> None:
-        self._client.log_inputs(run, [self._mlflow.entities.DatasetInput(self._mlflow.entities.Dataset(**dataset))])
+        self._client.log_inputs(
+            run, [self._mlflow.entities.DatasetInput(self._mlflow.entities.Dataset(**dataset))]
+        )
 
     def log_files(self, run: str, contents: dict[str, bytes]) -> None:
         with tempfile.TemporaryDirectory() as scratch:

@@ -29,14 +29,21 @@ _version = functools.cache(lambda: version("fedkin"))
 
 def _name(run: Summary) -> str:
     """Such as `ditto alpha=0.1 lr=0.05, seed 2`."""
-    own = {k: v for k, v in (run["swept"] | run["tuned"]).items() if k not in ("method", "method.name", "seed")}
+    own = {
+        k: v
+        for k, v in (run["swept"] | run["tuned"]).items()
+        if k not in ("method", "method.name", "seed")
+    }
     words = [run["config"]["label"] or run["method"], *variants.in_words(own, own)]
     return f"{' '.join(words)}, seed {run['seed']}"
 
 
 def _parameters(run: Summary) -> dict[str, Any]:
     """The same keys however the config gave a model or a drift. Only the options of methods and models differ."""
-    flat = variants.keys_of(run) | {"method": run["method"], "partition.drift": run["config"]["partition"]["drift"]}
+    flat = variants.keys_of(run) | {
+        "method": run["method"],
+        "partition.drift": run["config"]["partition"]["drift"],
+    }
     return {k: v for k, v in flat.items() if not k.startswith("partition.drift.")} | {
         "model": variants.text(run["config"]["model"])
     }
@@ -71,7 +78,10 @@ class Tracker:
 
     def _child(self, run: Summary) -> MlflowEntry:
         if run["id"] not in self._children:
-            tags = {f"fedkin.{name}": run[name] for name in ("id", "method", "data_digest", "code_version")}
+            tags = {
+                f"fedkin.{name}": run[name]
+                for name in ("id", "method", "data_digest", "code_version")
+            }
             tags |= {"fedkin.version": _version(), "fedkin.metric": run["metric"]}
             key = self._key(run["id"] + (revision(self.out / "runs" / run["id"]) or ""))
             self._children[run["id"]] = MlflowEntry(
@@ -96,15 +106,27 @@ class Tracker:
         final = {f"total_{name}" if name in TOTALS else name: value for name, value in run.items()}
         for row in rows:
             for name in TOTALS if "stage" in row else ():
-                final[f"{row['stage']}.{name}"] = final.get(f"{row['stage']}.{name}", 0) + (row.get(name) or 0)
+                final[f"{row['stage']}.{name}"] = final.get(f"{row['stage']}.{name}", 0) + (
+                    row.get(name) or 0
+                )
         del final["seed"], final["cached"]
         own, shared = (run.get(prefix + run["metric"]) for prefix in ("", "global_"))
-        final |= {"score": shared if own is None else own, "validation_score": run.get(f"validation_{run['metric']}")}
+        final |= {
+            "score": shared if own is None else own,
+            "validation_score": run.get(f"validation_{run['metric']}"),
+        }
         if run["config"]["train"]["select"] != "last":  # MLflow shows a metric's last value
-            final |= {f"selected.{name}": value for name, value in final.items() if name in rows[-1]}
-        artifacts = [folder / "config.yaml", *(folder / f"{name}.parquet" for name in ("clients", "layers", "rounds"))]
+            final |= {
+                f"selected.{name}": value for name, value in final.items() if name in rows[-1]
+            }
+        artifacts = [
+            folder / "config.yaml",
+            *(folder / f"{name}.parquet" for name in ("clients", "layers", "rounds")),
+        ]
         by_round = {row["round"]: row for row in rows}
-        self._update(self._child(run), rows=by_round, final=final, artifacts=artifacts, status="FINISHED")
+        self._update(
+            self._child(run), rows=by_round, final=final, artifacts=artifacts, status="FINISHED"
+        )
 
     def conclude(self, summary: Summary) -> None:
         """Tag each run with its place in the table, wait for MLflow within reason, and add its ids to the summary.
@@ -127,7 +149,9 @@ class Tracker:
             fate = "chosen" if trial["chosen"] else "stopped" if trial.get("stopped") else "lost"
             if fate != "chosen" and trial["id"] in places:  # it is another variant's run
                 continue
-            tags[trial["id"]] = places.get(trial.get("run"), {}) | tags.get(trial["id"], {}) | {TRIAL: fate}
+            tags[trial["id"]] = (
+                places.get(trial.get("run"), {}) | tags.get(trial["id"], {}) | {TRIAL: fate}
+            )
         for name, entry in self._children.items():
             self._update(entry, tags=entry.tags | tags[name])
         for run in summary["runs"]:

@@ -15,7 +15,14 @@ from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import task_of
 from fedkin_pipelines.verdict.intervals import Estimate, estimate
 
-BEST, TIE, CLOSE, UNKNOWN, BETTER, WORSE = "best", "tie", "within noise", "cannot tell", "better on test rows", ""
+BEST, TIE, CLOSE, UNKNOWN, BETTER, WORSE = (
+    "best",
+    "tie",
+    "within noise",
+    "cannot tell",
+    "better on test rows",
+    "",
+)
 HIGHEST, LOWEST = "highest", "lowest"
 """Without validation rows nothing is best. The first in the table only has the highest score or the lowest error."""
 SMALL = 0.05
@@ -28,23 +35,34 @@ class Comparison:
     setting: variants.FederationRuns
 
     def __post_init__(self) -> None:
-        self.title, self.runs = self.setting.title, [run for run in self.setting.runs if run["status"] == "finished"]
+        self.title, self.runs = (
+            self.setting.title,
+            [run for run in self.setting.runs if run["status"] == "finished"],
+        )
         self.task = task_of(self.runs[0])
         self.metric, self.sign = self.task.metric, self.task.sign
         self.measure = self.task.measures[self.metric]
         self.personal = any(run.get(self.metric) is not None for run in self.runs)
         """Whether clients have scores of their own. Else only shared models have one."""
         self.score = self.metric if self.personal else f"global_{self.metric}"
-        self.listed = [c for own in self.setting.variants if (c := Contender.of(self.results, own, self.score)).runs]
+        self.listed = [
+            c
+            for own in self.setting.variants
+            if (c := Contender.of(self.results, own, self.score)).runs
+        ]
         """In the order of the sweep."""
-        self.contenders = sorted(self.listed, key=lambda contender: -self.merit(contender, self.score))
+        self.contenders = sorted(
+            self.listed, key=lambda contender: -self.merit(contender, self.score)
+        )
         self.scored = [contender for contender in self.contenders if contender.splits]
         most = max((len(contender.splits) for contender in self.scored), default=0)
         self.whole = [contender for contender in self.listed if 0 < len(contender.splits) == most]
         """Those that may be chosen. One that failed on some splits has a score of its luckier ones."""
         self.splits = len({run["partition_digest"] for run in self.runs})
         self.seeds = len({run["seed"] for run in self.runs})
-        self.on_validation = bool(self.scored) and all(len(c.values(f"validation_{self.metric}")) for c in self.scored)
+        self.on_validation = bool(self.scored) and all(
+            len(c.values(f"validation_{self.metric}")) for c in self.scored
+        )
         added = self._baseline_variants() if self.personal else []
         baselines = (Contender.of(self.results, own, self.score) for own in added)
         self.baselines = [contender for contender in baselines if contender.splits]
@@ -58,7 +76,9 @@ class Comparison:
         by_name: dict[str, variants.Variant] = {}
         for run in self.results.baselines:
             if run["partition_digest"] in splits and run["metric"] == self.metric:
-                by_name.setdefault(run["baseline"], variants.Variant([], {}, run["baseline"])).runs.append(run)
+                by_name.setdefault(
+                    run["baseline"], variants.Variant([], {}, run["baseline"])
+                ).runs.append(run)
         return list(by_name.values())
 
     def merit(self, contender: Contender, name: str) -> float:
@@ -66,12 +86,17 @@ class Comparison:
         return -np.inf if (value := contender.mean(name)) is None else self.sign * value
 
     def by_validation(self, contender: Contender) -> tuple[float, float]:
-        return self.merit(contender, f"validation_{self.metric}"), -(contender.mean("validation_loss") or 0)
+        return self.merit(contender, f"validation_{self.metric}"), -(
+            contender.mean("validation_loss") or 0
+        )
 
     @cached_property
     def leader(self) -> Contender:
         """Chosen on validation rows where there are any. Otherwise it is merely the first in the table."""
-        return max(self.whole, key=self.by_validation if self.on_validation else lambda c: self.merit(c, self.score))
+        return max(
+            self.whole,
+            key=self.by_validation if self.on_validation else lambda c: self.merit(c, self.score),
+        )
 
     @property
     def comparisons(self) -> int:
@@ -85,7 +110,11 @@ class Comparison:
     def gap(self, other: Contender, first: Contender | None = None) -> Estimate:
         """The leader's score, or that of `first`, less another's, on the splits that both have."""
         own = (first or self.leader).splits
-        gaps = [own[key].overall.minus(split.overall) for key, split in other.splits.items() if key in own]
+        gaps = [
+            own[key].overall.minus(split.overall)
+            for key, split in other.splits.items()
+            if key in own
+        ]
         return estimate(gaps) if gaps else Estimate(np.nan)
 
     def _standing(self, other: Contender) -> str:
@@ -129,13 +158,17 @@ class Comparison:
     def trivial(self) -> float | None:
         """The score of guessing from each client's training labels alone."""
         splits = self.leader.splits.values() if self.scored else ()
-        return scores.mean(np.array([split.trivial.overall.value for split in splits if split.has_trivial]))
+        return scores.mean(
+            np.array([split.trivial.overall.value for split in splits if split.has_trivial])
+        )
 
     def beats_trivial(self, contender: Contender) -> bool:
         if self.trivial is None:
             return False
         own = self.leader.splits
-        gaps = [x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()]
+        gaps = [
+            x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()
+        ]
         return self.sign * estimate(gaps).side(self.comparisons) > 0
 
     @cached_property
@@ -146,17 +179,32 @@ class Comparison:
 def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Comparison]:
     """Those in which some run has finished."""
     settings = variants.grouped(results.runs, by)
-    return [Comparison(results, own) for own in settings if any(run["status"] == "finished" for run in own.runs)]
+    return [
+        Comparison(results, own)
+        for own in settings
+        if any(run["status"] == "finished" for run in own.runs)
+    ]
 
 
 def ranks(every: list[Comparison]) -> dict[str, Any] | None:
     """Mean ranks of the contenders that all federations have, with Friedman's test."""
-    blocks = [{c.label: federation.merit(c, federation.score) for c in federation.scored} for federation in every]
-    labels = [label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)]
+    blocks = [
+        {c.label: federation.merit(c, federation.score) for c in federation.scored}
+        for federation in every
+    ]
+    labels = [
+        label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)
+    ]
     if len(blocks) < 2 or len(labels) < 2:
         return None
-    mean, statistic, p = mean_ranks(np.array([[block[label] for label in labels] for block in blocks]))
-    return {"ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]), "statistic": statistic, "p": p}
+    mean, statistic, p = mean_ranks(
+        np.array([[block[label] for label in labels] for block in blocks])
+    )
+    return {
+        "ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]),
+        "statistic": statistic,
+        "p": p,
+    }
 
 
 def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:

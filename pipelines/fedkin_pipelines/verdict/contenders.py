@@ -30,7 +30,10 @@ class Contender:
     def of(cls, results: ResultsFolder, variant: Variant, score: str) -> "Contender":
         runs = [run for run in variant.runs if run["status"] == "finished"]
         scored = (run for run in runs if run.get(score) is not None)
-        splits = {run["partition_digest"]: Evidence(results, run, score == run["metric"]) for run in scored}
+        splits = {
+            run["partition_digest"]: Evidence(results, run, score == run["metric"])
+            for run in scored
+        }
         return cls(variant.name, runs, score, splits)
 
     @property

@@ -39,10 +39,14 @@ def pooled_sample(measure: Measure, held: Predictions, tested: float) -> Sample:
     if measure.merge == "sums":
         return sample_of(measure, held, tested)
     own = [sample_of(measure, part, tested) for _, part in by_client(held)]
-    values, steps, rows = np.array([(sample.value, sample.step, len(sample.units)) for sample in own]).T
+    values, steps, rows = np.array(
+        [(sample.value, sample.step, len(sample.units)) for sample in own]
+    ).T
     shares = measure.shares(values, rows)
     influence = np.concatenate([share * sample.influence for share, sample in zip(shares, own)])
-    return Sample(shares @ np.nan_to_num(values), tested, influence, held.units, float(max(shares * steps)))
+    return Sample(
+        shares @ np.nan_to_num(values), tested, influence, held.units, float(max(shares * steps))
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +69,9 @@ class Evidence:
     @cached_property
     def clients(self) -> dict[str, dict[str, Any]]:
         table = self.results.clients(self.run["id"])
-        wanted = [name for name in table.column_names if name not in ("label_counts", "trivial", "blend")]
+        wanted = [
+            name for name in table.column_names if name not in ("label_counts", "trivial", "blend")
+        ]
         return {row["client"]: row for row in table.select(wanted).to_pylist()}
 
     @property
@@ -83,23 +89,41 @@ class Evidence:
 
     def _of_sites(self, value: float | None, tested: float, own: dict[str, Any] | None) -> Sample:
         sample = Sample(np.nan if value is None else value, tested)
-        return sample._replace(step=own["step"], sums=merged.sums_of(self._merged, own)) if own else sample
+        return (
+            sample._replace(step=own["step"], sums=merged.sums_of(self._merged, own))
+            if own
+            else sample
+        )
 
     def held(self, newcomers: bool = False) -> Predictions:
         """It is read each time, since a sweep's predictions may not fit in memory together."""
-        table, clients = self.results.predictions(self.run["id"]), self.results.clients(self.run["id"])
-        held = predictions.held(table, self.task, clients["client"], "test" if self.personal else COMMON)
+        table, clients = (
+            self.results.predictions(self.run["id"]),
+            self.results.clients(self.run["id"]),
+        )
+        held = predictions.held(
+            table, self.task, clients["client"], "test" if self.personal else COMMON
+        )
         if self.personal and not newcomers and "newcomer" in clients.column_names:
-            held = Predictions(*(part[~clients["newcomer"].to_numpy()[held.clients]] for part in held))
+            held = Predictions(
+                *(part[~clients["newcomer"].to_numpy()[held.clients]] for part in held)
+            )
         if not self.guessed:
             return held
         guesses = [*clients["trivial"].to_pylist(), self.run["trivial"]]
-        parts = [self.task.constant(np.array(guesses[client]), own.predictions) for client, own in by_client(held)]
+        parts = [
+            self.task.constant(np.array(guesses[client]), own.predictions)
+            for client, own in by_client(held)
+        ]
         return held._replace(predictions=np.concatenate(parts))
 
     @cached_property
     def overall(self) -> Sample:
-        tested = sum(row["n_test"] for row in self.clients.values()) / self.run["rows"] if self.personal else 1.0
+        tested = (
+            sum(row["n_test"] for row in self.clients.values()) / self.run["rows"]
+            if self.personal
+            else 1.0
+        )
         if "sites" in self.run and self.guessed:
             guess = self._merged["trivial"] or {"value": None, "name": ""}
             sample = self._of_sites(guess["value"], tested, self._merged["overall"])
@@ -107,7 +131,9 @@ class Evidence:
         if "sites" in self.run and self.personal:
             return self._of_sites(self.run[self.task.metric], tested, self._merged["overall"])
         if not self.has_predictions:
-            return Sample(self.run[f"{'' if self.personal else 'global_'}{self.task.metric}"], tested)
+            return Sample(
+                self.run[f"{'' if self.personal else 'global_'}{self.task.metric}"], tested
+            )
         return pooled_sample(self.task.measures[self.task.metric], self.held(), tested)
 
     @cached_property
@@ -117,14 +143,31 @@ class Evidence:
         tested = [row["n_test"] / size(row, "n") for row in rows]
         if self.has_predictions:
             measure, parts = self.task.measures[metric], by_client(self.held(newcomers=True))
-            found = {i: sample_of(measure, own, tested[i]) for i, own in parts if len(own.rows) >= measure.fewest}
+            found = {
+                i: sample_of(measure, own, tested[i])
+                for i, own in parts
+                if len(own.rows) >= measure.fewest
+            }
         elif "sites" in self.run:
-            able = [i for i, row in enumerate(rows) if row["n_test"] >= self.task.measures[metric].fewest]
+            able = [
+                i
+                for i, row in enumerate(rows)
+                if row["n_test"] >= self.task.measures[metric].fewest
+            ]
             theirs = self._merged["sites"]
-            found = {i: self._of_sites(rows[i][metric], tested[i], theirs.get(rows[i]["client"])) for i in able}
+            found = {
+                i: self._of_sites(rows[i][metric], tested[i], theirs.get(rows[i]["client"]))
+                for i in able
+            }
         else:
-            found = {i: Sample(row[metric], tested[i]) for i, row in enumerate(rows) if row[metric] is not None}
-        return {rows[i]["client"]: sample for i, sample in found.items() if not np.isnan(sample.value)}
+            found = {
+                i: Sample(row[metric], tested[i])
+                for i, row in enumerate(rows)
+                if row[metric] is not None
+            }
+        return {
+            rows[i]["client"]: sample for i, sample in found.items() if not np.isnan(sample.value)
+        }
 
 
 def size(client: dict[str, Any], what: str) -> int:

@@ -23,11 +23,17 @@ def column(results: ResultsFolder, run: Summary, name: str) -> np.ndarray:
     """A figure of each client who took part in training; NaN where there is none."""
     table = results.clients(run["id"])
     values = np.array(table[name].to_pylist(), float)
-    return values[~np.array(table["newcomer"].to_pylist())] if "newcomer" in table.column_names else values
+    return (
+        values[~np.array(table["newcomer"].to_pylist())]
+        if "newcomer" in table.column_names
+        else values
+    )
 
 
 def _training(run: Summary) -> dict[str, Any]:
-    return {key: value for key, value in settings(run, False).items() if not key.startswith("method.")}
+    return {
+        key: value for key, value in settings(run, False).items() if not key.startswith("method.")
+    }
 
 
 def likeness(run: Summary, other: Summary) -> int:
@@ -41,11 +47,15 @@ class Counterparts:
     def __init__(self, runs: Iterable[Summary]) -> None:
         self._runs = defaultdict[tuple[str, str], dict[str, Summary]](dict)
         for run in (run for run in runs if run["status"] == "finished"):
-            self._runs[run["partition_digest"], run["metric"]].setdefault(json.dumps(_training(run)), run)
+            self._runs[run["partition_digest"], run["metric"]].setdefault(
+                json.dumps(_training(run)), run
+            )
 
     def of(self, run: Summary) -> Summary | None:
         found = self._runs[run["partition_digest"], run["metric"]]
-        return found.get(json.dumps(_training(run))) or max(found.values(), key=partial(likeness, run), default=None)
+        return found.get(json.dumps(_training(run))) or max(
+            found.values(), key=partial(likeness, run), default=None
+        )
 
 
 def add_incentives(results: ResultsFolder) -> None:

@@ -30,9 +30,20 @@ class Sample(NamedTuple):
     def minus(self, other: Sample) -> Sample:
         """On the same rows. A gap that is only rounding is none."""
         gap, rounding = self.value - other.value, ROUNDING * abs(self.value)
-        influence = None if self.influence is None or other.influence is None else self.influence - other.influence
+        influence = (
+            None
+            if self.influence is None or other.influence is None
+            else self.influence - other.influence
+        )
         sums = self.sums and other.sums and self.sums.minus(other.sums)
-        return Sample(gap * (abs(gap) > rounding), self.tested, influence, self.units, max(self.step, rounding), sums)
+        return Sample(
+            gap * (abs(gap) > rounding),
+            self.tested,
+            influence,
+            self.units,
+            max(self.step, rounding),
+            sums,
+        )
 
 
 class Estimate(NamedTuple):
@@ -64,7 +75,9 @@ def _times(samples: Sequence[Sample]) -> tuple[float, float] | None:
     if any(sample.influence is None for sample in samples):
         sums = [sample.sums for sample in samples if sample.sums]
         return times_tested(sums) if len(sums) == len(samples) else None
-    times = np.unique(np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True)[1]
+    times = np.unique(
+        np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True
+    )[1]
     return times.mean(), (times * (times - 1)).sum() / times.sum()
 
 
@@ -87,10 +100,17 @@ def _within(sample: Sample, spare: float) -> tuple[float, float]:
 def estimate(samples: Sequence[Sample]) -> Estimate:
     """The mean over splits. They share rows, so its variance falls only to Nadeau and Bengio's floor."""
     values, splits = np.array([sample.value for sample in samples]), len(samples)
-    tested, between = np.mean([sample.tested for sample in samples]), values.var(ddof=1) if splits > 1 else 0.0
+    tested, between = (
+        np.mean([sample.tested for sample in samples]),
+        values.var(ddof=1) if splits > 1 else 0.0,
+    )
     mean, kept = float(values.mean()), min(1, 1 / splits + tested / max(1 - tested, ROUNDING))
     if (found := _times(samples)) is None:
-        return Estimate(mean, float(np.sqrt(kept * between)), splits - 1) if between else Estimate(mean)
+        return (
+            Estimate(mean, float(np.sqrt(kept * between)), splits - 1)
+            if between
+            else Estimate(mean)
+        )
     times, again = found
     within, freedom = np.mean([_within(sample, times / splits) for sample in samples], 0)
     if not 0 < within < np.inf:
@@ -99,4 +119,6 @@ def estimate(samples: Sequence[Sample]) -> Estimate:
     of_rows = within * max(kept, overlap + (1 - overlap) / splits)
     of_training = max(0, between - within * (1 - overlap)) / splits
     unsure = of_rows**2 / (freedom * splits / times) + of_training**2 / max(splits - 1, 1)
-    return Estimate(mean, float(np.sqrt(of_rows + of_training)), float((of_rows + of_training) ** 2 / unsure))
+    return Estimate(
+        mean, float(np.sqrt(of_rows + of_training)), float((of_rows + of_training) ** 2 / unsure)
+    )

@@ -54,9 +54,15 @@ class JoiningVerdict:
         if contest.on_validation:
             self.joined.sort(key=contest.by_validation, reverse=True)
         else:  # with nothing to choose on, the usual method stands for joining
-            self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[:1]
-        self.alone = self._ways_alone([contender for contender in scored if contender.role == "alone"])
-        self._most_like = {method: self._way_most_like(method) for method in self.joined if self.alone}
+            self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[
+                :1
+            ]
+        self.alone = self._ways_alone(
+            [contender for contender in scored if contender.role == "alone"]
+        )
+        self._most_like = {
+            method: self._way_most_like(method) for method in self.joined if self.alone
+        }
 
         first = contest.runs[0]
         self.natural = first["config"]["partition"]["kind"] == "natural"
@@ -89,7 +95,10 @@ class JoiningVerdict:
 
     def _client_mean(self, contender: Contender, client: str, figure: str) -> float | None:
         """Return the mean of one of a client's figures, over the splits in which it has that figure."""
-        values = np.array([split.clients[client][figure] for split in self._splits(contender, client).values()], float)
+        values = np.array(
+            [split.clients[client][figure] for split in self._splits(contender, client).values()],
+            float,
+        )
         return mean(values[~np.isnan(values)])
 
     def _choose_joined(self, client: str) -> Contender | None:
@@ -99,15 +108,21 @@ class JoiningVerdict:
             score = self._client_mean(contender, client, f"validation_{self.contest.metric}")
             return -np.inf if score is None else round(self.contest.sign * score, 12)
 
-        return max(self.joined, key=merit) if len(self.joined) > 1 else next(iter(self.joined), None)
+        return (
+            max(self.joined, key=merit) if len(self.joined) > 1 else next(iter(self.joined), None)
+        )
 
     def _choose_alone(self, client: str) -> Contender | None:
         """Take the federation's way of working alone, unless the client's validation rows clearly favour another."""
         if not self.contest.on_validation or len(self.alone) < 2:
             return next(iter(self.alone), None)
         figure = f"validation_{self.contest.metric}"
-        scores = {contender: self._client_mean(contender, client, figure) for contender in self.alone}
-        return self._first_unless_beaten(scores, self._client_mean(self.alone[0], client, "n_validation") or 0)
+        scores = {
+            contender: self._client_mean(contender, client, figure) for contender in self.alone
+        }
+        return self._first_unless_beaten(
+            scores, self._client_mean(self.alone[0], client, "n_validation") or 0
+        )
 
     def _ways_alone(self, listed: list[Contender]) -> list[Contender]:
         """Return the listed ways of working alone with the baselines, and the federation's choice first.
@@ -139,7 +154,11 @@ class JoiningVerdict:
         Whoever followed the noise of a few rows would often take a worse model, and that would flatter joining.
         """
         first = next(iter(scores))
-        merits = {contender: self.contest.sign * score for contender, score in scores.items() if score is not None}
+        merits = {
+            contender: self.contest.sign * score
+            for contender, score in scores.items()
+            if score is not None
+        }
         if first not in merits or not rows:
             return first
         best = max(merits, key=merits.__getitem__)
@@ -177,7 +196,10 @@ class JoiningVerdict:
             client=client,
             rows=size(first, "n"),
             events=size(first, "events") if "events_train" in first else first.get("events"),
-            test_rows=max(sum(row["n_test"] for key, row in seed.items() if key in scored_splits) for seed in seeds),
+            test_rows=max(
+                sum(row["n_test"] for key, row in seed.items() if key in scored_splits)
+                for seed in seeds
+            ),
             method=joined_method.label if joined_method else None,
             alone=mean(np.array([alone[key].value for key in both or alone])),
             joined=mean(np.array([joined[key].value for key in both or joined])),
@@ -187,11 +209,17 @@ class JoiningVerdict:
         gain = self._gain(joined, alone)
         if gain is None:
             return site
-        gains = {way: found for way in self.alone if (found := self._gain(joined, self._samples(way, client)))}
+        gains = {
+            way: found
+            for way in self.alone
+            if (found := self._gain(joined, self._samples(way, client)))
+        }
         if len(gains) < len(self.alone) or self.contest.lacks_baseline:
             return replace(site, gain=gain.mean)
         assert joined_method
-        return self._with_interval(site, gain, list(gains.values()), gains[self._most_like[joined_method]])
+        return self._with_interval(
+            site, gain, list(gains.values()), gains[self._most_like[joined_method]]
+        )
 
     def _with_interval(
         self, site: SiteAnswer, gain: Estimate, against_each: list[Estimate], against_like: Estimate
@@ -207,7 +235,13 @@ class JoiningVerdict:
         high = max(other.mean + other.margin(choices) for other in (gain, against_like))
         answer = PAYS if low > 0 else HARMS if high < 0 else UNCLEAR
         most = 1.0 if self.contest.measure.step else np.inf
-        return replace(site, gain=gain.mean, low=defined(max(low, -most)), high=defined(min(high, most)), answer=answer)
+        return replace(
+            site,
+            gain=gain.mean,
+            low=defined(max(low, -most)),
+            high=defined(min(high, most)),
+            answer=answer,
+        )
 
     def described(self) -> dict[str, Any]:
         """As in verdict.json."""

@@ -42,9 +42,14 @@ class Inquiry:
 def name_of(run: Mapping[str, Any]) -> str:
     """It changes with whatever could change the run's predictions."""
     config = run["config"]
-    facts = [run[key] for key in ("digest", "unscored_sites", "selected_round", "partition_digest", "metric")]
+    facts = [
+        run[key]
+        for key in ("digest", "unscored_sites", "selected_round", "partition_digest", "metric")
+    ]
     return files.digest(
-        json.dumps([facts, config["method"], config["model"], config["train"]], sort_keys=True).encode()
+        json.dumps(
+            [facts, config["method"], config["model"], config["train"]], sort_keys=True
+        ).encode()
     )[:16]
 
 
@@ -74,13 +79,18 @@ class InfluenceSums(NamedTuple):
     """By the `key` of all splits of a family: the people that any tests."""
 
     def minus(self, other: "InfluenceSums") -> "InfluenceSums | None":
-        gap = (0.0, 0.0) if other.name == self.name else self.spreads.get(key(self.name, other.name))
+        gap = (
+            (0.0, 0.0) if other.name == self.name else self.spreads.get(key(self.name, other.name))
+        )
         return self._replace(spreads={self.name: gap}) if gap else None
 
 
 def times_tested(splits: Sequence[InfluenceSums]) -> tuple[float, float] | None:
     """How often a person is tested, and how often again beside a given time. Of some splits, the first is a bound."""
-    both = [one.shared.get(key(one.split, other.split)) for one, other in itertools.product(splits, repeat=2)]
+    both = [
+        one.shared.get(key(one.split, other.split))
+        for one, other in itertools.product(splits, repeat=2)
+    ]
     if None in both:
         return None
     tests, squares = sum(own.shared[own.split] for own in splits), sum(filter(None, both))
@@ -91,7 +101,9 @@ def times_tested(splits: Sequence[InfluenceSums]) -> tuple[float, float] | None:
 def stored(folder: Place, run: Mapping[str, Any]) -> dict[str, Any]:
     """A run's evidence, as far as it is there and is this run's."""
     with suppress(files.Unreadable):
-        found = files.read_versioned(folder / FILE, formats.EVIDENCE, "name", "split", "sites", "overall", "trivial")
+        found = files.read_versioned(
+            folder / FILE, formats.EVIDENCE, "name", "split", "sites", "overall", "trivial"
+        )
         if found["name"] == name_of(run):
             return found
     return {"sites": {}, "overall": None, "trivial": None}
@@ -100,5 +112,10 @@ def stored(folder: Place, run: Mapping[str, Any]) -> dict[str, Any]:
 def sums_of(evidence: Mapping[str, Any], own: Mapping[str, Any]) -> InfluenceSums:
     """`own` is one site's part of the evidence, or that of all."""
     return InfluenceSums(
-        evidence["name"], evidence["split"], own["rows"], own["spreads"], own["shared"], own["distinct"]
+        evidence["name"],
+        evidence["split"],
+        own["rows"],
+        own["spreads"],
+        own["shared"],
+        own["distinct"],
     )

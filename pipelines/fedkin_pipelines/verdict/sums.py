@@ -25,7 +25,9 @@ class EvidenceReply:
     distinct: dict[str, int] | None = None
 
 
-def total_of(name: str, roster: Sequence[str], said: Mapping[str, EvidenceReply]) -> list[Fraction] | None:
+def total_of(
+    name: str, roster: Sequence[str], said: Mapping[str, EvidenceReply]
+) -> list[Fraction] | None:
     return masked_sums.total(name, (said[site].hidden if site in said else {} for site in roster))
 
 
@@ -33,28 +35,52 @@ def _centred(count: Fraction, *sums: Fraction) -> list[float]:
     one, two, three, four = sums
     mean = one / count
     return [
-        max(float(x), 0) for x in (two - mean * one, four - 4 * mean * three + 6 * mean**2 * two - 3 * mean**3 * one)
+        max(float(x), 0)
+        for x in (two - mean * one, four - 4 * mean * three + 6 * mean**2 * two - 3 * mean**3 * one)
     ]
 
 
 def evidence_of(
-    inquiry: Inquiry, own: Subject, trivial: Subject, measure: Measure, said: Mapping[str, EvidenceReply]
+    inquiry: Inquiry,
+    own: Subject,
+    trivial: Subject,
+    measure: Measure,
+    said: Mapping[str, EvidenceReply],
 ) -> dict[str, Any]:
-    keys = [merged.key(own.name, other.name) for other in inquiry.subjects if other.split == own.split]
+    keys = [
+        merged.key(own.name, other.name) for other in inquiry.subjects if other.split == own.split
+    ]
     sites: dict[str, dict[str, Any]] = {}
     for site, told in said.items():
         if sample := (told.samples or {}).get(own.name):
             spreads = {key: spread for key, spread in (told.spreads or {}).items() if key in keys}
-            shared = {key: count for key, count in (told.shared or {}).items() if own.split in key.split()}
+            shared = {
+                key: count for key, count in (told.shared or {}).items() if own.split in key.split()
+            }
             sites[site] = dict(
-                zip(("value", "step", "rows"), sample), spreads=spreads, shared=shared, distinct=told.distinct
+                zip(("value", "step", "rows"), sample),
+                spreads=spreads,
+                shared=shared,
+                distinct=told.distinct,
             )
-    found: dict[str, Any] = {"name": own.name, "split": own.split, "sites": sites, "overall": None, "trivial": None}
-    if not own.roster or sites.keys() != set(own.roster) or not total_of(own.name, own.roster, said):
+    found: dict[str, Any] = {
+        "name": own.name,
+        "split": own.split,
+        "sites": sites,
+        "overall": None,
+        "trivial": None,
+    }
+    if (
+        not own.roster
+        or sites.keys() != set(own.roster)
+        or not total_of(own.name, own.roster, said)
+    ):
         return found
     rosters = {merged.key(own.name, other.name): other.roster for other in inquiry.subjects}
     totals = {key: total_of(key, own.roster, said) for key in keys if rosters[key] == own.roster}
-    values, steps, rows = np.array([[x["value"], x["step"], x["rows"]] for x in sites.values()], float).T
+    values, steps, rows = np.array(
+        [[x["value"], x["step"], x["rows"]] for x in sites.values()], float
+    ).T
     if measure.merge == "sums":
         step = measure.step(np.zeros(int(rows.sum()))) if measure.step else 0.0
     else:
@@ -63,8 +89,14 @@ def evidence_of(
     overall["spreads"] = {key: _centred(*total) for key, total in totals.items() if total}
     for name in ("shared", "distinct"):
         first, *others = every = [site[name] for site in sites.values()]
-        overall[name] = {key: sum(x[key] for x in every) for key in first if all(key in x for x in others)}
+        overall[name] = {
+            key: sum(x[key] for x in every) for key in first if all(key in x for x in others)
+        }
     if total := inquiry.totals.get(trivial.name):
-        guess = measure.result(np.array(total)) if measure.merge == "sums" else total[0] / (total[1] or np.nan)
+        guess = (
+            measure.result(np.array(total))
+            if measure.merge == "sums"
+            else total[0] / (total[1] or np.nan)
+        )
         found["trivial"] = {"name": trivial.name, "value": defined(float(guess))}
     return found | {"overall": overall}

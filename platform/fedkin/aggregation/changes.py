@@ -25,7 +25,10 @@ def starts(sent: Weights, received: Any, initial: Weights) -> list[Weights]:
             k in other and other[k].shape == shapes[k] for k in shapes
         )
 
-    return [other.only(sent) for other in list(filter(fits, weights_in(received))) or filter(fits, [initial])]
+    return [
+        other.only(sent)
+        for other in list(filter(fits, weights_in(received))) or filter(fits, [initial])
+    ]
 
 
 def base(sent: Weights, among: Sequence[Weights], place: int | None) -> Tensor:
@@ -58,10 +61,18 @@ class UploadOrigins:
         """
         began, made = (set(map(id, trees.leaves(own))) for own in (self._began, self._made))
         among, vector = starts(sent, self._received, self._initial), sent.vector()
-        used = [place for place, own in enumerate(among) if not began.isdisjoint(map(id, own.parameters().values()))]
+        used = [
+            place
+            for place, own in enumerate(among)
+            if not began.isdisjoint(map(id, own.parameters().values()))
+        ]
         places = [to] if isinstance(to, int) and 0 <= to < len(among) else used or range(len(among))
-        gaps: dict[int | None, float] = {place: float((vector - among[place].vector()).norm()) for place in places}
+        gaps: dict[int | None, float] = {
+            place: float((vector - among[place].vector()).norm()) for place in places
+        }
         if not gaps or made.isdisjoint(map(id, sent.parameters().values())):
             gaps[None] = float(vector.norm())
         place = min(gaps, key=gaps.__getitem__)
-        return Start(place, base(sent, among, place), place in used or (place is None and bool(among)))
+        return Start(
+            place, base(sent, among, place), place in used or (place is None and bool(among))
+        )

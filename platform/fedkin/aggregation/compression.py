@@ -22,16 +22,27 @@ def _divided(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
     return values / np.where(scales > 0, scales, 1)
 
 
-def encode(settings: Compress, x: np.ndarray, sizes: Sequence[int], random: np.random.Generator) -> Encoded:
+def encode(
+    settings: Compress, x: np.ndarray, sizes: Sequence[int], random: np.random.Generator
+) -> Encoded:
     """`x` is tensors of these `sizes`, end to end."""
     if settings.kind == "float16":
         return (x.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16),)
     if settings.kind == "int8":
-        steps = np.array([np.abs(part).max(initial=0) / 127 for part in np.split(x, np.cumsum(sizes)[:-1])], np.float32)
-        return _rounded(_divided(x, steps.repeat(sizes)), random).clip(-127, 127).astype(np.int8), steps
+        steps = np.array(
+            [np.abs(part).max(initial=0) / 127 for part in np.split(x, np.cumsum(sizes)[:-1])],
+            np.float32,
+        )
+        return _rounded(_divided(x, steps.repeat(sizes)), random).clip(-127, 127).astype(
+            np.int8
+        ), steps
     if settings.kind == "qsgd":
-        norms = np.sqrt(np.add.reduceat(np.square(x, dtype=float), range(0, len(x), BUCKET))).astype(np.float32)
-        levels = _rounded(settings.levels * _divided(np.abs(x), norms.repeat(BUCKET)[: len(x)]), random)
+        norms = np.sqrt(
+            np.add.reduceat(np.square(x, dtype=float), range(0, len(x), BUCKET))
+        ).astype(np.float32)
+        levels = _rounded(
+            settings.levels * _divided(np.abs(x), norms.repeat(BUCKET)[: len(x)]), random
+        )
         codes = 2 * levels.clip(0, settings.levels).astype(np.uint8) + (x < 0)
         bits = np.unpackbits(codes[:, None], 1, 1 + settings.levels.bit_length(), "little")
         return np.packbits(bits), norms
@@ -50,15 +61,27 @@ def decode(settings: Compress, encoded: Encoded, sizes: Sequence[int]) -> np.nda
     if settings.kind == "int8":
         return values * encoded[1].repeat(sizes)
     if settings.kind == "qsgd":
-        bits = np.unpackbits(values, count=count * (1 + settings.levels.bit_length())).reshape(count, -1)
+        bits = np.unpackbits(values, count=count * (1 + settings.levels.bit_length())).reshape(
+            count, -1
+        )
         codes = np.packbits(bits, 1, "little")[:, 0]
-        return (codes >> 1) * (1 - np.float32(2) * (codes & 1)) * (encoded[1] / settings.levels).repeat(BUCKET)[:count]
+        return (
+            (codes >> 1)
+            * (1 - np.float32(2) * (codes & 1))
+            * (encoded[1] / settings.levels).repeat(BUCKET)[:count]
+        )
     found, places = np.zeros(count, np.float32), encoded[1]
-    found[places if places.dtype == np.uint32 else np.unpackbits(places, count=count).astype(bool)] = values
+    found[
+        places if places.dtype == np.uint32 else np.unpackbits(places, count=count).astype(bool)
+    ] = values
     return found
 
 
-def across(settings: Compress, x: Tensor, sizes: Sequence[int], random: np.random.Generator) -> tuple[Tensor, int]:
+def across(
+    settings: Compress, x: Tensor, sizes: Sequence[int], random: np.random.Generator
+) -> tuple[Tensor, int]:
     """What arrives, and the bytes that it took."""
     encoded = encode(settings, x.float().numpy(), sizes, random)
-    return torch.from_numpy(decode(settings, encoded, sizes)).to(x), sum(part.nbytes for part in encoded)
+    return torch.from_numpy(decode(settings, encoded, sizes)).to(x), sum(
+        part.nbytes for part in encoded
+    )

@@ -46,16 +46,25 @@ def clipped(updates: Tensor, radius: float, centre: Tensor) -> Tensor:
 
 def nearest_mixed(updates: Tensor, f: int) -> Tensor:
     nearest = _squared_distances(updates).argsort(dim=1, stable=True)[:, : len(updates) - f]
-    return torch.zeros(len(updates), len(updates)).scatter_(1, nearest, 1 / nearest.shape[1]).to(updates) @ updates
+    return (
+        torch.zeros(len(updates), len(updates))
+        .scatter_(1, nearest, 1 / nearest.shape[1])
+        .to(updates)
+        @ updates
+    )
 
 
-def apply(settings: Aggregate, updates: Tensor, last: Tensor | None, random: np.random.Generator) -> Tensor:
+def apply(
+    settings: Aggregate, updates: Tensor, last: Tensor | None, random: np.random.Generator
+) -> Tensor:
     """`last` is the rule's result in the round before. Radii follow the updates' median norm."""
     f = min(math.ceil(settings.tolerate * len(updates) - 1e-9), (len(updates) - 1) // 2)
     if settings.before == "nnm":
         updates = nearest_mixed(updates, f)
     elif settings.before == "buckets":
-        updates = torch.stack([pair.mean(0) for pair in updates[random.permutation(len(updates))].split(2)])
+        updates = torch.stack(
+            [pair.mean(0) for pair in updates[random.permutation(len(updates))].split(2)]
+        )
         f = min(f, (len(updates) - 1) // 2)
     if settings.rule in ("geomedian", "clipped"):
         typical = max(float(updates.norm(dim=1).median()), 1e-12)

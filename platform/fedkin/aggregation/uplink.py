@@ -35,7 +35,9 @@ class Uplink:
         saved: list[int] = []
 
         def one(sent: Weights) -> Weights:
-            new = sent.only(key for key, value in sent.parameters().items() if id(value) not in self._arrived)
+            new = sent.only(
+                key for key, value in sent.parameters().items() if id(value) not in self._arrived
+            )
             saved.append(trees.nbytes(new) - self._encode(new, to, len(saved)))
             return sent.map(lambda value: self._arrived.get(id(value), (value, value))[1])
 
@@ -44,14 +46,23 @@ class Uplink:
     def _encode(self, sent: Weights, to: Hashable, place: int) -> int:
         if not sum(sizes := changes.sizes_of(sent)):
             return 0
-        start, names = self.origins.of(sent, to), {key: f"{to} {place} {sent.layout.model} {key}" for key in sent}
+        start, names = (
+            self.origins.of(sent, to),
+            {key: f"{to} {place} {sent.layout.model} {key}" for key in sent},
+        )
         # A model that was trained on from elsewhere still differs from its start by all that was held back.
         unsent = self.unsent if self.unsent is not None and start.is_fresh else {}
         held = Weights(
-            {key: unsent[name] if name in unsent else torch.zeros_like(sent[key]) for key, name in names.items()}
+            {
+                key: unsent[name] if name in unsent else torch.zeros_like(sent[key])
+                for key, name in names.items()
+            }
         )
         change = sent.vector() - start.vector + held.vector()
         arrived, size = compression.across(self.settings, change, sizes, self.random)
         unsent |= {names[key]: value for key, value in held.with_vector(change - arrived).items()}
-        self._arrived |= {id(sent[key]): (sent[key], x) for key, x in sent.with_vector(start.vector + arrived).items()}
+        self._arrived |= {
+            id(sent[key]): (sent[key], x)
+            for key, x in sent.with_vector(start.vector + arrived).items()
+        }
         return size

@@ -57,7 +57,9 @@ class Trainer:
 
     def rng(self, purpose: str, *, fixed: bool = False) -> np.random.Generator:
         """The stream of this trainer, round and purpose, from its start. A `fixed` one is the same in every round."""
-        return seeding.rng(self._scenario.seed, "fixed" if fixed else self._round, self._name, purpose)
+        return seeding.rng(
+            self._scenario.seed, "fixed" if fixed else self._round, self._name, purpose
+        )
 
     async def train(
         self,
@@ -91,17 +93,27 @@ class Trainer:
         anchor = lending.take_back(anchor)
         count = self._scenario.train.epochs if epochs is None else epochs
         if optimizer not in (None, "sgd", "adam", "adamw") or (lr or 0) < 0:
-            raise ValueError(f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}.")
+            raise ValueError(
+                f"optimizer must be sgd, adam or adamw, and lr at least 0, not {optimizer!r} and {lr}."
+            )
         optimiser = OptimiserSettings(self.lr, optimizer) if optimizer else self.optimiser
         rows, private = self.rows if rows is None else rows, None
         key: tuple[object, ...] = (self._scenario.seed, self._round, self._name, stream)
         if isinstance(rows, SealedRows) or isinstance(extra, SealedRows):
             if loss or step or gradient or not isinstance(rows, SealedRows):
                 raise ConditionRefused(ROW, "its clients train by a loss or a step of their own")
-            conditions, late = self._scenario.conditions, self._name in self._scenario.population.newcomers
+            conditions, late = (
+                self._scenario.conditions,
+                self._name in self._scenario.population.newcomers,
+            )
             assert self._turn and conditions.privacy
-            private = DpSgdSettings(conditions.privacy.clip, conditions.newcomer_noise if late else conditions.noise)
-            rows, key = rows.inside, (*key, self._turn.serial, self._turn.work.private_steps)  # no draw comes twice
+            private = DpSgdSettings(
+                conditions.privacy.clip, conditions.newcomer_noise if late else conditions.noise
+            )
+            rows, key = (
+                rows.inside,
+                (*key, self._turn.serial, self._turn.work.private_steps),
+            )  # no draw comes twice
         request = Train(
             weights,
             rows,
@@ -120,15 +132,27 @@ class Trainer:
             people=self._scenario.conditions.people_of(rows.index) if private else None,
         )
         if request.step and (mu or request.frozen):
-            raise TypeError("A custom step or gradient applies its own proximal term and frozen layers.")
+            raise TypeError(
+                "A custom step or gradient applies its own proximal term and frozen layers."
+            )
         if gradient and (step or not isinstance(weights, Weights)):
             raise TypeError("`gradient` is for one `Weights`, and cannot go with `step`.")
         if step and {part.layout.model for part in request.carry} - {request.model, LOOSE.model}:
-            raise TypeError("A step carries weights of one model, and loose ones. A `loss` can train several models.")
+            raise TypeError(
+                "A step carries weights of one model, and loose ones. A `loss` can train several models."
+            )
         first, *others = request.carry
-        if others and not step and not (loss and len(first) == len(self._scenario.models[request.model].initial)):
-            whole = reduce(or_, reversed(request.carry))  # pieces of one model, of which the first is trained
-            request = replace(request, start=whole, frozen=request.frozen.union(whole.without(first)))
+        if (
+            others
+            and not step
+            and not (loss and len(first) == len(self._scenario.models[request.model].initial))
+        ):
+            whole = reduce(
+                or_, reversed(request.carry)
+            )  # pieces of one model, of which the first is trained
+            request = replace(
+                request, start=whole, frozen=request.frozen.union(whole.without(first))
+            )
         if mu and anchor is None:
             raise TypeError("`mu` needs an `anchor`.")
         require_keys(request.networks[0], "whole")
@@ -139,7 +163,8 @@ class Trainer:
         if self._turn and self._turn.serial is not None:
             own = not len(self.public) or rows.index[0] not in self.public.index
             self._turn.count(
-                **{"rows" if own else "other_rows": count * len(rows)}, private_steps=steps * bool(private)
+                **{"rows" if own else "other_rows": count * len(rows)},
+                private_steps=steps * bool(private),
             )
         trained: Trained = await request
         if len(request.carry) <= len(others):
@@ -174,11 +199,15 @@ class Trainer:
 
     def _is_whole_model(self, weights: Weights) -> bool:
         name = weights.layout.model
-        return name in self._scenario.dealt and len(weights) == len(self._scenario.models[name].initial)
+        return name in self._scenario.dealt and len(weights) == len(
+            self._scenario.models[name].initial
+        )
 
     async def predict(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """Logits [rows, classes, ...] in eval mode."""
-        return await self._output(Predict(lending.take_back(weights), self.rows if rows is None else rows))
+        return await self._output(
+            Predict(lending.take_back(weights), self.rows if rows is None else rows)
+        )
 
     async def features(self, weights: Weights, rows: Rows | None = None) -> Tensor:
         """What the last layer reads, [rows, width], in eval mode."""
@@ -190,13 +219,25 @@ class Trainer:
         if request.weights.keys() != model.initial.keys():
             require_keys(Weights(dict.fromkeys(request.weights), model.layout), "whole")  # type: ignore[arg-type]
             require_known(request.weights, model.layout, "the weights")
-        return await request if len(request.rows.index) else torch.zeros(0, *model.view(request.view).output_shape)
+        return (
+            await request
+            if len(request.rows.index)
+            else torch.zeros(0, *model.view(request.view).output_shape)
+        )
 
     async def loss(self, weights: Weights, rows: Rows | None = None) -> float:
         """The mean loss in eval mode."""
         rows = self.rows if rows is None else rows
-        pieces = [rows] if len(self.pieces(len(rows))) == 1 else [rows[piece] for piece in self.pieces(len(rows))]
-        return float(torch.cat([self.task.criterion(await self.predict(weights, x), x.labels) for x in pieces]).mean())
+        pieces = (
+            [rows]
+            if len(self.pieces(len(rows))) == 1
+            else [rows[piece] for piece in self.pieces(len(rows))]
+        )
+        return float(
+            torch.cat(
+                [self.task.criterion(await self.predict(weights, x), x.labels) for x in pieces]
+            ).mean()
+        )
 
     def pieces(self, count: int) -> list[slice]:
         """Of so many rows, those whose logits can be held together. Only a vocabulary makes more than one."""
@@ -225,22 +266,33 @@ def _require_known_tensors(request: Train) -> None:
     if request.frozen:
         require_known(request.frozen, model.layout, "`frozen`")
     if request.anchor is not None:
-        anchored = [part for part in request.carry if part.layout.model == request.anchor.layout.model]
+        anchored = [
+            part for part in request.carry if part.layout.model == request.anchor.layout.model
+        ]
         require_known(request.anchor, (anchored or request.carry)[0].layout, "`anchor`")
 
 
-def _gradient(task: Task, weights: Weights, labels: Tensor, module: nn.Module, x: Tensor) -> Weights:
+def _gradient(
+    task: Task, weights: Weights, labels: Tensor, module: nn.Module, x: Tensor
+) -> Weights:
     tensors = tensors_of(module)
     loss = task.criterion(module(x), labels.to(x.device)).mean()
     gradients = torch.autograd.grad(loss, [tensors[key] for key in weights], materialize_grads=True)
-    return Weights({key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout)
+    return Weights(
+        {key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout
+    )
 
 
 class Client(Trainer):
     """One client during one call."""
 
     def __init__(
-        self, scenario: Scenario, round: int, id: int, state: MutableMapping[str, Any], turn: ClientCall
+        self,
+        scenario: Scenario,
+        round: int,
+        id: int,
+        state: MutableMapping[str, Any],
+        turn: ClientCall,
     ) -> None:
         # The central trainer shares client 0's streams, so that with one client it is `local`.
         super().__init__(scenario, round, max(id, 0))
@@ -254,11 +306,20 @@ class Client(Trainer):
     @cached_property
     def rows(self) -> Rows:
         """The client's labelled training rows."""
-        population, conditions = self._scenario.population.at(self._round), self._scenario.conditions
+        population, conditions = (
+            self._scenario.population.at(self._round),
+            self._scenario.conditions,
+        )
         rows = population.labelled(population.index(self.id, "train").copy())
-        if conditions.faulty and conditions.faulty.kind == "label-flip" and self.id in population.faulty:
+        if (
+            conditions.faulty
+            and conditions.faulty.kind == "label-flip"
+            and self.id in population.faulty
+        ):
             rows = rows.labelled(self.classes - 1 - rows.labels)
-        private = conditions.unit == "row" and not conditions.silent and self._turn.serial is not None
+        private = (
+            conditions.unit == "row" and not conditions.silent and self._turn.serial is not None
+        )
         return SealedRows(rows) if private else rows
 
     @property
@@ -287,18 +348,29 @@ class Client(Trainer):
         return self.rows[self.rng(purpose).permutation(self.size)[:count]]
 
     def send(
-        self, weights: Weights, *, to: Hashable = None, weight: float | None = None, mask: Weights | None = None
+        self,
+        weights: Weights,
+        *,
+        to: Hashable = None,
+        weight: float | None = None,
+        mask: Weights | None = None,
     ) -> None:
         """Add to the server's weighted mean named `to`. The weight is the client's size unless given.
 
         With a `mask` of ones and zeros, only those entries are sent, and each is averaged over those who sent it.
         """
         if not isinstance(weights, Weights):
-            raise TypeError(f"`send` takes Weights, such as Weights({{'count': tensor}}), not {weights!r:.60}.")
+            raise TypeError(
+                f"`send` takes Weights, such as Weights({{'count': tensor}}), not {weights!r:.60}."
+            )
         if weight is not None and not 0 <= weight < math.inf:
             raise ValueError(f"An upload's weight must be a number from 0, not {weight}.")
-        if mask is not None and (weights.parameters().keys() - mask.keys() or (mask * mask - mask).norm()):
-            raise ValueError("A mask has a 1 or a 0 for each entry of the parameters that are sent.")
+        if mask is not None and (
+            weights.parameters().keys() - mask.keys() or (mask * mask - mask).norm()
+        ):
+            raise ValueError(
+                "A mask has a 1 or a 0 for each entry of the parameters that are sent."
+            )
         share = self.size if weight is None else weight
         self._turn.send(lending.take_back(weights), to, share, lending.take_back(mask))
 

@@ -52,10 +52,15 @@ class Replies(dict[int, Any]):
         self.sizes = sizes
         self.means = answer.means()
         """The weighted mean for each `to` that was sent to."""
-        self._senders = {to: self.means.pop((ENTRIES, to)) for to in list(self.means) if (ENTRIES, to) in self.means}
+        self._senders = {
+            to: self.means.pop((ENTRIES, to))
+            for to in list(self.means)
+            if (ENTRIES, to) in self.means
+        }
         for to, senders in self._senders.items():
             if any(
-                share < 0.999999 * answer.sums[to].shares[key] for key, share in answer.sums[ENTRIES, to].shares.items()
+                share < 0.999999 * answer.sums[to].shares[key]
+                for key, share in answer.sums[ENTRIES, to].shares.items()
             ):
                 raise RunError("All who send to one mean must give a mask, or none of them.")
             self.means[to] = self.means[to].map(lambda total, share: total / share, senders)
@@ -63,17 +68,25 @@ class Replies(dict[int, Any]):
     def mean(self, to: Hashable = None, otherwise: Weights | None = None) -> Weights:
         """Under masks, an entry that nobody sent is `otherwise`'s, or NaN."""
         if to not in self.means:
-            raise RunError("No client called `client.send`" + ("." if to is None else f" with to={to!r}."))
+            raise RunError(
+                "No client called `client.send`" + ("." if to is None else f" with to={to!r}.")
+            )
         if otherwise is None or to not in self._senders:
             return self.means[to]
-        return self.means[to].map(lambda new, old, share: new.where(share > 0, old), otherwise, self._senders[to])
+        return self.means[to].map(
+            lambda new, old, share: new.where(share > 0, old), otherwise, self._senders[to]
+        )
 
     def average(self) -> float:
         """The mean of the numbers returned, weighted by the clients' sizes."""
-        return float(np.average(list(self.values()), weights=[self.sizes[client] for client in self]))
+        return float(
+            np.average(list(self.values()), weights=[self.sizes[client] for client in self])
+        )
 
 
-SealedReplies, SealedSizes = (sealed.unreadable(x, "its server looks at who has replied") for x in (Replies, dict))
+SealedReplies, SealedSizes = (
+    sealed.unreadable(x, "its server looks at who has replied") for x in (Replies, dict)
+)
 
 
 class Federation:
@@ -160,7 +173,9 @@ class Federation:
         """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
         args = lending.detached(args)
         if self._course:
-            clients, answer = self._course.call(function, clients, args, self.round, self.evaluating)
+            clients, answer = self._course.call(
+                function, clients, args, self.round, self.evaluating
+            )
         else:
             answer = self._dispatch.ask(
                 CallOrder, function, clients := list(clients), args, self.round, self.evaluating
@@ -181,28 +196,47 @@ class Federation:
             return SealedReplies(answer, SealedSizes())
         return Replies(answer, {client: int(sizes[client]) for client in clients})
 
-    def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
+    def score(
+        self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None
+    ) -> Scores:
         """Score the `Predictor` that `function(client, *args)` gives on each scored client's held-out rows.
 
         Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
         """
         if self._ledger.training and (unit := self._scenario.conditions.unit):
-            raise ConditionRefused(f"privacy.unit={unit}", "it trains by scores, which have no noise")
+            raise ConditionRefused(
+                f"privacy.unit={unit}", "it trains by scores, which have no noise"
+            )
         args, shared_model = lending.detached((args, shared_model))
         self._ledger.scored = function, args
         if self._course and (asked := self._ledger.asking):
             terms = CallOptions(on_training=True)
-            marks = self._dispatch.ask(ScoreOrder, function, asked, args, self.round, False, terms=terms).values
+            marks = self._dispatch.ask(
+                ScoreOrder, function, asked, args, self.round, False, terms=terms
+            ).values
             self._course.asked(asked, trees.nbytes(received(args, asked[0])))
             return Scores(self.task, dict(sorted(marks.items())))
         answer = self._dispatch.ask(
-            ScoreOrder, function, self.scored, args, self.round, self.evaluating, final=self._ledger.final
+            ScoreOrder,
+            function,
+            self.scored,
+            args,
+            self.round,
+            self.evaluating,
+            final=self._ledger.final,
         )
         self._ledger.log_means(answer, self._sizes("test"))
-        marks, population = dict(sorted(answer.values.items())), self._scenario.population.at(self.round)
+        marks, population = (
+            dict(sorted(answer.values.items())),
+            self._scenario.population.at(self.round),
+        )
         if shared_model is None or not len(common := population.common()):
             return Scores(self.task, marks, shared_model=shared_model)
-        hands = {host: rows for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts))) if len(rows)}
+        hands = {
+            host: rows
+            for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts)))
+            if len(rows)
+        }
         parts = self._dispatch.hosts.ask(SharedModelOrder(self.round, shared_model), hands).values
         predictions = np.concatenate([parts[int(rows[0])] for rows in hands.values()])
         names = self.task.measures if self._ledger.final else self.task.brief
@@ -213,7 +247,9 @@ class Federation:
         """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
         began = time.perf_counter()
         args = lending.take_back(args)
-        marks = self._dispatch.ask(ScoreOrder, function, self.scored, args, self.round, self.evaluating).values
+        marks = self._dispatch.ask(
+            ScoreOrder, function, self.scored, args, self.round, self.evaluating
+        ).values
         self._ledger.scoring_seconds += time.perf_counter() - began
         found = pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
         return sealed.ForLog(found) if self._scenario.conditions.privacy else found
@@ -226,15 +262,22 @@ class Federation:
         """Run coroutines on the server, with the clients' engine, and return their results in order."""
         key = (self._scenario.seed, self.round, "server", self._ledger.phase.next_occasion())
         device = self._engine.space.device
-        coroutines = list(coroutines)  # what a generator of them draws must not depend on the engine's waves
+        coroutines = list(
+            coroutines
+        )  # what a generator of them draws must not depend on the engine's waves
         results = {}
         try:
             with threads(self._threads), seeding.seeded(*key, device=device), usual_torch_modes():
-                jobs = ((place, as_if_alone(job, (*key, place), device)) for place, job in enumerate(coroutines))
+                jobs = (
+                    (place, as_if_alone(job, (*key, place), device))
+                    for place, job in enumerate(coroutines)
+                )
                 for place, result in self._engine.run(jobs):
                     results[place] = lending.lend(trees.owned(lending.take_back(result)))
         except JobFailure as failure:
-            raise RunError(f"In round {self.round}, the server's job {failure.owner}: {failure}") from failure
+            raise RunError(
+                f"In round {self.round}, the server's job {failure.owner}: {failure}"
+            ) from failure
         self._ledger.note(self._engine.used, self._engine.notices)
         return [results[place] for place in range(len(results))]
 
@@ -244,7 +287,10 @@ class Federation:
 
     def _module(self, weights: Weights, view: View) -> nn.Module:
         require_keys(weights, view)
-        load(module := self._scenario.models[weights.layout.model].view(view).copy(), weights.current())
+        load(
+            module := self._scenario.models[weights.layout.model].view(view).copy(),
+            weights.current(),
+        )
         return module
 
     def fit(
@@ -261,9 +307,17 @@ class Federation:
 
         torch's own randomness is seeded meanwhile. `schedule(step)` is a factor on the rate.
         """
-        space, key = self._engine.space, (self._scenario.seed, self.round, "server", start.weights.layout.model)
+        space, key = (
+            self._engine.space,
+            (self._scenario.seed, self.round, "server", start.weights.layout.model),
+        )
         module = self._module(start.weights, "head" if head else "whole").to(space.device)
-        with threads(self._threads), seeding.seeded(*key, device=space.device), space.repeatable(), space.on_device():
+        with (
+            threads(self._threads),
+            seeding.seeded(*key, device=space.device),
+            space.repeatable(),
+            space.on_device(),
+        ):
             return fitting.fit(module, start, losses, optimizer, clip, schedule)
 
     def pool(self, positions: Any) -> Tensor:
@@ -279,7 +333,9 @@ class Federation:
         for name, value in {**(diagnostics or {}), **more}.items():
             value = value.inside if isinstance(value, sealed.ForLog) else value
             self._ledger.row[name] = (
-                value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else lending.lend(value)
+                value.tolist()
+                if isinstance(value, Tensor | np.ndarray | np.generic)
+                else lending.lend(value)
             )
 
     @cached_property

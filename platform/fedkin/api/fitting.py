@@ -49,8 +49,11 @@ def fit(
             scheduler.step()
     tensors = tensors_of(module)  # training may have replaced a buffer
     end = Learner(
-        Weights({key: tensors[key] for key in start.weights}, start.weights.layout), optimizer.state_dict()["state"]
+        Weights({key: tensors[key] for key in start.weights}, start.weights.layout),
+        optimizer.state_dict()["state"],
     )
     if not trees.is_finite(end := trees.map_tensors(lambda value: value.detach().cpu(), end)):
-        raise RunError(f"The server's training of {start.weights.layout.model} gave values that are not finite.")
+        raise RunError(
+            f"The server's training of {start.weights.layout.model} gave values that are not finite."
+        )
     return end

@@ -109,5 +109,7 @@ def traits_of(method: object) -> Traits:
 
 def _server_code_is_declared_alone(kind: type) -> bool:
     """Return whether no class has replaced any of the server's code since one declared the role."""
-    nearest = next((base for base in kind.__mro__ if vars(base).keys() & {"role", *SERVER_CODE}), kind)
+    nearest = next(
+        (base for base in kind.__mro__ if vars(base).keys() & {"role", *SERVER_CODE}), kind
+    )
     return "role" in vars(nearest)

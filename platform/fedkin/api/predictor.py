@@ -65,8 +65,14 @@ class Blend:
 
     def probabilities(self, logits: Sequence[Tensor], task: Task = CLASSES) -> Tensor:
         remaining = iter(logits)
-        parts = [member.probabilities([next(remaining) for _ in member.models], task) for member in self.members]
-        return sum((share * part for share, part in zip(self.shares[1:], parts[1:])), self.shares[0] * parts[0])
+        parts = [
+            member.probabilities([next(remaining) for _ in member.models], task)
+            for member in self.members
+        ]
+        return sum(
+            (share * part for share, part in zip(self.shares[1:], parts[1:])),
+            self.shares[0] * parts[0],
+        )
 
 
 def scored(predictor: Predictor | Blend, logits: Sequence[Tensor], task: Task) -> np.ndarray:

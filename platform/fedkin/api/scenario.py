@@ -33,11 +33,20 @@ class Scenario:
     def initial(self, model: str | None, draw: int) -> Weights:
         if model and model not in self.models:
             raise unknown("model or module", model, self.models)
-        return self.models[model or max(self.dealt, key=lambda name: self.models[name].nbytes)].draw(draw)
+        return self.models[
+            model or max(self.dealt, key=lambda name: self.models[name].nbytes)
+        ].draw(draw)
 
     def name_of(self, client: int) -> str:
-        return "the central trainer" if client == EVERYONE else f"client {self.population.names[client]}"
+        return (
+            "the central trainer"
+            if client == EVERYONE
+            else f"client {self.population.names[client]}"
+        )
 
     def engine(self, inputs: Inputs, device: str) -> Engine:
-        models = {name: model.recalling(self.population.recalled.get(name)) for name, model in self.models.items()}
+        models = {
+            name: model.recalling(self.population.recalled.get(name))
+            for name, model in self.models.items()
+        }
         return Engine(Workspace(models, inputs.to(torch.device(device)), self.task, self.train))

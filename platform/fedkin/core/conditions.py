@@ -23,15 +23,24 @@ class ConditionRefused(RunError):
 @dataclass(frozen=True)
 class Privacy:
     unit: Literal["row", "client"] = option(
-        "row", "What is hidden: one row, or one person under `split.by` (DP-SGD); or all of one client's updates."
+        "row",
+        "What is hidden: one row, or one person under `split.by` (DP-SGD); or all of one client's updates.",
     )
-    epsilon: float | None = option(None, "ε for the whole run, from which the noise is found.", above=0)
+    epsilon: float | None = option(
+        None, "ε for the whole run, from which the noise is found.", above=0
+    )
     delta: float = option(1e-5, "δ.", above=0, below=1)
-    clip: float = option(1.0, "C: the cap on the norm of a row's gradient, or of a client's update.", above=0)
-    noise: float | None = option(None, "z, in place of `epsilon`: the noise's deviation over C.", least=0)
+    clip: float = option(
+        1.0, "C: the cap on the norm of a row's gradient, or of a client's update.", above=0
+    )
+    noise: float | None = option(
+        None, "z, in place of `epsilon`: the noise's deviation over C.", least=0
+    )
     adaptive: bool = option(False, "Move C towards the median norm, from `clip`.", when=CLIENT)
     turns: int | None = option(
-        None, "Where `time` picks clients, the most turns of each; null is twice their mean.", least=1
+        None,
+        "Where `time` picks clients, the most turns of each; null is twice their mean.",
+        least=1,
     )
 
     def __post_init__(self) -> None:
@@ -41,8 +50,12 @@ class Privacy:
 
 @dataclass(frozen=True)
 class Faulty:
-    kind: Literal["label-flip", "sign-flip", "noise", "ipm", "alie"] = option("sign-flip", "What a faulty client does.")
-    fraction: float = option(0.2, "The share of clients that are faulty. Only the others are scored.", least=0, below=1)
+    kind: Literal["label-flip", "sign-flip", "noise", "ipm", "alie"] = option(
+        "sign-flip", "What a faulty client does."
+    )
+    fraction: float = option(
+        0.2, "The share of clients that are faulty. Only the others are scored.", least=0, below=1
+    )
     scale: float | None = option(
         None,
         "τ of `ipm` (null is 2) and `alie` (1.5), or the deviation of `noise` (1).",
@@ -53,36 +66,57 @@ class Faulty:
 
 @dataclass(frozen=True)
 class Aggregate:
-    rule: Literal["mean", "median", "trimmed", "krum", "multi-krum", "geomedian", "clipped"] = option(
-        "trimmed", "What stands in for the mean of the updates."
+    rule: Literal["mean", "median", "trimmed", "krum", "multi-krum", "geomedian", "clipped"] = (
+        option("trimmed", "What stands in for the mean of the updates.")
     )
-    tolerate: float = option(0.2, "The share of a round's updates that may be faulty.", least=0, below=0.5, when=ROBUST)
+    tolerate: float = option(
+        0.2, "The share of a round's updates that may be faulty.", least=0, below=0.5, when=ROBUST
+    )
     before: Literal["nnm", "buckets", "none"] = option(
-        "nnm", "First mix each update with its nearest neighbours, or average random pairs.", when=ROBUST
+        "nnm",
+        "First mix each update with its nearest neighbours, or average random pairs.",
+        when=ROBUST,
     )
 
 
 @dataclass(frozen=True)
 class Compress:
-    kind: Literal["float16", "int8", "qsgd", "topk"] = option("int8", "How the changes of weights go up.")
-    fraction: float = option(0.01, "The share of entries that are sent.", above=0, most=1, when={"kind": ["topk"]})
+    kind: Literal["float16", "int8", "qsgd", "topk"] = option(
+        "int8", "How the changes of weights go up."
+    )
+    fraction: float = option(
+        0.01, "The share of entries that are sent.", above=0, most=1, when={"kind": ["topk"]}
+    )
     levels: int = option(7, "s: the levels above 0.", least=1, most=127, when={"kind": ["qsgd"]})
 
 
 @dataclass(frozen=True)
 class Time:
     devices: str = option("phones", "`uniform`, `phones`, or a table of profiles.")
-    mode: Literal["sync", "fedbuff", "fedasync"] = option("sync", "Without `sync`, a round is one step of the server.")
+    mode: Literal["sync", "fedbuff", "fedasync"] = option(
+        "sync", "Without `sync`, a round is one step of the server."
+    )
     target: float | None = option(None, "The score whose time is reported, as `seconds_to_target`.")
     deadline: float | None = option(None, "Seconds after which a round closes.", above=0, when=SYNC)
-    invite: float = option(1.0, "Invite this many times train.per_round, and take the first.", least=1, when=SYNC)
-    select: Literal["random", "oort", "power-of-choice"] = option("random", "Who is invited.", when=SYNC)
+    invite: float = option(
+        1.0, "Invite this many times train.per_round, and take the first.", least=1, when=SYNC
+    )
+    select: Literal["random", "oort", "power-of-choice"] = option(
+        "random", "Who is invited.", when=SYNC
+    )
     quorum: int = option(1, "A round with fewer replies is skipped.", least=1, when=SYNC)
-    online: float = option(1.0, "The share of the time for which a client is available.", above=0, most=1)
+    online: float = option(
+        1.0, "The share of the time for which a client is available.", above=0, most=1
+    )
     spell: float = option(600.0, "The mean length of a spell online, in seconds.", above=0)
-    buffer: int = option(10, "K: the updates for one step, if so many train.", least=1, when={"mode": ["fedbuff"]})
+    buffer: int = option(
+        10, "K: the updates for one step, if so many train.", least=1, when={"mode": ["fedbuff"]}
+    )
     rate: float | None = option(
-        None, "η of `fedbuff` (null is 1), or α of `fedasync` (0.6).", above=0, when={"mode": ["fedbuff", "fedasync"]}
+        None,
+        "η of `fedbuff` (null is 1), or α of `fedasync` (0.6).",
+        above=0,
+        when={"mode": ["fedbuff", "fedasync"]},
     )
 
     @property
@@ -153,7 +187,8 @@ class Conditions:
         found = {
             "privacy.unit=client": self.unit == "client",
             f"aggregate.rule={self.aggregate and self.aggregate.rule}": self.robust,
-            f"faulty.kind={self.faulty and self.faulty.kind}": self.faulty and self.faulty.kind != "label-flip",
+            f"faulty.kind={self.faulty and self.faulty.kind}": self.faulty
+            and self.faulty.kind != "label-flip",
             f"time.mode={self.time and self.time.mode}": self.is_async,
         }
         return next((name for name, holds in found.items() if holds), None)

@@ -20,7 +20,11 @@ def why_no_gpu() -> str | None:
         if not torch.cuda.is_available():
             said = str(caught[0].message).splitlines()[0] if caught else "it finds no device"
             return f"torch {torch.__version__} cannot start CUDA {torch.version.cuda}: {said}"
-        built = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+        built = [
+            int(name[3:].rstrip("af"))
+            for name in torch.cuda.get_arch_list()
+            if name.startswith("sm_")
+        ]
         major, minor = torch.cuda.get_device_capability()
     if built and 10 * major + minor < min(built):
         return f"torch {torch.__version__} no longer serves cards of capability {major}.{minor}"
@@ -38,7 +42,10 @@ def room(device: torch.device) -> int:
     if device.type != "cuda":
         return STAND_IN_BYTES
     index = device.index or 0
-    return int(torch.cuda.get_device_properties(index).total_memory * torch.cuda.get_per_process_memory_fraction(index))
+    return int(
+        torch.cuda.get_device_properties(index).total_memory
+        * torch.cuda.get_per_process_memory_fraction(index)
+    )
 
 
 def in_few_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -47,7 +54,11 @@ def in_few_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for key, value in tensors.items():
         keys[value.dtype].append(key)
     for own in keys.values():
-        parts = torch.cat([tensors[key].flatten() for key in own]).cpu().split([tensors[key].numel() for key in own])
+        parts = (
+            torch.cat([tensors[key].flatten() for key in own])
+            .cpu()
+            .split([tensors[key].numel() for key in own])
+        )
         found |= {key: part.view(tensors[key].shape) for key, part in zip(own, parts)}
     return {key: found[key] for key in tensors}
 

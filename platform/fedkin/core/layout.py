@@ -34,7 +34,9 @@ def _matches(name: str, pattern: str) -> bool:
 @cache
 def _types_of_torch() -> frozenset[str]:
     classes = [value for value in vars(nn).values() if isinstance(value, type)]
-    return frozenset(base.__name__.strip("_") for kind in classes for base in kind.__mro__) | {"norm"}
+    return frozenset(base.__name__.strip("_") for kind in classes for base in kind.__mro__) | {
+        "norm"
+    }
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,18 @@ class Layout:
         for pattern in [choice] if isinstance(choice, str) else choice:
             matching = self._layers_matching(pattern)
             if not matching:
-                raise unknown(f"layer of {self.model}", pattern, (layer.name for layer in self.layers))
+                raise unknown(
+                    f"layer of {self.model}", pattern, (layer.name for layer in self.layers)
+                )
             chosen.update(matching)
         return [layer for layer in (*self.layers, *self.modules) if layer in chosen]
 
     def require_layers(self, count: int) -> None:
         """Refuse a number of layers that the model does not have."""
         if not 0 <= count <= len(self.layers):
-            raise InputError(f"{self.model} has {len(self.layers)} layers, so {count} cannot be chosen.")
+            raise InputError(
+                f"{self.model} has {len(self.layers)} layers, so {count} cannot be chosen."
+            )
 
     def keys_named(self, names: Iterable[str] | str, more_keys: Collection[str] = ()) -> set[str]:
         """Return the tensors that some names stand for. A name that stands for none is an error.
@@ -96,7 +102,9 @@ class Layout:
                 keys.add(name)
                 continue
             if not isinstance(name, str):
-                raise TypeError(f"Layers and tensors are chosen by their names, not by {name!r:.60}.")
+                raise TypeError(
+                    f"Layers and tensors are chosen by their names, not by {name!r:.60}."
+                )
             candidates = self.keys.union(more_keys)
             matching = {key for layer in self._layers_matching(name) for key in layer.keys}
             matching.update(key for key in candidates if _matches(key, name))

@@ -136,7 +136,9 @@ class LentWeights(Weights):
         return LentWeights(other, dict.fromkeys(book, book))
 
     def _overlaid(self, other: Any) -> Weights:
-        return LentWeights(self._source._overlaid(other._source), self._book_of_each() | other._book_of_each())
+        return LentWeights(
+            self._source._overlaid(other._source), self._book_of_each() | other._book_of_each()
+        )
 
     def _select(self, keys: Container[str]) -> Weights:
         books = {key: book for key, book in self._book_of_each().items() if key in keys}
@@ -230,7 +232,9 @@ def lend(tree: Any) -> Any:
 
 def take_back(tree: Any) -> Any:
     """Return what a method's code has given, with plain weights in place of lent ones."""
-    if type(tree) is LentWeights:  # by far the commonest, and this runs several times for each client
+    if (
+        type(tree) is LentWeights
+    ):  # by far the commonest, and this runs several times for each client
         return tree.settled()
     return None if tree is None else _rebuilt(tree, _settled_leaf)
 

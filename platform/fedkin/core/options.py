@@ -25,6 +25,13 @@ def option(
     `tune` has the values that `tune: auto` tries. `when` has the values of other fields under which it has an effect,
     or a list of such cases.
     """
-    about = {"meaning": meaning, "least": least, "above": above, "most": most, "below": below, "names": names}
+    about = {
+        "meaning": meaning,
+        "least": least,
+        "above": above,
+        "most": most,
+        "below": below,
+        "names": names,
+    }
     cases = (when,) if isinstance(when, Mapping) else tuple(when)
     return field(default=default, metadata=about | {"tune": tuple(tune), "when": cases})

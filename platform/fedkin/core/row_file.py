@@ -44,9 +44,13 @@ class RowFile:
     def of(cls, path: Path) -> RowFile:
         mapped = np.load(path, mmap_mode="r", allow_pickle=False)
         if not mapped.flags.c_contiguous:
-            raise InputError(f"{path} is saved column by column. Save np.ascontiguousarray(x) in its place.")
+            raise InputError(
+                f"{path} is saved column by column. Save np.ascontiguousarray(x) in its place."
+            )
         kind, shape = mapped.dtype.str, mapped.shape
-        return cls(str(path.absolute()), _stamp(path.stat()), mapped.offset, kind, shape[1:], kind, shape)
+        return cls(
+            str(path.absolute()), _stamp(path.stat()), mapped.offset, kind, shape[1:], kind, shape
+        )
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -66,18 +70,29 @@ class RowFile:
     def raw(self, rows: np.ndarray) -> np.ndarray:
         """As they are saved."""
         rows = rows if self.index is None else self.index[rows]
-        with suppress(FileNotFoundError, PermissionError), open(self.path, "rb", buffering=0) as file:
+        with (
+            suppress(FileNotFoundError, PermissionError),
+            open(self.path, "rb", buffering=0) as file,
+        ):
             if _stamp(os.fstat(file.fileno())) == self.stamp:
                 return self._from(file.fileno(), rows)
         if self.elsewhere is None:
-            raise RunError(f"{self.path} has changed or gone since the command began. Run it again.")
+            raise RunError(
+                f"{self.path} has changed or gone since the command began. Run it again."
+            )
         return self.elsewhere(replace(self, index=None, elsewhere=None), rows)
 
     def _from(self, file: int, rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), *self.saved_shape), self.saved)
-        view, size = found.reshape(-1).view(np.uint8).data, found.itemsize * math.prod(self.saved_shape)
+        view, size = (
+            found.reshape(-1).view(np.uint8).data,
+            found.itemsize * math.prod(self.saved_shape),
+        )
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # neighbours take one read
-        starts, places = (firsts * size).tolist(), (self.offset + rows[firsts].astype(np.int64) * size).tolist()
+        starts, places = (
+            (firsts * size).tolist(),
+            (self.offset + rows[firsts].astype(np.int64) * size).tolist(),
+        )
         for start, end, place in zip(starts, [*starts[1:], len(view)], places):
             while start < end:
                 if not (count := os.preadv(file, [view[start:end]], place)):
@@ -88,4 +103,6 @@ class RowFile:
     def blocks(self) -> Iterator[np.ndarray]:
         """The numbers of all rows, a few megabytes' worth at a time."""
         step = max(1, BLOCK_BYTES // (np.dtype(self.saved).itemsize * math.prod(self.saved_shape)))
-        return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))
+        return (
+            np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step)
+        )

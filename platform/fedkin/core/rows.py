@@ -53,7 +53,10 @@ class Inputs:
         if isinstance(stored, Tensor) and stored.nbytes <= devices.room(device) // 4:
             stored = stored.to(device)
         home = replace(self, stored=stored).home
-        turns, spread = (None if x is None else x.to(place) for x, place in ((self.turns, home), (self.spread, device)))
+        turns, spread = (
+            None if x is None else x.to(place)
+            for x, place in ((self.turns, home), (self.spread, device))
+        )
         return Inputs(stored, self.kind, turns, spread, device)
 
     def take(self, index: Tensor | np.ndarray) -> Tensor:
@@ -84,8 +87,17 @@ class Inputs:
         height, width = x.shape[-2:]
         angle = u[:, 0] * math.radians(MAX_TURN_DEGREES)
         cos, sin, shift = angle.cos(), angle.sin(), 2 * MAX_SHIFT_PIXELS * u[:, 1:]
-        affine = [cos, -sin * height / width, shift[:, 0] / width, sin * width / height, cos, shift[:, 1] / height]
-        grid = F.affine_grid(torch.stack(affine, 1).view(-1, 2, 3), list(x.shape), align_corners=False)
+        affine = [
+            cos,
+            -sin * height / width,
+            shift[:, 0] / width,
+            sin * width / height,
+            cos,
+            shift[:, 1] / height,
+        ]
+        grid = F.affine_grid(
+            torch.stack(affine, 1).view(-1, 2, 3), list(x.shape), align_corners=False
+        )
         return F.grid_sample(x, grid, mode=mode, padding_mode="border", align_corners=False)
 
     def augment_pair(self, x: Tensor, y: Tensor, noise: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -115,10 +127,14 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, positions: np.ndarray | slice) -> Rows:
-        return Rows(self.index[positions], None if self.targets is None else self.targets[positions])
+        return Rows(
+            self.index[positions], None if self.targets is None else self.targets[positions]
+        )
 
     def __add__(self, other: Rows) -> Rows:
-        return Rows(np.concatenate([self.index, other.index]), torch.cat([self.labels, other.labels]))
+        return Rows(
+            np.concatenate([self.index, other.index]), torch.cat([self.labels, other.labels])
+        )
 
     @property
     def labels(self) -> Tensor:

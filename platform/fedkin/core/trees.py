@@ -37,7 +37,9 @@ def record_of(kind: type, fields: dict[str, Any]) -> Any:
 def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
     """`bounded` leaves out the buffers that need not be finite."""
     if isinstance(tree, Weights):
-        yield from (tree.without(tree.layout.unbounded) if bounded and tree.layout.unbounded else tree).values()
+        yield from (
+            tree.without(tree.layout.unbounded) if bounded and tree.layout.unbounded else tree
+        ).values()
     elif isinstance(tree, dict):
         yield from leaves(list(tree.values()), bounded)
     elif isinstance(tree, list | tuple):
@@ -59,18 +61,30 @@ def weights_in(tree: Any) -> Iterator[Weights]:
 
 
 def map_tensors(
-    function: Callable[[Tensor], Tensor], tree: Any, whole: Callable[[Weights], Weights] | None = None
+    function: Callable[[Tensor], Tensor],
+    tree: Any,
+    whole: Callable[[Weights], Weights] | None = None,
 ) -> Any:
     """With `whole`, that takes the `Weights`."""
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Weights):
-        return whole(tree) if whole else Weights({key: function(value) for key, value in tree.items()}, tree.layout)
+        return (
+            whole(tree)
+            if whole
+            else Weights({key: function(value) for key, value in tree.items()}, tree.layout)
+        )
     if isinstance(tree, dict):
         return {key: map_tensors(function, value, whole) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(map_tensors(function, item, whole) for item in tree)
-    return record_of(type(tree), map_tensors(function, fields_of(tree), whole)) if is_record(tree) else tree
+        return getattr(tree, "_make", type(tree))(
+            map_tensors(function, item, whole) for item in tree
+        )
+    return (
+        record_of(type(tree), map_tensors(function, fields_of(tree), whole))
+        if is_record(tree)
+        else tree
+    )
 
 
 def owned(tree: Any) -> Any:
@@ -94,11 +108,15 @@ def nbytes(tree: Any, skip: Container[int] = ()) -> int:
         elif isinstance(leaf, set | frozenset | range):
             total += nbytes(list(leaf))
         elif isinstance(leaf, torch.nn.Module | SimpleNamespace):
-            total += nbytes(leaf.state_dict() if isinstance(leaf, torch.nn.Module) else vars(leaf), skip)
+            total += nbytes(
+                leaf.state_dict() if isinstance(leaf, torch.nn.Module) else vars(leaf), skip
+            )
         elif isinstance(leaf, Number | np.generic | Enum) or callable(leaf):
             total += NUMBER_BYTES
         else:
-            raise RunError(f"The bytes of a {type(leaf).__name__} cannot be counted. Make it a dataclass.")
+            raise RunError(
+                f"The bytes of a {type(leaf).__name__} cannot be counted. Make it a dataclass."
+            )
     return total
 
 
@@ -106,7 +124,11 @@ def is_finite(tree: Any, skip: Container[int] = ()) -> bool:
     for leaf in leaves(tree, bounded=True):
         if isinstance(leaf, Tensor):
             # A finite sum proves it in one pass; one that overflows gets the exact test.
-            if id(leaf) not in skip and not cmath.isfinite(leaf.sum().item()) and not leaf.isfinite().all():
+            if (
+                id(leaf) not in skip
+                and not cmath.isfinite(leaf.sum().item())
+                and not leaf.isfinite().all()
+            ):
                 return False
         elif isinstance(leaf, float | np.floating | np.ndarray) and not np.isfinite(leaf).all():
             return False

@@ -86,7 +86,9 @@ class Weights(Mapping[str, Tensor]):
 
     def keys_named(self, names: Iterable[str]) -> set[str]:
         """Return the keys of other `Weights`, or those that some names of tensors, layers and modules stand for."""
-        return set(names) if isinstance(names, Weights) else self.layout.keys_named(names, self.keys())
+        return (
+            set(names) if isinstance(names, Weights) else self.layout.keys_named(names, self.keys())
+        )
 
     def only(self, keys: Iterable[str]) -> Weights:
         """Keep the tensors that other `Weights` have, or that some names stand for. An unknown name is an error."""
@@ -127,7 +129,9 @@ class Weights(Mapping[str, Tensor]):
         """The inverse of `vector`."""
         keys = sorted(self.parameters())
         parts = vector.split([self[key].numel() for key in keys])
-        return self._with(self._tensors | {key: part.view(self[key].shape) for key, part in zip(keys, parts)})
+        return self._with(
+            self._tensors | {key: part.view(self[key].shape) for key, part in zip(keys, parts)}
+        )
 
     def norm(self) -> float:
         return float(self.vector().norm())
@@ -144,7 +148,9 @@ class Weights(Mapping[str, Tensor]):
         return self._beside(others)._map(function, *others)
 
     def _beside(self, others: Iterable[Weights | Scalar]) -> Weights:
-        return reduce(lambda mine, x: x._adopt(mine) if isinstance(x, Weights) else mine, others, self)
+        return reduce(
+            lambda mine, x: x._adopt(mine) if isinstance(x, Weights) else mine, others, self
+        )
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         return self._update(lambda *columns: list(map(function, *columns)), *others)
@@ -171,19 +177,34 @@ class Weights(Mapping[str, Tensor]):
         keys = [key for key in self._tensors if key not in self.layout.buffers]
         if not keys:
             return self
-        columns = [[x._tensors[key] for key in keys] if isinstance(x, Weights) else float(x) for x in (self, *others)]
-        return self._with(self._tensors | self._newer(others) | dict(zip(keys, operation(*columns))))
+        columns = [
+            [x._tensors[key] for key in keys] if isinstance(x, Weights) else float(x)
+            for x in (self, *others)
+        ]
+        return self._with(
+            self._tensors | self._newer(others) | dict(zip(keys, operation(*columns)))
+        )
 
     def _newer(self, others: Iterable[Weights | Scalar]) -> dict[str, Tensor]:
         """So that `w + (mean - w) * lr` has the mean's statistics."""
-        counters = [key for key in self.layout.buffers if key.endswith(COUNTER) and key in self._tensors]
+        counters = [
+            key for key in self.layout.buffers if key.endswith(COUNTER) and key in self._tensors
+        ]
         rivals = [
-            x for x in others if isinstance(x, Weights) and any(x._tensors.get(k) is not self[k] for k in counters)
+            x
+            for x in others
+            if isinstance(x, Weights) and any(x._tensors.get(k) is not self[k] for k in counters)
         ]
         if not rivals:
             return {}
-        newest = max([self, *rivals], key=lambda x: sum(int(x._tensors.get(key, 0)) for key in counters))
-        return {key: newest[key] for key in self.layout.buffers if key in newest and key in self._tensors}
+        newest = max(
+            [self, *rivals], key=lambda x: sum(int(x._tensors.get(key, 0)) for key in counters)
+        )
+        return {
+            key: newest[key]
+            for key in self.layout.buffers
+            if key in newest and key in self._tensors
+        }
 
 
 def _is_whole(value: Tensor) -> bool:
@@ -198,7 +219,9 @@ def averageable(weights: Weights) -> Weights:
     widened = {}
     for key, value in weights.items():
         if not isinstance(value, Tensor):
-            raise TypeError(f"Weights hold tensors, and {key!r} is of the type {type(value).__name__}.")
+            raise TypeError(
+                f"Weights hold tensors, and {key!r} is of the type {type(value).__name__}."
+            )
         if value.dtype is torch.float32 or key in weights.layout.buffers:
             continue
         if _is_whole(value):
@@ -230,7 +253,9 @@ class WeightedSum:
         for key, value in other.totals.items():
             self._add(key, value, 1.0, other.shares[key], other.alike.get(key))
 
-    def _add(self, key: str, value: Tensor, factor: float, share: float, alike: Tensor | None) -> None:
+    def _add(
+        self, key: str, value: Tensor, factor: float, share: float, alike: Tensor | None
+    ) -> None:
         """`alike` is the tensor that all who make up `value` gave, if they agree."""
         total = self.totals.get(key)
         if total is not None and total.shape != value.shape:
@@ -250,8 +275,13 @@ class WeightedSum:
         self.shares[key] = self.shares.get(key, 0.0) + share
 
     def mean(self) -> Weights:
-        means = {k: (v / self.shares[k]).contiguous() if not _is_whole(v) else v for k, v in self.totals.items()}
-        return Weights(means | {k: v.contiguous() for k, v in self.alike.items() if v is not None}, self.layout)
+        means = {
+            k: (v / self.shares[k]).contiguous() if not _is_whole(v) else v
+            for k, v in self.totals.items()
+        }
+        return Weights(
+            means | {k: v.contiguous() for k, v in self.alike.items() if v is not None}, self.layout
+        )
 
 
 def mix(models: Sequence[Weights], shares: Iterable[float]) -> Weights:

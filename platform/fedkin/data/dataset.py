@@ -64,10 +64,14 @@ class Dataset:
 
     def __post_init__(self) -> None:
         if self.task.events(self.labels) == 0:
-            raise InputError("No row has the outcome, so there is nothing to learn. Check data.label.")
+            raise InputError(
+                "No row has the outcome, so there is nothing to learn. Check data.label."
+            )
         if self.task.has_classes and not 2 <= len(self.label_names) <= MAX_CLASSES:
             count = len(self.label_names)
-            raise InputError(f"The labels have {count} different value(s); fedkin takes 2 to {MAX_CLASSES:,} classes.")
+            raise InputError(
+                f"The labels have {count} different value(s); fedkin takes 2 to {MAX_CLASSES:,} classes."
+            )
 
     @cached_property
     def task(self) -> Task:
@@ -88,16 +92,27 @@ class Dataset:
         """Of the content, so that the same table saved in another way is the same data."""
         if self.known_digest:
             return self.known_digest
-        inputs: Any = list(map(Column.content, self.inputs)) if isinstance(self.inputs, list) else self.inputs
+        inputs: Any = (
+            list(map(Column.content, self.inputs)) if isinstance(self.inputs, list) else self.inputs
+        )
         inputs = _scanned(inputs) if isinstance(inputs, RowFile) else inputs
-        content = [inputs, self.labels, self.label_names, self.clients, self.client_names, self.own_test]
+        content = [
+            inputs,
+            self.labels,
+            self.label_names,
+            self.clients,
+            self.client_names,
+            self.own_test,
+        ]
         return packs.digest([*content, self.groups, self.parts, self.task.name])
 
 
 def _require_finite(x: np.ndarray, first: int = 0) -> None:
     if not np.isfinite(x).all():
         row, *place = map(int, np.argwhere(~np.isfinite(x))[0])
-        raise InputError(f"The inputs have a value that is not finite in row {first + row}, at {place}.")
+        raise InputError(
+            f"The inputs have a value that is not finite in row {first + row}, at {place}."
+        )
 
 
 def _scanned(file: RowFile) -> packs.Hashed:
@@ -125,12 +140,18 @@ def numbered(values: Any) -> tuple[np.ndarray, list[str]]:
         array = array.astype(np.int64)
     distinct, numbers = renumbered(array.astype(str) if array.dtype.kind in "OS" else array)
     small = np.uint8 if array.ndim > 1 and len(distinct) <= 256 else np.int64
-    return numbers.reshape(array.shape).astype(small, copy=False), [str(value) for value in distinct]
+    return numbers.reshape(array.shape).astype(small, copy=False), [
+        str(value) for value in distinct
+    ]
 
 
 def renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct values, and each value's place among them. Small whole numbers need no sort."""
-    if values.dtype.kind not in "iu" or not values.size or not 0 <= values.min() <= values.max() < 4 * values.size:
+    if (
+        values.dtype.kind not in "iu"
+        or not values.size
+        or not 0 <= values.min() <= values.max() < 4 * values.size
+    ):
         return np.unique(values, return_inverse=True)
     present = np.zeros(int(values.max()) + 1, bool)
     present[values] = True
@@ -141,10 +162,14 @@ def as_inputs(values: Any, tokens: bool = False) -> tuple[np.ndarray, Kind]:
     """An array as fedkin stores it: bytes left as bytes, and other numbers as float32 unless they are token ids."""
     x = np.asarray(values)
     if x.dtype.kind not in "biuf" or x.ndim < 1 or not x.size:
-        raise InputError(f"Inputs must be a non-empty array of numbers, not {x.dtype} of shape {x.shape}.")
+        raise InputError(
+            f"Inputs must be a non-empty array of numbers, not {x.dtype} of shape {x.shape}."
+        )
     if tokens:
         if x.dtype.kind not in "iu":
-            raise InputError("Token ids must be whole numbers [rows, length], or come from a table's text column.")
+            raise InputError(
+                "Token ids must be whole numbers [rows, length], or come from a table's text column."
+            )
         small = x.min() >= -(2**31) and x.max() < 2**31
         return (x if x.ndim > 1 else x[:, None]).astype(np.int32 if small else np.int64), "tokens"
     if x.dtype != np.uint8:
@@ -189,7 +214,9 @@ def from_arrays(
     inputs, kind = as_inputs(x[:, None] if y.ndim == x.ndim == 3 else x, tokens)
     if file is not None:  # every row is read as the first was
         shape = (len(file), *inputs.shape[1:])
-        inputs = replace(file, dtype=np.dtype(inputs.dtype).name, shape=shape, channels_last=x is not given)
+        inputs = replace(
+            file, dtype=np.dtype(inputs.dtype).name, shape=shape, channels_last=x is not given
+        )
     whole = x.dtype.kind in "iu" and kind == "features"
     if whole and x.itemsize > 2 and max(int(x.max()), -int(x.min())) > 1 << 24:
         notices.append(
@@ -205,7 +232,10 @@ def from_arrays(
         y, label_names = numbered(y)
         if not trusted:
             labels.refuse_sentinel("y", labels.sentinel_class(label_names))
-        notices, learns = notices + ([] if learns else labels.doubts("The label", y, label_names)), None
+        notices, learns = (
+            notices + ([] if learns else labels.doubts("The label", y, label_names)),
+            None,
+        )
     else:
         raise InputError(
             f"Labels must be a class for each row, or a mask for each image, not of shape {y.shape}."
@@ -215,4 +245,6 @@ def from_arrays(
         named = "" if client is None else f" and {len(client)} client names"
         raise InputError(f"There are {len(inputs)} inputs but {len(y)} labels{named}.")
     clients, names = (None, []) if client is None else numbered(client)
-    return Dataset(inputs, kind, y, label_names, clients, names, own_test, notices, whole, learns=learns)
+    return Dataset(
+        inputs, kind, y, label_names, clients, names, own_test, notices, whole, learns=learns
+    )

@@ -16,7 +16,11 @@ from fedkin.core.errors import InputError
 
 MAX_FILE_BYTES = 2 << 30
 BLOCK_BYTES = 1 << 24
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 SIGNATURES = {
     b"PAR1": "a Parquet file",
     b"\x1f\x8b": "a gzip archive",
@@ -45,7 +49,9 @@ def identify(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if size > MAX_FILE_BYTES:
-        raise InputError(f"{path} has {size:,} bytes; the limit for one file is {MAX_FILE_BYTES:,}.")
+        raise InputError(
+            f"{path} has {size:,} bytes; the limit for one file is {MAX_FILE_BYTES:,}."
+        )
     if not size:
         raise InputError(f"{path} is empty.")
     if start.startswith(b"PK\x03\x04"):
@@ -58,8 +64,14 @@ def identify(path: Path) -> str:
             raise InputError(f"{path} unpacks to more than {8 * MAX_FILE_BYTES:,} bytes.")
         if any(member.filename == "xl/workbook.xml" for member in members):
             return "an Excel workbook"
-        return "an .npz file" if all(member.filename.endswith(".npy") for member in members) else "a zip archive"
-    return next((name for key, name in SIGNATURES.items() if start.lower().startswith(key.lower())), "text")
+        return (
+            "an .npz file"
+            if all(member.filename.endswith(".npy") for member in members)
+            else "a zip archive"
+        )
+    return next(
+        (name for key, name in SIGNATURES.items() if start.lower().startswith(key.lower())), "text"
+    )
 
 
 def require(path: Path, expected: str) -> None:
@@ -78,7 +90,9 @@ def _decompressed(path: Path) -> bytes:
             while block := stream.read(BLOCK_BYTES):
                 blocks.append(block)
                 if (len(blocks) - 1) * BLOCK_BYTES + len(block) > MAX_FILE_BYTES:
-                    raise InputError(f"{path} unpacks to more than {MAX_FILE_BYTES:,} bytes, the limit for one file.")
+                    raise InputError(
+                        f"{path} unpacks to more than {MAX_FILE_BYTES:,} bytes, the limit for one file."
+                    )
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"Cannot unpack {path}: {error}.") from error
     return b"".join(blocks)
@@ -94,10 +108,17 @@ def _content(path: Path) -> bytes:
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """The text and its encoding: that of its byte-order mark, else UTF-8, else `encoding`, else Windows-1252."""
     fallback = encoding or "cp1252"
-    candidates = ["utf_8", "utf_16", "utf_32", fallback] if "a".encode(fallback) == b"a" else [fallback]
+    candidates = (
+        ["utf_8", "utf_16", "utf_32", fallback] if "a".encode(fallback) == b"a" else [fallback]
+    )
     # A sample of one character turns off the guessing by language, which would take some UTF-8 tables for mojibake.
     decoded = charset_normalizer.from_bytes(
-        _content(path), steps=1, chunk_size=1, threshold=math.inf, cp_isolation=candidates, preemptive_behaviour=False
+        _content(path),
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=candidates,
+        preemptive_behaviour=False,
     ).best()
     if decoded is None or "\0" in str(decoded):
         raise InputError(

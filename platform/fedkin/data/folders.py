@@ -51,7 +51,9 @@ def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return found
 
 
-def data_files(folder: Path, suffixes: tuple[str, ...], what: str, beside: tuple[str, ...] = ()) -> list[Path]:
+def data_files(
+    folder: Path, suffixes: tuple[str, ...], what: str, beside: tuple[str, ...] = ()
+) -> list[Path]:
     """The files that are `what` by their `suffixes`. Any other that may hold a site's data stops the command.
 
     Code, configs and notes are passed over, and so are the files that end in one of `beside`.
@@ -96,11 +98,15 @@ def without_parts(paths: Sequence[PurePath | Steps]) -> tuple[list[Steps], np.nd
     for steps, (_, part) in zip(routes, split):
         if part is None:
             path = printable("/".join(steps))
-            raise InputError(f"{path} lies beside data named train and test or val, and is in none of them. Move it.")
+            raise InputError(
+                f"{path} lies beside data named train and test or val, and is in none of them. Move it."
+            )
     return [steps for steps, _ in split], np.array([part for _, part in split], np.int8)
 
 
-def clients_and_parts(routes: Sequence[Steps], notices: list[str]) -> tuple[list[str] | None, np.ndarray | None]:
+def clients_and_parts(
+    routes: Sequence[Steps], notices: list[str]
+) -> tuple[list[str] | None, np.ndarray | None]:
     """What the names of some pieces of data say: each piece's client, and its part of the split."""
     rests, parts = without_parts(routes)
     clients = ["/".join(_without_shard(steps)) for steps in rests]
@@ -116,8 +122,12 @@ def clients_and_parts(routes: Sequence[Steps], notices: list[str]) -> tuple[list
                 f"{path!r} is named as test data, and would be trained on, since nothing beside it is named train."
                 " Name the training data too, as in bonn_train and bonn_test, or rename it if it is a client."
             )
-        if any(map(named_part, steps)) and not any("is taken as a client" in notice for notice in notices):
-            notices.append(f"{path!r} is taken as a client. A split needs data named both train and test.")
+        if any(map(named_part, steps)) and not any(
+            "is taken as a client" in notice for notice in notices
+        ):
+            notices.append(
+                f"{path!r} is taken as a client. A split needs data named both train and test."
+            )
     return clients, None
 
 
@@ -154,11 +164,20 @@ def _is_split(parts: Sequence[int | None]) -> bool:
 
 def _without_part(steps: tuple[str, ...]) -> tuple[tuple[str, ...], int | None]:
     words = "|".join(PARTS)
-    patterns = (rf"(?P<part>{words})(?:[-_. ]?(?:set|data))?(?P<rest>)", rf"(?P<rest>.+)[-_. ](?P<part>{words})")
+    patterns = (
+        rf"(?P<part>{words})(?:[-_. ]?(?:set|data))?(?P<rest>)",
+        rf"(?P<rest>.+)[-_. ](?P<part>{words})",
+    )
     inside = rf"(?P<rest>.+)[-_. ](?P<part>{words})(?P<more>[-_. ].+)"
     numbered = rf"(?P<part>{words})(?P<rest>\d+)"
     camel_case = rf"(?P<rest>.*(?-i:[a-z\d]))(?-i:(?=[A-Z]))(?P<part>{words})(?:set|data)?"
-    for pattern in (*patterns, rf"(?P<part>{words})[-_. ](?P<rest>.+)", inside, numbered, camel_case):
+    for pattern in (
+        *patterns,
+        rf"(?P<part>{words})[-_. ](?P<rest>.+)",
+        inside,
+        numbered,
+        camel_case,
+    ):
         for place, step in enumerate(steps):
             if found := re.fullmatch(pattern, step, re.IGNORECASE):
                 rest = (found["rest"] + found.groupdict().get("more", ""),) if found["rest"] else ()

@@ -23,7 +23,9 @@ def doubts(what: str, codes: np.ndarray, names: Sequence[str]) -> list[str]:
     if counted and counts.max() <= 10 * counts.min():
         return []
     if (values != values.round()).any() or (not counted and (counts < FEW_ROWS).mean() >= 0.1):
-        raise InputError(f"{what} looks like a measurement: it has {len(names):,} different numbers. {CHOICE}")
+        raise InputError(
+            f"{what} looks like a measurement: it has {len(names):,} different numbers. {CHOICE}"
+        )
     return [f"{what} is taken as {len(names):,} classes, and may be a measurement. {CHOICE}"]
 
 
@@ -38,7 +40,11 @@ def refuse_sentinel(column: str, code: str | None) -> None:
 
 def sentinel_class(names: Sequence[str]) -> str | None:
     """The class that looks like a code for missing, if classes are numbers."""
-    return sentinels.among_classes(np.array(names, float)) if all(map(NUMBER.fullmatch, names)) else None
+    return (
+        sentinels.among_classes(np.array(names, float))
+        if all(map(NUMBER.fullmatch, names))
+        else None
+    )
 
 
 def positive(given: Any, codes: np.ndarray, names: Sequence[str]) -> int:
@@ -55,11 +61,17 @@ def positive(given: Any, codes: np.ndarray, names: Sequence[str]) -> int:
 
 def measured(task: str, y: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """An array as the labels of a task without classes, and the names of a model's outputs."""
-    shapes = {"regression": "[rows]", "multilabel": "[rows, outcomes]", "survival": "[rows, 2]: the time and the event"}
+    shapes = {
+        "regression": "[rows]",
+        "multilabel": "[rows, outcomes]",
+        "survival": "[rows, 2]: the time and the event",
+    }
     y = y[:, None] if task == "multilabel" and y.ndim == 1 else y
     fits = y.ndim == (1 if task == "regression" else 2) and (task != "survival" or y.shape[1] == 2)
     if y.dtype.kind not in "biuf" or not fits:
-        raise InputError(f"The labels of {task} are numbers {shapes[task]}, not {y.dtype} of shape {y.shape}.")
+        raise InputError(
+            f"The labels of {task} are numbers {shapes[task]}, not {y.dtype} of shape {y.shape}."
+        )
     y = y.astype(float)
     if task == "multilabel":
         no = 0 if (y == 0).any() else -1
@@ -67,7 +79,10 @@ def measured(task: str, y: np.ndarray) -> tuple[np.ndarray, list[str]]:
         return np.where(np.isnan(y), -1, y > 0).astype(np.int8), list(map(str, range(y.shape[1])))
     _require((np.abs(y) < LARGEST).reshape(len(y), -1).all(1), "must be finite")
     if task == "survival":
-        _require((y[:, 0] >= 0) & np.isin(y[:, 1], (0, 1)), "must be a time from 0, and then 1 for an event or 0")
+        _require(
+            (y[:, 0] >= 0) & np.isin(y[:, 1], (0, 1)),
+            "must be a time from 0, and then 1 for an event or 0",
+        )
     return y, ["risk" if task == "survival" else "y"]
 
 

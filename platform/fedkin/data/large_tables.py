@@ -33,12 +33,16 @@ def _columns(paths: Sequence[Path], request: SheetRequest) -> tuple[int, dict[st
     return rows, numeric
 
 
-def _part(source: Path, settings: Data, split: Split, folder: Path, task: tuple[int, list[str]]) -> Any:
+def _part(
+    source: Path, settings: Data, split: Split, folder: Path, task: tuple[int, list[str]]
+) -> Any:
     """Its columns and its notices; and from the first, all else."""
     (number, inputs), columns = task, []
     dataset = tables.load(source, settings, split, inputs)
     assert isinstance(dataset.inputs, list)
-    for place, column in enumerate(x for x in dataset.inputs if x.field.kind != "text" or not number):
+    for place, column in enumerate(
+        x for x in dataset.inputs if x.field.kind != "text" or not number
+    ):
         np.save(folder / (name := f"column-{number}-{place}.npy"), column.values)
         columns.append(replace(column, values=name))  # type: ignore[arg-type]
     return columns, dataset.notices, None if number else replace(dataset, inputs=[])
@@ -61,15 +65,33 @@ def load(source: Path, settings: Data, split: Split, spread: prepared.Spread) ->
 
     def make(folder: Path) -> Dataset:
         files.require_room(folder, 8 * rows * len(numeric), f"Preparing {source}")
-        inputs, step = sorted(numeric.keys() - set(map(fold, needed))), max(1, prepared.LARGE // (16 * rows))
-        numbers = [name for name in inputs if numeric[name] and name not in map(fold, settings.categorical)]
+        inputs, step = (
+            sorted(numeric.keys() - set(map(fold, needed))),
+            max(1, prepared.LARGE // (16 * rows)),
+        )
+        numbers = [
+            name for name in inputs if numeric[name] and name not in map(fold, settings.categorical)
+        ]
         # Text settles other text's decimal mark and order of dates, so it is read together.
         groups = [[name for name in inputs if name not in numbers]]
         groups += [numbers[start : start + step] for start in range(0, len(numbers), step)]
-        parts = list(spread(partial(_part, source.absolute(), settings, split, folder), list(enumerate(groups))))
-        columns = sorted((x for part in parts for x in part[0]), key=lambda x: (x.field.kind == "text", fold(x.name)))
+        parts = list(
+            spread(
+                partial(_part, source.absolute(), settings, split, folder), list(enumerate(groups))
+            )
+        )
+        columns = sorted(
+            (x for part in parts for x in part[0]),
+            key=lambda x: (x.field.kind == "text", fold(x.name)),
+        )
         if not columns:
             raise InputError(f"{source} has no column left to predict from.")
-        return replace(parts[0][2], inputs=columns, notices=list(dict.fromkeys(x for part in parts for x in part[1])))
+        return replace(
+            parts[0][2],
+            inputs=columns,
+            notices=list(dict.fromkeys(x for part in parts for x in part[1])),
+        )
 
-    return prepared.PreparedData(source, paths, replace(settings, limit=None), split.by, split.column).made(make)
+    return prepared.PreparedData(
+        source, paths, replace(settings, limit=None), split.by, split.column
+    ).made(make)

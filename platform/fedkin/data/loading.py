@@ -24,7 +24,9 @@ def source_names() -> list[str]:
     return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
-def load(settings: Data, split: Split = Split(), spread: Spread = map, seen_by: Base | None = None) -> Dataset:  # noqa: B008
+def load(
+    settings: Data, split: Split = Split(), spread: Spread = map, seen_by: Base | None = None
+) -> Dataset:  # noqa: B008
     """Image files are sized as the pretrained model `seen_by` has them."""
     with seeded("source"):  # all seeds of a study deal the same rows
         dataset = _load(settings, split, spread, seen_by)
@@ -40,9 +42,14 @@ def load(settings: Data, split: Split = Split(), spread: Spread = map, seen_by: 
             " Name their column or array in split.column, or give the data as {'train': ..., 'test': ...}."
         )
     if settings.learns not in (None, dataset.task.name):
-        raise InputError(f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}.")
+        raise InputError(
+            f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}."
+        )
     if dataset.task.name == "classification" and len(dataset.label_names) == 2:
-        return replace(dataset, positive=labels.positive(settings.positive, dataset.labels, dataset.label_names))
+        return replace(
+            dataset,
+            positive=labels.positive(settings.positive, dataset.labels, dataset.label_names),
+        )
     if settings.positive is not None and not (settings.time and isinstance(dataset.inputs, list)):
         raise InputError(
             "data.positive is for a label with two classes, or for a table's events. data.recode can merge classes."
@@ -64,17 +71,23 @@ def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) ->
         try:
             source = source()
         except Exception as error:
-            raise InputError(f"data.source {settings.source} fails: {tracebacks.describe(error)}") from error
+            raise InputError(
+                f"data.source {settings.source} fails: {tracebacks.describe(error)}"
+            ) from error
     if isinstance(source, str | Path):
         return _from_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
     return objects.load(source, settings, split, seen_by)
 
 
-def _from_path(path: Path, settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:
+def _from_path(
+    path: Path, settings: Data, split: Split, spread: Spread, seen_by: Base | None
+) -> Dataset:
     if not path.exists():
         if path.suffix:
             raise InputError(f"data.source {path} does not exist.")
-        raise InputError(f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}.")
+        raise InputError(
+            f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}."
+        )
     if hugging_face.is_saved(path):
         return hugging_face.load(str(path.absolute()), settings, split, seen_by)
     if leaf.claims(path, settings):

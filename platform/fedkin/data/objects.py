@@ -47,7 +47,11 @@ def _pieces(source: Any, keys: Keys, settings: Data) -> Iterator[tuple[Keys, Any
     if isinstance(source, Mapping) and not (keys and arrays.are_named(source)):
         for key, piece in source.items():
             yield from _pieces(piece, (*keys, key), settings)
-    elif isinstance(source, tuple | list) and source and all(_is_labelled(piece, settings) for piece in source):
+    elif (
+        isinstance(source, tuple | list)
+        and source
+        and all(_is_labelled(piece, settings) for piece in source)
+    ):
         if len(source) != 2:
             raise InputError(
                 f"The data has {len(source)} sets of rows without names. Give a mapping, whose keys are the clients,"
@@ -66,26 +70,40 @@ def _is_labelled(piece: Any, settings: Data) -> bool:
         if settings.learns == "next-token":
             return fold(settings.text or "") in header
         return len(header) > 1 and any(fold(name) in header for name in settings.labels)
-    is_pair = isinstance(piece, tuple) and len(piece) == 2 and all(getattr(half, "ndim", 0) for half in piece)
+    is_pair = (
+        isinstance(piece, tuple)
+        and len(piece) == 2
+        and all(getattr(half, "ndim", 0) for half in piece)
+    )
     return is_pair or isinstance(piece, torch.utils.data.Dataset) or hugging_face.is_dataset(piece)
 
 
-def _joined(pieces: Mapping[Keys, Any], clients: list[str] | None, parts: np.ndarray | None, settings: Data) -> Dataset:
+def _joined(
+    pieces: Mapping[Keys, Any], clients: list[str] | None, parts: np.ndarray | None, settings: Data
+) -> Dataset:
     each = [_arrays(piece) for piece in pieces.values()]
     sizes = [len(piece[1]) for piece in each]
     for keys, piece in zip(pieces, each):
         name = "/".join(map(str, keys))
         if len(set(map(len, piece))) > 1:
-            raise InputError(f"The data of {name!r} has {len(piece[0])} inputs but {len(piece[1])} labels.")
+            raise InputError(
+                f"The data of {name!r} has {len(piece[0])} inputs but {len(piece[1])} labels."
+            )
         if [array.shape[1:] for array in piece] != [array.shape[1:] for array in each[0]]:
             raise InputError(f"The rows of {name!r} have other shapes than those before them.")
     x, y, *named = map(np.concatenate, zip(*each))
     if named and clients:
-        raise InputError("The data names its clients twice: by the mapping's keys, and by an array beside x and y.")
+        raise InputError(
+            "The data names its clients twice: by the mapping's keys, and by an array beside x and y."
+        )
     if clients:
         are_numbers = all(name.isdecimal() and str(int(name)) == name for name in clients)
         has_number_keys = any(not isinstance(key, str) for keys in pieces for key in keys)
-        named = [np.repeat(list(map(int, clients)) if are_numbers and has_number_keys else clients, sizes)]
+        named = [
+            np.repeat(
+                list(map(int, clients)) if are_numbers and has_number_keys else clients, sizes
+            )
+        ]
     dataset = _from_arrays([x, y, *named], settings)
     return replace(dataset, parts=None if parts is None else np.repeat(parts, sizes))
 
@@ -121,5 +139,7 @@ def _stacked(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
     try:
         x, y = (np.stack([np.asarray(value) for value in column]) for column in zip(*items))
     except ValueError as error:
-        raise InputError(f"A Dataset must give (input, label) pairs of one shape: {error}") from error
+        raise InputError(
+            f"A Dataset must give (input, label) pairs of one shape: {error}"
+        ) from error
     return x, y

@@ -40,7 +40,9 @@ def kept_together(dataset: Dataset, settings: Data) -> Dataset:
     if dataset.clients is not None and dataset.learns == "next-token":
         links = _within(links, dataset.clients)
     if dataset.parts is not None and not settings.merge_test:
-        if not dataset.sliding:  # LEAF's windows share their context, but never the character to predict.
+        if (
+            not dataset.sliding
+        ):  # LEAF's windows share their context, but never the character to predict.
             _check_parts(links, dataset.parts, column.name)
         links = _within(links, dataset.parts)
     if dataset.groups is not None:  # split.by already says which rows belong together.
@@ -52,7 +54,9 @@ def kept_together(dataset: Dataset, settings: Data) -> Dataset:
         notice = f"{said} They are joined into {len(joined.labels):,} texts, so that no character is predicted twice."
         return replace(joined, notices=[*dataset.notices, notice])
     notice = f"{said} Neighbours stay on one side of the split."
-    return replace(dataset, groups=_groups(dataset, column, links, chains), notices=[*dataset.notices, notice])
+    return replace(
+        dataset, groups=_groups(dataset, column, links, chains), notices=[*dataset.notices, notice]
+    )
 
 
 def _continues(text: str, offset: int, other: str) -> bool:
@@ -79,14 +83,18 @@ def _are_windows(texts: Sequence[str]) -> bool:
 def _offset(text: str, other: str) -> int:
     """Where in the text `other` starts, or 0 if it does not go on with it."""
     offset = text.find(other[:LEAST_OVERLAP], 1)
-    return offset if 0 < offset <= len(text) - LEAST_OVERLAP and _continues(text, offset, other) else 0
+    return (
+        offset if 0 < offset <= len(text) - LEAST_OVERLAP and _continues(text, offset, other) else 0
+    )
 
 
 def _are_in_order(texts: Sequence[str], sorted_texts: Sequence[str]) -> bool:
     """Whether a window that overlaps the one in the row before is also the first to follow it."""
     rows = range(0, len(texts) - 1, max(1, len(texts) // SAMPLED_TEXTS))
     offsets = {row: offset for row in rows if (offset := _offset(texts[row], texts[row + 1]))}
-    return len(offsets) >= 3 and all(_successor(texts[row], sorted_texts)[1] == offsets[row] for row in offsets)
+    return len(offsets) >= 3 and all(
+        _successor(texts[row], sorted_texts)[1] == offsets[row] for row in offsets
+    )
 
 
 def _links(column: Column) -> Links:
@@ -109,7 +117,9 @@ def _links(column: Column) -> Links:
 
 def _within(links: Links, sides: np.ndarray) -> Links:
     """Without the links from one side to another."""
-    return links._replace(following=np.where(sides[links.following] == sides, links.following, NONE))
+    return links._replace(
+        following=np.where(sides[links.following] == sides, links.following, NONE)
+    )
 
 
 def _check_parts(links: Links, parts: np.ndarray, name: str) -> None:
@@ -157,7 +167,9 @@ def _groups(dataset: Dataset, column: Column, links: Links, chains: list[list[in
     return np.unique(groups, return_inverse=True)[1]
 
 
-def _without_overlap(dataset: Dataset, column: Column, links: Links, chains: list[list[int]]) -> Dataset:
+def _without_overlap(
+    dataset: Dataset, column: Column, links: Links, chains: list[list[int]]
+) -> Dataset:
     """Each text is joined, and cut into pieces of about a window. A piece ends with the next one's first letter."""
     pieces: dict[int, str] = {}
     for chain in chains:

@@ -69,7 +69,9 @@ class ClientRows:
 
     @classmethod
     def joined(cls, blocks: Sequence[ClientRows]) -> ClientRows:
-        return cls.sized(np.concatenate([x.index for x in blocks]), np.concatenate([x.sizes for x in blocks]))
+        return cls.sized(
+            np.concatenate([x.index for x in blocks]), np.concatenate([x.sizes for x in blocks])
+        )
 
     def of_clients(self, clients: Sequence[int] | np.ndarray) -> ClientRows:
         sizes = self.sizes[clients]
@@ -143,12 +145,18 @@ class Population:
     def truth(self, index: np.ndarray) -> np.ndarray:
         """What predictions are measured against."""
         return (
-            self.labels.numpy()[index].astype(np.int64, copy=False) if self.measured is None else self.measured[index]
+            self.labels.numpy()[index].astype(np.int64, copy=False)
+            if self.measured is None
+            else self.measured[index]
         )
 
     def common(self) -> np.ndarray:
         """The rows on which a shared model is scored."""
-        return self.common_test if len(self.common_test) else self.shares["test"].of_clients(self.scored).index
+        return (
+            self.common_test
+            if len(self.common_test)
+            else self.shares["test"].of_clients(self.scored).index
+        )
 
     def at(self, round: int) -> Population:
         return self._changed if self.change and round >= self.change.at else self
@@ -162,14 +170,21 @@ class Population:
             source[chosen] = np.roll(chosen, 1)
             shares = {part: old.of_clients(source) for part, old in self.shares.items()}
             return replace(
-                self, shares=shares, groups=None if self.groups is None else self.groups[source], change=None
+                self,
+                shares=shares,
+                groups=None if self.groups is None else self.groups[source],
+                change=None,
             )
         rows = np.concatenate([shares.of_clients(chosen).index for shares in self.shares.values()])
         labels, inputs = self.labels.clone(), self.inputs
         if self.change.kind == "relabel":
             labels[rows] = ((labels[rows].long() + 1) % self.classes).to(labels.dtype)
         else:
-            turns = torch.zeros(len(labels), dtype=torch.int8) if inputs.turns is None else inputs.turns.clone()
+            turns = (
+                torch.zeros(len(labels), dtype=torch.int8)
+                if inputs.turns is None
+                else inputs.turns.clone()
+            )
             turns[rows] = (turns[rows] + 1) % 4
             inputs = replace(inputs, turns=turns)
             if labels.dim() == 3:

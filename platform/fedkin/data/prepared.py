@@ -38,10 +38,16 @@ def _stamp(path: Path) -> tuple[str, int, int, int]:
 class PreparedData:
     def __init__(self, root: Path, sources: Sequence[Path], *how: object) -> None:
         """`how` is whatever else bears on the result. Of one `root` and `how`, only the latest state is kept."""
-        fields = [field.name for kind in (Dataset, Column, Field, RowFile) for field in dataclasses.fields(kind)]
+        fields = [
+            field.name
+            for kind in (Dataset, Column, Field, RowFile)
+            for field in dataclasses.fields(kind)
+        ]
         self._cache = caches.data()
         self._home = self._cache.folder / "prepared" / _name(root.absolute(), how)
-        self._folder = self._home / _name(list(map(_stamp, sources)), NUMERICS, OwnCode().of_folder("data"), fields)
+        self._folder = self._home / _name(
+            list(map(_stamp, sources)), NUMERICS, OwnCode().of_folder("data"), fields
+        )
 
     def found(self) -> Dataset | None:
         if not self._folder.exists():
@@ -60,7 +66,10 @@ class PreparedData:
     def _opened(self, dataset: Dataset) -> Dataset:
         if not isinstance(dataset.inputs, list):
             return dataset
-        columns = [replace(x, values=np.load(self._folder / str(x.values), mmap_mode="r")) for x in dataset.inputs]
+        columns = [
+            replace(x, values=np.load(self._folder / str(x.values), mmap_mode="r"))
+            for x in dataset.inputs
+        ]
         return replace(dataset, inputs=columns, cache=str(self._folder))
 
     def made(self, make: Callable[[Path], Dataset]) -> Dataset:
@@ -91,7 +100,9 @@ def fill(path: Path, place: int, rows: np.ndarray) -> None:
         file.write(rows.data)
 
 
-def encoded(dataset: Dataset, preprocessing: Preprocessing, rows: np.ndarray) -> np.ndarray | RowFile:
+def encoded(
+    dataset: Dataset, preprocessing: Preprocessing, rows: np.ndarray
+) -> np.ndarray | RowFile:
     """A table's rows as a model takes them. Each split has statistics of its own, and so a file of its own."""
     assert isinstance(dataset.inputs, list)
     columns, size = dataset.inputs, 4 * preprocessing.shape[0]
@@ -107,7 +118,11 @@ def encoded(dataset: Dataset, preprocessing: Preprocessing, rows: np.ndarray) ->
         kind = preprocessing.encode([column[:1] for column in columns]).dtype
         offset = create(part, (len(rows), *preprocessing.shape), kind, "The encoded table")
         for start in range(0, len(rows), step):
-            fill(part, offset + start * size, preprocessing.encode([x[rows[start : start + step]] for x in columns]))
+            fill(
+                part,
+                offset + start * size,
+                preprocessing.encode([x[rows[start : start + step]] for x in columns]),
+            )
         part.replace(path)
         cache.seal(path)
         return RowFile.of(path)

@@ -19,7 +19,9 @@ def among(values: np.ndarray) -> str | None:
         return None
     for code in _outlying(np.unique(values[~np.isnan(values)]), CODE, FAR):
         is_unmistakable = code >= 997 or code <= -97
-        if is_unmistakable or np.count_nonzero(values == code) > 1:  # One 99 may well be a true value.
+        if (
+            is_unmistakable or np.count_nonzero(values == code) > 1
+        ):  # One 99 may well be a true value.
             return _spelled(code)
     return None
 

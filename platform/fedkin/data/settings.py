@@ -16,40 +16,73 @@ UNEVEN = {"kind": ["dirichlet", "quantity"]}
 @dataclass(frozen=True)
 class Data:
     source: Any = option(
-        "digits", "A built-in name; a file or folder, relative to the config file; hf:NAME; or file.py:name."
+        "digits",
+        "A built-in name; a file or folder, relative to the config file; hf:NAME; or file.py:name.",
     )
-    label: str | tuple[str, ...] | None = option(None, "Tables: the column to predict, or a list for `multilabel`.")
+    label: str | tuple[str, ...] | None = option(
+        None, "Tables: the column to predict, or a list for `multilabel`."
+    )
     client: str | None = option(None, "Tables: the column that names the client.")
     drop: tuple[str, ...] = option((), "Tables: columns to ignore.")
-    categorical: tuple[str, ...] = option((), "Tables: columns to take as categories even if they hold numbers.")
+    categorical: tuple[str, ...] = option(
+        (), "Tables: columns to take as categories even if they hold numbers."
+    )
     text: str | None = option(None, "Tables: a column of free text.")
     tokens: int | None = option(
-        None, "Rows become this many token ids; null is 48 for `transformer`, and 80 under `next-token`.", least=1
+        None,
+        "Rows become this many token ids; null is 48 for `transformer`, and 80 under `next-token`.",
+        least=1,
     )
     channels: Literal["first", "last"] | None = option(
         None, "Arrays of images: the channels' axis; null guesses, and says so."
     )
-    decimal: Literal[".", ","] | None = option(None, "Tables: the decimal mark of a file that leaves it open.")
-    encoding: str | None = option(None, "Text files: the encoding of those that are not Unicode; null is cp1252.")
-    sheet: str | None = option(None, "Excel: the sheet; null takes the first that has the label column.")
-    size: int | None = option(None, "Image folders: the side to resize to; null keeps equal sizes, else 64.", least=4)
+    decimal: Literal[".", ","] | None = option(
+        None, "Tables: the decimal mark of a file that leaves it open."
+    )
+    encoding: str | None = option(
+        None, "Text files: the encoding of those that are not Unicode; null is cp1252."
+    )
+    sheet: str | None = option(
+        None, "Excel: the sheet; null takes the first that has the label column."
+    )
+    size: int | None = option(
+        None, "Image folders: the side to resize to; null keeps equal sizes, else 64.", least=4
+    )
     folder: str | None = option(None, "Built-in sources: where the publisher's files are.")
-    mirror: str | None = option(None, "Built-in sources: a URL to download from in place of the publisher's.")
+    mirror: str | None = option(
+        None, "Built-in sources: a URL to download from in place of the publisher's."
+    )
     limit: int | None = option(None, "Use a seeded sample of this many rows.", least=1)
-    merge_test: bool = option(False, "Deal a source's own test set to the clients too, and split afresh.")
+    merge_test: bool = option(
+        False, "Deal a source's own test set to the clients too, and split afresh."
+    )
     dates: Literal["day-first", "month-first"] | None = option(
         None, "Tables: how to read 03/04/2026 in a file that leaves it open."
     )
-    rename: dict[str, str] | None = option(None, "Tables: {old: new} names of columns. Other keys use the new name.")
-    recode: dict[str, dict[str, Any]] | None = option(None, "Tables: {column: {old: new}} values; null is missing.")
-    task: Literal["classification", "segmentation", "regression", "multilabel", "survival", "next-token"] | None = (
-        option(None, "What is learned; null follows from `label`, `time` and the labels' shape.")
+    rename: dict[str, str] | None = option(
+        None, "Tables: {old: new} names of columns. Other keys use the new name."
     )
-    time: str | None = option(None, "`survival`: the column with the time to the event, or to the end of follow-up.")
-    positive: Any = option(None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer.")
-    pool: str | None = option(None, "Tables: a public file of rows without labels, as the pool. Real sites need it.")
+    recode: dict[str, dict[str, Any]] | None = option(
+        None, "Tables: {column: {old: new}} values; null is missing."
+    )
+    task: (
+        Literal[
+            "classification", "segmentation", "regression", "multilabel", "survival", "next-token"
+        ]
+        | None
+    ) = option(None, "What is learned; null follows from `label`, `time` and the labels' shape.")
+    time: str | None = option(
+        None, "`survival`: the column with the time to the event, or to the end of follow-up."
+    )
+    positive: Any = option(
+        None, "Of two classes the outcome, or the event's label; null is yes or 1, else the rarer."
+    )
+    pool: str | None = option(
+        None, "Tables: a public file of rows without labels, as the pool. Real sites need it."
+    )
     trust: tuple[str, ...] = option(
-        (), "Columns to take as they are, although they look like the outcome, the split, or a code for missing."
+        (),
+        "Columns to take as they are, although they look like the outcome, the split, or a code for missing.",
     )
 
     def trusts(self, column: str) -> bool:
@@ -57,12 +90,20 @@ class Data:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return () if self.label is None else (self.label,) if isinstance(self.label, str) else self.label
+        return (
+            ()
+            if self.label is None
+            else (self.label,)
+            if isinstance(self.label, str)
+            else self.label
+        )
 
     @property
     def learns(self) -> str | None:
         """The task, as far as the config says."""
-        return self.task or ("survival" if self.time else "multilabel" if len(self.labels) > 1 else None)
+        return self.task or (
+            "survival" if self.time else "multilabel" if len(self.labels) > 1 else None
+        )
 
     def __post_init__(self) -> None:
         if self.time and self.learns != "survival":
@@ -76,41 +117,62 @@ class Data:
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError as error:
-            raise ValueError(f"{self.encoding!r} is no encoding; cp1250, gbk and shift_jis are some") from error
+            raise ValueError(
+                f"{self.encoding!r} is no encoding; cp1250, gbk and shift_jis are some"
+            ) from error
         for column, values in (self.recode or {}).items():
             if not all(isinstance(new, str | int | float | None) for new in values.values()):
-                raise ValueError(f"recode.{column} must map each old value to one new value, or to null")
+                raise ValueError(
+                    f"recode.{column} must map each old value to one new value, or to null"
+                )
 
 
 @dataclass(frozen=True)
 class Drift:
-    kind: Literal["rotate", "relabel", "swap"] = option("swap", "Turn images, shift labels, or pass data round.")
+    kind: Literal["rotate", "relabel", "swap"] = option(
+        "swap", "Turn images, shift labels, or pass data round."
+    )
     at: int = option(10, "The round at whose start it happens.", least=1, names="round")
     fraction: float = option(0.5, "The share of clients it happens to.", above=0, most=1)
 
 
 @dataclass(frozen=True)
 class Partition:
-    kind: Literal["iid", "dirichlet", "pathological", "quantity", "groups", "natural"] | None = option(
-        None, "null is `natural` if the data names its clients, else `dirichlet`."
+    kind: Literal["iid", "dirichlet", "pathological", "quantity", "groups", "natural"] | None = (
+        option(None, "null is `natural` if the data names its clients, else `dirichlet`.")
     )
-    clients: int = option(20, "How many clients to generate (N).", least=1, most=10_000_000, when=GENERATED)
+    clients: int = option(
+        20, "How many clients to generate (N).", least=1, most=10_000_000, when=GENERATED
+    )
     alpha: float | None = option(
-        None, "Concentration; null is 0.1 for `dirichlet` and 1 for `quantity`.", above=0, when=UNEVEN
+        None,
+        "Concentration; null is 0.1 for `dirichlet` and 1 for `quantity`.",
+        above=0,
+        when=UNEVEN,
     )
     balance: bool = option(
-        False, "`dirichlet`: clients that hold 1/N of the rows get no later classes.", when={"kind": ["dirichlet"]}
+        False,
+        "`dirichlet`: clients that hold 1/N of the rows get no later classes.",
+        when={"kind": ["dirichlet"]},
     )
-    min_size: int = option(10, "`dirichlet`, `quantity`: the fewest rows of a client.", least=1, when=UNEVEN)
+    min_size: int = option(
+        10, "`dirichlet`, `quantity`: the fewest rows of a client.", least=1, when=UNEVEN
+    )
     classes: int = option(
-        2, "`pathological`: the classes of each client (k).", least=1, when={"kind": ["pathological"]}
+        2,
+        "`pathological`: the classes of each client (k).",
+        least=1,
+        when={"kind": ["pathological"]},
     )
     groups: int = option(3, "`groups`: the planted groups (K).", least=1, when={"kind": ["groups"]})
     by: Literal["labels", "rotation"] = option(
         "labels", "`groups`: what sets the groups apart.", when={"kind": ["groups"]}
     )
     sample: int | None = option(
-        None, "`natural`: keep a seeded sample of this many clients.", least=1, when={"kind": ["natural"]}
+        None,
+        "`natural`: keep a seeded sample of this many clients.",
+        least=1,
+        when={"kind": ["natural"]},
     )
     drift: Drift | None = option(None, "Concept drift.")
 
@@ -131,7 +193,9 @@ class Split:
         below=1,
     )
     public: int | Literal["auto"] = option(
-        "auto", "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.", least=0
+        "auto",
+        "Unlabelled rows set aside first; `auto` is a fifth, up to 2,000, if any run needs a pool.",
+        least=0,
     )
     newcomers: float | tuple[str, ...] = option(
         0.0, "Clients held out of training: a count, a share below 1, or a list of names.", least=0
@@ -140,9 +204,13 @@ class Split:
     by: str | None = option(
         None, "A column or array, such as the patient, whose rows stay on one side. It is no input."
     )
-    column: str | None = option(None, "A column or array that says `train`, `validation` or `test`. It is no input.")
+    column: str | None = option(
+        None, "A column or array that says `train`, `validation` or `test`. It is no input."
+    )
     stratify: bool = option(False, "Keep each client's shares of the labels in every part.")
-    folds: int | None = option(None, "In place of `test`: so many runs, which test each row once.", least=2, most=100)
+    folds: int | None = option(
+        None, "In place of `test`: so many runs, which test each row once.", least=2, most=100
+    )
     fold: int | None = option(None, "Only this one of the `folds`, from 0; null runs all.", least=0)
 
     def __post_init__(self) -> None:

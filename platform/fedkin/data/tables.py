@@ -31,10 +31,15 @@ def roles_of(settings: Data, split: Split) -> list[tuple[str, str]]:
     """Each key that names a column, with that column."""
     named = {"data.time": settings.time, "data.client": settings.client, "data.text": settings.text}
     named |= {"split.by": split.by, "split.column": split.column}
-    return [*(("data.label", name) for name in settings.labels), *((k, x) for k, x in named.items() if x is not None)]
+    return [
+        *(("data.label", name) for name in settings.labels),
+        *((k, x) for k, x in named.items() if x is not None),
+    ]
 
 
-def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | None = None) -> Dataset:
+def load(
+    source: Any, settings: Data, split: Split, inputs: Collection[str] | None = None
+) -> Dataset:
     """`inputs` has the folded names of the columns to take as inputs, unless that is all."""
     roles = roles_of(settings, split)
     inputs = () if settings.learns == "next-token" and settings.text else inputs
@@ -44,13 +49,19 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
     sheets = [containers.read(file, request) for file in sources]
     if not (settings.text if settings.learns == "next-token" else settings.labels):
         what = (
-            "text to the column to learn from" if settings.learns == "next-token" else "label to the column to predict"
+            "text to the column to learn from"
+            if settings.learns == "next-token"
+            else "label to the column to predict"
         )
         raise InputError(f"Set data.{what}. The columns are: {', '.join(sheets[0].header)[:2000]}.")
     if settings.learns == "survival" and settings.time is None:
-        raise InputError("Survival needs data.time, the column with each row's time. data.label is the event.")
+        raise InputError(
+            "Survival needs data.time, the column with each row's time. data.label is the event."
+        )
     if (learns := settings.learns or "classification") == "segmentation":
-        raise InputError("data.task is segmentation, which needs images and masks, and data.source is a table.")
+        raise InputError(
+            "data.task is segmentation, which needs images and masks, and data.source is a table."
+        )
     _check_names(sheets, request, roles)
     sheets = _recoded(sheets, request, notices)
     sheets, origins = outcomes.labelled(sheets, settings, notices)
@@ -70,31 +81,45 @@ def load(source: Any, settings: Data, split: Split, inputs: Collection[str] | No
         _check_sides(sheets, split.by, groups, parts)
 
     fields = []
-    for key in sorted({key for sheet in sheets for key in sheet.columns} - set(map(fold, request.needed))):
+    for key in sorted(
+        {key for sheet in sheets for key in sheet.columns} - set(map(fold, request.needed))
+    ):
         cells = [sheet.columns[key] for sheet in sheets if key in sheet.columns]
         if any(part.has_values for part in cells):
             _check_everywhere(sheets, key, cells[0].name)
-            fields.append(Field(cells[0].name, "category") if key in categorical else field_of(cells, notices))
+            fields.append(
+                Field(cells[0].name, "category") if key in categorical else field_of(cells, notices)
+            )
     if settings.text is not None:
         fields.append(Field(sheets[0].column(settings.text).name, "text"))
     if not fields and inputs is None:
         raise InputError(f"{sheets[0].file} has no column left to predict from.")
     owners = file_of if clients is None else clients
     columns = Schema([*fields, *outcomes.fields(sheets, settings)], settings).read(sheets)
-    columns, outcome = columns[: len(fields)], outcomes.read(sheets, settings, columns[len(fields) :], notices, owners)
+    columns, outcome = (
+        columns[: len(fields)],
+        outcomes.read(sheets, settings, columns[len(fields) :], notices, owners),
+    )
     if groups is None and inputs is None and len(columns) > 1:
-        file_names = [str(file) if isinstance(file, Path) else f"table {at + 1}" for at, file in enumerate(sources)]
+        file_names = [
+            str(file) if isinstance(file, Path) else f"table {at + 1}"
+            for at, file in enumerate(sources)
+        ]
         duplicates.refuse_repeated_files([*columns, *outcome.columns], file_of, file_names)
     if parts is None:
         survey.refuse_unused_split(columns, settings)
     notices += survey.suspicions(columns, settings, groups) if settings.labels else []
     if clients is not None:
         notices += survey.disagreements([*outcome.columns, *columns], clients, client_names)
-    notices = list(dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices]))
+    notices = list(
+        dict.fromkeys([*(notice for sheet in sheets for notice in sheet.notices), *notices])
+    )
     kind: Kind = "tokens" if settings.tokens else "features"
     sides: dict[str, Any] = {"groups": groups, "parts": parts, "split_by": (split.by, split.column)}
     more: dict[str, Any] = {"notices": notices, "learns": learns, "origins": origins}
-    dataset = Dataset(columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more)
+    dataset = Dataset(
+        columns, kind, outcome.labels, outcome.names, clients, client_names, **sides, **more
+    )
     return overlaps.kept_together(dataset, settings)
 
 
@@ -113,12 +138,19 @@ def files_of(source: Any, settings: Data, notices: list[str]) -> Tables:
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise InputError(f"{source} has more than one file for the client {twice[0].as_posix()!r}.")
     routes = [path.parts for path in paths]
-    return Tables(files, *folders.clients_and_parts(routes, notices if settings.client is None else []))
+    return Tables(
+        files, *folders.clients_and_parts(routes, notices if settings.client is None else [])
+    )
 
 
-def _check_names(sheets: Sequence[Sheet], request: SheetRequest, roles: list[tuple[str, str]]) -> None:
+def _check_names(
+    sheets: Sequence[Sheet], request: SheetRequest, roles: list[tuple[str, str]]
+) -> None:
     """Each column that the config names must be in some file, and have one role."""
-    settings, saved = request.settings, dict.fromkeys(name for sheet in sheets for name in sheet.header)
+    settings, saved = (
+        request.settings,
+        dict.fromkeys(name for sheet in sheets for name in sheet.header),
+    )
     renamed = dict.fromkeys(map(request.name, saved))
     for key in ("rename", "drop", "categorical", "recode", "trust"):
         known = saved if key == "rename" else renamed
@@ -129,7 +161,9 @@ def _check_names(sheets: Sequence[Sheet], request: SheetRequest, roles: list[tup
     for key, name in [*roles, *(("data.drop", name) for name in settings.drop)]:
         other, taken[fold(name)] = taken.get(fold(name)), key
         if other and (other in ("data.label", "data.time") or key != "data.drop"):
-            hint = " split.newcomers holds out whole clients." * ((other, key) == ("data.client", "split.by"))
+            hint = " split.newcomers holds out whole clients." * (
+                (other, key) == ("data.client", "split.by")
+            )
             raise InputError(f"Column {name!r} is {other}, and cannot also be in {key}.{hint}")
 
 
@@ -148,7 +182,9 @@ def _check_everywhere(sheets: Sequence[Sheet], key: str, name: str) -> None:
 def _check_sides(sheets: Sequence[Sheet], name: str, groups: Any, parts: np.ndarray) -> None:
     torn = np.split(folders.torn(groups, parts), np.cumsum(list(map(len, sheets))))
     for sheet, rows in zip(sheets, torn):
-        sheet.refuse(sheet.column(name), rows, "is on two sides of the data's own split, against split.by.")
+        sheet.refuse(
+            sheet.column(name), rows, "is on two sides of the data's own split, against split.by."
+        )
 
 
 def _recoded(sheets: Sequence[Sheet], request: SheetRequest, notices: list[str]) -> list[Sheet]:
@@ -156,5 +192,7 @@ def _recoded(sheets: Sequence[Sheet], request: SheetRequest, notices: list[str])
     for column, changes in (request.settings.recode or {}).items():
         absent = [old for old in changes if not any((column, old) in found for _, found in changed)]
         if absent and request.wants(column):
-            notices.append(f"data.recode names {absent[0]!r}, which no cell of column {column!r} holds.")
+            notices.append(
+                f"data.recode names {absent[0]!r}, which no cell of column {column!r} holds."
+            )
     return [sheet for sheet, _ in changed]

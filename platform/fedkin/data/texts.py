@@ -21,13 +21,22 @@ CHARACTERS = 80
 def _column(dataset: Dataset, who: str) -> tuple[Column, list[str]]:
     columns = dataset.inputs if isinstance(dataset.inputs, list) else []
     if not (texts := [column for column in columns if column.field.kind == "text"]):
-        raise InputError(f"{who} needs text: a table, with data.text set to the column that has it.")
+        raise InputError(
+            f"{who} needs text: a table, with data.text set to the column that has it."
+        )
     others = ", ".join(repr(column.name) for column in columns if column is not texts[0])[:300]
-    return texts[0], [*dataset.notices, *[f"{who} reads only {texts[0].name!r}, and not {others}."] * bool(others)]
+    return texts[0], [
+        *dataset.notices,
+        *[f"{who} reads only {texts[0].name!r}, and not {others}."] * bool(others),
+    ]
 
 
-def _preprocessing(column: Column, readers: Sequence[Reader], x: np.ndarray, ends: bool) -> Preprocessing:
-    return Preprocessing("tokens", list(x.shape[1:]), False, [asdict(column.field)], list(map(asdict, readers)), ends)
+def _preprocessing(
+    column: Column, readers: Sequence[Reader], x: np.ndarray, ends: bool
+) -> Preprocessing:
+    return Preprocessing(
+        "tokens", list(x.shape[1:]), False, [asdict(column.field)], list(map(asdict, readers)), ends
+    )
 
 
 def tokenised(dataset: Dataset, readers: Sequence[Tokenizer], length: int) -> Dataset:
@@ -36,9 +45,13 @@ def tokenised(dataset: Dataset, readers: Sequence[Tokenizer], length: int) -> Da
     length = min(length, *(reader.longest for reader in readers))
     x = tokens.encode(readers, column.names, length)[column.values]
     if full := int(x[..., -1].reshape(len(x), -1).any(1).sum()):
-        notices.append(f"{full:,} of {len(x):,} texts fill the {length} tokens that are read of each (model.length).")
+        notices.append(
+            f"{full:,} of {len(x):,} texts fill the {length} tokens that are read of each (model.length)."
+        )
     how = _preprocessing(column, readers, x, False)
-    return replace(dataset, inputs=x, kind="tokens", notices=notices, read_by=how, known_digest=dataset.digest)
+    return replace(
+        dataset, inputs=x, kind="tokens", notices=notices, read_by=how, known_digest=dataset.digest
+    )
 
 
 def _without_overlap(texts: Sequence[str]) -> np.ndarray:
@@ -63,17 +76,25 @@ def windows(dataset: Dataset, reader: Reader | None, length: int | None) -> Data
         rows = _without_overlap([column.names[code] for code in column.values])
     if last_only:
         ids = [own[-length - 1 :] for own in ids]
-    pieces = [[own[start : start + length + 1] for start in range(0, len(own) - 1, length)] for own in ids]
+    pieces = [
+        [own[start : start + length + 1] for start in range(0, len(own) - 1, length)] for own in ids
+    ]
     counts = np.array(list(map(len, pieces)))[column.values[rows]]
     if not counts.any():
-        raise InputError(f"No text in {column.name!r} has two tokens, so there is nothing to predict.")
+        raise InputError(
+            f"No text in {column.name!r} has two tokens, so there is nothing to predict."
+        )
     if not counts.all():
-        notices.append(f"{(counts == 0).sum():,} text(s) have fewer than two tokens, and are left out.")
+        notices.append(
+            f"{(counts == 0).sum():,} text(s) have fewer than two tokens, and are left out."
+        )
     cut = [piece for code in column.values[rows] for piece in pieces[code]]
     rows, width = np.repeat(rows, counts), max(map(len, cut)) - 1
     width = width if last_only else max(width, min(length, 16))
     x = tokens.padded([piece[:-1] for piece in cut], width, reader.shift)
-    targets = [[NOTHING] * (len(piece) - 2) + piece[-1:] if last_only else piece[1:] for piece in cut]
+    targets = [
+        [NOTHING] * (len(piece) - 2) + piece[-1:] if last_only else piece[1:] for piece in cut
+    ]
     y, how = tokens.padded(targets, width, 0, NOTHING), _preprocessing(column, [reader], x, True)
     own = {name: getattr(dataset, name) for name in ("clients", "groups", "parts")}
     sides = {name: None if values is None else values[rows] for name, values in own.items()}

@@ -28,7 +28,13 @@ class Characters:
         for text in texts:
             counts.update(text)
         return cls(
-            "".join(sorted(x for x, count in counts.items() if (count >= fewest or x.isascii()) and x != UNKNOWN))
+            "".join(
+                sorted(
+                    x
+                    for x, count in counts.items()
+                    if (count >= fewest or x.isascii()) and x != UNKNOWN
+                )
+            )
         )
 
     @property
@@ -59,14 +65,23 @@ class Tokenizer(Base):
     def longest(self) -> int:
         """The most tokens that the model takes."""
         config = self.load("AutoConfig").get_text_config()
-        return min(self._own.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20)
+        return min(
+            self._own.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20
+        )
 
     def names(self) -> list[str]:
         return self._own.batch_decode([[token] for token in range(self.size)])
 
     def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
-        parts = (list(texts[start : start + TEXTS_AT_ONCE]) for start in range(0, len(texts), TEXTS_AT_ONCE))
-        return [ids for part in parts for ids in self._own(part, truncation=bool(most), max_length=most)["input_ids"]]
+        parts = (
+            list(texts[start : start + TEXTS_AT_ONCE])
+            for start in range(0, len(texts), TEXTS_AT_ONCE)
+        )
+        return [
+            ids
+            for part in parts
+            for ids in self._own(part, truncation=bool(most), max_length=most)["input_ids"]
+        ]
 
 
 Reader = Characters | Tokenizer
@@ -77,20 +92,28 @@ def stored(described: Mapping[str, Any]) -> Reader:
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, shift: int, padding: int = 0) -> np.ndarray:
-    memory.require(4 * len(rows) * width, f"{len(rows):,} rows of {width:,} tokens", "Set a smaller data.tokens.")
+    memory.require(
+        4 * len(rows) * width,
+        f"{len(rows):,} rows of {width:,} tokens",
+        "Set a smaller data.tokens.",
+    )
     found = np.full((len(rows), width), padding - shift, np.int32)
     for row, ids in zip(found, rows):
         row[: len(ids)] = ids
     return found + shift
 
 
-def encode(readers: Sequence[Reader | None], texts: Sequence[str], width: int, ends: bool = False) -> np.ndarray:
+def encode(
+    readers: Sequence[Reader | None], texts: Sequence[str], width: int, ends: bool = False
+) -> np.ndarray:
     """[texts, width], or [texts, readers, width] for several. A long text gives its start, or if it `ends` its end."""
 
     def of(reader: Reader | None) -> np.ndarray:
         if reader is None:
             return np.zeros((len(texts), width), np.int32)
-        rows = [ids[-width:] for ids in reader.tokens(texts)] if ends else reader.tokens(texts, width)
+        rows = (
+            [ids[-width:] for ids in reader.tokens(texts)] if ends else reader.tokens(texts, width)
+        )
         return padded(rows, width, reader.shift)
 
     return of(readers[0]) if len(readers) == 1 else np.stack(list(map(of, readers)), 1)

@@ -21,7 +21,9 @@ def epoch_lengths(count: int, settings: Training, batch_norm: bool) -> list[int]
 
 
 def has_batch_norm(request: Train, space: Workspace) -> bool:
-    return any(space.models[request.carry[place].layout.model].batch_norm for place in request.parts)
+    return any(
+        space.models[request.carry[place].layout.model].batch_norm for place in request.parts
+    )
 
 
 class BatchOrder:
@@ -44,8 +46,13 @@ class BatchOrder:
             order[place, real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
         self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
         if steps := request.only_steps:
-            self.order, self.lengths = self.order[list(steps)], [self.lengths[step] for step in steps]
-        self.divisors = [batch] * len(self.lengths) if space.settings.short_batch == "scaled" else self.lengths
+            self.order, self.lengths = (
+                self.order[list(steps)],
+                [self.lengths[step] for step in steps],
+            )
+        self.divisors = (
+            [batch] * len(self.lengths) if space.settings.short_batch == "scaled" else self.lengths
+        )
 
     def positions(self) -> np.ndarray:
         """Of all its batches end to end, without padding."""

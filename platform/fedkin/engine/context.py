@@ -28,11 +28,17 @@ class Context:
                     f"A context has Weights, tensors and numbers in tuples, lists and dicts; no {type(leaf).__name__}."
                 )
         self.leaves = lending.take_back(leaves)
-        self.lent_leaves = [lending.lend(leaf) if isinstance(leaf, Weights) else leaf for leaf in self.leaves]
+        self.lent_leaves = [
+            lending.lend(leaf) if isinstance(leaf, Weights) else leaf for leaf in self.leaves
+        ]
         """Each `Weights` is an object of its own, so that its place is known from it."""
-        models = tuple((x.layout.model, frozenset(x)) if isinstance(x, Weights) else None for x in leaves)
+        models = tuple(
+            (x.layout.model, frozenset(x)) if isinstance(x, Weights) else None for x in leaves
+        )
         self.form: Hashable = None if tree is None else (str(self._shape), models)
-        self._before = [(leaf, leaf.detach().clone()) for leaf in leaves if isinstance(leaf, Tensor)]
+        self._before = [
+            (leaf, leaf.detach().clone()) for leaf in leaves if isinstance(leaf, Tensor)
+        ]
 
     def of(self, leaves: Sequence[Any]) -> Any:
         """The tree, with these in its leaves' places."""
@@ -44,7 +50,9 @@ class Context:
         for leaf, lent in zip(self.leaves, self.lent_leaves):
             changed |= isinstance(leaf, Weights) and lending.take_back(lent) is not leaf
         if changed:
-            raise TypeError("A tensor of ops.context was changed in place, and a context is constant.")
+            raise TypeError(
+                "A tensor of ops.context was changed in place, and a context is constant."
+            )
 
 
 NO_CONTEXT = Context()
@@ -73,7 +81,9 @@ class Passes:
         for place, leaf in enumerate(self._leaves):
             if leaf is of:
                 return len(self.parts) + place
-        raise TypeError("Only one of ops.parts, or Weights as they come out of ops.context, can be applied.")
+        raise TypeError(
+            "Only one of ops.parts, or Weights as they come out of ops.context, can be applied."
+        )
 
     def forward(self, x: Tensor, of: Network = 0) -> Tensor:
         return self._apply(self._place(of), "whole", x)
@@ -89,7 +99,9 @@ def require_keys(weights: Weights, view: View) -> None:
     layers = weights.layout.layers
     needed = {"whole": layers, "features": layers[:-1], "head": layers[-1:]}[view]
     if missing := [key for layer in needed for key in layer.keys if key not in weights]:
-        raise ValueError(f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`.")
+        raise ValueError(
+            f"These weights lack {', '.join(sorted(missing))}; join the parts with `|`."
+        )
 
 
 def require_known(keys: Iterable[str], layout: Layout, what: str) -> None:

@@ -33,7 +33,9 @@ def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
         module = space.module(request.weights)
         if isinstance(request, Inspect):
             with space.without_cudnn():
-                return request.function(module, *(space.inputs.take(rows.index) for rows in request.rows))
+                return request.function(
+                    module, *(space.inputs.take(rows.index) for rows in request.rows)
+                )
         chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
         function = space.models[request.model].function(request.view, module)
         with torch.no_grad():
@@ -45,7 +47,10 @@ def _read(space: Workspace, request: Read) -> Tensor:
         require_keys(weights, view)
         return space.models[weights.layout.model].function(view, space.module(weights, place))
 
-    ops, chunks = Reader(request.weights, request.context, applied), request.features.split(PREDICT_ROWS)
+    ops, chunks = (
+        Reader(request.weights, request.context, applied),
+        request.features.split(PREDICT_ROWS),
+    )
     with torch.no_grad(), space.on_device():
         logits = torch.cat([request.readout(z.to(space.device), ops) for z in chunks]).float().cpu()
         few = chunks[0][:4].to(space.device)
@@ -75,7 +80,9 @@ class _Training(OneClient):
 
     def __init__(self, space: Workspace, request: Train) -> None:
         super().__init__(space, request, BatchOrder(request, space))
-        self.modules = {place: space.module(request.networks[place], place, True) for place in self.parts}
+        self.modules = {
+            place: space.module(request.networks[place], place, True) for place in self.parts
+        }
         self.module, self.layout = self.modules[0], request.carry[0].layout
         self.losses: list[Tensor] = []
         self.batch: Batch
@@ -86,9 +93,14 @@ class _Training(OneClient):
     def run(self) -> Trained:
         carry, ends = self._custom_steps() if self.request.step else self._optimise(), []
         for place, part in enumerate(carry):
-            own = tensors_of(self.modules[place if place in self.parts else 0])  # anew: a pass may replace a buffer
+            own = tensors_of(
+                self.modules[place if place in self.parts else 0]
+            )  # anew: a pass may replace a buffer
             buffers = {key: own[key] for key in part if key in part.layout.buffers}
-            tensors = {key: value.detach().to("cpu", copy=True) for key, value in (dict(part) | buffers).items()}
+            tensors = {
+                key: value.detach().to("cpu", copy=True)
+                for key, value in (dict(part) | buffers).items()
+            }
             ends.append(Weights(tensors, part.layout))
         terms = tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ()
         return Trained(tuple(ends), terms, trees.is_finite([terms, ends]))
@@ -101,7 +113,11 @@ class _Training(OneClient):
                 for place in self.parts:
                     set_mode(self.modules[place], True, single_row=single)
             default_generator(self.space.device).manual_seed(self.schedule.seed(step))
-            self.batch, self.length, self.recorded = self.take(self.request.rows, positions[:length]), length, False
+            self.batch, self.length, self.recorded = (
+                self.take(self.request.rows, positions[:length]),
+                length,
+                False,
+            )
             self.batch_share = length / self.schedule.divisors[step]
             yield self.batch
 
@@ -120,13 +136,21 @@ class _Training(OneClient):
         request, names = self.request, set(self.request.trained)
         models = [
             {name: tensors[key] for key in part if (name := name_in(place, key)) in names}
-            for place, (part, tensors) in enumerate(zip(request.carry, map(tensors_of, self.modules.values())))
+            for place, (part, tensors) in enumerate(
+                zip(request.carry, map(tensors_of, self.modules.values()))
+            )
         ]
         trained = {name: value for own in models for name, value in own.items()}
         # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
         inputs = list(trained.values()) if request.frozen and not request.loss else None
-        anchors = {name: value.to(self.space.device) for name, value in request.anchors.items() if name in trained}
-        descent = LocalOptimiser([list(own.values()) for own in models], self.space.optimiser(request))
+        anchors = {
+            name: value.to(self.space.device)
+            for name, value in request.anchors.items()
+            if name in trained
+        }
+        descent = LocalOptimiser(
+            [list(own.values()) for own in models], self.space.optimiser(request)
+        )
         for batch in self._batches():
             descent.zero_grad()
             terms = self._terms(batch)
@@ -139,13 +163,21 @@ class _Training(OneClient):
         for module in self.modules.values():
             module.zero_grad()
         ends = zip(request.carry, map(tensors_of, self.modules.values()))
-        return tuple(Weights({key: tensors[key] for key in part}, part.layout) for part, tensors in ends)
+        return tuple(
+            Weights({key: tensors[key] for key in part}, part.layout) for part, tensors in ends
+        )
 
     def _custom_steps(self) -> tuple[Weights, ...]:
         request, single = self.request, isinstance(self.request.start, Weights)
-        parts = trees.map_tensors(lambda value: value.to(self.space.device, copy=True), request.carry)
+        parts = trees.map_tensors(
+            lambda value: value.to(self.space.device, copy=True), request.carry
+        )
         moved = parts[0].parameters()
-        descent = LocalOptimiser([list(moved.values())], self.space.optimiser(request)) if request.descends else None
+        descent = (
+            LocalOptimiser([list(moved.values())], self.space.optimiser(request))
+            if request.descends
+            else None
+        )
         assert request.step
         for batch in self._batches():
             with self.space.on_device():
@@ -168,7 +200,11 @@ class _Training(OneClient):
             self.modules[place] = self.space.module(weights, place)
         module = self.modules[place]
         # Frozen weights take no gradient, but pass one on to their input.
-        with self.space.model_pass(), self.space.plain_dropout(), _frozen(module, place not in self.parts):
+        with (
+            self.space.model_pass(),
+            self.space.plain_dropout(),
+            _frozen(module, place not in self.parts),
+        ):
             return self.space.models[weights.layout.model].function(view, module)(x).float()
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
@@ -178,7 +214,9 @@ class _Training(OneClient):
         counts = batch is self.batch and not self.recorded
         wanted = weights.current().parameters()
         whole = self.request.networks[0]
-        tensors = load(self.module, (whole if fixed is None else whole | fixed.current()).parameters() | wanted)
+        tensors = load(
+            self.module, (whole if fixed is None else whole | fixed.current()).parameters() | wanted
+        )
         kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
         terms = self._terms(batch)
         leaves = [tensors[key] for key in wanted]

@@ -19,10 +19,18 @@ def terms_of(loss: Any, batch: Batch) -> list[Tensor]:
     """Each term of a custom loss, for each row. A scalar is the same for all of them."""
     rows, terms = len(batch.y), []
     for term in loss if isinstance(loss, tuple) else (loss,):
-        term = torch.full((), float(term), device=batch.y.device) if isinstance(term, Real) else term
+        term = (
+            torch.full((), float(term), device=batch.y.device) if isinstance(term, Real) else term
+        )
         if not isinstance(term, Tensor) or term.shape not in ((), (1,), (rows,)):
-            given = f"shape {tuple(term.shape)} for {rows} rows" if isinstance(term, Tensor) else type(term).__name__
-            raise TypeError(f"A loss must give a scalar, one value for each row, or a tuple of those, not {given}.")
+            given = (
+                f"shape {tuple(term.shape)} for {rows} rows"
+                if isinstance(term, Tensor)
+                else type(term).__name__
+            )
+            raise TypeError(
+                f"A loss must give a scalar, one value for each row, or a tuple of those, not {given}."
+            )
         terms.append(term if term.shape == (rows,) else term.expand(rows))
     return terms
 
@@ -32,7 +40,11 @@ class OneClient(Passes):
 
     def __init__(self, space: Workspace, request: Train, schedule: BatchOrder) -> None:
         self.space, self.request, self.schedule = space, request, schedule
-        self.lr, self.criterion, self.link = space.optimiser(request).lr, space.task.criterion, space.task.link
+        self.lr, self.criterion, self.link = (
+            space.optimiser(request).lr,
+            space.task.criterion,
+            space.task.link,
+        )
         self.parts, self._context = request.parts, request.context
         self.length = 0
         """Of the batch in hand."""

@@ -67,7 +67,12 @@ class LocalOptimiser:
         sparse = any(gradient.is_sparse for gradient in gradients)
         if settings.optimizer == "sgd":
             velocities = [state.get(value) for value in values]
-            options: dict[str, Any] = {"dampening": 0, "nesterov": False, "maximize": False, "lr": settings.lr}
+            options: dict[str, Any] = {
+                "dampening": 0,
+                "nesterov": False,
+                "maximize": False,
+                "lr": settings.lr,
+            }
             options |= {"weight_decay": settings.weight_decay, "momentum": settings.momentum}
             sgd(values, gradients, velocities, sparse, **options)
             state.update(zip(values, velocities))
@@ -75,5 +80,10 @@ class LocalOptimiser:
             raise RuntimeError("Adam does not support sparse gradients")
         elif values:
             for value in (value for value in values if value not in state):
-                state[value] = torch.zeros(()), *(torch.zeros_like(value) for _ in moments_of(settings))
-            adam_step(settings, values, gradients, *map(list, zip(*(state[value] for value in values))))
+                state[value] = (
+                    torch.zeros(()),
+                    *(torch.zeros_like(value) for _ in moments_of(settings)),
+                )
+            adam_step(
+                settings, values, gradients, *map(list, zip(*(state[value] for value in values)))
+            )

@@ -151,7 +151,11 @@ class Train(Request):
     @property
     def trained(self) -> list[str]:
         """The parameters that the optimiser moves, by `name_in`."""
-        names = (name_in(place, key) for place, part in enumerate(self.carry) for key in part.parameters())
+        names = (
+            name_in(place, key)
+            for place, part in enumerate(self.carry)
+            for key in part.parameters()
+        )
         return [name for name in names if name not in self.frozen]
 
     @property
@@ -159,7 +163,14 @@ class Train(Request):
         """For the first part of the anchor's model, by `name_in`."""
         if not self.anchor:
             return {}
-        place = next((i for i, part in enumerate(self.carry) if part.layout.model == self.anchor.layout.model), 0)
+        place = next(
+            (
+                i
+                for i, part in enumerate(self.carry)
+                if part.layout.model == self.anchor.layout.model
+            ),
+            0,
+        )
         return {name_in(place, key): value for key, value in self.anchor.items()}
 
     def kind(self) -> Hashable:
@@ -167,8 +178,16 @@ class Train(Request):
 
     def subject(self) -> Hashable:
         """Its kind, less the numbers that may change from call to call. This is what is verified."""
-        keys = tuple((x.layout.model, frozenset(x)) for x in self.carry) if self.step or self.carry[1:] else None
-        targets = [(rows.labels.dtype, rows.labels.shape[1:]) for rows in (self.rows, self.extra) if rows is not None]
+        keys = (
+            tuple((x.layout.model, frozenset(x)) for x in self.carry)
+            if self.step or self.carry[1:]
+            else None
+        )
+        targets = [
+            (rows.labels.dtype, rows.labels.shape[1:])
+            for rows in (self.rows, self.extra)
+            if rows is not None
+        ]
         code = _code_of(self.loss), _code_of(self.step), self.descends, self.context.form
         return (
             "train",

@@ -59,7 +59,9 @@ class Engine:
                 try:
                     request = coroutine.send(answer)
                     if not isinstance(request, Request):
-                        raise TypeError("Only train, predict, features, loss and grad can be awaited.")
+                        raise TypeError(
+                            "Only train, predict, features, loss and grad can be awaited."
+                        )
                     waiting.setdefault(request.kind(), {})[request] = owner, coroutine
                 except StopIteration as end:
                     yield owner, end.value
@@ -84,7 +86,9 @@ class Engine:
                 if engine == "auto":
                     self.say(f"{first.model} {first.verb} on the eager engine: {reason}.")
                 else:
-                    fault = RunError(f"train.engine is stacked, but {first.model} cannot be: {reason}. Use auto.")
+                    fault = RunError(
+                        f"train.engine is stacked, but {first.model} cannot be: {reason}. Use auto."
+                    )
                     if not isinstance(reason, UnverifiedStack):
                         raise JobFailure(next(iter(group.values()))[0], fault) from reason
             except Exception as error:
@@ -96,7 +100,9 @@ class Engine:
         for request, entry in group.items():
             self.used.update(["eager"] * isinstance(first, Train))
             try:
-                answer = self._private.train(request) if private else eager.serve(self.space, request)
+                answer = (
+                    self._private.train(request) if private else eager.serve(self.space, request)
+                )
             except Exception as error:
                 raise JobFailure(entry[0], error) from error
             if fault is None or not trees.is_finite(answer):  # its owner says that it diverged
@@ -112,6 +118,10 @@ class Engine:
 
     def _say_what_a_step_ignores(self, step: Step, settings: OptimiserSettings) -> None:
         usual = OptimiserSettings(0)
-        if unused := [name for name in OPTIMISER if getattr(settings, name) != getattr(usual, name)]:
+        if unused := [
+            name for name in OPTIMISER if getattr(settings, name) != getattr(usual, name)
+        ]:
             name = getattr(getattr(step, "func", step), "__qualname__", "The method's step")
-            self.say(f"{name} replaces the optimiser, so it trains without train.{', train.'.join(unused)}.")
+            self.say(
+                f"{name} replaces the optimiser, so it trains without train.{', train.'.join(unused)}."
+            )

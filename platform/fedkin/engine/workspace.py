@@ -53,7 +53,9 @@ class Workspace:
         """Left to itself, cuDNN rounds float32 to TF32 and may add in another order each time."""
         if self.device.type != "cuda":
             return nullcontext()
-        return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
+        return torch.backends.cudnn.flags(
+            enabled=True, benchmark=False, deterministic=True, allow_tf32=False
+        )
 
     @contextmanager
     def plain_dropout(self) -> Iterator[None]:
@@ -66,7 +68,11 @@ class Workspace:
 
     def without_cudnn(self) -> AbstractContextManager[None]:
         """Its recurrent layers have no backward pass in eval mode."""
-        return torch.backends.cudnn.flags(enabled=False) if self.device.type == "cuda" else nullcontext()
+        return (
+            torch.backends.cudnn.flags(enabled=False)
+            if self.device.type == "cuda"
+            else nullcontext()
+        )
 
     @contextmanager
     def model_pass(self) -> Iterator[None]:
@@ -74,7 +80,9 @@ class Workspace:
         lower = self.settings.precision == "bfloat16"
         with (
             torch._C.DisableTorchFunction() if self._mixed_devices else nullcontext(),
-            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if lower else nullcontext(),
+            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+            if lower
+            else nullcontext(),
         ):
             yield
 
@@ -89,7 +97,11 @@ class Workspace:
 
 class UnfusedDropout(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+        if (
+            func is torch.ops.aten.native_dropout.default
+            and args[2] is not False
+            and 0 < args[1] < 1
+        ):
             kept = torch.empty_like(args[0]).bernoulli_(1 - args[1])
             return args[0] * (kept / (1 - args[1])), kept.bool()
         return func(*args, **(kwargs or {}))
@@ -103,9 +115,15 @@ class _OnDevice(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        devices = [value.device for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        devices = [
+            value.device for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)
+        ]
         if len(set(devices)) > 1:
             name = getattr(func, "__name__", "")
-            device = devices[0] if name == "__setitem__" or (name.endswith("_") and "__" not in name) else self.device
+            device = (
+                devices[0]
+                if name == "__setitem__" or (name.endswith("_") and "__" not in name)
+                else self.device
+            )
             args, kwargs = tree_map_only(Tensor, lambda value: value.to(device), (args, kwargs))
         return func(*args, **(kwargs or {}))

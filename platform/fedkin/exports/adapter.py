@@ -40,7 +40,9 @@ def _save(module: Adapted, classes: int, folder: Path) -> None:
     peft, base, reads = require("peft"), module.body.base, module.body.reads
     network = backbone.whole(base, reads, classes)[0]
     factors = {name: _factors(module.get_submodule(name)) for name in module.targets}
-    targets = module.targets or targets_of(backbone.backbone(base, reads))[:1]  # a head alone, as an adapter of zeros
+    targets = (
+        module.targets or targets_of(backbone.backbone(base, reads))[:1]
+    )  # a head alone, as an adapter of zeros
     rank = max((len(a) for a, _ in factors.values()), default=1)
     for name in module.head_names:
         network.get_submodule(name).load_state_dict(module.get_submodule(name).state_dict())
@@ -52,7 +54,9 @@ def _save(module: Adapted, classes: int, folder: Path) -> None:
         modules_to_save=module.head_names or None,
         fan_in_fan_out=type(network.get_submodule(targets[0])).__name__ == "Conv1D",
     )
-    adapted = peft.get_peft_model(network, config, revision=None if base.is_folder else base.revision)
+    adapted = peft.get_peft_model(
+        network, config, revision=None if base.is_folder else base.revision
+    )
     for name, (a, b) in factors.items():
         layer = network.get_submodule(name)
         layer.lora_A["default"].weight[: len(a)], layer.lora_B["default"].weight[:, : len(a)] = a, b
@@ -61,16 +65,22 @@ def _save(module: Adapted, classes: int, folder: Path) -> None:
 
 def files_of(export: Export) -> dict[str, bytes]:
     """By their paths in the export. There are none unless a model is pretrained."""
-    found = [part for module in export.parts[0] for part in module.modules() if isinstance(part, Adapted)]
+    found = [
+        part for module in export.parts[0] for part in module.modules() if isinstance(part, Adapted)
+    ]
     if not found:
         return {}
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), torch.random.fork_rng([]):
         body, folder = found[0].body, Path(scratch)
-        (hub.pictures(body.base).processor if body.reads == "image" else hub.tokenizer(body.base)).save_pretrained(
-            folder
-        )
+        (
+            hub.pictures(body.base).processor if body.reads == "image" else hub.tokenizer(body.base)
+        ).save_pretrained(folder)
         if not any(folder.iterdir()):  # timm's processor is made from the model's config
             body.base.load("AutoConfig").save_pretrained(folder)
         if not why_none(export):
             _save(found[0], export.task.classes, folder)
-        return {f"{FOLDER}/{path.name}": path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix != ".md"}
+        return {
+            f"{FOLDER}/{path.name}": path.read_bytes()
+            for path in sorted(folder.iterdir())
+            if path.suffix != ".md"
+        }

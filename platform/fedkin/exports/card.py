@@ -19,7 +19,11 @@ README = "README.md"
 
 def literal(value: object) -> str:
     """JSON in a code span, without what could end the span or a table's cell, or pass for a tag."""
-    text = re.sub(r"[`|]|<(?=[A-Za-z/!])", lambda c: f"\\u{ord(c[0]):04x}", json.dumps(value, ensure_ascii=False))
+    text = re.sub(
+        r"[`|]|<(?=[A-Za-z/!])",
+        lambda c: f"\\u{ord(c[0]):04x}",
+        json.dumps(value, ensure_ascii=False),
+    )
     return "`" + "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text) + "`"
 
 
@@ -43,7 +47,9 @@ def _formulas(column: dict[str, Any], tokens: bool) -> Iterator[tuple[int, str]]
             yield 1, "-1 if the cell is like `<0.01`, 1 if it is like `>200`, else 0"
 
 
-def _features(columns: list[dict[str, Any]], tokens: bool) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _features(
+    columns: list[dict[str, Any]], tokens: bool
+) -> Iterator[tuple[str, dict[str, Any], str]]:
     start = 0
     for column in columns:
         for width, formula in _formulas(column, tokens):
@@ -60,7 +66,9 @@ def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None
         loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters["literal"] = literal
-    environment.filters["python"] = repr  # It escapes line ends, so that no name can end a block of code.
+    environment.filters["python"] = (
+        repr  # It escapes line ends, so that no name can end a block of code.
+    )
     return environment.get_template("card.md.jinja").render(
         about=about,
         task=task_of(about),

@@ -22,7 +22,9 @@ class Scope:
 
     def _swap(self, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
         named = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
-        users = [name for name in named if is_users(sys.modules[name])]  # first, for a package may ask its parent
+        users = [
+            name for name in named if is_users(sys.modules[name])
+        ]  # first, for a package may ask its parent
         taken = {name: sys.modules.pop(name) for name in users}
         sys.modules.update(modules)
         return taken

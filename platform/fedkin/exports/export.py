@@ -39,7 +39,9 @@ if TYPE_CHECKING:
 MANIFEST, WEIGHTS, BASES = "export.json", "weights.safetensors", "base"
 
 
-def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bytes]:
+def serialise(
+    predictor: Predictor | Blend, constants: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], bytes]:
     """The manifest's `members`, and the weights. `constants` has each model's frozen tensors."""
     tensors = {
         f"{place}/{key}": value
@@ -53,9 +55,15 @@ def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tup
 
     def described(member: Predictor, share: float) -> dict[str, Any]:
         def whole(own: Weights) -> Weights:
-            return Weights(constants.get(f"{member.method}/{own.layout.model}", {}) | dict(own), own.layout)
+            return Weights(
+                constants.get(f"{member.method}/{own.layout.model}", {}) | dict(own), own.layout
+            )
 
-        found = {"share": share, "models": [w.layout.model for w in member.models], "temperature": member.temperature}
+        found = {
+            "share": share,
+            "models": [w.layout.model for w in member.models],
+            "temperature": member.temperature,
+        }
         if member.context is None:
             return found
         context = tree_map_only(Weights, whole, member.context)
@@ -71,7 +79,9 @@ def serialise(predictor: Predictor | Blend, constants: Mapping[str, Any]) -> tup
 
 def task_of(about: Mapping[str, Any]) -> Task:
     """From export.json."""
-    return tasks.stored(about["labels"], about.get("task"), (about.get("score") or {}).get("metric"))
+    return tasks.stored(
+        about["labels"], about.get("task"), (about.get("score") or {}).get("metric")
+    )
 
 
 class Export:
@@ -101,17 +111,25 @@ class Export:
             parts = []
             for name in member["models"]:
                 prefix = f"{len(self._modules)}/"
-                own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+                own = {
+                    key.removeprefix(prefix): value
+                    for key, value in tensors.items()
+                    if key.startswith(prefix)
+                }
                 recipe = self.about["models"][name]
                 parts.append(Weights(own, Layout(name, (), frozenset())))
                 build = partial(self._module, folder, recipe, factory)
                 if "readout" in member:
                     context = Context(packs.Unpacker({}).decode(member["context"], tensors))
                     rule = self.about["readouts"][member["readout"]]
-                    self._modules.append(self._with_readout(folder, rule, method, parts[0], context, build))
+                    self._modules.append(
+                        self._with_readout(folder, rule, method, parts[0], context, build)
+                    )
                 else:
                     self._modules.append(build(own))
-            members.append(Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"]))
+            members.append(
+                Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"])
+            )
         self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
 
     @property
@@ -120,14 +138,21 @@ class Export:
         return self._modules, self._predictor
 
     def _module(
-        self, folder: Path, recipe: dict[str, Any], given: Factory | None, own: dict[str, Tensor], view: View = "whole"
+        self,
+        folder: Path,
+        recipe: dict[str, Any],
+        given: Factory | None,
+        own: dict[str, Tensor],
+        view: View = "whole",
     ) -> nn.Module:
         def build() -> nn.Module:
             module = self._build(given or _factory(folder, recipe), own, recipe.get("output", ""))
             return (
                 module
                 if view == "whole"
-                else Viewed(module, HeadSplit(**recipe["split"]).function(view, module, self._example))
+                else Viewed(
+                    module, HeadSplit(**recipe["split"]).function(view, module, self._example)
+                )
             )
 
         return _scoped(folder, None if given else recipe["name"], build)
@@ -138,11 +163,19 @@ class Export:
         return decode(torch.ones(2, *self._preprocessing.shape), self._preprocessing.kind)
 
     def _with_readout(
-        self, folder: Path, recipe: dict[str, Any], given: Any, weights: Weights, context: Context, of_model: Any
+        self,
+        folder: Path,
+        recipe: dict[str, Any],
+        given: Any,
+        weights: Weights,
+        context: Context,
+        of_model: Any,
     ) -> nn.Module:
         def make() -> nn.Module:
             method = (
-                given(**recipe["options"]) if isinstance(given, type) else given or _factory(folder, recipe, "method")()
+                given(**recipe["options"])
+                if isinstance(given, type)
+                else given or _factory(folder, recipe, "method")()
             )
 
             def build(own: Weights, view: View) -> nn.Module:
@@ -153,7 +186,9 @@ class Export:
                 return module.eval()
 
             with seeded("export"), torch.no_grad():
-                (module := WithReadout(method, weights, context, build))(self._example)  # builds all that it applies
+                (module := WithReadout(method, weights, context, build))(
+                    self._example
+                )  # builds all that it applies
             return module.eval()
 
         return _scoped(folder, None if given else recipe["name"], make)
@@ -202,9 +237,13 @@ class Export:
         """The probabilities of prepared rows, or [rows, 1] for a task without them."""
         parts = []
         with seeded("eval"), torch.no_grad():
-            for chunk in torch.tensor(stored).split(min(PREDICT_ROWS, self.task.rows_at_once(stored.shape[1:]))):
+            for chunk in torch.tensor(stored).split(
+                min(PREDICT_ROWS, self.task.rows_at_once(stored.shape[1:]))
+            ):
                 x = decode(chunk, self._preprocessing.kind)
-                linked = self._predictor.probabilities([module(x.clone()) for module in self._modules], self.task)
+                linked = self._predictor.probabilities(
+                    [module(x.clone()) for module in self._modules], self.task
+                )
                 parts.append(self.task.exported(linked, x))
         found = torch.cat(parts).numpy()
         if len(broken := np.flatnonzero(~np.isfinite(found).reshape(len(found), -1).all(1))):
@@ -223,7 +262,10 @@ def _with_bases_of(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
         found = [own for own in (home / Path(path).name, home) if (own / "config.json").is_file()]
         return name.replace(path, str(found[0])) if Path(path).is_absolute() and found else name
 
-    for named in (*about["models"].values(), *filter(None, about["preprocessing"].get("readers", ()))):
+    for named in (
+        *about["models"].values(),
+        *filter(None, about["preprocessing"].get("readers", ())),
+    ):
         if named.get("name") and "revision" in named.get("options", named):
             named["name"] = moved(named["name"])
     return about
@@ -243,7 +285,11 @@ def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
             f"This {kind}, or an option of it, was a live Python object. Use load_export(folder, {kind}={what})."
         )
     reference = user_files.split_reference(recipe["name"])
-    function = user_files.load(folder / reference[0], reference[1]) if reference else registry.find(recipe["name"])
+    function = (
+        user_files.load(folder / reference[0], reference[1])
+        if reference
+        else registry.find(recipe["name"])
+    )
     return partial(function, **recipe["options"])
 
 

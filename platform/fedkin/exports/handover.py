@@ -23,14 +23,18 @@ def _earlier(folder: Place) -> set[str]:
     try:
         listed = files.read_versioned(folder / MANIFEST, formats.EXPORT, "members").get("files")
     except files.Unreadable as error:
-        raise InputError(f"{folder} holds something that is not an export. Choose another --to.") from error
+        raise InputError(
+            f"{folder} holds something that is not an export. Choose another --to."
+        ) from error
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}  # type: ignore[arg-type]
     found = set(filter(UNLISTED.fullmatch, present)) if listed is None else present & listed.keys()
     for name in (*found, WEIGHTS):
         files.require_regular(folder / name)
     for name in found:
         if listed and files.digest((folder / name).read_bytes()) != listed[name]:
-            raise InputError(f"{folder / name} has changed since fedkin wrote it. Move it, or choose another --to.")
+            raise InputError(
+                f"{folder / name} has changed since fedkin wrote it. Move it, or choose another --to."
+            )
     return found | {MANIFEST, WEIGHTS}
 
 
@@ -40,7 +44,9 @@ def check(folder: Place, names: Collection[str]) -> set[str]:
     for name in names:
         files.require_regular(folder / name)
         if name not in ours and (folder / name).exists():
-            raise InputError(f"{folder / name} is not fedkin's, and would be lost. Move it, or choose another --to.")
+            raise InputError(
+                f"{folder / name} is not fedkin's, and would be lost. Move it, or choose another --to."
+            )
     return ours
 
 
@@ -53,7 +59,9 @@ def _sweep(path: Path, levels: int) -> None:
             parent.rmdir()
 
 
-def place(folder: Place, about: dict[str, Any], weights: bytes, others: Mapping[str, bytes]) -> None:
+def place(
+    folder: Place, about: dict[str, Any], weights: bytes, others: Mapping[str, bytes]
+) -> None:
     """The earlier export's files go first, and the manifest comes next, so an interrupted export can be repeated."""
     for path in (folder / name for name in check(folder, others) - {MANIFEST}):
         path.unlink(missing_ok=True)

@@ -28,13 +28,21 @@ def import_runtime() -> Any:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise InputError("--onnx needs the `onnx` extra: pip install onnx onnxscript onnxruntime") from error
+        raise InputError(
+            "--onnx needs the `onnx` extra: pip install onnx onnxscript onnxruntime"
+        ) from error
     onnxruntime.disable_telemetry_events()
     return onnxruntime
 
 
 def input_type(preprocessing: dict[str, Any]) -> str:
-    return "uint8" if preprocessing["pixels"] else "int64" if preprocessing["kind"] == "tokens" else "float32"
+    return (
+        "uint8"
+        if preprocessing["pixels"]
+        else "int64"
+        if preprocessing["kind"] == "tokens"
+        else "float32"
+    )
 
 
 class WholePredictor(nn.Module):
@@ -44,7 +52,10 @@ class WholePredictor(nn.Module):
         super().__init__()
         modules, self.predictor = export.parts
         self.models, self.kind = nn.ModuleList(modules), export.about["preprocessing"]["kind"]
-        self.task, self.output = export.task, "probabilities" if export.task.has_probabilities else "prediction"
+        self.task, self.output = (
+            export.task,
+            "probabilities" if export.task.has_probabilities else "prediction",
+        )
         origin, one = export.task.in_units(np.array([0.0, 1.0]))
         self.units = torch.tensor([origin, one - origin], dtype=torch.float64)
         self.needs_doubles = bool(np.spacing(np.float32(abs(origin))) > TOLERANCE * (one - origin))
@@ -52,7 +63,9 @@ class WholePredictor(nn.Module):
 
     def forward(self, stored: Tensor) -> Tensor:
         x = decode(stored, self.kind)
-        linked = self.predictor.probabilities([model(x.clone()) for model in self.models], self.task)
+        linked = self.predictor.probabilities(
+            [model(x.clone()) for model in self.models], self.task
+        )
         if not self.needs_doubles:
             return self.task.in_units(linked)
         return linked.double() * self.units[1] + self.units[0]
@@ -66,7 +79,11 @@ def _made_up(whole: WholePredictor, preprocessing: dict[str, Any], rows: int) ->
         x = torch.randn(shape)
         x[::2].abs_()  # for a model that takes roots or logarithms
         return x
-    sizes = [part.num_embeddings for part in whole.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    sizes = [
+        part.num_embeddings
+        for part in whole.modules()
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag)
+    ]
     ids = torch.randint(1, max(2, min(sizes, default=2)), shape)
     return ids * (torch.arange(shape[-1]) <= torch.randint(shape[-1], (*shape[:-1], 1)))
 
@@ -110,12 +127,18 @@ def _translated(whole: WholePredictor, example: Tensor, labels: list[str]) -> by
 
 
 def convert(export: Export) -> bytes:
-    runtime, whole, preprocessing = import_runtime(), WholePredictor(export).eval(), export.about["preprocessing"]
+    runtime, whole, preprocessing = (
+        import_runtime(),
+        WholePredictor(export).eval(),
+        export.about["preprocessing"],
+    )
     refusal = f"The model {' + '.join(export.about['models'])} cannot be exported as ONNX"
     options = runtime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     with seeded("onnx"), _quiet():
-        example, *batches = (_made_up(whole, preprocessing, rows) for rows in (TRACED_ROWS, *CHECKED_ROWS))
+        example, *batches = (
+            _made_up(whole, preprocessing, rows) for rows in (TRACED_ROWS, *CHECKED_ROWS)
+        )
         try:
             with torch.no_grad():
                 expected = [whole(x).numpy() for x in batches]
@@ -125,11 +148,15 @@ def convert(export: Export) -> bytes:
         except Exception as error:
             cause = error.__cause__ or error
             reason = str(cause).strip().partition("\n")[0][:300]
-            raise InputError(f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx.") from error
+            raise InputError(
+                f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx."
+            ) from error
     allowed = np.ptp(export.task.in_units(np.array([0, TOLERANCE])))
     for ours, theirs in zip(expected, served):
         rounding = 1e-14 if whole.needs_doubles else 1e-6
-        alike = ours.shape == theirs.shape and np.allclose(theirs, ours, rtol=rounding, atol=allowed, equal_nan=True)
+        alike = ours.shape == theirs.shape and np.allclose(
+            theirs, ours, rtol=rounding, atol=allowed, equal_nan=True
+        )
         if not alike or np.isnan(ours).all():
             raise InputError(
                 f"{refusal}: on a batch of {len(ours)}, onnxruntime's outputs differ from torch's."

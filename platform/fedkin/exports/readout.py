@@ -13,11 +13,19 @@ from fedkin.inspection.head_split import View
 
 class WithReadout(nn.Module):
     def __init__(
-        self, method: Any, weights: Weights, context: Context, build: Callable[[Weights, View], nn.Module]
+        self,
+        method: Any,
+        weights: Weights,
+        context: Context,
+        build: Callable[[Weights, View], nn.Module],
     ) -> None:
         super().__init__()
         self.body, self.applied = build(weights, "features"), nn.ModuleDict()
-        self._readout, self._build, self._ops = method.readout, build, Reader(weights, context, self._module)
+        self._readout, self._build, self._ops = (
+            method.readout,
+            build,
+            Reader(weights, context, self._module),
+        )
 
     def _module(self, place: int, weights: Weights, view: View) -> nn.Module:
         if (name := f"{view} {place}") not in self.applied:

@@ -39,22 +39,34 @@ _PASS: ContextVar[_Pass] = ContextVar("pass")
 
 def whole(base: Base, reads: Reads, classes: int = UNUSUAL) -> tuple[Any, set[str]]:
     """The network as transformers builds it for the task, and the tensors that the checkpoint does not give it."""
-    sized: dict[str, Any] = {} if reads == "next-token" else {"num_labels": classes, "ignore_mismatched_sizes": True}
-    if "num_classes" in (own := getattr(base.load("AutoConfig"), "model_args", None) or {}):  # as timm saves a folder
+    sized: dict[str, Any] = (
+        {} if reads == "next-token" else {"num_labels": classes, "ignore_mismatched_sizes": True}
+    )
+    if "num_classes" in (
+        own := getattr(base.load("AutoConfig"), "model_args", None) or {}
+    ):  # as timm saves a folder
         sized["model_args"] = {key: value for key, value in own.items() if key != "num_classes"}
     with seeded("base"):
         network, report = base.load(
-            CLASSES[reads], use_safetensors=True, dtype=torch.float32, output_loading_info=True, **sized
+            CLASSES[reads],
+            use_safetensors=True,
+            dtype=torch.float32,
+            output_loading_info=True,
+            **sized,
         )
     if reads != "image" and getattr(network.config, "pad_token_id", None) is None:
-        network.config.pad_token_id = hub.tokenizer(base).pad_token_id or hub.tokenizer(base).eos_token_id or 0
+        network.config.pad_token_id = (
+            hub.tokenizer(base).pad_token_id or hub.tokenizer(base).eos_token_id or 0
+        )
     network.config.use_cache = False
     return network, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
 def _adapted(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     delta = _PASS.get().delta
-    return output if delta is None or (change := delta(name, inputs[0])) is None else output + change
+    return (
+        output if delta is None or (change := delta(name, inputs[0])) is None else output + change
+    )
 
 
 def _note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -73,19 +85,36 @@ class Backbone:
         self.network, fresh = whole(base, reads)
         self.network.eval().requires_grad_(False)
         layers = dict(self.network.named_modules())
-        new = [name for name, layer in layers.items() if type(layer) is nn.Linear and f"{name}.weight" in fresh]
-        new = new or [name for name, layer in layers.items() if getattr(layer, "out_features", 0) == UNUSUAL][-1:]
+        new = [
+            name
+            for name, layer in layers.items()
+            if type(layer) is nn.Linear and f"{name}.weight" in fresh
+        ]
+        new = (
+            new
+            or [
+                name
+                for name, layer in layers.items()
+                if getattr(layer, "out_features", 0) == UNUSUAL
+            ][-1:]
+        )
         self.head = {name: layers[name] for name in new[-2:] if reads != "next-token"}
         """The new dense layers, of which one leads to the next."""
         if lacking := sorted(key for key in fresh if key.rpartition(".")[0] not in self.head):
-            raise InputError(f"{PREFIX}{base.name} has no weights for {lacking[0]}, which {CLASSES[reads]} needs.")
+            raise InputError(
+                f"{PREFIX}{base.name} has no weights for {lacking[0]}, which {CLASSES[reads]} needs."
+            )
         if reads != "next-token" and not self.head:
             raise InputError(f"The classifier of {PREFIX}{base.name} is not a dense layer.")
         for name in self.head:
             self.network.set_submodule(name, stand_in := nn.Identity())
             stand_in.register_forward_pre_hook(_note)
         skipped = [*self.head.values(), self.network.get_output_embeddings()]
-        self.layers = {name: layer for name, layer in layers.items() if can_adapt(layer) and layer not in skipped}
+        self.layers = {
+            name: layer
+            for name, layer in layers.items()
+            if can_adapt(layer) and layer not in skipped
+        }
         """Those that can take an adapter."""
         for name, layer in self.layers.items():
             layer.register_forward_hook(partial(_adapted, name))
@@ -93,14 +122,28 @@ class Backbone:
 
     def _probe(self) -> type[nn.Module]:
         """What lies between the two layers of the head. A decoder must not see what it is to predict."""
-        x = torch.zeros(1, *hub.pictures(self.base).black.shape) if self.reads == "image" else torch.arange(1, 5)[None]
+        x = (
+            torch.zeros(1, *hub.pictures(self.base).black.shape)
+            if self.reads == "image"
+            else torch.arange(1, 5)[None]
+        )
         with torch.no_grad(), hub.reading(PREFIX + self.base.name):
             logits, seen = self._run(x, None)
-            if self.reads == "next-token" and not torch.allclose(self(x[:, :2]), logits[:, :2], 1e-3, 1e-3):
-                raise InputError(f"{PREFIX}{self.base.name} is no decoder: a token sees those that follow it.")
-        fitting = [kind for kind in ACTIVATIONS if len(seen) < 2 or torch.allclose(kind()(seen[0]), seen[1])]
+            if self.reads == "next-token" and not torch.allclose(
+                self(x[:, :2]), logits[:, :2], 1e-3, 1e-3
+            ):
+                raise InputError(
+                    f"{PREFIX}{self.base.name} is no decoder: a token sees those that follow it."
+                )
+        fitting = [
+            kind
+            for kind in ACTIVATIONS
+            if len(seen) < 2 or torch.allclose(kind()(seen[0]), seen[1])
+        ]
         if not fitting or len(seen) != len(self.head):
-            raise InputError(f"The head of {PREFIX}{self.base.name} is not one or two dense layers in a row.")
+            raise InputError(
+                f"The head of {PREFIX}{self.base.name} is not one or two dense layers in a row."
+            )
         return fitting[0]
 
     def _pixels(self, x: Tensor) -> Tensor:
@@ -108,9 +151,22 @@ class Backbone:
 
         pictures, shades = hub.pictures(self.base), (x + 1) * 127.5
         if x.shape[2:] != pictures.black.shape[1:]:
-            rows = shades.detach().round().clamp(0, 255).byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
-            shades = torch.from_numpy(np.stack([pictures(Image.fromarray(row)) for row in rows])).to(x)
-        return torch.from_numpy(pictures.black).to(x) + shades * torch.from_numpy(pictures.step).to(x)
+            rows = (
+                shades.detach()
+                .round()
+                .clamp(0, 255)
+                .byte()
+                .permute(0, 2, 3, 1)
+                .squeeze(3)
+                .cpu()
+                .numpy()
+            )
+            shades = torch.from_numpy(
+                np.stack([pictures(Image.fromarray(row)) for row in rows])
+            ).to(x)
+        return torch.from_numpy(pictures.black).to(x) + shades * torch.from_numpy(pictures.step).to(
+            x
+        )
 
     def _inputs(self, x: Tensor) -> dict[str, Tensor]:
         """A row of text holds each id plus one, and 0 where its mask is off. A batch ends with its longest row."""

@@ -44,10 +44,18 @@ def _file_hash(path: Path, *_stamp: int) -> bytes:
 def _revision_of(folder: Path) -> str:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} is no folder of a Hugging Face model: it has no config.json.")
-    files = {path: path.stat() for path in sorted(folder.iterdir()) if path.suffix in CONTENT and path.is_file()}
+    files = {
+        path: path.stat()
+        for path in sorted(folder.iterdir())
+        if path.suffix in CONTENT and path.is_file()
+    }
     if not any(path.suffix == ".safetensors" for path in files):
-        raise InputError(f"{folder} has no .safetensors file, and fedkin unpickles nothing. Save the model anew.")
-    hashes = (_file_hash(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in files.items())
+        raise InputError(
+            f"{folder} has no .safetensors file, and fedkin unpickles nothing. Save the model anew."
+        )
+    hashes = (
+        _file_hash(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in files.items()
+    )
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
 
 
@@ -64,12 +72,16 @@ class Base:
         name = source.removeprefix(PREFIX)
         if Path(name).is_absolute():
             if revision not in (None, found := _revision_of(Path(name))):
-                raise InputError(f"{name} has changed: its revision is {found}, and {revision} is wanted.")
+                raise InputError(
+                    f"{name} has changed: its revision is {found}, and {revision} is wanted."
+                )
             return cls(name, found)
         if revision and re.fullmatch("[0-9a-f]{40}", revision):
             return cls(name, revision)
         with reading(f"{source}, which is no folder here, from the hub"):
-            config = require("huggingface_hub").hf_hub_download(name, "config.json", revision=revision)
+            config = require("huggingface_hub").hf_hub_download(
+                name, "config.json", revision=revision
+            )
         return cls(name, Path(config).parent.name)
 
     @property
@@ -84,7 +96,10 @@ class Base:
             self.found(self.name, self.revision)
         with reading(PREFIX + self.name):
             return getattr(transformers, kind).from_pretrained(
-                self.name, revision=None if self.is_folder else self.revision, trust_remote_code=False, **options
+                self.name,
+                revision=None if self.is_folder else self.revision,
+                trust_remote_code=False,
+                **options,
             )
 
 
@@ -92,7 +107,11 @@ class Base:
 def tokenizer(base: Base) -> Any:
     found = base.load("AutoTokenizer")
     if len(found) <= len(found.all_special_ids):  # transformers makes an empty one up
-        remedy = "Save it there with tokenizer.save_pretrained" if base.is_folder else "Or it could not be downloaded"
+        remedy = (
+            "Save it there with tokenizer.save_pretrained"
+            if base.is_folder
+            else "Or it could not be downloaded"
+        )
         raise InputError(f"{PREFIX}{base.name} has no tokenizer. {remedy}.")
     return found
 
@@ -107,7 +126,12 @@ class Pictures:
     step: np.ndarray
 
     def __call__(self, image: Any) -> np.ndarray:
-        return ((_processed(self.processor, image) - self.black) / self.step).round().clip(0, 255).astype(np.uint8)
+        return (
+            ((_processed(self.processor, image) - self.black) / self.step)
+            .round()
+            .clip(0, 255)
+            .astype(np.uint8)
+        )
 
 
 def _processed(processor: Any, image: Any) -> np.ndarray:
@@ -124,5 +148,7 @@ def pictures(base: Base) -> Pictures:
         _processed(processor, Image.new("L", (64, 96))).shape != black.shape
         or np.ptp(white - black, (1, 2)).max() > 1e-4
     ):
-        raise InputError(f"The image processor of {PREFIX}{base.name} pads images, or leaves them of unequal sizes.")
+        raise InputError(
+            f"The image processor of {PREFIX}{base.name} pads images, or leaves them of unequal sizes."
+        )
     return Pictures(processor, black, (white - black) / 255)

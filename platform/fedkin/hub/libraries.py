@@ -45,4 +45,6 @@ def require(name: str) -> Any:
             _torchvision()
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"`hf:` names need the `pretrained` extra, and {error.name} is missing: {INSTALL}") from error
+        raise InputError(
+            f"`hf:` names need the `pretrained` extra, and {error.name} is missing: {INSTALL}"
+        ) from error

@@ -15,7 +15,14 @@ from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
 from fedkin.inspection import head_split, outputs
 from fedkin.inspection.front import Recalled
-from fedkin.inspection.handling import BatchNorm, clone, is_frozen, materialise, set_mode, tensors_of
+from fedkin.inspection.handling import (
+    BatchNorm,
+    clone,
+    is_frozen,
+    materialise,
+    set_mode,
+    tensors_of,
+)
 from fedkin.inspection.head_split import HeadSplit, View, Viewed
 from fedkin.inspection.layering import Flow, head_of, layers_of, modules_of
 from fedkin.user_code import tracebacks
@@ -71,7 +78,10 @@ class Architecture:
         try:
             self.module = self._build(0)
             """In training mode, and never run: `copy` gives one that may be."""
-            scored, trained = _habits(self.module, example, False), _habits(self.module, example, True)
+            scored, trained = (
+                _habits(self.module, example, False),
+                _habits(self.module, example, True),
+            )
         except InputError:
             raise
         except Exception as error:
@@ -84,13 +94,18 @@ class Architecture:
         self.output_shape = tuple(scored.outputs[in_eval].shape[1:]) or (1,)
         self.logits = outputs.Logits(in_eval, in_training, scored.outputs[in_eval].dim())
         aside = set().union(*scored.sources.values()) - scored.sources[in_eval]
-        self.layout = self._layout([key for key in scored.order if key not in aside], scored.written | trained.written)
+        self.layout = self._layout(
+            [key for key in scored.order if key not in aside], scored.written | trained.written
+        )
         self.initial = self._weights(self.module)
-        self.batch_norm = any(isinstance(part, BatchNorm) and not is_frozen(part) for part in self.module.modules())
+        self.batch_norm = any(
+            isinstance(part, BatchNorm) and not is_frozen(part) for part in self.module.modules()
+        )
         self.nbytes = sum(tensor.nbytes for tensor in self.initial.values())
 
         kept = [
-            [*h.kept, *(f"`{key}`" for key in sorted(h.written) if key not in self.initial)] for h in (scored, trained)
+            [*h.kept, *(f"`{key}`" for key in sorted(h.written) if key not in self.initial)]
+            for h in (scored, trained)
         ]
         switches = ["itself when it goes into eval mode"] * _changes_with_its_mode(self.module)
         self.changes = {False: kept[0] + scored.outside + switches, True: kept[1] + trained.outside}
@@ -110,7 +125,9 @@ class Architecture:
                 f"The model {name} draws random numbers in eval mode, as F.dropout does without training=self.training."
                 " Its scores and predictions are of one seeded draw."
             )
-        if any(map(outputs.are_probabilities, (scored.outputs[in_eval], trained.outputs[in_training]))):
+        if any(
+            map(outputs.are_probabilities, (scored.outputs[in_eval], trained.outputs[in_training]))
+        ):
             self.notices.append(
                 f"The model {name} gives probabilities, which fedkin takes for logits. Remove its last softmax."
             )
@@ -166,7 +183,9 @@ class Architecture:
                 with seeded("split"):
                     twin.example = torch.randn(len(self.example), cut.width)
                 twin.initial, twin.batch_norm = self.initial.head(), False
-                twin.written = {mode: keys & twin.initial.keys() for mode, keys in self.written.items()}
+                twin.written = {
+                    mode: keys & twin.initial.keys() for mode, keys in self.written.items()
+                }
             self._views[view] = twin
         return self._views.get(view, self)
 
@@ -181,20 +200,29 @@ class Architecture:
         keys = [key for layer in self.layout.layers for key in layer.keys]
         return Weights({key: tensors[key].detach() for key in keys}, self.layout)
 
-    def _logits_among(self, habits: ModelProbe, label_shape: tuple[int, ...], scored: frozenset[str] | None) -> str:
+    def _logits_among(
+        self, habits: ModelProbe, label_shape: tuple[int, ...], scored: frozenset[str] | None
+    ) -> str:
         if "" in habits.outputs:
             return ""
         wanted = (self.classes, *label_shape)
         fitting = [
-            k for k, x in habits.outputs.items() if x.is_floating_point() and x.shape == (len(self.example), *wanted)
+            k
+            for k, x in habits.outputs.items()
+            if x.is_floating_point() and x.shape == (len(self.example), *wanted)
         ]
         if not fitting:
-            given = ", ".join(f"{path} of shape {tuple(x.shape)}" for path, x in habits.outputs.items()) or "no tensor"
+            given = (
+                ", ".join(f"{path} of shape {tuple(x.shape)}" for path, x in habits.outputs.items())
+                or "no tensor"
+            )
             raise InputError(
                 f"The model {self.name} must give logits of shape {wanted} for each row: alone, in a tuple or a dict,"
                 f" or as `.logits`. For {len(self.example)} rows it gives {given}."
             )
-        fitting = [path for path in fitting if not outputs.are_probabilities(habits.outputs[path])] or fitting
+        fitting = [
+            path for path in fitting if not outputs.are_probabilities(habits.outputs[path])
+        ] or fitting
         path = outputs.choose({path: habits.sources[path] for path in fitting}, scored)
         if len(fitting) > 1 and not self.notices:
             self.notices.append(
@@ -212,9 +240,12 @@ class Architecture:
         buffers = {
             key: value
             for key, value in module.named_buffers()
-            if key in written or (key in stored and not is_frozen(module.get_submodule(key.rpartition(".")[0])))
+            if key in written
+            or (key in stored and not is_frozen(module.get_submodule(key.rpartition(".")[0])))
         }
-        layers = layers_of(module, [key for key in tensors_of(module) if key in trained or key in buffers], used)
+        layers = layers_of(
+            module, [key for key in tensors_of(module) if key in trained or key in buffers], used
+        )
         unbounded = frozenset(key for key, value in buffers.items() if not value.isfinite().all())
         return Layout(self.name, layers, frozenset(buffers), unbounded, modules_of(module, layers))
 
@@ -246,14 +277,24 @@ def _habits(original: nn.Module, example: Tensor, training: bool) -> ModelProbe:
             found = outputs.parts_of(module(x))
         drew = not torch.get_rng_state().equal(state)
         # A tensor that is only put aside, such as an attention map, is no state unless the next pass reads it.
-        changes = [change for change in within.changes() if not isinstance(change.now, torch.ScriptMethod)]
+        changes = [
+            change for change in within.changes() if not isinstance(change.now, torch.ScriptMethod)
+        ]
         aside = [(change.name, outputs.parts_of(change.now).values()) for change in changes]
-        with Flow([(name, value) for name, held in aside for value in held], x := example.clone()) as again:
+        with Flow(
+            [(name, value) for name, held in aside for value in held], x := example.clone()
+        ) as again:
             module(x)
         outside = [change.name for change in beyond.changes()]
         beyond.restore()
-    kept = [name for name, held in aside if name not in outside and (not held or name in again.order)]
-    written = {key for key, value in tensors_of(module).items() if key not in before or not equal(before[key], value)}
+    kept = [
+        name for name, held in aside if name not in outside and (not held or name in again.order)
+    ]
+    written = {
+        key
+        for key, value in tensors_of(module).items()
+        if key not in before or not equal(before[key], value)
+    }
     sources = {path: frozenset(flow.sources(value)) for path, value in found.items()}
     drew = drew or any(name in SHARED_GENERATORS for name in outside)
     return ModelProbe(

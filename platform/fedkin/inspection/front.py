@@ -27,13 +27,19 @@ TOKENS_AT_ONCE, FEW_TOKENS, ALIKE, ROWS_AT_ONCE = 1024, 256, 0.85, 32
 def alike(module: Any, x: Tensor) -> Iterator[Tensor]:
     """The rows' places in groups of similar length, each a good size for one pass."""
     lengths = (
-        module.lengths(x).cpu() if hasattr(module, "lengths") else torch.full((len(x),), TOKENS_AT_ONCE // ROWS_AT_ONCE)
+        module.lengths(x).cpu()
+        if hasattr(module, "lengths")
+        else torch.full((len(x),), TOKENS_AT_ONCE // ROWS_AT_ONCE)
     )
     ordered, places = lengths.sort(descending=True, stable=True)
     start, sizes = 0, ordered.tolist()
     for end in range(1, len(sizes) + 1):
         padded = (end + 1 - start) * sizes[start]
-        if end == len(sizes) or padded > TOKENS_AT_ONCE or (padded > FEW_TOKENS and sizes[end] < ALIKE * sizes[start]):
+        if (
+            end == len(sizes)
+            or padded > TOKENS_AT_ONCE
+            or (padded > FEW_TOKENS and sizes[end] < ALIKE * sizes[start])
+        ):
             yield places[start:end]
             start = end
 
@@ -91,12 +97,15 @@ class Cut(NamedTuple):
         values = {nodes[0]: x.clone()}
         for place in self.front[1:]:
             values[nodes[place]] = _value(module, nodes[place], values)
-        return torch.cat([values[nodes[place]].reshape(len(x), -1).float() for place, *_ in self.handed], 1)
+        return torch.cat(
+            [values[nodes[place]].reshape(len(x), -1).float() for place, *_ in self.handed], 1
+        )
 
     def finish(self, module: nn.Module, nodes: list[fx.Node], z: Tensor) -> Any:
         parts = z.split([math.prod(shape) for _, shape, _ in self.handed], 1)
         values = {
-            nodes[i]: x.reshape(-1, *shape).to(kind, copy=True) for (i, shape, kind), x in zip(self.handed, parts)
+            nodes[i]: x.reshape(-1, *shape).to(kind, copy=True)
+            for (i, shape, kind), x in zip(self.handed, parts)
         }
         for place in self.rest:
             values[nodes[place]] = _value(module, nodes[place], values)
@@ -108,14 +117,22 @@ def _cut(module: nn.Module, nodes: list[fx.Node], trained: Collection[str], x: T
     for node in nodes[1:-1]:
         state, values[node] = torch.get_rng_state(), _value(module, node, values)
         learns = node.op in ("call_module", "get_attr") and _owns(str(node.target), trained)
-        if learns or not torch.get_rng_state().equal(state) or later.intersection(node.all_input_nodes):
+        if (
+            learns
+            or not torch.get_rng_state().equal(state)
+            or later.intersection(node.all_input_nodes)
+        ):
             later.add(node)
         if of_rows.intersection(node.all_input_nodes):
             of_rows.add(node)
     front, handed = [place for place, node in enumerate(nodes) if node not in later], []
     for place in reversed(front):
         if later.intersection((node := nodes[place]).users):
-            if node in of_rows and isinstance(value := values[node], Tensor) and value.shape[:1] == x.shape[:1]:
+            if (
+                node in of_rows
+                and isinstance(value := values[node], Tensor)
+                and value.shape[:1] == x.shape[:1]
+            ):
                 handed.append((place, tuple(value.shape[1:]), value.dtype))
             else:  # a constant or a size, which the rest makes again
                 later.add(node)
@@ -144,7 +161,9 @@ class Recalled:
             return type(module).forward(module, x)
         if module.training not in traces:
             traces[module.training] = _traced(module, self.trained)
-        return self.cuts[module.training].finish(module, traces[module.training], self.features[places].to(x.device))
+        return self.cuts[module.training].finish(
+            module, traces[module.training], self.features[places].to(x.device)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +185,9 @@ class Front:
             with torch.no_grad():
                 return self.cuts[False].features(self.module, self.nodes, x[group])
 
-        pool = ThreadPoolExecutor(torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(
+            torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,)
+        )
         with pool, threads(1):
             for group, own in zip(groups, pool.map(of, groups)):
                 found[group] = own
@@ -180,9 +201,17 @@ def find(copy: Callable[[], nn.Module], trained: frozenset[str], x: Tensor) -> F
 
     def same(a: Any, b: Any) -> bool:
         pairs = zip(tree_leaves(a), tree_leaves(b), strict=True)
-        return all(p.shape == q.shape and (p - q).norm() <= 1e-3 * q.norm() for p, q in pairs if isinstance(q, Tensor))
+        return all(
+            p.shape == q.shape and (p - q).norm() <= 1e-3 * q.norm()
+            for p, q in pairs
+            if isinstance(q, Tensor)
+        )
 
-    with suppress(Exception), seeded("front"), torch.no_grad():  # a pass that cannot be followed stays as it is
+    with (
+        suppress(Exception),
+        seeded("front"),
+        torch.no_grad(),
+    ):  # a pass that cannot be followed stays as it is
         cuts, seen = {}, []
         for training in (True, False):
             set_mode(module := copy(), training)

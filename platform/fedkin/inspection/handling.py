@@ -45,7 +45,11 @@ def materialise(module: nn.Module, x: Tensor) -> Any:
     mode, and without what the pass wrote to its tensors, unless it noted that in an attribute.
     """
     module.eval()
-    before = {key: value.detach().clone() for key, value in tensors_of(module).items() if not is_lazy(value)}
+    before = {
+        key: value.detach().clone()
+        for key, value in tensors_of(module).items()
+        if not is_lazy(value)
+    }
     flags = _flags(module)
     with torch.no_grad():
         output = module(x)
@@ -57,7 +61,12 @@ def materialise(module: nn.Module, x: Tensor) -> Any:
 
 
 def _flags(module: nn.Module) -> list[Any]:
-    return [value for part in module.modules() for value in vars(part).values() if isinstance(value, bool | int)]
+    return [
+        value
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, bool | int)
+    ]
 
 
 def hooks_of(tensor: Tensor) -> dict[str, list[Any]]:
@@ -89,19 +98,33 @@ def clone(module: nn.Module) -> nn.Module:
     hooks = [hooks_of(parameter) for parameter in module.parameters()]
     held = tree_leaves([hooks, *map(vars, module.modules())])
     held += [value.func for value in held if isinstance(value, partial)]
-    own = [*module.modules(), *held, *(value for part in module.modules() for value in vars(part).values())]
+    own = [
+        *module.modules(),
+        *held,
+        *(value for part in module.modules() for value in vars(part).values()),
+    ]
     parts = {id(value) for value in own if isinstance(value, nn.Module | Tensor | list | dict)}
-    bound = [value for value in held if isinstance(value, FunctionType) and parts & set(map(id, _captured(value)))]
+    bound = [
+        value
+        for value in held
+        if isinstance(value, FunctionType) and parts & set(map(id, _captured(value)))
+    ]
     twins = {
-        f: FunctionType(f.__code__, f.__globals__, closure=tuple(CellType() for _ in f.__closure__ or ()))
+        f: FunctionType(
+            f.__code__, f.__globals__, closure=tuple(CellType() for _ in f.__closure__ or ())
+        )
         for f in bound
     }
     copies: dict[int, Any] = {id(function): twin for function, twin in twins.items()}
     copies |= {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
     copied, hooks = copy.deepcopy((module, hooks), copies)
     for function, twin in twins.items():
-        twin.__defaults__ = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
-        twin.__kwdefaults__ = {k: copies.get(id(value), value) for k, value in (function.__kwdefaults__ or {}).items()}
+        twin.__defaults__ = tuple(
+            copies.get(id(value), value) for value in function.__defaults__ or ()
+        )
+        twin.__kwdefaults__ = {
+            k: copies.get(id(value), value) for k, value in (function.__kwdefaults__ or {}).items()
+        }
         vars(twin).update(vars(function))
         for cell, twins_cell in zip(function.__closure__ or (), twin.__closure__ or ()):
             if _is_set(cell):

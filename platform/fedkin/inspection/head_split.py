@@ -31,7 +31,9 @@ class HeadSplit:
     def features(self, module: nn.Module, x: Tensor) -> Tensor:
         """[rows, width]"""
         seen: list[Tensor] = []
-        with module.get_submodule(self.layer).register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        with module.get_submodule(self.layer).register_forward_pre_hook(
+            lambda _, given: seen.append(given[0])
+        ):
             module(x)
         (z,) = seen
         return z.reshape(-1, self.width).float()
@@ -44,15 +46,20 @@ class HeadSplit:
         modes = {part: part.training for part in module.modules()}
         try:
             with layer.register_forward_pre_hook(lambda _, given: (z, *given[1:])):
-                return module.eval()(example[:1].to(z.device).repeat(z.shape[0], *[1] * (example.dim() - 1)))
+                return module.eval()(
+                    example[:1].to(z.device).repeat(z.shape[0], *[1] * (example.dim() - 1))
+                )
         finally:
             for part, mode in modes.items():
                 part.training = mode
 
-    def function(self, view: View, module: nn.Module, example: Tensor) -> Callable[[Tensor], Tensor]:
-        return {"features": partial(self.features, module), "head": partial(self.head, module, example)}.get(
-            view, module
-        )
+    def function(
+        self, view: View, module: nn.Module, example: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        return {
+            "features": partial(self.features, module),
+            "head": partial(self.head, module, example),
+        }.get(view, module)
 
 
 def find(copy: Callable[[], nn.Module], layer: str, example: Tensor) -> HeadSplit:
@@ -81,7 +88,9 @@ def find(copy: Callable[[], nn.Module], layer: str, example: Tensor) -> HeadSpli
                     return HeadSplit(layer, tuple(seen[0].shape[1:]), alone)
             except TypeError:  # it takes more than the features
                 continue
-    raise ValueError("the logits also depend on what does not pass through it, or BatchNorm or dropout follows it")
+    raise ValueError(
+        "the logits also depend on what does not pass through it, or BatchNorm or dropout follows it"
+    )
 
 
 class Viewed(nn.Module):
@@ -90,7 +99,9 @@ class Viewed(nn.Module):
     def __init__(self, whole: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
-        vars(self).update({name: vars(whole)[name] for name in shared}, _whole=whole, _function=function)
+        vars(self).update(
+            {name: vars(whole)[name] for name in shared}, _whole=whole, _function=function
+        )
 
     def train(self, mode: bool = True) -> "Viewed":
         self.training = mode

@@ -30,8 +30,16 @@ class Flow(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        made = [value for value in tree_leaves(args[:1] if result is None else result) if isinstance(value, Tensor)]
-        sources = {key: None for value in tree_leaves((args, kwargs)) for key in self.sources(value)} if made else {}
+        made = [
+            value
+            for value in tree_leaves(args[:1] if result is None else result)
+            if isinstance(value, Tensor)
+        ]
+        sources = (
+            {key: None for value in tree_leaves((args, kwargs)) for key in self.sources(value)}
+            if made
+            else {}
+        )
         self._sources |= {id(value): (value, sources) for value in made}
         if DATA in sources:
             self.order |= sources
@@ -60,7 +68,9 @@ def _groups(keys: list[str], used: list[str]) -> list[list[str]]:
         own = [group for group in groups if _owner(group[0]) == _owner(key)]
         between = groups[groups.index(own[-1]) + 1 :] if own else []
         # A module with no others inside it is one layer, even if its bias is added later.
-        if not own or any(_owner(other[0]).startswith(f"{_owner(key)}.".lstrip(".")) for other in between):
+        if not own or any(
+            _owner(other[0]).startswith(f"{_owner(key)}.".lstrip(".")) for other in between
+        ):
             groups.append([key])
         else:
             own[-1].append(key)
@@ -79,15 +89,25 @@ def layers_of(module: nn.Module, keys: list[str], used: list[str]) -> tuple[Laye
     groups = _groups(keys, [key for key in used if key in keys])
     learned = [[key for key in group if tensors[key].requires_grad] for group in groups]
     # What only scales or shifts after the last matrix, such as a learned temperature, is part of the head.
-    matrices = [place for place, own in enumerate(learned) if any(_is_matrix(module, key, tensors[key]) for key in own)]
+    matrices = [
+        place
+        for place, own in enumerate(learned)
+        if any(_is_matrix(module, key, tensors[key]) for key in own)
+    ]
     layers: list[Layer] = []
     leading: tuple[str, ...] = ()
     for place, (group, own) in enumerate(zip(groups, learned)):
         owner = _owner(group[0])
         trailing = bool(matrices) and place > matrices[-1]
         if own and not trailing and not isinstance(module.get_submodule(owner), NORMS):
-            name = own[0] if any(layer.name == (owner or "root") for layer in layers) else owner or "root"
-            layers.append(Layer(name, leading + tuple(group), tuple(key for key in own if not _is_bias(key))))
+            name = (
+                own[0]
+                if any(layer.name == (owner or "root") for layer in layers)
+                else owner or "root"
+            )
+            layers.append(
+                Layer(name, leading + tuple(group), tuple(key for key in own if not _is_bias(key)))
+            )
             leading = ()
         elif layers:
             layers[-1] = Layer(layers[-1].name, layers[-1].keys + tuple(group), layers[-1].kernels)
@@ -104,10 +124,18 @@ def modules_of(module: nn.Module, layers: Iterable[Layer]) -> tuple[Layer, ...]:
         owned.setdefault(_owner(key), []).append(key)
 
     def types(part: nn.Module) -> tuple[str, ...]:
-        return (*(kind.__name__.strip("_") for kind in type(part).__mro__[:-2]), *["norm"] * isinstance(part, NORMS))
+        return (
+            *(kind.__name__.strip("_") for kind in type(part).__mro__[:-2]),
+            *["norm"] * isinstance(part, NORMS),
+        )
 
     return tuple(
-        Layer(name, tuple(keys), tuple(key for key in keys if key in kernels), types(module.get_submodule(name)))
+        Layer(
+            name,
+            tuple(keys),
+            tuple(key for key in keys if key in kernels),
+            types(module.get_submodule(name)),
+        )
         for name, keys in owned.items()
     )
 
@@ -121,7 +149,9 @@ def _is_matrix(module: nn.Module, key: str, tensor: Tensor) -> bool:
     """A dense layer with one input or output is one; a factor for each channel, [1, channels, 1, 1], is not."""
     if isinstance(module.get_submodule(_owner(key)), nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return True
-    return tensor.squeeze().dim() > 1 or (tensor.dim() > 1 and tensor.shape[0] > 1 and tensor.dim() != 3)
+    return tensor.squeeze().dim() > 1 or (
+        tensor.dim() > 1 and tensor.shape[0] > 1 and tensor.dim() != 3
+    )
 
 
 def _is_bias(key: str) -> bool:

@@ -18,7 +18,11 @@ def parts_of(output: Any, path: str = "") -> dict[str, Tensor]:
         output = dict(zip(getattr(output, "_fields", range(len(output))), output))
     elif not isinstance(output, Mapping):
         output = {name: getattr(output, name) for name in NAMES if hasattr(output, name)}
-    return {inner: x for key, value in output.items() for inner, x in parts_of(value, f"{path}[{key}]").items()}
+    return {
+        inner: x
+        for key, value in output.items()
+        for inner, x in parts_of(value, f"{path}[{key}]").items()
+    }
 
 
 def choose(sources: Mapping[str, frozenset[str]], scored: frozenset[str] | None = None) -> str:
@@ -29,7 +33,9 @@ def choose(sources: Mapping[str, frozenset[str]], scored: frozenset[str] | None 
     """
     named = [path for name in NAMES for path in sources if path.endswith(f"[{name}]")]
     alike = [path for path, own in sources.items() if own == scored]
-    final = [path for path, own in sources.items() if not any(own < other for other in sources.values())]
+    final = [
+        path for path, own in sources.items() if not any(own < other for other in sources.values())
+    ]
     return (named or alike or final)[0]
 
 
@@ -55,6 +61,8 @@ class Logits:
             output = parts_of(output)[self.in_training if module.training else self.in_eval]
         if self.dims == 1:  # one number for each row
             output = output.reshape(-1, 1)
-        elif output.dim() < self.dims:  # `squeeze()` takes the rows' axis too, if there is only one row
+        elif (
+            output.dim() < self.dims
+        ):  # `squeeze()` takes the rows' axis too, if there is only one row
             output = output[None]
         return output if output.dtype == torch.float32 else output.float()

@@ -9,7 +9,9 @@ from fedkin.core.weights import Weights
 def sensitivity(weights: Weights, gradient: Weights) -> Tensor:
     """F_l = s_1 + … + s_l in float64, where s_k is the mean of (θ·g)² over layer k's kernels."""
     steps = [
-        torch.cat([(weights[key].double() * gradient[key]).flatten() for key in layer.kernels]).square().mean()
+        torch.cat([(weights[key].double() * gradient[key]).flatten() for key in layer.kernels])
+        .square()
+        .mean()
         if layer.kernels
         else torch.zeros((), dtype=torch.float64)
         for layer in weights.layout.layers

@@ -15,7 +15,9 @@ ENTRY_POINTS = "fedkin.methods"
 
 @functools.cache
 def built_in() -> tuple[str, ...]:
-    return tuple(sorted(m.name.replace("_", "-") for m in pkgutil.iter_modules(__path__) if m.name[0] != "_"))
+    return tuple(
+        sorted(m.name.replace("_", "-") for m in pkgutil.iter_modules(__path__) if m.name[0] != "_")
+    )
 
 
 @functools.cache
@@ -33,7 +35,9 @@ def find(name: str) -> type:
     (method,) = (
         value
         for value in vars(module).values()
-        if dataclasses.is_dataclass(value) and value.__module__ == module.__name__ and hasattr(value, "evaluate")
+        if dataclasses.is_dataclass(value)
+        and value.__module__ == module.__name__
+        and hasattr(value, "evaluate")
     )
     assert isinstance(method, type)
     return method

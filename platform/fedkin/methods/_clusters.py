@@ -21,7 +21,9 @@ def _thread_pools() -> Any:
     return ThreadpoolController()
 
 
-def kmeans(fed: Federation, points: Tensor, count: int, start: Tensor | None = None) -> tuple[Tensor, list[int]]:
+def kmeans(
+    fed: Federation, points: Tensor, count: int, start: Tensor | None = None
+) -> tuple[Tensor, list[int]]:
     """Centroids and labels, with no more clusters than distinct points. One thread keeps the bits the same."""
     from sklearn.cluster import KMeans
 
@@ -84,7 +86,9 @@ class Clustered:
     def round(self, fed: Federation) -> "Clustered":
         clusters = Each({client: self.members[client] for client in fed.sample()})
         models = Each({client: self.models[cluster] for client, cluster in clusters.items()})
-        return Clustered(renewed(self.models, fed.call(update, clusters, clusters, models).means), self.members)
+        return Clustered(
+            renewed(self.models, fed.call(update, clusters, clusters, models).means), self.members
+        )
 
     def score(self, fed: Federation) -> Scores:
         if not self.members:

@@ -29,7 +29,11 @@ def mmd(x: Tensor, y: Tensor) -> Tensor:
     lengths = both.square().sum(1)
     squared = lengths[:, None] + lengths - 2 * both @ both.T
     kernel = (squared[..., None] / (-2 * torch.tensor(BANDWIDTHS))).exp().sum(2)
-    return kernel[: len(x), : len(x)].mean() + kernel[len(x) :, len(x) :].mean() - 2 * kernel[: len(x), len(x) :].mean()
+    return (
+        kernel[: len(x), : len(x)].mean()
+        + kernel[len(x) :, len(x) :].mean()
+        - 2 * kernel[: len(x), len(x) :].mean()
+    )
 
 
 def divergence(teacher: Tensor, student: Tensor) -> Tensor:
@@ -47,7 +51,9 @@ def as_head_of(model: Weights, head: Weights) -> Weights:
     """A head under the names that another architecture has for it."""
     own = model.head()
     if [value.shape for value in own.values()] != [value.shape for value in head.values()]:
-        raise RunError(f"The last layers of {model.layout.model} and {head.layout.model} have different shapes.")
+        raise RunError(
+            f"The last layers of {model.layout.model} and {head.layout.model} have different shapes."
+        )
     return Weights(dict(zip(own, head.values())), model.layout)
 
 

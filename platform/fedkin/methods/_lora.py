@@ -10,4 +10,7 @@ def part(weights: Weights, *names: str) -> Weights:
 
 def renamed(weights: Weights, old: str, new: str) -> Weights:
     """The tensors of the layers named `old`, under the names of their neighbours."""
-    return Weights({key.replace(f".{old}.", f".{new}."): x for key, x in part(weights, old).items()}, weights.layout)
+    return Weights(
+        {key.replace(f".{old}.", f".{new}."): x for key, x in part(weights, old).items()},
+        weights.layout,
+    )

@@ -11,7 +11,9 @@ CLEAR_GAP, CLEAR_RATIO = 0.1, 1.25
 BLOCK_BYTES, ROUNDING, QUANTILE_ROWS = 64 << 20, 1e-13, 1000
 
 
-def distances(rows: list[Tensor], columns: list[Tensor], classes: int, cosine: bool = False) -> Tensor:
+def distances(
+    rows: list[Tensor], columns: list[Tensor], classes: int, cosine: bool = False
+) -> Tensor:
     """d_ij = ‖Q_i − Q_j‖_F / √|U|, or √(1 − cos(Q_i − 1/C, Q_j − 1/C)), which ignores how sure a model is.
 
     Messages are decoded a block at a time, so that little is held but the result's four bytes for each pair.
@@ -22,7 +24,10 @@ def distances(rows: list[Tensor], columns: list[Tensor], classes: int, cosine: b
         points = unit(points - 1 / classes) if cosine else points
         return points, torch.linalg.vecdot(points, points)
 
-    found, step = torch.empty(len(rows), len(columns)), max(1, BLOCK_BYTES // (8 * len(rows[0]) * classes))
+    found, step = (
+        torch.empty(len(rows), len(columns)),
+        max(1, BLOCK_BYTES // (8 * len(rows[0]) * classes)),
+    )
     for i in range(0, len(rows), 2 * (step := min(step, 1024))):
         a, of_a = block(rows[i : i + 2 * step])
         for j in range(i if rows is columns else 0, len(columns), step):
@@ -60,9 +65,15 @@ def auto_radius(distances: np.ndarray) -> float:
 def radius_for(distances: np.ndarray, count: int) -> float:
     """The least distance that gives at most `count` clusters. With many clients, of a thousand quantiles."""
     some = distances[:: -(-len(distances) // QUANTILE_ROWS)]
-    radii = np.quantile(some, np.linspace(0, 1, 1001), method="lower") if len(distances) > 45 else distances
+    radii = (
+        np.quantile(some, np.linspace(0, 1, 1001), method="lower")
+        if len(distances) > 45
+        else distances
+    )
     radii = np.unique(np.append(radii, distances.max()))
-    return float(next(radius for radius in radii if min(greedy_clusters(distances, radius, count)) >= 0))
+    return float(
+        next(radius for radius in radii if min(greedy_clusters(distances, radius, count)) >= 0)
+    )
 
 
 def greedy_clusters(distances: np.ndarray, radius: float, most: int | None = None) -> list[int]:

@@ -36,7 +36,9 @@ class LinearFit(NamedTuple):
     penalty: float
 
 
-def fit(task: Task, x: Tensor, targets: Tensor, penalty: float | None, random: np.random.Generator) -> LinearFit:
+def fit(
+    task: Task, x: Tensor, targets: Tensor, penalty: float | None, random: np.random.Generator
+) -> LinearFit:
     """Minimise Σ loss + (penalty / 2)·‖w‖² over the rows `x` [rows, inputs].
 
     The penalty acts on the weights of inputs that are brought to one scale. Columns of ones and zeros keep theirs, so
@@ -100,13 +102,21 @@ def _held_out_losses(task: Task, design: Tensor, targets: Tensor) -> Iterator[fl
     is_training = fold_of_row != torch.arange(folds)[:, None]
     coefficients = design.new_zeros(folds, design.shape[1], task.classes)
     for penalty in PENALTIES:
-        coefficients = _minimise(task, design, targets, is_training, penalty, coefficients, tolerance=1e-7)
+        coefficients = _minimise(
+            task, design, targets, is_training, penalty, coefficients, tolerance=1e-7
+        )
         held_out_logits = (design @ coefficients)[fold_of_row, rows]
         yield float(task.criterion(held_out_logits, targets).mean())
 
 
 def _minimise(
-    task: Task, design: Tensor, targets: Tensor, is_training: Tensor, penalty: float, start: Tensor, tolerance: float
+    task: Task,
+    design: Tensor,
+    targets: Tensor,
+    is_training: Tensor,
+    penalty: float,
+    start: Tensor,
+    tolerance: float,
 ) -> Tensor:
     """Fit several models at once by L-BFGS, each to its own rows, and return their coefficients.
 
@@ -125,12 +135,18 @@ def _minimise(
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         coefficients = torch.from_numpy(point).view(start.shape) * units
         logits = (design @ coefficients).flatten(0, 1).requires_grad_()
-        loss = (task.stacked_criterion(logits, repeated_targets, is_training) * is_training.flatten()).sum()
+        loss = (
+            task.stacked_criterion(logits, repeated_targets, is_training) * is_training.flatten()
+        ).sum()
         (slopes,) = torch.autograd.grad(loss, logits)
         pull = penalties * coefficients
         gradient = design.T @ slopes.view(len(start), len(design), -1) + pull
-        return loss.item() + float((pull * coefficients).sum()) / 2, (gradient * units).flatten().numpy()
+        return loss.item() + float((pull * coefficients).sum()) / 2, (
+            gradient * units
+        ).flatten().numpy()
 
     options = {"maxiter": MOST_ITERATIONS, "ftol": tolerance, "gtol": 0}
-    result = minimize(objective, (start / units).flatten().numpy(), jac=True, method="L-BFGS-B", options=options)
+    result = minimize(
+        objective, (start / units).flatten().numpy(), jac=True, method="L-BFGS-B", options=options
+    )
     return torch.from_numpy(result.x).view(start.shape) * units

@@ -16,7 +16,9 @@ Encoding = Literal["hard", "float16", "float32"]
 def encode(probabilities: Tensor, encoding: Encoding) -> Tensor:
     """Predictions [pool, classes] as they cross the wire."""
     if encoding == "hard":
-        return probabilities.argmax(1).to(torch.uint8 if probabilities.shape[1] <= 256 else torch.uint16)
+        return probabilities.argmax(1).to(
+            torch.uint8 if probabilities.shape[1] <= 256 else torch.uint16
+        )
     return probabilities.to(getattr(torch, encoding))
 
 
@@ -56,7 +58,9 @@ class PoolMethod:
 
     async def pretrain(self, client: Client) -> None:
         if "own" not in client.state:
-            trained = await client.train(client.initial, epochs=self.pretrain_epochs, stream="pretrain")
+            trained = await client.train(
+                client.initial, epochs=self.pretrain_epochs, stream="pretrain"
+            )
             client.state["own"] = trained.weights
 
     async def predictions(self, client: Client, encoding: Encoding) -> Tensor:

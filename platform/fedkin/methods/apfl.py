@@ -21,11 +21,17 @@ class APFL(FedAvg):
     paper = "Deng, Kamani and Mahdavi, 2020: Adaptive Personalized Federated Learning"
     family = "private"
 
-    alpha: float = option(0.5, "α: the private model's share at the start.", least=0, most=1, tune=(0.25, 0.5, 0.75))
+    alpha: float = option(
+        0.5, "α: the private model's share at the start.", least=0, most=1, tune=(0.25, 0.5, 0.75)
+    )
     adapt: bool = option(True, "Whether α is learned.")
 
     def carry(self, client: Client, shared: Weights) -> Carry:
-        return shared, own(client), client.state.get("share") or Weights({"alpha": torch.tensor(float(self.alpha))})
+        return (
+            shared,
+            own(client),
+            client.state.get("share") or Weights({"alpha": torch.tensor(float(self.alpha))}),
+        )
 
     async def update(self, client: Client, shared: Weights) -> None:
         trained = await client.train(self.carry(client, shared), step=self.step)
@@ -35,7 +41,9 @@ class APFL(FedAvg):
     def step(self, carry: Carry, batch: Batch, ops: Ops) -> Carry:
         w, v, share = carry
         slope, g = ops.grad(w, batch), ops.grad(blended(w, v, share), batch)
-        moved = (share - ops.lr * (v - w).dot(g)).map(lambda x: x.clamp(0, 1)) if self.adapt else share
+        moved = (
+            (share - ops.lr * (v - w).dot(g)).map(lambda x: x.clamp(0, 1)) if self.adapt else share
+        )
         return w - ops.lr * slope, v - g * (ops.lr * share["alpha"]), moved
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:

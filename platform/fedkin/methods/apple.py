@@ -25,13 +25,19 @@ class Apple:
 
     p_lr: float = option(1e-3, "The rate of the factors p.", least=0, tune=(1e-4, 1e-3, 1e-2))
     mu: float = option(0.1, "μ: their pull to where they started.", least=0)
-    span: float = option(0.1, "The share of the rounds over which that pull fades.", least=0, most=1)
+    span: float = option(
+        0.1, "The share of the rounds over which that pull fades.", least=0, most=1
+    )
     prior: Literal["rows", "own"] = option(
-        "own", "p starts on the client itself, or as the clients' shares of the rows, which is the paper's."
+        "own",
+        "p starts on the client itself, or as the clients' shares of the rows, which is the paper's.",
     )
 
     def start(self, fed: Federation) -> State:
-        sizes = {str(client): size for client, size in fed.call(lambda client: client.size, fed.clients).items()}
+        sizes = {
+            str(client): size
+            for client, size in fed.call(lambda client: client.size, fed.clients).items()
+        }
         return dict.fromkeys(sizes, fed.initial_weights()), sizes
 
     def round(self, fed: Federation, state: State) -> State:
@@ -42,13 +48,24 @@ class Apple:
 
     def factors(self, client: Client, sizes: dict[str, int]) -> tuple[Weights, Weights, Weights]:
         """p, where it started, and a 1 in the client's own place."""
-        itself, rows = Weights({j: torch.tensor(float(j == str(client.id))) for j in sizes}), sum(sizes.values())
-        prior = itself if self.prior == "own" else Weights({j: torch.tensor(n / rows) for j, n in sizes.items()})
+        itself, rows = (
+            Weights({j: torch.tensor(float(j == str(client.id))) for j in sizes}),
+            sum(sizes.values()),
+        )
+        prior = (
+            itself
+            if self.prior == "own"
+            else Weights({j: torch.tensor(n / rows) for j, n in sizes.items()})
+        )
         return client.state.get("p", prior), prior, itself
 
-    async def update(self, client: Client, cores: dict[str, Weights], sizes: dict[str, int], pull: float) -> Weights:
+    async def update(
+        self, client: Client, cores: dict[str, Weights], sizes: dict[str, int], pull: float
+    ) -> Weights:
         p, *given = self.factors(client, sizes)
-        trained = await client.train((cores[str(client.id)], p), step=self.step, context=(cores, *given, pull))
+        trained = await client.train(
+            (cores[str(client.id)], p), step=self.step, context=(cores, *given, pull)
+        )
         core, client.state["p"] = trained.carry
         return core
 
@@ -66,6 +83,8 @@ class Apple:
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(self.personal, *state)
 
-    async def personal(self, client: Client, cores: dict[str, Weights], sizes: dict[str, int]) -> Predictor:
+    async def personal(
+        self, client: Client, cores: dict[str, Weights], sizes: dict[str, int]
+    ) -> Predictor:
         (p, _, itself), core = self.factors(client, sizes), cores[str(client.id)]
         return Predictor(core | combined(core, p, cores, itself).parameters())

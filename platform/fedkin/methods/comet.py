@@ -18,21 +18,33 @@ State = dict[int, tuple[Tensor, int]]
 class Comet(_pool.PoolMethod):
     """Clients are held near the centroid of those who predict like them on the pool."""
 
-    paper = "After Cho et al., 2021: personalised federated learning with clustered knowledge transfer"
+    paper = (
+        "After Cho et al., 2021: personalised federated learning with clustered knowledge transfer"
+    )
     tasks = ("classification", "regression", "multilabel")
 
     clusters: int = option(3, "K: the number of clusters.", least=1)
-    lam: float = option(1.0, "λ: the weight of the distance to the centroid.", least=0, tune=(0.1, 1.0, 10.0))
-    soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
+    lam: float = option(
+        1.0, "λ: the weight of the distance to the centroid.", least=0, tune=(0.1, 1.0, 10.0)
+    )
+    soft_dtype: Literal["float16", "float32"] = option(
+        "float16", "The type of probabilities on the wire."
+    )
 
     def round(self, fed: Federation, state: State) -> State:
         latest = {client: message for client, (message, _) in state.items()}
         latest |= fed.call(partial(self.predictions, encoding=self.soft_dtype), fed.sample())
-        points = torch.stack([_pool.decode(message, fed.classes, fed.task).flatten() for message in latest.values()])
+        points = torch.stack(
+            [_pool.decode(message, fed.classes, fed.task).flatten() for message in latest.values()]
+        )
         centroids, labels = kmeans(fed, points, self.clusters)
         messages = [_pool.encode(c.view(-1, fed.classes), self.soft_dtype) for c in centroids]
         state = dict(zip(latest, zip(latest.values(), labels)))
-        fed.call(self.update, fed.sample(), Each({client: messages[state[client][1]] for client in fed.sample()}))
+        fed.call(
+            self.update,
+            fed.sample(),
+            Each({client: messages[state[client][1]] for client in fed.sample()}),
+        )
         return state
 
     async def update(self, client: Client, centroid: Tensor) -> None:
@@ -45,7 +57,9 @@ class Comet(_pool.PoolMethod):
         return private, self.lam * (ops.link(ops.forward(pool.x)) - pool.y).square().sum(1)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(self.personal, Each({i: state[i][1] if i in state else None for i in fed.clients}))
+        return fed.score(
+            self.personal, Each({i: state[i][1] if i in state else None for i in fed.clients})
+        )
 
     async def personal(self, client: Client, cluster: int | None) -> Predictor:
         return Predictor(own(client), cluster=cluster)

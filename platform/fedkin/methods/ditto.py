@@ -12,7 +12,12 @@ class Ditto(FedAvg):
     paper = "Li et al., 2021: Ditto: Fair and Robust Federated Learning Through Personalization"
     family = "private"
 
-    lam: float = option(0.1, "λ: the pull of the private model towards the shared one.", least=0, tune=(0.01, 0.1, 1.0))
+    lam: float = option(
+        0.1,
+        "λ: the pull of the private model towards the shared one.",
+        least=0,
+        tune=(0.01, 0.1, 1.0),
+    )
 
     async def update(self, client: Client, shared: Weights) -> None:
         client.state["own"] = (await client.train(own(client), mu=self.lam, anchor=shared)).weights

@@ -27,7 +27,9 @@ class FD:
         return _prototypes.averaged(table, fed.call(self.update, fed.sample(), table).values())
 
     async def update(self, client: Client, table: Table) -> Means:
-        client.state["own"] = (await client.train(own(client), loss=self.loss, context=table)).weights
+        client.state["own"] = (
+            await client.train(own(client), loss=self.loss, context=table)
+        ).weights
         return _prototypes.class_means(await client.predict(own(client)), client.rows.labels)
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:

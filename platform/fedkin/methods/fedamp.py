@@ -15,7 +15,9 @@ class FedAMP:
     paper = "Huang et al., 2021: Personalized Cross-Silo Federated Learning on Non-IID Data"
     family = "clusters"
 
-    self_weight: float = option(0.5, "s: a client's own share of its mixture.", least=0, most=1, tune=(0.1, 0.5, 0.9))
+    self_weight: float = option(
+        0.5, "s: a client's own share of its mixture.", least=0, most=1, tune=(0.1, 0.5, 0.9)
+    )
     mu: float = option(0.1, "μ: the pull towards the mixture.", least=0)
 
     def start(self, fed: Federation) -> dict[int, Weights]:
@@ -38,7 +40,9 @@ class FedAMP:
         pairs = squared[~itself].sort().values
         sigma = pairs[len(pairs) // 2 - 1 : len(pairs) // 2 + 1].mean()
         logits = -squared / sigma if sigma > 1e-12 * pairs[-1] else torch.zeros_like(squared)
-        return self.self_weight * itself + (1 - self.self_weight) * logits.masked_fill(itself, -torch.inf).softmax(1)
+        return self.self_weight * itself + (1 - self.self_weight) * logits.masked_fill(
+            itself, -torch.inf
+        ).softmax(1)
 
     async def update(self, client: Client, mixture: Weights) -> Weights:
         client.state["own"] = (await client.train(own(client), mu=self.mu, anchor=mixture)).weights

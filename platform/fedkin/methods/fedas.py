@@ -12,7 +12,9 @@ from fedkin.methods.local import Local, own
 class FedAS:
     """FedPer that aligns the shared body with the client's last features, and weights bodies by Fisher's trace."""
 
-    paper = "Yang, Huang and Ye, 2024: FedAS: Bridging Inconsistency in Personalized Federated Learning"
+    paper = (
+        "Yang, Huang and Ye, 2024: FedAS: Bridging Inconsistency in Personalized Federated Learning"
+    )
     family, reads_features, min_layers, tasks = "private", True, 2, ("classification",)
 
     align_epochs: int = option(1, "Epochs of alignment.", least=0)
@@ -26,13 +28,21 @@ class FedAS:
         return fed.call(self.update, fed.sample(), body).mean()
 
     async def update(self, client: Client, body: Weights) -> float | None:
-        table = _prototypes.updated(_prototypes.empty(client.classes), await _prototypes.of(client, own(client)))
-        epochs = self.align_epochs * ("own" in client.state or client.round == 1)  # a latecomer has no last model
+        table = _prototypes.updated(
+            _prototypes.empty(client.classes), await _prototypes.of(client, own(client))
+        )
+        epochs = self.align_epochs * (
+            "own" in client.state or client.round == 1
+        )  # a latecomer has no last model
         plainly = {"epochs": epochs, "lr": self.align_lr, "optimizer": "sgd", "stream": "align"}
-        aligned = await client.train(own(client) | body, loss=self.misalignment, context=table, **plainly)  # type: ignore[arg-type]
+        aligned = await client.train(
+            own(client) | body, loss=self.misalignment, context=table, **plainly
+        )  # type: ignore[arg-type]
         client.state["own"] = (await client.train(aligned.weights)).weights
         carry = own(client), Weights({"trace": torch.tensor(1e-20)})
-        summed = await client.train(carry, step=self.trace, epochs=int(self.fisher), optimizer="sgd", stream="fisher")
+        summed = await client.train(
+            carry, step=self.trace, epochs=int(self.fisher), optimizer="sgd", stream="fisher"
+        )
         weight = float(summed.carry[1]["trace"]) if self.fisher else None
         client.send(own(client).body(), weight=weight)
         return weight
@@ -40,7 +50,9 @@ class FedAS:
     def misalignment(self, batch: Batch, ops: Ops) -> Tensor:
         return _prototypes.distance(ops.features(batch.x), batch.y, ops.context)
 
-    def trace(self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops) -> tuple[Weights, Weights]:
+    def trace(
+        self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops
+    ) -> tuple[Weights, Weights]:
         slope = ops.grad(carry[0], batch)
         return carry[0], carry[1] + slope.dot(slope)
 

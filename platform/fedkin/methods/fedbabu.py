@@ -15,7 +15,9 @@ class FedBABU(FedPer):
     ft_epochs: int = option(10, "Epochs of fine-tuning the whole model.", least=0, tune=(3, 10, 20))
 
     async def update(self, client: Client, body: Weights) -> None:
-        trained = (await client.train(_split.joined(client, body), frozen=client.initial.without(body))).weights
+        trained = (
+            await client.train(_split.joined(client, body), frozen=client.initial.without(body))
+        ).weights
         # The head's parameters never move, so all that a client keeps of it is its running statistics.
         _split.divide(client, trained.without(client.initial.without(body).parameters()), body)
 
@@ -23,5 +25,7 @@ class FedBABU(FedPer):
         return fed.score(self.personal, body)
 
     async def personal(self, client: Client, body: Weights) -> Predictor:
-        tuned = await client.train(_split.joined(client, body), epochs=self.ft_epochs, stream="tune")
+        tuned = await client.train(
+            _split.joined(client, body), epochs=self.ft_epochs, stream="tune"
+        )
         return Predictor(tuned.weights)

@@ -35,21 +35,35 @@ class FedCAC:
     )
     family = "private"
 
-    tau: float = option(0.5, "τ: the share of each tensor that is critical.", least=0, most=1, tune=(0.1, 0.5, 0.9))
+    tau: float = option(
+        0.5, "τ: the share of each tensor that is critical.", least=0, most=1, tune=(0.1, 0.5, 0.9)
+    )
     beta: float = option(100.0, "β: the round after which clients have no partners.", above=0)
 
     def start(self, fed: Federation) -> State:
         return State(fed.initial_weights(), {})
 
     def round(self, fed: Federation, state: State) -> State:
-        replies = fed.call(self.update, fed.sample(), Each({i: state.start_of(i) for i in fed.sample()}))
+        replies = fed.call(
+            self.update, fed.sample(), Each({i: state.start_of(i) for i in fed.sample()})
+        )
         models, bits = zip(*replies.values())
-        vectors, itself = torch.stack([model.vector() for model in models]), torch.eye(len(models), dtype=torch.bool)
+        vectors, itself = (
+            torch.stack([model.vector() for model in models]),
+            torch.eye(len(models), dtype=torch.bool),
+        )
         masks = torch.stack([unpacked(own, vectors.shape[1]) for own in bits])
-        overlap = 1 - torch.cdist(masks.double(), masks.double(), 1) / (2 * masks.sum(1, keepdim=True).clamp_min(1))
+        overlap = 1 - torch.cdist(masks.double(), masks.double(), 1) / (
+            2 * masks.sum(1, keepdim=True).clamp_min(1)
+        )
         pairs = overlap[~itself] if models[1:] else overlap
-        partners = itself | (overlap >= pairs.mean() + fed.round / self.beta * (pairs.max() - pairs.mean()))
-        critical = {i: (b, vectors[own].mean(0)[mask]) for i, b, own, mask in zip(replies, bits, partners, masks)}
+        partners = itself | (
+            overlap >= pairs.mean() + fed.round / self.beta * (pairs.max() - pairs.mean())
+        )
+        critical = {
+            i: (b, vectors[own].mean(0)[mask])
+            for i, b, own, mask in zip(replies, bits, partners, masks)
+        }
         return State(mix(models, replies.sizes.values()), state.critical | critical)
 
     async def update(self, client: Client, start: Weights) -> tuple[Weights, np.ndarray]:

@@ -30,7 +30,9 @@ class FedClust:
         if count > 1:
             points = torch.stack(list(heads.values())).numpy()
             labels = AgglomerativeClustering(count, linkage="average").fit_predict(points).tolist()
-        return State(Clustered([fed.initial_weights()] * count, dict(zip(heads, labels))), dict(heads))
+        return State(
+            Clustered([fed.initial_weights()] * count, dict(zip(heads, labels))), dict(heads)
+        )
 
     async def head(self, client: Client, initial: Weights) -> Tensor:
         return (await client.train(initial)).weights.head().vector()
@@ -41,8 +43,12 @@ class FedClust:
     def admit(self, fed: Federation, state: State) -> State:
         """A newcomer joins the cluster of the nearest head."""
         members = dict(state.clustered.members)
-        for client, head in fed.call(self.head, set(fed.clients) - members.keys(), fed.initial_weights()).items():
-            distances = {other: float((head - known).norm()) for other, known in state.heads.items()}
+        for client, head in fed.call(
+            self.head, set(fed.clients) - members.keys(), fed.initial_weights()
+        ).items():
+            distances = {
+                other: float((head - known).norm()) for other, known in state.heads.items()
+            }
             members[client] = members[min(distances, key=distances.__getitem__)]
         return replace(state, clustered=Clustered(state.clustered.models, members))
 

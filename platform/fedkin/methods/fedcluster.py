@@ -11,7 +11,9 @@ from fedkin.methods.fedavg import FedAvg
 class FedCluster:
     """FedAvg at first; then clients are grouped by the direction of their updates, and each group goes its own way."""
 
-    paper = "Our reading of a baseline in PLayer-FL and FedPrism; after Sattler, Müller and Samek, 2021"
+    paper = (
+        "Our reading of a baseline in PLayer-FL and FedPrism; after Sattler, Müller and Samek, 2021"
+    )
     family = "clusters"
 
     clusters: int = option(3, "K: the number of clusters.", least=1, tune=(2, 3, 5))
@@ -27,10 +29,15 @@ class FedCluster:
         if fed.round <= self.warmup:
             return Clustered([FedAvg().round(fed, shared)], {})
         trained = fed.call(self.upload, fed.clients, shared)
-        _, labels = kmeans(fed, torch.stack([unit((w - shared).vector()) for w in trained.values()]), self.clusters)
+        _, labels = kmeans(
+            fed, torch.stack([unit((w - shared).vector()) for w in trained.values()]), self.clusters
+        )
         members = dict(zip(trained, labels))
         groups = [[i for i in trained if members[i] == k] for k in range(max(labels) + 1)]
-        return Clustered([mix([trained[i] for i in ids], [trained.sizes[i] for i in ids]) for ids in groups], members)
+        return Clustered(
+            [mix([trained[i] for i in ids], [trained.sizes[i] for i in ids]) for ids in groups],
+            members,
+        )
 
     async def upload(self, client: Client, shared: Weights) -> Weights:
         return (await client.train(shared)).weights

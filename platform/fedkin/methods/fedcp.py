@@ -33,7 +33,10 @@ class FedCP:
     family, reads_features, tasks = "private", True, _features.TASKS
 
     lam: float = option(
-        0.05, "λ: the pull of the features to the shared model's. Published: 5.", least=0, tune=(0.005, 0.05, 0.5)
+        0.05,
+        "λ: the pull of the features to the shared model's. Published: 5.",
+        least=0,
+        tune=(0.005, 0.05, 0.5),
     )
     gated: bool = option(True, "Otherwise s is 1, and the private head gets all features.")
 
@@ -52,7 +55,9 @@ class FedCP:
         return model, gate | Weights({"v": F.normalize(_features.head_rows(model).sum(0), dim=0)})
 
     async def update(self, client: Client, shared: Weights, gate: Weights) -> None:
-        model, gate = (await client.train(self.own(client, shared, gate), loss=self.loss, context=shared)).carry
+        model, gate = (
+            await client.train(self.own(client, shared, gate), loss=self.loss, context=shared)
+        ).carry
         client.state["head"] = model.head()
         client.send(model | mix([model.head(), shared.head()], [1, 1]))
         client.send(gate.parameters(), to="gate")
@@ -64,7 +69,9 @@ class FedCP:
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         z, shared = ops.features(batch.x), ops.context
         logits = self.logits(z, F.gumbel_softmax(ops.forward(z, ops.parts[1]), dim=1), ops, shared)
-        return ops.criterion(logits, batch.y), self.lam * _features.mmd(z, ops.features(batch.x, shared))
+        return ops.criterion(logits, batch.y), self.lam * _features.mmd(
+            z, ops.features(batch.x, shared)
+        )
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(self.personal, *state)

@@ -36,7 +36,9 @@ class FedCT(_pool.PoolMethod):
 
     def round(self, fed: Federation, latest: dict[int, Tensor]) -> dict[int, Tensor]:
         latest = latest | fed.call(partial(self.predictions, encoding="hard"), fed.sample())
-        fed.call(self.update, fed.sample(), majority(list(latest.values()), fed.classes, self.quorum))
+        fed.call(
+            self.update, fed.sample(), majority(list(latest.values()), fed.classes, self.quorum)
+        )
         return latest
 
     async def update(self, client: Client, voted: Tensor) -> None:

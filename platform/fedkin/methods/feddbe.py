@@ -24,7 +24,9 @@ class Shift(nn.Module):
 class FedDBE:
     """Shared features that are held near one mean, and a private shift of them."""
 
-    paper = "Zhang et al., 2023: Eliminating Domain Bias for Federated Learning in Representation Space"
+    paper = (
+        "Zhang et al., 2023: Eliminating Domain Bias for Federated Learning in Representation Space"
+    )
     family, reads_features, tasks = "private", True, _features.TASKS
 
     kappa: float | None = option(
@@ -45,7 +47,9 @@ class FedDBE:
         return fed.initial_weights(), total / sum(means.sizes.values())
 
     async def mean(self, client: Client) -> Tensor:
-        return (await client.features((await client.train(client.initial, stream="first")).weights)).mean(0)
+        return (
+            await client.features((await client.train(client.initial, stream="first")).weights)
+        ).mean(0)
 
     def round(self, fed: Federation, state: State) -> State:
         return fed.call(self.update, fed.sample(), *state).mean(), state[1]
@@ -55,19 +59,30 @@ class FedDBE:
 
     async def update(self, client: Client, shared: Weights, mean: Tensor) -> None:
         loss = partial(self.loss, [torch.zeros_like(mean)])
-        shared, client.state["shift"] = (await client.train((shared, self.own(client)), loss=loss, context=mean)).carry
+        shared, client.state["shift"] = (
+            await client.train((shared, self.own(client)), loss=loss, context=mean)
+        ).carry
         client.send(shared)
 
     def loss(self, running: list[Tensor], batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         z = ops.features(batch.x)
         mean = (1 - self.mu) * running[0] + self.mu * z.mean(0)
-        running[0], logits = mean.detach(), ops.head(ops.forward(z, ops.parts[1]) if self.shift else z)
-        kappa = _features.rescaled(PUBLISHED_KAPPA, ops.lr, z.shape[1]) if self.kappa is None else self.kappa
+        running[0], logits = (
+            mean.detach(),
+            ops.head(ops.forward(z, ops.parts[1]) if self.shift else z),
+        )
+        kappa = (
+            _features.rescaled(PUBLISHED_KAPPA, ops.lr, z.shape[1])
+            if self.kappa is None
+            else self.kappa
+        )
         return ops.criterion(logits, batch.y), kappa / 2 * (mean - ops.context).square().mean()
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(
-            lambda client, shared: Predictor(shared, context=self.own(client)), state[0], shared_model=state[0]
+            lambda client, shared: Predictor(shared, context=self.own(client)),
+            state[0],
+            shared_model=state[0],
         )
 
     def readout(self, z: Tensor, ops: Ops) -> Tensor:

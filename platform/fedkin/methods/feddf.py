@@ -21,9 +21,14 @@ class FedDF(FedAvg):
     paper = "Lin et al., 2020: Ensemble Distillation for Robust Model Fusion in Federated Learning"
     min_pool, trains_on_server, tasks = 3, True, ("classification",)
 
-    steps: int = option(10, "The most steps of distillation in a round.", least=0, tune=(10, 100, 10_000))
+    steps: int = option(
+        10, "The most steps of distillation in a round.", least=0, tune=(10, 100, 10_000)
+    )
     server_lr: float = option(
-        1e-4, "Adam's rate, which falls along a cosine over those steps.", above=0, tune=(1e-5, 1e-4, 1e-3)
+        1e-4,
+        "Adam's rate, which falls along a cosine over those steps.",
+        above=0,
+        tune=(1e-5, 1e-4, 1e-3),
     )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
@@ -33,7 +38,10 @@ class FedDF(FedAvg):
         losses = partial(self.losses, fed, torch.stack(logits).mean(0).double().softmax(1))
         adam = partial(torch.optim.Adam, lr=self.server_lr)
         return fed.fit(
-            start, losses, adam, schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2
+            start,
+            losses,
+            adam,
+            schedule=lambda k: (1 + math.cos(math.pi * k / max(self.steps, 1))) / 2,
         ).weights
 
     def losses(self, fed: Federation, targets: Tensor, student: nn.Module) -> Iterator[Tensor]:
@@ -45,7 +53,9 @@ class FedDF(FedAvg):
             return F.kl_div(predicted, targets[rows], reduction="batchmean")
 
         order, best, left = fed.rng("held"), math.inf, self.steps
-        held, rest = np.split(order.permutation(len(targets)), [min(MOST_HELD, math.ceil(HELD * len(targets)))])
+        held, rest = np.split(
+            order.permutation(len(targets)), [min(MOST_HELD, math.ceil(HELD * len(targets)))]
+        )
         modes = {part: part.training for part in student.modules()}
         while left > 0:
             student.eval()

@@ -13,7 +13,9 @@ class FedDyn:
     paper = "Acar et al., 2021: Federated Learning Based on Dynamic Regularization"
     family = "shared"
 
-    alpha: float = option(0.01, "α: the strength of the regulariser.", above=0, tune=(0.001, 0.01, 0.1))
+    alpha: float = option(
+        0.01, "α: the strength of the regulariser.", above=0, tune=(0.001, 0.01, 0.1)
+    )
 
     def start(self, fed: Federation) -> State:
         return fed.initial_weights(), fed.initial_weights().parameters() * 0
@@ -26,7 +28,9 @@ class FedDyn:
 
     async def update(self, client: Client, shared: Weights) -> None:
         g = client.state.get("slope") or shared.parameters() * 0
-        trained = (await client.train(shared, mu=self.alpha, anchor=shared + g / self.alpha)).weights
+        trained = (
+            await client.train(shared, mu=self.alpha, anchor=shared + g / self.alpha)
+        ).weights
         client.state["slope"] = g - (trained - shared) * self.alpha
         client.send(trained, weight=1)
 

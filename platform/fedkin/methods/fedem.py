@@ -15,7 +15,8 @@ class FedEM:
 
     components: int = option(3, "K: the number of models.", least=1, tune=(2, 3, 5))
     full_rate: bool = option(
-        True, "Divide the rows' weights by the model's share, or by 1/K if that is more. The paper does not."
+        True,
+        "Divide the rows' weights by the model's share, or by 1/K if that is more. The paper does not.",
     )
 
     def start(self, fed: Federation) -> list[Weights]:
@@ -29,11 +30,17 @@ class FedEM:
 
     async def update(self, client: Client, models: list[Weights]) -> None:
         labels = client.rows.labels
-        losses = torch.stack([client.task.criterion(await client.predict(model), labels) for model in models], 1)
+        losses = torch.stack(
+            [client.task.criterion(await client.predict(model), labels) for model in models], 1
+        )
         q = (self.shares(client).log() - losses).softmax(1)
         client.state["shares"] = q.mean(0)
         for k, model in enumerate(models):
-            share = max(float(client.state["shares"][k]), 1 / self.components) if self.full_rate else 1.0
+            share = (
+                max(float(client.state["shares"][k]), 1 / self.components)
+                if self.full_rate
+                else 1.0
+            )
             rows = client.rows.labelled(torch.stack([labels, q[:, k] / share], 1))
             client.send((await client.train(model, rows=rows, loss=self.loss)).weights, to=k)
 
@@ -41,4 +48,7 @@ class FedEM:
         return batch.y[:, 1] * ops.criterion(ops.forward(batch.x), batch.y[:, 0].long())
 
     def evaluate(self, fed: Federation, models: list[Weights]) -> Scores:
-        return fed.score(lambda client, own: Blend(list(map(Predictor, own)), self.shares(client).tolist()), models)
+        return fed.score(
+            lambda client, own: Blend(list(map(Predictor, own)), self.shares(client).tolist()),
+            models,
+        )

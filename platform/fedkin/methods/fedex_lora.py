@@ -15,9 +15,7 @@ def products(model: Weights) -> Weights:
 class FedExLoRA(FedAvg):
     """FedAvg on LoRA, made exact: what averaging A and B apart misses is added to the base."""
 
-    paper = (
-        "Singhal, Ponkshe and Vepakomma, 2025: FedEx-LoRA: Exact Aggregation for Federated and Efficient Fine-Tuning"
-    )
+    paper = "Singhal, Ponkshe and Vepakomma, 2025: FedEx-LoRA: Exact Aggregation for Federated and Efficient Fine-Tuning"
     family, adapters = "adapters", "residual"
 
     def round(self, fed: Federation, shared: Weights) -> Weights:

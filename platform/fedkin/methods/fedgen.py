@@ -6,7 +6,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedkin import Batch, Client, Federation, Learner, Ops, Predictor, Scores, Sizes, Weights, option
+from fedkin import (
+    Batch,
+    Client,
+    Federation,
+    Learner,
+    Ops,
+    Predictor,
+    Scores,
+    Sizes,
+    Weights,
+    option,
+)
 from fedkin.methods._features import as_head_of
 from fedkin.methods.local import own
 
@@ -34,13 +45,19 @@ class FedGen:
     paper = "Zhu, Hong and Zhou, 2021: Data-Free Knowledge Distillation for Heterogeneous Federated Learning"
     family, mixed_models, reads_features, tasks = "shared", True, True, ("classification",)
 
-    lam: float = option(1.0, "The weight of the loss on generated features.", least=0, tune=(0.1, 1.0, 10.0))
+    lam: float = option(
+        1.0, "The weight of the loss on generated features.", least=0, tune=(0.1, 1.0, 10.0)
+    )
     server_steps: int = option(100, "The generator's steps in a round.", least=0)
     server_lr: float = option(0.005, "Its rate, under Adam.", above=0)
 
     def modules(self, sizes: Sizes) -> dict[str, nn.Module]:
         first = nn.Linear(NOISE + sizes.classes, HIDDEN, bias=False)
-        return {"generator": nn.Sequential(first, nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, sizes.features))}
+        return {
+            "generator": nn.Sequential(
+                first, nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, sizes.features)
+            )
+        }
 
     def start(self, fed: Federation) -> State:
         counts, model = fed.call(lambda client: client.counts, fed.clients), fed.initial_weights()
@@ -51,7 +68,9 @@ class FedGen:
         )
 
     def round(self, fed: Federation, state: State) -> State:
-        shared = fed.call(self.update, fed.sample(), state.shared, state.generator.weights, state.counts).mean()
+        shared = fed.call(
+            self.update, fed.sample(), state.shared, state.generator.weights, state.counts
+        ).mean()
         head = fed.module(shared, head=True)
 
         def losses(generator: nn.Module) -> Iterator[Tensor]:
@@ -61,8 +80,14 @@ class FedGen:
         generator = fed.fit(state.generator, losses, partial(torch.optim.Adam, lr=self.server_lr))
         return replace(state, shared=shared, generator=generator)
 
-    async def update(self, client: Client, shared: Weights, generator: Weights, counts: Tensor) -> None:
-        trained = (await client.train(self.joined(client, shared), loss=self.loss, context=(generator, counts))).weights
+    async def update(
+        self, client: Client, shared: Weights, generator: Weights, counts: Tensor
+    ) -> None:
+        trained = (
+            await client.train(
+                self.joined(client, shared), loss=self.loss, context=(generator, counts)
+            )
+        ).weights
         if not shared.body():
             client.state["own"] = trained
         client.send(trained if shared.body() else as_head_of(shared, trained.head()))
@@ -79,5 +104,7 @@ class FedGen:
     def evaluate(self, fed: Federation, state: State) -> Scores:
         whole = None if fed.models[1:] else state.shared
         return fed.score(
-            lambda client, shared: Predictor(self.joined(client, shared)), state.shared, shared_model=whole
+            lambda client, shared: Predictor(self.joined(client, shared)),
+            state.shared,
+            shared_model=whole,
         )

@@ -10,7 +10,9 @@ from fedkin.methods.fedavg import FedAvg
 class FedLC(FedAvg):
     """FedAvg with logits that are lowered in training for a client's rare classes."""
 
-    paper = "Zhang et al., 2022: Federated Learning with Label Distribution Skew via Logits Calibration"
+    paper = (
+        "Zhang et al., 2022: Federated Learning with Label Distribution Skew via Logits Calibration"
+    )
     tasks = ("classification",)
 
     tau: float = option(1.0, "τ: the strength of the calibration.", least=0, tune=(0.25, 1.0, 4.0))

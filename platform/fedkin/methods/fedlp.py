@@ -10,7 +10,9 @@ class FedLP(FedAvg):
 
     paper = "Zhu et al., 2023: FedLP: Layer-wise Pruning Mechanism for Communication-Computation Efficient FL"
 
-    keep: float = option(0.7, "The chance that a layer is uploaded.", above=0, most=1, tune=(0.5, 0.7, 0.9))
+    keep: float = option(
+        0.7, "The chance that a layer is uploaded.", above=0, most=1, tune=(0.5, 0.7, 0.9)
+    )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         return shared | fed.call(self.update, fed.sample(), shared).mean()

@@ -17,10 +17,14 @@ class FedMD(_pool.PoolMethod):
     tasks = ("classification", "regression", "multilabel")
 
     distill_epochs: int = option(1, "Epochs on the pool in each round.", least=0, tune=(1, 2, 4))
-    soft_dtype: Literal["float16", "float32"] = option("float16", "The type of probabilities on the wire.")
+    soft_dtype: Literal["float16", "float32"] = option(
+        "float16", "The type of probabilities on the wire."
+    )
 
     def round(self, fed: Federation, latest: dict[int, Tensor]) -> dict[int, Tensor]:
-        latest = latest | fed.call(partial(self.predictions, encoding=self.soft_dtype), fed.sample())
+        latest = latest | fed.call(
+            partial(self.predictions, encoding=self.soft_dtype), fed.sample()
+        )
         consensus = _pool.mean_of(list(latest.values()), fed.classes, fed.task)
         fed.call(self.update, fed.sample(), _pool.encode(consensus, self.soft_dtype))
         return latest

@@ -21,13 +21,21 @@ class FedOpt:
     paper = "Reddi et al., 2021: Adaptive Federated Optimization"
     family = "shared"
 
-    optimizer: Literal["adam", "yogi", "adagrad", "momentum"] = option("adam", "The server's optimiser.")
+    optimizer: Literal["adam", "yogi", "adagrad", "momentum"] = option(
+        "adam", "The server's optimiser."
+    )
     server_lr: float | None = option(
         None, "η_s; null is 1 for `momentum` and 0.01 otherwise.", above=0, tune=(None, 0.003, 0.03)
     )
-    beta1: float | None = option(None, "β1; null is 0 for `adagrad` and 0.9 otherwise.", least=0, below=1)
-    beta2: float = option(0.99, "β2 of `adam` and `yogi`.", least=0, below=1, when={"optimizer": ["adam", "yogi"]})
-    tau: float = option(1e-3, "τ, added to √v.", above=0, when={"optimizer": ["adam", "yogi", "adagrad"]})
+    beta1: float | None = option(
+        None, "β1; null is 0 for `adagrad` and 0.9 otherwise.", least=0, below=1
+    )
+    beta2: float = option(
+        0.99, "β2 of `adam` and `yogi`.", least=0, below=1, when={"optimizer": ["adam", "yogi"]}
+    )
+    tau: float = option(
+        1e-3, "τ, added to √v.", above=0, when={"optimizer": ["adam", "yogi", "adagrad"]}
+    )
 
     def start(self, fed: Federation) -> State:
         zeros = fed.initial_weights().parameters() * 0
@@ -39,7 +47,9 @@ class FedOpt:
     def step(self, state: State, average: Weights) -> State:
         theta, v = state.shared.parameters(), state.v
         delta = average.parameters() - theta
-        beta1 = self.beta1 if self.beta1 is not None else 0.0 if self.optimizer == "adagrad" else 0.9
+        beta1 = (
+            self.beta1 if self.beta1 is not None else 0.0 if self.optimizer == "adagrad" else 0.9
+        )
         if self.optimizer == "momentum":
             m = beta1 * state.m + delta
             return State(average | (theta + (self.server_lr or 1.0) * m), m, v)
@@ -50,7 +60,9 @@ class FedOpt:
             v = v - (1 - self.beta2) * square * (v - square).map(torch.sign)
         else:
             v = v + square
-        return State(average | (theta + (self.server_lr or 0.01) * m / (v.map(torch.sqrt) + self.tau)), m, v)
+        return State(
+            average | (theta + (self.server_lr or 0.01) * m / (v.map(torch.sqrt) + self.tau)), m, v
+        )
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return FedAvg().evaluate(fed, state.shared)

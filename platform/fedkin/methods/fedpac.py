@@ -25,7 +25,9 @@ class State:
     table: Table
 
     def models(self, clients: list[int]) -> Each:
-        return Each({client: self.shared | self.heads.get(client, self.shared) for client in clients})
+        return Each(
+            {client: self.shared | self.heads.get(client, self.shared) for client in clients}
+        )
 
 
 def least_on_simplex(matrix: Tensor) -> Tensor:
@@ -34,7 +36,9 @@ def least_on_simplex(matrix: Tensor) -> Tensor:
 
     values, vectors = torch.linalg.eigh(matrix / matrix.diagonal().max().clamp_min(1e-30))
     system = torch.cat([(vectors * values.clamp_min(0).sqrt()).T, torch.ones(1, len(matrix))])
-    fitted = LinearRegression(fit_intercept=False, positive=True).fit(system.numpy(), [0] * len(matrix) + [1])
+    fitted = LinearRegression(fit_intercept=False, positive=True).fit(
+        system.numpy(), [0] * len(matrix) + [1]
+    )
     return torch.from_numpy(fitted.coef_ / fitted.coef_.sum())
 
 
@@ -42,12 +46,12 @@ def least_on_simplex(matrix: Tensor) -> Tensor:
 class FedPAC:
     """A shared body whose features are drawn to class means, and for each client the best mixture of the heads."""
 
-    paper = (
-        "Xu, Tong and Huang, 2023: Personalized Federated Learning with Feature Alignment and Classifier Collaboration"
-    )
+    paper = "Xu, Tong and Huang, 2023: Personalized Federated Learning with Feature Alignment and Classifier Collaboration"
     family, reads_features, min_layers, tasks = "private", True, 2, ("classification",)
 
-    lam: float = option(1.0, "λ: the pull of features to their class's mean.", least=0, tune=(0.1, 1.0, 5.0))
+    lam: float = option(
+        1.0, "λ: the pull of features to their class's mean.", least=0, tune=(0.1, 1.0, 5.0)
+    )
     head_lr: float = option(0.1, "The rate of the head's epoch, under plain SGD.", above=0)
     combine: bool = option(True, "Whether heads are mixed.")
 
@@ -56,22 +60,39 @@ class FedPAC:
 
     def round(self, fed: Federation, state: State) -> State:
         replies = fed.call(self.update, fed.sample(), state.models(fed.sample()), state.table)
-        uploads, heads = list(replies.values()), {client: upload.head for client, upload in replies.items()}
+        uploads, heads = (
+            list(replies.values()),
+            {client: upload.head for client, upload in replies.items()},
+        )
         h = torch.stack([x.h.flatten() for x in uploads]).double()
         variances = torch.tensor([x.variance for x in uploads])
         for client, own in zip(replies, h) if self.combine else ():
-            heads[client] = mix([x.head for x in uploads], least_on_simplex(variances.diag() + (own - h) @ (own - h).T))
+            heads[client] = mix(
+                [x.head for x in uploads],
+                least_on_simplex(variances.diag() + (own - h) @ (own - h).T),
+            )
         totals = torch.stack([upload.counts for upload in uploads]).sum(0)
         held = totals.nonzero().flatten().tolist()
-        means = {c: sum(x.counts[c] * x.means[c] for x in uploads if c in x.means) / totals[c] for c in held}
-        return State(state.shared | replies.mean(), state.heads | heads, _prototypes.updated(state.table, means))
+        means = {
+            c: sum(x.counts[c] * x.means[c] for x in uploads if c in x.means) / totals[c]
+            for c in held
+        }
+        return State(
+            state.shared | replies.mean(),
+            state.heads | heads,
+            _prototypes.updated(state.table, means),
+        )
 
     async def update(self, client: Client, model: Weights, table: Table) -> Upload:
         z, y = await client.features(model), client.rows.labels
         h = z.new_zeros(client.classes, z.shape[1]).index_add(0, y, z) / client.size
         variance = float(z.square().sum(1).mean() - h.square().sum()) / client.size
-        head = await client.train(model, epochs=1, frozen=model.body(), lr=self.head_lr, optimizer="sgd", stream="head")
-        model = (await client.train(head.weights, frozen=model.head(), loss=self.loss, context=table)).weights
+        head = await client.train(
+            model, epochs=1, frozen=model.body(), lr=self.head_lr, optimizer="sgd", stream="head"
+        )
+        model = (
+            await client.train(head.weights, frozen=model.head(), loss=self.loss, context=table)
+        ).weights
         client.send(model.body())
         return Upload(model.head(), h, variance, await _prototypes.of(client, model), client.counts)
 

@@ -10,7 +10,11 @@ class FedPer(_split.Partly):
 
     paper = "Arivazhagan et al., 2019: Federated Learning with Personalization Layers"
 
-    private_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
+    private_layers: LayerChoice = option(
+        1, "The head: the last so many layers, or a list of names.", names="layers"
+    )
 
     def start(self, fed: Federation) -> Weights:
-        return _split.noted(fed, type(self).__name__, fed.initial_weights().body(self.private_layers))
+        return _split.noted(
+            fed, type(self).__name__, fed.initial_weights().body(self.private_layers)
+        )

@@ -26,7 +26,9 @@ class FedPHP:
         return fed.initial_weights()
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
-        return fed.call(self.update, fed.sample(), shared, self.mu * min(1, fed.round / max(fed.rounds, 1))).mean()
+        return fed.call(
+            self.update, fed.sample(), shared, self.mu * min(1, fed.round / max(fed.rounds, 1))
+        ).mean()
 
     async def update(self, client: Client, shared: Weights, momentum: float) -> None:
         private = client.state.get("own", shared)
@@ -36,7 +38,9 @@ class FedPHP:
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         z, inherited = ops.features(batch.x), ops.features(batch.x, ops.context)
-        return (1 - self.lam) * ops.criterion(ops.head(z), batch.y), self.lam * _features.mmd(z, inherited)
+        return (1 - self.lam) * ops.criterion(ops.head(z), batch.y), self.lam * _features.mmd(
+            z, inherited
+        )
 
     def evaluate(self, fed: Federation, shared: Weights) -> Scores:
         return fed.score(self.personal, shared, shared_model=shared)

@@ -6,7 +6,19 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedkin import Client, Each, Federation, Predictor, Replies, Rows, Scores, Task, Weights, mix, option
+from fedkin import (
+    Client,
+    Each,
+    Federation,
+    Predictor,
+    Replies,
+    Rows,
+    Scores,
+    Task,
+    Weights,
+    mix,
+    option,
+)
 from fedkin.methods._clusters import distinct, kmeans, unit
 
 HELD_OUT = 0.15
@@ -68,7 +80,9 @@ class FedPrism:
     family = "clusters"
     after_training = ("temperature",)
 
-    mix: tuple[float, float, float] = option((0.4, 0.4, 0.2), "(a, b, g): global, cluster, private shares.", least=0)
+    mix: tuple[float, float, float] = option(
+        (0.4, 0.4, 0.2), "(a, b, g): global, cluster, private shares.", least=0
+    )
     clusters: int = option(3, "K: the number of cluster models.", least=1, tune=(2, 3, 5))
     top: int = option(2, "How many clusters a client can belong to.", least=1)
     tau: float = option(0.1, "τ: the temperature of the soft assignment.", above=0)
@@ -96,7 +110,8 @@ class FedPrism:
     @property
     def kept(self) -> list[float]:
         return [
-            share * (self.ablation != f"no-{part}") for share, part in zip(self.mix, ("global", "cluster", "private"))
+            share * (self.ablation != f"no-{part}")
+            for share, part in zip(self.mix, ("global", "cluster", "private"))
         ]
 
     @property
@@ -114,7 +129,10 @@ class FedPrism:
     def round(self, fed: Federation, state: State) -> State:
         trained = self.collect(fed, state)
         prototypes = dict(sorted((state.prototypes | self.prototypes(state, trained)).items()))
-        points, state = torch.stack(list(prototypes.values())), replace(state, prototypes=prototypes)
+        points, state = (
+            torch.stack(list(prototypes.values())),
+            replace(state, prototypes=prototypes),
+        )
         if distinct(points, len(state.models)) == len(state.models):
             centroids, _ = kmeans(fed, points, len(state.models), state.centroids)
             state = replace(state, centroids=centroids, pi=self.assign(prototypes, centroids))
@@ -123,12 +141,22 @@ class FedPrism:
         if shares := self.cluster_shares(state):
             fed.log(cluster_shares=shares)
         if fed.evaluating:
-            fed.log(pi=[[round(p, 4) for p in state.pi_of(client)] for client in fed.clients[:LOGGED_CLIENTS]])
+            fed.log(
+                pi=[
+                    [round(p, 4) for p in state.pi_of(client)]
+                    for client in fed.clients[:LOGGED_CLIENTS]
+                ]
+            )
         return self.aggregate(state, trained, trained.sizes)
 
     def collect(self, fed: Federation, state: State) -> Replies:
         shares = self.cluster_shares(state)
-        sent = Each({i: self.message(state.shared, state.models, state.pi_of(i), shares) for i in fed.sample()})
+        sent = Each(
+            {
+                i: self.message(state.shared, state.models, state.pi_of(i), shares)
+                for i in fed.sample()
+            }
+        )
         return fed.call(self.update, sent, sent)
 
     @staticmethod
@@ -139,7 +167,9 @@ class FedPrism:
             pi = state.pi_of(client)
             members[pi.index(max(pi))].append(prototype)
         cohesion = [cohesion_of(prototypes) for prototypes in members]
-        return Rebalanced(state.shared, state.models, state.prototypes, state.centroids, state.pi, cohesion)
+        return Rebalanced(
+            state.shared, state.models, state.prototypes, state.centroids, state.pi, cohesion
+        )
 
     def cluster_shares(self, state: State) -> list[float] | None:
         """Return t_k, each cluster model's share beside the global model, or None where `mix` alone decides."""
@@ -149,7 +179,11 @@ class FedPrism:
         return [b * odds / (a + b * odds) for odds in state.odds()]
 
     def message(
-        self, shared: Weights, models: list[Weights], pi: list[float], shares: list[float] | None = None
+        self,
+        shared: Weights,
+        models: list[Weights],
+        pi: list[float],
+        shares: list[float] | None = None,
     ) -> Weights | None:
         """M_i = Σ_k π_ik ((1 − t_k)·G + t_k·C_k). Without `shares` it is (a·G + b·Σ_k π_ik C_k) / (a + b)."""
         a, b, _ = self.kept
@@ -164,12 +198,16 @@ class FedPrism:
     @staticmethod
     def prototypes(state: State, trained: Mapping[int, Weights]) -> dict[int, Tensor]:
         kernels = state.shared.layout.layers[-1].kernels
-        return {client: unit((v.only(kernels) - state.shared).vector()) for client, v in trained.items()}
+        return {
+            client: unit((v.only(kernels) - state.shared).vector()) for client, v in trained.items()
+        }
 
     def assign(self, prototypes: Mapping[int, Tensor], centroids: Tensor) -> dict[int, list[float]]:
         cosines = (torch.stack(list(prototypes.values())) @ unit(centroids).T).double()
         far = cosines.argsort(dim=1, descending=True, stable=True)[:, self.top :]
-        return dict(zip(prototypes, (cosines / self.tau).scatter(1, far, -torch.inf).softmax(1).tolist()))
+        return dict(
+            zip(prototypes, (cosines / self.tau).scatter(1, far, -torch.inf).softmax(1).tolist())
+        )
 
     @staticmethod
     def aggregate(state: State, trained: Mapping[int, Weights], sizes: Mapping[int, int]) -> State:
@@ -177,7 +215,9 @@ class FedPrism:
         for k, model in enumerate(state.models):
             shares = [sizes[client] * state.pi_of(client)[k] for client in trained]
             models.append(mix(uploads, shares) if any(shares) else model)
-        return replace(state, shared=mix(uploads, [sizes[client] for client in trained]), models=models)
+        return replace(
+            state, shared=mix(uploads, [sizes[client] for client in trained]), models=models
+        )
 
     def g_of(self, client: Client) -> float:
         return client.state.get("g", self.kept[2] / sum(self.kept))
@@ -189,40 +229,67 @@ class FedPrism:
         return private if message is None else mix([message, private], [1 - g, g])
 
     async def update(self, client: Client, message: Weights | None) -> Weights:
-        rows = await self.adapt_g(client, message) if self.adapt and 0 < self.g_of(client) < 1 else client.rows
+        rows = (
+            await self.adapt_g(client, message)
+            if self.adapt and 0 < self.g_of(client) < 1
+            else client.rows
+        )
         if self.routes:
-            client.state["expert"] = (await client.train(client.state.get("expert", client.initial))).weights
-        trained = (await client.train(self.backbone(client, message, self.g_of(client)), rows=rows)).weights
+            client.state["expert"] = (
+                await client.train(client.state.get("expert", client.initial))
+            ).weights
+        trained = (
+            await client.train(self.backbone(client, message, self.g_of(client)), rows=rows)
+        ).weights
         client.state["private"] = trained
         client.log(private_share=self.g_of(client))
         return trained
 
     async def adapt_g(self, client: Client, message: Weights | None) -> Rows:
         """Move g_i to where the held-out loss is lowest, and return the rows that are not held out."""
-        order, count = client.rng("held out", fixed=True).permutation(client.size), round(HELD_OUT * client.size)
+        order, count = (
+            client.rng("held out", fixed=True).permutation(client.size),
+            round(HELD_OUT * client.size),
+        )
         if count:
             g = self.g_of(client)
             tried = [min(max(value, LOWEST), HIGHEST) for value in (g, g - NUDGE, g + NUDGE)]
-            losses = [await client.loss(self.backbone(client, message, x), client.rows[order[:count]]) for x in tried]
+            losses = [
+                await client.loss(self.backbone(client, message, x), client.rows[order[:count]])
+                for x in tried
+            ]
             # While P_i equals M_i the losses differ only by rounding, which is a tie.
-            client.state["g"] = tried[losses.index(min(losses))] if min(losses) < losses[0] - 1e-6 else tried[0]
+            client.state["g"] = (
+                tried[losses.index(min(losses))] if min(losses) < losses[0] - 1e-6 else tried[0]
+            )
         return client.rows[order[count:]]
 
     def admit(self, fed: Federation, state: State) -> State:
         """Newcomers are placed among the centroids as they stand."""
         prototypes = self.prototypes(state, self.collect(fed, state))
         return (
-            state if state.centroids is None else replace(state, pi=state.pi | self.assign(prototypes, state.centroids))
+            state
+            if state.centroids is None
+            else replace(state, pi=state.pi | self.assign(prototypes, state.centroids))
         )
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         pi = Each({client: state.pi_of(client) for client in fed.clients})
         shares = self.cluster_shares(state)
-        return fed.score(self.personal, state.shared, state.models, pi, shares, shared_model=state.shared)
+        return fed.score(
+            self.personal, state.shared, state.models, pi, shares, shared_model=state.shared
+        )
 
     async def personal(
-        self, client: Client, shared: Weights, models: list[Weights], pi: list[float], shares: list[float] | None
+        self,
+        client: Client,
+        shared: Weights,
+        models: list[Weights],
+        pi: list[float],
+        shares: list[float] | None,
     ) -> Predictor:
-        backbone = self.backbone(client, self.message(shared, models, pi, shares), self.g_of(client))
+        backbone = self.backbone(
+            client, self.message(shared, models, pi, shares), self.g_of(client)
+        )
         expert = client.state.get("expert", client.initial) if self.routes else None
         return Predictor(backbone, expert, self.temperature, cluster=pi.index(max(pi)))

@@ -16,7 +16,9 @@ class FedProto:
     paper = "Tan et al., 2022: FedProto: Federated Prototype Learning across Heterogeneous Clients"
     family, mixed_models, reads_features, tasks = "architectures", True, True, ("classification",)
 
-    lam: float = option(1.0, "λ: the pull of features to their class's prototype.", least=0, tune=(0.1, 1.0, 10.0))
+    lam: float = option(
+        1.0, "λ: the pull of features to their class's prototype.", least=0, tune=(0.1, 1.0, 10.0)
+    )
 
     def start(self, fed: Federation) -> Any:
         return _prototypes.empty(fed.classes)
@@ -25,7 +27,9 @@ class FedProto:
         return _prototypes.averaged(table, fed.call(self.update, fed.sample(), table).values())
 
     async def update(self, client: Client, table: Table) -> Means:
-        client.state["own"] = (await client.train(own(client), loss=self.loss, context=table)).weights
+        client.state["own"] = (
+            await client.train(own(client), loss=self.loss, context=table)
+        ).weights
         return await _prototypes.of(client, own(client))
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:

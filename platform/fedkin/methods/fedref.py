@@ -34,14 +34,21 @@ class FedRef:
     family = "shared"
 
     mode: Literal["anchor", "trend"] | None = option(
-        None, "`trend` follows the authors' code, and `anchor` is the MAP step. null is `trend` unless a λ is set."
+        None,
+        "`trend` follows the authors' code, and `anchor` is the MAP step. null is `trend` unless a λ is set.",
     )
     window: int = option(3, "ρ: how many past models make the reference.", least=1, tune=(1, 3, 5))
     lambda_prev: float | None = option(
-        None, "λ_g: the pull towards the previous model, in `anchor`; null is 0.1.", least=0, when=ANCHORED
+        None,
+        "λ_g: the pull towards the previous model, in `anchor`; null is 0.1.",
+        least=0,
+        when=ANCHORED,
     )
     lambda_ref: float | None = option(
-        None, "λ_r: the pull towards the reference, in `anchor`; null is 0.1.", least=0, when=ANCHORED
+        None,
+        "λ_r: the pull towards the reference, in `anchor`; null is 0.1.",
+        least=0,
+        when=ANCHORED,
     )
     kappa: float | None = option(
         None,
@@ -50,8 +57,12 @@ class FedRef:
         tune=(None, 0.4, 0.8),
         when=TRENDING,
     )
-    gate: bool | None = option(None, "Correct only when the loss rose; null is on only for `trend` with a `delta`.")
-    delta: float | None = option(None, "The rise of the loss beyond which the gate opens; null is 0.", when=GATED)
+    gate: bool | None = option(
+        None, "Correct only when the loss rose; null is on only for `trend` with a `delta`."
+    )
+    delta: float | None = option(
+        None, "The rise of the loss beyond which the gate opens; null is 0.", when=GATED
+    )
 
     @property
     def anchors(self) -> bool:
@@ -114,10 +125,17 @@ class FedRef:
         return mix(history, range(len(history), 0, -1))
 
     def correct(
-        self, average: Weights, previous: Weights, reference: Weights, earlier_reference: Weights, absent: float = 0.0
+        self,
+        average: Weights,
+        previous: Weights,
+        reference: Weights,
+        earlier_reference: Weights,
+        absent: float = 0.0,
     ) -> Weights:
         if not self.anchors:
-            return average - self.kappa_for(absent) * ((average - previous) - (reference - earlier_reference))
+            return average - self.kappa_for(absent) * (
+                (average - previous) - (reference - earlier_reference)
+            )
         to_previous, to_reference = self.pulls
         pulled = average + to_previous * previous + to_reference * reference
         return pulled / (1 + to_previous + to_reference)

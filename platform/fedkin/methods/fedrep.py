@@ -11,9 +11,15 @@ class FedRep(FedPer):
 
     paper = "Collins et al., 2021: Exploiting Shared Representations for Personalized Federated Learning"
 
-    head_epochs: int = option(1, "Epochs on the head before the body is trained.", least=0, tune=(1, 3, 5))
+    head_epochs: int = option(
+        1, "Epochs on the head before the body is trained.", least=0, tune=(1, 3, 5)
+    )
 
     async def update(self, client: Client, body: Weights) -> None:
         start = _split.joined(client, body)
-        fitted = (await client.train(start, epochs=self.head_epochs, frozen=body, stream="head")).weights
-        _split.divide(client, (await client.train(fitted, frozen=start.without(body))).weights, body)
+        fitted = (
+            await client.train(start, epochs=self.head_epochs, frozen=body, stream="head")
+        ).weights
+        _split.divide(
+            client, (await client.train(fitted, frozen=start.without(body))).weights, body
+        )

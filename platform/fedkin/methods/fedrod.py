@@ -17,7 +17,9 @@ class FedRoD(FedAvg):
         return client.state.get("head") or client.initial.head()
 
     async def update(self, client: Client, shared: Weights) -> None:
-        trained = await client.train((shared, self.head(client)), loss=self.loss, context=client.counts.log())
+        trained = await client.train(
+            (shared, self.head(client)), loss=self.loss, context=client.counts.log()
+        )
         shared, client.state["head"] = trained.carry
         client.send(shared)
 

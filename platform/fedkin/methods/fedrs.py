@@ -14,7 +14,9 @@ class FedRS(FedAvg):
     paper = "Li and Zhan, 2021: FedRS: Federated Learning with Restricted Softmax for Label Distribution Non-IID Data"
     tasks = ("classification",)
 
-    alpha: float = option(0.1, "α: the factor on the logits of absent classes.", least=0, most=1, tune=(0.1, 0.5, 0.9))
+    alpha: float = option(
+        0.1, "α: the factor on the logits of absent classes.", least=0, most=1, tune=(0.1, 0.5, 0.9)
+    )
 
     async def update(self, client: Client, shared: Weights) -> None:
         factors = torch.where(client.counts > 0, 1.0, self.alpha)

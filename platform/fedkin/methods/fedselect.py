@@ -23,7 +23,11 @@ class FedSelect:
 
     every: int = option(3, "Rounds between selections.", least=1)
     rate: float = option(
-        0.25, "The share of a kernel's shared entries that a selection takes.", least=0, most=1, tune=(0.05, 0.25, 0.5)
+        0.25,
+        "The share of a kernel's shared entries that a selection takes.",
+        least=0,
+        most=1,
+        tune=(0.05, 0.25, 0.5),
     )
     limit: float = option(0.8, "The most of a kernel that is private.", least=0, most=1)
 
@@ -43,7 +47,12 @@ class FedSelect:
         for epoch in range(client.epochs):
             for stream, mask in [("private", private)] * (private.norm() > 0) + [("train", common)]:
                 end = await client.train(
-                    model, epochs=1, first_epoch=epoch, stream=stream, gradient=self.gradient, context=mask
+                    model,
+                    epochs=1,
+                    first_epoch=epoch,
+                    stream=stream,
+                    gradient=self.gradient,
+                    context=mask,
                 )
                 model = chosen(-mask + 1, model, end.weights)  # weight decay moves the others too
         client.send(model, weight=1, mask=common)
@@ -59,8 +68,14 @@ class FedSelect:
     def grown(self, private: Tensor, change: Tensor) -> Tensor:
         held, size = int(private.sum()), private.numel()
         count = max(0, min(int(self.rate * (size - held)), int(self.limit * size) - held))
-        order = torch.where(private > 0, -1, change.abs()).flatten().argsort(descending=True, stable=True)
+        order = (
+            torch.where(private > 0, -1, change.abs())
+            .flatten()
+            .argsort(descending=True, stable=True)
+        )
         return private.flatten().index_fill(0, order[:count], 1).view(private.shape)
 
     def evaluate(self, fed: Federation, shared: Weights) -> Scores:
-        return fed.score(lambda client, model: Predictor(self.own(client, model)[0]), shared, shared_model=shared)
+        return fed.score(
+            lambda client, model: Predictor(self.own(client, model)[0]), shared, shared_model=shared
+        )

@@ -28,11 +28,16 @@ class FedSoft:
 
     async def update(self, client: Client, centres: list[Weights]) -> Tensor:
         if "shares" not in client.state or (client.round - 1) % self.every == 0:
-            losses = [client.task.criterion(await client.predict(centre), client.rows.labels) for centre in centres]
+            losses = [
+                client.task.criterion(await client.predict(centre), client.rows.labels)
+                for centre in centres
+            ]
             best = torch.stack(losses).argmin(0).bincount(minlength=len(centres))
             client.state["shares"] = (best / client.size).clamp_min(SMALLEST)
         shares = client.state["shares"]
-        client.state["own"] = (await client.train(own(client), mu=self.lam, anchor=mix(centres, shares))).weights
+        client.state["own"] = (
+            await client.train(own(client), mu=self.lam, anchor=mix(centres, shares))
+        ).weights
         for k, share in enumerate(shares.tolist()):
             client.send(own(client), to=k, weight=client.size * share)
         return shares

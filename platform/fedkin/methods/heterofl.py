@@ -21,11 +21,19 @@ def sliced(model: Weights, width: float, shift: int) -> tuple[Weights, Weights]:
             mask = torch.ones(len(value)) if layer is layers[-1] else window(len(value))
             if value.dim() > 1:
                 inputs = value.shape[1]
-                flattened = before is not None and before.dim() > value.dim() and inputs % len(before) == 0
+                flattened = (
+                    before is not None and before.dim() > value.dim() and inputs % len(before) == 0
+                )
                 units = len(before) if before is not None and flattened else inputs
-                mask = mask[:, None] * (1 if before is None else window(units).repeat_interleave(inputs // units))
+                mask = mask[:, None] * (
+                    1 if before is None else window(units).repeat_interleave(inputs // units)
+                )
                 before = value
-            masks[key] = mask.view(*mask.shape, *[1] * (value.dim() - mask.dim())).expand(value.shape).contiguous()
+            masks[key] = (
+                mask.view(*mask.shape, *[1] * (value.dim() - mask.dim()))
+                .expand(value.shape)
+                .contiguous()
+            )
             factors[key] = masks[key] / (1 if layer is layers[-1] or key in norms else width)
     return Weights(masks, model.layout), Weights(factors, model.layout)
 
@@ -59,7 +67,9 @@ class HeteroFL:
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
         whole = shared.vector()
-        entries = Each({i: whole[self.part(shared, i, fed.round)[0].vector() > 0] for i in fed.sample()})
+        entries = Each(
+            {i: whole[self.part(shared, i, fed.round)[0].vector() > 0] for i in fed.sample()}
+        )
         return shared | fed.call(self.update, entries, entries).mean(otherwise=shared)
 
     async def update(self, client: Client, entries: Tensor) -> None:
@@ -72,7 +82,9 @@ class HeteroFL:
         return ops.grad(weights * ops.context, batch) * ops.context
 
     def evaluate(self, fed: Federation, shared: Weights) -> Scores:
-        return fed.score(self.personal, shared, shared_model=None if shared.typed("BatchNorm") else shared)
+        return fed.score(
+            self.personal, shared, shared_model=None if shared.typed("BatchNorm") else shared
+        )
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
         return Predictor(await settled(client, shared))

@@ -23,7 +23,12 @@ class KNNPer(FedAvg):
 
     def readout(self, z: Tensor, ops: Ops) -> Tensor:
         (known, labels), logits = ops.context, ops.head(z)
-        closeness = (2 * z @ known.T - known.square().sum(1)) / z.shape[1]  # −‖z − z_j‖²/d, but for a constant
+        closeness = (2 * z @ known.T - known.square().sum(1)) / z.shape[
+            1
+        ]  # −‖z − z_j‖²/d, but for a constant
         nearest = closeness.topk(min(self.k, len(known)))
-        vote = (nearest.values.softmax(1)[..., None] * F.one_hot(labels[nearest.indices], logits.shape[1])).sum(1)
+        vote = (
+            nearest.values.softmax(1)[..., None]
+            * F.one_hot(labels[nearest.indices], logits.shape[1])
+        ).sum(1)
         return (self.lam * vote + (1 - self.lam) * logits.softmax(1)).clamp_min(1e-30).log()

@@ -10,7 +10,9 @@ class LGFedAvg(_split.Partly):
 
     paper = "Liang et al., 2020: Think Locally, Act Globally: Federated Learning with Local and Global Representations"
 
-    shared_layers: LayerChoice = option(1, "The head: the last so many layers, or a list of names.", names="layers")
+    shared_layers: LayerChoice = option(
+        1, "The head: the last so many layers, or a list of names.", names="layers"
+    )
 
     def start(self, fed: Federation) -> Weights:
         return _split.noted(fed, "LG-FedAvg", fed.initial_weights().head(self.shared_layers))

@@ -9,8 +9,12 @@ ROUNDING = 1e-9
 
 async def settled(client: Client, model: Weights) -> Weights:
     """With BatchNorm's statistics measured on the client's rows, for a model that never trained as it is."""
-    epochs = math.ceil(SETTLING_STEPS * client.epochs / client.steps) if model.typed("BatchNorm") else 0
-    return (await client.train(model, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")).weights
+    epochs = (
+        math.ceil(SETTLING_STEPS * client.epochs / client.steps) if model.typed("BatchNorm") else 0
+    )
+    return (
+        await client.train(model, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")
+    ).weights
 
 
 def own(client: Client) -> Weights:
@@ -27,7 +31,9 @@ class Local:
     mixed_models = True
 
     passes: float | None = option(
-        None, "Epochs in a round, on average: 1.25 adds one in every fourth round. null is `train.epochs`.", above=0
+        None,
+        "Epochs in a round, on average: 1.25 adds one in every fourth round. null is `train.epochs`.",
+        above=0,
     )
 
     def start(self, fed: Federation) -> None:
@@ -37,7 +43,9 @@ class Local:
         fed.call(self.update, fed.sample())
 
     async def update(self, client: Client) -> None:
-        client.state["own"] = (await client.train(own(client), epochs=self.epochs_in(client.round))).weights
+        client.state["own"] = (
+            await client.train(own(client), epochs=self.epochs_in(client.round))
+        ).weights
 
     def epochs_in(self, round: int) -> int | None:
         """Return the whole epochs of this round, so that the rounds so far have had at least their `passes`."""

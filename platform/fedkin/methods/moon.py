@@ -20,10 +20,14 @@ class Moon(FedAvg):
     tau: float = option(0.5, "τ: its temperature.", above=0)
 
     async def update(self, client: Client, shared: Weights) -> None:
-        client.state["own"] = (await client.train(shared, loss=self.loss, context=(own(client), shared))).weights
+        client.state["own"] = (
+            await client.train(shared, loss=self.loss, context=(own(client), shared))
+        ).weights
         client.send(own(client))
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         z = ops.features(batch.x)
-        last, shared = (F.cosine_similarity(z, ops.features(batch.x, frozen), dim=1) for frozen in ops.context)
+        last, shared = (
+            F.cosine_similarity(z, ops.features(batch.x, frozen), dim=1) for frozen in ops.context
+        )
         return ops.criterion(ops.head(z), batch.y), self.mu * F.softplus((last - shared) / self.tau)

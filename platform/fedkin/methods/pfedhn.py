@@ -18,12 +18,20 @@ class Hypernetwork(nn.Module):
         super().__init__()
         self.in_features, widths = sizes.clients, [1 + sizes.clients // 4, *[HIDDEN] * layers]
         self.embeddings = nn.Parameter(torch.randn(sizes.clients, widths[0]))
-        hidden = [part for inputs in widths[:-1] for part in (nn.ReLU(), nn.Linear(inputs, HIDDEN))][1:]
-        self.layers = nn.Sequential(*hidden, nn.Linear(HIDDEN, sizes.parameters, bias=False)) if layers else None
+        hidden = [
+            part for inputs in widths[:-1] for part in (nn.ReLU(), nn.Linear(inputs, HIDDEN))
+        ][1:]
+        self.layers = (
+            nn.Sequential(*hidden, nn.Linear(HIDDEN, sizes.parameters, bias=False))
+            if layers
+            else None
+        )
         self.bias = nn.Parameter(torch.zeros(sizes.parameters))
 
     def forward(self, clients: Tensor) -> Tensor:
-        return self.bias + (self.layers(clients @ self.embeddings) if self.layers else 0 * clients[:, :1])
+        return self.bias + (
+            self.layers(clients @ self.embeddings) if self.layers else 0 * clients[:, :1]
+        )
 
     def of(self, client: int) -> Tensor:
         return self(F.one_hot(torch.tensor([client]), self.in_features).float())[0]
@@ -57,7 +65,9 @@ class PFedHN:
                 if made.requires_grad:
                     yield made @ fed.call(self.update, [client], made.detach().cpu())[client]
 
-        sgd = partial(torch.optim.SGD, lr=self.server_lr, momentum=self.momentum, weight_decay=self.decay)
+        sgd = partial(
+            torch.optim.SGD, lr=self.server_lr, momentum=self.momentum, weight_decay=self.decay
+        )
         return fed.fit(state, losses, sgd, clip=self.clip)
 
     def model(self, client: Client, made: Tensor) -> Weights:

@@ -17,15 +17,21 @@ class PFedMe(FedAvg):
     family = "private"
 
     lam: float = option(
-        15.0, "λ: how tightly the personal model is tied to the local one.", least=0, tune=(1.0, 5.0, 15.0)
+        15.0,
+        "λ: how tightly the personal model is tied to the local one.",
+        least=0,
+        tune=(1.0, 5.0, 15.0),
     )
     inner_steps: int = option(5, "K: steps on the personal model for each batch.", least=1)
     personal_lr: float | None = option(
-        None, "η_p: their learning rate; null is `train.lr`, but at least 0.01 and at most 0.75/λ.", above=0
+        None,
+        "η_p: their learning rate; null is `train.lr`, but at least 0.01 and at most 0.75/λ.",
+        above=0,
     )
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
     scored: Literal["personal", "local", "shared"] = option(
-        "personal", "The paper's personal model, the client's local copy, or the shared model, which PFLlib scores."
+        "personal",
+        "The paper's personal model, the client's local copy, or the shared model, which PFLlib scores.",
     )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
@@ -44,7 +50,9 @@ class PFedMe(FedAvg):
         rate = max(lr, LEAST_PERSONAL_LR)
         return min(rate, MOST_PULL / self.lam) if self.lam else rate
 
-    def step(self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops) -> tuple[Weights, Weights]:
+    def step(
+        self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops
+    ) -> tuple[Weights, Weights]:
         local, personal = carry
         rate = self.inner_rate(ops.lr)
         for _ in range(self.inner_steps):

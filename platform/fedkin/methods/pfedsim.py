@@ -25,7 +25,9 @@ class PFedSim:
     paper = "Tan et al., 2023: pFedSim: Similarity-Aware Model Aggregation Towards Personalized Federated Learning"
     family, reads_rounds = "clusters", True
 
-    warmup: float = option(0.5, "The share of the rounds that are FedAvg's.", least=0, most=1, tune=(0.2, 0.5, 0.8))
+    warmup: float = option(
+        0.5, "The share of the rounds that are FedAvg's.", least=0, most=1, tune=(0.2, 0.5, 0.8)
+    )
 
     def start(self, fed: Federation) -> State:
         return State(fed.initial_weights(), {}, {})
@@ -33,11 +35,18 @@ class PFedSim:
     def round(self, fed: Federation, state: State) -> State:
         if fed.round <= self.warmup * fed.rounds:
             return replace(state, shared=fedavg.FedAvg().round(fed, state.shared))
-        trained = fed.call(fedavg.trained, fed.sample(), Each({i: self.start_of(i, state) for i in fed.sample()}))
+        trained = fed.call(
+            fedavg.trained, fed.sample(), Each({i: self.start_of(i, state) for i in fed.sample()})
+        )
         rows = torch.stack([unit(head_rows(model).double()) for model in trained.values()])
-        s = (torch.einsum("icd,jcd->ij", rows, rows) / rows.shape[1]).fill_diagonal_(1).clamp(0, ALIKE)
+        s = (
+            (torch.einsum("icd,jcd->ij", rows, rows) / rows.shape[1])
+            .fill_diagonal_(1)
+            .clamp(0, ALIKE)
+        )
         met = {
-            i: state.likeness.get(i, {}) | dict(zip(trained, (-(1 - row).log()).tolist())) for i, row in zip(trained, s)
+            i: state.likeness.get(i, {}) | dict(zip(trained, (-(1 - row).log()).tolist()))
+            for i, row in zip(trained, s)
         }
         return State(state.shared, state.latest | trained, state.likeness | met)
 
@@ -50,4 +59,6 @@ class PFedSim:
         return self.round(fed, state)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(fedavg.as_given, Each({i: state.latest.get(i, state.shared) for i in fed.clients}))
+        return fed.score(
+            fedavg.as_given, Each({i: state.latest.get(i, state.shared) for i in fed.clients})
+        )

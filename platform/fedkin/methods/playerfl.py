@@ -15,7 +15,11 @@ def ratios_of(total: Tensor) -> list[float | None]:
 
 
 def first_jump(total: Tensor, threshold: float) -> int | None:
-    jumps = (place for place, ratio in enumerate(ratios_of(total), 1) if ratio is not None and ratio > threshold)
+    jumps = (
+        place
+        for place, ratio in enumerate(ratios_of(total), 1)
+        if ratio is not None and ratio > threshold
+    )
     return next(jumps, None)
 
 
@@ -37,7 +41,9 @@ class PLayerFL:
         tune=(1.02, 1.1, 1.5),
         when={"split": [None]},
     )
-    split: int | None = option(None, "Share layers 1 to this one, without measuring.", least=0, names="layers")
+    split: int | None = option(
+        None, "Share layers 1 to this one, without measuring.", least=0, names="layers"
+    )
 
     def start(self, fed: Federation) -> Weights | None:
         """The state is the shared layers, once the cut is known."""
@@ -46,7 +52,9 @@ class PLayerFL:
     def round(self, fed: Federation, shared: Weights | None) -> Weights:
         if shared is not None:
             return fed.call(_split.update, fed.sample(), shared).mean()
-        total = torch.stack(list(fed.call(self.measure, fed.sample(), fed.initial_weights()).values())).sum(0)
+        total = torch.stack(
+            list(fed.call(self.measure, fed.sample(), fed.initial_weights()).values())
+        ).sum(0)
         jump = first_jump(total, self.threshold)
         fed.log(sensitivity=total, ratios=ratios_of(total), fallback=jump is None)
         cut = self.choose(fed, jump or len(total) - 1, len(total))
@@ -60,7 +68,12 @@ class PLayerFL:
         whole = fed.initial_weights()
         names = [layer.name for layer in whole.layout.layers]
         share = len(whole.first(cut).vector()) / len(whole.vector())
-        fed.log(split=cut, split_layer=names[cut - 1] if cut else None, layer_names=names, shared_fraction=share)
+        fed.log(
+            split=cut,
+            split_layer=names[cut - 1] if cut else None,
+            layer_names=names,
+            shared_fraction=share,
+        )
         return whole.first(cut)
 
     async def measure(self, client: Client, initial: Weights) -> Tensor:

@@ -10,4 +10,8 @@ class PLayerFLRandom(PLayerFL):
 
     def choose(self, fed: Federation, measured: int, layers: int) -> int:
         fed.log(measured_split=measured)
-        return int(fed.rng("split").choice([cut for cut in range(1, layers) if cut != measured] or [measured]))
+        return int(
+            fed.rng("split").choice(
+                [cut for cut in range(1, layers) if cut != measured] or [measured]
+            )
+        )

@@ -10,14 +10,18 @@ from fedkin.methods.local import own
 class Ridge:
     """Each client fits a penalised linear, logistic or Cox regression to its own rows."""
 
-    paper = "Hoerl and Kennard, 1970: Ridge Regression: Biased Estimation for Nonorthogonal Problems"
+    paper = (
+        "Hoerl and Kennard, 1970: Ridge Regression: Biased Estimation for Nonorthogonal Problems"
+    )
     family = "reference"
     role = "alone"
     fixed_model = "linear"
     tasks = ("classification", "regression", "multilabel", "survival")
 
     penalty: float | None = option(
-        None, "λ of Σ loss + (λ/2)‖w‖²; null lets each client choose by five-fold cross-validation.", above=0
+        None,
+        "λ of Σ loss + (λ/2)‖w‖²; null lets each client choose by five-fold cross-validation.",
+        above=0,
     )
 
     def start(self, fed: Federation) -> None:
@@ -33,8 +37,12 @@ class Ridge:
         rows_digest = hashlib.sha256(x.numpy().tobytes() + targets.numpy().tobytes()).hexdigest()
         if client.state.get("fitted_to") == rows_digest:
             return
-        fitted = _penalised.fit(client.task, x, targets, self.penalty, client.rng("folds", fixed=True))
-        client.state["own"] = client.initial.map(lambda old: (fitted.weight if old.dim() == 2 else fitted.bias).to(old))
+        fitted = _penalised.fit(
+            client.task, x, targets, self.penalty, client.rng("folds", fixed=True)
+        )
+        client.state["own"] = client.initial.map(
+            lambda old: (fitted.weight if old.dim() == 2 else fitted.bias).to(old)
+        )
         client.state["fitted_to"] = rows_digest
         client.log(penalty=fitted.penalty)
 

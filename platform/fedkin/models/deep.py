@@ -34,12 +34,18 @@ class Residual(nn.Module):
 
 
 def _resnet(shape: Shape, classes: int, depths: tuple[int, ...], width: int) -> nn.Module:
-    layers, inputs = [*normed(channels_of(shape), width, stride=_stem_stride(shape)), nn.ReLU()], width
+    layers, inputs = (
+        [*normed(channels_of(shape), width, stride=_stem_stride(shape)), nn.ReLU()],
+        width,
+    )
     for stage, depth in enumerate(depths):
         for block in range(depth):
             outputs, stride = width << stage, 2 if stage and not block else 1
             branch = [*normed(inputs, outputs, stride=stride), nn.ReLU(), *normed(outputs, outputs)]
-            layers += [Residual(branch, normed(inputs, outputs, 1, stride) if stride > 1 else []), nn.ReLU()]
+            layers += [
+                Residual(branch, normed(inputs, outputs, 1, stride) if stride > 1 else []),
+                nn.ReLU(),
+            ]
             inputs = outputs
     return nn.Sequential(*layers, *pooled_head(inputs, classes))
 
@@ -62,7 +68,11 @@ def mobilenetv2(shape: Shape, classes: int) -> nn.Module:
         for stride in (first_stride, *[1] * (repeats - 1)):
             hidden = inputs if outputs == 16 else 6 * inputs
             branch = [*normed(inputs, hidden, 1), nn.ReLU6()] if hidden != inputs else []
-            branch += [*normed(hidden, hidden, 3, stride, groups=hidden), nn.ReLU6(), *normed(hidden, outputs, 1)]
+            branch += [
+                *normed(hidden, hidden, 3, stride, groups=hidden),
+                nn.ReLU6(),
+                *normed(hidden, outputs, 1),
+            ]
             layers.append(Residual(branch, []) if inputs == outputs else nn.Sequential(*branch))
             inputs = outputs
     return nn.Sequential(*layers, *normed(320, 1280, 1), nn.ReLU6(), *pooled_head(1280, classes))
@@ -82,7 +92,10 @@ class Fire(nn.Module):
 
 def squeezenet(shape: Shape, classes: int, dropout: float = 0.5) -> nn.Module:
     """SqueezeNet 1.1, with a dense head."""
-    layers: list[nn.Module] = [nn.Conv2d(channels_of(shape), 64, 3, _stem_stride(shape), 1), nn.ReLU()]
+    layers: list[nn.Module] = [
+        nn.Conv2d(channels_of(shape), 64, 3, _stem_stride(shape), 1),
+        nn.ReLU(),
+    ]
     inputs = 64
     for stage in ((128, 128), (256, 256), (384, 384, 512, 512)):
         layers.append(_halve())

@@ -11,7 +11,9 @@ Shape = tuple[int, ...]
 
 def channels_of(shape: Shape) -> int:
     if len(shape) != 3:
-        raise InputError(f"This model needs images, and the inputs have shape {shape}. `mlp` takes any shape.")
+        raise InputError(
+            f"This model needs images, and the inputs have shape {shape}. `mlp` takes any shape."
+        )
     return shape[0]
 
 
@@ -19,12 +21,21 @@ def dense(*sizes: int, dropout: float = 0.0) -> list[nn.Module]:
     """Flatten, then dense layers with ReLU between them."""
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(sizes[:-1]):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
+        layers += [
+            nn.Linear(inputs, outputs),
+            nn.ReLU(),
+            *([nn.Dropout(dropout)] if dropout else []),
+        ]
     return [*layers, nn.Linear(sizes[-2], sizes[-1])]
 
 
-def normed(inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
+def normed(
+    inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
 
 
 def pooled_head(features: int, *sizes: int) -> list[nn.Module]:

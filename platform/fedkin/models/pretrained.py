@@ -33,24 +33,37 @@ LORA = {"adapter": ["lora"]}
 @dataclass(frozen=True)
 class Options:
     adapter: Literal["lora", "head", "none"] = option(
-        "lora", "What is trained: LoRA and a new head; the head alone; or, with `none`, the whole model."
+        "lora",
+        "What is trained: LoRA and a new head; the head alone; or, with `none`, the whole model.",
     )
     rank: int = option(8, "r: LoRA's rank.", least=1, most=1024, when=LORA)
-    alpha: float | None = option(None, "α: LoRA's product is scaled by α/r; null is r.", above=0, when=LORA)
-    targets: tuple[str, ...] = option(
-        (), "The layers that get LoRA, by their names' ends; [] is queries and values, else convolutions.", when=LORA
+    alpha: float | None = option(
+        None, "α: LoRA's product is scaled by α/r; null is r.", above=0, when=LORA
     )
-    length: int = option(128, "The tokens that are read of a text, unless `data.tokens` is set.", least=2)
-    revision: str | None = option(None, "A branch, tag or commit; null is the latest. Results record the commit.")
+    targets: tuple[str, ...] = option(
+        (),
+        "The layers that get LoRA, by their names' ends; [] is queries and values, else convolutions.",
+        when=LORA,
+    )
+    length: int = option(
+        128, "The tokens that are read of a text, unless `data.tokens` is set.", least=2
+    )
+    revision: str | None = option(
+        None, "A branch, tag or commit; null is the latest. Results record the commit."
+    )
 
 
 def targets_of(network: Backbone, given: tuple[str, ...] = ()) -> list[str]:
     def ending(ends: tuple[str, ...]) -> list[str]:
-        return [name for name in network.layers if f".{name}".endswith(tuple(f".{end}" for end in ends))]
+        return [
+            name for name in network.layers if f".{name}".endswith(tuple(f".{end}" for end in ends))
+        ]
 
     for end in given:
         if not ending((end,)):
-            raise unknown("layer in model.targets", end, {name.rpartition(".")[2] for name in network.layers})
+            raise unknown(
+                "layer in model.targets", end, {name.rpartition(".")[2] for name in network.layers}
+            )
     convolutions = [name for name, layer in network.layers.items() if isinstance(layer, nn.Conv2d)]
     return ending(given or QUERY_AND_VALUE) or convolutions or list(network.layers)
 
@@ -64,12 +77,20 @@ def _zeroed(layer: nn.Module) -> nn.Module:
 def _adapter(layer: Any, rank: int, extra: Extra) -> nn.ModuleDict:
     """A is drawn as peft draws it, and B is zero."""
     if isinstance(layer, nn.Conv2d):
-        outputs, window = layer.out_channels, {k: getattr(layer, k) for k in ("kernel_size", "stride", "padding")}
+        outputs, window = (
+            layer.out_channels,
+            {k: getattr(layer, k) for k in ("kernel_size", "stride", "padding")},
+        )
         first: Any = partial(nn.Conv2d, layer.in_channels, **window, bias=False)
         second: Any = partial(nn.Conv2d, rank, outputs, 1, bias=False)
     else:
-        outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.shape[::-1]
-        first, second = partial(nn.Linear, inputs, bias=False), partial(nn.Linear, rank, outputs, bias=False)
+        outputs, inputs = (
+            layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.shape[::-1]
+        )
+        first, second = (
+            partial(nn.Linear, inputs, bias=False),
+            partial(nn.Linear, rank, outputs, bias=False),
+        )
     parts = {A: first(rank), B: _zeroed(second())}
     with torch.random.fork_rng([]):  # every method starts from the same A and head
         if extra == "residual":
@@ -121,7 +142,9 @@ class FullyTrained(Frozen):
 class Adapted(nn.Module):
     def __init__(self, body: Frozen, classes: int, options: Options, extra: Extra) -> None:
         super().__init__()
-        network = body.backbone if isinstance(body, FullyTrained) else hub.backbone(body.base, body.reads)
+        network = (
+            body.backbone if isinstance(body, FullyTrained) else hub.backbone(body.base, body.reads)
+        )
         self.rows_apart = options.adapter != "none"
         """For the engine: no row meets another, nothing is random, and all weights are in plain layers."""
         self.body, self.scale = body, (options.alpha or options.rank) / options.rank
@@ -138,7 +161,11 @@ class Adapted(nn.Module):
 
     def lengths(self, x: Tensor) -> Tensor:
         """What each row costs, in tokens."""
-        return torch.full((len(x),), IMAGE_TOKENS) if self.body.reads == "image" else hub.lengths(self.body.own(x))
+        return (
+            torch.full((len(x),), IMAGE_TOKENS)
+            if self.body.reads == "image"
+            else hub.lengths(self.body.own(x))
+        )
 
     def _delta(self, share: Tensor | None, name: str, x: Tensor) -> Tensor | None:
         if name not in self.targets:
@@ -176,11 +203,20 @@ class Adapted(nn.Module):
 
 
 def pretrained(
-    source: str, _: Shape, classes: int, *, reads: Reads, slot: int | None = None, extra: Extra = "plain", **given: Any
+    source: str,
+    _: Shape,
+    classes: int,
+    *,
+    reads: Reads,
+    slot: int | None = None,
+    extra: Extra = "plain",
+    **given: Any,
 ) -> nn.Module:
     """The run settles `reads`, `slot` and `extra`. All else is `Options`."""
     options = Options(**given)
     if reads == "next-token" and options.adapter == "head":
-        raise InputError("Under next-token a pretrained model gets no new head. Set model.adapter to lora or none.")
+        raise InputError(
+            "Under next-token a pretrained model gets no new head. Set model.adapter to lora or none."
+        )
     kind = FullyTrained if options.adapter == "none" else Frozen
     return Adapted(kind(Base.found(source, options.revision), reads, slot), classes, options, extra)

@@ -16,6 +16,8 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(self.tokens(ids))[0]).transpose(1, 2)
 
 
-def lstm(shape: Shape, classes: int, embedding: int = 8, width: int = 256, depth: int = 2) -> nn.Module:
+def lstm(
+    shape: Shape, classes: int, embedding: int = 8, width: int = 256, depth: int = 2
+) -> nn.Module:
     """For `next-token` on characters."""
     return Recurrent(classes, embedding, width, depth)

@@ -13,7 +13,9 @@ def linear(shape: Shape, classes: int) -> nn.Module:
     return nn.Sequential(*dense(math.prod(shape), classes))
 
 
-def mlp(shape: Shape, classes: int, widths: tuple[int, ...] = (200, 200), dropout: float = 0.0) -> nn.Module:
+def mlp(
+    shape: Shape, classes: int, widths: tuple[int, ...] = (200, 200), dropout: float = 0.0
+) -> nn.Module:
     """Dense layers of the given widths."""
     return nn.Sequential(*dense(math.prod(shape), *widths, classes, dropout=dropout))
 

@@ -9,7 +9,9 @@ from fedkin.models.parts import Shape
 
 
 class Transformer(nn.Module):
-    def __init__(self, length: int, classes: int, vocabulary: int, width: int, layers: list[nn.Module]) -> None:
+    def __init__(
+        self, length: int, classes: int, vocabulary: int, width: int, layers: list[nn.Module]
+    ) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width, padding_idx=0)
         self.positions = nn.Embedding(length, width)
@@ -40,9 +42,13 @@ def transformer(
 ) -> nn.Module:
     """An encoder whose outputs are averaged over a row's real tokens."""
     if len(shape) != 1:
-        raise InputError(f"The transformer needs rows of token ids, and the inputs have shape {shape}.")
+        raise InputError(
+            f"The transformer needs rows of token ids, and the inputs have shape {shape}."
+        )
     layers: list[nn.Module] = [
-        nn.TransformerEncoderLayer(width, heads, 2 * width, dropout, batch_first=True, norm_first=True)
+        nn.TransformerEncoderLayer(
+            width, heads, 2 * width, dropout, batch_first=True, norm_first=True
+        )
         for _ in range(depth)
     ]
     return Transformer(shape[0], classes, vocabulary, width, layers)

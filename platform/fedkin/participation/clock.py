@@ -49,7 +49,9 @@ class Clock:
             return moment
         random, end = rng(self.seed, "spells", client), 0.0
         first_on = bool(random.random() < share)
-        means = self.time.spell * np.tile([1, 1 / share - 1] if first_on else [1 / share - 1, 1], 32)
+        means = self.time.spell * np.tile(
+            [1, 1 / share - 1] if first_on else [1 / share - 1, 1], 32
+        )
         while True:
             ends = end + (means * random.exponential(size=len(means))).cumsum()
             if (spell := int(ends.searchsorted(moment, "right"))) < len(ends):

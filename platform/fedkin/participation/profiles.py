@@ -24,9 +24,13 @@ def of(devices: str, names: Sequence[str], seed: int) -> np.ndarray:
     if devices == "uniform":
         return np.tile([0.005, 300.0, 300.0], (len(names), 1))
     if devices == "phones":  # FedScale's form for the processor; the links are our own
-        return np.array([0.005 * np.e, 10.0, 3.0]) * rng(seed, "devices").lognormal(0, 0.6, (len(names), 3))
+        return np.array([0.005 * np.e, 10.0, 3.0]) * rng(seed, "devices").lognormal(
+            0, 0.6, (len(names), 3)
+        )
     if not (path := mirror.local(stores.place(devices))).is_file():
-        raise InputError(f"{unknown('time.devices', Path(devices).name, BUILT_IN)} Nor is there a file {devices}.")
+        raise InputError(
+            f"{unknown('time.devices', Path(devices).name, BUILT_IN)} Nor is there a file {devices}."
+        )
     sheet = containers.read(path, SheetRequest(Data(), COLUMNS))
     columns = Schema([Field(name, "number") for name in COLUMNS], Data()).read([sheet])
     for column in columns:
@@ -37,7 +41,9 @@ def of(devices: str, names: Sequence[str], seed: int) -> np.ndarray:
             raise InputError(
                 f"{path.name} has a column {others[0]!r}. If it names clients, call it `client`; else remove it."
             )
-        return table[rng(seed, "devices").permutation(max(len(names), len(table)))[: len(names)] % len(table)]
+        return table[
+            rng(seed, "devices").permutation(max(len(names), len(table)))[: len(names)] % len(table)
+        ]
     texts, codes = sheet.column(CLIENT).spellings
     rows = {fold(texts[code]): row for row, code in enumerate(codes)}
     if len(rows) < len(codes):

@@ -19,11 +19,16 @@ def epsilon(noise: float, event: Event, delta: float) -> float:
     chance, steps = event
     if not steps or noise < LEAST_NOISE:
         return math.inf if steps else 0.0
-    gaussian, grid = dp.GaussianDpEvent(noise), min(1e-3 * (1000 / steps) ** 0.5, 2e-3) * max(1, 1 / noise**3)
+    gaussian, grid = (
+        dp.GaussianDpEvent(noise),
+        min(1e-3 * (1000 / steps) ** 0.5, 2e-3) * max(1, 1 / noise**3),
+    )
     if chance == 1:
         return float(dp.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
     accountant = dp.pld.PLDAccountant(value_discretization_interval=grid / max(1, noise / 2) / 2)
-    return float(accountant.compose(dp.PoissonSampledDpEvent(chance, gaussian), steps).get_epsilon(delta))
+    return float(
+        accountant.compose(dp.PoissonSampledDpEvent(chance, gaussian), steps).get_epsilon(delta)
+    )
 
 
 def _worst_first(events: Iterable[Event]) -> list[Event]:
@@ -47,7 +52,9 @@ def noise_for(target: float, events: Iterable[Event], delta: float) -> float:
             continue
         low, high = max(found, LEAST_NOISE), MOST_NOISE
         if epsilon(high, event, delta) > target:
-            raise InputError(f"No noise gives privacy.epsilon={target:g} over {event[1]:,} steps. Raise it.")
+            raise InputError(
+                f"No noise gives privacy.epsilon={target:g} over {event[1]:,} steps. Raise it."
+            )
         while low < (middle := float(f"{math.sqrt(low * high):.3g}")) < high:
             low, high = (middle, high) if epsilon(middle, event, delta) > target else (low, middle)
         found = high

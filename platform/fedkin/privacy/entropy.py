@@ -20,7 +20,9 @@ class SystemNoise(TorchFunctionMode):
 
     draws = 0
 
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if function is not Tensor.normal_ or not (kwargs or {}).get("generator"):
             return function(*args, **kwargs or {})
         (tensor, mean, deviation), self.draws = args, self.draws + 1

@@ -8,7 +8,17 @@ from fedkin.core.rows import Rows
 from fedkin.engine.requests import Trained
 
 ROW, CLIENT = "privacy.unit=row", "privacy.unit=client"
-LOOKS = ("__iter__", "__len__", "__getitem__", "__contains__", "keys", "values", "items", "get", "__array__")
+LOOKS = (
+    "__iter__",
+    "__len__",
+    "__getitem__",
+    "__contains__",
+    "keys",
+    "values",
+    "items",
+    "get",
+    "__array__",
+)
 
 
 def refuse(condition: str, why: str) -> Callable[..., NoReturn]:
@@ -20,7 +30,11 @@ def refuse(condition: str, why: str) -> Callable[..., NoReturn]:
 
 def unreadable(kind: type, why: str) -> type:
     """A container that is true, and shows nothing."""
-    return type(kind.__name__, (kind,), dict.fromkeys(LOOKS, refuse(CLIENT, why)) | {"__bool__": lambda _: True})
+    return type(
+        kind.__name__,
+        (kind,),
+        dict.fromkeys(LOOKS, refuse(CLIENT, why)) | {"__bool__": lambda _: True},
+    )
 
 
 Cohort = unreadable(list, "its server looks at who was drawn, which must stay secret")

@@ -60,7 +60,9 @@ class ClientCall:
         by_client = self.answer.notes.setdefault(OWN_PASSES, {})
         by_client[self.client] = by_client.get(self.client, 0.0) + passes
 
-    def send(self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None) -> None:
+    def send(
+        self, weights: Weights, to: Hashable, share: float, mask: Weights | None = None
+    ) -> None:
         if mask is None:
             if self._origins:  # conditions work on the upload as one vector of floats
                 weights = averageable(weights)
@@ -96,7 +98,9 @@ class ClientCall:
         """Check and count what leaves the client. A tensor that is both sent and returned counts once."""
         if value is None:
             return None
-        if isinstance(value, Slot) and not self._uploaded:  # `train` has checked it, and it stays in its stack
+        if (
+            isinstance(value, Slot) and not self._uploaded
+        ):  # `train` has checked it, and it stays in its stack
             size = value.ends.nbytes
         else:
             known = _tensor_ids(value) and _tensor_ids(self._uploaded)

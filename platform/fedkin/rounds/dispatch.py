@@ -32,9 +32,14 @@ class Dispatch:
         each = tuple(position for position, arg in enumerate(args) if isinstance(arg, Each))
         common = tuple(None if isinstance(arg, Each) else arg for arg in args)
         hands = self.deal(clients, round)
-        own = {host: {i: tuple(args[position][i] for position in each) for i in hand} for host, hand in hands.items()}
+        own = {
+            host: {i: tuple(args[position][i] for position in each) for i in hand}
+            for host, hand in hands.items()
+        }
         occasion = self.ledger.phase.next_occasion() if kind is CallOrder else ""
-        order = kind(function, common, each, round, evaluating, final, self.ledger.variant, terms, occasion)
+        order = kind(
+            function, common, each, round, evaluating, final, self.ledger.variant, terms, occasion
+        )
         answer = self.hosts.ask(order, own)
         self.placement.settle(hands, answer.stateful)
         self.ledger.note(answer.engines, answer.notices)

@@ -77,4 +77,6 @@ class Ledger:
         for name, new in answer.notes.items():
             (values := self._noted[1].setdefault(name, {})).update(new)
             clients = sorted(values)
-            self.row[name] = float(np.average([values[i] for i in clients], weights=np.maximum(sizes[clients], 1)))
+            self.row[name] = float(
+                np.average([values[i] for i in clients], weights=np.maximum(sizes[clients], 1))
+            )

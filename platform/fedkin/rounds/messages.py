@@ -62,7 +62,9 @@ class ClientWork(NamedTuple):
     loss: float = 0.0
 
     def plus(self, later: ClientWork) -> ClientWork:
-        return ClientWork._make([*(a + b for a, b in zip(self[:-1], later)), later.loss or self.loss])
+        return ClientWork._make(
+            [*(a + b for a, b in zip(self[:-1], later)), later.loss or self.loss]
+        )
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,9 @@ class HostReply:
 
     def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
         if self.exact:
-            copied = trees.map_tensors(_compact_copy, weights)  # its client may go on writing to what it has sent
+            copied = trees.map_tensors(
+                _compact_copy, weights
+            )  # its client may go on writing to what it has sent
             self.uploads.append((client, to, copied, share))
         else:
             self.sums.setdefault(to, SlotSum(weights.layout)).add(weights, share)

@@ -33,4 +33,6 @@ class Placement:
 
     def settle(self, hands: dict[int, list[int]], stateful: Iterable[int]) -> None:
         if new := set(stateful) - self.homes.keys():
-            self.homes |= {client: host for host, hand in hands.items() for client in hand if client in new}
+            self.homes |= {
+                client: host for host, hand in hands.items() for client in hand if client in new
+            }

@@ -30,7 +30,9 @@ class Scratch:
             self._file.write(data)
         except OSError as error:
             folder = Path(tempfile.gettempdir())
-            raise RunError(f"Cannot spill to {folder}: {error.strerror}. TMPDIR chooses another folder.") from error
+            raise RunError(
+                f"Cannot spill to {folder}: {error.strerror}. TMPDIR chooses another folder."
+            ) from error
         self._places[key] = start, len(data), room
 
     def get(self, key: object) -> bytes:
@@ -67,6 +69,8 @@ class ReadOnlyState(dict[str, Any]):
     """A client's state while it is scored, which must not depend on how often that happens."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("client.state cannot change while a client is scored. Change it in a function of `fed.call`.")
+        raise TypeError(
+            "client.state cannot change while a client is scored. Change it in a function of `fed.call`."
+        )
 
     __setitem__ = __delitem__ = __ior__ = setdefault = update = pop = popitem = clear = _refuse

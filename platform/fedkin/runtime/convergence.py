@@ -22,10 +22,16 @@ def is_still_rising(task: Task, rounds: Sequence[Mapping[str, Any]]) -> bool | N
     On few rows a score moves in jumps, so a steady fall of the loss counts too, unless the score falls or is perfect.
     """
     names = ("round", f"validation_{task.metric}", "validation_loss")
-    points = [[row[name] for name in names] for row in rounds if all(row.get(name) is not None for name in names)]
+    points = [
+        [row[name] for name in names]
+        for row in rounds
+        if all(row.get(name) is not None for name in names)
+    ]
     if len(points) < FEWEST:
         return None
-    when, scores, losses = np.array(points[-max(FEWEST, round(LAST_SHARE * len(points))) :], float).T
+    when, scores, losses = np.array(
+        points[-max(FEWEST, round(LAST_SHARE * len(points))) :], float
+    ).T
     if task.sign > 0 and scores[-1] >= 1:
         return False
     merits = scores if task.sign > 0 else _falls(scores)

@@ -68,7 +68,10 @@ class Host:
             DigestOrder: self._digest,
             PredictorsOrder: self._hand_over,
         }
-        with usual_torch_modes(), self._recorder.listening() if self.setup.users_packages else nullcontext():
+        with (
+            usual_torch_modes(),
+            self._recorder.listening() if self.setup.users_packages else nullcontext(),
+        ):
             answer = serving[type(order)](order, own)
         if isinstance(order, FunctionOrder):
             answer.opened_files = self._recorder.take()
@@ -77,7 +80,9 @@ class Host:
     def _call(self, order: CallOrder, clients: Arguments) -> HostReply:
         async def act(client: Client, turn: ClientCall, result: Any) -> Any:
             result = turn.close(result, with_drift=order.evaluating)
-            kept = lending.take_back(dict(client.state)) | ({UNSENT: own} if (own := unsent.pop(client.id)) else {})
+            kept = lending.take_back(dict(client.state)) | (
+                {UNSENT: own} if (own := unsent.pop(client.id)) else {}
+            )
             if (kept or had_state[client.id]) and not order.terms.void:
                 self.states.put(client.id, kept)
                 turn.answer.stateful.append(client.id)
@@ -85,25 +90,41 @@ class Host:
 
         def begin(client: int, answer: HostReply, args: list[Any]) -> tuple[Any, ClientCall]:
             found, compress = dict(self.states.get(client)), conditions.compress
-            had_state[client], unsent[client], uplink = bool(found), dict(found.pop(UNSENT, ())), None
+            had_state[client], unsent[client], uplink = (
+                bool(found),
+                dict(found.pop(UNSENT, ())),
+                None,
+            )
             origins = (
-                UploadOrigins(args, self.setup.model_of(client).initial) if compress or order.terms.gather else None
+                UploadOrigins(args, self.setup.model_of(client).initial)
+                if compress or order.terms.gather
+                else None
             )
             if compress and origins and client != EVERYONE:
-                feedback = unsent[client] if compress.kind == "topk" and conditions.unit != "client" else None
+                feedback = (
+                    unsent[client]
+                    if compress.kind == "topk" and conditions.unit != "client"
+                    else None
+                )
                 random = rng(self.setup.seed, order.terms.serial, client, "compress")
                 uplink = Uplink(compress, origins, random, feedback)
             return lending.lend(found), ClientCall(
                 client, answer, order.terms.serial if conditions else None, origins, uplink
             )
 
-        had_state, unsent, conditions = dict[int, bool](), dict[int, dict[str, Any]](), self.setup.conditions
+        had_state, unsent, conditions = (
+            dict[int, bool](),
+            dict[int, dict[str, Any]](),
+            self.setup.conditions,
+        )
         return self._run(order, clients, act, begin)
 
     def _score(self, order: ScoreOrder, clients: Arguments) -> HostReply:
         async def act(client: Client, _: ClientCall, predictor: Predictor | Blend) -> None:
             if not isinstance(predictor, Predictor | Blend):
-                raise TypeError(f"A scored function must return a Predictor, not {type(predictor).__name__}.")
+                raise TypeError(
+                    f"A scored function must return a Predictor, not {type(predictor).__name__}."
+                )
             if order.final and self.setup.train.keep_predictors:
                 shelf.add(client.id, predictor)
             marker.add(client.id, await self._predictions(client, predictor, order))
@@ -116,7 +137,10 @@ class Host:
 
     def _study(self, order: LayerStudyOrder, clients: Arguments) -> HostReply:
         return self._run(
-            order, clients, lambda client, _, found: study(self.setup.task, client, found.members[0]), self._read_only
+            order,
+            clients,
+            lambda client, _, found: study(self.setup.task, client, found.members[0]),
+            self._read_only,
         )
 
     def _mark(self, order: SharedModelOrder, rows: np.ndarray) -> HostReply:
@@ -130,7 +154,9 @@ class Host:
             found = []
             for piece in trainer.pieces(len(rows)):
                 logits = await trainer.predict(order.weights, Rows(rows[piece]))
-                found.append(task.predictions(scored(Predictor(order.weights), [logits], task), truth[piece]))
+                found.append(
+                    task.predictions(scored(Predictor(order.weights), [logits], task), truth[piece])
+                )
             return np.concatenate(found)
 
         return HostReply(values=dict(self.engine.run([(int(rows[0]), work())])))
@@ -150,7 +176,9 @@ class Host:
         return HostReply()
 
     def _digest(self, _: DigestOrder, clients: list[int]) -> HostReply:
-        return HostReply(values={client: packs.digest(self.states.get(client)) for client in clients})
+        return HostReply(
+            values={client: packs.digest(self.states.get(client)) for client in clients}
+        )
 
     def _hand_over(self, _: PredictorsOrder, __: None) -> HostReply:
         if not self._kept_ids:
@@ -182,7 +210,8 @@ class Host:
     ) -> HostReply:
         answer = HostReply(exact=self.setup.train.engine == "eager" or order.terms.gather)
         tolerant, dropped = (
-            order.terms.gather and (self.setup.conditions.robust or self.setup.conditions.unit == "client"),
+            order.terms.gather
+            and (self.setup.conditions.robust or self.setup.conditions.unit == "client"),
             set(),
         )
         sizes = self._enter(order.round).shares["train"].sizes
@@ -209,15 +238,28 @@ class Host:
         answer.values = self._results(order, sorted(clients, key=lambda id: -sizes[id]), work)
         if dropped:
             answer.values = {id: value for id, value in answer.values.items() if id not in dropped}
-            answer.uploads, answer.dropped = [own for own in answer.uploads if own[0] not in dropped], len(dropped)
+            answer.uploads, answer.dropped = (
+                [own for own in answer.uploads if own[0] not in dropped],
+                len(dropped),
+            )
         for total in answer.sums.values():
             total.settle()
-        if "stacked" in self.engine.used and self.engine.space.device.type == "cpu" and (reason := native.why_off()):
+        if (
+            "stacked" in self.engine.used
+            and self.engine.space.device.type == "cpu"
+            and (reason := native.why_off())
+        ):
             self.engine.say(f"The C kernels are off, so training is slower: {reason}.")
-        answer.engines, answer.notices, self.engine.notices = set(self.engine.used), self.engine.notices, []
+        answer.engines, answer.notices, self.engine.notices = (
+            set(self.engine.used),
+            self.engine.notices,
+            [],
+        )
         return answer
 
-    def _results(self, order: FunctionOrder, clients: list[int], work: Callable[[int], Job]) -> dict[int, Any]:
+    def _results(
+        self, order: FunctionOrder, clients: list[int], work: Callable[[int], Job]
+    ) -> dict[int, Any]:
         """Run each client's work, apart from the others'.
 
         Built-in methods draw only from `client.rng` and keep nothing outside their state, so they skip those guards.
@@ -228,33 +270,52 @@ class Host:
             jobs = ((client, work(client)) for client in clients)
             guard: AbstractContextManager[None] = nullcontext()
         else:
-            jobs = ((client, as_if_alone(work(client), (*key, client), device)) for client in clients)
-            guard = no_outside_state(self.setup.method, order.function, clients, f"In round {order.round}, a client")
+            jobs = (
+                (client, as_if_alone(work(client), (*key, client), device)) for client in clients
+            )
+            guard = no_outside_state(
+                self.setup.method, order.function, clients, f"In round {order.round}, a client"
+            )
         try:
             with seeded(*key, clients[:1], device=device), guard:
                 return dict(self.engine.run(jobs))
         except JobFailure as failure:
-            raise RunError(f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}") from failure
+            raise RunError(
+                f"In round {order.round}, {self.setup.name_of(failure.owner)}: {failure}"
+            ) from failure
 
-    async def _predictions(self, client: Client, predictor: Predictor | Blend, order: ScoreOrder) -> ClientPredictions:
+    async def _predictions(
+        self, client: Client, predictor: Predictor | Blend, order: ScoreOrder
+    ) -> ClientPredictions:
         population, task = self.setup.population.at(order.round), self.setup.task
         parts: tuple[Part, ...] = ("test", "validation")
         sets: dict[str, np.ndarray] = {part: population.index(client.id, part) for part in parts}
         if order.terms.on_training:
-            sets = {"test": population.index(client.id, "train"), "validation": sets["validation"][:0]}
+            sets = {
+                "test": population.index(client.id, "train"),
+                "validation": sets["validation"][:0],
+            }
         if order.final and self.setup.train.transfer:
             sets["transfer"] = population.common()
         joined, lengths = Rows(np.concatenate(list(sets.values()))), list(map(len, sets.values()))
         method = self.setup.method if order.variant is None else self.setup.variants[order.variant]
-        places = {part: slice(end - size, end) for part, size, end in zip(sets, lengths, accumulate(lengths))}
+        places = {
+            part: slice(end - size, end)
+            for part, size, end in zip(sets, lengths, accumulate(lengths))
+        }
         truth = population.truth(joined.index)
         labels = {part: truth[place] for part, place in places.items()}
         if client.pieces(len(joined))[1:]:
-            held = {x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x]) for x in sets}
+            held = {
+                x: await in_pieces(method, client, predictor, Rows(sets[x]), labels[x])
+                for x in sets
+            }
             return ClientPredictions(held, labels, predictor.cluster)
         logits = await logits_of(method, client, predictor, joined)
         linked = scored(predictor, logits, task)
-        held = {part: task.predictions(linked[place], labels[part]) for part, place in places.items()}
+        held = {
+            part: task.predictions(linked[place], labels[part]) for part, place in places.items()
+        }
         if isinstance(predictor, Predictor) and predictor.expert is not None and lengths[0]:
             tested, truth = [x[: lengths[0]] for x in logits], labels["test"]
             for name, x in zip(("backbone_score", "expert_score"), tested):

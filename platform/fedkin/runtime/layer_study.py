@@ -30,7 +30,13 @@ async def study(task: Task, client: Client, predictor: Predictor) -> dict[str, A
 
 
 def _measure(
-    task: Task, weights: Weights, labels: Tensor, rng: np.random.Generator, module: nn.Module, x: Tensor, probe: Tensor
+    task: Task,
+    weights: Weights,
+    labels: Tensor,
+    rng: np.random.Generator,
+    module: nn.Module,
+    x: Tensor,
+    probe: Tensor,
 ) -> dict[str, Any]:
     tensors, layers = tensors_of(module), weights.layout.layers
     keys = [key for layer in layers for key in layer.kernels]
@@ -40,16 +46,22 @@ def _measure(
     slopes = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
     traces = dict.fromkeys(keys, 0.0)
     for _ in range(HESSIAN_PROBES):  # Hutchinson's estimate
-        signs = [torch.from_numpy(rng.choice([-1.0, 1.0], tuple(leaf.shape))).to(leaf) for leaf in leaves]
+        signs = [
+            torch.from_numpy(rng.choice([-1.0, 1.0], tuple(leaf.shape))).to(leaf) for leaf in leaves
+        ]
         along = torch.stack([(slope * sign).sum() for slope, sign in zip(slopes, signs)]).sum()
         curvatures = torch.autograd.grad(along, leaves, retain_graph=True, materialize_grads=True)
         for key, curvature, sign in zip(keys, curvatures, signs):
             traces[key] += float((curvature * sign).sum()) / HESSIAN_PROBES
-    gradient = Weights({key: slope.detach().cpu() for key, slope in zip(keys, slopes)}, weights.layout)
+    gradient = Weights(
+        {key: slope.detach().cpu() for key, slope in zip(keys, slopes)}, weights.layout
+    )
     return {
         "model": weights.layout.model,
         "sensitivity": sensitivity(weights, gradient).tolist(),
-        "gradient_variance": [float(gradient.of([layer]).vector().var(correction=0)) for layer in layers],
+        "gradient_variance": [
+            float(gradient.of([layer]).vector().var(correction=0)) for layer in layers
+        ],
         "hessian_trace": [sum(traces[key] for key in layer.kernels) for layer in layers],
         "grams": _grams(module, weights.layout, probe),
     }
@@ -80,7 +92,9 @@ def _grams(module: nn.Module, layout: Layout, probe: Tensor) -> list[Tensor | No
     return [found.get(layer.name) for layer in layout.layers]
 
 
-def summarise(round: int, studies: list[dict[str, Any]], layouts: Mapping[str, Layout]) -> list[dict[str, Any]]:
+def summarise(
+    round: int, studies: list[dict[str, Any]], layouts: Mapping[str, Layout]
+) -> list[dict[str, Any]]:
     """A row for each model and layer: means over the clients, and the mean CKA over pairs of them."""
     rows = []
     for model in dict.fromkeys(found["model"] for found in studies):
@@ -90,7 +104,20 @@ def summarise(round: int, studies: list[dict[str, Any]], layouts: Mapping[str, L
             cka = None
             if len(grams) > 1:
                 stacked = torch.stack(grams)
-                cka = float(stacked.sum(0).square().sum() - stacked.square().sum()) / (len(grams) * (len(grams) - 1))
-            means = {name: float(np.mean([found[name][place] for found in mine])) for name in MEASURES}
-            rows.append({"round": round, "model": model, "layer": place + 1, "name": layer.name, **means, "cka": cka})
+                cka = float(stacked.sum(0).square().sum() - stacked.square().sum()) / (
+                    len(grams) * (len(grams) - 1)
+                )
+            means = {
+                name: float(np.mean([found[name][place] for found in mine])) for name in MEASURES
+            }
+            rows.append(
+                {
+                    "round": round,
+                    "model": model,
+                    "layer": place + 1,
+                    "name": layer.name,
+                    **means,
+                    "cka": cka,
+                }
+            )
     return rows

@@ -25,12 +25,25 @@ def added(setup: RunSetup, method: str) -> RunSetup:
     with suppress(InputError):
         widths = {model.split.width for model in models.values()}
     parameters = len(setup.initial(None, 0).vector())
-    sizes = Sizes(min(widths) * (len(widths) == 1), setup.task.classes, len(setup.population.names), parameters)
+    sizes = Sizes(
+        min(widths) * (len(widths) == 1),
+        setup.task.classes,
+        len(setup.population.names),
+        parameters,
+    )
     with seeded("modules"):
         for name, module in setup.method.modules(sizes).items():  # type: ignore[attr-defined]
             if name in models:
-                raise InputError(f"The method {method} has a module {name}, and that is a model's name.")
-            width = getattr(module[0] if isinstance(module, nn.Sequential) else module, "in_features", sizes.features)
+                raise InputError(
+                    f"The method {method} has a module {name}, and that is a model's name."
+                )
+            width = getattr(
+                module[0] if isinstance(module, nn.Sequential) else module,
+                "in_features",
+                sizes.features,
+            )
             factory = partial(_factory, setup.method, sizes, name)
-            models[name] = Architecture(name, factory, torch.randn(8, width), sizes.classes, (setup.seed, name))
+            models[name] = Architecture(
+                name, factory, torch.randn(8, width), sizes.classes, (setup.seed, name)
+            )
     return replace(setup, models=models, sizes=sizes)

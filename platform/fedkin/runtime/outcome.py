@@ -16,7 +16,16 @@ from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.scores import COMMON, Scores, defined, forgetting, merit
 
 Row = dict[str, Any]
-ALWAYS = ("accuracy", "mean_accuracy", "worst_accuracy", "macro_f1", "global_accuracy", "loss", "fairness", "ari")
+ALWAYS = (
+    "accuracy",
+    "mean_accuracy",
+    "worst_accuracy",
+    "macro_f1",
+    "global_accuracy",
+    "loss",
+    "fairness",
+    "ari",
+)
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
 OF_ALL_ROUNDS = (
@@ -87,28 +96,50 @@ class RunOutcome:
             **{name: last.get(name) for name in ALWAYS},
             **finals[0].scores.figures(task.measures),
             **{name: last[name] for name in ("forgetting", "class_forgetting") if name in last},
-            **forgetting([task.sign * row[task.metric] for row in rounds if row.get(task.metric) is not None]),
-            **{name: sum(row.get(name, 0) for row in rounds) for name in ("bytes_up", "bytes_down", "client_steps")},
+            **forgetting(
+                [task.sign * row[task.metric] for row in rounds if row.get(task.metric) is not None]
+            ),
+            **{
+                name: sum(row.get(name, 0) for row in rounds)
+                for name in ("bytes_up", "bytes_down", "client_steps")
+            },
             "seconds": sum(row.get("seconds", 0.0) for row in rounds),
             "seconds_per_round": statistics.median(timed) if timed else None,
             "still_rising": convergence.is_still_rising(task, rounds),
             "trivial": task.trivial(population.truth(population.index(EVERYONE, "train"))).tolist(),
         }
         for _, newcomers in finals[1:]:
-            figures |= {f"newcomer_{k}": x for k, x in newcomers.figures(task.measures).items() if k in task.measures}
-        clients = sorted((row for final in finals for row in _clients(setup, *final)), key=lambda row: row["id"])
-        predicted = sorted((part for final in finals for part in _predicted(setup, *final)), key=lambda x: x.client)
-        if (shared := finals[0].scores.shared_predictions) is not None and len(common := population.common_test):
+            figures |= {
+                f"newcomer_{k}": x
+                for k, x in newcomers.figures(task.measures).items()
+                if k in task.measures
+            }
+        clients = sorted(
+            (row for final in finals for row in _clients(setup, *final)), key=lambda row: row["id"]
+        )
+        predicted = sorted(
+            (part for final in finals for part in _predicted(setup, *final)), key=lambda x: x.client
+        )
+        if (shared := finals[0].scores.shared_predictions) is not None and len(
+            common := population.common_test
+        ):
             predicted.append(Predicted(EVERYONE, COMMON, common, shared, population.truth(common)))
         return cls(figures | more, rounds, clients, layers, notices, predicted)
 
     def with_models_of(self, earlier: RunOutcome) -> RunOutcome:
         """An earlier round's scores and predictions, with the history and the costs of all rounds."""
-        figures = earlier.figures | {name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures}
-        spent = [{name: row[name] for name in ("epsilon", "turns") if name in row} for row in self.clients]
+        figures = earlier.figures | {
+            name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures
+        }
+        spent = [
+            {name: row[name] for name in ("epsilon", "turns") if name in row}
+            for row in self.clients
+        ]
         clients = [row | own for row, own in zip(earlier.clients, spent)]
         notices = list(dict.fromkeys([*self.notices, *earlier.notices]))
-        return replace(self, figures=figures, clients=clients, notices=notices, predicted=earlier.predicted)
+        return replace(
+            self, figures=figures, clients=clients, notices=notices, predicted=earlier.predicted
+        )
 
 
 def _predicted(setup: RunSetup, round: int, scores: Scores) -> Iterator[Predicted]:
@@ -123,11 +154,20 @@ def _clients(setup: RunSetup, round: int, scores: Scores) -> Iterator[Row]:
     population, task = setup.population.at(round), setup.task
     newcomers, clustered = set(population.newcomers), bool(scores.clusters())
     for client, marks in scores.marks.items():
-        labels = {part: population.truth(shares[client]) for part, shares in population.shares.items()}
-        row: Row = {"id": client, "client": population.names[client], "model": setup.model_of(client).name}
+        labels = {
+            part: population.truth(shares[client]) for part, shares in population.shares.items()
+        }
+        row: Row = {
+            "id": client,
+            "client": population.names[client],
+            "model": setup.model_of(client).name,
+        }
         row |= {f"n_{part}": len(own) for part, own in labels.items()}
         row |= {name: defined(marks.test.value(name)) for name in task.measures}
-        row |= {f"validation_{name}": defined(marks.validation.value(name)) for name in (task.metric, "loss")}
+        row |= {
+            f"validation_{name}": defined(marks.validation.value(name))
+            for name in (task.metric, "loss")
+        }
         if task.events(labels["train"]) is not None:
             row |= {f"events_{part}": task.events(own) for part, own in labels.items()}
         if "sensitivity" in task.measures:

@@ -11,14 +11,18 @@ from fedkin.engine.context import Context
 from fedkin.engine.requests import Read
 
 
-async def logits_of(method: object, trainer: Trainer, predictor: Predictor | Blend, rows: Rows) -> list[Tensor]:
+async def logits_of(
+    method: object, trainer: Trainer, predictor: Predictor | Blend, rows: Rows
+) -> list[Tensor]:
     """For each of its `models`."""
     found = []
     for member in predictor.members:
         if member.context is None or not len(rows):
             found += [await trainer.predict(model, rows) for model in member.models]
         elif (readout := getattr(method, "readout", None)) is None or member.expert is not None:
-            raise TypeError("A Predictor with a context needs a method with `readout`, and can have no expert.")
+            raise TypeError(
+                "A Predictor with a context needs a method with `readout`, and can have no expert."
+            )
         else:
             z = await trainer.features(member.weights, rows)
             found.append(await Read(member.weights, z, readout, Context(member.context)))
@@ -33,6 +37,8 @@ async def in_pieces(
     """The task's predictions, where the logits of all rows would be too many to hold."""
     found = []
     for piece in trainer.pieces(len(rows)):
-        linked = scored(predictor, await logits_of(method, trainer, predictor, rows[piece]), trainer.task)
+        linked = scored(
+            predictor, await logits_of(method, trainer, predictor, rows[piece]), trainer.task
+        )
         found.append(trainer.task.predictions(linked, labels[piece]))
     return np.concatenate(found)

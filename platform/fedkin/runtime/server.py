@@ -73,7 +73,9 @@ class Server:
     The last round is evaluated by `conclude`, so the checkpoint before it serves a longer run just as well.
     """
 
-    def __init__(self, setup: RunSetup, hosts: Hosts, device: str = "cpu", threads: int = 1) -> None:
+    def __init__(
+        self, setup: RunSetup, hosts: Hosts, device: str = "cpu", threads: int = 1
+    ) -> None:
         self.setup, self.hosts = setup, hosts
         self._device = torch.device(device)
         self._recorder = opened_files.Recorder(setup.users_packages)
@@ -81,7 +83,11 @@ class Server:
         self.dispatch = Dispatch(hosts, setup.population, self.ledger)
         traits = traits_of(setup.method)
         own, rounds = setup.conditions, setup.train.rounds if traits.reads_rounds else None
-        self.course = RoundCoordinator(own, setup.train, setup.seed, self.dispatch, setup.model_of) if own else None
+        self.course = (
+            RoundCoordinator(own, setup.train, setup.seed, self.dispatch, setup.model_of)
+            if own
+            else None
+        )
         self.fed = Federation(setup, self.dispatch, device, threads, rounds, self.course)
         self.works_alone = traits.role == "alone"
         if traits.trains_on_server:
@@ -101,7 +107,13 @@ class Server:
         self.fed.evaluating = True
         with self._round():
             self.state = self._play(self.setup.method, "start")
-        if not self.record.rows[0].keys() - {"round", "seconds", "timestamp", "bytes_up", "bytes_down"}:
+        if not self.record.rows[0].keys() - {
+            "round",
+            "seconds",
+            "timestamp",
+            "bytes_up",
+            "bytes_down",
+        }:
             self.records = [History() for _ in self.records]
 
     def advance(self, last: int, seconds: float) -> Progress:
@@ -119,7 +131,9 @@ class Server:
             self._evaluate_if_due()
             if time.perf_counter() > deadline:
                 break
-        finished = [row for row in self.record.rows[self._told :] if row["round"] < self.setup.train.rounds]
+        finished = [
+            row for row in self.record.rows[self._told :] if row["round"] < self.setup.train.rounds
+        ]
         self._told += len(finished)
         selecting = self.records if self.setup.train.select == "validation" else []
         best = [best_round(self.setup, record.rows) for record in selecting]
@@ -135,12 +149,16 @@ class Server:
     def wind_up(self) -> None:
         """What the method does after its last round."""
         if not self.record.rows:
-            self.record.rows.append({"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()})
+            self.record.rows.append(
+                {"round": 0, "bytes_up": 0, "bytes_down": 0, "timestamp": time.time()}
+            )
         if hasattr(self.setup.method, "after_rounds"):
             self.ledger.row, began = self.record.rows[-1], time.perf_counter()
             with self._training():
                 self.state = self._play(self.setup.method, "after_rounds", self.state)
-            self.ledger.row["seconds"] = self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
+            self.ledger.row["seconds"] = (
+                self.ledger.row.get("seconds", 0.0) + time.perf_counter() - began
+            )
         if self.course:
             self.course.close()
 
@@ -153,26 +171,43 @@ class Server:
         passes = sum(row.get(OWN_PASSES, 0) for row in self.record.rows) + self.ledger.most_passes()
         if scores.shared_model is not None:
             self._check_statistics(scores.shared_model)
-        digests = self.hosts.ask(DigestOrder(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)).values
+        digests = self.hosts.ask(
+            DigestOrder(), self.dispatch.deal(self.dispatch.placement.homes, fed.round)
+        ).values
         digest = packs.digest([self.state, sorted(digests.items())])
         finals = [FinalScores(fed.round, scores)]
         figures: Row = {OWN_PASSES: passes}
         if self.setup.population.newcomers:
             finals.append(self._admit())
-            figures |= {f"newcomer_{name}": self.ledger.row.get(name, 0) for name in ("bytes_down", "bytes_up")}
+            figures |= {
+                f"newcomer_{name}": self.ledger.row.get(name, 0)
+                for name in ("bytes_down", "bytes_up")
+            }
             figures[f"newcomer_{OWN_PASSES}"] = self.ledger.most_passes()
-        engines = self.ledger.engines or {"eager" if self.setup.train.engine == "eager" else "stacked"}
+        engines = self.ledger.engines or {
+            "eager" if self.setup.train.engine == "eager" else "stacked"
+        }
         figures |= {"engine": "mixed" if len(engines) > 1 else min(engines), "digest": digest}
-        spent, theirs = accounts.of(self.setup, self.course, self.record.rows, scores) if self.course else ({}, {})
+        spent, theirs = (
+            accounts.of(self.setup, self.course, self.record.rows, scores)
+            if self.course
+            else ({}, {})
+        )
         homes = self.dispatch.placement.homes
         if unused := [client for client in scores.marks if client not in homes] if homes else []:
             fed.note(
                 f"{len(unused):,} of {len(scores.marks):,} scored clients never took part, so what this method keeps"
                 " for each client is untrained there. More rounds, or a larger train.per_round, reach them."
             )
-            theirs = {i: theirs.get(i, {}) | {"took_part": i in homes} for final in finals for i in final.scores.marks}
+            theirs = {
+                i: theirs.get(i, {}) | {"took_part": i in homes}
+                for final in finals
+                for i in final.scores.marks
+            }
         notices = list(self.ledger.notices)
-        outcome = RunOutcome.of(self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices)
+        outcome = RunOutcome.of(
+            self.setup, self.record.rows, finals, self.record.layers, figures | spent, notices
+        )
         for row in outcome.clients:
             row |= theirs.get(row["id"], {})
         return outcome
@@ -180,7 +215,9 @@ class Server:
     def _check_statistics(self, shared: Weights) -> None:
         model = self.setup.models[shared.layout.model]
         kept = [
-            key for key in sorted(model.written[True] & shared.layout.buffers) if shared[key].equal(model.initial[key])
+            key
+            for key in sorted(model.written[True] & shared.layout.buffers)
+            if shared[key].equal(model.initial[key])
         ]
         if kept and (shared - model.initial).norm():
             self.fed.note(
@@ -191,7 +228,11 @@ class Server:
     def _admit(self) -> FinalScores:
         """Newcomers personalise by the method's own rule, and change nothing that the members share."""
         fed, method, state = self.fed, self.setup.method, self.state
-        fed.clients, self.ledger.admitting, self.ledger.row = self.setup.population.newcomers, True, {}
+        fed.clients, self.ledger.admitting, self.ledger.row = (
+            self.setup.population.newcomers,
+            True,
+            {},
+        )
         fed.evaluating = False
         with self._blame():
             for _ in range(self.setup.newcomer_rounds):
@@ -209,11 +250,15 @@ class Server:
             stack.callback(setattr, self.ledger, "phase", self.ledger.phase)
             self.ledger.phase = Phase(name)
             stack.enter_context(usual_torch_modes())
-            stack.enter_context(seeded(self.setup.seed, self.fed.round, "server", name, device=self._device))
+            stack.enter_context(
+                seeded(self.setup.seed, self.fed.round, "server", name, device=self._device)
+            )
             if self.setup.users_packages:
                 stack.enter_context(self._recorder.listening())
             if not is_built_in(method):
-                stack.enter_context(no_outside_state(method, None, (), f"In round {self.fed.round}, `{name}`"))
+                stack.enter_context(
+                    no_outside_state(method, None, (), f"In round {self.fed.round}, `{name}`")
+                )
             yield
 
     def _play(self, method: Method, name: str, *state: Any) -> Any:
@@ -235,7 +280,9 @@ class Server:
         except (RunError, WorkerLost):
             raise
         except Exception as error:
-            raise RunError(f"In round {self.fed.round}, the server: {JobFailure(None, error)}") from error
+            raise RunError(
+                f"In round {self.fed.round}, the server: {JobFailure(None, error)}"
+            ) from error
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -248,7 +295,9 @@ class Server:
         if passes := self.ledger.most_passes():
             row[OWN_PASSES] = row.get(OWN_PASSES, 0) + passes
         if self.works_alone and row["bytes_down"]:
-            raise RunError(f"In round {self.fed.round}, a method whose role is `alone` sent its clients something.")
+            raise RunError(
+                f"In round {self.fed.round}, a method whose role is `alone` sent its clients something."
+            )
 
     @contextmanager
     def _round(self) -> Iterator[None]:
@@ -266,7 +315,9 @@ class Server:
 
     def _due(self) -> bool:
         train, round = self.setup.train, self.fed.round
-        return round in train.layer_study or bool(round and train.eval_every and round % train.eval_every == 0)
+        return round in train.layer_study or bool(
+            round and train.eval_every and round % train.eval_every == 0
+        )
 
     def _evaluate_if_due(self) -> None:
         if self._due() and self.record.evaluated < self.fed.round < self.setup.train.rounds:
@@ -290,14 +341,21 @@ class Server:
         if record.best_clients is not None and record.best_recalls is not None:
             row["forgetting"] = real_forgetting(record.best_clients, clients)
             row["class_forgetting"] = real_forgetting(record.best_recalls, recalls)
-            clients, recalls = np.fmax(record.best_clients, clients), np.fmax(record.best_recalls, recalls)
+            clients, recalls = (
+                np.fmax(record.best_clients, clients),
+                np.fmax(record.best_recalls, recalls),
+            )
         record.best_clients, record.best_recalls = clients, recalls
         record.evaluated, record.shared_model = fed.round, scores.shared_model
         if fed.round in self.setup.train.layer_study and self.ledger.scored:
             function, args = self.ledger.scored
-            studies = self.dispatch.ask(LayerStudyOrder, function, fed.scored, args, fed.round, fed.evaluating).values
+            studies = self.dispatch.ask(
+                LayerStudyOrder, function, fed.scored, args, fed.round, fed.evaluating
+            ).values
             layouts = {name: model.layout for name, model in self.setup.models.items()}
-            record.layers += layer_study.summarise(fed.round, [studies[i] for i in fed.scored], layouts)
+            record.layers += layer_study.summarise(
+                fed.round, [studies[i] for i in fed.scored], layouts
+            )
         return scores
 
     def _cluster_figures(self, record: History, clusters: dict[int, int]) -> Row:
@@ -309,8 +367,12 @@ class Server:
         groups, found = self.setup.population.at(self.fed.round).groups, list(clusters.values())
         return {
             "cluster_sizes": np.bincount(found).tolist(),
-            "changed_cluster": sum(before.get(client, cluster) != cluster for client, cluster in clusters.items()),
-            "ari": None if groups is None else float(adjusted_rand_score(groups[list(clusters)], found)),
+            "changed_cluster": sum(
+                before.get(client, cluster) != cluster for client, cluster in clusters.items()
+            ),
+            "ari": None
+            if groups is None
+            else float(adjusted_rand_score(groups[list(clusters)], found)),
         }
 
     def files_read(self) -> opened_files.Digests:
@@ -322,12 +384,22 @@ class Server:
         """The round, the server's pack, and the clients whose state changed since the last snapshot."""
         fed = self.fed
         changed, self.ledger.changed = sorted(self.ledger.changed), set()
-        layout = {"hosts": len(self.hosts), "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64)}
+        layout = {
+            "hosts": len(self.hosts),
+            "homes": np.array(list(self.dispatch.placement.homes.items()), np.int64),
+        }
         record = trees.fields_of(self.record)
-        variants = {_variant(method): trees.fields_of(own) for method, own in zip(self.setup.variants, self.records)}
+        variants = {
+            _variant(method): trees.fields_of(own)
+            for method, own in zip(self.setup.variants, self.records)
+        }
         said: Row = {"engines": sorted(self.ledger.engines), "notices": list(self.ledger.notices)}
         said |= {"accounts": self.course.accounts} if self.course else {}
-        return fed.round, packs.pack(state=self.state, record=record, variants=variants, layout=layout, **said), changed
+        return (
+            fed.round,
+            packs.pack(state=self.state, record=record, variants=variants, layout=layout, **said),
+            changed,
+        )
 
     def restore(self, round: int, pack: bytes) -> None:
         found, fed = self.setup.unpacker()(pack), self.fed
@@ -337,7 +409,10 @@ class Server:
             self.course.accounts = found["accounts"]
         self.state, variants = found["state"], found.get("variants", {})
         records = (variants.get(_variant(method), found["record"]) for method in self._methods)
-        self.records = [History(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")}) for x in records]
+        self.records = [
+            History(**x | {name: list(map(dict, x[name])) for name in ("rows", "layers")})
+            for x in records
+        ]
         homes = dict(found["layout"]["homes"].tolist())
         if found["layout"]["hosts"] == len(self.hosts):
             self.dispatch.placement.homes = homes

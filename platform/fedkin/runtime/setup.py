@@ -26,4 +26,6 @@ class RunSetup(Scenario):
 
     def unpacker(self) -> Unpacker:
         layouts = {name: model.layout for name, model in self.models.items()}
-        return Unpacker(layouts, [*records.near(self.method), Predictor, Blend, Learner, *CHECKPOINTED])
+        return Unpacker(
+            layouts, [*records.near(self.method), Predictor, Blend, Learner, *CHECKPOINTED]
+        )

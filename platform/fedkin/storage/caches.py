@@ -91,7 +91,11 @@ class Cache:
             os.utime(self._seal_of(entry))
         is_large = sum(file.size for file in listed.values()) > ALWAYS_READ_BYTES
         untouched = {path for path, file in listed.items() if is_large and _stamp(path) == file[:3]}
-        return {path for path, file in listed.items() if path in untouched or digest_of(path) == file.digest}
+        return {
+            path
+            for path, file in listed.items()
+            if path in untouched or digest_of(path) == file.digest
+        }
 
     def seal(self, entry: Path) -> None:
         """Record an entry that fedkin has just written, and drop the least recently used ones beyond the cap."""
@@ -137,7 +141,9 @@ class Cache:
     def _trim(self, spared: Path) -> None:
         seals = sorted(self._seals.glob("*.json"), key=lambda seal: (_stamp(seal) or (0, 0, 0))[1])
         contents = {seal: self._listed(seal) for seal in seals}
-        sizes = {seal: sum(file.size for file in listed.values()) for seal, listed in contents.items()}
+        sizes = {
+            seal: sum(file.size for file in listed.values()) for seal, listed in contents.items()
+        }
         if sum(sizes.values()) <= self._most_bytes:
             return
         for seal, listed in contents.items():  # the user may have removed some
@@ -163,7 +169,9 @@ class Cache:
         return True
 
     def _remove_empty_folders(self, paths: Iterable[Path]) -> None:
-        folders = {folder for path in paths for folder in path.parents if self.folder in folder.parents}
+        folders = {
+            folder for path in paths for folder in path.parents if self.folder in folder.parents
+        }
         for folder in sorted(folders, reverse=True):
             with suppress(OSError):
                 folder.rmdir()
@@ -183,7 +191,9 @@ def data() -> Cache:
 
 def kernels() -> Cache:
     """Return the cache of compiled kernels."""
-    return Cache(Path(os.environ.get("FEDKIN_KERNELS") or files.cache_folder() / "kernels"), KERNEL_BYTES)
+    return Cache(
+        Path(os.environ.get("FEDKIN_KERNELS") or files.cache_folder() / "kernels"), KERNEL_BYTES
+    )
 
 
 def receipts() -> Cache:

@@ -82,24 +82,32 @@ class Checkpoints:
         except TypeError:
             return None
 
-    def newest(self, notice: Callable[[str], None] = lambda _: None, *, up_to: float = float("inf")) -> Manifest | None:
+    def newest(
+        self, notice: Callable[[str], None] = lambda _: None, *, up_to: float = float("inf")
+    ) -> Manifest | None:
         """The newest checkpoint whose every byte is as it was written, and whose run would read the same files now."""
         for path in self._paths():
             manifest = self._read(path)
             if manifest and manifest.round > up_to:
                 continue
             if manifest and (changed := first_changed(manifest.opened_files)):
-                notice(f"{changed} has changed since {self.folder.parent.name} read it, so that is computed again.")
+                notice(
+                    f"{changed} has changed since {self.folder.parent.name} read it, so that is computed again."
+                )
                 continue
             if manifest and all(is_intact(self.folder / name) for name in manifest.packs):
                 return manifest
-            notice(f"The checkpoint {path} is damaged; going back to the one before, or to the start.")
+            notice(
+                f"The checkpoint {path} is damaged; going back to the one before, or to the start."
+            )
         return None
 
     def is_damaged(self, round: int) -> bool:
         """Whether something is here, but no whole checkpoint of that round."""
         newest = self.newest()
-        return not (newest and newest.round == round) and any(NAMES.fullmatch(p.name) for p in self.folder.glob("*"))
+        return not (newest and newest.round == round) and any(
+            NAMES.fullmatch(p.name) for p in self.folder.glob("*")
+        )
 
     def restore(self, manifest: Manifest, server: Saved) -> None:
         server.restore(manifest.round, (self.folder / manifest.server).read_bytes())
@@ -114,7 +122,9 @@ class Checkpoints:
         for name, held in self.latest.clients.items() if self.latest else ():
             assert self.latest
             live = [client for client in held if client not in pending]
-            if 2 * len(live) < self.latest.written[name]:  # a pack that is mostly stale is written anew
+            if (
+                2 * len(live) < self.latest.written[name]
+            ):  # a pack that is mostly stale is written anew
                 pending.update(live)
             else:
                 clients[name], written[name] = live, self.latest.written[name]
@@ -124,7 +134,14 @@ class Checkpoints:
                 name = store_pack(self.folder, states)
                 clients[name], written[name] = taken, len(taken)
                 pending.difference_update(taken)
-            manifest = Manifest(round, hosts, store_pack(self.folder, pack), clients, written, dict(opened_files or {}))
+            manifest = Manifest(
+                round,
+                hosts,
+                store_pack(self.folder, pack),
+                clients,
+                written,
+                dict(opened_files or {}),
+            )
             self._commit(manifest)
         finally:
             self._tidy()
@@ -147,6 +164,8 @@ class Checkpoints:
     def _tidy(self) -> None:
         kept = [(path, manifest) for path in self._paths() if (manifest := self._read(path))][:KEPT]
         needed = {name for path, manifest in kept for name in (path.name, *manifest.packs)}
-        for path in sorted(list[Place](self.folder.glob("*")), key=lambda path: path.suffix != ".json"):
+        for path in sorted(
+            list[Place](self.folder.glob("*")), key=lambda path: path.suffix != ".json"
+        ):
             if path.name not in needed and NAMES.fullmatch(path.name):
                 path.unlink()

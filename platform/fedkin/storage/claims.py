@@ -28,7 +28,11 @@ def _claims(folder: StorePath) -> dict[StorePath, float]:
 def _live(claims: dict[T, float], own: T) -> dict[T, float]:
     """The others that have not run out. `own` was just written, so its time is the store's clock."""
     now = claims.get(own, 0.0)
-    return {path: renewed for path, renewed in claims.items() if path != own and now - renewed <= LEASE_SECONDS}
+    return {
+        path: renewed
+        for path, renewed in claims.items()
+        if path != own and now - renewed <= LEASE_SECONDS
+    }
 
 
 class _Claim:
@@ -49,7 +53,8 @@ class _Claim:
 
         time.sleep(after / 2)
         found = {
-            x.path: x.mtime_ns / 1e9 for x in self.path.store.fs.get_file_info(FileSelector(self.path.parent.inner))
+            x.path: x.mtime_ns / 1e9
+            for x in self.path.store.fs.get_file_info(FileSelector(self.path.parent.inner))
         }
         return set(_live(found, self.path.inner))
 
@@ -60,9 +65,13 @@ class _Claim:
             self._lost = self._lost or not fs.get_file_info(self.path.inner).is_file
             if not self._lost:
                 self.path.put(socket.gethostname().encode())
-                self._lost = self._has_lapsed() and bool(self._rivals() & self._rivals(RENEW_SECONDS))
+                self._lost = self._has_lapsed() and bool(
+                    self._rivals() & self._rivals(RENEW_SECONDS)
+                )
             if self._lost:
-                raise StoreLost(f"This command lost touch with {self.prefix}, and another has claimed it since.")
+                raise StoreLost(
+                    f"This command lost touch with {self.prefix}, and another has claimed it since."
+                )
             self._renewed = began
 
     def fence(self) -> None:
@@ -86,9 +95,13 @@ def _acquire(prefix: StorePath, say: Callable[[str], None]) -> _Claim:
         if not live:
             return own
         if any(seen.get(path, renewed) != renewed for path, renewed in live.items()):
-            raise InputError(f"Another command is writing to {prefix}. Wait for it, or choose another --out.")
+            raise InputError(
+                f"Another command is writing to {prefix}. Wait for it, or choose another --out."
+            )
         if not seen:
-            say(f"{prefix} is claimed. Waiting up to {LEASE_SECONDS:g} s to see whether that command still lives.")
+            say(
+                f"{prefix} is claimed. Waiting up to {LEASE_SECONDS:g} s to see whether that command still lives."
+            )
         seen = live
         time.sleep(random.SystemRandom().uniform(0.2, 0.5) * RENEW_SECONDS)
 

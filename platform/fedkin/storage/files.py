@@ -44,7 +44,9 @@ def require_folder(path: Place) -> None:
     """Refuse a path at which there is no folder, and none can be made."""
     if isinstance(path, StorePath):
         if path.is_file():
-            raise InputError(f"{path} is an object, and no prefix. Move it, or choose another place.")
+            raise InputError(
+                f"{path} is an object, and no prefix. Move it, or choose another place."
+            )
         return
     nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
     if not nearest.is_dir():
@@ -54,16 +56,26 @@ def require_folder(path: Place) -> None:
 def require_regular(path: Place) -> None:
     """Refuse a path at which a new file would replace a link, a pipe, a device or a folder."""
     require_folder(path.parent)
-    if isinstance(path, Path) and os.path.lexists(path) and (path.is_symlink() or not path.is_file()):
-        kind = "a link" if path.is_symlink() else "a folder" if path.is_dir() else "a pipe or a device"
-        raise InputError(f"{path} is {kind}, which fedkin never replaces. Move it, or choose another place.")
+    if (
+        isinstance(path, Path)
+        and os.path.lexists(path)
+        and (path.is_symlink() or not path.is_file())
+    ):
+        kind = (
+            "a link" if path.is_symlink() else "a folder" if path.is_dir() else "a pipe or a device"
+        )
+        raise InputError(
+            f"{path} is {kind}, which fedkin never replaces. Move it, or choose another place."
+        )
 
 
 def lock(path: Path) -> FileLock:
     """Locking empties a file, so one with content is somebody else's."""
     require_regular(path)
     if path.exists() and path.stat().st_size:
-        raise InputError(f"{path} is not fedkin's, and would be lost. Move it, or choose another place.")
+        raise InputError(
+            f"{path} is not fedkin's, and would be lost. Move it, or choose another place."
+        )
     return FileLock(path)
 
 
@@ -82,7 +94,9 @@ def write(path: Place, content: bytes | str) -> None:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise RunError(f"Cannot write {path}: {error.strerror}. What was saved before is kept.") from error
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. What was saved before is kept."
+        ) from error
     finally:
         if scratch.exists():
             scratch.unlink()
@@ -95,13 +109,22 @@ def duplicate(source: Place, target: Place) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
             return os.link(source, target)
-    if isinstance(source, StorePath) and isinstance(target, StorePath) and source.store.fs.type_name == "s3":
+    if (
+        isinstance(source, StorePath)
+        and isinstance(target, StorePath)
+        and source.store.fs.type_name == "s3"
+    ):
         return source.copy_to(target)
     write(target, source.read_bytes())
 
 
 def write_versioned(path: Place, format: Format, content: dict[str, Any]) -> None:
-    write(path, json.dumps({"format": format.version, **content}, indent=1, ensure_ascii=False, allow_nan=False))
+    write(
+        path,
+        json.dumps(
+            {"format": format.version, **content}, indent=1, ensure_ascii=False, allow_nan=False
+        ),
+    )
 
 
 def read_versioned(path: Place, format: Format, *keys: str) -> dict[str, Any]:

@@ -21,7 +21,10 @@ def _download(source: StorePath, target: Path) -> None:
 
 
 def _is_current(path: Path, info: Any) -> bool:
-    return path.is_file() and (path.stat().st_size, path.stat().st_mtime_ns) == (info.size, info.mtime_ns)
+    return path.is_file() and (path.stat().st_size, path.stat().st_mtime_ns) == (
+        info.size,
+        info.mtime_ns,
+    )
 
 
 def local(source: Place) -> Path:
@@ -41,12 +44,18 @@ def local(source: Place) -> Path:
         for path in [path for path in home.rglob("*") if path.is_file() and path not in wanted]:
             path.unlink()
         intact = cache.intact_files(home)
-        stale = {path: found for path, found in wanted.items() if not (path in intact and _is_current(path, found[1]))}
+        stale = {
+            path: found
+            for path, found in wanted.items()
+            if not (path in intact and _is_current(path, found[1]))
+        }
         files.require_room(home, sum(own.size for _, own in stale.values()), f"A copy of {source}")
         for path, (found, own) in stale.items():
             part = home / uuid.uuid4().hex
             source.store.attempt(partial(_download, found, part))
-            if time.time() - own.mtime_ns / 1e9 > SETTLED_SECONDS:  # a store's times are whole seconds
+            if (
+                time.time() - own.mtime_ns / 1e9 > SETTLED_SECONDS
+            ):  # a store's times are whole seconds
                 os.utime(part, ns=(own.mtime_ns, own.mtime_ns))
             path.parent.mkdir(parents=True, exist_ok=True)
             part.replace(path)

@@ -46,15 +46,30 @@ def encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
     if isinstance(tree, Hashed):
         return {"array": str(tree)}
     if isinstance(tree, Weights):
-        return {"weights": {key: name(value) for key, value in tree.items()}, "model": tree.layout.model}
+        return {
+            "weights": {key: name(value) for key, value in tree.items()},
+            "model": tree.layout.model,
+        }
     if isinstance(tree, dict):
-        return {"dict": [[encode(key, name, homes), encode(value, name, homes)] for key, value in tree.items()]}
+        return {
+            "dict": [
+                [encode(key, name, homes), encode(value, name, homes)]
+                for key, value in tree.items()
+            ]
+        }
     if trees.is_record(tree) or hasattr(tree, "_asdict"):
         fields = trees.fields_of(tree) if trees.is_record(tree) else tree._asdict()
-        record = {"record": type(tree).__name__, "fields": {k: encode(x, name, homes) for k, x in fields.items()}}
+        record = {
+            "record": type(tree).__name__,
+            "fields": {k: encode(x, name, homes) for k, x in fields.items()},
+        }
         return record | {"home": records.home_of(type(tree))} if homes else record
     if isinstance(tree, list | tuple):
-        return {"list" if isinstance(tree, list) else "tuple": [encode(item, name, homes) for item in tree]}
+        return {
+            "list" if isinstance(tree, list) else "tuple": [
+                encode(item, name, homes) for item in tree
+            ]
+        }
     raise RunError(
         f"State cannot hold a {type(tree).__name__}: use Weights, tensors, numbers and strings,"
         " in dataclasses, lists and dicts."
@@ -67,7 +82,9 @@ def digest(tree: Any) -> str:
     def name(tensor: Tensor) -> str:
         return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
 
-    return hashlib.sha256(json.dumps(encode(tree, name, homes=False), sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps(encode(tree, name, homes=False), sort_keys=True).encode()
+    ).hexdigest()
 
 
 class Packer:
@@ -90,7 +107,10 @@ class Packer:
     def pack(self) -> bytes:
         import safetensors.torch  # training alone needs only torch
 
-        tensors = {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in self._tensors.values()}
+        tensors = {
+            k: v.detach().clone(memory_format=torch.contiguous_format)
+            for k, v in self._tensors.values()
+        }
         # The structure is a tensor because safetensors caps the size of its header.
         structure = json.dumps({"format": formats.PACK.version, "entries": self.entries}).encode()
         tensors["structure"] = torch.frombuffer(bytearray(structure), dtype=torch.uint8)
@@ -148,7 +168,9 @@ class Unpacker:
                     self.layouts.get(model) or Layout(model, (), frozenset()),
                 )
             case {"dict": pairs}:
-                return {self.decode(key, tensors): self.decode(value, tensors) for key, value in pairs}
+                return {
+                    self.decode(key, tensors): self.decode(value, tensors) for key, value in pairs
+                }
             case {"list": items}:
                 return [self.decode(item, tensors) for item in items]
             case {"tuple": items}:

@@ -28,7 +28,11 @@ def near(method: object) -> list[type]:
     package = type(method).__module__.partition(".")[0]
 
     def is_followed(name: str) -> bool:
-        ours = name.startswith("fedkin.methods.") if name.startswith("fedkin.") else name.partition(".")[0] == package
+        ours = (
+            name.startswith("fedkin.methods.")
+            if name.startswith("fedkin.")
+            else name.partition(".")[0] == package
+        )
         return name != "builtins" and (ours or is_users(sys.modules.get(name), fileless=True))
 
     values: list[Any] = [type(method)]

@@ -18,8 +18,12 @@ from typing import Any, TypeVar
 from fedkin.core.errors import InputError, RunError
 
 T = TypeVar("T")
-URI = re.compile(r"(?P<base>[a-zA-Z][a-zA-Z0-9+.-]+://[^/?]*)(?P<key>[^?]*)(?P<query>\?.*)?", re.DOTALL)
-REFUSED = re.compile(r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED")
+URI = re.compile(
+    r"(?P<base>[a-zA-Z][a-zA-Z0-9+.-]+://[^/?]*)(?P<key>[^?]*)(?P<query>\?.*)?", re.DOTALL
+)
+REFUSED = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_BUCKET|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED"
+)
 OUTAGE_SECONDS, LONGEST_PAUSE = 300.0, 5.0
 
 
@@ -53,11 +57,18 @@ class ObjectStore:
             except OSError as error:
                 if not self._reached:
                     raise InputError(f"Cannot use {self.base}: {error}") from error
-                if not self._down_since or began - self._failed > 2 * LONGEST_PAUSE:  # else it is one outage
+                if (
+                    not self._down_since or began - self._failed > 2 * LONGEST_PAUSE
+                ):  # else it is one outage
                     self._down_since = began
                 self._failed = time.monotonic()
-                if REFUSED.search(str(error)) or time.monotonic() - self._down_since > OUTAGE_SECONDS:
-                    raise StoreLost(f"{self.base} fails: {error}. What was saved before is kept.") from error
+                if (
+                    REFUSED.search(str(error))
+                    or time.monotonic() - self._down_since > OUTAGE_SECONDS
+                ):
+                    raise StoreLost(
+                        f"{self.base} fails: {error}. What was saved before is kept."
+                    ) from error
                 time.sleep(pause := min(2 * pause, LONGEST_PAUSE))
             else:
                 self._reached, self._down_since = True, 0.0
@@ -126,7 +137,9 @@ class StorePath:
     def listing(self, recursive: bool = False) -> dict[StorePath, Any]:
         from pyarrow.fs import FileSelector
 
-        found = self.store.attempt(lambda: self.store.fs.get_file_info(FileSelector(self.inner, True, recursive)))
+        found = self.store.attempt(
+            lambda: self.store.fs.get_file_info(FileSelector(self.inner, True, recursive))
+        )
         return {self / info.path.removeprefix(self.inner).lstrip("/"): info for info in found}
 
     def glob(self, pattern: str) -> Iterator[StorePath]:
@@ -189,11 +202,19 @@ def place(given: Given) -> Place:
         return given
     if not isinstance(given, str) or not (found := URI.fullmatch(given)):
         if re.match(r"(s3|gs|gcs|abfss?|hdfs):/", text := os.fspath(given)):
-            raise InputError(f"{text} looks like a URI that has lost a slash. Give it as text: scheme://bucket/key.")
+            raise InputError(
+                f"{text} looks like a URI that has lost a slash. Give it as text: scheme://bucket/key."
+            )
         return Path(given)
-    base, key, query = found["base"], PurePosixPath("/", found["key"].lstrip("/")), found["query"] or ""
+    base, key, query = (
+        found["base"],
+        PurePosixPath("/", found["key"].lstrip("/")),
+        found["query"] or "",
+    )
     if re.match(r"\w+://([^/@]*:[^@]*@)", given) or re.search(r"[?&]sig=", query):
-        raise InputError("A URI must hold no password, since results show it. Give it in the store's own variables.")
+        raise InputError(
+            "A URI must hold no password, since results show it. Give it in the store's own variables."
+        )
     if base == "file://":
         return Path(key)
     if base.endswith("//") or ".." in key.parts:

@@ -12,11 +12,14 @@ from fedkin.tasks.survival import Survival
 from fedkin.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Classification, Segmentation, Regression, MultiLabel, Survival, NextToken)
+    kind.name: kind
+    for kind in (Classification, Segmentation, Regression, MultiLabel, Survival, NextToken)
 }
 
 
-def stored(labels: Sequence[str], described: Mapping[str, Any] | None, metric: str | None = None) -> Task:
+def stored(
+    labels: Sequence[str], described: Mapping[str, Any] | None, metric: str | None = None
+) -> Task:
     """From `Task.described`. Files of format 1 have none, and their metric tells masks from classes."""
     fields = dict(described or {"name": "segmentation" if metric == "dice" else "classification"})
     return TASKS[fields.pop("name")](tuple(labels), metric, **fields)

@@ -77,20 +77,26 @@ def _rarest(flags: np.ndarray) -> float:
 def over_cells(value: RowTerms) -> RowTerms:
     """The mean over all flags that are known."""
     return of_risks(
-        lambda risks, flags: np.stack([(value(risks, flags) * (flags >= 0)).sum(1), (flags >= 0).sum(1)], 1)
+        lambda risks, flags: np.stack(
+            [(value(risks, flags) * (flags >= 0)).sum(1), (flags >= 0).sum(1)], 1
+        )
     )
 
 
 def _binned(risks: np.ndarray, flags: np.ndarray) -> np.ndarray:
     terms = np.zeros((len(flags), BINS + 1))
     bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], risks)
-    np.add.at(terms, (np.arange(len(flags))[:, None], bins), (flags - risks.astype(float)) * (flags >= 0))
+    np.add.at(
+        terms, (np.arange(len(flags))[:, None], bins), (flags - risks.astype(float)) * (flags >= 0)
+    )
     terms[:, -1] = (flags >= 0).sum(1)
     return terms
 
 
 def _right_among(flag: int, threshold: float, risks: np.ndarray, flags: np.ndarray) -> np.ndarray:
-    return np.hstack([(flags == flag) & ((risks.astype(float) > threshold) == flag), flags == flag]).astype(float)
+    return np.hstack(
+        [(flags == flag) & ((risks.astype(float) > threshold) == flag), flags == flag]
+    ).astype(float)
 
 
 def at_threshold(threshold: float) -> dict[str, Measure]:
@@ -99,7 +105,9 @@ def at_threshold(threshold: float) -> dict[str, Measure]:
         "sensitivity": "the share of rows with the outcome that are flagged",
     }
     return {
-        name: Measure(name, meaning, of_risks(partial(_right_among, flag, threshold)), sign=0, step=one_row)
+        name: Measure(
+            name, meaning, of_risks(partial(_right_among, flag, threshold)), sign=0, step=one_row
+        )
         for flag, (name, meaning) in enumerate(meanings.items())
     }
 
@@ -139,13 +147,19 @@ MEASURES = {
         "calibration error",
         "the mean gap between predicted and observed risk, in ten bands of risk",
         of_risks(_binned),
-        lambda stat: np.abs(stat[..., :-1]).sum(-1) / np.where(stat[..., -1], stat[..., -1], np.nan),
+        lambda stat: (
+            np.abs(stat[..., :-1]).sum(-1) / np.where(stat[..., -1], stat[..., -1], np.nan)
+        ),
         sign=0,
     ),
     "observed_expected": Measure(
         "observed / expected",
         "the outcomes that happened over those that were predicted",
-        of_risks(lambda risks, flags: np.stack([(flags > 0).sum(1), (risks * (flags >= 0)).sum(1, float)], 1)),
+        of_risks(
+            lambda risks, flags: np.stack(
+                [(flags > 0).sum(1), (risks * (flags >= 0)).sum(1, float)], 1
+            )
+        ),
         sign=0,
     ),
 }

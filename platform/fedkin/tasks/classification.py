@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 def chance_of(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The probability given to each true label, floored above zero."""
-    return np.maximum(np.take_along_axis(probabilities, labels[:, None], 1)[:, 0], SMALLEST_PROBABILITY)
+    return np.maximum(
+        np.take_along_axis(probabilities, labels[:, None], 1)[:, 0], SMALLEST_PROBABILITY
+    )
 
 
 def _recalls(p: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -45,7 +47,10 @@ def _rarest_class(y: np.ndarray) -> float:
 
 MEASURES = {
     "accuracy": Measure(
-        "accuracy", "the share of rows that get the right class", lambda p, y: mean_of(p.argmax(1) == y), step=one_row
+        "accuracy",
+        "the share of rows that get the right class",
+        lambda p, y: mean_of(p.argmax(1) == y),
+        step=one_row,
     ),
     "balanced_accuracy": Measure(
         "balanced accuracy",
@@ -55,12 +60,19 @@ MEASURES = {
         step=_rarest_class,
     ),
     "macro_f1": Measure(
-        "macro F1", "precision and recall together, averaged over classes", _f1, merge="clients", step=one_row
+        "macro F1",
+        "precision and recall together, averaged over classes",
+        _f1,
+        merge="clients",
+        step=one_row,
     ),
     "brier": replace(
-        binary.MEASURES["brier"], terms=lambda p, y: mean_of(np.square(p, dtype=float).sum(1) - 2 * chance_of(p, y) + 1)
+        binary.MEASURES["brier"],
+        terms=lambda p, y: mean_of(np.square(p, dtype=float).sum(1) - 2 * chance_of(p, y) + 1),
     ),
-    "loss": Measure("loss", "cross-entropy", lambda p, y: mean_of(-np.log(chance_of(p, y))), sign=-1),
+    "loss": Measure(
+        "loss", "cross-entropy", lambda p, y: mean_of(-np.log(chance_of(p, y))), sign=-1
+    ),
 }
 
 
@@ -78,7 +90,9 @@ class Classification(Probabilities):
     def measures(self) -> Mapping[str, Measure]:
         if (positive := self.positive) is None:
             return MEASURES
-        own = binary.MEASURES | binary.at_threshold(0.5 if self.threshold is None else self.threshold)
+        own = binary.MEASURES | binary.at_threshold(
+            0.5 if self.threshold is None else self.threshold
+        )
         forms = self.of_outcome, (lambda y: (y[:, None] == positive).astype(np.int8))
         return MEASURES | {name: measure.through(*forms) for name, measure in own.items()}
 
@@ -87,7 +101,9 @@ class Classification(Probabilities):
         assert self.positive is not None
         yes = probabilities[:, self.positive, None].astype(float)
         no = probabilities[:, 1 - self.positive, None]
-        total = yes + no  # An export's risk may have rounded to 1, which the other class's probability undoes.
+        total = (
+            yes + no
+        )  # An export's risk may have rounded to 1, which the other class's probability undoes.
         return binary.with_log_odds(yes / total, no / total)
 
     @staticmethod
@@ -98,7 +114,9 @@ class Classification(Probabilities):
         weights: Any = train.class_weights or None
         if weights == "balanced":
             counts = self.counts(labels)
-            weights = np.where(counts, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1).tolist()
+            weights = np.where(
+                counts, counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1), 1
+            ).tolist()
         return replace(self, focal=train.focal, class_weights=weights and self._weights(weights))
 
     def described(self) -> dict[str, Any]:
@@ -108,7 +126,11 @@ class Classification(Probabilities):
         return labels
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        weight = None if self.class_weights is None else on_device(self.class_weights, logits.device).to(logits.dtype)
+        weight = (
+            None
+            if self.class_weights is None
+            else on_device(self.class_weights, logits.device).to(logits.dtype)
+        )
         loss = F.cross_entropy(logits, targets, weight, reduction="none")
         if self.focal and not targets.is_floating_point():
             missed = -torch.expm1(-F.cross_entropy(logits, targets, reduction="none"))
@@ -121,7 +143,9 @@ class Classification(Probabilities):
     def scored(self, linker: Linker, logits: Sequence[Tensor]) -> Tensor:
         if self.positive is None:
             return linker(logits)
-        return linker([binary.bounded(part.double() - part.amax(1, keepdim=True)) for part in logits])
+        return linker(
+            [binary.bounded(part.double() - part.amax(1, keepdim=True)) for part in logits]
+        )
 
     def mended(self, linked: Tensor) -> Tensor:
         return linked.clamp_min(0) / linked.clamp_min(0).sum(1, keepdim=True)
@@ -132,7 +156,10 @@ class Classification(Probabilities):
     def tuned(self, predictions: np.ndarray, labels: np.ndarray) -> Self:
         if self.positive is None or not len(labels):
             return self
-        return replace(self, threshold=binary.youden(self.of_outcome(predictions)[:, 0], labels == self.positive))
+        return replace(
+            self,
+            threshold=binary.youden(self.of_outcome(predictions)[:, 0], labels == self.positive),
+        )
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.stack([self.counts(labels[predictions.argmax(1) == labels]), self.counts(labels)])
@@ -152,7 +179,9 @@ class Classification(Probabilities):
     def outputs(self, values: np.ndarray, prefix: str) -> Columns:
         if self.threshold is None:
             return super().outputs(values, prefix)
-        return super().outputs(values, prefix) | {"flagged": self.of_outcome(values)[:, 0] > self.threshold}
+        return super().outputs(values, prefix) | {
+            "flagged": self.of_outcome(values)[:, 0] > self.threshold
+        }
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
         columns = {"label": np.array(self.labels)[labels], **self.outputs(predictions, "p_")}
@@ -162,4 +191,6 @@ class Classification(Probabilities):
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         number = {name: place for place, name in enumerate(self.labels)}
-        return self._probabilities(columns), np.array([number[name] for name in columns["label"]], np.int64)
+        return self._probabilities(columns), np.array(
+            [number[name] for name in columns["label"]], np.int64
+        )

@@ -59,7 +59,9 @@ class Measure:
     def stat(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return self.terms(predictions, labels).sum(0)
 
-    def value(self, predictions: np.ndarray, labels: np.ndarray, stat: np.ndarray | None = None) -> float:
+    def value(
+        self, predictions: np.ndarray, labels: np.ndarray, stat: np.ndarray | None = None
+    ) -> float:
         """The measure of these rows alone. A caller that has their `stat` can give it, to save work."""
         if not len(labels):
             return np.nan
@@ -79,9 +81,13 @@ class Measure:
         weights = np.where(np.isnan(values), 0, 1 if self.merge == "clients" else rows)
         return weights / (weights.sum() or np.nan)
 
-    def through(self, predictions: Callable[[np.ndarray], np.ndarray], labels: Callable[..., np.ndarray]) -> Measure:
+    def through(
+        self, predictions: Callable[[np.ndarray], np.ndarray], labels: Callable[..., np.ndarray]
+    ) -> Measure:
         """The same measure of predictions and labels that are first put in its form."""
         step = self.step
         return replace(
-            self, terms=lambda p, y: self.terms(predictions(p), labels(y)), step=step and (lambda y: step(labels(y)))
+            self,
+            terms=lambda p, y: self.terms(predictions(p), labels(y)),
+            step=step and (lambda y: step(labels(y))),
         )

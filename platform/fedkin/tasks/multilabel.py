@@ -66,10 +66,15 @@ class MultiLabel(Probabilities):
             raise InputError(f"train.focal is not for {self.name}.")
         if train.class_weights == "balanced":
             known = (labels >= 0).sum(0)
-            no, yes = (tuple((known / 2 / np.maximum((labels == flag).sum(0), 1)).tolist()) for flag in (0, 1))
+            no, yes = (
+                tuple((known / 2 / np.maximum((labels == flag).sum(0), 1)).tolist())
+                for flag in (0, 1)
+            )
             return replace(self, weights=(no, yes))
         given = train.class_weights
-        return replace(self, weights=((1.0,) * self.classes, self._weights(given))) if given else self
+        return (
+            replace(self, weights=((1.0,) * self.classes, self._weights(given))) if given else self
+        )
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
         no, yes = (1.0, 1.0) if self.weights is None else on_device(self.weights, logits.device)
@@ -113,16 +118,23 @@ class MultiLabel(Probabilities):
         return super().outputs(values, prefix) | {"prediction": self._named(values)}
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
-        flags = {f"label_{name}": np.ma.masked_less(own, 0) for name, own in zip(self.labels, labels.T)}
+        flags = {
+            f"label_{name}": np.ma.masked_less(own, 0) for name, own in zip(self.labels, labels.T)
+        }
         risks = predictions[:, : self.classes]
-        log_odds = {f"log_odds_{name}": column for name, column in zip(self.labels, predictions.T[self.classes :])}
+        log_odds = {
+            f"log_odds_{name}": column
+            for name, column in zip(self.labels, predictions.T[self.classes :])
+        }
         return {"label": self._named(labels), **flags, **self.outputs(risks, "p_"), **log_odds}
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         flags = np.stack([columns[f"label_{name}"] for name in self.labels], 1)
         risks = self._probabilities(columns)
         if f"log_odds_{self.labels[0]}" in columns:
-            predictions = np.column_stack([risks, *(columns[f"log_odds_{name}"] for name in self.labels)])
+            predictions = np.column_stack(
+                [risks, *(columns[f"log_odds_{name}"] for name in self.labels)]
+            )
         else:  # The first release stored only the risks.
             predictions = binary.with_log_odds(risks, 1 - risks)
         return predictions, np.nan_to_num(flags, nan=-1).astype(np.int8)

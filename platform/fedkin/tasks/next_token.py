@@ -29,7 +29,9 @@ MEASURES = {
         lambda stat: np.exp(ratio(stat)),
         sign=-1,
     ),
-    "accuracy": Measure("accuracy", "the share of tokens that are predicted rightly", lambda p, _: p[:, :2]),
+    "accuracy": Measure(
+        "accuracy", "the share of tokens that are predicted rightly", lambda p, _: p[:, :2]
+    ),
     "loss": Measure("loss", "cross-entropy of a token", lambda p, _: p[:, [2, 1]], sign=-1),
 }
 

@@ -26,7 +26,9 @@ class Probabilities(Task):
         """`train.class_weights` as a factor for each label, from a list or by their names."""
         if not isinstance(given, Mapping):
             if len(given) != self.classes:
-                raise InputError(f"train.class_weights has {len(given)} values for {self.classes} classes.")
+                raise InputError(
+                    f"train.class_weights has {len(given)} values for {self.classes} classes."
+                )
             return tuple(given)
         weights = [1.0] * self.classes
         for name, weight in given.items():

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def _moments(centre: float, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     offsets = labels - centre
-    return np.stack([np.ones(len(labels)), offsets, offsets**2, (predictions[:, 0] - labels) ** 2], 1)
+    return np.stack(
+        [np.ones(len(labels)), offsets, offsets**2, (predictions[:, 0] - labels) ** 2], 1
+    )
 
 
 def _centred_moments(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -47,15 +49,39 @@ class Regression(Task):
         typical = "the typical error of a prediction, in the outcome's own units; lower is better"
         explained = "the share of the outcome's variance that is explained; 1 is perfect"
         return {
-            "rmse": Measure("RMSE", typical, squared, lambda stat: np.sqrt(ratio(stat).clip(0)), sign=-1),
-            "mae": Measure("MAE", typical.replace("typical", "mean"), lambda p, y: mean_of(abs(p[:, 0] - y)), sign=-1),
+            "rmse": Measure(
+                "RMSE", typical, squared, lambda stat: np.sqrt(ratio(stat).clip(0)), sign=-1
+            ),
+            "mae": Measure(
+                "MAE",
+                typical.replace("typical", "mean"),
+                lambda p, y: mean_of(abs(p[:, 0] - y)),
+                sign=-1,
+            ),
             # A few rows may have next to no variance.
-            "r2": Measure("R²", explained, partial(_moments, self.mean), _r2, fewest=20, centred=_centred_moments),
-            "loss": Measure("loss", "squared error", squared, lambda stat: ratio(stat) / self.deviation**2, sign=-1),
+            "r2": Measure(
+                "R²",
+                explained,
+                partial(_moments, self.mean),
+                _r2,
+                fewest=20,
+                centred=_centred_moments,
+            ),
+            "loss": Measure(
+                "loss",
+                "squared error",
+                squared,
+                lambda stat: ratio(stat) / self.deviation**2,
+                sign=-1,
+            ),
         }
 
     def fitted(self, labels: np.ndarray) -> Self:
-        return replace(self, mean=float(labels.mean()), deviation=float(labels.std()) if np.ptp(labels) else 1.0)
+        return replace(
+            self,
+            mean=float(labels.mean()),
+            deviation=float(labels.std()) if np.ptp(labels) else 1.0,
+        )
 
     def described(self) -> dict[str, Any]:
         return {"name": self.name, "mean": self.mean, "deviation": self.deviation}
@@ -67,7 +93,9 @@ class Regression(Task):
         return (logits[:, 0] - targets.reshape(-1)).square()
 
     def in_units(self, linked: Any) -> Any:
-        return (linked.astype(float) if isinstance(linked, np.ndarray) else linked) * self.deviation + self.mean
+        return (
+            linked.astype(float) if isinstance(linked, np.ndarray) else linked
+        ) * self.deviation + self.mean
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         return (labels.mean(keepdims=True) - self.mean) / self.deviation

@@ -35,10 +35,19 @@ class ClientMetrics(NamedTuple):
 
     @classmethod
     def of(
-        cls, task: Task, linked: Mapping[str, np.ndarray], labels: Mapping[str, np.ndarray], final: bool
+        cls,
+        task: Task,
+        linked: Mapping[str, np.ndarray],
+        labels: Mapping[str, np.ndarray],
+        final: bool,
     ) -> ClientMetrics:
         """From the rows of `test`, `validation` and perhaps `transfer`. Only the `final` marks have every measure."""
-        return cls.of_held(task, {part: task.predictions(linked[part], labels[part]) for part in labels}, labels, final)
+        return cls.of_held(
+            task,
+            {part: task.predictions(linked[part], labels[part]) for part in labels},
+            labels,
+            final,
+        )
 
     @classmethod
     def of_held(
@@ -56,21 +65,40 @@ class ClientPredictions(NamedTuple):
 
 
 def _marks(task: Task, clients: Sequence[ClientPredictions], final: bool) -> list[ClientMetrics]:
-    def marked(task: Task, group: Sequence[ClientPredictions], part: str, names: Iterable[str]) -> list[MetricTotals]:
+    def marked(
+        task: Task, group: Sequence[ClientPredictions], part: str, names: Iterable[str]
+    ) -> list[MetricTotals]:
         if part not in group[0].held:
             return [NO_ROWS] * len(group)
-        return tally_each(task, [own.held[part] for own in group], [own.labels[part] for own in group], names)
+        return tally_each(
+            task, [own.held[part] for own in group], [own.labels[part] for own in group], names
+        )
 
-    tuned = [task.tuned(x.held["validation"], x.labels["validation"]) if final else task for x in clients]
-    groups = [(task, clients)] if all(own is task for own in tuned) else zip(tuned, ([own] for own in clients))
+    tuned = [
+        task.tuned(x.held["validation"], x.labels["validation"]) if final else task for x in clients
+    ]
+    groups = (
+        [(task, clients)]
+        if all(own is task for own in tuned)
+        else zip(tuned, ([own] for own in clients))
+    )
     found = []
     for rule, group in groups:
-        parts = [marked(rule, group, part, rule.measures if final else rule.brief) for part in ("test", "validation")]
+        parts = [
+            marked(rule, group, part, rule.measures if final else rule.brief)
+            for part in ("test", "validation")
+        ]
         parts.append(marked(rule, group, "transfer", rule.brief))
-        counts = by_class_each(rule, [own.held["test"] for own in group], [own.labels["test"] for own in group])
+        counts = by_class_each(
+            rule, [own.held["test"] for own in group], [own.labels["test"] for own in group]
+        )
         for own, test, validation, transfer, by_class in zip(group, *parts, counts):
             held = {part: own.held[part] for part in ("test", "validation")} if final else None
-            found.append(ClientMetrics(test, validation, transfer, by_class, own.cluster, rule.threshold, held))
+            found.append(
+                ClientMetrics(
+                    test, validation, transfer, by_class, own.cluster, rule.threshold, held
+                )
+            )
     return found
 
 
@@ -90,7 +118,8 @@ class BatchScorer:
     def marks(self) -> dict[int, ClientMetrics]:
         """Of all so far."""
         self._marks |= zip(
-            self._waiting, _marks(self.task, list(self._waiting.values()), self.final) if self._waiting else ()
+            self._waiting,
+            _marks(self.task, list(self._waiting.values()), self.final) if self._waiting else (),
         )
         self._waiting, self._bytes = {}, 0
         return self._marks
@@ -137,7 +166,9 @@ class Scores:
     def figures(self, names: Iterable[str] | None = None) -> dict[str, float | None]:
         """Of some measures; by default, of those that every evaluation has."""
         task, parts, figures = self.task, ("test", "validation", "transfer"), {}
-        test, validation, transfer = ([getattr(marks, part) for marks in self.marks.values()] for part in parts)
+        test, validation, transfer = (
+            [getattr(marks, part) for marks in self.marks.values()] for part in parts
+        )
         for name in names or task.brief:
             figures[name] = pooled(task, test, name)
             if sign := task.measures[name].sign:
@@ -163,7 +194,11 @@ class Scores:
         return np.where(rows > 0, hits / np.maximum(rows, 1), np.nan)
 
     def clusters(self) -> dict[int, int]:
-        return {client: marks.cluster for client, marks in self.marks.items() if marks.cluster is not None}
+        return {
+            client: marks.cluster
+            for client, marks in self.marks.items()
+            if marks.cluster is not None
+        }
 
 
 def merit(task: Task, figures: Mapping[str, Any]) -> tuple[float, float]:

@@ -35,7 +35,9 @@ def _f1(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
 
 MEASURES = {
     "dice": Measure(
-        "Dice", "the overlap of the predicted and the true region; 1 is perfect", lambda p, _: mean_of(_dice(p))
+        "Dice",
+        "the overlap of the predicted and the true region; 1 is perfect",
+        lambda p, _: mean_of(_dice(p)),
     ),
     "accuracy": Measure("accuracy", "the share of pixels that get the right class", _accuracy),
     "macro_f1": replace(classification.MEASURES["macro_f1"], terms=_f1, step=None),
@@ -54,7 +56,9 @@ class Segmentation(Classification):
     def predictions(self, linked: np.ndarray, labels: np.ndarray) -> np.ndarray:
         found = np.zeros((len(labels), len(COUNTS) * self.classes + 1))
         for row, guess, truth in zip(found, linked.argmax(1), labels):
-            row[:-1] = np.concatenate([self.counts(x) for x in (truth[guess == truth], truth, guess)])
+            row[:-1] = np.concatenate(
+                [self.counts(x) for x in (truth[guess == truth], truth, guess)]
+            )
         found[:, -1] = -np.log(chance_of(linked, labels)).mean((1, 2))
         return found
 
@@ -75,7 +79,9 @@ class Segmentation(Classification):
         return {"dice": _dice(predictions), "loss": predictions[:, -1], **counts}
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return np.stack([columns[name] for name in (*self._names(), "loss")], 1), np.zeros(len(columns["loss"]))
+        return np.stack([columns[name] for name in (*self._names(), "loss")], 1), np.zeros(
+            len(columns["loss"])
+        )
 
     def _names(self) -> list[str]:
         return [f"{count}_{label}" for count in COUNTS for label in self.labels]

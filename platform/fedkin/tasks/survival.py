@@ -25,12 +25,18 @@ def _surprises(risks: Tensor, times: Tensor) -> Tensor:
     return totals.gather(1, torch.searchsorted(latest_first, -times, right=True) - 1) - risks
 
 
-def _later_and_lower(keys: np.ndarray, ranks: np.ndarray, key: np.ndarray, rank: np.ndarray) -> np.ndarray:
+def _later_and_lower(
+    keys: np.ndarray, ranks: np.ndarray, key: np.ndarray, rank: np.ndarray
+) -> np.ndarray:
     """For each `key` and `rank`, how many of the others have a higher key and a lower rank. All are numbers from 0."""
     found, span = np.zeros(len(key)), max(keys.max(initial=0), key.max(initial=0)) + 1
-    for bit in range(int(rank.max(initial=0)).bit_length()):  # the highest bit in which two ranks differ
+    for bit in range(
+        int(rank.max(initial=0)).bit_length()
+    ):  # the highest bit in which two ranks differ
         others, block = np.sort((ranks >> bit) * span + keys), ((rank >> bit) - 1) * span
-        found += (rank >> bit & 1) * (others.searchsorted(block + span) - others.searchsorted(block + key, "right"))
+        found += (rank >> bit & 1) * (
+            others.searchsorted(block + span) - others.searchsorted(block + key, "right")
+        )
     return found
 
 
@@ -45,12 +51,16 @@ def _concordance(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
         (everyone, events, keys.max() - keys, ranks.max() - ranks),
     ):
         asked = np.concatenate([rank[own], rank[own] + 1, np.full(own.sum(), rank.max() + 1)])
-        counts[:, own] += _later_and_lower(key[others], rank[others], np.tile(key[own], 3), asked).reshape(3, -1)
+        counts[:, own] += _later_and_lower(
+            key[others], rank[others], np.tile(key[own], 3), asked
+        ).reshape(3, -1)
     return share_of_pairs(counts[:2].mean(0)[:, None], counts[2][:, None])
 
 
 def _loss(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    surprises = _surprises(torch.tensor(risks[None, :, 0]).double(), torch.tensor(labels[None, :, 0]))[0].numpy()
+    surprises = _surprises(
+        torch.tensor(risks[None, :, 0]).double(), torch.tensor(labels[None, :, 0])
+    )[0].numpy()
     return mean_of(surprises) * labels[:, 1:]
 
 
@@ -77,7 +87,9 @@ class Survival(Task):
 
     def _trained_by(self, train: Training, labels: np.ndarray) -> Self:
         if train.batch < 2:
-            raise InputError("Survival compares the rows of a batch, so train.batch must be at least 2.")
+            raise InputError(
+                "Survival compares the rows of a batch, so train.batch must be at least 2."
+            )
         return super()._trained_by(train, labels)
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -87,8 +99,15 @@ class Survival(Task):
     def stacked_criterion(self, logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
         real, (times, events) = shares > 0, targets.T.reshape(2, *shares.shape)
         events = events * real
-        surprises = _surprises(logits.reshape(shares.shape), times.masked_fill(~real, -torch.inf).contiguous())
-        return (surprises * events * real.sum(1, keepdim=True) / events.sum(1, keepdim=True).clamp_min(1)).flatten()
+        surprises = _surprises(
+            logits.reshape(shares.shape), times.masked_fill(~real, -torch.inf).contiguous()
+        )
+        return (
+            surprises
+            * events
+            * real.sum(1, keepdim=True)
+            / events.sum(1, keepdim=True).clamp_min(1)
+        ).flatten()
 
     def events(self, labels: np.ndarray) -> int:
         return int(labels[:, 1].sum())
@@ -97,7 +116,11 @@ class Survival(Task):
         return np.zeros(1)
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
-        return {"label": labels[:, 1].astype(np.int8), "time": labels[:, 0], "prediction": predictions[:, 0]}
+        return {
+            "label": labels[:, 1].astype(np.int8),
+            "time": labels[:, 0],
+            "prediction": predictions[:, 0],
+        }
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         return columns["prediction"][:, None], np.stack([columns["time"], columns["label"]], 1)

@@ -79,7 +79,11 @@ class Task:
     @property
     def brief(self) -> list[str]:
         """The measures that every evaluation takes. The last takes all."""
-        return [name for name in dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"]) if name in self.measures]
+        return [
+            name
+            for name in dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"])
+            if name in self.measures
+        ]
 
     def output_shape(self, label_shape: tuple[int, ...]) -> tuple[int, ...]:
         """Of one row's logits."""
@@ -103,12 +107,16 @@ class Task:
         able = [name for name, measure in self.measures.items() if measure.sign and name != "loss"]
         if metric not in (None, *able):
             classes = f" with {self.classes} classes" * self.has_classes
-            raise InputError(f"metric cannot be {metric} for {self.name}{classes}. It can be {', '.join(able)}.")
+            raise InputError(
+                f"metric cannot be {metric} for {self.name}{classes}. It can be {', '.join(able)}."
+            )
         return replace(self._trained_by(train, labels), chosen=metric)
 
     def _trained_by(self, train: Training, labels: np.ndarray) -> Self:
         if train.focal or train.class_weights:
-            raise InputError(f"train.{'focal' if train.focal else 'class_weights'} is not for {self.name}.")
+            raise InputError(
+                f"train.{'focal' if train.focal else 'class_weights'} is not for {self.name}."
+            )
         return self
 
     def described(self) -> dict[str, Any]:
@@ -142,7 +150,9 @@ class Task:
 
     def confidence(self, logits: Tensor) -> Tensor:
         """How sure a model is, for a task that `has_probabilities`."""
-        raise TypeError(f"A model has no confidence in {self.name}, so a Predictor can have no expert.")
+        raise TypeError(
+            f"A model has no confidence in {self.name}, so a Predictor can have no expert."
+        )
 
     def exported(self, linked: Tensor, x: Tensor) -> Tensor:
         """The part that an export gives for these inputs."""
@@ -160,14 +170,20 @@ class Task:
         """With what one client's validation rows decide."""
         return self
 
-    def mark(self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]) -> MetricTotals:
+    def mark(
+        self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]
+    ) -> MetricTotals:
         if not len(labels):
             return MetricTotals()
         measures = self.measures
         stats = {name: measures[name].stat(predictions, labels) for name in names}
-        values = {name: measures[name].value(predictions, labels, stat) for name, stat in stats.items()}
+        values = {
+            name: measures[name].value(predictions, labels, stat) for name, stat in stats.items()
+        }
         return MetricTotals(
-            len(labels), values, {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"}
+            len(labels),
+            values,
+            {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"},
         )
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -208,7 +224,11 @@ class Task:
 
 
 def deciles(values: np.ndarray) -> np.ndarray:
-    return np.searchsorted(np.quantile(values, np.arange(1, 10) / 10), values) if len(values) else values.astype(int)
+    return (
+        np.searchsorted(np.quantile(values, np.arange(1, 10) / 10), values)
+        if len(values)
+        else values.astype(int)
+    )
 
 
 @functools.cache

@@ -18,7 +18,12 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for part in _with_inner(code) for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+    return [
+        step
+        for part in _with_inner(code)
+        for step in dis.get_instructions(part)
+        if step.opname != "EXTENDED_ARG"
+    ]
 
 
 @functools.cache
@@ -30,7 +35,11 @@ def names(code: CodeType) -> frozenset[str]:
 @functools.cache
 def operands(code: CodeType, *operations: str) -> frozenset[str]:
     """The names or texts that these operations take."""
-    return frozenset(step.argval for step in _steps(code) if step.opname in operations and isinstance(step.argval, str))
+    return frozenset(
+        step.argval
+        for step in _steps(code)
+        if step.opname in operations and isinstance(step.argval, str)
+    )
 
 
 @functools.cache
@@ -40,7 +49,10 @@ def imports(code: CodeType) -> list[str]:
     for level, members, step in zip(steps, steps[1:], steps[2:]):
         if step.opname == "IMPORT_NAME":
             module = "." * level.argval + step.argval
-            found += [module, *(f"{module}{'.' * bool(step.argval)}{name}" for name in members.argval or ())]
+            found += [
+                module,
+                *(f"{module}{'.' * bool(step.argval)}{name}" for name in members.argval or ()),
+            ]
     return found
 
 
@@ -51,7 +63,8 @@ def looked_at(code: CodeType) -> frozenset[str]:
     return frozenset(
         step.argval
         for place, step in enumerate(steps)
-        if step.opname in (*READS, "LOAD_DEREF") and not _only_records(step.argval, steps[place + 1 :])
+        if step.opname in (*READS, "LOAD_DEREF")
+        and not _only_records(step.argval, steps[place + 1 :])
     )
 
 
@@ -76,6 +89,10 @@ def only_added_to(code: CodeType) -> frozenset[str]:
     uses: dict[str, bool] = {}
     for step, following in itertools.pairwise(_steps(code)):
         if step.opname in (*READS, "LOAD_DEREF"):
-            adds = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in ("append", "extend", "add")
+            adds = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in (
+                "append",
+                "extend",
+                "add",
+            )
             uses[step.argval] = adds and uses.get(step.argval, True)
     return frozenset(name for name, adds in uses.items() if adds)

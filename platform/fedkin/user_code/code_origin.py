@@ -11,7 +11,10 @@ from fedkin.core.names import OUR_PACKAGES
 
 @functools.cache
 def _installed() -> tuple[str, ...]:
-    return (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, site.getusersitepackages())
+    return (
+        *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
+        site.getusersitepackages(),
+    )
 
 
 def is_installed(file: str) -> bool:
@@ -30,6 +33,10 @@ def is_users(module: object, fileless: bool = False) -> bool:
         file = next((f"{folder}/__init__.py" for folder in about.get("__path__") or ()), None)
     if name == "__main__" or (fileless and name not in sys.modules):
         return True
-    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str) or not Path(file).is_absolute():
+    if (
+        name.partition(".")[0] in OUR_PACKAGES
+        or not isinstance(file, str)
+        or not Path(file).is_absolute()
+    ):
         return False
     return file.endswith(".py") and not is_installed(file)

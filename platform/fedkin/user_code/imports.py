@@ -4,7 +4,12 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-NEVER_TRUE = {"__name__ == '__main__'", "'__main__' == __name__", "TYPE_CHECKING", "typing.TYPE_CHECKING"}
+NEVER_TRUE = {
+    "__name__ == '__main__'",
+    "'__main__' == __name__",
+    "TYPE_CHECKING",
+    "typing.TYPE_CHECKING",
+}
 IMPORTERS, LISTERS = {"import_module", "__import__"}, {"iter_modules", "walk_packages"}
 Name = tuple[str, ...]
 
@@ -46,8 +51,14 @@ def _files(name: Name, roots: Sequence[Path]) -> dict[Path, Path]:
         if not name[end - 1].isidentifier() or len(name[end - 1]) > 200:
             break
         stem = Path(*name[:end])
-        options = ((place, root) for root in roots for place in (stem / "__init__.py", stem.with_suffix(".py")))
-        if first := next(((place, root) for place, root in options if (root / place).is_file()), None):
+        options = (
+            (place, root)
+            for root in roots
+            for place in (stem / "__init__.py", stem.with_suffix(".py"))
+        )
+        if first := next(
+            ((place, root) for place, root in options if (root / place).is_file()), None
+        ):
             place, root = first
             found[place], roots = root / place, [root] if place.parent == stem else []
     return found
@@ -65,23 +76,42 @@ def _imported(file: Path, package: Name, words: set[str]) -> Iterator[Name]:
         nodes = list(_reached(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError):  # then importing it fails too, and says why
         return
-    strings = words | {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    strings = words | {
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    }
     names: list[str] = []
     for node in nodes:
         match node:
             case ast.Import(aliases):
                 names += [alias.name for alias in aliases]
             case ast.ImportFrom(module, aliases, level):
-                names += ["." * level + (f"{module}." if module else "") + alias.name for alias in aliases]
-            case ast.Assign([ast.Name("__all__")], ast.List(items) | ast.Tuple(items)) if file.stem == "__init__":
+                names += [
+                    "." * level + (f"{module}." if module else "") + alias.name for alias in aliases
+                ]
+            case ast.Assign([ast.Name("__all__")], ast.List(items) | ast.Tuple(items)) if (
+                file.stem == "__init__"
+            ):
                 names += [f".{item.value!s}" for item in items if isinstance(item, ast.Constant)]
-            case ast.Call(ast.Name(called) | ast.Attribute(attr=called)) if called in LISTERS and package:
+            case ast.Call(ast.Name(called) | ast.Attribute(attr=called)) if (
+                called in LISTERS and package
+            ):
                 names += [f".{other.stem}" for other in file.parent.iterdir()]
-            case ast.Call(ast.Name(called) | ast.Attribute(attr=called), [first, *_]) if called in IMPORTERS:
-                own = {x.value for x in ast.walk(first) if isinstance(x, ast.Constant) and isinstance(x.value, str)}
+            case ast.Call(ast.Name(called) | ast.Attribute(attr=called), [first, *_]) if (
+                called in IMPORTERS
+            ):
+                own = {
+                    x.value
+                    for x in ast.walk(first)
+                    if isinstance(x, ast.Constant) and isinstance(x.value, str)
+                }
                 ends = {""} if isinstance(first, ast.Constant) else strings
                 names += [start + end for start in own or {""} for end in ends]
     for name in names:
         level = len(name) - len(name.lstrip("."))
         if level <= len(package):
-            yield (*(package[: len(package) + 1 - level] if level else ()), *name[level:].split("."))
+            yield (
+                *(package[: len(package) + 1 - level] if level else ()),
+                *name[level:].split("."),
+            )

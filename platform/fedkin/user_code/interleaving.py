@@ -31,7 +31,9 @@ def as_if_alone(work: Job, key: tuple[object, ...], device: torch.device) -> Job
     The generators are left changed, so the caller puts them back once all coroutines have ended.
     """
     steps = _closing(work, key, device)
-    next(steps)  # from here on, closing it closes `work`, even if another client's error means that it never begins
+    next(
+        steps
+    )  # from here on, closing it closes `work`, even if another client's error means that it never begins
     return cast(Job, steps)
 
 

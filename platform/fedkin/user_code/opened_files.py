@@ -25,7 +25,11 @@ ABSENT = "absent"
 UNSTEADY = "changed while it was in use"
 EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
-READERS_OF_CODE = ("importlib", "linecache", "zipimport")  # code counts by what it does, and not by its text
+READERS_OF_CODE = (
+    "importlib",
+    "linecache",
+    "zipimport",
+)  # code counts by what it does, and not by its text
 SETTLED_SECONDS = 2
 """A younger file may change again without a change to its times."""
 
@@ -55,7 +59,9 @@ def digest_of(path: str | os.PathLike[str]) -> str:
             return f"{UNSTEADY} at {time.time_ns()}"
         if time.time() - status.st_ctime < SETTLED_SECONDS:
             return _hash_file(path)
-        return _hash_settled_file(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _hash_settled_file(
+            path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
     except (OSError, ValueError):
         return ABSENT
 
@@ -105,7 +111,12 @@ class Recorder:
         """Record a file, unless the code has made it or only writes to it."""
         sources = self._sources(caller)
         absolute = os.path.abspath(path)
-        if not sources or absolute in self._written or is_installed(absolute) or absolute.startswith(SYSTEM_FOLDERS):
+        if (
+            not sources
+            or absolute in self._written
+            or is_installed(absolute)
+            or absolute.startswith(SYSTEM_FOLDERS)
+        ):
             return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(absolute)
@@ -125,7 +136,11 @@ class Recorder:
                 return sources
             if package in self.packages or is_users(frame.f_globals, fileless=True):
                 sources.add(frame.f_code.co_filename)
-            elif package in READERS_OF_CODE and not sources and not module.startswith("importlib.resources"):
+            elif (
+                package in READERS_OF_CODE
+                and not sources
+                and not module.startswith("importlib.resources")
+            ):
                 break
             frame = frame.f_back
         return set()
@@ -135,7 +150,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in EVENTS or not _recorders:
         return
     path = "." if arguments[0] is None else arguments[0]
-    if not isinstance(path, str | bytes | os.PathLike):  # a descriptor, whose file was seen when it was opened
+    if not isinstance(
+        path, str | bytes | os.PathLike
+    ):  # a descriptor, whose file was seen when it was opened
         return
     flags = arguments[2] if event == "open" else os.O_RDONLY
     for recorder in list(_recorders):

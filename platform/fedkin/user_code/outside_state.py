@@ -36,7 +36,9 @@ def _holds_weights(value: Any) -> bool:
 
 
 def _holds_tensors(value: Any) -> bool:
-    return _holds_weights(value) or any(isinstance(leaf, Tensor | np.ndarray) for leaf in trees.leaves(value))
+    return _holds_weights(value) or any(
+        isinstance(leaf, Tensor | np.ndarray) for leaf in trees.leaves(value)
+    )
 
 
 class _Reach(Snapshot):
@@ -49,7 +51,9 @@ class _Reach(Snapshot):
         self._unread: set[int] = set()
         self._read_names: set[str] = set()
         self._lent: list[tuple[str, LentWeights, list[Tensor]]] = []
-        super().__init__([method, function], skip=[*SHARED_GENERATORS.values(), torch.default_generator])
+        super().__init__(
+            [method, function], skip=[*SHARED_GENERATORS.values(), torch.default_generator]
+        )
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, LentWeights):
@@ -121,15 +125,21 @@ class _Reach(Snapshot):
         was_filled = before is not ABSENT and before is not None
         if not was_filled and not (isinstance(key, int) and key in self._clients):
             return False
-        if isinstance(value, bool):  # elsewhere, a flag is mostly a module's mode or "has been said once"
-            return any(place.holder is getattr(method, "__dict__", None) for method in self._methods)
+        if isinstance(
+            value, bool
+        ):  # elsewhere, a flag is mostly a module's mode or "has been said once"
+            return any(
+                place.holder is getattr(method, "__dict__", None) for method in self._methods
+            )
         if isinstance(value, Number):
             return not isinstance(before, Number) or value != before
         return _holds_tensors(value)
 
 
 @contextmanager
-def no_outside_state(method: object, function: object, clients: Collection[int], who: str) -> Iterator[None]:
+def no_outside_state(
+    method: object, function: object, clients: Collection[int], who: str
+) -> Iterator[None]:
     """Raise `RunError` if, within the block, `method` or a `function` of some `clients` keeps state outside."""
     reach = _Reach(method, function, clients)
     try:

@@ -20,7 +20,11 @@ PARTS_OF_THE_DRIVER = ("config", "planning", "running", "site_agent")
 
 
 def _sources(folder: Path, label: str) -> dict[str, Path]:
-    files = [file for file in folder.rglob("*") if file.suffix in SUFFIXES and not file.name.startswith(".")]
+    files = [
+        file
+        for file in folder.rglob("*")
+        if file.suffix in SUFFIXES and not file.name.startswith(".")
+    ]
     return {f"{label}/{file.relative_to(folder).as_posix()}": file for file in files}
 
 
@@ -65,7 +69,13 @@ class OwnCode:
 
     def of_folder(self, folder: str) -> str | None:
         """Return a name for the code that this process runs from one of the library's folders."""
-        return self._name({name: file for name, file in self._sources.items() if name.startswith(f"fedkin/{folder}/")})
+        return self._name(
+            {
+                name: file
+                for name, file in self._sources.items()
+                if name.startswith(f"fedkin/{folder}/")
+            }
+        )
 
     def of_method(self, module: str) -> str | None:
         """Return a name for the code that runs a method. An edit to one built-in method leaves the others' alone."""
@@ -74,7 +84,9 @@ class OwnCode:
         methods = LIBRARY / "methods"
         used = imports.within(methods / f"{module.rpartition('.')[2]}.py", "fedkin.methods")
         unused = {file for file in methods.glob("*.py") if file not in used}
-        return self._name({name: file for name, file in self._sources.items() if file not in unused})
+        return self._name(
+            {name: file for name, file in self._sources.items() if file not in unused}
+        )
 
     def _name(self, sources: dict[str, Path]) -> str | None:
         if self.is_released:

@@ -9,7 +9,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +30,25 @@ from fedkin.user_code.code_origin import is_users
 ABSENT = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Packages whose compiled types are values, but for those that have a case of their own below.
-STATELESS = {"builtins", "torch", "numpy", "re", "datetime", "decimal", "_thread", "typing", "operator", "_abc"}
+STATELESS = {
+    "builtins",
+    "torch",
+    "numpy",
+    "re",
+    "datetime",
+    "decimal",
+    "_thread",
+    "typing",
+    "operator",
+    "_abc",
+}
 GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (lambda g: g.getstate(), lambda g, state: g.setstate(state)),
     np.random.RandomState: (lambda g: g.get_state(), lambda g, state: g.set_state(state)),
-    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
+    np.random.Generator: (
+        lambda g: g.bit_generator.state,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+    ),
     torch.Generator: (lambda g: g.get_state(), lambda g, state: g.set_state(state)),
 }
 SHARED_GENERATORS = {
@@ -58,7 +79,9 @@ def equal(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, Tensor):
         a, b = a.to_dense(), b.to_dense()
-        return a.shape == b.shape and (a.is_meta or a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all()))
+        return a.shape == b.shape and (
+            a.is_meta or a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+        )
     if isinstance(a, np.ndarray):
         return a.tobytes() == b.tobytes()
     try:
@@ -106,8 +129,14 @@ def _slot(member: MemberDescriptorType, owner: Any) -> Any:
 def _is_transparent(kind: type) -> bool:
     """Whether all that a class adds to its objects lies in their attributes."""
     module = sys.modules.get(kind.__module__)
-    written_in_python = str(getattr(module, "__file__", "")).endswith(".py") or is_users(module, True)
-    return written_in_python or hasattr(kind, "__get__") or kind.__module__.partition(".")[0] in STATELESS
+    written_in_python = str(getattr(module, "__file__", "")).endswith(".py") or is_users(
+        module, True
+    )
+    return (
+        written_in_python
+        or hasattr(kind, "__get__")
+        or kind.__module__.partition(".")[0] in STATELESS
+    )
 
 
 class Snapshot:
@@ -120,7 +149,8 @@ class Snapshot:
         self.opaque: list[str] = []
         """The names of what it can neither compare nor put back."""
         self._pending = [
-            ("torch's random numbers" if isinstance(root, torch.Generator) else "a value", root) for root in roots
+            ("torch's random numbers" if isinstance(root, torch.Generator) else "a value", root)
+            for root in roots
         ] + list(SHARED_GENERATORS.items())
         while self._pending:
             name, value = self._pending.pop()
@@ -149,11 +179,18 @@ class Snapshot:
         if isinstance(before, list):
             same = len(before) == len(now) and all(map(_same, before, now))
             return [] if same else [Difference(place.name, None, place.holder)]
-        keys = [key for key in before | now if not _same(before.get(key, ABSENT), now.get(key, ABSENT))]
+        keys = [
+            key for key in before | now if not _same(before.get(key, ABSENT), now.get(key, ABSENT))
+        ]
         return [Difference(place.name or f"`{key}`", now.get(key), place.holder) for key in keys]
 
     def _watch(
-        self, name: str, holder: Any, read: Callable[[], Any], write: Callable[[Any], Any], by_value: bool = False
+        self,
+        name: str,
+        holder: Any,
+        read: Callable[[], Any],
+        write: Callable[[Any], Any],
+        by_value: bool = False,
     ) -> None:
         before = read()
         self._places.append(Location(name, before, read, write, by_value, holder))
@@ -162,7 +199,9 @@ class Snapshot:
             self._pending += [(name or f"`{key}`", value) for key, value in items]
 
     def _watch_name(self, name: str, read: Callable[[], Any], owner: Any, attribute: str) -> None:
-        self._watch("", owner, lambda: {name: read()}, lambda old: _assign(owner, attribute, old[name]))
+        self._watch(
+            "", owner, lambda: {name: read()}, lambda old: _assign(owner, attribute, old[name])
+        )
 
     def _visit(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -173,7 +212,12 @@ class Snapshot:
             self._watch(name, value, partial(found[0][0], value), partial(found[0][1], value), True)
         elif isinstance(value, dict | list | set | deque | bytearray):
             self._visit_attributes(value)
-            self._watch(name, value, partial(dict if isinstance(value, dict) else list, value), partial(_refill, value))
+            self._watch(
+                name,
+                value,
+                partial(dict if isinstance(value, dict) else list, value),
+                partial(_refill, value),
+            )
         elif isinstance(value, tuple | frozenset):
             self._pending += [(name, item) for item in value]
         elif isinstance(value, partial):
@@ -185,10 +229,16 @@ class Snapshot:
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type):
-            for kind in (kind for kind in value.__mro__ if is_users(sys.modules.get(kind.__module__), True)):
-                for key in (key for key in vars(kind) if key == "__call__" or not key.startswith("__")):
+            for kind in (
+                kind for kind in value.__mro__ if is_users(sys.modules.get(kind.__module__), True)
+            ):
+                for key in (
+                    key for key in vars(kind) if key == "__call__" or not key.startswith("__")
+                ):
                     self._watch_name(key, partial(vars(kind).get, key, ABSENT), kind, key)
-        elif isinstance(value, Iterator | io.IOBase) or not all(map(_is_transparent, type(value).__mro__)):
+        elif isinstance(value, Iterator | io.IOBase) or not all(
+            map(_is_transparent, type(value).__mro__)
+        ):
             self.opaque.append(name)
         elif not isinstance(value, ModuleType | logging.Logger):
             self._visit_attributes(value)
@@ -203,7 +253,13 @@ class Snapshot:
         memory = tensor.data  # `.data = ` gives a tensor other memory
         self._watch(name, tensor, lambda: tensor.detach().clone(), write, True)
         if tensor.is_leaf and tensor.requires_grad:
-            self._watch(f"the gradient of {name}", tensor, lambda: copy.deepcopy(tensor.grad), write_gradient, True)
+            self._watch(
+                f"the gradient of {name}",
+                tensor,
+                lambda: copy.deepcopy(tensor.grad),
+                write_gradient,
+                True,
+            )
 
     def _visit_function(self, function: FunctionType) -> None:
         code, space = function.__code__, function.__globals__
@@ -218,7 +274,9 @@ class Snapshot:
             self._watch_name(name, partial(space.get, name, ABSENT), space, name)
             if isinstance(module := space.get(name), ModuleType) and is_users(module):
                 for inner in bytecode.names(code):
-                    self._watch_name(inner, partial(vars(module).get, inner, ABSENT), vars(module), inner)
+                    self._watch_name(
+                        inner, partial(vars(module).get, inner, ABSENT), vars(module), inner
+                    )
         for name in bytecode.only_added_to(code):
             self._uses[id(content_of(cells[name]) if name in cells else space.get(name))] -= 1
 
@@ -226,12 +284,18 @@ class Snapshot:
         """One of fedkin's own objects shows its public ones alone, since the others lead to the whole federation."""
         state = getattr(value, "__dict__", None)
         self._pending.append(("a class", type(value)))
-        if type(value).__module__.partition(".")[0] in OUR_PACKAGES and not isinstance(value, nn.Module):
+        if type(value).__module__.partition(".")[0] in OUR_PACKAGES and not isinstance(
+            value, nn.Module
+        ):
             if state is not None:
                 self._watch("", state, partial(_public, state), partial(_put_back, state))
             return
         if isinstance(state, dict) and state is not value:
             self._watch("", state, state.copy, partial(_refill, state))
         for kind in (kind for kind in type(value).__mro__ if "__slots__" in vars(kind)):
-            for key in (key for key, member in vars(kind).items() if isinstance(member, MemberDescriptorType)):
+            for key in (
+                key
+                for key, member in vars(kind).items()
+                if isinstance(member, MemberDescriptorType)
+            ):
                 self._watch_name(key, partial(_slot, vars(kind)[key], value), value, key)

@@ -42,11 +42,17 @@ class _SourceFinder:
     """Has users' modules compiled from their source, and leaves all others to Python."""
 
     @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(
+        name: str, path: Any = None, target: Any = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if name in sys.builtin_module_names:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is None or spec.origin is None or not is_users({"__name__": name, "__file__": spec.origin}):
+        if (
+            spec is None
+            or spec.origin is None
+            or not is_users({"__name__": name, "__file__": spec.origin})
+        ):
             return None
         spec.loader = _SourceLoader(name, spec.origin)
         return spec
@@ -63,12 +69,16 @@ def current(path: Path) -> ModuleType:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
     helpers = _helpers_of(path)
-    for file in known.sources if known else ():  # these include the helpers that only running the file has shown
+    for file in (
+        known.sources if known else ()
+    ):  # these include the helpers that only running the file has shown
         for name, module in _users_modules().items():
             if module.__file__ == file and not name.startswith("fedkin_user_"):
                 helpers.setdefault(name, file)
     forgotten = _forget_stale(helpers)
-    sources = {file: opened_files.digest_of(file) for file in (os.path.abspath(path), *helpers.values())}
+    sources = {
+        file: opened_files.digest_of(file) for file in (os.path.abspath(path), *helpers.values())
+    }
     opened_files.read_by(str(path)).clear()
 
     before = _users_modules()
@@ -82,20 +92,30 @@ def current(path: Path) -> ModuleType:
 
 
 def _has_changed(file: str, digest: str) -> bool:
-    return opened_files.digest_of(file) != digest or bool(opened_files.first_changed(opened_files.read_by(file)))
+    return opened_files.digest_of(file) != digest or bool(
+        opened_files.first_changed(opened_files.read_by(file))
+    )
 
 
 def _users_modules() -> dict[str, ModuleType]:
-    modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    modules = {
+        name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)
+    }
     modules.pop("__main__", None)
-    return {name: module for name, module in modules.items() if vars(module).get("__file__") and is_users(module)}
+    return {
+        name: module
+        for name, module in modules.items()
+        if vars(module).get("__file__") and is_users(module)
+    }
 
 
 def _helpers_of(path: Path) -> dict[str, str]:
     """Return the user's modules that a file imports, directly or not, with the file that each should come from."""
     folders = [Path(entry).absolute() for entry in sys.path]
     roots = [folder for folder in folders if is_users({"__file__": str(folder / "_.py")})]
-    roots = [root for root in roots if not any((root / package).is_dir() for package in OUR_PACKAGES)]
+    roots = [
+        root for root in roots if not any((root / package).is_dir() for package in OUR_PACKAGES)
+    ]
     helpers = {}
     for place, file in imports.closure(path.absolute(), roots).items():
         if file != path.absolute():
@@ -105,7 +125,9 @@ def _helpers_of(path: Path) -> dict[str, str]:
 
 def _is_stale(module: ModuleType, file: str) -> bool:
     """Say whether an imported module is not what importing `file` would give now."""
-    if os.path.realpath(str(module.__file__)) != os.path.realpath(file):  # a namesake from another folder
+    if os.path.realpath(str(module.__file__)) != os.path.realpath(
+        file
+    ):  # a namesake from another folder
         return True
     if module in _imported_as:
         return _has_changed(file, _imported_as[module])
@@ -115,7 +137,9 @@ def _is_stale(module: ModuleType, file: str) -> bool:
 
     imported_after = psutil.Process().create_time()
     with suppress(OSError):
-        imported_after = max(imported_after, os.path.getmtime(importlib.util.cache_from_source(file)))
+        imported_after = max(
+            imported_after, os.path.getmtime(importlib.util.cache_from_source(file))
+        )
     return not os.path.exists(file) or os.path.getmtime(file) > imported_after
 
 
@@ -153,13 +177,19 @@ def _run(path: Path, source: bytes, forgotten: list[str], sources: Digests) -> M
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with _importing_from(str(path.parent.absolute())), seeded("import"), opened_files.Recorder().listening():
+    with (
+        _importing_from(str(path.parent.absolute())),
+        seeded("import"),
+        opened_files.Recorder().listening(),
+    ):
         try:
             exec(compile(source, path.absolute(), "exec", dont_inherit=True), vars(module))
         except Exception as error:
             del sys.modules[name]
             raise InputError(f"{path} fails to load: {tracebacks.describe(error)}") from error
-        for helper in forgotten:  # one that only a function imports would otherwise come from stale bytecode
+        for (
+            helper
+        ) in forgotten:  # one that only a function imports would otherwise come from stale bytecode
             with suppress(Exception):
                 importlib.import_module(helper)
     return module

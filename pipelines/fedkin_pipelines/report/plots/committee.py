@@ -26,15 +26,21 @@ def _forest(joining: JoiningVerdict) -> Iterator[Picture]:
     judged, contest = [site for site in joining.sites if site.low is not None], joining.contest
     if not judged:
         return
-    sites = sorted(sorted(judged, key=lambda site: -site.rows)[:SITES], key=lambda site: -(site.gain or 0))
+    sites = sorted(
+        sorted(judged, key=lambda site: -site.rows)[:SITES], key=lambda site: -(site.gain or 0)
+    )
     figure, axes = canvas(height=max(3.4, 0.17 * len(sites) + 1))
     axes.axvline(0, color="black", lw=0.8)
     for answer, (colour, marker) in LOOKS.items():
-        if own := [(place, x.gain, x.low, x.high) for place, x in enumerate(sites) if x.answer == answer]:
+        if own := [
+            (place, x.gain, x.low, x.high) for place, x in enumerate(sites) if x.answer == answer
+        ]:
             places, gains, lows, highs = zip(*own)
             axes.hlines(places, lows, highs, color=colour, lw=1.4)
             axes.plot(gains, places, marker, color=colour, ms=5, label=answer)
-    axes.set_yticks(range(len(sites)), [f"{short(site.client, 22)} ({site.rows:,})" for site in sites])
+    axes.set_yticks(
+        range(len(sites)), [f"{short(site.client, 22)} ({site.rows:,})" for site in sites]
+    )
     change = f"{'gain' if contest.sign > 0 else 'fall'} in {contest.measure.words}"
     axes.set(xlabel=f"{change}\n← better alone | better joined →", ylim=(len(sites) - 0.5, -0.5))
     figure.legend(loc="outside upper right", ncols=3)
@@ -46,10 +52,19 @@ def _forest(joining: JoiningVerdict) -> Iterator[Picture]:
 
 
 def _all_gains(joining: JoiningVerdict, change: str) -> Picture:
-    gains = {a: [x.gain for x in joining.sites if x.answer == a and x.gain is not None] for a in LOOKS}
+    gains = {
+        a: [x.gain for x in joining.sites if x.answer == a and x.gain is not None] for a in LOOKS
+    }
     figure, axes = canvas()
     colours = [colour for colour, _ in LOOKS.values()]
-    axes.hist(list(gains.values()), 25, stacked=True, color=colours, label=list(gains), histtype="stepfilled")
+    axes.hist(
+        list(gains.values()),
+        25,
+        stacked=True,
+        color=colours,
+        label=list(gains),
+        histtype="stepfilled",
+    )
     axes.axvline(0, color="black", lw=0.8)
     axes.set(xlabel=change, ylabel="sites")
     figure.legend(loc="outside upper right", ncols=3)

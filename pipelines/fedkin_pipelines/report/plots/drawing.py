@@ -37,7 +37,10 @@ class Picture:
 
 
 def styles() -> Iterator[dict[str, Any]]:
-    return ({"color": colour, "marker": marker} for colour, marker in itertools.cycle(zip(COLOURS, MARKERS)))
+    return (
+        {"color": colour, "marker": marker}
+        for colour, marker in itertools.cycle(zip(COLOURS, MARKERS))
+    )
 
 
 def canvas(columns: int = 1, height: float = 3.4) -> tuple[Figure, Any]:
@@ -62,6 +65,14 @@ def wrapped(text: str, width: int = 30) -> str:
 
 def picture(figure: Figure, title: str, caption: str) -> Picture:
     file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # the browser draws the text, so missing glyphs do not matter
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Type": None, "Format": None})
-    return Picture(title, caption, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}")
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # the browser draws the text, so missing glyphs do not matter
+        figure.savefig(
+            file,
+            format="svg",
+            metadata={"Date": None, "Creator": None, "Type": None, "Format": None},
+        )
+    return Picture(
+        title, caption, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+    )

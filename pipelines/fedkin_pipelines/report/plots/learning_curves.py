@@ -34,10 +34,19 @@ def curve(contest: Comparison, contender: Contender) -> Curve:
         names = ("round", contest.score, "bytes_up", "bytes_down")
         rounds, scores, *sent = (np.array(table[name].to_pylist(), float) for name in names)
         points = zip(rounds, np.nansum(sent, 0).cumsum(), scores)
-        found.append({round: (so_far, score) for round, so_far, score in points if not np.isnan(score)})
+        found.append(
+            {round: (so_far, score) for round, so_far, score in points if not np.isnan(score)}
+        )
     rounds = np.array(sorted(set.intersection(*map(set, found))))
-    values = np.array([[own[round] for round in rounds] for own in found]).reshape(len(found), len(rounds), 2)
-    return Curve(rounds, values[..., 0].mean(0), values[..., 1] * scale(contest), max(map(len, found)) > len(rounds))
+    values = np.array([[own[round] for round in rounds] for own in found]).reshape(
+        len(found), len(rounds), 2
+    )
+    return Curve(
+        rounds,
+        values[..., 0].mean(0),
+        values[..., 1] * scale(contest),
+        max(map(len, found)) > len(rounds),
+    )
 
 
 def _draw(axes: Any, own: Curve, by_bytes: bool, style: dict[str, Any], place: int) -> None:
@@ -53,7 +62,9 @@ def _draw(axes: Any, own: Curve, by_bytes: bool, style: dict[str, Any], place: i
 
 
 def _limits(curves: list[Curve], sign: int) -> tuple[float, float] | None:
-    late = [own.scores[:, own.rounds >= EARLY * own.rounds[-1]] for own in curves if len(own.rounds)]
+    late = [
+        own.scores[:, own.rounds >= EARLY * own.rounds[-1]] for own in curves if len(own.rounds)
+    ]
     if not late:
         return None
     worst = min((sign * own.mean(0)).min() for own in late)
@@ -67,7 +78,10 @@ def figures(board: ResultsGrid) -> Iterator[FigureSheet]:
     for contest, heading, cells in zip(board.columns, board.headings, board.cells):
         own = {name: curve(contest, cells[name]) for row in rows for name in row if name in cells}
         columns += [(contest, heading if board.columns[1:] else board.common, own)] * bool(own)
-    for by_bytes, stem, xlabel in ((False, "curves-rounds", "round"), (True, "curves-bytes", "bytes up and down")):
+    for by_bytes, stem, xlabel in (
+        (False, "curves-rounds", "round"),
+        (True, "curves-bytes", "bytes up and down"),
+    ):
         for name, shown in sheets.files(stem, columns):
             figure, panels = sheets.grid(rows, [own[:2] for own in shown], xlabel)
             clipped = False
@@ -75,9 +89,16 @@ def figures(board: ResultsGrid) -> Iterator[FigureSheet]:
                 for axes, row in zip(column, rows):
                     for place, method in enumerate(name for name in row if name in curves):
                         _draw(axes, curves[method], by_bytes, row[method], place)
-                alike = [x for other, _, own in shown for x in own.values() if kind(other) == kind(contest)]
+                alike = [
+                    x
+                    for other, _, own in shown
+                    for x in own.values()
+                    if kind(other) == kind(contest)
+                ]
                 low, high = column[0].set_ylim(_limits(alike, contest.sign))
-                clipped |= any(((own.scores < low) | (own.scores > high)).any() for own in curves.values())
+                clipped |= any(
+                    ((own.scores < low) | (own.scores > high)).any() for own in curves.values()
+                )
                 if not by_bytes:
                     drawing.whole_numbers(column[0].xaxis)
                 elif sent := [x for own in curves.values() for x in own.bytes if x > 0]:
@@ -97,7 +118,10 @@ def figures(board: ResultsGrid) -> Iterator[FigureSheet]:
 
 
 def _in_bytes(axes: Any, least: float, most: float) -> None:
-    middle, reach = np.sqrt(least * most), max(np.sqrt(most / least) * 1.2, 3.5)  # at least one power of ten
+    middle, reach = (
+        np.sqrt(least * most),
+        max(np.sqrt(most / least) * 1.2, 3.5),
+    )  # at least one power of ten
     axes.set(xscale="log", xlim=(middle / reach, middle * reach))
     axes.xaxis.set_major_locator(LogLocator(numticks=4))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

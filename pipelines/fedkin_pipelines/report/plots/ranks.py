@@ -30,28 +30,46 @@ def critical_difference(methods: int, blocks: int) -> float:
 def cliques(ranks: Sequence[float], critical: float) -> list[tuple[int, int]]:
     """In sorted ranks, the first and last of each longest run in which no two differ by the critical difference."""
     ends = np.searchsorted(ranks, np.add(ranks, critical)) - 1
-    return [(start, int(end)) for start, end in enumerate(ends) if end > max(start, ends[start - 1] if start else 0)]
+    return [
+        (start, int(end))
+        for start, end in enumerate(ends)
+        if end > max(start, ends[start - 1] if start else 0)
+    ]
 
 
 def _blocks(board: ResultsGrid, names: list[str]) -> np.ndarray:
     """[blocks, methods], such that higher is better."""
     if board.columns[1:]:
-        return np.array([[x.merit(own[name], x.score) for name in names] for x, own in zip(board.columns, board.cells)])
+        return np.array(
+            [
+                [x.merit(own[name], x.score) for name in names]
+                for x, own in zip(board.columns, board.cells)
+            ]
+        )
     (contest,), (cells,) = board.columns, board.cells
-    splits = [key for key in cells[names[0]].splits if all(key in cells[name].splits for name in names)]
-    if contest.runs[0]["config"]["partition"]["kind"] != "natural":  # then each seed has other clients
+    splits = [
+        key for key in cells[names[0]].splits if all(key in cells[name].splits for name in names)
+    ]
+    if (
+        contest.runs[0]["config"]["partition"]["kind"] != "natural"
+    ):  # then each seed has other clients
         splits = splits[:1]
     each = [[cells[name].splits[key].each for name in names] for key in splits]
     clients: dict[str, list[list[float]]] = {}
     for own in each if contest.personal else ():
         for client in (client for client in own[0] if all(client in other for other in own)):
-            clients.setdefault(client, []).append([contest.sign * other[client].value for other in own])
+            clients.setdefault(client, []).append(
+                [contest.sign * other[client].value for other in own]
+            )
     return np.array([np.mean(scores, 0).round(12) for scores in clients.values()])
 
 
 def _diagram(ranked: list[tuple[float, str]], critical: float) -> Figure:
     count, half = len(ranked), math.ceil(len(ranked) / 2)
-    bars, names = cliques([rank for rank, _ in ranked], critical), [wrapped(name) for _, name in ranked]
+    bars, names = (
+        cliques([rank for rank, _ in ranked], critical),
+        [wrapped(name) for _, name in ranked],
+    )
     line = LINE * (0.3 + 0.7 * max(1 + name.count("\n") for name in names))
     top = 0.16 + BAR * len(bars)
     bottom = top + line * (half - 0.5)
@@ -59,7 +77,11 @@ def _diagram(ranked: list[tuple[float, str]], critical: float) -> Figure:
     axes, margin = figure.subplots(), 0.04 * (count - 1)
     for place, ((rank, _), name) in enumerate(zip(ranked, names)):
         left = place < half
-        x, y = (1 - margin, top + line * place) if left else (count + margin, top + line * (count - 1 - place))
+        x, y = (
+            (1 - margin, top + line * place)
+            if left
+            else (count + margin, top + line * (count - 1 - place))
+        )
         axes.plot([rank, rank, x], [0, y, y], color="#555555", lw=0.6, clip_on=False)
         text = f"{name} ({rank:.2f}) " if left else f" ({rank:.2f}) {name}"
         axes.text(x, y, text, ha="right" if left else "left", va="center")
@@ -90,8 +112,12 @@ def figures(board: ResultsGrid) -> Iterator[FigureSheet]:
         + f". A bar joins methods whose ranks differ by less than Nemenyi's critical difference at 95%, {critical:.2f}."
     )
     if len({contest.runs[0]["data_digest"] for contest in board.columns}) < len(board.columns):
-        caption += " Settings that are made of the same data are not independent, as both tests assume."
+        caption += (
+            " Settings that are made of the same data are not independent, as both tests assume."
+        )
     if left_out := len(board.rows) - len(names):
         caption += f" {left_out} method(s) lack a score in some setting, and are left out."
     if len(names) <= len(drawn):
-        yield FigureSheet("critical-difference", _diagram(sorted(zip(means.tolist(), names)), critical), caption)
+        yield FigureSheet(
+            "critical-difference", _diagram(sorted(zip(means.tolist(), names)), critical), caption
+        )

@@ -63,7 +63,9 @@ def _legend(axes: Any, row: dict[str, dict[str, Any]], letters: int) -> float:
     names = [f" {wrapped(name, letters - 8)}" for name in row]
     across = max(1, min(len(names), letters // (5 + max(map(len, names)))))
     handles = [Line2D([], [], **style) for style in row.values()]
-    legend = axes.legend(handles, names, loc="center", ncols=across, columnspacing=1.2, handletextpad=0.2)
+    legend = axes.legend(
+        handles, names, loc="center", ncols=across, columnspacing=1.2, handletextpad=0.2
+    )
     legend.set_in_layout(False)
     axes.set_axis_off()
     return 0.155 * math.ceil(len(names) / across) * max(1 + name.count("\n") for name in names)
@@ -78,13 +80,18 @@ def grid(
     places = figure.add_gridspec(2 * len(rows), len(columns))
     kinds = [kind(contest) for contest, _ in columns]
     for y, row in enumerate(rows):
-        heights += [_legend(figure.add_subplot(places[2 * y, :]), row, int(15 * width)), 1.3 if rows[1:] else 1.6]
+        heights += [
+            _legend(figure.add_subplot(places[2 * y, :]), row, int(15 * width)),
+            1.3 if rows[1:] else 1.6,
+        ]
         for x, (_, title) in enumerate(columns):
             axes = figure.add_subplot(
                 places[2 * y + 1, x], sharex=panels[0, x], sharey=panels[0, kinds.index(kinds[x])]
             )
             panels[y, x], first = axes, not x or kinds[x] != kinds[x - 1]
-            axes.set(title="" if y else wrapped(title, 90 // len(columns)), ylabel=kinds[x][0] * first)
+            axes.set(
+                title="" if y else wrapped(title, 90 // len(columns)), ylabel=kinds[x][0] * first
+            )
             axes.set(xlabel=xlabel * (y == len(rows) - 1), axisbelow=True)
             axes.tick_params(labelleft=first)
             axes.grid(axis="y", color="#ebebeb", lw=0.5)

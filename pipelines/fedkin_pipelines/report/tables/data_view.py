@@ -18,12 +18,18 @@ def render(dataset: Dataset, federated: FederatedData) -> str:
     population, fitted = federated.population, federated.preprocessing
     shown = range(min(CLIENTS, len(population.names)))
     rows = {
-        population.names[i]: federated.origins[np.concatenate([shares[i] for shares in population.shares.values()])]
+        population.names[i]: federated.origins[
+            np.concatenate([shares[i] for shares in population.shares.values()])
+        ]
         for i in shown
     }
     task = dataset.task
     what = f"{task.classes:,} classes" if task.has_classes else task.name
-    what += f", of which {task.labels[dataset.positive]!r} is the outcome" if dataset.positive is not None else ""
+    what += (
+        f", of which {task.labels[dataset.positive]!r} is the outcome"
+        if dataset.positive is not None
+        else ""
+    )
     title = (
         f"{len(dataset.labels):,} rows, {len(population.names):,} clients, {what};"
         f" a model gets {fitted.kind} of shape {tuple(fitted.shape)}"
@@ -31,7 +37,10 @@ def render(dataset: Dataset, federated: FederatedData) -> str:
     clients = [["client", "rows", *population.shares, "labels"]]
     for i, (name, own) in zip(shown, rows.items()):
         labels = _labels(task, dataset.labels[own])
-        sizes = [f"{size:,}" for size in (len(own), *(shares.sizes[i] for shares in population.shares.values()))]
+        sizes = [
+            f"{size:,}"
+            for size in (len(own), *(shares.sizes[i] for shares in population.shares.values()))
+        ]
         clients.append([name + " (newcomer)" * (i in population.newcomers), *sizes, labels])
     first = f"The first {CLIENTS} clients" if len(population.names) > CLIENTS else "Clients"
     tables = [title, aligned(first, clients, ("client", "labels"))]
@@ -51,7 +60,9 @@ def _labels(task: Task, labels: np.ndarray) -> str:
     if task.name == "next-token":
         return f"{(labels >= 0).sum():,} tokens"
     values, events = labels.reshape(len(labels), -1)[:, 0], task.events(labels)
-    return ("" if events is None else f"{events:,} events, times ") + f"{values.min():.6g} to {values.max():.6g}"
+    return (
+        "" if events is None else f"{events:,} events, times "
+    ) + f"{values.min():.6g} to {values.max():.6g}"
 
 
 def _some(names: list[str]) -> str:
@@ -73,12 +84,18 @@ def _described(column: Column) -> list[str]:
         values = f"{column.show(known.min())} to {column.show(known.max())}"
     else:
         found = np.unique(known)
-        values = f"{len(found):,} different" if column.field.kind == "text" else _some(list(map(column.show, found)))
+        values = (
+            f"{len(found):,} different"
+            if column.field.kind == "text"
+            else _some(list(map(column.show, found)))
+        )
     return ["<1%" if 0 < missing < 0.005 else f"{missing:.0%}", values]
 
 
 def _by_client(column: Column, rows: dict[str, np.ndarray]) -> Iterator[list[str]]:
-    everywhere = np.bincount(column.values) if column.field.kind == "category" and len(rows) > 1 else None
+    everywhere = (
+        np.bincount(column.values) if column.field.kind == "category" and len(rows) > 1 else None
+    )
     for place, (name, own) in enumerate(rows.items()):
         part, only = column[own], []
         if everywhere is not None:

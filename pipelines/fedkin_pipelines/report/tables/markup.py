@@ -12,7 +12,15 @@ from fedkin_pipelines.results.tables import inert
 
 Rows = list[list[str]]
 # A bar is a dash in TeX's default font, and `[` and `*` would belong to the end of the line before.
-_OWN = {"|": r"\textbar", "[": "{[}", "*": "{*}", "±": r"$\pm$", "†": r"$^\dagger$", "‡": r"$^\ddagger$", "–": "--"}
+_OWN = {
+    "|": r"\textbar",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+    "‡": r"$^\ddagger$",
+    "–": "--",
+}
 _RULE = UnicodeToLatexConversionRule(RULE_DICT, str.maketrans(_OWN))
 _ENCODER = UnicodeToLatexEncoder(conversion_rules=[_RULE, "defaults"], unknown_char_warning=False)
 
@@ -43,7 +51,10 @@ def aligned(title: str, rows: Rows, left: Collection[str] = LEFT) -> str:
     rows = [[f"[{cell}]" if isinstance(cell, Bold) else cell for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     sides = [name in left for name in rows[0]]
-    lines = ["  ".join(c.ljust(w) if flush else c.rjust(w) for c, w, flush in zip(row, widths, sides)) for row in rows]
+    lines = [
+        "  ".join(c.ljust(w) if flush else c.rjust(w) for c, w, flush in zip(row, widths, sides))
+        for row in rows
+    ]
     return "\n".join([title, *map(str.rstrip, lines)])
 
 
@@ -55,8 +66,20 @@ def markdown(title: str, rows: Rows) -> str:
 def latex(title: str, rows: Rows) -> str:
     """It needs the package booktabs."""
     head, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in rows)
-    table = [rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-    start = [r"\begin{table}", r"\centering\small", rf"\caption{{{in_latex(title)}}}", r"\smallskip"]
+    table = [
+        rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}",
+        r"\toprule",
+        head,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+    ]
+    start = [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{in_latex(title)}}}",
+        r"\smallskip",
+    ]
     return "\n".join([*start, *table, r"\end{tabular}", r"\end{table}"])
 
 

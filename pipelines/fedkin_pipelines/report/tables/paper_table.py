@@ -17,7 +17,13 @@ from fedkin_pipelines.verdict.contenders import Contender
 BEST, TOP, TIED, UNSURE, PARTIAL, FAILED = "best", "top", "tied", "unsure", "partial", "failed"
 SIGNS = {TIED: "†", UNSURE: "?", PARTIAL: "‡"}
 MARKS = {comparison.TIE: TIED, comparison.CLOSE: TIED, comparison.UNKNOWN: UNSURE}
-NOT_OF_SCORES = ("train.keep_predictors", "train.checkpoint_every", "train.layer_study", "train.engine", "code")
+NOT_OF_SCORES = (
+    "train.keep_predictors",
+    "train.checkpoint_every",
+    "train.layer_study",
+    "train.engine",
+    "code",
+)
 
 
 def _marks(contest: Comparison) -> dict[str, list[str]]:
@@ -42,7 +48,9 @@ def _cell(contest: Comparison, contender: Contender | None, marks: list[str]) ->
     if contender is None:
         return FAILED if marks else NONE
     figures = (contender.mean(contest.score), contender.interval)
-    text = " ± ".join(f"{x * scale(contest):z.{digits(contest)}f}" for x in figures if x is not None)
+    text = " ± ".join(
+        f"{x * scale(contest):z.{digits(contest)}f}" for x in figures if x is not None
+    )
     text += "".join(SIGNS.get(mark, "") for mark in marks)
     return markup.Bold(text) if BEST in marks or TOP in marks else text
 
@@ -50,8 +58,15 @@ def _cell(contest: Comparison, contender: Contender | None, marks: list[str]) ->
 def _scored(board: ResultsGrid) -> str:
     measures = set(map(axis_name, board.columns))
     what = measures.pop() if len(measures) == 1 else "test scores"
-    whose = {"each client's own model" if contest.personal else "the shared model" for contest in board.columns}
-    rounds = {run["config"]["train"].get("select", "last") for contest in board.columns for run in contest.runs}
+    whose = {
+        "each client's own model" if contest.personal else "the shared model"
+        for contest in board.columns
+    }
+    rounds = {
+        run["config"]["train"].get("select", "last")
+        for contest in board.columns
+        for run in contest.runs
+    }
     when = {"last": "after the last round", "validation": "in the best round by validation"}
     text = f"T{what[1:]} of {' or '.join(sorted(whose))} {' or '.join(when[x] for x in sorted(rounds))}"
     lower = all(contest.sign < 0 for contest in board.columns)
@@ -79,19 +94,37 @@ def _tuning(board: ResultsGrid) -> str:
 def _unlike(board: ResultsGrid) -> list[str]:
     """Keys in which cells differ, and which neither a row's name nor a column's shows."""
     values = defaultdict[tuple[str, str], set[str]](set)
-    every = [x for contest in board.columns for x in contest.setting.variants if "blends" not in x.runs[0]]
-    of_models = dict.fromkeys(key for variant in every for key in variant.settings if key.startswith("model."))
+    every = [
+        x
+        for contest in board.columns
+        for x in contest.setting.variants
+        if "blends" not in x.runs[0]
+    ]
+    of_models = dict.fromkeys(
+        key for variant in every for key in variant.settings if key.startswith("model.")
+    )
     for variant in every:
-        for key, value in (of_models | variant.settings).items():  # a model's options are absent at their defaults
-            if key not in ("method", *NOT_OF_SCORES, *variant.said) and value not in (variants.TUNED, variants.IDLE):
-                model = str(variant.settings.get("model.name")) * (key in of_models and key != "model.name")
-                values[key, variant.name if key.startswith("method.") else model].add(json.dumps(value))
+        for key, value in (
+            of_models | variant.settings
+        ).items():  # a model's options are absent at their defaults
+            if key not in ("method", *NOT_OF_SCORES, *variant.said) and value not in (
+                variants.TUNED,
+                variants.IDLE,
+            ):
+                model = str(variant.settings.get("model.name")) * (
+                    key in of_models and key != "model.name"
+                )
+                values[key, variant.name if key.startswith("method.") else model].add(
+                    json.dumps(value)
+                )
     return list(dict.fromkeys(key for (key, _), own in values.items() if len(own) > 1))
 
 
 def _baselines(board: ResultsGrid) -> Iterator[str]:
     """Give the scores of the further ways of working alone, column by column, since they have no row."""
-    for label in dict.fromkeys(baseline.label for contest in board.columns for baseline in contest.baselines):
+    for label in dict.fromkeys(
+        baseline.label for contest in board.columns for baseline in contest.baselines
+    ):
         cells = []
         for contest in board.columns:
             baseline = next((other for other in contest.baselines if other.label == label), None)
@@ -103,7 +136,11 @@ def _caption(board: ResultsGrid, marks: set[str], bold: str) -> Iterator[str]:
     yield _scored(board)
     many = max(contest.splits for contest in board.columns) > 1
     yield f"Mean over {board.splits()}" if many else "One split"
-    covers = "the test rows and training, and allows for rows that splits share" if many else "the test rows alone"
+    covers = (
+        "the test rows and training, and allows for rows that splits share"
+        if many
+        else "the test rows alone"
+    )
     yield f"± half the width of a 95% confidence interval, which covers {covers}."
     if marks & {BEST, TOP}:
         yield f"{bold}: the top mean of its column."
@@ -121,7 +158,10 @@ def _caption(board: ResultsGrid, marks: set[str], bold: str) -> Iterator[str]:
         yield "The first seed chose for all, on rows that are among the others' test rows."
     for key in board.by:
         loose = [
-            x.name for own in board.columns for x in own.setting.variants if variants.value_of(x.runs[0], key) is None
+            x.name
+            for own in board.columns
+            for x in own.setting.variants
+            if variants.value_of(x.runs[0], key) is None
         ]
         if loose:
             names = listed(list(dict.fromkeys(loose)))
@@ -133,12 +173,21 @@ def _caption(board: ResultsGrid, marks: set[str], bold: str) -> Iterator[str]:
 
 
 def _figures(board: ResultsGrid, marks: list[dict[str, list[str]]]) -> Iterator[list[Any]]:
-    yield ["method", *(f"{name}{part}" for name in board.headings for part in ("", " interval", " mark"))]
+    yield [
+        "method",
+        *(f"{name}{part}" for name in board.headings for part in ("", " interval", " mark")),
+    ]
     for name in board.rows:
         row: list[Any] = [name]
         for contest, cells, own in zip(board.columns, board.cells, marks):
-            found = (cells[name].mean(contest.score), cells[name].interval) if name in cells else (None, None)
-            row += [x and float(f"{x * scale(contest):.8g}") for x in found] + [" ".join(own.get(name, []))]
+            found = (
+                (cells[name].mean(contest.score), cells[name].interval)
+                if name in cells
+                else (None, None)
+            )
+            row += [x and float(f"{x * scale(contest):.8g}") for x in found] + [
+                " ".join(own.get(name, []))
+            ]
         yield row
 
 
@@ -147,7 +196,10 @@ def render(board: ResultsGrid, form: str) -> str:
     if form == "csv":
         return markup.comma_separated(_figures(board, marks))
     columns = list(zip(board.columns, board.cells, marks))
-    rows = [[name, *(_cell(x, cells.get(name), own.get(name, [])) for x, cells, own in columns)] for name in board.rows]
+    rows = [
+        [name, *(_cell(x, cells.get(name), own.get(name, [])) for x, cells, own in columns)]
+        for name in board.rows
+    ]
     used = {mark for own in marks for found in own.values() for mark in found}
     caption = " ".join(_caption(board, used, "In brackets" if form == "text" else "Bold"))
     return markup.FORMS[form](caption, [["method", *board.headings], *rows])

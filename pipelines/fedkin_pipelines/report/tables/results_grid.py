@@ -34,7 +34,8 @@ def headings(every: Sequence[Comparison]) -> tuple[str, list[str]]:
     common = [word for word in words[0] if all(word in own for own in words)]
     mixed = len(set(map(axis_name, every))) > 1
     apart = [
-        [word for word in own if word not in common] + [axis_name(contest)] * (mixed or len(every) == 1)
+        [word for word in own if word not in common]
+        + [axis_name(contest)] * (mixed or len(every) == 1)
         for own, contest in zip(words, every)
     ]
     return ", ".join(common), variants.numbered(", ".join(own) or "otherwise" for own in apart)
@@ -42,16 +43,26 @@ def headings(every: Sequence[Comparison]) -> tuple[str, list[str]]:
 
 def _require(key: str, results: ResultsFolder) -> None:
     if f"{key}.".startswith(("method.name.", "label.", "seed.", "split.fold.")) or key == "method":
-        raise InputError(f"--by cannot take {key}: methods are the table's rows, and its cells are means over splits.")
-    known = {name for run in results.runs for name in variants.settings(run, True) | variants.settings(run, False)}
+        raise InputError(
+            f"--by cannot take {key}: methods are the table's rows, and its cells are means over splits."
+        )
+    known = {
+        name
+        for run in results.runs
+        for name in variants.settings(run, True) | variants.settings(run, False)
+    }
     if not any(f"{name}.".startswith(f"{key}.") for name in known):
         raise unknown("key", key, known)
     if all(variants.value_of(run, key) is None for run in results.runs):
-        raise InputError(f"--by cannot take {key}: in each run it is tuned, unset or without effect.")
+        raise InputError(
+            f"--by cannot take {key}: in each run it is tuned, unset or without effect."
+        )
 
 
 class ResultsGrid:
-    def __init__(self, results: ResultsFolder, by: Sequence[str] = (), every: list[Comparison] | None = None) -> None:
+    def __init__(
+        self, results: ResultsFolder, by: Sequence[str] = (), every: list[Comparison] | None = None
+    ) -> None:
         """`every` is the results' federations, if they are at hand."""
         for key in by:
             _require(key, results)
@@ -60,12 +71,16 @@ class ResultsGrid:
         if not self.columns:
             raise InputError("No run has finished, so there is nothing to compare.")
         self.common, self.headings = headings(self.columns)
-        self.rows = list(dict.fromkeys(x.name for contest in self.columns for x in contest.setting.variants))
+        self.rows = list(
+            dict.fromkeys(x.name for contest in self.columns for x in contest.setting.variants)
+        )
 
     @cached_property
     def cells(self) -> list[dict[str, Contender]]:
         """For each column, those that have a score."""
-        return [{contender.label: contender for contender in contest.scored} for contest in self.columns]
+        return [
+            {contender.label: contender for contender in contest.scored} for contest in self.columns
+        ]
 
     @cached_property
     def failed(self) -> list[str]:
@@ -85,5 +100,10 @@ class ResultsGrid:
     def splits(self) -> str:
         """Such as `3 seeds`."""
         counts = Counter(contest.splits for contest in self.columns)
-        unit = "seed" if all(contest.splits == contest.seeds for contest in self.columns) else "split"
-        return " to ".join(map(str, sorted({min(counts), max(counts)}))) + f" {unit}{'s' * (max(counts) > 1)}"
+        unit = (
+            "seed" if all(contest.splits == contest.seeds for contest in self.columns) else "split"
+        )
+        return (
+            " to ".join(map(str, sorted({min(counts), max(counts)})))
+            + f" {unit}{'s' * (max(counts) > 1)}"
+        )

@@ -25,7 +25,11 @@ def _to_target(contender: Contender) -> str:
     if (contender.runs[0]["config"].get("time") or {}).get("target") is None or contender.is_blend:
         return NONE
     missed = len(contender.runs) - len(contender.values("seconds_to_target"))
-    return f"never in {missed} of {len(contender.runs)}" if missed else f"{contender.mean('seconds_to_target'):,.1f}"
+    return (
+        f"never in {missed} of {len(contender.runs)}"
+        if missed
+        else f"{contender.mean('seconds_to_target'):,.1f}"
+    )
 
 
 def cells(federation: Comparison) -> list[list[str]]:
@@ -52,13 +56,18 @@ def cells(federation: Comparison) -> list[list[str]]:
 
     trivial = [{"method": "(trivial)", score: number(federation, federation.trivial)}]
     baselines = [row(c) | {"method": f"({c.label})"} for c in federation.baselines]
-    return _filled([*map(row, federation.contenders), *baselines, *trivial * (federation.trivial is not None)])
+    return _filled(
+        [*map(row, federation.contenders), *baselines, *trivial * (federation.trivial is not None)]
+    )
 
 
 def measures(federation: Comparison) -> list[list[str]]:
     """Every measure of the task, for each contender."""
     prefix, own = federation.score.removesuffix(federation.metric), federation.task.measures.items()
-    rows = [{m.words: shown(c.mean(prefix + name), ".3f") for name, m in own} for c in federation.contenders]
+    rows = [
+        {m.words: shown(c.mean(prefix + name), ".3f") for name, m in own}
+        for c in federation.contenders
+    ]
     return _filled([{"method": c.label} | row for c, row in zip(federation.contenders, rows)])
 
 
@@ -77,39 +86,76 @@ def sites(joining: JoiningVerdict, few: int) -> list[list[str]]:
             "joined": number(contest, site.joined),
             "method": site.method or NONE,
             "gain": "tie" if site.gain == 0 else shown(site.gain, signed),
-            "95% interval": NONE if site.low is None else f"{site.low:{signed}} to {site.high:{signed}}",
+            "95% interval": NONE
+            if site.low is None
+            else f"{site.low:{signed}} to {site.high:{signed}}",
             "answer": site.answer * joining.judged,
         }
 
     if len(found) > few:
-        found = sorted(found, key=lambda site: ((HARMS, PAYS, UNCLEAR).index(site.answer), -site.rows))
+        found = sorted(
+            found, key=lambda site: ((HARMS, PAYS, UNCLEAR).index(site.answer), -site.rows)
+        )
     return _filled(list(map(row, found)))
 
 
 def rank_table(every: list[Comparison]) -> tuple[str, list[list[str]]] | None:
     if not (found := comparison.ranks(every)):
         return None
-    test = "" if found["p"] is None else f" (Friedman: χ² = {found['statistic']:.2f}, p = {found['p']:.3g})"
+    test = (
+        ""
+        if found["p"] is None
+        else f" (Friedman: χ² = {found['statistic']:.2f}, p = {found['p']:.3g})"
+    )
     rows = [[label, f"{rank:.2f}"] for label, rank in found["ranks"]]
     return f"Mean rank over {len(every)} federations{test}", [["method", "mean rank"], *rows]
 
 
 def _csv(every: list[Comparison]) -> str:
-    figures = ("macro_f1", "fairness", "above_local", "incentivized", "bytes_up", "bytes_down", "seconds")
-    more = [x for x in ("epsilon", "simulated_seconds", "wasted_share") if any(r.get(x) for f in every for r in f.runs)]
+    figures = (
+        "macro_f1",
+        "fairness",
+        "above_local",
+        "incentivized",
+        "bytes_up",
+        "bytes_down",
+        "seconds",
+    )
+    more = [
+        x
+        for x in ("epsilon", "simulated_seconds", "wasted_share")
+        if any(r.get(x) for f in every for r in f.runs)
+    ]
     start = ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth"]
     rows: list[list[Any]] = [[*start, *figures, "standing", "trivial", *more]]
     for f in every:
         for c in f.contenders:
-            scores = [f.score, c.mean(f.score), c.interval, c.mean(f"worst_{f.metric}"), *map(c.mean, figures)]
-            rows.append([f.title, c.label, len({run["seed"] for run in c.runs}), *scores, c.standing, f.trivial])
+            scores = [
+                f.score,
+                c.mean(f.score),
+                c.interval,
+                c.mean(f"worst_{f.metric}"),
+                *map(c.mean, figures),
+            ]
+            rows.append(
+                [
+                    f.title,
+                    c.label,
+                    len({run["seed"] for run in c.runs}),
+                    *scores,
+                    c.standing,
+                    f.trivial,
+                ]
+            )
             rows[-1] += map(c.mean, more)
     return markup.comma_separated(rows)
 
 
 def tuning(results: ResultsFolder, every: list[Comparison]) -> list[list[str]]:
     """A row for each trial."""
-    places = {run["id"]: (x.name, f.title) for f in every for x in f.setting.variants for run in x.runs}
+    places = {
+        run["id"]: (x.name, f.title) for f in every for x in f.setting.variants for run in x.runs
+    }
 
     def row(trial: dict[str, Any]) -> dict[str, str]:
         name, federation = places.get(trial.get("run"), (trial["method"], NONE))
@@ -118,8 +164,12 @@ def tuning(results: ResultsFolder, every: list[Comparison]) -> list[list[str]]:
             "method": name,
             "federation": federation,
             "seed": str(trial.get("seed", "")),
-            "values": " ".join(f"{key}={variants.text(value)}" for key, value in trial["values"].items()),
-            "validation score": "failed" if trial["validation"] is None else f"{trial['validation']:.3f}",
+            "values": " ".join(
+                f"{key}={variants.text(value)}" for key, value in trial["values"].items()
+            ),
+            "validation score": "failed"
+            if trial["validation"] is None
+            else f"{trial['validation']:.3f}",
             "choice": "chosen" if trial["chosen"] else stopped,
         }
 

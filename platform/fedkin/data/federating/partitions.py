@@ -19,7 +19,10 @@ def largest_remainder(shares: np.ndarray, total: int) -> np.ndarray:
 
 def _dirichlet(rng: np.random.Generator, alpha: float, allowed: np.ndarray) -> np.ndarray:
     """Drawn in log space, where a tiny α cannot make every share zero."""
-    logs = np.log(rng.gamma(alpha + 1, size=len(allowed))) + np.log1p(-rng.random(len(allowed))) / alpha
+    logs = (
+        np.log(rng.gamma(alpha + 1, size=len(allowed)))
+        + np.log1p(-rng.random(len(allowed))) / alpha
+    )
     logs[~allowed] = -np.inf
     return np.exp(logs - logs.max())
 
@@ -27,14 +30,18 @@ def _dirichlet(rng: np.random.Generator, alpha: float, allowed: np.ndarray) -> n
 def _require_rows(rows: int, settings: Partition, each: int) -> None:
     if rows < settings.clients * each:
         lower = "partition.clients" + (" or partition.min_size" if each > 1 else "")
-        raise InputError(f"{rows:,} rows cannot give {settings.clients:,} clients {each} or more each. Lower {lower}.")
+        raise InputError(
+            f"{rows:,} rows cannot give {settings.clients:,} clients {each} or more each. Lower {lower}."
+        )
 
 
 def _by_counts(labels: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> ClientRows:
     """`counts` is [classes, clients], over the classes in sorted order."""
     owner = np.empty(len(labels), np.int64)
     for label, row in zip(np.unique(labels), counts):
-        owner[rng.permutation(np.flatnonzero(labels == label))] = np.repeat(np.arange(len(row)), row)
+        owner[rng.permutation(np.flatnonzero(labels == label))] = np.repeat(
+            np.arange(len(row)), row
+        )
     return by_owner(owner, counts.shape[1])
 
 
@@ -45,10 +52,14 @@ def by_owner(owner: np.ndarray, clients: int) -> ClientRows:
 def iid(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> ClientRows:
     _require_rows(len(labels), settings, 1)
     each, more = divmod(len(labels), settings.clients)
-    return ClientRows.sized(rng.permutation(len(labels)), each + (np.arange(settings.clients) < more))
+    return ClientRows.sized(
+        rng.permutation(len(labels)), each + (np.arange(settings.clients) < more)
+    )
 
 
-def dirichlet(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> ClientRows:
+def dirichlet(
+    labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]
+) -> ClientRows:
     _require_rows(len(labels), settings, settings.min_size)
     sizes, rows = np.zeros(settings.clients, np.int64), []
     for total in np.unique(labels, return_counts=True)[1]:
@@ -67,7 +78,9 @@ def dirichlet(labels: np.ndarray, settings: Partition, rng: np.random.Generator,
             heapq.heapreplace(largest, (size + 1, donor))
             moved += 1
     if moved:
-        notices.append(f"{moved} row(s) were moved from the largest clients so that each has {settings.min_size}.")
+        notices.append(
+            f"{moved} row(s) were moved from the largest clients so that each has {settings.min_size}."
+        )
     return _by_counts(labels, counts, rng)
 
 
@@ -93,7 +106,9 @@ def pathological(labels: np.ndarray, settings: Partition, rng: np.random.Generat
 def quantity(labels: np.ndarray, settings: Partition, rng: np.random.Generator) -> ClientRows:
     _require_rows(len(labels), settings, settings.min_size)
     shares = _dirichlet(rng, settings.alpha or 1.0, np.ones(settings.clients, bool))
-    sizes = settings.min_size + largest_remainder(shares, len(labels) - settings.clients * settings.min_size)
+    sizes = settings.min_size + largest_remainder(
+        shares, len(labels) - settings.clients * settings.min_size
+    )
     return ClientRows.sized(rng.permutation(len(labels)), sizes)
 
 
@@ -109,9 +124,14 @@ def groups(labels: np.ndarray, settings: Partition, rng: np.random.Generator) ->
         return iid(labels, settings, rng)
     hands = [labels[:0]] * settings.clients
     for group, own in enumerate(np.array_split(rng.permutation(classes), count)):
-        rows, members = rng.permutation(np.flatnonzero(np.isin(labels, own))), len(hands[group::count])
+        rows, members = (
+            rng.permutation(np.flatnonzero(np.isin(labels, own))),
+            len(hands[group::count]),
+        )
         if len(rows) < members:
-            raise InputError(f"Group {group} has {len(rows)} rows for {members} clients. Lower partition.clients.")
+            raise InputError(
+                f"Group {group} has {len(rows)} rows for {members} clients. Lower partition.clients."
+            )
         hands[group::count] = np.array_split(rows, members)
     return ClientRows.of(hands)
 
@@ -124,7 +144,9 @@ GENERATED: dict[str, Callable[[np.ndarray, Partition, np.random.Generator], Clie
 }
 
 
-def deal(labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]) -> ClientRows:
+def deal(
+    labels: np.ndarray, settings: Partition, rng: np.random.Generator, notices: list[str]
+) -> ClientRows:
     if settings.kind == "dirichlet":
         return dirichlet(labels, settings, rng, notices)
     return GENERATED[str(settings.kind)](labels, settings, rng)

@@ -25,10 +25,18 @@ def digest(file: Path) -> str:
 def added(federated: FederatedData, file: Path, data: Data) -> FederatedData:
     """Its rows come last. They are read as the clients' are, and have no part in the preprocessing."""
     fitted, population = federated.preprocessing, federated.population
-    if not fitted.columns or fitted.readers or not isinstance(stored := population.inputs.stored, torch.Tensor):
-        raise InputError("data.pool is for tables that fit in memory, and not for a pretrained model's text.")
+    if (
+        not fitted.columns
+        or fitted.readers
+        or not isinstance(stored := population.inputs.stored, torch.Tensor)
+    ):
+        raise InputError(
+            "data.pool is for tables that fit in memory, and not for a pretrained model's text."
+        )
     schema = Schema.stored(fitted.columns, {key: getattr(data, key) for key in TRAVELS})
-    sheet = containers.read(file, SheetRequest(schema.settings, [field.name for field in schema.fields], only=True))
+    sheet = containers.read(
+        file, SheetRequest(schema.settings, [field.name for field in schema.fields], only=True)
+    )
     rows = torch.from_numpy(fitted.encode(schema.read([sheet.recoded(schema.settings)[0]])))
 
     def blanked(labels: np.ndarray) -> np.ndarray:

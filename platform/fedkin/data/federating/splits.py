@@ -17,7 +17,9 @@ OPEN, BLOCK = -1, 1024
 NAMES: dict[Part, int] = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 
 
-def pool(units: np.ndarray, given: np.ndarray, owners: np.ndarray | None, count: int, seed: int) -> np.ndarray:
+def pool(
+    units: np.ndarray, given: np.ndarray, owners: np.ndarray | None, count: int, seed: int
+) -> np.ndarray:
     """At most `count` rows, in whole units that the data does not hold out."""
     if not count:
         return np.zeros(0, np.int64)
@@ -44,7 +46,9 @@ def commonest(strata: np.ndarray, units: np.ndarray) -> np.ndarray:
 def _evenly(orders: ClientRows, strata: np.ndarray) -> np.ndarray:
     """Places from 0 to 1 that spread each of a client's strata, so that every stretch of its order has its share."""
     _, kind, counts = np.unique(
-        orders.owners() * np.int64(strata.max() + 1) + strata, return_inverse=True, return_counts=True
+        orders.owners() * np.int64(strata.max() + 1) + strata,
+        return_inverse=True,
+        return_counts=True,
     )
     ranks = kind.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[kind]
     return (ranks + 0.5) / counts[kind]
@@ -57,7 +61,9 @@ def _folds(dealt: np.ndarray, units: int, folds: int) -> np.ndarray:
     return found
 
 
-def _orders(hands: ClientRows, units: np.ndarray, count: int, generator: np.random.Generator) -> ClientRows:
+def _orders(
+    hands: ClientRows, units: np.ndarray, count: int, generator: np.random.Generator
+) -> ClientRows:
     """Each client's units, shuffled."""
     orders = ClientRows(units[hands.index], hands.bounds)
     if count < len(units):
@@ -71,14 +77,23 @@ def _orders(hands: ClientRows, units: np.ndarray, count: int, generator: np.rand
 def _draw(orders: ClientRows, side: np.ndarray, drawn: list[tuple[int, float]]) -> None:
     """For clients that share no unit."""
     for part, share in drawn:
-        missing = np.maximum(1, np.rint(share * orders.sizes)) - orders.count(side[orders.index] == part)
+        missing = np.maximum(1, np.rint(share * orders.sizes)) - orders.count(
+            side[orders.index] == part
+        )
         free = orders.where(side[orders.index] == OPEN)
-        side[free.index[np.arange(len(free.index)) < free.spread(free.bounds[:-1] + missing)]] = part
+        side[free.index[np.arange(len(free.index)) < free.spread(free.bounds[:-1] + missing)]] = (
+            part
+        )
     side[orders.index[side[orders.index] == OPEN]] = TRAIN
 
 
 def split(
-    hands: ClientRows, units: np.ndarray, given: np.ndarray, strata: np.ndarray, settings: Split, seed: int
+    hands: ClientRows,
+    units: np.ndarray,
+    given: np.ndarray,
+    strata: np.ndarray,
+    settings: Split,
+    seed: int,
 ) -> dict[Part, ClientRows]:
     """The parts that the data does not give are drawn from its training units. `strata` has each unit's.
 
@@ -87,7 +102,9 @@ def split(
     side = np.full(len(strata), OPEN, np.int8)
     side[units[given != TRAIN]] = given[given != TRAIN]
     if settings.folds and TEST in side:
-        raise InputError("split.folds cannot go with the data's own test rows. data.merge_test=true splits afresh.")
+        raise InputError(
+            "split.folds cannot go with the data's own test rows. data.merge_test=true splits afresh."
+        )
     shares = (TEST, 0 if settings.folds else settings.test), (VALIDATION, settings.validation)
     drawn = [(part, share) for part, share in shares if share and part not in side]
     orders = _orders(hands, units, len(strata), rng(seed, "split"))
@@ -97,11 +114,18 @@ def split(
         tested = _folds(dealt.index, len(side), settings.folds) == (settings.fold or 0)
     if settings.stratify:
         blocks = orders.blocks(BLOCK)
-        orders = ClientRows.joined([x.sorted_by(_evenly(x, 2 * strata[x.index] + tested[x.index])) for x in blocks])
+        orders = ClientRows.joined(
+            [x.sorted_by(_evenly(x, 2 * strata[x.index] + tested[x.index])) for x in blocks]
+        )
     side[tested] = TEST
-    spare = orders.where(~tested[orders.index] | orders.spread(orders.count(~tested[orders.index]) == 0))
+    spare = orders.where(
+        ~tested[orders.index] | orders.spread(orders.count(~tested[orders.index]) == 0)
+    )
     side[spare.index[spare.bounds[1:] - 1]] = TRAIN
-    place, shared = np.zeros(len(strata), np.int32), len(strata) < len(units) and np.bincount(orders.index).max() > 1
+    place, shared = (
+        np.zeros(len(strata), np.int32),
+        len(strata) < len(units) and np.bincount(orders.index).max() > 1,
+    )
     for block in orders.blocks(1 if shared else BLOCK):
         _draw(block, side, drawn)
         place[block.index] = np.arange(len(block.index)) - block.spread(block.bounds[:-1])
@@ -117,7 +141,9 @@ def split(
 
 def newcomers(names: list[str], wanted: float | tuple[str, ...], seed: int) -> list[int]:
     if isinstance(wanted, tuple):
-        place = {fold(name): place for place, name in enumerate(names)} | {name: i for i, name in enumerate(names)}
+        place = {fold(name): place for place, name in enumerate(names)} | {
+            name: i for i, name in enumerate(names)
+        }
         for name in wanted:
             if fold(name) not in place:
                 raise unknown("client in split.newcomers", name, names)
@@ -126,5 +152,7 @@ def newcomers(names: list[str], wanted: float | tuple[str, ...], seed: int) -> l
         count = int(wanted) if wanted >= 1 or not wanted else max(1, round(wanted * len(names)))
         chosen = sorted(rng(seed, "newcomers").permutation(len(names))[:count].tolist())
     if len(chosen) == len(names):
-        raise InputError(f"split.newcomers would hold out all {len(names)} clients, leaving none to train.")
+        raise InputError(
+            f"split.newcomers would hold out all {len(names)} clients, leaving none to train."
+        )
     return chosen

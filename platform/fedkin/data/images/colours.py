@@ -7,7 +7,10 @@ import numpy as np
 WHITE, CLEAR, WIDE = 0xFFFFFF, 0xFF000000, 1 << 32
 """A code is transparency, red, green and blue in four bytes. A number above 255 is raised by `WIDE`."""
 GREY = 0x010101
-AXES = np.array([[0.299, 0.587, 0.114, 0], [-0.07, -0.13, 0.2, 0], [0.2, -0.17, -0.03, 0], [0, 0, 0, 1]], np.float32)
+AXES = np.array(
+    [[0.299, 0.587, 0.114, 0], [-0.07, -0.13, 0.2, 0], [0.2, -0.17, -0.03, 0], [0, 0, 0, 1]],
+    np.float32,
+)
 """Brightness, two axes of colour that count for less because JPEG keeps less of them, and transparency."""
 LEVEL, SAME, APART, STRAY = 4, 10, 24, 64
 """Distances: within a flat patch, within a class, between classes, and from any blend of two classes."""
@@ -61,7 +64,9 @@ def _from_blends(places: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return least
 
 
-def snapped(codes: np.ndarray, counts: np.ndarray, flat: np.ndarray, known: np.ndarray) -> np.ndarray | None:
+def snapped(
+    codes: np.ndarray, counts: np.ndarray, flat: np.ndarray, known: np.ndarray
+) -> np.ndarray | None:
     """Each code's nearest among `known` and the colours that fill areas, or None if those do not explain the codes.
 
     `counts` has each code's pixels, and `flat` those of them in flat patches.

@@ -35,7 +35,9 @@ def _steps(folder: Path, root: Path) -> Steps:
 def _ends_in_parts(folders: Sequence[Steps]) -> bool:
     """As in `cat/train` or `cat_train`, and not as in the classes `car` and `train`, or `toy_train` and `eye_test`."""
     named = [named_part(steps[-1]) if steps else None for steps in folders]
-    return all(named) and len({found[0] for found in named if found}) < len({found for found in named if found})
+    return all(named) and len({found[0] for found in named if found}) < len(
+        {found for found in named if found}
+    )
 
 
 def _split(folders: Sequence[Steps]) -> tuple[list[Steps], Sequence[int | None]]:
@@ -43,14 +45,20 @@ def _split(folders: Sequence[Steps]) -> tuple[list[Steps], Sequence[int | None]]
         [PurePath(*own[:-1] or own) for own in folders] if any(own[1:] for own in folders) else []
     )
     if parts is not None:
-        return [(*above, own[-1]) if own[1:] else above for above, own in zip(steps, folders)], parts.tolist()
+        return [
+            (*above, own[-1]) if own[1:] else above for above, own in zip(steps, folders)
+        ], parts.tolist()
     if _ends_in_parts(folders):
         steps, parts = without_parts([PurePath(*own[-1:]) for own in folders])
         if parts is not None:
             return [(*own[:-1], *rest) for rest, own in zip(steps, folders)], parts.tolist()
     levels = [{step.lower() for step in level} for level in zip(*folders)]
-    lone = {place for place, names in enumerate(levels) if len(names) == 1 and names <= PARTS.keys()}
-    return [tuple(s for place, s in enumerate(own) if place not in lone) for own in folders], [None] * len(folders)
+    lone = {
+        place for place, names in enumerate(levels) if len(names) == 1 and names <= PARTS.keys()
+    }
+    return [tuple(s for place, s in enumerate(own) if place not in lone) for own in folders], [
+        None
+    ] * len(folders)
 
 
 def _role(steps: Steps) -> tuple[str | None, Steps]:
@@ -62,7 +70,12 @@ def _role(steps: Steps) -> tuple[str | None, Steps]:
 
 
 def _stem(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.name).removesuffix(".gz").rpartition(".")[0].removesuffix("_mask")
+    return (
+        unicodedata.normalize("NFC", path.name)
+        .removesuffix(".gz")
+        .rpartition(".")[0]
+        .removesuffix("_mask")
+    )
 
 
 def files_in(root: Path) -> list[Path]:
@@ -93,8 +106,15 @@ def entries(root: Path) -> list[ImageEntry]:
         if not segmented or role != "masks":
             found.append((key, ImageEntry(path, role, above[0] if above else None, part)))
         elif masks.setdefault(key, path) != path:
-            raise InputError(printable(f"{masks[key]} and {path} are masks of the same image. Remove one."))
+            raise InputError(
+                printable(f"{masks[key]} and {path} are masks of the same image. Remove one.")
+            )
     for key, entry in found:
         if segmented and key not in masks:
-            raise InputError(f"{printable(entry.path)} has no mask of the same name in the folder `masks`.")
-    return [ImageEntry(entry.path, masks.get(key, entry.label), entry.client, entry.part) for key, entry in found]
+            raise InputError(
+                f"{printable(entry.path)} has no mask of the same name in the folder `masks`."
+            )
+    return [
+        ImageEntry(entry.path, masks.get(key, entry.label), entry.client, entry.part)
+        for key, entry in found
+    ]

@@ -42,12 +42,16 @@ def _mask(plane: Image.Image, path: Path, size: Size, lossy: bool) -> Mask:
         rgba = np.asarray(plane.convert("RGBA"))
         codes, flat = colours.of_pixels(rgba), colours.flat_pixels(rgba)
     keys = np.asarray(plane) if plane.mode == "P" else codes
-    used, first, places, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    used, first, places, counts = np.unique(
+        keys, return_index=True, return_inverse=True, return_counts=True
+    )
     places, codes = places.reshape(keys.shape), codes.ravel()[first]
     resized = Image.fromarray(places.astype(np.int32)).resize(size[::-1], Image.Resampling.NEAREST)
     pixels = np.asarray(resized).astype(np.min_scalar_type(len(used)))
     palette = dict(zip(used.tolist(), codes.tolist())) if plane.mode == "P" else {}
-    return Mask(path, lossy, codes, counts, np.bincount(places[flat], minlength=len(used)), pixels, palette)
+    return Mask(
+        path, lossy, codes, counts, np.bincount(places[flat], minlength=len(used)), pixels, palette
+    )
 
 
 def _codes(masks: Sequence[Mask]) -> np.ndarray:
@@ -66,7 +70,10 @@ def _by_index(masks: list[Mask]) -> list[Mask]:
         return masks
     if plain and (plain <= drawn or not plain <= {index * GREY for index in shared}):
         return masks
-    return [replace(m, codes=colours.of_numbers(np.array(list(m.palette)))) if m.palette else m for m in masks]
+    return [
+        replace(m, codes=colours.of_numbers(np.array(list(m.palette)))) if m.palette else m
+        for m in masks
+    ]
 
 
 def _snapped(masks: Sequence[Mask], known: np.ndarray, exact: bool = False) -> list[Mask] | None:
@@ -77,7 +84,10 @@ def _snapped(masks: Sequence[Mask], known: np.ndarray, exact: bool = False) -> l
     if (nearest := colours.snapped(codes, counts, flat, known)) is None:
         return None
     classes = np.unique(nearest, return_inverse=True)[1]
-    if exact and (np.bincount(classes, flat * (codes != nearest)) > np.bincount(classes, flat) / 2).any():
+    if (
+        exact
+        and (np.bincount(classes, flat * (codes != nearest)) > np.bincount(classes, flat) / 2).any()
+    ):
         return None
     return [replace(mask, codes=nearest[np.searchsorted(codes, mask.codes)]) for mask in masks]
 
@@ -124,7 +134,9 @@ def _in_place_of(old: Sequence[Mask], new: Sequence[Mask], masks: Sequence[Mask]
 
 def _merged(masks: list[Mask], code: int, into: int) -> list[Mask] | None:
     """Two codes are one class if both occur, but never in one mask."""
-    if not np.isin([code, into], _codes(masks)).all() or any(code in m.codes and into in m.codes for m in masks):
+    if not np.isin([code, into], _codes(masks)).all() or any(
+        code in m.codes and into in m.codes for m in masks
+    ):
         return None
     return [replace(mask, codes=np.where(mask.codes == code, into, mask.codes)) for mask in masks]
 
@@ -132,7 +144,10 @@ def _merged(masks: list[Mask], code: int, into: int) -> list[Mask] | None:
 def _grounded(masks: list[Mask]) -> list[Mask]:
     """A transparent ground is the same class as the black or white ground of the opaque masks."""
     opaque = [mask for mask in masks if CLEAR not in mask.codes]
-    area = {ground: sum(mask.counts[mask.codes == ground].sum() for mask in opaque) for ground in (0, WHITE)}
+    area = {
+        ground: sum(mask.counts[mask.codes == ground].sum() for mask in opaque)
+        for ground in (0, WHITE)
+    }
     ground = max(area, key=area.__getitem__)
     return (_merged(masks, ground, CLEAR) if area[ground] else None) or masks
 
@@ -142,7 +157,9 @@ def classes(masks: list[Mask], notices: list[str]) -> tuple[np.ndarray, list[str
     masks = _grounded(_without_noise(_by_index(_without_smoothing(masks, notices)), notices))
     if set(_codes(masks)) == {0, GREY, WHITE} and (merged := _merged(masks, GREY, WHITE)):
         masks = merged
-        notices.append("Some masks mark with 1 and others with 255. Both are read as the class 255.")
+        notices.append(
+            "Some masks mark with 1 and others with 255. Both are read as the class 255."
+        )
     codes = _codes(masks)
     order = np.argsort(codes != CLEAR, kind="stable")
     numbers = np.argsort(order).astype(np.uint8 if len(codes) <= 256 else np.int64)

@@ -91,7 +91,10 @@ def header(path: Path) -> Header:
             found = Header([(height, width)] * slices, channels)
         else:
             with Image.open(path) as file:
-                pages = [(_upright_size(page), page.mode in GREY or page.mode[0] in "IF") for page in _pages(file)]
+                pages = [
+                    (_upright_size(page), page.mode in GREY or page.mode[0] in "IF")
+                    for page in _pages(file)
+                ]
                 sizes, grey = zip(*pages)
                 found = Header(list(sizes), 1 if all(grey) else 3, _is_lossy(file, path))
     values = found.channels * sum(height * width for height, width in found.sizes)
@@ -102,7 +105,9 @@ def header(path: Path) -> Header:
 def _bytes_of(values: np.ndarray) -> np.ndarray:
     """Intensities of any range, stretched to 0..255."""
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    return (255 * (values - values.min()) / max(float(np.ptp(values)), 1e-12)).round().astype(np.uint8)
+    return (
+        (255 * (values - values.min()) / max(float(np.ptp(values)), 1e-12)).round().astype(np.uint8)
+    )
 
 
 def _laid_on(ground: str, image: Image.Image) -> Image.Image:
@@ -131,7 +136,9 @@ def stored_planes(path: Path) -> list[Image.Image]:
     """Upright, with their values as they are stored."""
     with _reading(path):
         if _is_volume(path):
-            return [Image.fromarray(plane.round().astype(np.int32)) for plane in _channels(path, 1)[0]]
+            return [
+                Image.fromarray(plane.round().astype(np.int32)) for plane in _channels(path, 1)[0]
+            ]
         with Image.open(path) as file:
             return [ImageOps.exif_transpose(page) for page in _pages(file)]
 
@@ -142,7 +149,10 @@ def seen_planes(path: Path) -> list[Image.Image]:
         if _is_volume(path):
             channels = _channels(path, 4)
             mode = ("L", "LA", "RGB", "CMYK")[len(channels) - 1]
-            return [Image.merge(mode, list(map(Image.fromarray, bands))) for bands in zip(*map(_bytes_of, channels))]
+            return [
+                Image.merge(mode, list(map(Image.fromarray, bands)))
+                for bands in zip(*map(_bytes_of, channels))
+            ]
         pages = stored_planes(path)
         if all(page.mode[0] in "IF" and page.size == pages[0].size for page in pages):
             return list(map(Image.fromarray, _bytes_of(np.stack(list(map(np.asarray, pages))))))
@@ -153,4 +163,6 @@ def to_array(image: Image.Image, size: Size, channels: int | None = None) -> np.
     """[channels, height, width] of bytes."""
     if channels in (1, 3) and image.mode in ("L", "RGB"):
         image = image.convert("L" if channels == 1 else "RGB")
-    return np.stack([np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in image.split()])
+    return np.stack(
+        [np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in image.split()]
+    )

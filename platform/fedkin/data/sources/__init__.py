@@ -43,8 +43,23 @@ class Source:
     """Patterns of the publisher's other form, which is not read."""
 
 
-IDX = tuple(f"{part}-{what}-ubyte.gz" for part in ("train", "t10k") for what in ("images-idx3", "labels-idx1"))
-GARMENTS = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+IDX = tuple(
+    f"{part}-{what}-ubyte.gz"
+    for part in ("train", "t10k")
+    for what in ("images-idx3", "labels-idx1")
+)
+GARMENTS = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
 TORONTO = "https://www.cs.toronto.edu/~kriz/{}"
 MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets/{}"
 CINIC = "bitstreams/e8e186cc-2688-48f1-aa5a-3fda1a43f8b6"
@@ -55,14 +70,22 @@ DECODING = 2
 
 def _mnist_like(*mirrors: str, names: tuple[str, ...] = ()) -> Source:
     return Source(
-        mirrors, IDX, partial(readers.idx, prefixes=("train", "t10k"), names=names), ("train-images-*-ubyte",)
+        mirrors,
+        IDX,
+        partial(readers.idx, prefixes=("train", "t10k"), names=names),
+        ("train-images-*-ubyte",),
     )
 
 
 def _emnist(split: str) -> Source:
-    read = partial(readers.idx, prefixes=(f"emnist-{split}-train", f"emnist-{split}-test"), transposed=True)
+    read = partial(
+        readers.idx, prefixes=(f"emnist-{split}-train", f"emnist-{split}-test"), transposed=True
+    )
     return Source(
-        ("https://biometrics.nist.gov/cs_links/EMNIST/{}",), ("gzip.zip",), read, (f"emnist-{split}-train-*",)
+        ("https://biometrics.nist.gov/cs_links/EMNIST/{}",),
+        ("gzip.zip",),
+        read,
+        (f"emnist-{split}-train-*",),
     )
 
 
@@ -73,7 +96,8 @@ PUBLISHED = {
         names=GARMENTS,
     ),
     "mnist": _mnist_like(
-        "https://ossci-datasets.s3.amazonaws.com/mnist/{}", "https://storage.googleapis.com/cvdf-datasets/mnist/{}"
+        "https://ossci-datasets.s3.amazonaws.com/mnist/{}",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/{}",
     ),
     "emnist": _emnist("balanced"),
     **{f"emnist-{split}": _emnist(split) for split in ("byclass", "bymerge", "letters", "digits")},
@@ -88,7 +112,11 @@ PUBLISHED = {
         (TORONTO, "https://storage.googleapis.com/s4tf-hosted-binaries/datasets/CIFAR10/{}"),
         ("cifar-10-binary.tar.gz",),
         partial(
-            readers.cifar, train=r"data_batch_\d.bin", test="test_batch.bin", names="batches.meta.txt", label_bytes=1
+            readers.cifar,
+            train=r"data_batch_\d.bin",
+            test="test_batch.bin",
+            names="batches.meta.txt",
+            label_bytes=1,
         ),
         ("test_batch.bin",),
         pickled=("cifar-10-python.tar.gz", "data_batch_1"),
@@ -96,19 +124,31 @@ PUBLISHED = {
     "cifar-100": Source(
         (TORONTO, MINDSPORE),
         ("cifar-100-binary.tar.gz",),
-        partial(readers.cifar, train="train.bin", test="test.bin", names="fine_label_names.txt", label_bytes=2),
+        partial(
+            readers.cifar,
+            train="train.bin",
+            test="test.bin",
+            names="fine_label_names.txt",
+            label_bytes=2,
+        ),
         ("train.bin",),
         pickled=("cifar-100-python*", "meta"),
     ),
     "cinic-10": Source(
-        (f"https://datashare.ed.ac.uk/{CINIC}/download", f"https://datashare.ed.ac.uk/server/api/core/{CINIC}/content"),
+        (
+            f"https://datashare.ed.ac.uk/{CINIC}/download",
+            f"https://datashare.ed.ac.uk/server/api/core/{CINIC}/content",
+        ),
         ("CINIC-10.tar.gz",),
         readers.cinic,
         ("train",),
         slow=True,
     ),
     "svhn": Source(
-        ("http://ufldl.stanford.edu/housenumbers/{}",), ("train_32x32.mat", "test_32x32.mat"), readers.svhn, ()
+        ("http://ufldl.stanford.edu/housenumbers/{}",),
+        ("train_32x32.mat", "test_32x32.mat"),
+        readers.svhn,
+        (),
     ),
     "tiny-imagenet": Source(
         ("https://cs231n.stanford.edu/{}", "http://cs231n.stanford.edu/{}"),
@@ -135,7 +175,11 @@ def _bundle_in(folder: Path, source: Source) -> readers.Bundle | None:
 def published(name: str, settings: Data) -> Dataset:
     """From `data.folder` or `<NAME>_DIR`, else from Debian's data sets, else from the cache, downloading if need be."""
     source = PUBLISHED[name]
-    home = next(other for other, x in PUBLISHED.items() if (x.mirrors, x.files) == (source.mirrors, source.files))
+    home = next(
+        other
+        for other, x in PUBLISHED.items()
+        if (x.mirrors, x.files) == (source.mirrors, source.files)
+    )
     cache = cache_folder() / home
     given = settings.folder or os.environ.get(f"{home.upper().replace('-', '_')}_DIR")
     bundle = _bundle_in(Path(given), source) if given else None
@@ -145,7 +189,9 @@ def published(name: str, settings: Data) -> Dataset:
             f" fedkin unpickles nothing. Put {source.files[0]} there, or leave data.folder out to download it."
         )
     if settings.folder and not bundle:
-        raise InputError(f"data.folder {given} does not hold {' and '.join(source.files)}, packed or unpacked.")
+        raise InputError(
+            f"data.folder {given} does not hold {' and '.join(source.files)}, packed or unpacked."
+        )
     bundle = bundle or (None if settings.mirror else _bundle_in(SYSTEM / name, source))
     unchecked = []
     if bundle is None:
@@ -161,19 +207,33 @@ def published(name: str, settings: Data) -> Dataset:
         bundle = readers.Bundle(cache, [cache / file for file in source.files])
     try:
         return _decoded(name, source, bundle) if source.slow else source.read(bundle)
-    except (ValueError, OSError, EOFError, KeyError, IndexError, TarError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        ValueError,
+        OSError,
+        EOFError,
+        KeyError,
+        IndexError,
+        TarError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         for path in unchecked:
             path.unlink()
         removed = " The download was removed; run again to fetch it anew." if unchecked else ""
         cause = str(error).removesuffix(".")
-        raise InputError(f"The files of {name} in {bundle.root} cannot be read: {cause}.{removed}") from error
+        raise InputError(
+            f"The files of {name} in {bundle.root} cannot be read: {cause}.{removed}"
+        ) from error
 
 
 def places(name: str) -> list[Path]:
     """Where a source's files may be, besides `data.folder`."""
     names = {name, name.partition("-")[0], *["fashion-mnist"] * (name == "fashion-masks")}
     given = (os.environ.get(f"{own.upper().replace('-', '_')}_DIR") for own in names)
-    return [*map(Path, filter(None, given)), *(home / own for own in names for home in (cache_folder(), SYSTEM))]
+    return [
+        *map(Path, filter(None, given)),
+        *(home / own for own in names for home in (cache_folder(), SYSTEM)),
+    ]
 
 
 def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
@@ -198,7 +258,9 @@ def digits(_: Data) -> Dataset:
 def _digits() -> Any:
     """From its file, since importing scikit-learn takes longer than a run."""
     found = importlib.util.find_spec("sklearn")
-    return np.loadtxt(Path(str(found and found.origin)).parent / "datasets/data/digits.csv.gz", delimiter=",")
+    return np.loadtxt(
+        Path(str(found and found.origin)).parent / "datasets/data/digits.csv.gz", delimiter=","
+    )
 
 
 def fashion_masks(settings: Data) -> Dataset:
@@ -207,7 +269,9 @@ def fashion_masks(settings: Data) -> Dataset:
     assert isinstance(clean.inputs, np.ndarray)
     noise = seeding.rng("fashion-masks").integers(0, 128, clean.inputs.shape, np.uint8)
     masks = (clean.inputs[:, 0] > 24).astype(np.uint8)
-    return replace(clean, inputs=clean.inputs // 2 + noise, labels=masks, label_names=["background", "garment"])
+    return replace(
+        clean, inputs=clean.inputs // 2 + noise, labels=masks, label_names=["background", "garment"]
+    )
 
 
 def python_docs(settings: Data) -> Dataset:
@@ -216,8 +280,12 @@ def python_docs(settings: Data) -> Dataset:
     for package in ("asyncio", "email", "http", "importlib", "logging", "unittest"):
         for path in sorted((Path(sysconfig.get_path("stdlib")) / package).glob("*.py")):
             for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-                    for sentence in re.split(r"(?<=\.)\s", " ".join((ast.get_docstring(node) or "").split())):
+                if isinstance(
+                    node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+                ):
+                    for sentence in re.split(
+                        r"(?<=\.)\s", " ".join((ast.get_docstring(node) or "").split())
+                    ):
                         if sentence.count(" ") >= 5:
                             sentences.setdefault(sentence.casefold(), package)
     return from_texts("sentence", list(sentences), list(sentences.values()), settings)
@@ -227,7 +295,9 @@ def shakespeare(settings: Data) -> Dataset:
     """LEAF's scripts make it from the plays, and publish no file of it."""
     folder = settings.folder or os.environ.get("SHAKESPEARE_DIR")
     if not folder or not Path(folder).is_dir():
-        raise InputError("Set data.folder to LEAF's data/shakespeare/data, after running its preprocess.sh.")
+        raise InputError(
+            "Set data.folder to LEAF's data/shakespeare/data, after running its preprocess.sh."
+        )
     return leaf.load(Path(folder), replace(settings, task=settings.task or "next-token"))
 
 

@@ -26,7 +26,9 @@ def download(urls: Sequence[str], target: Path, checksum: str | None) -> None:
         with FileLock(target.with_name(f".{target.name}.lock")):
             failures = _cached(urls, target, checksum)
     except OSError as error:
-        raise InputError(f"Cannot download to {target}: {error}. FEDKIN_CACHE moves the cache.") from error
+        raise InputError(
+            f"Cannot download to {target}: {error}. FEDKIN_CACHE moves the cache."
+        ) from error
     if failures:
         causes = "".join(f"\n  {url}: {cause}" for url, cause in failures.items())
         raise InputError(
@@ -59,15 +61,30 @@ def _failures(urls: Sequence[str], target: Path, checksum: str | None) -> dict[s
         time.sleep(WAITS[rounds])
         rounds += 1
         for url in list(hopeful):
-            start = _size(part) if checksum else 0  # only a checksum shows that the pieces belong together
+            start = (
+                _size(part) if checksum else 0
+            )  # only a checksum shows that the pieces belong together
             try:
-                pooch.retrieve(url, checksum, target.name, target.parent, downloader=partial(_fetch, part, start))
+                pooch.retrieve(
+                    url,
+                    checksum,
+                    target.name,
+                    target.parent,
+                    downloader=partial(_fetch, part, start),
+                )
                 return {}
             except (OSError, http.client.HTTPException) as error:
                 failures[url] = str(error)
-                lasting = isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404, 410)
+                lasting = isinstance(error, urllib.error.HTTPError) and error.code in (
+                    401,
+                    403,
+                    404,
+                    410,
+                )
             except ValueError as error:
-                failures[url] = f"wrong checksum. {error}" if "known hash" in str(error) else str(error)
+                failures[url] = (
+                    f"wrong checksum. {error}" if "known hash" in str(error) else str(error)
+                )
                 lasting = not start
                 target.unlink(missing_ok=True)
             if lasting:
@@ -94,7 +111,11 @@ def _fetch(part: Path, start: int, url: str, output: str, _: object) -> None:
         raise
     start = start if response.status == http.HTTPStatus.PARTIAL_CONTENT else 0
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    with response, part.open("ab" if start else "wb") as file, Progress(*columns, console=Console(stderr=True)) as bar:
+    with (
+        response,
+        part.open("ab" if start else "wb") as file,
+        Progress(*columns, console=Console(stderr=True)) as bar,
+    ):
         length = response.headers.get("Content-Length")
         size = start + int(length) if length else None
         task = bar.add_task(part.stem[1:], total=size, completed=start)

@@ -19,11 +19,19 @@ from fedkin.hub.libraries import require
 
 
 def is_saved(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file() and any(path.glob("*.arrow"))  # noqa: RUF021
+    return (
+        (path / "dataset_dict.json").is_file()
+        or (path / "state.json").is_file()
+        and any(path.glob("*.arrow"))
+    )  # noqa: RUF021
 
 
 def is_dataset(source: object) -> bool:
-    return hasattr(source, "features") and hasattr(source, "with_format") and hasattr(source, "__len__")
+    return (
+        hasattr(source, "features")
+        and hasattr(source, "with_format")
+        and hasattr(source, "__len__")
+    )
 
 
 def _opened(source: str) -> dict[str, Any]:
@@ -45,7 +53,10 @@ def _distinct_names(names: list[str]) -> list[str]:
     """A class whose name is blank or is another's too, as ImageNet's two cranes are, also gets its number."""
     counts = Counter(map(tidy, names))
     counts[""] += 1
-    return [name if counts[tidy(name)] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+    return [
+        name if counts[tidy(name)] == 1 else f"{name} ({number})"
+        for number, name in enumerate(names)
+    ]
 
 
 def _table(part: Any) -> pa.Table:
@@ -63,24 +74,38 @@ def load(source: str, settings: Data, split: Split, seen_by: Base | None) -> Dat
 
 
 def from_splits(
-    parts: dict[str, Any], settings: Data, split: Split, seen_by: Base | None, source: str = "The data set"
+    parts: dict[str, Any],
+    settings: Data,
+    split: Split,
+    seen_by: Base | None,
+    source: str = "The data set",
 ) -> Dataset:
     notices: list[str] = []
     first = next(iter(parts.values()))
-    if settings.label is None and settings.learns != "next-token" and len(named := _kinds(first, "ClassLabel")) == 1:
+    if (
+        settings.label is None
+        and settings.learns != "next-token"
+        and len(named := _kinds(first, "ClassLabel")) == 1
+    ):
         settings = replace(settings, label=named[0])
     found = {name: _table(part) for name, part in parts.items()}
     for name, table in list(found.items()) if len(found) > 1 else ():
-        labelled = all(table[x].null_count < len(table) for x in settings.labels if x in table.column_names)
+        labelled = all(
+            table[x].null_count < len(table) for x in settings.labels if x in table.column_names
+        )
         if folders.named_part(name) is None or not labelled:
             why = "is not named train, validation or test" if labelled else "has no labels"
             notices.append(f"The split {name!r} {why}, and is left out.")
             del found[name]
     if not found:
-        raise InputError(f"{source} has no labelled split named train, validation or test: {', '.join(parts)}.")
+        raise InputError(
+            f"{source} has no labelled split named train, validation or test: {', '.join(parts)}."
+        )
     pictured = [name for name in _kinds(first, "Image") if name not in settings.drop]
     if len(pictured) > 1:
-        raise InputError(f"{source} has several columns of images. Name all but one in data.drop: {pictured}.")
+        raise InputError(
+            f"{source} has several columns of images. Name all but one in data.drop: {pictured}."
+        )
     hidden = _kinds(first, "Image")
     settings = replace(settings, drop=tuple(name for name in settings.drop if name not in hidden))
     sides = folders.without_parts(list(map(Path, found)))[1]
@@ -91,7 +116,9 @@ def from_splits(
     dataset = replace(dataset, notices=[*notices, *dataset.notices])
     if not pictured or settings.text:
         return dataset
-    cells = pa.chunked_array([chunk for table in found.values() for chunk in table[pictured[0]].chunks])
+    cells = pa.chunked_array(
+        [chunk for table in found.values() for chunk in table[pictured[0]].chunks]
+    )
     rows = np.arange(len(cells)) if dataset.origins is None else dataset.origins
     x = images.read_cells(cells, rows, settings.size, seen_by)
     return replace(dataset, inputs=x, kind="image", from_table=True, from_files=True)

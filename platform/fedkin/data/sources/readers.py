@@ -32,11 +32,17 @@ class Bundle:
         for path in self.paths:
             if path.name.endswith(".zip"):
                 with zipfile.ZipFile(path) as archive:
-                    yield from ((m, archive.read(name)) for name in archive.namelist() if (m := wanted.search(name)))
+                    yield from (
+                        (m, archive.read(name))
+                        for name in archive.namelist()
+                        if (m := wanted.search(name))
+                    )
             elif path.name.endswith(".tar.gz"):
                 with tarfile.open(path, "r|gz") as stream:
                     for member in stream:
-                        if (m := wanted.search(member.name)) and (file := stream.extractfile(member)):
+                        if (m := wanted.search(member.name)) and (
+                            file := stream.extractfile(member)
+                        ):
                             yield m, file.read()
             elif m := wanted.search(f"{self.root.name}/{path.relative_to(self.root).as_posix()}"):
                 yield m, path.read_bytes()
@@ -47,22 +53,35 @@ class Bundle:
         raise ValueError(f"no file is named like {pattern}")
 
 
-def _with_test(train: Sequence[np.ndarray], test: Sequence[np.ndarray], names: Sequence[str] = ()) -> Dataset:
+def _with_test(
+    train: Sequence[np.ndarray], test: Sequence[np.ndarray], names: Sequence[str] = ()
+) -> Dataset:
     x, y = (np.concatenate(parts) for parts in zip(train, test))
     dataset = from_arrays(x, y, own_test=len(test[1]))
-    return replace(dataset, label_names=[names[int(n)] for n in dataset.label_names]) if names else dataset
+    return (
+        replace(dataset, label_names=[names[int(n)] for n in dataset.label_names])
+        if names
+        else dataset
+    )
 
 
 def _idx(content: bytes) -> np.ndarray:
     raw = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
     if raw[:3] != b"\0\0\x08":
         raise ValueError("it is not an IDX file of bytes")
-    return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(np.frombuffer(raw, ">u4", raw[3], 4))
+    return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(
+        np.frombuffer(raw, ">u4", raw[3], 4)
+    )
 
 
-def idx(bundle: Bundle, prefixes: tuple[str, str], transposed: bool = False, names: Sequence[str] = ()) -> Dataset:
+def idx(
+    bundle: Bundle, prefixes: tuple[str, str], transposed: bool = False, names: Sequence[str] = ()
+) -> Dataset:
     def part(prefix: str) -> list[np.ndarray]:
-        x, y = (_idx(bundle.one(rf"{prefix}-{what}-ubyte(\.gz)?")) for what in ("images-idx3", "labels-idx1"))
+        x, y = (
+            _idx(bundle.one(rf"{prefix}-{what}-ubyte(\.gz)?"))
+            for what in ("images-idx3", "labels-idx1")
+        )
         return [x.transpose(0, 2, 1) if transposed else x, y]
 
     return _with_test(part(prefixes[0]), part(prefixes[1]), names)
@@ -96,7 +115,8 @@ def svhn(bundle: Bundle) -> Dataset:
 def _pictures(bundle: Bundle, pattern: str, side: int) -> list[np.ndarray]:
     """Colour images in the order of their names, and what the pattern's group matched in each name."""
     found = {
-        m[0].lstrip("/"): (to_array(open_image(data), (side, side), 3), m[1]) for m, data in bundle.matching(pattern)
+        m[0].lstrip("/"): (to_array(open_image(data), (side, side), 3), m[1])
+        for m, data in bundle.matching(pattern)
     }
     if not found:
         raise ValueError(f"no file is named like {pattern}")
@@ -104,13 +124,18 @@ def _pictures(bundle: Bundle, pattern: str, side: int) -> list[np.ndarray]:
 
 
 def cinic(bundle: Bundle) -> Dataset:
-    train, test = (_pictures(bundle, rf"{part}/([^/]+)/[^/.][^/]*\.png", 32) for part in ("train", "test"))
+    train, test = (
+        _pictures(bundle, rf"{part}/([^/]+)/[^/.][^/]*\.png", 32) for part in ("train", "test")
+    )
     return _with_test(train, test)
 
 
 def tiny_imagenet(bundle: Bundle) -> Dataset:
     """Its test images have no published labels, so `val` is the test set."""
-    classes = dict(line.split("\t")[:2] for line in bundle.one(r"val/val_annotations\.txt").decode().splitlines())
+    classes = dict(
+        line.split("\t")[:2]
+        for line in bundle.one(r"val/val_annotations\.txt").decode().splitlines()
+    )
     x, files = _pictures(bundle, r"val/images/([^/.][^/]*\.JPEG)", 64)
     train = _pictures(bundle, r"train/([^/]+)/images/[^/.][^/]*\.JPEG", 64)
     return _with_test(train, [x, np.array([classes[name] for name in files])])
@@ -118,16 +143,22 @@ def tiny_imagenet(bundle: Bundle) -> Dataset:
 
 def femnist(bundle: Bundle) -> Dataset:
     """LEAF's JSON, or the two NIST archives that LEAF makes it from, whose equal images join class and writer."""
-    if found := [path for path in bundle.paths if leaf.is_leaf(path) and not path.name.startswith(".")]:
+    if found := [
+        path for path in bundle.paths if leaf.is_leaf(path) and not path.name.startswith(".")
+    ]:
         return _characters(leaf.read(bundle.root, found, Data()))
     rows = []
     by_class = bundle.matching(r"by_class/([0-9a-f]{2})/hsf_\d/[^/]+\.png")
-    classes = {hashlib.sha1(content).digest(): chr(int(match[1], 16)) for match, content in by_class}
+    classes = {
+        hashlib.sha1(content).digest(): chr(int(match[1], 16)) for match, content in by_class
+    }
     for match, content in bundle.matching(r"by_write/hsf_\d/([^/]+)/[^/]+/[^/]+\.png"):
         if character := classes.get(hashlib.sha1(content).digest()):
             rows.append((match[1], match[0], to_array(open_image(content), (28, 28), 1), character))
     if not rows:
-        raise ValueError("there is neither LEAF's JSON nor an image that is in both by_class and by_write")
+        raise ValueError(
+            "there is neither LEAF's JSON nor an image that is in both by_class and by_write"
+        )
     writers, _, x, y = zip(*sorted(rows, key=lambda row: row[:2]))
     return from_arrays(np.stack(x), y, writers)
 

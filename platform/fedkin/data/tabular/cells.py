@@ -54,14 +54,20 @@ class Cells:
         array = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
         declared = pa.types.is_dictionary(array.type)
         array = array.cast(array.type.value_type) if declared else array
-        if _is_number(array.type) or pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        if (
+            _is_number(array.type)
+            or pa.types.is_timestamp(array.type)
+            or pa.types.is_date(array.type)
+        ):
             return cls(name, None, array)
         return cls(name, array.cast(pa.string()), declared=declared)
 
     @classmethod
     def _of_mixed(cls, name: str, values: Sequence[Any]) -> Cells:
         def is_number(value: Any) -> bool:
-            return isinstance(value, float | np.number) or (type(value) is int and abs(value) < 1 << 63)
+            return isinstance(value, float | np.number) or (
+                type(value) is int and abs(value) < 1 << 63
+            )
 
         def is_date(value: Any) -> bool:
             return type(value) is datetime.datetime and not value.microsecond and not value.tzinfo
@@ -72,12 +78,20 @@ class Cells:
         if all(value is None for value in typed):
             return cls(name, pa.chunked_array([text], pa.string()))
         fractions = any(isinstance(value, float | np.floating) for value in typed)
-        kind = pa.timestamp("s") if is_typed is is_date else pa.float64() if fractions else pa.int64()
+        kind = (
+            pa.timestamp("s") if is_typed is is_date else pa.float64() if fractions else pa.int64()
+        )
         typed = [None if value is None else float(value) for value in typed] if fractions else typed
-        return cls(name, pa.chunked_array([text], pa.string()) if any(text) else None, pa.chunked_array([typed], kind))
+        return cls(
+            name,
+            pa.chunked_array([text], pa.string()) if any(text) else None,
+            pa.chunked_array([typed], kind),
+        )
 
     def __getitem__(self, rows: np.ndarray) -> Cells:
-        text, typed = (None if part is None else part.filter(rows) for part in (self.text, self.typed))
+        text, typed = (
+            None if part is None else part.filter(rows) for part in (self.text, self.typed)
+        )
         return replace(self, text=text, typed=typed)
 
     def as_saved(self) -> pa.ChunkedArray:
@@ -101,12 +115,21 @@ class Cells:
             )
             return bool(pc.any(filled).as_py())
 
-        return any(some(part, rows) for part in (self.text, self.typed) if part is not None for rows in (64, len(part)))
+        return any(
+            some(part, rows)
+            for part in (self.text, self.typed)
+            if part is not None
+            for rows in (64, len(part))
+        )
 
     @cached_property
     def spellings(self) -> tuple[list[str], np.ndarray]:
         """The different texts, and which of them each row has."""
-        if self.text is None and pa.types.is_integer((typed := self.as_saved()).type) and not typed.null_count:
+        if (
+            self.text is None
+            and pa.types.is_integer((typed := self.as_saved()).type)
+            and not typed.null_count
+        ):
             numbers, codes = _distinct(typed)
             return list(map(str, numbers.to_pylist())), codes
         texts, codes = _distinct(self.as_text())
@@ -116,27 +139,39 @@ class Cells:
     def texts(self) -> tuple[list[str], np.ndarray]:
         """As `spellings`, with their case and spaces. How a system saves line ends and accents makes no difference."""
         texts, codes = _distinct(self.as_text())
-        return [unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in texts.to_pylist()], codes
+        return [
+            unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in texts.to_pylist()
+        ], codes
 
     @cached_property
     def numbers(self) -> Reading:
         if self.typed is None and (quick := readings.bare_numbers(self.text)):
             return quick
-        return self._reading(readings.numbers, self.typed is not None and _is_number(self.typed.type), self.typed)
+        return self._reading(
+            readings.numbers, self.typed is not None and _is_number(self.typed.type), self.typed
+        )
 
     @cached_property
     def dates(self) -> Reading:
         if self.typed is None or _is_number(self.typed.type):
             return self._reading(readings.dates, False, None)
-        microseconds = self.typed.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).cast(pa.float64(), safe=False)
-        return self._reading(readings.dates, True, pc.divide(microseconds, readings.MICROSECONDS_A_DAY))
+        microseconds = (
+            self.typed.cast(pa.timestamp("us"), safe=False)
+            .cast(pa.int64())
+            .cast(pa.float64(), safe=False)
+        )
+        return self._reading(
+            readings.dates, True, pc.divide(microseconds, readings.MICROSECONDS_A_DAY)
+        )
 
     def _reading(self, read: Any, fits: bool, typed: Any) -> Reading:
         """`fits` says that the typed cells are of the kind that `read` reads; `typed` then has their values."""
         found = None
         if self.typed is not None:
             values = readings.floats(typed) if fits else np.full(len(self.typed), np.nan)
-            filled = ~np.isnan(values) if fits else ~pc.is_null(self.typed, nan_is_null=True).to_numpy()
+            filled = (
+                ~np.isnan(values) if fits else ~pc.is_null(self.typed, nan_is_null=True).to_numpy()
+            )
             found = Reading({"": values}, filled)
         if self.text is None:
             assert found
@@ -147,7 +182,9 @@ class Cells:
     def _as_numbers(self, wanted: Mapping[float, str]) -> list[str | None]:
         """For each spelling with a decimal or thousands mark, which of the `wanted` it means."""
         spelled, style = pa.array(self.spellings[0], pa.string()), self.numbers.style
-        read = readings.numbers(pc.if_else(pc.match_substring_regex(spelled, MARKED), spelled, "")).values
+        read = readings.numbers(
+            pc.if_else(pc.match_substring_regex(spelled, MARKED), spelled, "")
+        ).values
         styles = [read[style].tolist()] if style else [values.tolist() for values in read.values()]
         return [next((wanted[x] for x in values if x in wanted), None) for values in zip(*styles)]
 
@@ -155,17 +192,26 @@ class Cells:
         """With new values for old ones, and which of the old ones were there. Among codes, `2.1` is not `2.10`."""
         texts, codes = self.spellings
         old_of = {fold(old): old for old in changes}
-        numbers = {float(old): old for old in changes if NUMBER.fullmatch(old) and not (are_codes and "." in old)}
+        numbers = {
+            float(old): old
+            for old in changes
+            if NUMBER.fullmatch(old) and not (are_codes and "." in old)
+        }
         alike = self._as_numbers(numbers) if numbers else [None] * len(texts)
         old_of = {fold(whole(old)): old for old in numbers.values()} | old_of
-        olds = [text if text in changes else old_of.get(fold(text), old) for text, old in zip(texts, alike)]
+        olds = [
+            text if text in changes else old_of.get(fold(text), old)
+            for text, old in zip(texts, alike)
+        ]
         changed = np.array([old is not None for old in olds], bool)[codes]
         new = Cells._of_mixed(self.name, [None if old is None else changes[old] for old in olds])
         text, typed = (None if part is None else part.take(codes) for part in (new.text, new.typed))
         if typed is not None and self.typed is not None and not _is_number(self.typed.type):
             text, typed = Cells(self.name, text, typed).as_text(), None
         merged = [_merged(changed, *parts) for parts in ((text, self.text), (typed, self.typed))]
-        return replace(self, text=merged[0], typed=merged[1]), {old for old in olds if old is not None}
+        return replace(self, text=merged[0], typed=merged[1]), {
+            old for old in olds if old is not None
+        }
 
 
 def _merged(changed: np.ndarray, new: Any, old: Any) -> Any:

@@ -54,7 +54,10 @@ class Column:
         if field.numeric:
             limits = [part.limits for part in parts if part.limits is not None]
             return cls(
-                field, np.concatenate([part.values for part in parts]), (), np.concatenate(limits) if limits else None
+                field,
+                np.concatenate([part.values for part in parts]),
+                (),
+                np.concatenate(limits) if limits else None,
             )
         starts = np.cumsum([0, *(len(part.names) for part in parts)])
         codes = np.concatenate([part.values + start for part, start in zip(parts, starts)])
@@ -71,11 +74,17 @@ class Column:
         return self.values > 0 if "" in self.names[:1] else np.ones(len(self.values), bool)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Column:
-        return replace(self, values=self.values[rows], limits=None if self.limits is None else self.limits[rows])
+        return replace(
+            self,
+            values=self.values[rows],
+            limits=None if self.limits is None else self.limits[rows],
+        )
 
     def folded(self) -> Column:
         return (
-            self.of_texts(self.field, list(map(fold, self.names)), self.values) if self.field.kind == "text" else self
+            self.of_texts(self.field, list(map(fold, self.names)), self.values)
+            if self.field.kind == "text"
+            else self
         )
 
     def content(self) -> Any:

@@ -42,9 +42,13 @@ def read(source: Any, request: SheetRequest) -> Sheet:
         suffix = source.suffix.lower()
         if suffix in statistical.READERS:
             return statistical.read(source, request)
-        return (_parquet if suffix in PARQUET else _excel if suffix in EXCEL else delimited.read)(source, request)
+        return (_parquet if suffix in PARQUET else _excel if suffix in EXCEL else delimited.read)(
+            source, request
+        )
     except (pa.ArrowException, OSError, csv.Error) as error:
-        raise InputError(f"Cannot read {source if isinstance(source, Path) else 'the table'}: {error}") from error
+        raise InputError(
+            f"Cannot read {source if isinstance(source, Path) else 'the table'}: {error}"
+        ) from error
 
 
 def _frame(frame: Any, request: SheetRequest) -> Sheet:
@@ -69,9 +73,15 @@ def _parquet(path: Path, request: SheetRequest) -> Sheet:
         names = [header[place] for place in request.chosen(header, path.name)]
         if len(set(names)) < len(names):
             raise InputError(f"{path.name} has two columns named {max(names, key=names.count)!r}.")
-        memory.require(8 * rows * len(names), f"The {rows:,} rows of {path}", "Name columns in data.drop, or cut it.")
+        memory.require(
+            8 * rows * len(names),
+            f"The {rows:,} rows of {path}",
+            "Name columns in data.drop, or cut it.",
+        )
         table = file.read(names)
-    return request.sheet(path.name, header, map(table.column, names), 1 + np.arange(rows), has_nulls=True)
+    return request.sheet(
+        path.name, header, map(table.column, names), 1 + np.arange(rows), has_nulls=True
+    )
 
 
 def _excel(path: Path, request: SheetRequest) -> Sheet:
@@ -92,25 +102,42 @@ def _excel(path: Path, request: SheetRequest) -> Sheet:
     name, titles, notices = request.settings.sheet, [page.title for page in book.worksheets], []
     if name is not None and name not in titles and not request.only:
         raise unknown(f"sheet of {path.name}", name, titles)
-    ranks = {x: request.header_in(list(itertools.islice(rows_of(x), HEADER_WITHIN))) for x in titles}
+    ranks = {
+        x: request.header_in(list(itertools.islice(rows_of(x), HEADER_WITHIN))) for x in titles
+    }
     best = max(rank[0] for rank in ranks.values())
-    title, *others = [name] if name and name in titles else [title for title in titles if ranks[title][0] == best]
+    title, *others = (
+        [name]
+        if name and name in titles
+        else [title for title in titles if ranks[title][0] == best]
+    )
 
     def names_in(title: str) -> set[str]:
         header = next(itertools.islice(rows_of(title), -ranks[title][2], None), ())
         return {fold(request.name(str(cell))) for cell in header if cell is not None}
 
-    alike = [other for other in others if 2 * len(names_in(other) & names_in(title)) > len(names_in(title))]
+    alike = [
+        other
+        for other in others
+        if 2 * len(names_in(other) & names_in(title)) > len(names_in(title))
+    ]
     if alike and best and not request.only:
         raise InputError(
             f"The sheets {title!r} and {alike[0]!r} of {path.name} both hold such a table. Choose one with data.sheet."
             " If they are sites, or parts of the split, save each as a file of that name in one folder."
         )
     if others and best:
-        notices.append(f"Only sheet {title!r} of {path.name} is read, not {others[0]!r}. data.sheet chooses.")
+        notices.append(
+            f"Only sheet {title!r} of {path.name} is read, not {others[0]!r}. data.sheet chooses."
+        )
     first, *rows = list(itertools.islice(rows_of(title), -ranks[title][2], None)) or [()]
     while rows and all(cell is None for cell in rows[-1]):
         rows.pop()
     header = ["" if cell is None else str(cell) for cell in first]
-    arrays = ([row[at] if at < len(row) else None for row in rows] for at in request.chosen(header, path.name))
-    return request.sheet(path.name, header, arrays, 2 - ranks[title][2] + np.arange(len(rows)), notices=notices)
+    arrays = (
+        [row[at] if at < len(row) else None for row in rows]
+        for at in request.chosen(header, path.name)
+    )
+    return request.sheet(
+        path.name, header, arrays, 2 - ranks[title][2] + np.arange(len(rows)), notices=notices
+    )

@@ -23,7 +23,9 @@ def read(path: Path, request: SheetRequest) -> Sheet:
     file, (text, encoding) = path.name, file_types.read_text(path, request.settings.encoding)
     notices = []
     if encoding == "cp1252" and not request.settings.encoding:
-        notices.append(f"{file} is not Unicode, and is read as Western European. For another script set data.encoding.")
+        notices.append(
+            f"{file} is not Unicode, and is read as Western European. For another script set data.encoding."
+        )
     if re.match(r'\s*(\[\s*)*\{\s*"', text):
         raise InputError(f"{path} is JSON, not a table.")
     first = [line[0] for line in itertools.islice(re.finditer(r".*\n?", text), HEADER_WITHIN)]
@@ -43,7 +45,9 @@ def read(path: Path, request: SheetRequest) -> Sheet:
 
 def _reader(text: str, mark: str, strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    return csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=mark != "\t", strict=strict)
+    return csv.reader(
+        io.StringIO(text), delimiter=mark, skipinitialspace=mark != "\t", strict=strict
+    )
 
 
 def _header(start: str, request: SheetRequest) -> tuple[str, list[str], int]:
@@ -66,9 +70,13 @@ def _utf8(text: str, path: Path) -> pa.Buffer:
     return pa.py_buffer(text.encode())
 
 
-def _quickly(text: str, raw: pa.Buffer, start: int, mark: str, width: int, places: list[int]) -> pa.Table | None:
+def _quickly(
+    text: str, raw: pa.Buffer, start: int, mark: str, width: int, places: list[int]
+) -> pa.Table | None:
     """Arrow reads a file in which every line is one whole row."""
-    if text.find('"', start) >= 0 and (text.find(f'{mark} "', start) >= 0 or text.count('"', start) % 2):
+    if text.find('"', start) >= 0 and (
+        text.find(f'{mark} "', start) >= 0 or text.count('"', start) % 2
+    ):
         return None
     names = [str(place) for place in range(width)]
     try:

@@ -13,13 +13,17 @@ NEARLY_ALL = 0.9
 MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def refuse_repeated_files(columns: Sequence[Column], file_of: np.ndarray, names: Sequence[str]) -> None:
+def refuse_repeated_files(
+    columns: Sequence[Column], file_of: np.ndarray, names: Sequence[str]
+) -> None:
     """Such rows would be both trained on and tested. Only files whose own rows differ from each other can tell."""
     if len(names) < 2:
         return
     distinct, kinds = np.unique(_hashes(columns), return_inverse=True)
     shape = len(names), len(distinct)
-    holds = scipy.sparse.csr_array((np.ones(len(kinds), bool), (file_of, kinds)), shape).astype(np.int64)
+    holds = scipy.sparse.csr_array((np.ones(len(kinds), bool), (file_of, kinds)), shape).astype(
+        np.int64
+    )
     sizes = holds.sum(1)
     telling = np.flatnonzero((sizes >= FEWEST_ROWS) & (sizes >= NEARLY_ALL * np.bincount(file_of)))
     shared = (holds[telling] @ holds[telling].T).tocoo()

@@ -47,20 +47,26 @@ def told(leaks: Sequence[Leak], settings: Data) -> list[str]:
     message = f"Column {first.column!r} gives the outcome away: {first.how}."
     if others:
         message += f" So do(es) {', '.join(repr(leak.column) for leak in others[:20])}."
-    message += " Name such a column in data.drop, or in data.trust if it is known before the outcome is."
+    message += (
+        " Name such a column in data.drop, or in data.trust if it is known before the outcome is."
+    )
     if copies:
         raise Unfit(message)
     return [message]
 
 
-def find_leaks(columns: Sequence[Column], task: str, labels: np.ndarray, groups: np.ndarray | None) -> list[Leak]:
+def find_leaks(
+    columns: Sequence[Column], task: str, labels: np.ndarray, groups: np.ndarray | None
+) -> list[Leak]:
     """At most one for each column. A table's only input is no copy, since it is plainly meant to be learned from."""
     rows = np.arange(len(labels)) if groups is None else np.unique(groups, return_index=True)[1]
     if len(rows) < FEWEST_ROWS or task == "next-token":
         return []
     tries = len(columns) * (labels.shape[1] if labels.ndim > 1 else 1)
     count = min(len(rows), int(np.clip(MOST_CELLS // max(tries, 1), *SAMPLED_ROWS)))
-    rows = rng("leaks").choice(rows, count, replace=False)  # Shuffled, so that ties fall in no telling order.
+    rows = rng("leaks").choice(
+        rows, count, replace=False
+    )  # Shuffled, so that ties fall in no telling order.
     evidence = EVIDENCE + np.log(max(tries, 1))
     labels = labels[rows]
     leaks = []
@@ -118,13 +124,17 @@ def _findings(sample: _Sample, task: str, labels: np.ndarray) -> Findings:
     else:
         for flags in labels.T:
             is_known = flags >= 0
-            labelled = sample if is_known.all() else _Sample(sample.column[is_known], sample.evidence)
+            labelled = (
+                sample if is_known.all() else _Sample(sample.column[is_known], sample.evidence)
+            )
             yield from _of_classes(labelled, flags[is_known].astype(np.int64), "one of the labels")
 
 
 def _of_classes(sample: _Sample, classes: np.ndarray, outcome: str) -> Findings:
     if not sample.known.all():
-        if _tells(_errors_by_level(sample.known.astype(np.int64), classes), classes, sample.evidence):
+        if _tells(
+            _errors_by_level(sample.known.astype(np.int64), classes), classes, sample.evidence
+        ):
             yield f"whether it is empty tells {outcome}", True
         elif _marks_a_class(sample.known, classes, sample.evidence):
             yield f"it is filled for only one value of {outcome}", False
@@ -133,11 +143,17 @@ def _of_classes(sample: _Sample, classes: np.ndarray, outcome: str) -> Findings:
         return
     errors = _errors_by_level(sample.levels, classes)
     is_one_to_one = not errors and sample.levels.max() + 1 == np.count_nonzero(np.bincount(classes))
-    if is_one_to_one and sample.levels.max() < len(classes) / 2 and _tells(errors, classes, sample.evidence):
+    if (
+        is_one_to_one
+        and sample.levels.max() < len(classes) / 2
+        and _tells(errors, classes, sample.evidence)
+    ):
         yield f"it is a copy of {outcome}, perhaps in other words", True
     elif sample.has_few_levels and _tells(errors, classes, sample.evidence):
         yield f"its value all but settles {outcome}", False
-    elif sample.column.field.numeric and _tells(_errors_by_range(sample.values, classes), classes, sample.evidence):
+    elif sample.column.field.numeric and _tells(
+        _errors_by_range(sample.values, classes), classes, sample.evidence
+    ):
         yield f"its size all but settles {outcome}", False
 
 
@@ -151,14 +167,20 @@ def _of_measurement(sample: _Sample, measured: np.ndarray, outcome: str) -> Find
             if _is_same_quantity(sample.values, measured, np.sign(order)):
                 yield f"it is {outcome}, perhaps in other units", True
             yield f"it puts the rows in the order of {outcome}", False
-    if sample.has_few_levels and _tells(_errors_by_range(measured, sample.levels), sample.levels, sample.evidence):
+    if sample.has_few_levels and _tells(
+        _errors_by_range(measured, sample.levels), sample.levels, sample.evidence
+    ):
         yield f"its values are bands of {outcome}", False
 
 
 def _of_other_endpoint(sample: _Sample, times: np.ndarray) -> Findings:
     """The time to another event is the same for all who had neither, and so tells the end of their follow-up."""
     equal = sample.values[sample.values == times[sample.known]]
-    if sample.column.field.numeric and len(equal) >= len(times) / 2 and len(np.unique(equal)) >= FEW_LEVELS:
+    if (
+        sample.column.field.numeric
+        and len(equal) >= len(times) / 2
+        and len(np.unique(equal)) >= FEW_LEVELS
+    ):
         yield "it equals the time in most rows", False
 
 
@@ -168,7 +190,11 @@ def _tells(errors: int, classes: np.ndarray, evidence: float) -> bool:
     counts = counts[counts > 0]
     errors_of_guessing = len(classes) - counts.max(initial=0)
     entropy = -(counts * np.log(counts / len(classes))).sum()
-    return errors_of_guessing >= ENOUGH and errors <= ERRORS_LEFT * errors_of_guessing and entropy >= evidence
+    return (
+        errors_of_guessing >= ENOUGH
+        and errors <= ERRORS_LEFT * errors_of_guessing
+        and entropy >= evidence
+    )
 
 
 def _errors_by_level(levels: np.ndarray, classes: np.ndarray) -> int:
@@ -214,5 +240,9 @@ def _is_same_quantity(values: np.ndarray, measured: np.ndarray, direction: float
     if np.mean(np.diff(ordered) < 0) > 0.01:
         return False
     pairs = [(values, measured)]
-    pairs += [(np.log(first), second) for first, second in ((values, measured), (measured, values)) if first.min() > 0]
+    pairs += [
+        (np.log(first), second)
+        for first, second in ((values, measured), (measured, values))
+        if first.min() > 0
+    ]
     return any(abs(_correlation(*pair)) >= SAME_QUANTITY for pair in pairs)

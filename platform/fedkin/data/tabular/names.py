@@ -24,14 +24,22 @@ def of_labels(
 ) -> tuple[np.ndarray, list[str]]:
     """Each row's class, and the classes' names. `owners` has each row's client or file."""
     texts, codes = _spellings(sheets, label)
-    declared = [sheet.column(label).spellings[0] for sheet in sheets if sheet.column(label).declared]
-    texts = [re.sub(r"^([-+]?\d+),(\d+)$", r"\1.\2", re.sub(r"^−(?=\d)", "-", text)) for text in texts]
-    are_codes = declared or fold(label) in map(fold, settings.categorical)  # Then `1.0` and `1` differ.
+    declared = [
+        sheet.column(label).spellings[0] for sheet in sheets if sheet.column(label).declared
+    ]
+    texts = [
+        re.sub(r"^([-+]?\d+),(\d+)$", r"\1.\2", re.sub(r"^−(?=\d)", "-", text)) for text in texts
+    ]
+    are_codes = declared or fold(label) in map(
+        fold, settings.categorical
+    )  # Then `1.0` and `1` differ.
     texts = texts if are_codes else list(map(whole, texts))
     keys = {text: _key(text) for text in texts}
     truths = [TRUTHS.get(key) for key in set(keys.values())]
     is_yes_or_no = set(keys.values()) <= FLAGS.keys()
-    has_outcome = settings.learns == "survival" or (settings.positive is not None and len(truths) == 2)
+    has_outcome = settings.learns == "survival" or (
+        settings.positive is not None and len(truths) == 2
+    )
     if None not in truths and len(set(truths)) < len(truths):
         keys = {text: TRUTHS[key] for text, key in keys.items()}
     elif not is_yes_or_no and not has_outcome:
@@ -44,7 +52,12 @@ def _key(text: str) -> str:
 
 
 def _kept_apart(
-    texts: list[str], codes: np.ndarray, owners: np.ndarray, declared: list[list[str]], label: str, notices: list[str]
+    texts: list[str],
+    codes: np.ndarray,
+    owners: np.ndarray,
+    declared: list[list[str]],
+    label: str,
+    notices: list[str],
 ) -> dict[str, str]:
     """New keys for spellings that look alike and are still different classes, such as `a` and `A`.
 
@@ -68,10 +81,14 @@ def _kept_apart(
             differs_in_case = text.casefold() == usual.casefold()
             is_common = np.minimum(counts[text], counts[usual]).sum() >= common
             if is_declared or (differs_in_case and is_common):
-                apart |= {other: apart.get(other, f"{key}\0{usual}") for other in spellings} | {text: f"{key}\0{text}"}
+                apart |= {other: apart.get(other, f"{key}\0{usual}") for other in spellings} | {
+                    text: f"{key}\0{text}"
+                }
                 examples += [] if is_declared else [f"{usual!r} and {text!r}"]
     if examples:
-        apart |= {text: f"{_key(text)}\0{text}" for text in texts if len(text) == 1}  # Case counts in rare letters too.
+        apart |= {
+            text: f"{_key(text)}\0{text}" for text in texts if len(text) == 1
+        }  # Case counts in rare letters too.
         notices.append(
             f"In column {label!r}, {examples[0]} are both common, and are taken as two classes. If they are one, give"
             " them one name in data.recode."
@@ -79,14 +96,20 @@ def _kept_apart(
     return apart
 
 
-def of_rows(sheets: Sequence[Sheet], name: str, role: str, notices: list[str]) -> tuple[np.ndarray, list[str]]:
+def of_rows(
+    sheets: Sequence[Sheet], name: str, role: str, notices: list[str]
+) -> tuple[np.ndarray, list[str]]:
     """Each row's client or group. A person's number may have lost its leading zeros in one site's spreadsheet."""
     for sheet in sheets:
         texts, codes = sheet.column(name).spellings
         if (nameless := (np.array(texts, object) == "")[codes]).any():
-            raise InputError(f"{sheet.where(sheet.column(name), nameless)}: the row names no {role}.")
+            raise InputError(
+                f"{sheet.where(sheet.column(name), nameless)}: the row names no {role}."
+            )
     padding = re.compile(r"^0+(?=\d+$)" if role == "group" else "^")
-    return _numbered(*_spellings(sheets, name), lambda text: padding.sub("", _key(whole(text))), name, notices)
+    return _numbered(
+        *_spellings(sheets, name), lambda text: padding.sub("", _key(whole(text))), name, notices
+    )
 
 
 def count(sheet: Sheet, name: str) -> int:
@@ -111,7 +134,11 @@ def _spellings(sheets: Sequence[Sheet], name: str) -> tuple[list[str], np.ndarra
 
 
 def _numbered(
-    texts: list[str], codes: np.ndarray, key_of: Callable[[str], str], column: str, notices: list[str]
+    texts: list[str],
+    codes: np.ndarray,
+    key_of: Callable[[str], str],
+    column: str,
+    notices: list[str],
 ) -> tuple[np.ndarray, list[str]]:
     """Spellings with one key are one name, written the commonest way."""
     keys, spellings = list(map(key_of, texts)), dict[str, Counter[str]]()
@@ -120,5 +147,12 @@ def _numbered(
     if merged := [" and ".join(map(repr, seen)) for seen in spellings.values() if len(seen) > 1]:
         notices.append(f"In column {column!r}, {merged[0]} are taken as one name.")
     numeric = all(map(NUMBER.fullmatch, spellings))
-    order = {key: place for place, key in enumerate(sorted(spellings, key=lambda k: (float(k) if numeric else 0, k)))}
-    return np.array([order[key] for key in keys])[codes], [spellings[key].most_common(1)[0][0] for key in order]
+    order = {
+        key: place
+        for place, key in enumerate(
+            sorted(spellings, key=lambda k: (float(k) if numeric else 0, k))
+        )
+    }
+    return np.array([order[key] for key in keys])[codes], [
+        spellings[key].most_common(1)[0][0] for key in order
+    ]

@@ -43,7 +43,9 @@ def _measured(settings: Data) -> str | None:
 def _missing(sheets: Sequence[Sheet], name: str, settings: Data) -> list[np.ndarray]:
     if name == _measured(settings):
         return [~sheet.column(name).numbers.filled for sheet in sheets]
-    numeric = settings.learns == "multilabel" or all(sheet.column(name).numbers.plain for sheet in sheets)
+    numeric = settings.learns == "multilabel" or all(
+        sheet.column(name).numbers.plain for sheet in sheets
+    )
     gaps = []
     for sheet in sheets:
         texts, codes = sheet.column(name).spellings
@@ -63,7 +65,9 @@ def _no_class(sheet: Sheet, name: str, sheets: Sequence[Sheet], settings: Data) 
         return NO_LABEL - {"na"}
     texts, codes = cells.spellings
     written = next((text for text in texts if text.lower() == "na"), None)
-    if written is None or not any(_is_code_like(written, other.column(name).spellings[0]) for other in sheets):
+    if written is None or not any(
+        _is_code_like(written, other.column(name).spellings[0]) for other in sheets
+    ):
         return NO_LABEL
     if sheet.has_nulls:
         return NO_LABEL - {"na"}
@@ -84,15 +88,26 @@ def _is_code_like(written: str, classes: Sequence[str]) -> bool:
 
 def _marks_gaps(written: str, cells: Cells) -> bool:
     """Whether a column of numbers has the word, which shows that the file writes its missing values so."""
-    return cells.text is not None and bool(pc.any(pc.equal(cells.text, written)).as_py()) and cells.numbers.plain
+    return (
+        cells.text is not None
+        and bool(pc.any(pc.equal(cells.text, written)).as_py())
+        and cells.numbers.plain
+    )
 
 
 def _sites(sheets: Sequence[Sheet], column: str) -> dict[str, str]:
     spelled = (sheet.column(column).spellings for sheet in sheets)
-    return {fold(texts[code]): texts[code] for texts, codes in spelled for code in np.unique(codes) if texts[code]}
+    return {
+        fold(texts[code]): texts[code]
+        for texts, codes in spelled
+        for code in np.unique(codes)
+        if texts[code]
+    }
 
 
-def labelled(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> tuple[list[Sheet], np.ndarray | None]:
+def labelled(
+    sheets: Sequence[Sheet], settings: Data, notices: list[str]
+) -> tuple[list[Sheet], np.ndarray | None]:
     """Without the rows that have no label, and if there are any, the others' numbers among all rows."""
     if not (columns := [*settings.labels, *filter(None, [settings.time])]):
         return list(sheets), None
@@ -114,7 +129,9 @@ def labelled(sheets: Sequence[Sheet], settings: Data, notices: list[str]) -> tup
     if lost and settings.client:
         every, left = (_sites(own, settings.client) for own in (sheets, kept))
         notices += [
-            f"The client {name!r} has no label, and takes no part." for key, name in every.items() if key not in left
+            f"The client {name!r} has no label, and takes no part."
+            for key, name in every.items()
+            if key not in left
         ]
     origins = np.flatnonzero(~np.concatenate(masks))
     return kept, origins if origins[-1] >= len(origins) else None
@@ -134,7 +151,11 @@ def fields(sheets: Sequence[Sheet], settings: Data) -> list[Field]:
 
 
 def read(
-    sheets: Sequence[Sheet], settings: Data, numbers: list[Column], notices: list[str], owners: np.ndarray
+    sheets: Sequence[Sheet],
+    settings: Data,
+    numbers: list[Column],
+    notices: list[str],
+    owners: np.ndarray,
 ) -> TableLabels:
     """`numbers` are the columns of `fields`, and `owners` has each row's client or file."""
     if settings.learns == "next-token":  # the text is its own label, once it is cut into tokens
@@ -147,11 +168,16 @@ def read(
         return TableLabels(numbers[0].values + 0.0, [label], numbers)
     if settings.learns == "multilabel":
         words = _words_for_flags(sheets, settings.labels)
-        outcomes = [np.concatenate([_flags(sheet, name, words) for sheet in sheets]) for name in settings.labels]
+        outcomes = [
+            np.concatenate([_flags(sheet, name, words) for sheet in sheets])
+            for name in settings.labels
+        ]
         flags = np.stack(outcomes, 1)
         for name, own in zip(settings.labels, flags.T):
             if len(np.unique(own[own >= 0])) < 2:
-                notices.append(f"Column {name!r} lacks a yes or a no, so it has no part in AUROC and AUPRC.")
+                notices.append(
+                    f"Column {name!r} lacks a yes or a no, so it has no part in AUROC and AUPRC."
+                )
         return TableLabels(flags, list(settings.labels), [])
     known = fold(label) in map(fold, settings.categorical)
     codes, classes = names.of_labels(sheets, label, settings, owners, notices)
@@ -159,7 +185,9 @@ def read(
         labels.refuse_sentinel(label, labels.sentinel_class(classes))
     column = Column.of_texts(Field(label, "category"), classes, codes)
     if settings.learns != "survival":
-        notices += [] if known or settings.task else labels.doubts(f"Column {label!r}", codes, classes)
+        notices += (
+            [] if known or settings.task else labels.doubts(f"Column {label!r}", codes, classes)
+        )
         return TableLabels(codes, classes, [column])
     early = np.split(numbers[0].values < 0, np.cumsum(list(map(len, sheets))))
     for sheet, rows in zip(sheets, early):
@@ -170,20 +198,30 @@ def read(
 
 def _words_for_flags(sheets: Sequence[Sheet], columns: Sequence[str]) -> Mapping[str, int]:
     """-1 means no where nothing else does. Beside 0 it may mean unknown or uncertain, and is refused."""
-    texts = (text for sheet in sheets for name in columns for text in sheet.column(name).spellings[0])
+    texts = (
+        text for sheet in sheets for name in columns for text in sheet.column(name).spellings[0]
+    )
     has_no = any(FLAGS.get(fold(whole(text, ".,"))) == 0 for text in texts)
     return FLAGS if has_no else FLAGS | {"-1": 0, "−1": 0, "+1": 1}
 
 
 def _flags(sheet: Sheet, name: str, words: Mapping[str, int]) -> np.ndarray:
     texts, codes = sheet.column(name).spellings
-    meanings = [-1 if text.lower() in MISSING else words.get(fold(whole(text, ".,")), 2) for text in texts]
+    meanings = [
+        -1 if text.lower() in MISSING else words.get(fold(whole(text, ".,")), 2) for text in texts
+    ]
     flags = np.array(meanings, np.int8)[codes]
-    sheet.refuse(sheet.column(name), flags > 1, "is neither yes nor no. data.recode can make it 1, 0 or null.")
+    sheet.refuse(
+        sheet.column(name),
+        flags > 1,
+        "is neither yes nor no. data.recode can make it 1, 0 or null.",
+    )
     return flags
 
 
-def _events(label: str, codes: np.ndarray, classes: list[str], settings: Data, notices: list[str]) -> np.ndarray:
+def _events(
+    label: str, codes: np.ndarray, classes: list[str], settings: Data, notices: list[str]
+) -> np.ndarray:
     flags = [FLAGS.get(fold(name)) for name in classes]
     given = None if settings.positive is None else fold(str(settings.positive))
     if None not in flags and given in FLAGS:  # A site may have no event at all.
@@ -191,7 +229,9 @@ def _events(label: str, codes: np.ndarray, classes: list[str], settings: Data, n
     if given is not None:
         event = labels.positive(settings.positive, codes, classes)
         if len(classes) > 2:
-            notices.append(f"In column {label!r}, every value but {classes[event]!r} counts as censored.")
+            notices.append(
+                f"In column {label!r}, every value but {classes[event]!r} counts as censored."
+            )
         return codes == event
     if None in flags:
         raise InputError(

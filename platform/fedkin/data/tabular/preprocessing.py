@@ -26,11 +26,15 @@ class People:
     clients: np.ndarray
     groups: np.ndarray | None
 
-    def count(self, kinds: np.ndarray, rows: np.ndarray | slice = slice(None), length: int = 0) -> np.ndarray:
+    def count(
+        self, kinds: np.ndarray, rows: np.ndarray | slice = slice(None), length: int = 0
+    ) -> np.ndarray:
         """How many people have each of the `kinds` in those rows."""
         if self.groups is None:
             return np.bincount(kinds[rows], minlength=length)
-        return np.bincount(np.unique(np.stack([kinds[rows], self.groups[rows]]), axis=1)[0], minlength=length)
+        return np.bincount(
+            np.unique(np.stack([kinds[rows], self.groups[rows]]), axis=1)[0], minlength=length
+        )
 
     def shareable(self, rows: np.ndarray) -> np.ndarray:
         """Those of `rows` whose mean tells no client about a few people of the others."""
@@ -55,12 +59,18 @@ class Preprocessing:
     """Whether a long text's end is read, and not its start."""
 
     def described(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if self.readers or key not in ("readers", "ends")}
+        return {
+            key: value
+            for key, value in asdict(self).items()
+            if self.readers or key not in ("readers", "ends")
+        }
 
     @classmethod
     def fit(cls, columns: Iterable[Column], people: People, tokens: int | None) -> "Preprocessing":
         """From counts, sums, sums of squares and sets of categories: what clients could pool without their rows."""
-        return cls.of([asdict(column.field) | _statistics(column, people) for column in columns], tokens)
+        return cls.of(
+            [asdict(column.field) | _statistics(column, people) for column in columns], tokens
+        )
 
     @classmethod
     def of(cls, fitted: Sequence[dict[str, Any]], tokens: int | None) -> "Preprocessing":
@@ -73,11 +83,15 @@ class Preprocessing:
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
         if self.readers:
             readers = [reader and tokens.stored(reader) for reader in self.readers]
-            return tokens.encode(readers, columns[0].names, self.shape[-1], self.ends)[columns[0].values]  # type: ignore[arg-type]
+            return tokens.encode(readers, columns[0].names, self.shape[-1], self.ends)[
+                columns[0].values
+            ]  # type: ignore[arg-type]
         rows, wide = len(columns[0].values), sorted(self.columns, key=_width, reverse=True)[:5]
         widest = ", ".join(f"{column['name']!r} ({_width(column):,})" for column in wide)
         remedy = f"The widest columns are {widest}. Name some in data.drop, or set data.limit."
-        memory.require(4 * rows * self.shape[0], f"{rows:,} rows of {self.shape[0]:,} inputs", remedy)
+        memory.require(
+            4 * rows * self.shape[0], f"{rows:,} rows of {self.shape[0]:,} inputs", remedy
+        )
         if self.kind == "features":
             features, start = np.zeros((rows, self.shape[0]), np.float32), 0
             for fitted, column in zip(self.columns, columns):
@@ -111,7 +125,10 @@ class Preprocessing:
                     (_places(fitted, column) < 0) & column.known,
                     "a value that was rare or unseen in training",
                 )
-            if not (fitted.get("gaps") or "" in fitted.get("categories", ())) or not column.known.any():
+            if (
+                not (fitted.get("gaps") or "" in fitted.get("categories", ()))
+                or not column.known.any()
+            ):
                 yield column, ~column.known, "no value"
 
 
@@ -160,18 +177,28 @@ def _fill(features: np.ndarray, fitted: dict[str, Any], column: Column) -> None:
             row[[_hash(word) % WORD_BINS for word in words]] = 1
     elif not fitted.get("unused"):
         flags = [~column.known] * fitted["gaps"] + [column.limits] * column.field.limits
-        for place, values in enumerate([np.nan_to_num(_scaled(fitted, column)).clip(-1e38, 1e38), *flags]):
+        for place, values in enumerate(
+            [np.nan_to_num(_scaled(fitted, column)).clip(-1e38, 1e38), *flags]
+        ):
             features[:, place] = values
 
 
 def _words(fitted: dict[str, Any], column: Column) -> list[list[str]]:
     """Each row's tokens. Other columns become one token each; a number is rounded to half a standard deviation."""
     if column.field.kind == "text":
-        words = [re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", fold(text)) for text in column.names]
+        words = [
+            re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", fold(text)) for text in column.names
+        ]
         return [words[code] for code in column.values]
     if fitted.get("unused"):
         return [[]] * len(column.values)
     numeric = column.field.numeric
-    values = (2 * _scaled(fitted, column)).round() + 0.0 if numeric else np.array(column.names, object)[column.values]
-    signs = np.array(list("=><"))[np.zeros(len(values), int) if column.limits is None else column.limits]
+    values = (
+        (2 * _scaled(fitted, column)).round() + 0.0
+        if numeric
+        else np.array(column.names, object)[column.values]
+    )
+    signs = np.array(list("=><"))[
+        np.zeros(len(values), int) if column.limits is None else column.limits
+    ]
     return [[f"{fold(column.name)}{sign}{value}"] for sign, value in zip(signs, values)]

@@ -12,13 +12,46 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING = {"", "na", "n/a", "n.a.", "nan", "null", "none", "nil", "?", "-", "--", "–", "—", ".", "missing", "<na>"}
-MISSING |= {"#n/a", "#na", "#value!", "#div/0!", "#ref!", "#num!", "#null!", "#name?", "\\n", "(null)", "(blank)"}
+MISSING = {
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "null",
+    "none",
+    "nil",
+    "?",
+    "-",
+    "--",
+    "–",
+    "—",
+    ".",
+    "missing",
+    "<na>",
+}
+MISSING |= {
+    "#n/a",
+    "#na",
+    "#value!",
+    "#div/0!",
+    "#ref!",
+    "#num!",
+    "#null!",
+    "#name?",
+    "\\n",
+    "(null)",
+    "(blank)",
+}
 WORDS = {"none", "nil", "missing", "-"}
 """Those of `MISSING` that can also be a finding."""
 BOOLEANS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-MONTH_NUMBERS = {name[:length]: place + 1 for place, name in enumerate(MONTHS) for length in (3, 4, 9)}
+MONTHS = (
+    "january february march april may june july august september october november december".split()
+)  # noqa: SIM905
+MONTH_NUMBERS = {
+    name[:length]: place + 1 for place, name in enumerate(MONTHS) for length in (3, 4, 9)
+}
 MICROSECONDS_A_DAY = 86_400e6
 
 LETTERS = r"a-z\x{c0}-\x{1fff}\x{3040}-\x{d7ff}"
@@ -50,13 +83,18 @@ class Reading:
     short_years: bool = False
 
     def __getitem__(self, rows: np.ndarray) -> Reading:
-        limits, units, percents = (None if x is None else x[rows] for x in (self.limits, self.units, self.percents))
+        limits, units, percents = (
+            None if x is None else x[rows] for x in (self.limits, self.units, self.percents)
+        )
         values = {style: values[rows] for style, values in self.values.items()}
         return Reading(values, self.filled[rows], limits, units, percents, self.short_years)
 
     def beside(self, typed: Reading) -> Reading:
         """With the cells of the column that are not text."""
-        values = {style: np.where(typed.filled, typed.values[""], own) for style, own in self.values.items()}
+        values = {
+            style: np.where(typed.filled, typed.values[""], own)
+            for style, own in self.values.items()
+        }
         return replace(self, values=values, filled=self.filled | typed.filled)
 
     @cached_property
@@ -65,7 +103,11 @@ class Reading:
 
     @property
     def plain(self) -> bool:
-        return self.limits is None and self.units is None and np.array_equal(self.readable, self.filled)
+        return (
+            self.limits is None
+            and self.units is None
+            and np.array_equal(self.readable, self.filled)
+        )
 
     @cached_property
     def style(self) -> str | None:
@@ -102,9 +144,13 @@ def _where(pattern: str, texts: Any) -> Any:
 
 
 def _normal(texts: Any) -> Any:
-    texts = pc.replace_substring_regex(texts, r"(\d)([⁰¹²³⁴-⁹])", r"\1^\2")  # or 10³ would become 103
+    texts = pc.replace_substring_regex(
+        texts, r"(\d)([⁰¹²³⁴-⁹])", r"\1^\2"
+    )  # or 10³ would become 103
     texts = pc.replace_substring(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), "−", "-")
-    return pc.utf8_trim_whitespace(pc.replace_substring_regex(pc.replace_substring(texts, "\u200b", ""), r"\s+", " "))
+    return pc.utf8_trim_whitespace(
+        pc.replace_substring_regex(pc.replace_substring(texts, "\u200b", ""), r"\s+", " ")
+    )
 
 
 def _groups(texts: Any, pattern: str) -> dict[str, Any]:
@@ -115,13 +161,20 @@ def _groups(texts: Any, pattern: str) -> dict[str, Any]:
 def numbers(texts: pa.Array) -> Reading:
     texts = _normal(texts)
     part, values = _groups(texts, AFFIXED), {}
-    limits = np.nan_to_num(_looked_up(part["limit"], {"<": -1, "≤": -1, ">": 1, "≥": 1})).astype(np.int8)
-    opened, closed, minus, inner = (_among(part[name], "()-") for name in ("open", "close", "sign", "inner"))
+    limits = np.nan_to_num(_looked_up(part["limit"], {"<": -1, "≤": -1, ">": 1, "≥": 1})).astype(
+        np.int8
+    )
+    opened, closed, minus, inner = (
+        _among(part[name], "()-") for name in ("open", "close", "sign", "inner")
+    )
     factor = np.where(opened != closed, np.nan, np.where(opened | minus | inner, -1.0, 1.0))
     percents = _among(part["percent"], "%")
     for mark, other in (".,", ",."):
         whole = rf"[1-9]\d{{0,2}}(?:[{other} '’]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+"
-        digits = _where(rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf|infinity", part["digits"])
+        digits = _where(
+            rf"(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?|inf|infinity",
+            part["digits"],
+        )
         digits = pc.replace_substring_regex(digits, rf"[{other} '’]", "")
         found = floats(_where(r"[^.]*\.?[^.]*", pc.replace_substring(digits, ",", "."))) * factor
         found = found / np.where(percents, 100, 1)
@@ -160,14 +213,18 @@ def dates(texts: pa.Array) -> Reading:
     year_first, month_first, day_first = at["a"] >= 1000, named["a"] > 0, named["b"] > 0
     worded, dotted = month_first | day_first, _among(part["mark"], ".")
     padded = (width["a"] == 2) & (width["b"] == 2)
-    short = ~year_first & (width["c"] == 2) & (worded | _among(part["mark"], "/") | (dotted & padded))
+    short = (
+        ~year_first & (width["c"] == 2) & (worded | _among(part["mark"], "/") | (dotted & padded))
+    )
     year = np.select([year_first, short, c >= 1000], [a, 1969 + (c - 69) % 100, c], np.nan)
     year[(_among(part["mark"], " ") & ~worded) | (month_first & day_first)] = np.nan
 
     hour, minute, second, hours, minutes = (
         np.nan_to_num(at[x]) for x in ("hour", "minute", "second", "hours", "minutes")
     )
-    hour = np.where(_among(part["half"], ["am", "pm"]), hour % 12 + 12 * _among(part["half"], ["pm"]), hour)
+    hour = np.where(
+        _among(part["half"], ["am", "pm"]), hour % 12 + 12 * _among(part["half"], ["pm"]), hour
+    )
     zone = (hours * 60 + minutes) * np.where(_among(part["side"], "-"), -1, 1)
     clock = (((hour * 60 + minute - zone) * 60 + second) * 1e6).round()
     values = {}
@@ -180,7 +237,12 @@ def dates(texts: pa.Array) -> Reading:
 
 def _days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     months = np.nan_to_num((year - 1970) * 12 + month - 1).astype(np.int64)
-    start, end = ((months + more).astype("datetime64[M]").astype("datetime64[D]").astype(float) for more in (0, 1))
+    start, end = (
+        (months + more).astype("datetime64[M]").astype("datetime64[D]").astype(float)
+        for more in (0, 1)
+    )
     return np.where(
-        (year > 0) & (month >= 1) & (month <= 12) & (day >= 1) & (start + day <= end), start + day - 1, np.nan
+        (year > 0) & (month >= 1) & (month <= 12) & (day >= 1) & (start + day <= end),
+        start + day - 1,
+        np.nan,
     )

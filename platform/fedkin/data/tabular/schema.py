@@ -36,9 +36,16 @@ class Schema:
     @classmethod
     def stored(cls, columns: Sequence[Mapping[str, Any]], reading: Mapping[str, Any]) -> Schema:
         """As an export holds it."""
-        keys, old = [field.name for field in dataclasses.fields(Field)], dict[str, Any](straight=False)
+        keys, old = (
+            [field.name for field in dataclasses.fields(Field)],
+            dict[str, Any](straight=False),
+        )
         return cls(
-            [Field(**old | {key: column[key] for key in keys if key in column}) for column in columns], Data(**reading)
+            [
+                Field(**old | {key: column[key] for key in keys if key in column})
+                for column in columns
+            ],
+            Data(**reading),
         )
 
     def unless(self, given: Mapping[str, Any]) -> Schema:
@@ -47,7 +54,9 @@ class Schema:
             raise unknown("setting", min(odd), TRAVELS)
         given = {key: value for key, value in given.items() if value is not None}
         kinds = [kind for kind, (key, *_) in STYLES.items() if key in given]
-        fields = [replace(field, style=None) if field.kind in kinds else field for field in self.fields]
+        fields = [
+            replace(field, style=None) if field.kind in kinds else field for field in self.fields
+        ]
         try:
             return Schema(fields, replace(self.settings, **given))
         except ValueError as error:
@@ -63,9 +72,13 @@ class Schema:
 
     def _read(self, sheet: Sheet) -> list[Column]:
         styles = self._styles(sheet, "number") | self._styles(sheet, "date")
-        marks = {styles[field.name] for field in self.fields if field.kind == "number"} | {self.settings.decimal}
+        marks = {styles[field.name] for field in self.fields if field.kind == "number"} | {
+            self.settings.decimal
+        }
         return [
-            _measured(sheet, field, styles[field.name]) if field.numeric else _named(sheet, field, "," in marks)
+            _measured(sheet, field, styles[field.name])
+            if field.numeric
+            else _named(sheet, field, "," in marks)
             for field in self.fields
         ]
 
@@ -73,7 +86,10 @@ class Schema:
         """A column's own cells settle its style; else training's, unless the file is seen to be in another."""
         key, doubt, choices = STYLES[kind]
         found = {field: _reading(sheet, field) for field in self.fields if field.kind == kind}
-        seen, given = {reading.style for reading in found.values()} - {None}, getattr(self.settings, key)
+        seen, given = (
+            {reading.style for reading in found.values()} - {None},
+            getattr(self.settings, key),
+        )
         as_trained = all(reading.style in (None, field.style) for field, reading in found.items())
         of_file, styles = min(seen, key=str) if len(seen) == 1 else None, {}
         for field, reading in found.items():
@@ -81,7 +97,9 @@ class Schema:
             if style is None:
                 style = (field.style if as_trained else None) or of_file or field.style or given
                 if (open_rows := reading.ambiguous()).any() and style is None:
-                    dots = not sheet.semicolons and "," not in "".join(cells[open_rows].spellings[0])
+                    dots = not sheet.semicolons and "," not in "".join(
+                        cells[open_rows].spellings[0]
+                    )
                     if kind == "date" or not dots:
                         sheet.refuse(cells, open_rows, f"{doubt}. Set data.{key} to {choices}.")
                     style = "."
@@ -108,11 +126,19 @@ def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
         wrong |= (reading.units != "") & (reading.units != field.unit)
     if reading.limits is not None and not field.limits:
         wrong |= reading.limits != 0
-    like = "a date" if field.kind == "date" else f"a finite number{f' of {field.unit}' * bool(field.unit)}"
+    like = (
+        "a date"
+        if field.kind == "date"
+        else f"a finite number{f' of {field.unit}' * bool(field.unit)}"
+    )
     remedy = "Correct the cell or give it a value in data.recode, or name the column in data.categorical or data.drop."
-    sheet.refuse(sheet.column(field.name), wrong, f"is not {like} like the rest of the column. {remedy}")
+    sheet.refuse(
+        sheet.column(field.name), wrong, f"is not {like} like the rest of the column. {remedy}"
+    )
     if reading.short_years:
-        sheet.notices.append(f"Column {field.name!r} has years of two digits, which are taken as 1969 to 2068.")
+        sheet.notices.append(
+            f"Column {field.name!r} has years of two digits, which are taken as 1969 to 2068."
+        )
     limits = np.zeros(len(values), np.int8) if reading.limits is None else reading.limits
     return Column(replace(field, style=style), values, (), limits if field.limits else None)
 
@@ -120,17 +146,23 @@ def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
 def _check_percents(sheets: Sequence[Sheet], columns: Sequence[Column]) -> None:
     """`45%` is 0.45, so a bare `45` beside it is in doubt."""
     marked = [_reading(sheet, column.field).percents for sheet, column in zip(sheets, columns)]
-    if tops := [abs(column.values[rows]).max() for column, rows in zip(columns, marked) if np.any(rows)]:
+    if tops := [
+        abs(column.values[rows]).max() for column, rows in zip(columns, marked) if np.any(rows)
+    ]:
         why = "has no % sign, while other cells have one, and 45% is read as 0.45. Write the column in one way."
         for sheet, column in zip(sheets, columns):
-            sheet.refuse(sheet.column(column.name), abs(column.values) > 2 * (max(tops) or 0.5), why)
+            sheet.refuse(
+                sheet.column(column.name), abs(column.values) > 2 * (max(tops) or 0.5), why
+            )
 
 
 def _named(sheet: Sheet, field: Field, commas: bool) -> Column:
     if field.kind == "text":
         return Column.of_texts(field, *sheet.column(field.name).texts)
     saved, codes = sheet.column(field.name).spellings
-    texts = ["" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in saved]
+    texts = [
+        "" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in saved
+    ]
     for old, new in zip(saved, texts):
         if old != new and (new or old.lower() in WORDS) and new in saved:
             sheet.notices.append(
@@ -161,17 +193,23 @@ def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
     written = set(units[reading.readable]) - {""}
     unit = min(written) if len(written) == 1 and different(units != "") > FEW else ""
     fits = reading.readable & ((units == "") | (units == unit))
-    digits = pc.match_substring_regex(pa.array(texts), r"^\PL{0,4}\pN").to_numpy(zero_copy_only=False)
+    digits = pc.match_substring_regex(pa.array(texts), r"^\PL{0,4}\pN").to_numpy(
+        zero_copy_only=False
+    )
     numbers, words = fits & digits[codes], reading.filled & ~fits
     few = different(numbers) <= min(FEW, numbers.sum() // 2)
-    mostly = numbers.sum() >= MOSTLY * filled or different(numbers) >= MOSTLY * different(reading.filled)
+    mostly = numbers.sum() >= MOSTLY * filled or different(numbers) >= MOSTLY * different(
+        reading.filled
+    )
     if (numbers & ~limits).any() and (not words.any() or (mostly and not few)):
         if (bounds := limits & numbers).any():
             notices.append(
                 f"Column {name!r} has {bounds.sum():,} cell(s) like {texts[codes[bounds.argmax()]][:40]!r}."
                 " Each is read as its number, with a flag. data.recode can give them another value."
             )
-        return Field(name, "number", None, unit, bool(bounds.any()))  # reading it names any word's cell
+        return Field(
+            name, "number", None, unit, bool(bounds.any())
+        )  # reading it names any word's cell
     if (count := len({fold(text) for text in texts})) > MAX_CATEGORIES:
         raise InputError(
             f"Column {name!r} has {count:,} different values; the limit for categories is {MAX_CATEGORIES:,}."
@@ -189,7 +227,13 @@ def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
 def _check_case(name: str, texts: Sequence[str], codes: np.ndarray) -> None:
     """Categories ignore case. Where nothing else sets them apart, as in `AA`, `Aa` and `aa`, all would be lost."""
     counts = np.bincount(codes, minlength=len(texts))
-    common = sorted({text for text, count in zip(texts, counts) if count >= ENOUGH and text.lower() not in MISSING})
+    common = sorted(
+        {
+            text
+            for text, count in zip(texts, counts)
+            if count >= ENOUGH and text.lower() not in MISSING
+        }
+    )
     if len(common) > 1 and len({text.lower() for text in common}) == 1:
         raise InputError(
             f"Column {name!r} has {', '.join(map(repr, common))}, which differ only in case and would be one category."
@@ -198,7 +242,10 @@ def _check_case(name: str, texts: Sequence[str], codes: np.ndarray) -> None:
 
 
 def _pooled(parts: Sequence[Cells]) -> Cells:
-    return Cells(parts[0].name, pa.chunked_array([chunk for cells in parts for chunk in cells.as_text().chunks]))
+    return Cells(
+        parts[0].name,
+        pa.chunked_array([chunk for cells in parts for chunk in cells.as_text().chunks]),
+    )
 
 
 def _are_codes(parts: Sequence[Cells]) -> bool:
@@ -206,5 +253,8 @@ def _are_codes(parts: Sequence[Cells]) -> bool:
     texts = [cells.text for cells in parts if cells.text is not None]
     if any(cells.numbers.style for cells in parts):
         return False
-    coded = any(pc.any(pc.match_substring_regex(text.unique(), r"^\s*(0\d+|\d{16,})\s*$")).as_py() for text in texts)
+    coded = any(
+        pc.any(pc.match_substring_regex(text.unique(), r"^\s*(0\d+|\d{16,})\s*$")).as_py()
+        for text in texts
+    )
     return coded and len(_pooled(parts).spellings[0]) <= MAX_CATEGORIES

@@ -36,7 +36,11 @@ class Sheet:
         return len(self.lines)
 
     def __getitem__(self, rows: np.ndarray) -> Sheet:
-        return replace(self, columns={key: cells[rows] for key, cells in self.columns.items()}, lines=self.lines[rows])
+        return replace(
+            self,
+            columns={key: cells[rows] for key, cells in self.columns.items()},
+            lines=self.lines[rows],
+        )
 
     def column(self, name: str) -> Cells:
         if fold(name) not in self.columns:
@@ -88,7 +92,11 @@ class SheetRequest:
     """The folded names of the other columns to read, unless that is all."""
 
     def wants(self, name: str) -> bool:
-        other = not self.only and fold(name) not in self._dropped and (self.inputs is None or fold(name) in self.inputs)
+        other = (
+            not self.only
+            and fold(name) not in self._dropped
+            and (self.inputs is None or fold(name) in self.inputs)
+        )
         return (other or fold(name) in self._needed) and not name.startswith("__index_level_")
 
     @cached_property
@@ -119,9 +127,20 @@ class SheetRequest:
         """The columns to read, by position."""
         if len(header) > MAX_COLUMNS:
             raise InputError(f"{file} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-        return {place: name for place, name in enumerate(map(self.name, _named(header))) if self.wants(name)}
+        return {
+            place: name
+            for place, name in enumerate(map(self.name, _named(header)))
+            if self.wants(name)
+        }
 
-    def sheet(self, file: str, header: Sequence[str], arrays: Iterable[Any], lines: np.ndarray, **more: Any) -> Sheet:
+    def sheet(
+        self,
+        file: str,
+        header: Sequence[str],
+        arrays: Iterable[Any],
+        lines: np.ndarray,
+        **more: Any,
+    ) -> Sheet:
         """From the values of the `chosen` columns."""
         columns: dict[str, Cells] = {}
         for (place, name), values in zip(self.chosen(header, file).items(), arrays):
@@ -142,11 +161,15 @@ class SheetRequest:
         for place, name in self.chosen(header, file).items():
             if again.any() and fold(name) in columns:
                 text = columns[fold(name)].text
-                again &= text is not None and pc.equal(text, header[place]).fill_null(False).to_numpy()
+                again &= (
+                    text is not None and pc.equal(text, header[place]).fill_null(False).to_numpy()
+                )
         if again.all() or not len(lines):
             raise InputError(f"{file} has no rows under its header.")
         if again.any() and self.only:
-            sheet.notices.append(f"{file} repeats its header in row {lines[again][0]}, which is not counted as a row.")
+            sheet.notices.append(
+                f"{file} repeats its header in row {lines[again][0]}, which is not counted as a row."
+            )
         return sheet[~again] if again.any() else sheet
 
 

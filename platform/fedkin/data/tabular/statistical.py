@@ -25,9 +25,13 @@ XPORT_RECORD = 80
 
 
 def read(path: Path, request: SheetRequest) -> Sheet:
-    if (kind := file_types.identify(path)) != "text":  # These formats have no signature that `identify` knows.
+    if (
+        kind := file_types.identify(path)
+    ) != "text":  # These formats have no signature that `identify` knows.
         raise InputError(f"{path} is {kind}, not a file of SPSS, Stata or SAS as its name says.")
-    if path.suffix.lower() == ".xpt" and path.stat().st_size % XPORT_RECORD:  # It does not state its number of rows.
+    if (
+        path.suffix.lower() == ".xpt" and path.stat().st_size % XPORT_RECORD
+    ):  # It does not state its number of rows.
         raise InputError(f"{path} is cut short: it ends in the middle of a record.")
     description = _opened(path, metadataonly=True)[1]
     header = description.column_names
@@ -35,7 +39,9 @@ def read(path: Path, request: SheetRequest) -> Sheet:
     size = 8 * (description.number_rows or 0) * len(names)
     memory.require(size, f"The rows of {path}", "Name columns in data.drop, or cut it.")
     frame, description = _opened(path, usecols=names)
-    arrays = [_values(frame[name], description.variable_value_labels.get(name, {})) for name in names]
+    arrays = [
+        _values(frame[name], description.variable_value_labels.get(name, {})) for name in names
+    ]
     return request.sheet(path.name, header, arrays, 1 + np.arange(len(frame)), has_nulls=True)
 
 
@@ -44,10 +50,17 @@ def _opened(path: Path, **options: Any) -> tuple[Any, Any]:
     try:
         import pyreadstat
     except ImportError as error:
-        raise InputError(f"Reading {path.name} needs the `spss-stata-sas` extra: pip install pyreadstat") from error
+        raise InputError(
+            f"Reading {path.name} needs the `spss-stata-sas` extra: pip install pyreadstat"
+        ) from error
     try:
         return getattr(pyreadstat, READERS[path.suffix.lower()])(path, **options)
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError) as error:
+    except (
+        pyreadstat.ReadstatError,
+        pyreadstat.PyreadstatError,
+        ValueError,
+        OverflowError,
+    ) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
@@ -56,7 +69,9 @@ def _values(series: Any, value_labels: Mapping[Any, str]) -> pa.Array:
     array = pa.array(series, from_pandas=True)
     if pa.types.is_floating(array.type):
         known = series.dropna()
-        if ((known % 1 == 0) & (known.abs() < 2**53)).all():  # These formats hold ids and codes as floats.
+        if (
+            (known % 1 == 0) & (known.abs() < 2**53)
+        ).all():  # These formats hold ids and codes as floats.
             array = array.cast(pa.int64())
     if not value_labels:
         return array

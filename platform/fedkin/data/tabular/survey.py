@@ -12,7 +12,9 @@ from fedkin.data.tabular.columns import Column
 
 HEAD, SITES, SITE_ROWS, CODES = 4096, 200, 2000, 6
 PERSON = r"patient|subject|participant|person|individual|customer|user|device|pat|pt|subj|member"
-PERSON_ID = re.compile(rf"(({PERSON})[ _.-]?(id|no|nr|nbr|num|number|code|key)?|mrn|pid|usubjid)", re.IGNORECASE)
+PERSON_ID = re.compile(
+    rf"(({PERSON})[ _.-]?(id|no|nr|nbr|num|number|code|key)?|mrn|pid|usubjid)", re.IGNORECASE
+)
 ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
 
@@ -24,7 +26,9 @@ class Unfit(InputError):
 def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
     """A column that says train and test is the data's own split. As an input, its test rows would be trained on."""
     for column in columns:
-        is_split = column.field.kind == "category" and folders.are_parts([name for name in column.names if name])
+        is_split = column.field.kind == "category" and folders.are_parts(
+            [name for name in column.names if name]
+        )
         if is_split and not settings.merge_test and not settings.trusts(column.name):
             raise Unfit(
                 f"Column {column.name!r} says which rows are for training and which are held out. Name it in"
@@ -32,16 +36,24 @@ def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
             )
 
 
-def suspicions(columns: Sequence[Column], settings: Data, groups: np.ndarray | None) -> Iterator[str]:
+def suspicions(
+    columns: Sequence[Column], settings: Data, groups: np.ndarray | None
+) -> Iterator[str]:
     for name in filter(PERSON_ID.fullmatch, settings.drop if groups is None else ()):
         yield f"Column {name!r} is dropped. If its values repeat, {LEAK}; name it in split.by instead."
     for column in columns:
-        if len(column.values) >= 10 and column.field.kind != "text" and not settings.trusts(column.name):
+        if (
+            len(column.values) >= 10
+            and column.field.kind != "text"
+            and not settings.trusts(column.name)
+        ):
             yield from _like_an_id(column, columns, groups)
             yield from _with_sentinel(column)
 
 
-def _like_an_id(column: Column, columns: Sequence[Column], groups: np.ndarray | None) -> Iterator[str]:
+def _like_an_id(
+    column: Column, columns: Sequence[Column], groups: np.ndarray | None
+) -> Iterator[str]:
     head = column.values[:HEAD][column.known[:HEAD]]
     is_category = column.field.kind == "category"
     if not is_category and not (column.field.kind == "number" and (head == head.round()).all()):
@@ -80,12 +92,19 @@ def _is_person(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> 
     return False
 
 
-def disagreements(columns: Sequence[Column], clients: np.ndarray, names: Sequence[str]) -> Iterator[str]:
+def disagreements(
+    columns: Sequence[Column], clients: np.ndarray, names: Sequence[str]
+) -> Iterator[str]:
     """At most one for each column, from a sample of the rows of the largest clients."""
-    sizes, order = np.bincount(clients), clients.astype(np.min_scalar_type(len(names))).argsort(kind="stable")
+    sizes, order = (
+        np.bincount(clients),
+        clients.astype(np.min_scalar_type(len(names))).argsort(kind="stable"),
+    )
     ends = sizes.cumsum()
     largest = [site for site in (-sizes).argsort(kind="stable")[:SITES] if sizes[site] >= 10]
-    rows = {names[i]: order[ends[i] - sizes[i] : ends[i] : -(-sizes[i] // SITE_ROWS)] for i in largest}
+    rows = {
+        names[i]: order[ends[i] - sizes[i] : ends[i] : -(-sizes[i] // SITE_ROWS)] for i in largest
+    }
     for column in columns:
         samples = {name: (part := column[own]).values[part.known] for name, own in rows.items()}
         samples = {name: values for name, values in samples.items() if len(values) >= 10}
@@ -101,8 +120,14 @@ def disagreements(columns: Sequence[Column], clients: np.ndarray, names: Sequenc
 
 def _other_scale(column: Column, samples: dict[str, np.ndarray]) -> str | None:
     """The middle halves lie apart, and one median is twice the other or more."""
-    quartiles = {name: np.sort(values)[len(values) * np.arange(1, 4) // 4] for name, values in samples.items()}
-    usual = min(quartiles, key=lambda name: sum(abs(quartiles[name][1] - other[1]) for other in quartiles.values()))
+    quartiles = {
+        name: np.sort(values)[len(values) * np.arange(1, 4) // 4]
+        for name, values in samples.items()
+    }
+    usual = min(
+        quartiles,
+        key=lambda name: sum(abs(quartiles[name][1] - other[1]) for other in quartiles.values()),
+    )
     for name, own in quartiles.items():
         low, high = sorted([own, quartiles[usual]], key=lambda found: found[1])
         small, large = sorted([abs(low[1]), abs(high[1])])
@@ -119,7 +144,9 @@ def _other_codes(column: Column, samples: dict[str, np.ndarray]) -> str | None:
 
     def own(mine: np.ndarray, theirs: np.ndarray) -> str:
         values, counts = np.unique(mine[~np.isin(mine, theirs)], return_counts=True)
-        telling = (counts >= 3) & ((1 - counts / len(mine)) ** len(theirs) < 0.01)  # its absence is no accident
+        telling = (counts >= 3) & (
+            (1 - counts / len(mine)) ** len(theirs) < 0.01
+        )  # its absence is no accident
         return ", ".join(map(column.show, values[telling][:5]))
 
     (first, usual), *others = samples.items()

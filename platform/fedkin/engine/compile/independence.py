@@ -22,7 +22,9 @@ ENDLESS = 1 << 62
 
 
 def _mixing(node: fx.Node) -> Unstackable:
-    return Unstackable(f"its output for a row depends on the other rows of the batch, through {name_of(node)}")
+    return Unstackable(
+        f"its output for a row depends on the other rows of the batch, through {name_of(node)}"
+    )
 
 
 def growing(small: tuple[int, ...], large: tuple[int, ...]) -> list[int]:
@@ -35,29 +37,52 @@ def require_row_axes(small: fx.Graph, large: fx.Graph, rows: int, training: bool
     """
     axes: dict[fx.Node, int | None] = {}
     for node, twin in zip(small.nodes, large.nodes):
-        values = [[x.shape for x in tree_leaves(n.meta.get("val")) if isinstance(x, Tensor)] for n in (node, twin)]
+        values = [
+            [x.shape for x in tree_leaves(n.meta.get("val")) if isinstance(x, Tensor)]
+            for n in (node, twin)
+        ]
         grown = [(a, b, growing(a, b)) for a, b in zip(*values)]
         if len(values[0]) != len(values[1]) or any(
-            len(own) > 1 or any(a[axis] * (rows + 1) != b[axis] * rows for axis in own) for a, b, own in grown
+            len(own) > 1 or any(a[axis] * (rows + 1) != b[axis] * rows for axis in own)
+            for a, b, own in grown
         ):
             raise _mixing(node)
         axes[node] = grown[0][2][0] if grown and grown[0][2] else None
         name, sources = name_of(node), node.all_input_nodes
-        sources = [] if name.startswith("new_") else sources[:1] if name in ("type_as", "to") else sources
-        if node.op == "call_function" and axes[node] is None and any(axes[source] is not None for source in sources):
+        sources = (
+            [] if name.startswith("new_") else sources[:1] if name in ("type_as", "to") else sources
+        )
+        if (
+            node.op == "call_function"
+            and axes[node] is None
+            and any(axes[source] is not None for source in sources)
+        ):
             raise _mixing(node)
         if sources and name not in REARRANGING and _works_along(node, axes[sources[0]]):
             raise _mixing(node)
-        if takes_statistics(node) and not (training and axes[node] == 0 and shape_of(node)[0] == rows):
-            raise Unstackable("its BatchNorm takes statistics in eval mode, or not over one entry for each row")
+        if takes_statistics(node) and not (
+            training and axes[node] == 0 and shape_of(node)[0] == rows
+        ):
+            raise Unstackable(
+                "its BatchNorm takes statistics in eval mode, or not over one entry for each row"
+            )
 
 
 def _works_along(node: fx.Node, axis: int | None) -> bool:
     given = arguments_of(node)
-    if name_of(node) == "slice" and not given["start"] and (given["end"] or ENDLESS) >= ENDLESS and given["step"] == 1:
+    if (
+        name_of(node) == "slice"
+        and not given["start"]
+        and (given["end"] or ENDLESS) >= ENDLESS
+        and given["step"] == 1
+    ):
         return False
-    dims = [dim for dim in tree_leaves([given.get("dim"), given.get("dims")]) if isinstance(dim, int)]
-    return axis is not None and any(dim % len(shape_of(node.all_input_nodes[0])) == axis for dim in dims)
+    dims = [
+        dim for dim in tree_leaves([given.get("dim"), given.get("dims")]) if isinstance(dim, int)
+    ]
+    return axis is not None and any(
+        dim % len(shape_of(node.all_input_nodes[0])) == axis for dim in dims
+    )
 
 
 class _Unmixed(fx.Interpreter):
@@ -86,14 +111,19 @@ def require_independent_values(traced: fx.GraphModule, x: Tensor, weights: list[
         except (RuntimeError, IndexError) as error:
             raise Unstackable(f"its graph fails on other weights ({first_line(error)})") from error
         return {
-            node: [y for y in tree_leaves(value) if isinstance(y, Tensor)] for node, value in interpreter.env.items()
+            node: [y for y in tree_leaves(value) if isinstance(y, Tensor)]
+            for node, value in interpreter.env.items()
         }
 
     together, *alone = map(values, [x, *(row.expand_as(x).contiguous() for row in x)])
     for node, found in together.items():
         for value, *others in (
-            zip(found, *(own[node] for own in alone)) if node.op in ("call_function", "output") else ()
+            zip(found, *(own[node] for own in alone))
+            if node.op in ("call_function", "output")
+            else ()
         ):
-            same = torch.stack([value.isclose(other, 1e-5, 1e-12, equal_nan=True) for other in others])
+            same = torch.stack(
+                [value.isclose(other, 1e-5, 1e-12, equal_nan=True) for other in others]
+            )
             if not (same.diagonal() if node.op == "output" else same.any(0)).all():
                 raise _mixing(node.all_input_nodes[0] if node.op == "output" else node)

@@ -30,19 +30,26 @@ class Mapped:
     def __init__(self, target: Any, template: Any, stacked: Sequence[bool]) -> None:
         """`template` is its arguments and options, with an `Operand` for each tensor."""
         lazy_load_decompositions()
-        _functorch._set_vmap_fallback_warning_enabled(False)  # where it loops over the clients, at every step
+        _functorch._set_vmap_fallback_warning_enabled(
+            False
+        )  # where it loops over the clients, at every step
         self.target, (self.arguments, self.options), self.stacked = target, template, stacked
 
     def __call__(self, step: Pass, *given: Tensor) -> Any:
         level = _functorch._vmap_increment_nesting(step.width, "error")
         try:
-            tensors = [_functorch._add_batch_dim(x, 0, level) if own else x for x, own in zip(given, self.stacked)]
+            tensors = [
+                _functorch._add_batch_dim(x, 0, level) if own else x
+                for x, own in zip(given, self.stacked)
+            ]
             options = {name: _filled(value, tensors) for name, value in self.options.items()}
             found = self.target(*_filled(self.arguments, tensors), **options)
             if isinstance(found, Tensor):
                 return _functorch._remove_batch_dim(found, level, step.width, 0)
             return [_functorch._remove_batch_dim(part, level, step.width, 0) for part in found]
-        except RuntimeError as error:  # torch has no batched form for some operations, and says so only now
+        except (
+            RuntimeError
+        ) as error:  # torch has no batched form for some operations, and says so only now
             if out_of_memory(error):
                 raise
             raise UnverifiedStack(

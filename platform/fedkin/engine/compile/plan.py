@@ -27,25 +27,46 @@ from fedkin.engine.refusals import Unstackable
 Form = Enum("Form", "SHARED ROWS MAPS")
 """SHARED is one value for all clients. For the others, see `rules`."""
 
-ACTIVATIONS = {"relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "hardtanh"}
+ACTIVATIONS = {
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "elu",
+    "selu",
+    "celu",
+    "gelu",
+    "silu",
+    "mish",
+    "softplus",
+    "hardtanh",
+}
 ACTIVATIONS |= {"hardswish", "hardsigmoid", "log_sigmoid", "sigmoid", "tanh"}
 POOLS = {
     f"{kind}{dims}d": dims
     for kind in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
     for dims in (1, 2, 3)
 } | {"upsample_nearest2d": 2, "upsample_bilinear2d": 2}
-MANY_ENTRIES = 1024  # from which a table's whole gradient costs more than finding those that a batch has
+MANY_ENTRIES = (
+    1024  # from which a table's whole gradient costs more than finding those that a batch has
+)
 UNSTACKED_OPTIONS = ("sparse", "sparse_grad", "scale_grad_by_freq", "enable_gqa")
 CONVOLUTIONS = {f"conv{kind}{dims}d": dims for kind in ("", "_transpose") for dims in (1, 2, 3)}
 
 
 def _only_pooled(node: fx.Node) -> fx.Node | None:
     """The max-pooling that is all that uses a convolution of images, if it leaves well under half of the positions."""
-    if node.target != torch.ops.aten.conv2d.default or len(node.users) != 1 or len(shape_of(node)) != 4:
+    if (
+        node.target != torch.ops.aten.conv2d.default
+        or len(node.users) != 1
+        or len(shape_of(node)) != 4
+    ):
         return None
     (pool,) = node.users
     return (
-        pool if name_of(pool) == "max_pool2d" and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node)) else None
+        pool
+        if name_of(pool) == "max_pool2d"
+        and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node))
+        else None
     )
 
 
@@ -77,14 +98,22 @@ class Plan:
     def __init__(self, traced: fx.GraphModule, batch: int, mask_axes: list[int | None]) -> None:
         """`mask_axes` has, for each dropout mask, the axis that counts rows."""
         nodes = list(traced.graph.nodes)
-        placeholders = {node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]}
+        placeholders = {
+            node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]
+        }
         self.keys, self.batch, self.random = list(placeholders), batch, bool(mask_axes)
         self.used = {key for key, node in placeholders.items() if node.users}
         self._row_axis = dict(zip(filter(drawn_shape, nodes), mask_axes))
-        self.dense = {key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))}
+        self.dense = {
+            key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))
+        }
         """For each matrix that only dense layers use, the rows that one step multiplies it with."""
         self.tables = {key for key, node in placeholders.items() if _is_table(node)}
-        self.kernels = {key for key, node in placeholders.items() if any(name_of(x) == "conv2d" for x in node.users)}
+        self.kernels = {
+            key
+            for key, node in placeholders.items()
+            if any(name_of(x) == "conv2d" for x in node.users)
+        }
         self.activations = sum(_produced(node) for node in nodes if node.op == "call_function")
         """Elements that one client's forward pass produces."""
         self.links = chains.links_of(traced.graph)
@@ -99,7 +128,9 @@ class Plan:
         del self._values, self._row_axis, self._absorbed
 
     def __call__(self, step: rules.Pass, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
-        return self._program(step, x, *(weights[key] if key in self.used else None for key in self.keys))
+        return self._program(
+            step, x, *(weights[key] if key in self.used else None for key in self.keys)
+        )
 
     def _form(self, node: fx.Node) -> Form:
         return next(iter(self._values[node]))
@@ -112,7 +143,9 @@ class Plan:
             if form not in known:
                 if Form.ROWS not in known:
                     source = known.get(Form.MAPS) or known[Form.SHARED]
-                    known[Form.ROWS] = self._emit(_unmap if Form.MAPS in known else _spread, self._step, source)
+                    known[Form.ROWS] = self._emit(
+                        _unmap if Form.MAPS in known else _spread, self._step, source
+                    )
                 if form is Form.MAPS:
                     known[form] = self._emit(rules.to_maps, known[Form.ROWS])
             return known[form]
@@ -136,10 +169,14 @@ class Plan:
             form, result = self._operation(node)
             self._values[node] = {form: result}
 
-    def _rule(self, rule: Callable[..., Any], node: fx.Node, form: Form, **options: Any) -> tuple[Form, fx.Node]:
+    def _rule(
+        self, rule: Callable[..., Any], node: fx.Node, form: Form, **options: Any
+    ) -> tuple[Form, fx.Node]:
         """Apply a rule to the first argument in `form` and the others in ROWS."""
         first, *rest = arguments_of(node).values()
-        return form, self._emit(rule, self._step, self._as(first, form), *self._as(rest, Form.ROWS), **options)
+        return form, self._emit(
+            rule, self._step, self._as(first, form), *self._as(rest, Form.ROWS), **options
+        )
 
     def _unchanged(self, node: fx.Node, form: Form) -> tuple[Form, fx.Node]:
         """Apply the operation itself, to values in `form`."""
@@ -160,16 +197,22 @@ class Plan:
             options = {"row_axis": self._row_axis[node], "mask": _mask_of(node)}
             x = self._as(sources[0], Form.ROWS)
             return Form.ROWS, self._emit(rules.dropout, self._step, x, node.args[1], **options)
-        if option := next((option for option in UNSTACKED_OPTIONS if arguments_of(node).get(option)), None):
+        if option := next(
+            (option for option in UNSTACKED_OPTIONS if arguments_of(node).get(option)), None
+        ):
             raise Unstackable(f"it uses {name} with {option}")
         if name == ATTENTION:
             return self._rule(rules.attention, node, Form.ROWS, row_axis=self._row_axis.get(node))
         if node.target in RECURRENT:
-            return self._rule(rules.recurrent, node, Form.ROWS, cell=name, row_axis=self._row_axis.get(node))
+            return self._rule(
+                rules.recurrent, node, Form.ROWS, cell=name, row_axis=self._row_axis.get(node)
+            )
         if takes_statistics(node):
             limits = _only_clamped(node)
             self._absorbed.update(node.users if limits else ())
-            return self._rule(rules.batch_norm, node, Form.MAPS, **({"limits": limits} if limits else {}))
+            return self._rule(
+                rules.batch_norm, node, Form.MAPS, **({"limits": limits} if limits else {})
+            )
         if set(forms) <= {Form.SHARED}:
             return self._unchanged(node, Form.SHARED)
         if is_counter(node):
@@ -179,7 +222,11 @@ class Plan:
         return Form.ROWS, self._vectorised(node)
 
     def _specialised(self, node: fx.Node, forms: list[Form]) -> tuple[Form, fx.Node] | None:
-        name, shape, sources = name_of(node), shape_of(node.all_input_nodes[0]), node.all_input_nodes
+        name, shape, sources = (
+            name_of(node),
+            shape_of(node.all_input_nodes[0]),
+            node.all_input_nodes,
+        )
         assert isinstance(node.target, torch._ops.OpOverload)
         if name in ACTIVATIONS or torch.Tag.pointwise in node.target.tags:
             if all(shape_of(source) == shape for source in sources):
@@ -213,10 +260,18 @@ class Plan:
 
     def _vectorised(self, node: fx.Node) -> fx.Node:
         # Stacked values are strided as no single client's are, so a view may have to copy.
-        target: Any = torch.ops.aten.reshape.default if name_of(node) in ("view", "_unsafe_view") else node.target
+        target: Any = (
+            torch.ops.aten.reshape.default
+            if name_of(node) in ("view", "_unsafe_view")
+            else node.target
+        )
         sources = node.all_input_nodes
-        forms = [Form.SHARED if self._form(source) is Form.SHARED else Form.ROWS for source in sources]
-        template = fx.map_arg((node.args, node.kwargs), lambda source: Operand(sources.index(source)))  # type: ignore
+        forms = [
+            Form.SHARED if self._form(source) is Form.SHARED else Form.ROWS for source in sources
+        ]
+        template = fx.map_arg(
+            (node.args, node.kwargs), lambda source: Operand(sources.index(source))
+        )  # type: ignore
         mapped = Mapped(target, template, [form is Form.ROWS for form in forms])
         return self._emit(mapped, self._step, *map(self._as, sources, forms))
 
@@ -253,8 +308,16 @@ def _dense_rows(weight: fx.Node) -> int:
 
 def _is_table(weight: fx.Node) -> bool:
     """Whether a large matrix is only looked up in."""
-    looked_up = all(name_of(user) == "embedding" and _per_client(user.all_input_nodes[1]) for user in weight.users)
-    return looked_up and _is_float32(weight) and bool(weight.users) and shape_of(weight)[0] >= MANY_ENTRIES
+    looked_up = all(
+        name_of(user) == "embedding" and _per_client(user.all_input_nodes[1])
+        for user in weight.users
+    )
+    return (
+        looked_up
+        and _is_float32(weight)
+        and bool(weight.users)
+        and shape_of(weight)[0] >= MANY_ENTRIES
+    )
 
 
 def _per_client(node: fx.Node) -> bool:

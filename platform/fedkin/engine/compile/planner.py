@@ -48,10 +48,19 @@ class Planner:
         self.space = space
         self._known: dict[str, _Known] = {}
 
-    def plan(self, name: str, training: bool, batch: int, lengths: Iterable[int] = (), view: View = "whole") -> Plan:
+    def plan(
+        self,
+        name: str,
+        training: bool,
+        batch: int,
+        lengths: Iterable[int] = (),
+        view: View = "whole",
+    ) -> Plan:
         """A plan for `batch` rows, which stands in for the module on batches of `lengths`."""
         model, key = self.space.models[name].view(view), (training, batch, self.space.device)
-        known = self._known.get(model.identity) or self._known.setdefault(model.identity, _known(model.identity))
+        known = self._known.get(model.identity) or self._known.setdefault(
+            model.identity, _known(model.identity)
+        )
         with _tracing:
             screening = known.screening(model, training)
             screening.admit([batch, *lengths])
@@ -64,5 +73,8 @@ class Planner:
         """Raise `Unstackable` for what is known of a model before any request."""
         model = self.space.models[name]
         for training in (True, False):
-            plan, weights = self.plan(name, training, ROWS), {k: v[None].clone() for k, v in model.initial.items()}
+            plan, weights = (
+                self.plan(name, training, ROWS),
+                {k: v[None].clone() for k, v in model.initial.items()},
+            )
             plan(Pass([ROWS], ROWS, [torch.Generator()]), rows_of(model, ROWS)[None], weights)

@@ -55,7 +55,10 @@ class _OperationRecorder(TorchDispatchMode):
         return False  # torch would load its compiler, only to tell it to stay out
 
     def bind(self, node: fx.Node, value: Any) -> None:
-        node.meta |= {"val": tree_map_only(Tensor, _outline, value), "grad": torch.is_grad_enabled()}
+        node.meta |= {
+            "val": tree_map_only(Tensor, _outline, value),
+            "grad": torch.is_grad_enabled(),
+        }
         if isinstance(value, Tensor):
             self._nodes[id(value)] = node, value
         for place, part in enumerate(value) if isinstance(value, tuple | list) else ():
@@ -75,7 +78,9 @@ class _OperationRecorder(TorchDispatchMode):
         if all(part is None or isinstance(part, Tensor) for part in tree_leaves(result)):
             self.bind(self.graph.call_function(func, sources, options), result)
         elif func.overloadpacket not in (aten.result_type, aten.promote_types, aten.can_cast):
-            raise Unstackable(f"it calls {func.overloadpacket.__name__}, which a trace does not follow")
+            raise Unstackable(
+                f"it calls {func.overloadpacket.__name__}, which a trace does not follow"
+            )
         return result
 
 

@@ -69,24 +69,35 @@ def _by_products(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
         return spectral.convolution(x, weight, bias, padding)
     if side := winograd.best_side(x, weight, *options):
         return winograd.convolution(x, weight, bias, padding, side)
-    return patches.convolution(x, weight, bias, *options[:3]) if patches.pays(x, weight, groups) else None
+    return (
+        patches.convolution(x, weight, bias, *options[:3])
+        if patches.pays(x, weight, groups)
+        else None
+    )
 
 
 def convolution(operation: Callable[..., Tensor], groups_at: int) -> Callable[..., Tensor]:
     def rule(step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        if operation == torch.ops.aten.conv2d.default and (y := _by_products(x, weight, bias, *rest)) is not None:
+        if (
+            operation == torch.ops.aten.conv2d.default
+            and (y := _by_products(x, weight, bias, *rest)) is not None
+        ):
             return y
         options = list(rest)
         options[groups_at] *= step.width
         weight = weight.flatten(0, 1)
         if x.dim() == 4 and x.shape[1] == 1:
-            weight = weight.to(memory_format=torch.channels_last)  # one channel leaves the layout ambiguous
+            weight = weight.to(
+                memory_format=torch.channels_last
+            )  # one channel leaves the layout ambiguous
         return operation(x, weight, _flat(bias), *options)
 
     return rule
 
 
-def pooled_convolution(step: Pass, *given: Any, pool: Sequence[Any], shape: Sequence[int]) -> Tensor:
+def pooled_convolution(
+    step: Pass, *given: Any, pool: Sequence[Any], shape: Sequence[int]
+) -> Tensor:
     alone = partial(convolution(torch.ops.aten.conv2d.default, 3), step, *given)
     return conv_pool.pooled_convolution(alone, *given, pool=pool, shape=shape)
 
@@ -111,7 +122,13 @@ def batch_norm(
     if y is not None:
         return y
     y = _batch_norm(step, x, tensors, training, momentum, eps)
-    return y if limits == UNLIMITED else y.relu() if limits == (0, math.inf) else F.hardtanh(y, *limits)
+    return (
+        y
+        if limits == UNLIMITED
+        else y.relu()
+        if limits == (0, math.inf)
+        else F.hardtanh(y, *limits)
+    )
 
 
 def _batch_norm(
@@ -119,14 +136,27 @@ def _batch_norm(
 ) -> Tensor:
     """Masked rows stay out of the statistics. A client with one row uses its running statistics instead."""
     if not training or min(step.lengths) == step.batch > 1:
-        return F.batch_norm(x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps)
-    runs = [(length, len(list(same)) * x.shape[1] // step.width) for length, same in groupby(step.lengths)]
+        return F.batch_norm(
+            x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps
+        )
+    runs = [
+        (length, len(list(same)) * x.shape[1] // step.width)
+        for length, same in groupby(step.lengths)
+    ]
     parts, start = [], 0
     for (length, channels), maps in zip(runs, x.split([channels for _, channels in runs], 1)):
-        mean, var, scale, shift = (None if whole is None else whole[start : start + channels] for whole in tensors)
+        mean, var, scale, shift = (
+            None if whole is None else whole[start : start + channels] for whole in tensors
+        )
         real = maps[:length].movedim(1, -1).contiguous().movedim(-1, 1)
-        y = F.batch_norm(real, mean, var, scale, shift, length > 1 or mean is None, momentum, eps).movedim(1, -1)
-        parts.append(y if length == len(x) else torch.cat([y, y[:1].detach().expand(len(x) - length, *y.shape[1:])]))
+        y = F.batch_norm(
+            real, mean, var, scale, shift, length > 1 or mean is None, momentum, eps
+        ).movedim(1, -1)
+        parts.append(
+            y
+            if length == len(x)
+            else torch.cat([y, y[:1].detach().expand(len(x) - length, *y.shape[1:])])
+        )
         start += channels
     return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).movedim(-1, 1)
 
@@ -138,11 +168,15 @@ def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor
     return counter.add_(amount)
 
 
-def group_norm(step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool) -> Tensor:
+def group_norm(
+    step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
+) -> Tensor:
     return F.group_norm(x.contiguous(), groups * step.width, _flat(weight), _flat(bias), eps)
 
 
-def layer_norm(_step: Pass, x: Tensor, _shape: Any, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool) -> Tensor:
+def layer_norm(
+    _step: Pass, x: Tensor, _shape: Any, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
+) -> Tensor:
     return own_layer_norm(x, weight, bias, eps)
 
 
@@ -155,16 +189,26 @@ def flatten(_step: Pass, x: Tensor, start: int, end: int) -> Tensor:
     return x.flatten(start + (start >= 0), end + (end >= 0))
 
 
-def embedding(step: Pass, weight: Tensor | Dense, ids: Tensor, padding: int, _scale: bool, _sparse: bool) -> Tensor:
+def embedding(
+    step: Pass, weight: Tensor | Dense, ids: Tensor, padding: int, _scale: bool, _sparse: bool
+) -> Tensor:
     entries = (weight.weight if isinstance(weight, Dense) else weight).shape[1]
     offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * entries
-    known = (ids >= 0) & (ids < entries)  # any other must fail, and not read the next client's table
+    known = (ids >= 0) & (
+        ids < entries
+    )  # any other must fail, and not read the next client's table
     places = torch.where(known, ids + offsets, -1)
-    y = weight(places, None) if isinstance(weight, Dense) else F.embedding(places, weight.flatten(0, 1))
+    y = (
+        weight(places, None)
+        if isinstance(weight, Dense)
+        else F.embedding(places, weight.flatten(0, 1))
+    )
     return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
 
 
-def _noise(step: Pass, like: Tensor, shape: Sequence[int], order: Sequence[int], p: float, axis: int | None) -> Tensor:
+def _noise(
+    step: Pass, like: Tensor, shape: Sequence[int], order: Sequence[int], p: float, axis: int | None
+) -> Tensor:
     """Each client draws from its own generator, for its real rows alone, as it would on the eager path."""
     noise = torch.empty_permuted(
         (len(like), *shape), (0, *(i + 1 for i in order)), device=like.device, dtype=like.dtype
@@ -177,7 +221,9 @@ def _noise(step: Pass, like: Tensor, shape: Sequence[int], order: Sequence[int],
     return noise
 
 
-def dropout(step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None) -> Tensor:
+def dropout(
+    step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None
+) -> Tensor:
     """torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory."""
     shape, order = mask or (x.shape[1:], range(x.dim() - 1))
     return x * _noise(step, x, shape, order, p, row_axis)
@@ -196,12 +242,17 @@ def attention(
     *,
     row_axis: int | None,
 ) -> Tensor:
-    shape, scale = (*query.shape[1:-1], key.shape[-2]), query.shape[-1] ** -0.5 if scale is None else scale
+    shape, scale = (
+        (*query.shape[1:-1], key.shape[-2]),
+        query.shape[-1] ** -0.5 if scale is None else scale,
+    )
     if causal:
         mask = torch.ones(1, *shape[-2:], dtype=torch.bool, device=query.device).tril()
     if mask is not None:
         mask = mask.reshape(len(mask), *[1] * (query.dim() - mask.dim()), *mask.shape[1:])
-        mask = torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
+        mask = (
+            torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
+        )
     noise = _noise(step, query, shape, range(len(shape)), p, row_axis) if p else None
     if (y := attend(query, key, value, mask, noise, scale)) is not None:
         return y
@@ -231,9 +282,15 @@ def recurrent(
         x, outputs = dropout(step, x, p, row_axis=row_axis) if level and training and p else x, []
         for way, place in enumerate(range(level * ways, (level + 1) * ways)):
             own: list[Any] = weights[place * count : (place + 1) * count]
-            layer = recurrence.RecurrentLayer(*(own if biased else [*own[:2], None, None, *own[2:]]))
-            y, end = recurrence.run(cell, x.flip(1) if way else x, [state[:, place] for state in starts], layer)
+            layer = recurrence.RecurrentLayer(
+                *(own if biased else [*own[:2], None, None, *own[2:]])
+            )
+            y, end = recurrence.run(
+                cell, x.flip(1) if way else x, [state[:, place] for state in starts], layer
+            )
             outputs.append(y.flip(1) if way else y)
             ends.append(end)
         x = torch.cat(outputs, -1) if both_ways else outputs[0]
-    return x.transpose(1, 2) if batch_first else x, *(torch.stack(states, 1) for states in zip(*ends))
+    return x.transpose(1, 2) if batch_first else x, *(
+        torch.stack(states, 1) for states in zip(*ends)
+    )

@@ -16,6 +16,8 @@ def shaken(weights: Weights, amount: float = 0.1) -> Weights:
     generator = torch.Generator().manual_seed(0)
 
     def shake(value: Tensor) -> Tensor:
-        return value + amount * torch.where(value == 0, 1, value) * torch.randn(value.shape, generator=generator)
+        return value + amount * torch.where(value == 0, 1, value) * torch.randn(
+            value.shape, generator=generator
+        )
 
     return weights.map(shake)

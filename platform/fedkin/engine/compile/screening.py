@@ -50,20 +50,32 @@ class Screening:
             trace(model, training, rows_of(model, ROWS)),
             trace(model, training, rows_of(model, ROWS + 1, ROWS), weights),
         )
-        if not transcript.of_graph(small.graph, ROWS).matches(transcript.of_graph(large.graph, ROWS + 1)):
+        if not transcript.of_graph(small.graph, ROWS).matches(
+            transcript.of_graph(large.graph, ROWS + 1)
+        ):
             raise Unstackable(READS_LENGTH)
         for node in small.graph.find_nodes(op="get_attr"):
             if not equal(*(getattr(traced, node.target) for traced in (small, large))):
-                raise Unstackable("it makes a tensor from its weights, its input or the batch's length outside torch")
+                raise Unstackable(
+                    "it makes a tensor from its weights, its input or the batch's length outside torch"
+                )
         if written := model.written[training] - _statistics(small.graph):
             raise Unstackable(f"its forward pass writes to {min(written)}")
         _require_known_randomness(small.graph, training)
         independence.require_row_axes(small.graph, large.graph, ROWS, training)
         x = rows_of(model, ROWS)
-        noise = 0.1 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0)) if x.is_floating_point() else 0
-        independence.require_independent_values(small, x + x.abs().max() * noise, list(weights.values()))
+        noise = (
+            0.1 * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+            if x.is_floating_point()
+            else 0
+        )
+        independence.require_independent_values(
+            small, x + x.abs().max() * noise, list(weights.values())
+        )
 
-        masks = zip(*(filter(None, map(drawn_shape, traced.graph.nodes)) for traced in (small, large)))
+        masks = zip(
+            *(filter(None, map(drawn_shape, traced.graph.nodes)) for traced in (small, large))
+        )
         self.mask_axes = [next(iter(independence.growing(*shapes)), None) for shapes in masks]
         """For each dropout mask, the axis that counts rows."""
 
@@ -74,7 +86,9 @@ class Screening:
                 single = length == 1 and self.training and self.model.batch_norm
                 if single not in self._usual:
                     self._usual[single] = self._transcript(ROWS, single)
-                self._lengths[length] = self._transcript(length, single).matches(self._usual[single])
+                self._lengths[length] = self._transcript(length, single).matches(
+                    self._usual[single]
+                )
             if not self._lengths[length]:
                 raise Unstackable(READS_LENGTH)
 
@@ -91,16 +105,24 @@ class Screening:
 
 def _require_no_hidden_code(module: nn.Module, training: bool) -> None:
     parts = list(module.modules())
-    if any(isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in parts):
+    if any(
+        isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in parts
+    ):
         raise Unstackable("it is scripted or compiled")
     hooked = any(part._backward_hooks or part._backward_pre_hooks for part in parts)
-    if training and (hooked or nn.modules.module._global_backward_hooks or any(map(hooks_of, module.parameters()))):
+    if training and (
+        hooked
+        or nn.modules.module._global_backward_hooks
+        or any(map(hooks_of, module.parameters()))
+    ):
         raise Unstackable("it has a hook on a gradient")
 
 
 def _statistics(graph: fx.Graph) -> set[str]:
     """The buffers that BatchNorm keeps, which are all that the stacked path writes to."""
-    written = [node.args[0] for node in graph.nodes if is_counter(node) and not is_counter(node.args[0])]
+    written = [
+        node.args[0] for node in graph.nodes if is_counter(node) and not is_counter(node.args[0])
+    ]
     for given in (arguments_of(node) for node in graph.nodes if takes_statistics(node)):
         written += filter(None, (given["running_mean"], given["running_var"]))
     if not all(node.op == "placeholder" for node in written):
@@ -116,5 +138,9 @@ def _require_known_randomness(graph: fx.Graph, training: bool) -> None:
         known = name in (*DROPOUTS, ATTENTION) or node.target in RECURRENT
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not known:
             given = arguments_of(node)
-            if given.get("train", True) and given.get("training", True) and given.get("dropout", True):
+            if (
+                given.get("train", True)
+                and given.get("training", True)
+                and given.get("dropout", True)
+            ):
                 raise Unstackable(f"it draws random numbers with {name}")

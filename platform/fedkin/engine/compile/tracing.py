@@ -94,14 +94,22 @@ def _has_effect(node: fx.Node) -> bool:
     """Whether a node matters even if the logits do not depend on it."""
     if not isinstance(node.target, OpOverload):
         return node.op != "get_attr" and node.target is not operator.getitem
-    return is_counter(node) or takes_statistics(node) or torch.Tag.nondeterministic_seeded in node.target.tags
+    return (
+        is_counter(node)
+        or takes_statistics(node)
+        or torch.Tag.nondeterministic_seeded in node.target.tags
+    )
 
 
 def _detach_without_grad(graph: fx.Graph) -> None:
     """Replace `torch.no_grad()` by detaching what is computed under it."""
     made = set()
     for node in list(graph.nodes):
-        if node.op == "call_function" and not node.meta["grad"] and isinstance(node.meta["val"], Tensor):
+        if (
+            node.op == "call_function"
+            and not node.meta["grad"]
+            and isinstance(node.meta["val"], Tensor)
+        ):
             if name_of(node).endswith("_") and not is_counter(node) and node.args[0] not in made:
                 written = node.all_input_nodes[0].meta.get("key") or "a tensor"
                 raise Unstackable(f"its forward pass writes to {written} under no_grad")
@@ -116,7 +124,9 @@ def _make_functional(traced: fx.GraphModule, inputs: list[Tensor]) -> None:
     """Replace in-place operations, so that any value may be kept for the backward pass or shared by two layouts."""
     source, *_ = nodes = list(traced.graph.nodes)
     writes = [
-        x for x in nodes if isinstance(x.target, OpOverload) and x.target._schema.is_mutable and not is_counter(x)
+        x
+        for x in nodes
+        if isinstance(x.target, OpOverload) and x.target._schema.is_mutable and not is_counter(x)
     ]
     storages = _storages(traced, inputs) if writes else {}
     for node in writes:
@@ -124,12 +134,18 @@ def _make_functional(traced: fx.GraphModule, inputs: list[Tensor]) -> None:
         pure = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         if pure is None or not name.endswith("_") or not isinstance(node.args[0], fx.Node):
             raise Unstackable(f"it changes a tensor in place with {name}")
-        aliases = [alias for alias in nodes if alias < node and storages[alias] & storages[node.args[0]]]
-        if held := [alias for alias in aliases if alias.op != "call_function" and alias is not source]:
+        aliases = [
+            alias for alias in nodes if alias < node and storages[alias] & storages[node.args[0]]
+        ]
+        if held := [
+            alias for alias in aliases if alias.op != "call_function" and alias is not source
+        ]:
             raise Unstackable(f"its forward pass writes to {held[0].meta.get('key', 'a constant')}")
         if any(user > node for alias in aliases for user in alias.users):
             raise Unstackable(f"it changes a view of a tensor in place with {name}")
-        if any(getattr(x.meta["val"], "dtype", None) == torch.float64 for x in node.all_input_nodes[1:]):
+        if any(
+            getattr(x.meta["val"], "dtype", None) == torch.float64 for x in node.all_input_nodes[1:]
+        ):
             raise Unstackable(f"it may change a value's type in place with {name}")
         node.target = pure
 
@@ -162,7 +178,10 @@ def _select_at_once(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         parts = [user for user in node.users if user.target == aten.select.int]
         axes: set[Any] = {part.args[1] for part in parts}
-        if len(axes) == 1 and len(parts) == len(node.users) == shape_of(node)[axis := axes.pop()] > 1:
+        if (
+            len(axes) == 1
+            and len(parts) == len(node.users) == shape_of(node)[axis := axes.pop()] > 1
+        ):
             with graph.inserting_before(min(parts)):
                 together = graph.call_function(aten.unbind.int, (node, axis))
             together.meta["val"] = [parts[0].meta["val"]] * len(parts)

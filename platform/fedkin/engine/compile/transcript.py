@@ -13,16 +13,51 @@ from fedkin.engine.refusals import Unstackable
 from fedkin.inspection.handling import tensors_of
 
 SIZES = {"shape", "size", "__len__", "numel", "nelement", "stride", "nbytes"}
-PROPERTIES = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size", "get_device"}
-PROPERTIES |= {"requires_grad", "is_floating_point", "is_complex", "is_contiguous", "is_nested", "is_sparse"}
-PROPERTIES |= {"is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_quantized", "result_type", "__hash__"}
+PROPERTIES = {
+    "dim",
+    "ndim",
+    "ndimension",
+    "dtype",
+    "device",
+    "layout",
+    "type",
+    "element_size",
+    "get_device",
+}
+PROPERTIES |= {
+    "requires_grad",
+    "is_floating_point",
+    "is_complex",
+    "is_contiguous",
+    "is_nested",
+    "is_sparse",
+}
+PROPERTIES |= {
+    "is_cuda",
+    "is_cpu",
+    "is_meta",
+    "is_mps",
+    "is_xpu",
+    "is_quantized",
+    "result_type",
+    "__hash__",
+}
 EFFECTS = {"__setitem__", "_set_grad_enabled"}
 ESCAPES = {
     "__bool__": "it branches on a tensor's value",
     "register_hook": "it has a hook on a gradient",
     "data": "it uses a tensor's .data, which a trace does not follow",
 }
-SHAPING = {"view", "_unsafe_view", "reshape", "unflatten", "expand", "broadcast_to", "repeat", "tile"}
+SHAPING = {
+    "view",
+    "_unsafe_view",
+    "reshape",
+    "unflatten",
+    "expand",
+    "broadcast_to",
+    "repeat",
+    "tile",
+}
 SHAPING |= {"zeros", "ones", "new_zeros", "new_ones"}
 
 
@@ -39,7 +74,9 @@ class Transcript(NamedTuple):
         """Whether both do the same, but for shapes that grow with the rows."""
 
         def same(name: str, a: Any, b: Any) -> bool:
-            return bool(a == b) or (name in SHAPING and type(a) is type(b) is int and a * other.rows == b * self.rows)
+            return bool(a == b) or (
+                name in SHAPING and type(a) is type(b) is int and a * other.rows == b * self.rows
+            )
 
         return len(self.calls) == len(other.calls) and all(
             name == theirs and len(a) == len(b) and all(same(name, *pair) for pair in zip(a, b))
@@ -49,12 +86,18 @@ class Transcript(NamedTuple):
 
 def _flat(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | slice):
-        value = list(value.items()) if isinstance(value, dict) else (value.start, value.stop, value.step)
+        value = (
+            list(value.items())
+            if isinstance(value, dict)
+            else (value.start, value.stop, value.step)
+        )
     if isinstance(value, tuple | list):
         for item in value:
             yield from _flat(item)
     else:
-        yield value.tobytes() if isinstance(value, np.ndarray) else "nan" if _is_nan(value) else value
+        yield (
+            value.tobytes() if isinstance(value, np.ndarray) else "nan" if _is_nan(value) else value
+        )
 
 
 def _is_nan(value: Any) -> bool:
@@ -64,7 +107,9 @@ def _is_nan(value: Any) -> bool:
 class _CallRecorder(TorchFunctionMode):
     def __init__(self, known: dict[str, Tensor]) -> None:
         super().__init__()
-        self.origins: dict[int, tuple[str, Tensor]] = {id(value): (key, value) for key, value in known.items()}
+        self.origins: dict[int, tuple[str, Tensor]] = {
+            id(value): (key, value) for key, value in known.items()
+        }
         self.calls: list[tuple[str, list[Any]]] = []
         self.escapes: list[str] = []
 
@@ -77,18 +122,25 @@ class _CallRecorder(TorchFunctionMode):
         given = [self._origin(x) if isinstance(x, Tensor) else x for x in _flat((args, kwargs))]
         made = [self._origin(x) for x in _flat(result) if isinstance(x, Tensor)]
         self.calls.append((name, given))
-        if name in ("data", "grad") or not (made or name in SIZES or name in PROPERTIES or name in EFFECTS):
+        if name in ("data", "grad") or not (
+            made or name in SIZES or name in PROPERTIES or name in EFFECTS
+        ):
             self.escapes.append(name)
         return result
 
 
 def of_pass(module: nn.Module, x: Tensor, training: bool) -> Transcript:
     """Raises `Unstackable` if the pass does anything that a trace would miss."""
-    with torch.set_grad_enabled(training), _CallRecorder(tensors_of(module) | {"input": x}) as recorder:
+    with (
+        torch.set_grad_enabled(training),
+        _CallRecorder(tensors_of(module) | {"input": x}) as recorder,
+    ):
         logits = module(x)
     if recorder.escapes:
         how = recorder.escapes[0]
-        raise Unstackable(ESCAPES.get(how, f"it calls {how.strip('_')}, which a trace does not follow"))
+        raise Unstackable(
+            ESCAPES.get(how, f"it calls {how.strip('_')}, which a trace does not follow")
+        )
     if own := own_backward([logits]):
         raise Unstackable(f"it has a backward pass of its own ({own})")
     return Transcript(len(x), recorder.calls)
@@ -109,4 +161,7 @@ def own_backward(results: Iterable[Tensor], stop: Iterable[Any] = ()) -> str | N
 
 def of_graph(graph: fx.Graph, rows: int) -> Transcript:
     calls = [(name_of(node), _flat((node.args, node.kwargs))) for node in graph.nodes]
-    return Transcript(rows, [(name, [x.name if isinstance(x, fx.Node) else x for x in given]) for name, given in calls])
+    return Transcript(
+        rows,
+        [(name, [x.name if isinstance(x, fx.Node) else x for x in given]) for name, given in calls],
+    )

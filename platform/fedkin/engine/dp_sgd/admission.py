@@ -51,7 +51,10 @@ def _require_agreement(model: Architecture, trained: list[str]) -> None:
         quick = formed(by_layer(module, wanted, loss, Batch(x, x))[0])
         plain = formed(row_by_row(module, wanted, loss, Batch(x, x))[0])
         whole = float(torch.stack([value.norm() for value in plain.values()]).norm())
-        if not all((quick[key] - x).norm() <= TOLERANCE * (x.norm() + 1e-3 * whole) for key, x in plain.items()):
+        if not all(
+            (quick[key] - x).norm() <= TOLERANCE * (x.norm() + 1e-3 * whole)
+            for key, x in plain.items()
+        ):
             raise Unstackable("its layers hide the rows' gradients")
 
 

@@ -26,22 +26,30 @@ Gradients = dict[str, Tensor | Outer]
 """[rows, ...] for each parameter."""
 
 
-def row_by_row(module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch) -> tuple[Gradients, Tensor]:
+def row_by_row(
+    module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch
+) -> tuple[Gradients, Tensor]:
     losses, found = [], []
     for x, y in zip(batch.x.split(1), batch.y.split(1)):
         losses.append(loss(Batch(x, y)))
-        found.append(torch.autograd.grad(losses[-1].sum(), list(wanted.values()), materialize_grads=True))
+        found.append(
+            torch.autograd.grad(losses[-1].sum(), list(wanted.values()), materialize_grads=True)
+        )
     return dict(zip(wanted, map(torch.stack, zip(*found)))), torch.cat(losses).detach()
 
 
-def of_person(wanted: dict[str, Tensor], loss: Loss, batches: list[Batch]) -> tuple[Gradients, Tensor]:
+def of_person(
+    wanted: dict[str, Tensor], loss: Loss, batches: list[Batch]
+) -> tuple[Gradients, Tensor]:
     """Return the gradient of the mean loss over all of one person's rows, as that of a single row."""
     count = sum(len(batch.x) for batch in batches)
     totals = [torch.zeros_like(value) for value in wanted.values()]
     losses = []
     for batch in batches:
         losses.append(loss(batch))
-        gradients = torch.autograd.grad(losses[-1].sum() / count, list(wanted.values()), materialize_grads=True)
+        gradients = torch.autograd.grad(
+            losses[-1].sum() / count, list(wanted.values()), materialize_grads=True
+        )
         for total, gradient in zip(totals, gradients):
             total += gradient
     return {key: total[None] for key, total in zip(wanted, totals)}, torch.cat(losses).detach()
@@ -50,9 +58,16 @@ def of_person(wanted: dict[str, Tensor], loss: Loss, batches: list[Batch]) -> tu
 def _of_layer(layer: Any, x: Tensor, slopes: Tensor) -> Gradients:
     if type(layer) is nn.Linear and x.dim() == 2:
         return {"weight": Outer(slopes, x), "bias": slopes}
-    if type(layer) is nn.Conv2d and (layer.groups, layer.padding_mode, type(layer.padding)) == (1, "zeros", tuple):
+    if type(layer) is nn.Conv2d and (layer.groups, layer.padding_mode, type(layer.padding)) == (
+        1,
+        "zeros",
+        tuple,
+    ):
         patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)  # type: ignore[arg-type]
-        return {"weight": (slopes.flatten(2) @ patches.mT).view(-1, *layer.weight.shape), "bias": slopes.sum((2, 3))}
+        return {
+            "weight": (slopes.flatten(2) @ patches.mT).view(-1, *layer.weight.shape),
+            "bias": slopes.sum((2, 3)),
+        }
 
     def product(own: dict[str, Tensor], row: Tensor, slope: Tensor) -> Tensor:
         return (torch.func.functional_call(layer, own, row[None]) * slope).sum()
@@ -61,7 +76,9 @@ def _of_layer(layer: Any, x: Tensor, slopes: Tensor) -> Gradients:
     return torch.vmap(torch.func.grad(product), (None, 0, 0))(own, x, slopes)
 
 
-def by_layer(module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch) -> tuple[Gradients, Tensor]:
+def by_layer(
+    module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch
+) -> tuple[Gradients, Tensor]:
     calls: dict[str, tuple[nn.Module, Tensor, Tensor]] = {}
 
     def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -74,16 +91,26 @@ def by_layer(module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Ba
 
     with ExitStack() as hooks:
         for name in {key.rpartition(".")[0] for key in wanted}:
-            hooks.enter_context(module.get_submodule(name).register_forward_hook(partial(record, name)))
+            hooks.enter_context(
+                module.get_submodule(name).register_forward_hook(partial(record, name))
+            )
         losses = loss(batch)
-    slopes, found = torch.autograd.grad(losses.sum(), [output for *_, output in calls.values()]), Gradients()
+    slopes, found = (
+        torch.autograd.grad(losses.sum(), [output for *_, output in calls.values()]),
+        Gradients(),
+    )
     for (name, (layer, x, _)), slope in zip(calls.items(), slopes):
-        found |= {f"{name}.{key}".lstrip("."): value for key, value in _of_layer(layer, x, slope).items()}
+        found |= {
+            f"{name}.{key}".lstrip("."): value for key, value in _of_layer(layer, x, slope).items()
+        }
     return {key: found[key] for key in wanted}, losses.detach()
 
 
 def formed(gradients: Gradients) -> dict[str, Tensor]:
-    return {k: x.slopes[:, :, None] * x.inputs[:, None] if isinstance(x, Outer) else x for k, x in gradients.items()}
+    return {
+        k: x.slopes[:, :, None] * x.inputs[:, None] if isinstance(x, Outer) else x
+        for k, x in gradients.items()
+    }
 
 
 def _squares(own: Tensor | Outer) -> Tensor:

@@ -36,11 +36,15 @@ def _require_no_write(name: str | None, model: str) -> None:
 @contextmanager
 def _keeping_nothing(module: nn.Module, model: str) -> Iterator[None]:
     """Refuse passes that change a buffer or a counter. Some do so only for rows unlike those that planning tried."""
-    state = Snapshot([module], skip=[*module.parameters(), *(part._buffers for part in module.modules())])
+    state = Snapshot(
+        [module], skip=[*module.parameters(), *(part._buffers for part in module.modules())]
+    )
     buffers = {key: value.clone() for key, value in module.named_buffers()}
     yield
     written = [
-        key for key, value in module.named_buffers() if key not in buffers or not same_values(value, buffers[key])
+        key
+        for key, value in module.named_buffers()
+        if key not in buffers or not same_values(value, buffers[key])
     ]
     written += [change.name for change in state.changes() if isinstance(change.now, Number)]
     _require_no_write(next(iter(written), None), model)
@@ -75,7 +79,9 @@ class _Sampler:
 class _Steps:
     """One call of `train`."""
 
-    def __init__(self, space: Workspace, request: Train, sampler: _Sampler, is_quick: Callable[[int], bool]) -> None:
+    def __init__(
+        self, space: Workspace, request: Train, sampler: _Sampler, is_quick: Callable[[int], bool]
+    ) -> None:
         self.space = space
         self.request = request
         self.sampler = sampler
@@ -93,7 +99,11 @@ class _Steps:
         request = self.request
         assert request.private
         descent = LocalOptimiser([list(self.wanted.values())], space.optimiser(request))
-        anchors = {name: value.to(space.device) for name, value in request.anchors.items() if name in self.wanted}
+        anchors = {
+            name: value.to(space.device)
+            for name, value in request.anchors.items()
+            if name in self.wanted
+        }
         sums = {name: torch.empty_like(value) for name, value in self.wanted.items()}
         generator = torch.Generator(default_generator(space.device).device)
         generator.manual_seed(seed_of(*request.stream, "noise"))
@@ -124,16 +134,24 @@ class _Steps:
             yield by_layer(self.module, self.wanted, self._loss, self._take(positions))
             return
 
-        parameters = {key: value for key, value in self.module.named_parameters() if key in self.request.carry[0]}
+        parameters = {
+            key: value
+            for key, value in self.module.named_parameters()
+            if key in self.request.carry[0]
+        }
         before = {key: value.detach().clone() for key, value in parameters.items()}
         if self.sampler.is_grouped:
             size = self.space.settings.batch
             for rows in self.sampler.by_person(positions):
-                batches = [self._take(rows[start : start + size]) for start in range(0, len(rows), size)]
+                batches = [
+                    self._take(rows[start : start + size]) for start in range(0, len(rows), size)
+                ]
                 yield of_person(self.wanted, self._loss, batches)
         else:
             yield row_by_row(self.module, self.wanted, self._loss, self._take(positions))
-        written = (key for key, value in parameters.items() if not same_values(value.detach(), before[key]))
+        written = (
+            key for key, value in parameters.items() if not same_values(value.detach(), before[key])
+        )
         _require_no_write(next(written, None), self.request.model)
 
 
@@ -158,7 +176,11 @@ class PrivateTraining:
     def train(self, request: Train) -> Trained:
         space = self.space
         sampler = _Sampler(request, space.settings.batch)
-        screening = None if sampler.is_grouped or space.settings.engine == "eager" else self._screening(request)
+        screening = (
+            None
+            if sampler.is_grouped or space.settings.engine == "eager"
+            else self._screening(request)
+        )
 
         def is_quick(length: int) -> bool:
             if screening is None:
@@ -175,6 +197,8 @@ class PrivateTraining:
                 steps.run()
         start = request.carry[0]
         tensors = tensors_of(steps.module)
-        end = Weights({key: tensors[key].detach().to("cpu", copy=True) for key in start}, start.layout)
+        end = Weights(
+            {key: tensors[key].detach().to("cpu", copy=True) for key in start}, start.layout
+        )
         terms = (float(torch.cat(steps.losses).nanmean()),) if steps.losses else ()
         return Trained((end,), terms, trees.is_finite(end))

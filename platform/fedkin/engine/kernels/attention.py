@@ -12,13 +12,29 @@ MOST_SCORES = 1 << 16  # of one head
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, noise: Tensor | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    noise: Tensor | None,
+    scale: float,
 ) -> Tensor | None:
     """`mask` is added to the scores, and `noise` multiplies their softmax. None where torch must serve."""
-    alike = query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and key.shape[-2] == value.shape[-2]
-    if not alike or query.shape[-2] * key.shape[-2] > MOST_SCORES or (mask is not None and mask.requires_grad):
+    alike = (
+        query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and key.shape[-2] == value.shape[-2]
+    )
+    if (
+        not alike
+        or query.shape[-2] * key.shape[-2] > MOST_SCORES
+        or (mask is not None and mask.requires_grad)
+    ):
         return None
-    sizes = {"QUERIES": query.shape[-2], "KEYS": key.shape[-2], "WIDTH": query.shape[-1], "OUTPUTS": value.shape[-1]}
+    sizes = {
+        "QUERIES": query.shape[-2],
+        "KEYS": key.shape[-2],
+        "WIDTH": query.shape[-1],
+        "OUTPUTS": value.shape[-1],
+    }
     kernel = native.kernel("attention", [query, key, value, mask, noise], **sizes)
     mask = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
     return _Attention.apply(query, key, value, mask, noise, scale, kernel) if kernel else None
@@ -34,7 +50,10 @@ def _tables(heads: torch.Size, *strides: tuple[int, ...]) -> tuple[native.Indice
 def _operands(*given: Any) -> list[Any]:
     lined = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in given]
     strides = [(0,) * given[0].dim() if x is None else x.stride() for x in lined]
-    return [*(None if x is None else native.Strided(x) for x in lined), *_tables(given[0].shape[:-2], *strides)]
+    return [
+        *(None if x is None else native.Strided(x) for x in lined),
+        *_tables(given[0].shape[:-2], *strides),
+    ]
 
 
 class _Attention(torch.autograd.Function):

@@ -36,10 +36,18 @@ class Chain:
     """The tables that `chain.c` reads. Make one with `Chain.of`."""
 
     def __init__(
-        self, links: Sequence[ChainLayer], trained: Container[str], kernel: native.Kernel, table: Tensor
+        self,
+        links: Sequence[ChainLayer],
+        trained: Container[str],
+        kernel: native.Kernel,
+        table: Tensor,
     ) -> None:
         self.links, self._kernel, self._table = links, kernel, table
-        self._places = {key: 2 * i + j for i, link in enumerate(links) for j, (key, _) in enumerate(link.tensors)}
+        self._places = {
+            key: 2 * i + j
+            for i, link in enumerate(links)
+            for j, (key, _) in enumerate(link.tensors)
+        }
         self._shapes = {key: shape for link in links for key, shape in link.tensors}
         self.trained = [key for key in self._shapes if key in trained]
 
@@ -49,7 +57,9 @@ class Chain:
         rows = []
         for link in links:
             passes = (
-                [link.geometry.forward(), *([link.geometry.backward()] if trained else [])] if link.geometry else []
+                [link.geometry.forward(), *([link.geometry.backward()] if trained else [])]
+                if link.geometry
+                else []
             )
             if not all(passes):
                 return None
@@ -61,11 +71,20 @@ class Chain:
             head = link.kind, prod(link.inputs), prod(link.outputs), link.inputs[0], link.relu
             rows.append([*head, *(value for pair in pairs for value in [*pair, 0, 0][:2])])
         kernel = native.kernel("chain", []) if links else None
-        return cls(links, trained, kernel, torch.from_numpy(np.array(rows, np.int64))) if kernel else None
+        return (
+            cls(links, trained, kernel, torch.from_numpy(np.array(rows, np.int64)))
+            if kernel
+            else None
+        )
 
-    def predict(self, models: Sequence[Mapping[str, Tensor]], inputs: Inputs, rows: Sequence[np.ndarray]) -> Tensor:
+    def predict(
+        self, models: Sequence[Mapping[str, Tensor]], inputs: Inputs, rows: Sequence[np.ndarray]
+    ) -> Tensor:
         """Each model's outputs for its rows, end to end."""
-        tensors, held = np.zeros((len(models), 2 * len(self.links), 3), np.int64), dict[int, tuple[int, Tensor]]()
+        tensors, held = (
+            np.zeros((len(models), 2 * len(self.links), 3), np.int64),
+            dict[int, tuple[int, Tensor]](),
+        )
         for key, place in self._places.items():
             tensors[:, place, 0] = self._addresses(key, models, held)
         steps = [
@@ -95,17 +114,28 @@ class Chain:
         The gradient is that of the sum of the batch's losses, over the step's entry of `divisors`.
         """
         count, ends = len(starts), {}
-        tensors, held = np.zeros((count, 2 * len(self.links), 3), np.int64), dict[int, tuple[int, Tensor]]()
+        tensors, held = (
+            np.zeros((count, 2 * len(self.links), 3), np.int64),
+            dict[int, tuple[int, Tensor]](),
+        )
         for key, place in self._places.items():
             tensors[:, place, 0] = self._addresses(key, starts, held)
             if key in self.trained:
                 first, *rest = self._shapes[key]
                 end = torch.empty(count, first, *rest[1:], *rest[:1])
                 tensors[:, place, 1] = end.data_ptr() + np.arange(count) * (end.nbytes // count)
-                tensors[:, place, 2] = self._addresses(key, anchors, held) if anchors and key in anchors[0] else 0
+                tensors[:, place, 2] = (
+                    self._addresses(key, anchors, held) if anchors and key in anchors[0] else 0
+                )
                 ends[key] = end.movedim(-1, 2) if rest[1:] else end
-        steps, last = np.zeros((sum(map(len, lengths)), 4), np.int64), np.cumsum(list(map(len, lengths))) - 1
-        steps[:, 0], steps[:, 1] = np.repeat(range(count), list(map(len, lengths))), np.concatenate(lengths)
+        steps, last = (
+            np.zeros((sum(map(len, lengths)), 4), np.int64),
+            np.cumsum(list(map(len, lengths))) - 1,
+        )
+        steps[:, 0], steps[:, 1] = (
+            np.repeat(range(count), list(map(len, lengths))),
+            np.concatenate(lengths),
+        )
         steps[last, 2] = True
         steps[:, 3] = divisors
         targets, factors = torch.from_numpy(labels), torch.tensor(rates)
@@ -121,7 +151,9 @@ class Chain:
         values, shape = [model[key] for model in models], self._shapes[key]
         for value in {id(value): value for value in values}.values():
             if value.shape != shape or not value.is_cpu:
-                raise UnverifiedStack(f"it is given {key} with shape {tuple(value.shape)} on {value.device}")
+                raise UnverifiedStack(
+                    f"it is given {key} with shape {tuple(value.shape)} on {value.device}"
+                )
             if id(value) not in held:
                 laid = (value.movedim(1, -1) if len(shape) > 2 else value).contiguous()
                 held[id(value)] = native.address_of(laid), laid
@@ -131,21 +163,52 @@ class Chain:
         self, tensors: np.ndarray, steps: np.ndarray, inputs: Inputs, rows: np.ndarray
     ) -> Iterator[tuple[tuple[native.Argument, ...], slice]]:
         """The kernel's first arguments and the places of their rows: of all, where it can read them as they lie."""
-        first, stored, bounds = self.links[0], inputs.stored, np.concatenate([[0], steps[:, 1].cumsum()])
-        if prod(stored.shape[1:]) != prod(first.inputs) or not 0 <= rows.min() <= rows.max() < stored.shape[0]:
+        first, stored, bounds = (
+            self.links[0],
+            inputs.stored,
+            np.concatenate([[0], steps[:, 1].cumsum()]),
+        )
+        if (
+            prod(stored.shape[1:]) != prod(first.inputs)
+            or not 0 <= rows.min() <= rows.max() < stored.shape[0]
+        ):
             raise UnverifiedStack("it is given rows that the inputs lack")
-        model = native.Indices(self._table), len(self.links), native.Indices(torch.from_numpy(tensors))
+        model = (
+            native.Indices(self._table),
+            len(self.links),
+            native.Indices(torch.from_numpy(tensors)),
+        )
         index, table = torch.from_numpy(rows.astype(np.int64, copy=False)), torch.from_numpy(steps)
-        plain = isinstance(stored, Tensor) and stored.is_cpu and stored.is_contiguous() and inputs.turns is None
+        plain = (
+            isinstance(stored, Tensor)
+            and stored.is_cpu
+            and stored.is_contiguous()
+            and inputs.turns is None
+        )
         if plain and isinstance(stored, Tensor) and stored.dtype in (torch.uint8, torch.float32):
-            given = stored.data_ptr(), _decoded(inputs.kind) if stored.dtype == torch.uint8 else None
-            yield (*model, native.Indices(table), len(steps), *given, native.Indices(index)), slice(None)
+            given = (
+                stored.data_ptr(),
+                _decoded(inputs.kind) if stored.dtype == torch.uint8 else None,
+            )
+            yield (
+                (*model, native.Indices(table), len(steps), *given, native.Indices(index)),
+                slice(None),
+            )
             return
         groups = bounds[:-1] // max(1, INPUT_FLOATS // prod(first.inputs))
-        for start, end in pairwise([0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(steps)]):
+        for start, end in pairwise(
+            [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(steps)]
+        ):
             x = inputs.take(index[part := slice(int(bounds[start]), int(bounds[end]))]).contiguous()
             yield (
-                (*model, native.Indices(table[start:end]), end - start, x, None, native.Indices(torch.arange(len(x)))),
+                (
+                    *model,
+                    native.Indices(table[start:end]),
+                    end - start,
+                    x,
+                    None,
+                    native.Indices(torch.arange(len(x))),
+                ),
                 part,
             )
 

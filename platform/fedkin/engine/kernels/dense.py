@@ -62,8 +62,12 @@ class Table(Dense):
         return torch.embedding(self.weight.flatten(0, 1), x)
 
     def _update(self, x: Tensor, delta: Tensor, lr: float, keep: float) -> None:
-        entries, places = x.flatten().unique(return_inverse=True)  # added singly, small steps would be lost in rounding
-        sums = delta.new_zeros(len(entries), delta.shape[-1]).index_add_(0, places, delta.flatten(0, -2))
+        entries, places = x.flatten().unique(
+            return_inverse=True
+        )  # added singly, small steps would be lost in rounding
+        sums = delta.new_zeros(len(entries), delta.shape[-1]).index_add_(
+            0, places, delta.flatten(0, -2)
+        )
         own = self.weight[: len(x)]
         (own if keep == 1 else own.mul_(keep)).flatten(0, 1).index_add_(0, entries, sums, alpha=-lr)
 
@@ -106,7 +110,9 @@ class LowRank(Dense):
 
     def weighted_sum(self, factors: Tensor) -> Tensor:
         steps = (self.steps * factors[:, None, None]).flatten(0, 1)
-        return product(steps.T, self.seen.flatten(0, 1).T).add_(self.weight, alpha=float(factors.sum()))
+        return product(steps.T, self.seen.flatten(0, 1).T).add_(
+            self.weight, alpha=float(factors.sum())
+        )
 
     def of(self, slot: int) -> Tensor:
         """One client's matrix."""
@@ -120,7 +126,9 @@ class _Product(torch.autograd.Function):
     """`product`, plus a low-rank term, with a gradient for x alone."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, seen: Tensor, steps: Tensor, rank: int) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, seen: Tensor, steps: Tensor, rank: int
+    ) -> Tensor:
         ctx.transposed = weight.mT, steps, seen, rank
         return _products(x, weight, seen, steps, rank).detach()
 

@@ -11,15 +11,23 @@ from fedkin.engine.kernels import native
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Over the last axes of x, as many as `weight` has beside its clients."""
-    rows, weight, bias = x.reshape(len(x), -1, weight[0].numel()), weight.flatten(1), bias.flatten(1)
+    rows, weight, bias = (
+        x.reshape(len(x), -1, weight[0].numel()),
+        weight.flatten(1),
+        bias.flatten(1),
+    )
     if kernel := native.kernel("layer_norm", [x, weight, bias]):
         return _LayerNorm.apply(rows, weight, bias, eps, kernel).view(x.shape)
-    return torch.addcmul(bias[:, None], F.layer_norm(rows, rows.shape[2:], eps=eps), weight[:, None]).view(x.shape)
+    return torch.addcmul(
+        bias[:, None], F.layer_norm(rows, rows.shape[2:], eps=eps), weight[:, None]
+    ).view(x.shape)
 
 
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, kernel: native.Kernel) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, kernel: native.Kernel
+    ) -> Tensor:
         given = (
             x.contiguous(),
             weight.contiguous(),

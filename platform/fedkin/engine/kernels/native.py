@@ -68,13 +68,19 @@ def why_off() -> str | None:
     compiler = _compiler()
     if not _exists(compiler):
         return f"there is no C compiler named {compiler}" if compiler else "FEDKIN_CC is empty"
-    return "they need one thread for each actor" if torch.get_num_threads() > 1 else _failures.get(compiler)
+    return (
+        "they need one thread for each actor"
+        if torch.get_num_threads() > 1
+        else _failures.get(compiler)
+    )
 
 
 def suits(*tensors: Tensor | None) -> bool:
     """Whether these tensors may leave torch's usual way: on the CPU, in float32, and with one thread."""
     plain = all(x is None or (x.is_cpu and x.dtype == torch.float32) for x in tensors)
-    usable = _allowed.get() and torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
+    usable = (
+        _allowed.get() and torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
+    )
     return plain and usable
 
 
@@ -99,7 +105,9 @@ def address_of(argument: Argument) -> int:
         return tensor or 0
     typed = tensor.dtype == (torch.int64 if isinstance(argument, Indices) else torch.float32)
     if not (typed and tensor.is_cpu and (isinstance(argument, Strided) or tensor.is_contiguous())):
-        raise TypeError(f"A kernel was given {tensor.dtype} on {tensor.device}, with strides {tensor.stride()}.")
+        raise TypeError(
+            f"A kernel was given {tensor.dtype} on {tensor.device}, with strides {tensor.stride()}."
+        )
     return tensor.data_ptr()
 
 
@@ -108,12 +116,18 @@ def _toolchain(compiler: str) -> bytes:
     """The compiler's own macros name its version and this processor's features, for a cache that machines may share."""
     line = [compiler, *FLAGS, "-dM", "-E", "-x", "c", os.devnull]
     headers = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.h")))
-    return compiler.encode() + headers + subprocess.run(line, check=True, capture_output=True, timeout=60).stdout
+    return (
+        compiler.encode()
+        + headers
+        + subprocess.run(line, check=True, capture_output=True, timeout=60).stdout
+    )
 
 
 def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
     """From the cache, or else built and left there if the cache can be written."""
-    key = hashlib.sha256(_toolchain(compiler) + source.read_bytes() + repr([FLAGS, macros]).encode()).hexdigest()
+    key = hashlib.sha256(
+        _toolchain(compiler) + source.read_bytes() + repr([FLAGS, macros]).encode()
+    ).hexdigest()
     cache = caches.kernels()
     kept = cache.folder / f"{source.stem}-{key[:32]}.so"
     with suppress(OSError):
@@ -122,7 +136,10 @@ def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / kept.name
         subprocess.run(
-            [compiler, *FLAGS, *macros, "-o", built, source, "-lm"], check=True, capture_output=True, timeout=60
+            [compiler, *FLAGS, *macros, "-o", built, source, "-lm"],
+            check=True,
+            capture_output=True,
+            timeout=60,
         )
         cache.write(kept, built.read_bytes())
         return ctypes.CDLL(str(built))
@@ -131,9 +148,15 @@ def _library(compiler: str, source: Path, macros: list[str]) -> ctypes.CDLL:
 @functools.cache
 def _compiled(compiler: str, name: str, *macros: tuple[str, int | str]) -> Kernel | None:
     try:
-        run = _library(compiler, Path(__file__).with_name(f"{name}.c"), [f"-D{k}={v}" for k, v in macros]).run
+        run = _library(
+            compiler, Path(__file__).with_name(f"{name}.c"), [f"-D{k}={v}" for k, v in macros]
+        ).run
     except (OSError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or type(error).__name__
-        _failures.setdefault(compiler, f"{compiler} could not build {name}.c ({said.splitlines()[0][:160]})")
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip() or type(
+            error
+        ).__name__
+        _failures.setdefault(
+            compiler, f"{compiler} could not build {name}.c ({said.splitlines()[0][:160]})"
+        )
         return None
     return Kernel(name, run)

@@ -17,7 +17,11 @@ MANY_OUTPUTS = 256  # from which copying a patch costs little beside multiplying
 
 def pays(x: Tensor, weight: Tensor, groups: int) -> bool:
     clients, outputs, _, *window = weight.shape
-    return clients == groups == 1 and (window == [1, 1] or outputs >= MANY_OUTPUTS) and native.suits(x, weight)
+    return (
+        clients == groups == 1
+        and (window == [1, 1] or outputs >= MANY_OUTPUTS)
+        and native.suits(x, weight)
+    )
 
 
 @functools.lru_cache(64)
@@ -30,7 +34,12 @@ def _places(rows: int, sides: tuple[int, ...], *window: tuple[int, int, int]) ->
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int], apart: Sequence[int]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    apart: Sequence[int],
 ) -> Tensor:
     """conv2d of MAPS with `weight` [1, out, in, ...]."""
     x, window = x.movedim(1, -1), [(weight.shape[3 + i], stride[-i], apart[-i]) for i in (0, 1)]

@@ -14,8 +14,15 @@ def block(count: int, most: int) -> int:
 
 def _suits(rows: Tensor, matrix: Tensor) -> bool:
     _, outputs, inputs = matrix.shape
-    regular = inputs % 16 == outputs % 4 == 0 and matrix.is_contiguous() and matrix.dtype == rows.dtype
-    return regular and outputs * inputs >= LARGE_MATRIX and rows.shape[1] <= FEW_ROWS and block(rows.shape[1], 5) > 3
+    regular = (
+        inputs % 16 == outputs % 4 == 0 and matrix.is_contiguous() and matrix.dtype == rows.dtype
+    )
+    return (
+        regular
+        and outputs * inputs >= LARGE_MATRIX
+        and rows.shape[1] <= FEW_ROWS
+        and block(rows.shape[1], 5) > 3
+    )
 
 
 def forward(x: Tensor, weight: Tensor) -> Tensor:

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from fedkin.engine.kernels import native
 
-FLOAT_COST = 60  # multiplications that take as long as moving one float of a spectrum through memory
+FLOAT_COST = (
+    60  # multiplications that take as long as moving one float of a spectrum through memory
+)
 LEAST_GAIN = 1.5  # by that estimate; a smaller one does not repay compiling the kernels
 CHUNK = 1 << 19  # floats of spectra whose half-done transform stays in the cache
 
@@ -42,13 +44,19 @@ def _apply(matrix: Tensor, x: Tensor, out: Tensor) -> Tensor:
 class _FourierTransform:
     """Between images [count, height, width, channels] and their spectra [count, frequencies × 3, channels]."""
 
-    def __init__(self, periods: tuple[int, int], places: Sequence[range], scale: float = 1.0) -> None:
+    def __init__(
+        self, periods: tuple[int, int], places: Sequence[range], scale: float = 1.0
+    ) -> None:
         """`places` are those of the rows and of the columns within the periods. The first period is even."""
         rows, columns = (torch.tensor(axis, dtype=torch.float64) for axis in places)
         # Frequencies half a step off zero all come in conjugate pairs, so half of them say everything.
-        down = torch.outer((torch.arange(periods[0] // 2) + 0.5).double(), rows) * (math.tau / periods[0])
+        down = torch.outer((torch.arange(periods[0] // 2) + 0.5).double(), rows) * (
+            math.tau / periods[0]
+        )
         across = torch.outer(torch.arange(periods[1]).double(), columns) * (math.tau / periods[1])
-        across = (across[:, None] + torch.arange(3).double()[:, None] * (math.tau / 3)).flatten(0, 1)
+        across = (across[:, None] + torch.arange(3).double()[:, None] * (math.tau / 3)).flatten(
+            0, 1
+        )
         self.first = (torch.stack([down.cos(), down.sin()], 1).flatten(0, 1) * scale).float()
         self.second = torch.cat([across.cos(), -across.sin()], 1).float()
         self.sides, self.length = (len(rows), len(columns)), len(down) * len(across)
@@ -86,29 +94,48 @@ def _transforms(
     scale = 4 / 3 * 2 / math.prod(periods)
     return (
         _FourierTransform(periods, [range(0, -side, -1) for side in sides]),
-        _FourierTransform(periods, [range(-pad, size - pad) for size, pad in zip(window, padding)], scale),
         _FourierTransform(
-            periods, [range(side + 2 * pad - size + 1) for side, size, pad in zip(sides, window, padding)]
+            periods, [range(-pad, size - pad) for size, pad in zip(window, padding)], scale
+        ),
+        _FourierTransform(
+            periods,
+            [range(side + 2 * pad - size + 1) for side, size, pad in zip(sides, window, padding)],
         ),
     )
 
 
-def _transforms_for(x: Tensor, weight: Tensor, padding: Sequence[int]) -> tuple[_FourierTransform, ...]:
+def _transforms_for(
+    x: Tensor, weight: Tensor, padding: Sequence[int]
+) -> tuple[_FourierTransform, ...]:
     return _transforms(tuple(x.shape[2:]), tuple(weight.shape[3:]), (padding[0], padding[-1]))
 
 
 def pays(
-    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
 ) -> bool:
     """Whether this conv2d of MAPS with `weight` [clients, out, in, ...] can be spectral, and is faster so."""
     rows, (outputs, inputs) = len(x), weight.shape[1:3]
-    if {*stride, *dilation, groups} != {1} or inputs % 16 or outputs % 16 or not native.suits(x, weight):
+    if (
+        {*stride, *dilation, groups} != {1}
+        or inputs % 16
+        or outputs % 16
+        or not native.suits(x, weight)
+    ):
         return False
     of_x, of_weight, of_y = _transforms_for(x, weight, padding)
     direct = rows * math.prod(of_y.sides) * weight[0].numel()
-    transforms = rows * (inputs * of_x.cost + outputs * of_y.cost) + inputs * outputs * of_weight.cost
+    transforms = (
+        rows * (inputs * of_x.cost + outputs * of_y.cost) + inputs * outputs * of_weight.cost
+    )
     floats = rows * (inputs + outputs) + inputs * outputs
-    return direct >= LEAST_GAIN * (transforms + of_x.length * (rows * inputs * outputs + FLOAT_COST * floats))
+    return direct >= LEAST_GAIN * (
+        transforms + of_x.length * (rows * inputs * outputs + FLOAT_COST * floats)
+    )
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:
@@ -119,7 +146,11 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequenc
         y = _SpectralConvolution.apply(images, kernels.squeeze(0), transforms)
     else:
         y = torch.cat(
-            [_SpectralConvolution.apply(*own, transforms) for own in zip(images.chunk(len(weight), -1), kernels)], -1
+            [
+                _SpectralConvolution.apply(*own, transforms)
+                for own in zip(images.chunk(len(weight), -1), kernels)
+            ],
+            -1,
         )
     return (y if bias is None else y.add_(bias.flatten())).movedim(-1, 1)
 
@@ -135,7 +166,9 @@ class _SpectralConvolution(torch.autograd.Function):
     """One client's, with the channels last in the images, the kernels and the result."""
 
     @staticmethod
-    def forward(ctx: Any, images: Tensor, kernels: Tensor, transforms: tuple[_FourierTransform, ...]) -> Tensor:
+    def forward(
+        ctx: Any, images: Tensor, kernels: Tensor, transforms: tuple[_FourierTransform, ...]
+    ) -> Tensor:
         of_x, of_weight, of_y = ctx.transforms = transforms
         x, weight = of_x(images).transpose(0, 1), of_weight(kernels).transpose(0, 1)
         ctx.save_for_backward(x, weight)
@@ -146,4 +179,8 @@ class _SpectralConvolution(torch.autograd.Function):
         (x, weight), (of_x, of_weight, of_y) = ctx.saved_tensors, ctx.transforms
         y = of_y(slope).transpose(0, 1)
         below = of_x.transposed(_by_frequency(y, weight)) if ctx.needs_input_grad[0] else None
-        return below, of_weight.transposed(_by_frequency(y.mT, x)) if ctx.needs_input_grad[1] else None, None
+        return (
+            below,
+            of_weight.transposed(_by_frequency(y.mT, x)) if ctx.needs_input_grad[1] else None,
+            None,
+        )

@@ -16,7 +16,9 @@ from fedkin.engine.kernels import native
 
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 """For each side of an output patch, those beside infinity. These round less than the usual whole numbers."""
-FLOAT_COST = 35  # multiplications that take as long as moving one float of a spectrum through memory
+FLOAT_COST = (
+    35  # multiplications that take as long as moving one float of a spectrum through memory
+)
 LEAST_GAIN = 1.15
 
 
@@ -25,14 +27,20 @@ class _WinogradTransform(NamedTuple):
     there: native.Kernel
     back: native.Kernel
 
-    def __call__(self, images: Tensor, grid: Sequence[int], corner: Sequence[int] = (0, 0)) -> Tensor:
+    def __call__(
+        self, images: Tensor, grid: Sequence[int], corner: Sequence[int] = (0, 0)
+    ) -> Tensor:
         """`grid` counts the patches down and across."""
         spectra = images.new_empty(self.points**2, len(images) * grid[0] * grid[1], images.shape[3])
         self.there(images.contiguous(), spectra, *images.shape, *grid, *corner, spectra.stride(0))
         return spectra
 
     def transposed(
-        self, spectra: Tensor, shape: Sequence[int], grid: Sequence[int], corner: Sequence[int] = (0, 0)
+        self,
+        spectra: Tensor,
+        shape: Sequence[int],
+        grid: Sequence[int],
+        corner: Sequence[int] = (0, 0),
     ) -> Tensor:
         images = spectra.new_empty(shape)
         self.back(images, spectra, *shape, *grid, *corner, spectra.stride(0))
@@ -49,7 +57,11 @@ def _macros(side: int) -> list[dict[str, Any]]:
     return [
         {"POINTS": side + 2, "SIDE": matrix.shape[1], "STRIDE": stride}
         | {"MATRIX": str(matrix.round(12).tolist()).replace("[", "{").replace("]", "}")}
-        for matrix, stride in ((np.linalg.inv(values(side + 2)).T, side), (values(3), 3), (values(side), side))
+        for matrix, stride in (
+            (np.linalg.inv(values(side + 2)).T, side),
+            (values(3), 3),
+            (values(side), side),
+        )
     ]
 
 
@@ -58,7 +70,12 @@ def _sides(x: Tensor, padding: Sequence[int]) -> tuple[int, int]:
 
 
 def best_side(
-    x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
 ) -> int | None:
     """The side of patch that is fastest for this conv2d of MAPS, if one is faster than the direct way."""
     outputs, inputs, *window = weight.shape[1:]
@@ -68,17 +85,27 @@ def best_side(
 
     def cost(side: int) -> int:
         patches = len(x) * -(-height // side) * -(-width // side)
-        return (side + 2) ** 2 * (patches * pairs + FLOAT_COST * (patches * (inputs + outputs) + pairs))
+        return (side + 2) ** 2 * (
+            patches * pairs + FLOAT_COST * (patches * (inputs + outputs) + pairs)
+        )
 
     side = min(POINTS, key=cost)
-    return side if (len(x) * height * width + FLOAT_COST) * 9 * pairs >= LEAST_GAIN * cost(side) else None
+    return (
+        side
+        if (len(x) * height * width + FLOAT_COST) * 9 * pairs >= LEAST_GAIN * cost(side)
+        else None
+    )
 
 
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], side: int) -> Tensor | None:
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int], side: int
+) -> Tensor | None:
     """conv2d of MAPS with each client's `weight` and `bias`; None without the kernels."""
     transforms = []
     for macros in _macros(side):
-        there, back = (native.kernel("winograd", [x, weight], TRANSPOSED=way, **macros) for way in (0, 1))
+        there, back = (
+            native.kernel("winograd", [x, weight], TRANSPOSED=way, **macros) for way in (0, 1)
+        )
         if not (there and back):
             return None
         transforms.append(_WinogradTransform(side + 2, there, back))
@@ -88,7 +115,11 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequenc
         y = _WinogradConvolution.apply(images, kernels.squeeze(0), *given)
     else:
         y = torch.cat(
-            [_WinogradConvolution.apply(*own, *given) for own in zip(images.chunk(len(weight), -1), kernels)], -1
+            [
+                _WinogradConvolution.apply(*own, *given)
+                for own in zip(images.chunk(len(weight), -1), kernels)
+            ],
+            -1,
         )
     return (y if bias is None else y.add_(bias.flatten())).movedim(-1, 1)
 
@@ -107,7 +138,10 @@ class _WinogradConvolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), ((of_x, of_weight, of_y), images, kernels, grid, corner) = ctx.saved_tensors, ctx.given
+        (x, weight), ((of_x, of_weight, of_y), images, kernels, grid, corner) = (
+            ctx.saved_tensors,
+            ctx.given,
+        )
         y, wanted = of_y(slope, grid), ctx.needs_input_grad
         below = of_x.transposed(torch.bmm(y, weight), images, grid, corner) if wanted[0] else None
         own = of_weight.transposed(torch.bmm(y.mT, x), kernels, (1, 1)) if wanted[1] else None

@@ -30,7 +30,9 @@ class StackBatches:
     A batch is [clients × batch, ...]: client after client, each padded to `size` rows.
     """
 
-    def __init__(self, space: Workspace, size: int, requests: Sequence[Train], random: bool) -> None:
+    def __init__(
+        self, space: Workspace, size: int, requests: Sequence[Train], random: bool
+    ) -> None:
         self.space, self.size, self.requests = space, size, requests
         self.schedules = [BatchOrder(request, space) for request in requests]
         self._rows = _Joined([request.rows for request in requests], space.inputs.home)
@@ -43,11 +45,15 @@ class StackBatches:
             order[: len(schedule.order), slot, : schedule.order.shape[1]] = schedule.order
             self._lengths[: len(schedule.lengths), slot] = schedule.lengths
             divisors[: len(schedule.lengths), slot] = schedule.divisors
-        self._order = torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.inputs.home)
+        self._order = (
+            torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.inputs.home)
+        )
         self._real = np.arange(size) < self._lengths[..., None]
         shares = self._real / divisors[..., None]
         self._shares = torch.from_numpy(shares.astype(np.float32)).flatten(1).to(space.device)
-        self._generators = [torch.Generator(default_generator(space.device).device) for _ in requests if random]
+        self._generators = [
+            torch.Generator(default_generator(space.device).device) for _ in requests if random
+        ]
         self._losses: Tensor | None = None
         self._number = 0
         self.step: Pass
@@ -67,10 +73,15 @@ class StackBatches:
             yield self.batch
 
     def _take(self, rows: _Joined, positions: Tensor) -> Batch:
-        x, y = self.space.inputs.take(rows.index.index_select(0, positions)), rows.targets.index_select(0, positions)
+        x, y = (
+            self.space.inputs.take(rows.index.index_select(0, positions)),
+            rows.targets.index_select(0, positions),
+        )
         y = y.to(self.space.device, non_blocking=True)
         return (
-            Batch(*self.space.inputs.augment_pair(x, y, self.noise())) if self.space.settings.augment else Batch(x, y)
+            Batch(*self.space.inputs.augment_pair(x, y, self.noise()))
+            if self.space.settings.augment
+            else Batch(x, y)
         )
 
     def _padded(self, parts: list[np.ndarray]) -> np.ndarray:
@@ -80,13 +91,20 @@ class StackBatches:
         return padded
 
     def noise(self) -> np.ndarray:
-        parts = [self.space.inputs.noise(s.noise, length) for s, length in zip(self.schedules, self.step.lengths)]
+        parts = [
+            self.space.inputs.noise(s.noise, length)
+            for s, length in zip(self.schedules, self.step.lengths)
+        ]
         return np.concatenate(self._padded(parts))
 
     def draw(self) -> Batch:
         if self._extra is None:
-            self._extra = _Joined([request.extra or request.rows for request in self.requests], self.space.inputs.home)
-        drawn = self._padded([schedule.draw(length) for schedule, length in zip(self.schedules, self.step.lengths)])
+            self._extra = _Joined(
+                [request.extra or request.rows for request in self.requests], self.space.inputs.home
+            )
+        drawn = self._padded(
+            [schedule.draw(length) for schedule, length in zip(self.schedules, self.step.lengths)]
+        )
         positions = torch.from_numpy(drawn + self._extra.starts[: len(drawn), None]).flatten()
         return self._take(self._extra, positions.to(self.space.inputs.home, non_blocking=True))
 
@@ -103,4 +121,7 @@ class StackBatches:
         if self._losses is None:
             return [()] * len(self.requests)
         losses = np.where(self._real, self._losses.cpu().numpy().reshape(-1, *self._real.shape), 0)
-        return [tuple(terms) for terms in (losses.sum((1, 3), np.float64) / self._lengths.sum(0)).T.tolist()]
+        return [
+            tuple(terms)
+            for terms in (losses.sum((1, 3), np.float64) / self._lengths.sum(0)).T.tolist()
+        ]

@@ -20,8 +20,13 @@ class ChainStack:
 
     def train(self) -> None:
         space, requests = self.space, self.requests
-        schedules, starts = [BatchOrder(request, space) for request in requests], [x.carry[0] for x in requests]
-        seen = [(request.rows, schedule.positions()) for request, schedule in zip(requests, schedules)]
+        schedules, starts = (
+            [BatchOrder(request, space) for request in requests],
+            [x.carry[0] for x in requests],
+        )
+        seen = [
+            (request.rows, schedule.positions()) for request, schedule in zip(requests, schedules)
+        ]
         settings = space.optimiser(requests[0])
         tensors, losses, self._finite = self.chain.train(
             starts,

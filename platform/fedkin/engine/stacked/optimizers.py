@@ -12,7 +12,10 @@ from fedkin.engine.optimiser import adam_step, moments_of
 
 def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Tensor]:
     """As `clip_grad_norm_` does, for each client and each part."""
-    parts = [head if found and head.isdecimal() else "" for head, found, _ in (name.partition("/") for name in names)]
+    parts = [
+        head if found and head.isdecimal() else ""
+        for head, found, _ in (name.partition("/") for name in names)
+    ]
     squares: dict[str, Tensor | int] = defaultdict(int)
     for part, gradient in zip(parts, gradients):
         squares[part] += gradient.square().reshape(len(gradient), -1).sum(1)
@@ -21,7 +24,9 @@ def _clipped(names: list[str], gradients: list[Tensor], most: float) -> list[Ten
 
 
 class StackedOptimizer:
-    def __init__(self, settings: OptimiserSettings, mu: float, anchors: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, settings: OptimiserSettings, mu: float, anchors: Mapping[str, Tensor]
+    ) -> None:
         self.settings, self.mu, self.anchors = settings, mu, anchors
         self._moments: dict[tuple[str, str], Tensor] = {}
         self._steps: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))

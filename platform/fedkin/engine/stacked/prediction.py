@@ -26,7 +26,9 @@ def _shares(requests: Sequence[Predict]) -> list[Share]:
     groups: dict[tuple[int, ...], list[Predict]] = {}
     keys = list(requests[0].weights)
     for request in requests:
-        groups.setdefault(tuple(map(id, map(request.weights.__getitem__, keys))), []).append(request)
+        groups.setdefault(tuple(map(id, map(request.weights.__getitem__, keys))), []).append(
+            request
+        )
     shares = [(group, np.concatenate([x.rows.index for x in group])) for group in groups.values()]
     return sorted(shares, key=lambda share: -len(share[1]))
 
@@ -36,15 +38,22 @@ class PredictionPath:
 
     def __init__(self, planner: Planner, requests: Sequence[Predict], route: Route) -> None:
         self.space, self.requests, self.fast = planner.space, requests, route.fast
-        self.model, self._shares = self.space.models[requests[0].model].view(requests[0].view), _shares(requests)
+        self.model, self._shares = (
+            self.space.models[requests[0].model].view(requests[0].view),
+            _shares(requests),
+        )
         require_types(self.model, (group[0].weights for group, _ in self._shares))
         batch = MANY_ROWS if len(self._shares[len(self._shares) // 2][1]) >= MANY_ROWS else FEW_ROWS
         sizes = {len(request.rows) for request in requests}
-        chunks = {min(size, PREDICT_ROWS) for size in sizes} | {(size - 1) % PREDICT_ROWS + 1 for size in sizes}
+        chunks = {min(size, PREDICT_ROWS) for size in sizes} | {
+            (size - 1) % PREDICT_ROWS + 1 for size in sizes
+        }
         self.plan = planner.plan(self.model.name, False, batch, sorted(chunks), requests[0].view)
         # Without a backward pass, only about half of the activations are alive at once.
         width = width_for(self.model.nbytes + 2 * self.plan.activations, self.space.device)
-        self.chain = Chain.of(self.plan.links) if route.fast and self.space.device.type == "cpu" else None
+        self.chain = (
+            Chain.of(self.plan.links) if route.fast and self.space.device.type == "cpu" else None
+        )
         self.width = min(route.widest if self.chain else width, route.widest, len(self._shares))
 
     def traits(self) -> Hashable:
@@ -55,11 +64,16 @@ class PredictionPath:
         (first, *_), rows = self._shares[0]
         counts = self.plan.batch * (self.width > 1) + 3, 5
         models = first.weights, shaken(first.weights)
-        return [Predict(own, Rows(np.resize(rows, count)), first.view) for own, count in zip(models, counts)]
+        return [
+            Predict(own, Rows(np.resize(rows, count)), first.view)
+            for own, count in zip(models, counts)
+        ]
 
     def serve(self, requests: Sequence[Predict]) -> Iterator[tuple[Predict, Tensor]]:
         found: dict[Predict, Tensor] = {}
-        for part in split_evenly(self._shares if requests is self.requests else _shares(requests), self.width):
+        for part in split_evenly(
+            self._shares if requests is self.requests else _shares(requests), self.width
+        ):
             with native.allowed(self.fast), torch.no_grad():
                 logits = self._logits(part)
             asked = [request for group, _ in part for request in group]
@@ -70,8 +84,13 @@ class PredictionPath:
         """Of all their rows, end to end."""
         space, plan = self.space, self.plan
         if self.chain:
-            return self.chain.predict([group[0].weights for group, _ in part], space.inputs, [x for _, x in part])
-        weights = {key: stack(plan, key, [group[0].weights for group, _ in part], space.device) for key in plan.keys}
+            return self.chain.predict(
+                [group[0].weights for group, _ in part], space.inputs, [x for _, x in part]
+            )
+        weights = {
+            key: stack(plan, key, [group[0].weights for group, _ in part], space.device)
+            for key in plan.keys
+        }
         index = np.zeros((len(part), -(-len(part[0][1]) // plan.batch) * plan.batch), np.int64)
         for padded, (_, rows) in zip(index, part):
             padded[:] = rows[0]

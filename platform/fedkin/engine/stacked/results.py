@@ -16,7 +16,9 @@ from fedkin.engine.kernels.dense import LowRank
 
 
 class StackResult:
-    def __init__(self, starts: Sequence[Weights], tensors: dict[str, Tensor], low_rank: dict[str, LowRank]) -> None:
+    def __init__(
+        self, starts: Sequence[Weights], tensors: dict[str, Tensor], low_rank: dict[str, LowRank]
+    ) -> None:
         """`tensors` [clients, ...] and `low_rank` hold all that training changed."""
         self.starts, self.tensors, self.low_rank = starts, tensors, low_rank
         self.nbytes = sum(value.nbytes for value in starts[0].values())
@@ -24,9 +26,21 @@ class StackResult:
 
     def surely_finite(self) -> list[bool]:
         """False only calls for a closer look: a sum or a bound may overflow where no element does."""
-        bounded = [value for key, value in self.tensors.items() if key not in self.starts[0].layout.unbounded]
-        sums = [value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value for value in bounded]
-        return torch.stack(sums + [matrix.bounds() for matrix in self.low_rank.values()]).isfinite().all(0).tolist()
+        bounded = [
+            value
+            for key, value in self.tensors.items()
+            if key not in self.starts[0].layout.unbounded
+        ]
+        sums = [
+            value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value
+            for value in bounded
+        ]
+        return (
+            torch.stack(sums + [matrix.bounds() for matrix in self.low_rank.values()])
+            .isfinite()
+            .all(0)
+            .tolist()
+        )
 
     @cached_property
     def _on_cpu(self) -> dict[str, Tensor]:
@@ -34,20 +48,39 @@ class StackResult:
 
     def of(self, slot: int) -> dict[str, Tensor]:
         own = {key: value[slot] for key, value in self._on_cpu.items()}
-        return dict(self.starts[slot].items()) | own | {key: matrix.of(slot) for key, matrix in self.low_rank.items()}
+        return (
+            dict(self.starts[slot].items())
+            | own
+            | {key: matrix.of(slot) for key, matrix in self.low_rank.items()}
+        )
 
     def weighted_sum(self, shares: Mapping[int, float]) -> dict[str, tuple[Tensor, Tensor | None]]:
         """Each tensor's sum; and for a buffer that these clients have alike, the buffer itself."""
         factors = torch.tensor([shares.get(slot, 0.0) for slot in range(len(self.starts))])
-        sums, alike = {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()}, {}
-        buffers = to_cpu({key: value for key, value in self.tensors.items() if key in self.starts[0].layout.buffers})
+        sums, alike = (
+            {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()},
+            {},
+        )
+        buffers = to_cpu(
+            {
+                key: value
+                for key, value in self.tensors.items()
+                if key in self.starts[0].layout.buffers
+            }
+        )
         for key, value in buffers.items():
             value, own = value[sorted(shares)], factors[sorted(shares)]
             alike[key] = value[0] if (value == value[0]).all() else None
-            sums[key] = torch.tensordot(own.to(value), value, 1) if value.is_floating_point() else value.amax(0)
+            sums[key] = (
+                torch.tensordot(own.to(value), value, 1)
+                if value.is_floating_point()
+                else value.amax(0)
+            )
         rest = {key: value for key, value in self.tensors.items() if key not in buffers}
         factors = factors.to(next(iter(rest.values()), factors).device)
-        sums |= to_cpu({key: torch.tensordot(factors.to(value), value, 1) for key, value in rest.items()})
+        sums |= to_cpu(
+            {key: torch.tensordot(factors.to(value), value, 1) for key, value in rest.items()}
+        )
         return {key: (sums[key], alike.get(key)) for key in self.starts[0]}
 
 

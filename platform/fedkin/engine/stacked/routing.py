@@ -26,7 +26,9 @@ class Router:
             return SharedBasePath(self.space, requests, route)
         if model.recalled:
             raise Unstackable("each row passes its frozen front only once, which saves more")
-        return (TrainingPath if isinstance(requests[0], Train) else PredictionPath)(self.planner, requests, route)
+        return (TrainingPath if isinstance(requests[0], Train) else PredictionPath)(
+            self.planner, requests, route
+        )
 
     def serve(self, requests: Sequence[Train | Predict]) -> Iterator[tuple[Any, Any]]:
         """Answers to requests of one kind. `Unstackable` leaves those that have none yet to the eager path.
@@ -66,7 +68,9 @@ class Router:
                 f"{first.model} {first.verb} on the plain stacked path, without fused updates or kernels: {mismatch}."
             )
         if subject in self._routes:
-            self._say(f"{first.model} {first.verb} in stacks of {route.widest} or fewer: wider ones ran out of memory.")
+            self._say(
+                f"{first.model} {first.verb} in stacks of {route.widest} or fewer: wider ones ran out of memory."
+            )
 
     def _verify(self, path: StackedPath, key: Hashable) -> None:
         if key not in self._verdicts:

@@ -57,23 +57,37 @@ class _Shared:
         return iter([torch.arange(len(x))]) if self.model.recalled else front.alike(self.module, x)
 
     def _apply(self, name: str, layer: Any, x: Tensor) -> Tensor:
-        weight, bias, rows = self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"), len(x)
+        weight, bias, rows = (
+            self.tensors[f"{name}.weight"],
+            self.tensors.get(f"{name}.bias"),
+            len(x),
+        )
         if rows != len(self.owners):
-            raise Unstackable(f"its layer {name} is given something else than one entry for each row")
+            raise Unstackable(
+                f"its layer {name} is given something else than one entry for each row"
+            )
         if isinstance(layer, nn.Conv2d):
             convolve = partial(F.conv2d, stride=layer.stride, padding=layer.padding)
             if len(weight) == 1:
                 return convolve(x, weight[0])
-            y = convolve(x.flatten(0, 1)[None], weight.index_select(0, self.owners).flatten(0, 1), groups=rows)
+            y = convolve(
+                x.flatten(0, 1)[None],
+                weight.index_select(0, self.owners).flatten(0, 1),
+                groups=rows,
+            )
             return y.view(rows, -1, *y.shape[2:])
         if len(weight) == 1:
             y = F.linear(x, weight[0])
         elif x.dim() == 2 and weight[0].numel() > LARGE_MATRIX:
             y = x.new_zeros(rows, weight.shape[1])
             for owner in self.owners.unique().tolist():
-                y[self.owners == owner] = F.linear(x[self.owners == owner], weight[owner]).to(y.dtype)
+                y[self.owners == owner] = F.linear(x[self.owners == owner], weight[owner]).to(
+                    y.dtype
+                )
         else:
-            y = (x.reshape(rows, -1, x.shape[-1]) @ weight.index_select(0, self.owners).mT).view(*x.shape[:-1], -1)
+            y = (x.reshape(rows, -1, x.shape[-1]) @ weight.index_select(0, self.owners).mT).view(
+                *x.shape[:-1], -1
+            )
         if bias is None:
             return y
         return y + (bias if len(bias) == 1 else bias.index_select(0, self.owners)).view(
@@ -87,21 +101,32 @@ class _Learner:
     def __init__(self, space: Workspace, request: Train) -> None:
         self.request, self.client = request, OneClient(space, request, BatchOrder(request, space))
         start = request.carry[0]
-        self.own = {key: start[key].to(space.device, copy=True).requires_grad_() for key in request.trained}
+        self.own = {
+            key: start[key].to(space.device, copy=True).requires_grad_() for key in request.trained
+        }
         self.tensors = dict(start) | self.own
-        self.anchors = {key: value.to(space.device) for key, value in request.anchors.items() if key in self.own}
-        self.descent, self.loss = LocalOptimiser([list(self.own.values())], space.optimiser(request)), 0.0
+        self.anchors = {
+            key: value.to(space.device) for key, value in request.anchors.items() if key in self.own
+        }
+        self.descent, self.loss = (
+            LocalOptimiser([list(self.own.values())], space.optimiser(request)),
+            0.0,
+        )
 
     def step(self, gradients: Mapping[str, Tensor]) -> None:
         for key, value in self.own.items():
             value.grad = gradients[key]
             if key in self.anchors:
-                value.grad = value.grad.add(value.detach() - self.anchors[key], alpha=self.request.mu)
+                value.grad = value.grad.add(
+                    value.detach() - self.anchors[key], alpha=self.request.mu
+                )
         self.descent.step()
 
     def result(self) -> Trained:
         start, terms = self.request.carry[0], (self.loss / sum(self.client.schedule.lengths),)
-        end = start | Weights({key: value.detach().cpu() for key, value in self.own.items()}, start.layout)
+        end = start | Weights(
+            {key: value.detach().cpu() for key, value in self.own.items()}, start.layout
+        )
         return Trained((end,), terms, trees.is_finite([terms, end]))
 
 
@@ -109,30 +134,49 @@ class SharedBasePath:
     def __init__(self, space: Workspace, requests: Sequence[Any], route: Route) -> None:
         first = requests[0]
         if isinstance(first, Train) and (first.loss or first.step):
-            raise Unstackable("clients share a pretrained base only under the task's own loss and step")
+            raise Unstackable(
+                "clients share a pretrained base only under the task's own loss and step"
+            )
         if isinstance(first, Train) and not space.task.by_row:
             raise Unstackable(f"the loss of {space.task.name} needs each client's batch by itself")
-        self.space, self.requests, self.width = space, requests, min(WIDTH, route.widest, len(requests))
+        self.space, self.requests, self.width = (
+            space,
+            requests,
+            min(WIDTH, route.widest, len(requests)),
+        )
 
     def traits(self) -> Hashable:
         return self.width > 1
 
     def sample(self) -> list[Any]:
         """Two clients with a few rows each, and weights of which none is zero."""
-        few = [replace(request, rows=request.rows[: 2 + place]) for place, request in enumerate(self.requests[:2])]
+        few = [
+            replace(request, rows=request.rows[: 2 + place])
+            for place, request in enumerate(self.requests[:2])
+        ]
         if isinstance(few[0], Predict):
             return [replace(request, weights=shaken(request.weights)) for request in few]
-        return [replace(request, start=shaken(request.carry[0]), epochs=range(2)) for request in few]
+        return [
+            replace(request, start=shaken(request.carry[0]), epochs=range(2)) for request in few
+        ]
 
     def serve(self, requests: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         training = isinstance(requests[0], Train)
         shared, part = _Shared(self.space, requests[0].model, training), list[Any]()
-        size = max(math.prod(shared.model.output_shape), math.prod(self.space.inputs.stored.shape[1:]))
+        size = max(
+            math.prod(shared.model.output_shape), math.prod(self.space.inputs.stored.shape[1:])
+        )
         for request in requests:
             part.append(request)
             held = size * sum(len(own.rows) for own in part)
-            if request is requests[-1] or len(part) == self.width or (not training and held > VALUES_AT_ONCE):
-                yield from zip(part, self._train(shared, part) if training else self._predict(shared, part))
+            if (
+                request is requests[-1]
+                or len(part) == self.width
+                or (not training and held > VALUES_AT_ONCE)
+            ):
+                yield from zip(
+                    part, self._train(shared, part) if training else self._predict(shared, part)
+                )
                 part = []
 
     def _predict(self, shared: _Shared, requests: Sequence[Predict]) -> Sequence[Tensor]:
@@ -157,12 +201,18 @@ class SharedBasePath:
         while active := [own for own in learners if step < len(own.client.schedule.lengths)]:
             lengths = [own.client.schedule.lengths[step] for own in active]
             batches = [
-                x.client.take(x.request.rows, x.client.schedule.order[step, :n]) for x, n in zip(active, lengths)
+                x.client.take(x.request.rows, x.client.schedule.order[step, :n])
+                for x, n in zip(active, lengths)
             ]
             x, y = (torch.cat(column) for column in zip(*batches))
             sizes = torch.tensor(lengths, device=space.device)
-            divisors = torch.tensor([own.client.schedule.divisors[step] for own in active], device=space.device)
-            owners, losses = torch.arange(len(active), device=space.device).repeat_interleave(sizes), sizes * 0.0
+            divisors = torch.tensor(
+                [own.client.schedule.divisors[step] for own in active], device=space.device
+            )
+            owners, losses = (
+                torch.arange(len(active), device=space.device).repeat_interleave(sizes),
+                sizes * 0.0,
+            )
             with torch.no_grad():
                 shared.load([own.tensors for own in active], space.device)
             leaves = {key: shared.tensors[key].detach().requires_grad_() for key in active[0].own}

@@ -22,7 +22,11 @@ CPU_WAVE, GPU_WAVE, WAVE_CLIENTS = 128 << 20, 4 << 30, 512
 
 def width_for(bytes_per_client: int, device: torch.device) -> int:
     """A rule of sizes alone: a width chosen by timing would change a run's bits from one day to the next."""
-    budget, widest = (CPU_BUDGET, CPU_WIDTH) if device.type == "cpu" else (int(GPU_SHARE * room(device)), GPU_WIDTH)
+    budget, widest = (
+        (CPU_BUDGET, CPU_WIDTH)
+        if device.type == "cpu"
+        else (int(GPU_SHARE * room(device)), GPU_WIDTH)
+    )
     return max(1, min(widest, budget // max(bytes_per_client, 1)))
 
 
@@ -37,7 +41,9 @@ def split_evenly(items: Sequence[T], width: int) -> list[Sequence[T]]:
     return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
 
 
-def stack(plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> Tensor:
+def stack(
+    plan: Plan, key: str, models: Sequence[Mapping[str, Tensor]], device: torch.device
+) -> Tensor:
     """A new tensor [clients, ...] of each model's `key`. Convolution kernels are laid out channels-last."""
     tensors = [model[key] for model in models]
     if all(tensor is tensors[0] for tensor in tensors):  # one copy crosses to the device

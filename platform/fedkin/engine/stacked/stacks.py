@@ -47,14 +47,22 @@ class Stack(Passes):
     """Some clients' training. It is also the `Ops` of a custom loss or step that runs for all of them together."""
 
     def __init__(self, planner: Planner, recipe: Recipe, requests: Sequence[Train]) -> None:
-        self.planner, self.space, self.recipe, self.requests = planner, planner.space, recipe, requests
+        self.planner, self.space, self.recipe, self.requests = (
+            planner,
+            planner.space,
+            recipe,
+            requests,
+        )
         self.optimiser, self.parts, self._context = (
             self.space.optimiser(requests[0]),
             requests[0].parts,
             requests[0].context,
         )
         self.lr, self.link = self.optimiser.lr, row_wise.row_wise(self.space.task.link)
-        self.layout, self.given = requests[0].carry[0].layout, StackedContexts(recipe.plan, requests, self.space.device)
+        self.layout, self.given = (
+            requests[0].carry[0].layout,
+            StackedContexts(recipe.plan, requests, self.space.device),
+        )
         random = recipe.plan.random or recipe.apart or len(self.parts) > 1
         self.feed = StackBatches(self.space, recipe.plan.batch, requests, random)
         self.model: dict[str, Any] = {}
@@ -107,7 +115,9 @@ class Stack(Passes):
         network = self.requests[0].networks[place]
         if place:
             require_keys(network, view)
-        plan = self.planner.plan(network.layout.model, place in self.parts, x.shape[1], lengths, view)
+        plan = self.planner.plan(
+            network.layout.model, place in self.parts, x.shape[1], lengths, view
+        )
         if place not in self.parts:
             weights = self.given.tensors(place - len(self.parts), step.width)
         elif place:
@@ -122,13 +132,19 @@ class Stack(Passes):
 
     def _own_loss(self, batch: Batch) -> Tensor:
         """The task's, for each row."""
-        plan, step, shares = self.recipe.plan, self.feed.step, self.feed.shares.view(-1, self.feed.size)
+        plan, step, shares = (
+            self.recipe.plan,
+            self.feed.step,
+            self.feed.shares.view(-1, self.feed.size),
+        )
         x = batch.x.unflatten(0, shares.shape)
         if self.recipe.trims and (rows := max(2, *step.lengths)) < step.batch:
-            logits = self._forward_padded(Target(0, "whole"), x[:, :rows], step.lengths).unflatten(0, (-1, rows))
-            logits = torch.cat([logits, logits.new_zeros(len(x), step.batch - rows, *logits.shape[2:])], 1).flatten(
-                0, 1
+            logits = self._forward_padded(Target(0, "whole"), x[:, :rows], step.lengths).unflatten(
+                0, (-1, rows)
             )
+            logits = torch.cat(
+                [logits, logits.new_zeros(len(x), step.batch - rows, *logits.shape[2:])], 1
+            ).flatten(0, 1)
         else:
             logits = self._pass(plan, step, x, self.model)
         return self.space.task.stacked_criterion(logits, batch.y, shares)
@@ -151,8 +167,12 @@ class Stack(Passes):
         total = sum(terms[1:], terms[0])
         if not total.requires_grad or not at:
             raise UnverifiedStack("no gradient reaches what it trains")
-        total = total.dot(self.feed.shares.to(total.dtype))  # given a gradient to start from, autograd would load sympy
-        if self.recipe.apart and not self.requests[0].step:  # the loss may hold parameters of its own
+        total = total.dot(
+            self.feed.shares.to(total.dtype)
+        )  # given a gradient to start from, autograd would load sympy
+        if (
+            self.recipe.apart and not self.requests[0].step
+        ):  # the loss may hold parameters of its own
             for value in at:
                 value.retain_grad()
             total.backward()
@@ -173,18 +193,28 @@ class OptimisedStack(Stack):
         super().__init__(planner, recipe, requests)
         first, starts = requests[0], [request.carry[0] for request in requests]
         plan, device = recipe.plan, self.space.device
-        self.tensors = {key: stack(plan, key, starts, device) for key in starts[0] if key not in recipe.low_rank}
+        self.tensors = {
+            key: stack(plan, key, starts, device) for key in starts[0] if key not in recipe.low_rank
+        }
         for place in self.parts[1:]:
             column = [request.carry[place] for request in requests]
-            self.tensors |= {name_in(place, key): stack(plan, key, column, device) for key in column[0]}
-        self.dense: dict[str, Dense] = {k: LowRank(starts[0][k], len(starts), r) for k, r in recipe.low_rank.items()}
+            self.tensors |= {
+                name_in(place, key): stack(plan, key, column, device) for key in column[0]
+            }
+        self.dense: dict[str, Dense] = {
+            k: LowRank(starts[0][k], len(starts), r) for k, r in recipe.low_rank.items()
+        }
         self.dense |= {
-            k: (Table if k in plan.tables else Dense)(x) for k, x in self.tensors.items() if k in recipe.fused
+            k: (Table if k in plan.tables else Dense)(x)
+            for k, x in self.tensors.items()
+            if k in recipe.fused
         }
         self.leaves = [key for key in first.trained if key not in self.dense]
         shared = all(request.anchor is first.anchor for request in requests)
         anchors = [request.anchors for request in (requests[:1] if shared else requests)]
-        self.anchors = {key: stack(plan, key, anchors, device) for key in first.trained if key in anchors[0]}
+        self.anchors = {
+            key: stack(plan, key, anchors, device) for key in first.trained if key in anchors[0]
+        }
 
     def train(self) -> None:
         settings, mu, width = self.optimiser, self.requests[0].mu, 0
@@ -192,18 +222,29 @@ class OptimisedStack(Stack):
         for batch in self.feed:
             if width != self.feed.step.width:
                 width = self.feed.step.width
-                self.model = {key: value[:width].detach() for key, value in self.tensors.items()} | self.dense
+                self.model = {
+                    key: value[:width].detach() for key, value in self.tensors.items()
+                } | self.dense
                 leaves = [self.model[key].requires_grad_() for key in self.leaves]
             terms = self._terms(batch)
             self.feed.record(terms)
-            gradients = iter(self._gradients(terms, leaves + [y for d in self.dense.values() for y in d.outputs]))
+            gradients = iter(
+                self._gradients(terms, leaves + [y for d in self.dense.values() for y in d.outputs])
+            )
             with torch.no_grad():
-                reached = {key: gradient for key, gradient in zip(self.leaves, gradients) if gradient is not None}
+                reached = {
+                    key: gradient
+                    for key, gradient in zip(self.leaves, gradients)
+                    if gradient is not None
+                }
                 optimizer.step({key: self.model[key] for key in reached}, list(reached.values()))
                 for key, dense in self.dense.items():
                     pull = self.lr * mu if key in self.anchors else 0.0
                     keep = 1 - self.lr * settings.weight_decay - pull
-                    if dense.descend([next(gradients) for _ in dense.outputs], self.lr, keep) and pull:
+                    if (
+                        dense.descend([next(gradients) for _ in dense.outputs], self.lr, keep)
+                        and pull
+                    ):
                         dense.weight[:width].add_(self.anchors[key][:width], alpha=pull)
 
     def results(self) -> Iterator[Trained]:
@@ -212,15 +253,22 @@ class OptimisedStack(Stack):
         for matrix in low_rank.values():
             matrix.close()
         first, *others = self.requests[0].carry
-        changed = {key: value for key, value in self.tensors.items() if key in first and key not in frozen}
+        changed = {
+            key: value for key, value in self.tensors.items() if key in first and key not in frozen
+        }
         ends = StackResult([request.carry[0] for request in self.requests], changed, low_rank)
         for slot, (terms, finite) in enumerate(zip(self.feed.mean_losses(), ends.surely_finite())):
             end = Slot(ends, slot)
             more = [
-                Weights({key: self.tensors[name_in(place, key)][slot].cpu() for key in part}, part.layout)
+                Weights(
+                    {key: self.tensors[name_in(place, key)][slot].cpu() for key in part},
+                    part.layout,
+                )
                 for place, part in enumerate(others, 1)
             ]
-            yield Trained((end, *more), terms, trees.is_finite([terms, more, None if finite else end]))
+            yield Trained(
+                (end, *more), terms, trees.is_finite([terms, more, None if finite else end])
+            )
 
 
 class CustomStack(Stack):
@@ -245,7 +293,11 @@ class CustomStack(Stack):
         self.pending: Batch | None = None
 
     def train(self) -> None:
-        step, single, width = self.requests[0].step, isinstance(self.requests[0].start, Weights), len(self.requests)
+        step, single, width = (
+            self.requests[0].step,
+            isinstance(self.requests[0].start, Weights),
+            len(self.requests),
+        )
         assert step
         optimizer = StackedOptimizer(self.optimiser, 0.0, {}) if self.requests[0].descends else None
         for batch in self.feed:
@@ -257,32 +309,57 @@ class CustomStack(Stack):
             self.pending = row_wise.guarded_batch(batch)
             with self.space.on_device():
                 result = step(self.carry[0] if single else self.carry, self.pending, self)
-            results = tuple(self.carry[0].adopt(part).evaluated() for part in ((result,) if single else result))
+            results = tuple(
+                self.carry[0].adopt(part).evaluated() for part in ((result,) if single else result)
+            )
             if optimizer:
-                slopes = {key: x for key, x in results[0].tensors.items() if key not in self.buffers}
-                optimizer.step({key: self.carry[0].tensors[key] for key in slopes}, list(slopes.values()))
+                slopes = {
+                    key: x for key, x in results[0].tensors.items() if key not in self.buffers
+                }
+                optimizer.step(
+                    {key: self.carry[0].tensors[key] for key in slopes}, list(slopes.values())
+                )
             else:
                 self.carry = results
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        counts, width, weights = batch is self.pending, self.feed.step.width, self.carry[0].adopt(weights)
+        counts, width, weights = (
+            batch is self.pending,
+            self.feed.step.width,
+            self.carry[0].adopt(weights),
+        )
         leaves = {
-            key: value.detach().requires_grad_() for key, value in weights.tensors.items() if key not in self.buffers
+            key: value.detach().requires_grad_()
+            for key, value in weights.tensors.items()
+            if key not in self.buffers
         }
-        buffers = {key: value[:width] if counts else value[:width].clone() for key, value in self.buffers.items()}
-        self.model = self.start | ({} if fixed is None else weights.adopt(fixed).tensors) | leaves | buffers
-        terms = self._terms(Batch(row_wise.unguarded(batch.x, self.feed.batch.x), row_wise.unguarded(batch.y)))
+        buffers = {
+            key: value[:width] if counts else value[:width].clone()
+            for key, value in self.buffers.items()
+        }
+        self.model = (
+            self.start | ({} if fixed is None else weights.adopt(fixed).tensors) | leaves | buffers
+        )
+        terms = self._terms(
+            Batch(row_wise.unguarded(batch.x, self.feed.batch.x), row_wise.unguarded(batch.y))
+        )
         if counts:
             self.pending = None
             self.feed.record(terms)
         gradients = zip(leaves.items(), self._gradients(terms, list(leaves.values())))
-        slopes = {key: torch.zeros_like(value) if slope is None else slope for (key, value), slope in gradients}
+        slopes = {
+            key: torch.zeros_like(value) if slope is None else slope
+            for (key, value), slope in gradients
+        }
         return weights | StackedWeights(slopes, self.layout, width, self.space.device)
 
     def results(self) -> Iterator[Trained]:
         for slot, terms in enumerate(self.feed.mean_losses()):
             carry = tuple(
-                Weights({key: self.buffers.get(key, x)[slot].cpu() for key, x in part.tensors.items()}, part.layout)
+                Weights(
+                    {key: self.buffers.get(key, x)[slot].cpu() for key, x in part.tensors.items()},
+                    part.layout,
+                )
                 for part in self.finished.get(slot, self.carry)
             )
             yield Trained(carry, terms, trees.is_finite([terms, carry]))

@@ -76,7 +76,9 @@ def effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> E
                 [float(x.change.square().mean().sqrt().nan_to_num()) for x in own.values()] or [0]
             )
             for key, (change, rounding) in own.items():
-                found[place, key] = Effect(change, rounding + CANCELLED * typical * change.numel() ** 0.5)
+                found[place, key] = Effect(
+                    change, rounding + CANCELLED * typical * change.numel() ** 0.5
+                )
 
     for place, (request, answer) in enumerate(zip(requests, answers)):
         if isinstance(request, Predict):
@@ -107,12 +109,16 @@ def gaps(found: Effects, expected: Effects) -> dict[Any, float]:
 
 def _nudged(request: Train | Predict, amount: float, generator: torch.Generator) -> Train | Predict:
     def nudge(weights: Weights) -> Weights:
-        return weights.map(lambda value: value * (1 + amount * torch.randn(value.shape, generator=generator)))
+        return weights.map(
+            lambda value: value * (1 + amount * torch.randn(value.shape, generator=generator))
+        )
 
     if isinstance(request, Predict):
         return replace(request, weights=nudge(request.weights))
     start = request.start
-    return replace(request, start=nudge(start) if isinstance(start, Weights) else tuple(map(nudge, start)))
+    return replace(
+        request, start=nudge(start) if isinstance(start, Weights) else tuple(map(nudge, start))
+    )
 
 
 def _eagerly(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
@@ -130,25 +136,44 @@ def _eagerly(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
 def verify(space: Workspace, path: StackedPath) -> None:
     """Raise `Mismatch` unless the path gives the eager one's updates, buffers, losses and logits. Nothing changes."""
     sample = path.sample()
-    state = Snapshot(code for request in sample if isinstance(request, Train) for code in (request.loss, request.step))
+    state = Snapshot(
+        code
+        for request in sample
+        if isinstance(request, Train)
+        for code in (request.loss, request.step)
+    )
     precision = PRECISIONS[space.settings.precision if isinstance(sample[0], Train) else "float32"]
     try:
         found = effects_of(sample, [answer for _, answer in path.serve(sample)])
         state.restore()
         expected = _eagerly(space, sample)
         errors, noise = gaps(found, expected), dict.fromkeys(expected, 0.0)
-        allowed = {k: precision.tolerance * float(e.change.norm()) + e.rounding for k, e in expected.items()}
+        allowed = {
+            k: precision.tolerance * float(e.change.norm()) + e.rounding
+            for k, e in expected.items()
+        }
         # A ReLU at its corner, BatchNorm on a few rows, or Adam on a gradient that is only rounding, each magnifies
         # rounding. A gap is allowed if the eager path opens one like it to itself when its weights are nudged.
         for attempt in range(NUDGES + 1):
-            wrong = [name for name, error in errors.items() if not error <= allowed[name] + NOISES * noise[name]]
+            wrong = [
+                name
+                for name, error in errors.items()
+                if not error <= allowed[name] + NOISES * noise[name]
+            ]
             if not wrong:
                 return
             if attempt < NUDGES:
                 state.restore()
                 generator = torch.Generator().manual_seed(attempt)
-                nudged = [_nudged(request, precision.nudge * 3**attempt, generator) for request in sample]
-                noise = {k: max(gap, noise[k]) for k, gap in gaps(_eagerly(space, nudged), expected).items()}
+                nudged = [
+                    _nudged(request, precision.nudge * 3**attempt, generator) for request in sample
+                ]
+                noise = {
+                    k: max(gap, noise[k])
+                    for k, gap in gaps(_eagerly(space, nudged), expected).items()
+                }
     finally:
         state.restore()
-    raise Mismatch(f"on a sample, stacking it gave other values than plain PyTorch for {wrong[0][-1]}")
+    raise Mismatch(
+        f"on a sample, stacking it gave other values than plain PyTorch for {wrong[0][-1]}"
+    )

@@ -110,9 +110,16 @@ class SiteHosts:
     def prepare(self) -> None:
         """Every site sets the run up and holds it against its policy, before any has spent anything on it."""
         train, most = self.setup.train, self.setup.conditions.most_steps
-        usual = [train.rounds * train.epochs * train.steps(rows) for rows, *_ in self.brief.agreement.sizes]
+        usual = [
+            train.rounds * train.epochs * train.steps(rows)
+            for rows, *_ in self.brief.agreement.sizes
+        ]
         steps = zip(self.names, usual if most is None else most.tolist())
-        orders = {x: order("prepare", {"brief": self.brief}, n) for x, n in steps if x not in self.link.away}
+        orders = {
+            x: order("prepare", {"brief": self.brief}, n)
+            for x, n in steps
+            if x not in self.link.away
+        }
         self.link.ask(orders, max(self.link.deadline, SETUP_SECONDS))
 
     def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
@@ -125,7 +132,9 @@ class SiteHosts:
             case DigestOrder():
                 return HostReply(values={client: self.states[client] for client in hands})
             case SaveStateOrder():
-                return HostReply(values={0: (packs.pack(**{str(i): self.states[i] for i in hands}), list(hands))})
+                return HostReply(
+                    values={0: (packs.pack(**{str(i): self.states[i] for i in hands}), list(hands))}
+                )
             case LoadStateOrder():
                 found = self.setup.unpacker()(order.pack)
                 self.states |= {client: found[str(client)] for client in hands}
@@ -142,14 +151,18 @@ class SiteHosts:
             later = {name: getattr(method, name) for name in traits_of(method).after_training}
             brief = replace(brief, config=brief.config | {"method": brief.config["method"] | later})
         function = functions.name_of(run.function, method)
-        return CallRequest(brief, function, run.round, run.evaluating, run.terms.gather, occasion=run.occasion)
+        return CallRequest(
+            brief, function, run.round, run.evaluating, run.terms.gather, occasion=run.occasion
+        )
 
     def _orders(
         self, run: FunctionOrder, turn: CallRequest, clients: Mapping[int, Any], *more: Any
     ) -> dict[str, bytes]:
         kind = functions.KINDS[type(run)]
         return {
-            self.names[i]: order(kind, turn, self.states.get(i), wire.pack([functions.arguments(run, own), *more]))
+            self.names[i]: order(
+                kind, turn, self.states.get(i), wire.pack([functions.arguments(run, own), *more])
+            )
             for i, own in clients.items()
         }
 
@@ -165,11 +178,16 @@ class SiteHosts:
                 self._take(answer, client, found[self.names[client]])
             except (SiteRefusal, ValueError, TypeError) as error:
                 why = error if isinstance(error, SiteRefusal) else "it has not the form of one"
-                raise RunError(f"The answer of the site {self.names[client]!r} is not taken: {why}.") from error
+                raise RunError(
+                    f"The answer of the site {self.names[client]!r} is not taken: {why}."
+                ) from error
         return answer
 
     def _take(self, answer: HostReply, client: int, message: Message) -> None:
-        done, (value, uploads) = wire.typed(CallReply, message.head["answer"]), wire.unpack(message.pack, self.setup)
+        done, (value, uploads) = (
+            wire.typed(CallReply, message.head["answer"]),
+            wire.unpack(message.pack, self.setup),
+        )
         for to, weights, share, start in uploads:
             if not isinstance(weights, Weights) or not share >= 0:
                 raise TypeError
@@ -198,15 +216,21 @@ class SiteHosts:
             link.await_quorum(self.names)
             present = {i: own for i, own in clients.items() if self.names[i] not in link.away}
             turn = replace(turn, present=tuple(sorted(present)), salt=secrets.token_hex(16))
-            if len(found := link.ask(self._orders(run, turn, present, self.shared_model))) == len(present):
+            if len(found := link.ask(self._orders(run, turn, present, self.shared_model))) == len(
+                present
+            ):
                 break
         else:
-            raise RunError("The sites keep missing cluster.deadline when they are scored. Raise it.")
+            raise RunError(
+                "The sites keep missing cluster.deadline when they are scored. Raise it."
+            )
         told, answer = (
             {i: wire.typed(ScoreReply, found[self.names[i]].head["answer"]) for i in turn.present},
             HostReply(),
         )
-        answer.values, self.shared = site_metrics.merged(self.setup.task, self.setup.population, list(clients), told)
+        answer.values, self.shared = site_metrics.merged(
+            self.setup.task, self.setup.population, list(clients), told
+        )
         self.unscored = [client for client in clients if client not in present]
         for client, own in told.items():
             self._note(answer, client, own)

@@ -37,10 +37,16 @@ class Negotiation:
     def _compare(self, column: str, told: Mapping[str, Sequence[str]]) -> None:
         """Each of two sites has a value that the other does not tell of."""
         told = {site: own for site, own in told.items() if own}
-        if not any(own[1:] for own in told.values()) or len(set().union(*told.values())) > MOST_CODES:
+        if (
+            not any(own[1:] for own in told.values())
+            or len(set().union(*told.values())) > MOST_CODES
+        ):
             return
         for (one, first), (other, second) in itertools.combinations(told.items(), 2):
-            mine, theirs = ([x for x in a if place_of(x, b) is None] for a, b in ((first, second), (second, first)))
+            mine, theirs = (
+                [x for x in a if place_of(x, b) is None]
+                for a, b in ((first, second), (second, first))
+            )
             if mine and theirs:
                 self.notices[
                     f"The sites disagree in column {column!r}: {one!r} has {listed(mine)}, and {other!r} has"
@@ -55,18 +61,21 @@ class Negotiation:
         asked, link = order(step, {"agreement": agreed, **more}), self.link
         kept = {site: self.memory / wire.name_of(site, wire.id_of(asked)) for site in sites}
         found = link.exchange(
-            {site: asked for site in sites if site not in link.away}, max(link.deadline, SETUP_SECONDS)
+            {site: asked for site in sites if site not in link.away},
+            max(link.deadline, SETUP_SECONDS),
         )
         found = {site: path.read_bytes() for site, path in kept.items() if path.exists()} | found
         answers = {site: read(site, asked, found[site]) for site in sites if site in found}
         if step != "survey":
-            why = (
-                f"a new split needs all who began the study. Without {self.memory}, it begins among those who are there"
-            )
+            why = f"a new split needs all who began the study. Without {self.memory}, it begins among those who are there"
             answers |= link.insist({site: asked for site in sites if site not in found}, why)
         for site, answer in answers.items():
             files.write(kept[site], answer.encode())
-        return {site: wire.typed(kind, answers[site].head["answer"]) for site in sites if site in answers}
+        return {
+            site: wire.typed(kind, answers[site].head["answer"])
+            for site in sites
+            if site in answers
+        }
 
     def _total(self, step: str, agreed: Agreement, **more: Any) -> list[Fraction]:
         answers = self._ask(MaskedSumsReply, agreed.names, step, agreed, **more).values()
@@ -83,43 +92,64 @@ class Negotiation:
         link.await_quorum(sites)
         found = self._ask(Survey, sites, "survey", agreed)
         if len(found) < 2:
-            raise RunError(f"A study needs two sites, and no answer came from {listed(set(sites) - found.keys())}.")
+            raise RunError(
+                f"A study needs two sites, and no answer came from {listed(set(sites) - found.keys())}."
+            )
         for site, own in found.items():
             if own.member.name != site:
                 raise RunError(f"The site {site!r} answers under another name.")
             if pool and own.pool != pool:
                 has = "another file as its pool" if own.pool else "no pool"
-                raise InputError(f"The site {site!r} has {has}. It must join with --pool, and a copy of data.pool.")
+                raise InputError(
+                    f"The site {site!r} has {has}. It must join with --pool, and a copy of data.pool."
+                )
         _check_names(data, found.values())
         found = {site: found[site] for site in (in_order(found) if data.client else sorted(found))}
-        agreed = replace(agreed, members=[own.member for own in found.values()], pool=pool, fields=_fields(found))
+        agreed = replace(
+            agreed, members=[own.member for own in found.values()], pool=pool, fields=_fields(found)
+        )
         agreed = replace(agreed, labels=_labels(agreed, found.values()))
         self._compare(data.labels[0], {site: own.classes for site, own in found.items()})
         if sites := [site for site, own in found.items() if own.unlabelled]:
             self.notices[f"At {listed(sites)}, some rows have no label and are left out."] = None
         if sites := [site for site, own in found.items() if own.noted]:
-            self.notices[f"At {listed(sites)}, the site's own console has notes on its file. Ask for them."] = None
+            self.notices[
+                f"At {listed(sites)}, the site's own console has notes on its file. Ask for them."
+            ] = None
         if agreed.task == "classification" and len(agreed.labels) == 2:
-            either = {labels.positive(data.positive, np.array([0, 1, x]), agreed.labels) for x in (0, 1)}
+            either = {
+                labels.positive(data.positive, np.array([0, 1, x]), agreed.labels) for x in (0, 1)
+            }
             if len(either) > 1:  # the classes' totals would give away a site's small count
-                raise InputError(f"On real sites, set data.positive to the outcome: one of {listed(agreed.labels)}.")
+                raise InputError(
+                    f"On real sites, set data.positive to the outcome: one of {listed(agreed.labels)}."
+                )
             return replace(agreed, positive=either.pop())
         if data.positive is not None and agreed.task != "survival":
-            raise InputError("data.positive is for a label with two classes. data.recode can merge classes.")
+            raise InputError(
+                "data.positive is for a label with two classes. data.recode can merge classes."
+            )
         return agreed
 
     def complete(self, agreed: Agreement, split: Split, seed: int, balanced: bool) -> Agreement:
         """One split's sizes, and what `Preprocessing.fit` would find on its pooled training rows."""
         agreed = replace(agreed, split=split, seed=seed)
         outlines = list(self._ask(Outline, agreed.names, "outline", agreed).values())
-        if any({len(x.categories), len(x.gaps), len(x.enough)} != {len(agreed.fields)} for x in outlines):
+        if any(
+            {len(x.categories), len(x.gaps), len(x.enough)} != {len(agreed.fields)}
+            for x in outlines
+        ):
             raise RunError("A site's outline is not of the agreed columns.")
         numeric = [place for place, field in enumerate(agreed.fields) if field.numeric]
         large = {place: sum(own.enough[place] for own in outlines) for place in numeric}
         unsure = [place for place in numeric if large[place] < min(2, len(outlines) - 1)]
         few = dict(zip(unsure, self._total("few", agreed, places=unsure))) if unsure else {}
         # A mean takes in a site's few values only if enough people of the other sites hide them.
-        everyone = [i for i in numeric if large[i] > 1 or few.get(i, 0) >= (ENOUGH if large[i] else 2 * ENOUGH - 1)]
+        everyone = [
+            i
+            for i in numeric
+            if large[i] > 1 or few.get(i, 0) >= (ENOUGH if large[i] else 2 * ENOUGH - 1)
+        ]
         places = [place for place in numeric if place in everyone or large[place]]
         sums = self._total("moments", agreed, places=places, everyone=everyone)
         scales = [_scale(*sums[start : start + 3]) for start in range(0, len(sums), 3)]
@@ -127,10 +157,21 @@ class Negotiation:
         for place, field in enumerate(agreed.fields):
             gaps = any(own.gaps[place] for own in outlines)
             if not field.numeric:
-                self._compare(field.name, {site: x.categories[place] for site, x in zip(agreed.names, outlines)})
-                columns.append({"categories": sorted({*[""] * gaps}.union(*(x.categories[place] for x in outlines)))})
+                self._compare(
+                    field.name,
+                    {site: x.categories[place] for site, x in zip(agreed.names, outlines)},
+                )
+                columns.append(
+                    {
+                        "categories": sorted(
+                            {*[""] * gaps}.union(*(x.categories[place] for x in outlines))
+                        )
+                    }
+                )
             elif place in places:
-                columns.append(dict(zip(("mean", "deviation"), scales[places.index(place)]), gaps=gaps))
+                columns.append(
+                    dict(zip(("mean", "deviation"), scales[places.index(place)]), gaps=gaps)
+                )
             else:
                 columns.append({"unused": True})
         balanced = balanced and agreed.task in ("classification", "multilabel")
@@ -153,7 +194,14 @@ def _scale(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, 
 def in_order(names: Iterable[str]) -> list[str]:
     """As the values of a column are."""
     numeric = all(NUMBER.fullmatch(fold(name)) for name in names)
-    return sorted(names, key=lambda name: (float(fold(name)) if numeric else 0, fold(name).translate(STRAIGHT), name))
+    return sorted(
+        names,
+        key=lambda name: (
+            float(fold(name)) if numeric else 0,
+            fold(name).translate(STRAIGHT),
+            name,
+        ),
+    )
 
 
 def _check_names(data: Data, surveys: Iterable[Survey]) -> None:
@@ -164,11 +212,18 @@ def _check_names(data: Data, surveys: Iterable[Survey]) -> None:
 
 
 def _fields(surveys: dict[str, Survey]) -> list[Field]:
-    theirs = {site: {fold(field.name): field for field in survey.fields} for site, survey in surveys.items()}
+    theirs = {
+        site: {fold(field.name): field for field in survey.fields}
+        for site, survey in surveys.items()
+    }
     found = []
     for key in sorted(set().union(*theirs.values())):
         (site, first), *others = ((site, own[key]) for site, own in theirs.items() if key in own)
-        for other in (x for x, own in theirs.items() if key not in own and key not in map(fold, surveys[x].empty)):
+        for other in (
+            x
+            for x, own in theirs.items()
+            if key not in own and key not in map(fold, surveys[x].empty)
+        ):
             raise InputError(
                 f"The site {site!r} has the column {first.name!r} and {other!r} does not. Give two names of one column"
                 " the same name in data.rename: {old: new}, or name it in data.drop."
@@ -180,8 +235,12 @@ def _fields(surveys: dict[str, Survey]) -> list[Field]:
             )
         every = [first, *(field for _, field in others)]
         if len(units := {field.unit for field in every} - {""}) > 1:
-            raise InputError(f"The sites have column {first.name!r} in different units: {listed(units)}.")
-        found.append(replace(first, unit=min(units, default=""), limits=any(field.limits for field in every)))
+            raise InputError(
+                f"The sites have column {first.name!r} in different units: {listed(units)}."
+            )
+        found.append(
+            replace(first, unit=min(units, default=""), limits=any(field.limits for field in every))
+        )
     if not found:
         raise InputError("The sites have no column left to predict from.")
     return found

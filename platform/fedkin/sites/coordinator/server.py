@@ -15,7 +15,14 @@ from fedkin.sites.coordinator.hosts import SiteHosts, SiteMissedCall
 from fedkin.sites.coordinator.site_pool import listed
 from fedkin.tasks.scores import Scores
 
-OF_LABELS = ("label_counts", "trivial", "events_train", "events_validation", "events_test", "threshold")
+OF_LABELS = (
+    "label_counts",
+    "trivial",
+    "events_train",
+    "events_validation",
+    "events_test",
+    "threshold",
+)
 """A client's figures that come from its labels, which the server does not have."""
 
 
@@ -29,10 +36,14 @@ class SitesFederation(Federation):
     def sample(self) -> list[int]:
         return [client for client in self.drawn() if client not in self.absent]
 
-    def score(self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None) -> Scores:
+    def score(
+        self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None
+    ) -> Scores:
         self.hosts.shared_model = shared_model
         try:
-            return replace(super().score(function, *args), shared=self.hosts.shared, shared_model=shared_model)
+            return replace(
+                super().score(function, *args), shared=self.hosts.shared, shared_model=shared_model
+            )
         finally:
             self.hosts.shared_model = None
 
@@ -61,7 +72,10 @@ class SitesServer(Server):
             hosts.states, self.dispatch.placement.homes, accounts = copy.deepcopy(kept)
             if self.course and accounts:
                 self.course.accounts, self.course.work = accounts, {}
-            fed.round, fed.absent = round, frozenset(i for i, name in enumerate(hosts.names) if name in link.away)
+            fed.round, fed.absent = (
+                round,
+                frozenset(i for i, name in enumerate(hosts.names) if name in link.away),
+            )
             hosts.spare = set(fed.clients) - fed.absent
             try:
                 progress = super().advance(round + 1, 0)
@@ -71,10 +85,16 @@ class SitesServer(Server):
             finally:
                 hosts.spare = set()
         else:
-            raise RunError(f"In round {round + 1}, the sites keep missing cluster.deadline. Raise it.")
+            raise RunError(
+                f"In round {round + 1}, the sites keep missing cluster.deadline. Raise it."
+            )
         missed = [hosts.names[client] for client in fed.drawn() if client in fed.absent]
         for record in self.records:
-            record.rows[-1] |= {"replies": len(fed.sample()), "missed": len(missed), "absent": missed}
+            record.rows[-1] |= {
+                "replies": len(fed.sample()),
+                "missed": len(missed),
+                "absent": missed,
+            }
         fed.absent = frozenset()
         return progress
 
@@ -85,7 +105,9 @@ class SitesServer(Server):
         fed, hosts, present_round = self.fed, self.hosts, self.fed.round
         for place, row in enumerate(self.record.rows):
             for name in row.get("absent", ()):
-                if name not in hosts.link.away and self._train_alone(hosts.names.index(name), row["round"]):
+                if name not in hosts.link.away and self._train_alone(
+                    hosts.names.index(name), row["round"]
+                ):
                     self._count_as_present(place, name)
         fed.round = present_round
 
@@ -112,14 +134,20 @@ class SitesServer(Server):
             row["absent"] = [other for other in row["absent"] if other != name]
             row["replies"] += 1
             row["missed"] -= 1
-            row["client_steps"] = row.get("client_steps", 0) + self.ledger.row.get("client_steps", 0)
+            row["client_steps"] = row.get("client_steps", 0) + self.ledger.row.get(
+                "client_steps", 0
+            )
 
     def _evaluate(self, method: Method, record: History) -> Scores:
         scores = super()._evaluate(method, record)
         record.rows[-1]["unscored"] = len(self.hosts.unscored)
-        if self.course and self.ledger.final:  # an answer that came too late was a release all the same
+        if (
+            self.course and self.ledger.final
+        ):  # an answer that came too late was a release all the same
             steps = self.course.accounts.steps
-            steps |= {i: count for i, count in self.hosts.private_steps.items() if count > steps.get(i, 0)}
+            steps |= {
+                i: count for i, count in self.hosts.private_steps.items() if count > steps.get(i, 0)
+            }
         return scores
 
     def conclude(self) -> RunOutcome:
@@ -128,11 +156,19 @@ class SitesServer(Server):
             self._catch_up()
         outcome, names = super().conclude(), self.hosts.names
         unscored, notices = [names[client] for client in self.hosts.unscored], list(outcome.notices)
-        missed = {name: sum(name in row.get("absent", ()) for row in outcome.rounds) for name in names}
-        if told := ", ".join(f"{name!r} missed {count:,}" for name, count in missed.items() if count):
-            notices.append(f"Of the rounds of {self.hosts.setup.run}, {told}. Its figures are not the simulation's.")
+        missed = {
+            name: sum(name in row.get("absent", ()) for row in outcome.rounds) for name in names
+        }
+        if told := ", ".join(
+            f"{name!r} missed {count:,}" for name, count in missed.items() if count
+        ):
+            notices.append(
+                f"Of the rounds of {self.hosts.setup.run}, {told}. Its figures are not the simulation's."
+            )
         if partial := sum(bool(row.get("unscored")) for row in outcome.rounds[:-1]):
-            notices.append(f"In {partial:,} round(s) of {self.hosts.setup.run}, scores are of only some of the sites.")
+            notices.append(
+                f"In {partial:,} round(s) of {self.hosts.setup.run}, scores are of only some of the sites."
+            )
         if unscored:
             notices.append(
                 f"{listed(unscored)} missed the last scoring of {self.hosts.setup.run}, and may lack its"
@@ -141,7 +177,11 @@ class SitesServer(Server):
         clients = [
             {name: value for name, value in row.items() if name not in OF_LABELS}
             | {"missed_rounds": missed[row["client"]]}
-            | ({"events": self.hosts.brief.agreement.events[row["id"]]} if "events_train" in row else {})
+            | (
+                {"events": self.hosts.brief.agreement.events[row["id"]]}
+                if "events_train" in row
+                else {}
+            )
             for row in outcome.clients
         ]
         figures = {name: value for name, value in outcome.figures.items() if name != "trivial"}

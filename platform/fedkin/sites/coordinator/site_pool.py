@@ -65,7 +65,9 @@ class SitePool:
     _awaited: set[str] = field(default_factory=set)
     """Those of them that have been given a whole deadline to come back."""
 
-    def exchange(self, orders: Mapping[str, bytes], seconds: float | None = None) -> dict[str, bytes]:
+    def exchange(
+        self, orders: Mapping[str, bytes], seconds: float | None = None
+    ) -> dict[str, bytes]:
         found = self.carrier.exchange(orders, seconds or self.deadline) if orders else {}
         for site in orders:
             if (site in found) == (site in self.away):

@@ -52,13 +52,22 @@ def told(
         if client not in (clients := telling(population, present, part)):
             continue
         tally, roster = getattr(marks, part), [population.names[other] for other in clients]
-        covered = bool(roster[1:]) and set(clients) == set(telling(population, population.members, part))
-        values[str(part)] = {name: defined(value) for name, value in tally.values.items() if measures[name].sign}
-        sums = {f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or covered}
+        covered = bool(roster[1:]) and set(clients) == set(
+            telling(population, population.members, part)
+        )
+        values[str(part)] = {
+            name: defined(value) for name, value in tally.values.items() if measures[name].sign
+        }
+        sums = {
+            f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or covered
+        }
         if part == "test" and covered:
             sums["classes"] = marks.by_class.ravel().tolist()
         for name in tally.values if part == "test" and shared is not None else ():
-            if measures[name].sign and measures[name].merge in ("sums", "clients" if covered else None):
+            if measures[name].sign and measures[name].merge in (
+                "sums",
+                "clients" if covered else None,
+            ):
                 truth = population.truth(population.index(client, part))
                 sums[f"shared {name}"] = measures[name].stat(shared, truth).tolist()  # type: ignore[arg-type]
         for name, stat in sums.items():
@@ -72,26 +81,41 @@ def merged(
     """Marks for all who were asked, and the shared model's. The first of them holds the totals of all."""
 
     def total(name: str, part: Part = "test") -> np.ndarray | None:
-        found = masked_sums.total(name, (answers[i].hidden for i in telling(population, list(answers), part)))
+        found = masked_sums.total(
+            name, (answers[i].hidden for i in telling(population, list(answers), part))
+        )
         return None if found is None else np.array(found, float)
 
     def tallies(part: Part) -> dict[int, MetricTotals]:
-        stats = {name: x for name in task.measures if (x := total(f"{part} {name}", part)) is not None}
+        stats = {
+            name: x for name in task.measures if (x := total(f"{part} {name}", part)) is not None
+        }
         found = dict.fromkeys(asked, MetricTotals())
         for place, client in enumerate(telling(population, list(answers), part)):
             own = answers[client].values[part]
-            values = dict.fromkeys(stats, np.nan) | {k: np.nan if x is None else x for k, x in own.items()}
+            values = dict.fromkeys(stats, np.nan) | {
+                k: np.nan if x is None else x for k, x in own.items()
+            }
             sums = {name: (stat * (not place)).tolist() for name, stat in stats.items()}
             found[client] = MetricTotals(len(population.index(client, part)), values, sums)
         return found
 
-    (test, validation), none = map(tallies, HELD_OUT), task.by_class(np.zeros((0, task.classes)), np.zeros(0, int))
+    (test, validation), none = (
+        map(tallies, HELD_OUT),
+        task.by_class(np.zeros((0, task.classes)), np.zeros(0, int)),
+    )
     by_class = none if (counts := total("classes")) is None else counts.reshape(none.shape)
     clusters = {client: answer.cluster for client, answer in answers.items()}
     marks = {
-        i: ClientMetrics(test[i], validation[i], MetricTotals(), by_class * (i == asked[0]), clusters.get(i))
+        i: ClientMetrics(
+            test[i], validation[i], MetricTotals(), by_class * (i == asked[0]), clusters.get(i)
+        )
         for i in asked
     }
     stats = {name: total(f"shared {name}") for name in task.measures}
-    shared = {name: float(task.measures[name].result(stat)) for name, stat in stats.items() if stat is not None}
+    shared = {
+        name: float(task.measures[name].result(stat))
+        for name, stat in stats.items()
+        if stat is not None
+    }
     return marks, MetricTotals(sum(tally.rows for tally in test.values()), shared)

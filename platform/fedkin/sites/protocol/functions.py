@@ -35,11 +35,17 @@ def name_of(function: Any, method: object) -> str:
         try:
             return name_of(function.func, method) + json.dumps([function.args, function.keywords])
         except TypeError as error:
-            raise SiteRefusal("it binds more than numbers and text to a function of its clients") from error
+            raise SiteRefusal(
+                "it binds more than numbers and text to a function of its clients"
+            ) from error
     owner, plain = getattr(function, "__self__", method), getattr(function, "__func__", function)
     held = (cell.cell_contents for cell in getattr(plain, "__closure__", None) or ())
-    if not hasattr(plain, "__code__") or any(x is not method and not isinstance(x, type) for x in held):
-        raise SiteRefusal("a function of its clients holds values of the server's, which a name cannot carry")
+    if not hasattr(plain, "__code__") or any(
+        x is not method and not isinstance(x, type) for x in held
+    ):
+        raise SiteRefusal(
+            "a function of its clients holds values of the server's, which a name cannot carry"
+        )
     line = f":{plain.__code__.co_firstlineno}" * ("<" in plain.__qualname__)
     return f"{plain.__module__}.{plain.__qualname__}{line}" + f" of {owner!r}" * (owner != method)
 
@@ -60,7 +66,9 @@ class _Listener(LocalHosts):
         clients: Any = own[0]
         if EVERYONE in clients:
             raise SiteRefusal("it trains on all rows in one place")
-        self.functions[KINDS[type(order)], name_of(order.function, self.setup.method)] = order.function
+        self.functions[KINDS[type(order)], name_of(order.function, self.setup.method)] = (
+            order.function
+        )
         answer = self.hosts[0].serve(order, clients)
         if answer.opened_files:
             raise SiteRefusal(READS_FILES)
@@ -72,9 +80,18 @@ class _Listener(LocalHosts):
 def rehearsed(setup: RunSetup, latest: int) -> Functions:
     """`latest` is the last round that the method's options name. Raises `SiteRefusal` for what cannot cross."""
     rounds = max(ROUNDS, min(latest + 2, max(setup.train.rounds, MOST_ROUNDS)))
-    train = replace(setup.train, rounds=rounds, lr=min(setup.train.lr, RATE), engine="eager", epochs=1, eval_every=1)
+    train = replace(
+        setup.train,
+        rounds=rounds,
+        lr=min(setup.train.lr, RATE),
+        engine="eager",
+        epochs=1,
+        eval_every=1,
+    )
     train = replace(train, per_round=None, dropout=0, keep_predictors=False, select="last")
-    population = replace(placeholder_data.made_up(setup.population, ROWS), pool=setup.population.pool[:POOL_ROWS])
+    population = replace(
+        placeholder_data.made_up(setup.population, ROWS), pool=setup.population.pool[:POOL_ROWS]
+    )
     few = replace(setup, population=population, train=train, conditions=Conditions())
     server = Server(few, listener := _Listener(few))
     try:
@@ -85,5 +102,7 @@ def rehearsed(setup: RunSetup, latest: int) -> Functions:
     except SiteRefusal:
         raise
     except RunError as error:
-        raise SiteRefusal(f"it fails in a rehearsal on made-up rows. {str(error).rstrip('.')}") from error
+        raise SiteRefusal(
+            f"it fails in a rehearsal on made-up rows. {str(error).rstrip('.')}"
+        ) from error
     return listener.functions

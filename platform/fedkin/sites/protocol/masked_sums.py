@@ -25,17 +25,21 @@ class Masks:
     occasion: str
     """The same at every site for one order, and different for any other."""
 
-    def hide(self, name: str, roster: Sequence[str], values: Iterable[float | Fraction]) -> MaskedValues:
+    def hide(
+        self, name: str, roster: Sequence[str], values: Iterable[float | Fraction]
+    ) -> MaskedValues:
         """Only the sum over all of `roster` means anything."""
         whole = [round(Fraction(value) * UNIT) for value in values]
         own, next_ = (
-            hashlib.shake_256(self.secret + json.dumps([self.occasion, name, roster, site]).encode()).digest(
-                BYTES * len(whole)
-            )
+            hashlib.shake_256(
+                self.secret + json.dumps([self.occasion, name, roster, site]).encode()
+            ).digest(BYTES * len(whole))
             for site in (self.site, roster[(roster.index(self.site) + 1) % len(roster)])
         )
         places = (slice(start, start + BYTES) for start in range(0, len(own), BYTES))
-        masked = (x + int.from_bytes(own[at]) - int.from_bytes(next_[at]) for x, at in zip(whole, places))
+        masked = (
+            x + int.from_bytes(own[at]) - int.from_bytes(next_[at]) for x, at in zip(whole, places)
+        )
         return {name: [f"{value % MODULUS:0{2 * BYTES}x}" for value in masked]}
 
 
@@ -50,5 +54,7 @@ def total(name: str, answers: Iterable[MaskedValues]) -> list[Fraction] | None:
         raise SiteRefusal("The sites' sums are damaged.") from error
     signed = [(value + MODULUS // 2) % MODULUS - MODULUS // 2 for value in sums]
     if any(abs(value) > MODULUS >> 32 for value in signed):  # masks that do not cancel leave noise
-        raise SiteRefusal("The sites' masks do not cancel. Their folders must all come from one `fedkin sites init`.")
+        raise SiteRefusal(
+            "The sites' masks do not cancel. Their folders must all come from one `fedkin sites init`."
+        )
     return [Fraction(value, UNIT) for value in signed]

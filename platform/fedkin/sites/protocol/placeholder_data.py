@@ -52,7 +52,10 @@ def balanced_labels(agreed: Agreement) -> np.ndarray:
     assert agreed.balance is not None
     if agreed.task != "multilabel":
         return np.repeat(np.arange(len(agreed.labels)), agreed.balance)
-    (no, yes), rows = np.reshape(agreed.balance, (2, -1)), np.arange(2 * max(agreed.balance))[:, None]
+    (no, yes), rows = (
+        np.reshape(agreed.balance, (2, -1)),
+        np.arange(2 * max(agreed.balance))[:, None],
+    )
     return np.select([rows < no, rows < no + yes], [0, 1], -1)
 
 
@@ -64,11 +67,16 @@ def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
     x = rng("stand in").standard_normal((MADE_UP, *preprocessing.shape), np.float32)
     labels, first = _made_up_labels(agreed), len(own.labels) if own else 0
     if own:
-        x, labels = np.concatenate([preprocessing.encode(own.columns), x]), np.concatenate([own.labels, labels])
+        x, labels = (
+            np.concatenate([preprocessing.encode(own.columns), x]),
+            np.concatenate([own.labels, labels]),
+        )
     shares = {
         part: ClientRows.of(
             [
-                own.parts[part] if own and name == own.site else first + (np.arange(sizes[k]) + 5 * i) % MADE_UP
+                own.parts[part]
+                if own and name == own.site
+                else first + (np.arange(sizes[k]) + 5 * i) % MADE_UP
                 for i, (name, sizes) in enumerate(zip(agreed.names, agreed.sizes, strict=True))
             ]
         )
@@ -76,11 +84,23 @@ def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
     }
     none, inputs = np.zeros(0, np.int64), Inputs(torch.from_numpy(x), "features")
     population = Population(
-        inputs, torch.from_numpy(task.targets(labels)), task.classes, agreed.names, shares, none, none, []
+        inputs,
+        torch.from_numpy(task.targets(labels)),
+        task.classes,
+        agreed.names,
+        shares,
+        none,
+        none,
+        [],
     )
     population = replace(population, measured=None if task.has_classes else labels)
-    dataset = Dataset(x, "features", labels, agreed.labels, learns=agreed.task, positive=agreed.positive)
-    dataset = replace(dataset, known_digest=wire.name_of(agreed.members, replace(agreed.data, pool=None), agreed.pool))
+    dataset = Dataset(
+        x, "features", labels, agreed.labels, learns=agreed.task, positive=agreed.positive
+    )
+    dataset = replace(
+        dataset,
+        known_digest=wire.name_of(agreed.members, replace(agreed.data, pool=None), agreed.pool),
+    )
     dataset = replace(dataset, groups=own.groups, origins=own.origins) if own else dataset
     return FederatedData(population, preprocessing, task, [], dataset, np.arange(len(labels)), {})
 
@@ -88,5 +108,7 @@ def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
 def made_up(population: Population, rows: int) -> Population:
     """Every client has so many made-up rows in each part, and no real one."""
     end = len(population.labels) - len(population.pool)
-    index = end - MADE_UP + (np.arange(rows) + 5 * np.arange(len(population.names))[:, None]) % MADE_UP
+    index = (
+        end - MADE_UP + (np.arange(rows) + 5 * np.arange(len(population.names))[:, None]) % MADE_UP
+    )
     return replace(population, shares=dict.fromkeys(PARTS, ClientRows.of(list(index))))

@@ -49,7 +49,9 @@ def typed(kind: type[Kind], value: Any) -> Kind:
 
 
 def _text(value: Any) -> bytes:
-    return json.dumps(value, default=trees.fields_of, allow_nan=False, separators=(",", ":")).encode()
+    return json.dumps(
+        value, default=trees.fields_of, allow_nan=False, separators=(",", ":")
+    ).encode()
 
 
 def name_of(*parts: Any) -> str:
@@ -66,14 +68,20 @@ class Message(NamedTuple):
     pack: bytes = b""
 
     def encode(self) -> bytes:
-        data = _text({"format": formats.WIRE.version, "release": release(), **self.head}) + b"\n" + self.pack
+        data = (
+            _text({"format": formats.WIRE.version, "release": release(), **self.head})
+            + b"\n"
+            + self.pack
+        )
         _check_size(data)
         return data
 
 
 def _check_size(data: bytes) -> None:
     if len(data) > MOST_BYTES:
-        raise SiteRefusal(f"a message has {len(data) >> 20:,} MiB, and the limit is {MOST_BYTES >> 20}")
+        raise SiteRefusal(
+            f"a message has {len(data) >> 20:,} MiB, and the limit is {MOST_BYTES >> 20}"
+        )
 
 
 def _finite(text: str) -> float:
@@ -91,7 +99,9 @@ def decode(data: bytes) -> Message:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise SiteRefusal("the message is damaged, or is not fedkin's") from error
     if theirs != release():
-        raise SiteRefusal(f"it is from {theirs!s:.80}, and is read by {release()}. Install one release everywhere")
+        raise SiteRefusal(
+            f"it is from {theirs!s:.80}, and is read by {release()}. Install one release everywhere"
+        )
     return Message(head, pack)
 
 
@@ -99,7 +109,9 @@ def pack(tree: Any) -> bytes:
     try:
         return packs.pack(tree=tree)
     except RunError as error:
-        raise SiteRefusal("it sends something other than weights, tensors, numbers and text") from error
+        raise SiteRefusal(
+            "it sends something other than weights, tensors, numbers and text"
+        ) from error
 
 
 def unpack(data: bytes, setup: RunSetup) -> Any:
@@ -109,7 +121,10 @@ def unpack(data: bytes, setup: RunSetup) -> Any:
         if (model := weights.layout.model) != LOOSE.model:
             known = setup.models[model].initial if model in setup.models else {}
             for key, value in weights.items():
-                if key not in known or (value.shape, value.dtype) != (known[key].shape, known[key].dtype):
+                if key not in known or (value.shape, value.dtype) != (
+                    known[key].shape,
+                    known[key].dtype,
+                ):
                     raise SiteRefusal("the message holds weights that fit no model of the run")
         return weights
 

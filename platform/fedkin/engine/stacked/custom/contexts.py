@@ -33,7 +33,9 @@ def is_shared(column: Sequence[Any]) -> bool:
         return all(other[key] is value for other in column for key, value in first.items())
     if isinstance(first, Tensor):
         return all(other is first or _is_copy(other, first) for other in column)
-    return all(other is first or (type(other) is type(first) and other == first) for other in column)
+    return all(
+        other is first or (type(other) is type(first) and other == first) for other in column
+    )
 
 
 def _is_copy(value: Any, tensor: Tensor) -> bool:
@@ -56,22 +58,30 @@ class StackedContexts:
             column = self._columns[place]
             few = column[:1] if self._shared[place] and not self._applied else column
             found = {key: stack(self._plan, key, few, self._device) for key in column[0]}
-            self._stacks[place] = {key: x.expand(len(column), *x.shape[1:]) for key, x in found.items()}
+            self._stacks[place] = {
+                key: x.expand(len(column), *x.shape[1:]) for key, x in found.items()
+            }
         return {key: value[:width] for key, value in self._stacks[place].items()}
 
     def leaves(self, width: int, in_loss: bool) -> list[Any]:
         if (width, in_loss) not in self._seen:
-            self._seen[width, in_loss] = [self._leaf(place, width, in_loss) for place in range(len(self._columns))]
+            self._seen[width, in_loss] = [
+                self._leaf(place, width, in_loss) for place in range(len(self._columns))
+            ]
         return self._seen[width, in_loss]
 
     def _leaf(self, place: int, width: int, in_loss: bool) -> Any:
         column = self._columns[place]
         if isinstance(first := column[0], Weights):
             return (
-                _Handle() if in_loss else StackedWeights(self.tensors(place, width), first.layout, width, self._device)
+                _Handle()
+                if in_loss
+                else StackedWeights(self.tensors(place, width), first.layout, width, self._device)
             )
         if self._shared[place]:
             return first
         if in_loss or not all(isinstance(x, Real) for x in column):
             raise NotRowWise("a context of its own")
-        return row_wise.guarded(torch.tensor(column[:width], dtype=torch.float32).to(self._device, non_blocking=True))
+        return row_wise.guarded(
+            torch.tensor(column[:width], dtype=torch.float32).to(self._device, non_blocking=True)
+        )

@@ -14,7 +14,12 @@ from fedkin.engine.kernels.formula import sweep
 from fedkin.engine.refusals import NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.stacked.custom.row_wise import RowWise, guarded, unguarded
 
-SIGNS = {torch._foreach_add: "+", torch._foreach_sub: "-", torch._foreach_mul: "*", torch._foreach_div: "/"}
+SIGNS = {
+    torch._foreach_add: "+",
+    torch._foreach_sub: "-",
+    torch._foreach_mul: "*",
+    torch._foreach_div: "/",
+}
 MOST_OPERATIONS = 8
 LARGE = 1 << 15  # elements from which a tensor's sweeps cost more than a call of the kernel
 
@@ -35,7 +40,11 @@ class StackedWeights(Weights):
     __slots__ = ("_device", "_formula", "_width")
 
     def __init__(
-        self, tensors: dict[str, Tensor] | Operation, layout: Layout, width: int, device: torch.device
+        self,
+        tensors: dict[str, Tensor] | Operation,
+        layout: Layout,
+        width: int,
+        device: torch.device,
     ) -> None:
         self._formula, self.layout, self._width, self._device = tensors, layout, width, device
 
@@ -47,7 +56,10 @@ class StackedWeights(Weights):
         if isinstance(other, StackedWeights):
             return other
         return StackedWeights(
-            {key: self._spread(x) for key, x in other.items()}, other.layout, self._width, self._device
+            {key: self._spread(x) for key, x in other.items()},
+            other.layout,
+            self._width,
+            self._device,
         )
 
     def _spread(self, x: Tensor) -> Tensor:
@@ -83,7 +95,9 @@ class StackedWeights(Weights):
 
     def _total(self) -> Tensor:
         own = [x for key, x in self._tensors.items() if key not in self.layout.buffers]
-        return guarded(torch.stack([x.sum(tuple(range(1, x.dim()))) if x.dim() > 1 else x for x in own]).sum(0))
+        return guarded(
+            torch.stack([x.sum(tuple(range(1, x.dim()))) if x.dim() > 1 else x for x in own]).sum(0)
+        )
 
     def _newer(self, others: Any) -> dict[str, Tensor]:
         return {}  # the stack keeps the buffers
@@ -92,7 +106,9 @@ class StackedWeights(Weights):
         if not isinstance(x, RowWise):
             return self.adopt(x) if isinstance(x, Weights) else x
         own = self._spread(x)
-        return self._with({k: own.view(-1, *[1] * (v.dim() - 1)).expand_as(v) for k, v in self._tensors.items()})
+        return self._with(
+            {k: own.view(-1, *[1] * (v.dim() - 1)).expand_as(v) for k, v in self._tensors.items()}
+        )
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         try:
@@ -100,14 +116,19 @@ class StackedWeights(Weights):
         except RuntimeError as error:
             if out_of_memory(error):
                 raise
-            raise Unstackable(f"torch cannot batch a function in its step ({first_line(error)})") from error
+            raise Unstackable(
+                f"torch cannot batch a function in its step ({first_line(error)})"
+            ) from error
 
     def operand(self) -> Formula:
         return self._formula if _size(self._formula) < MOST_OPERATIONS else self._tensors
 
     def narrow(self, width: int) -> StackedWeights:
         return StackedWeights(
-            {key: value[:width] for key, value in self._tensors.items()}, self.layout, width, self._device
+            {key: value[:width] for key, value in self._tensors.items()},
+            self.layout,
+            width,
+            self._device,
         )
 
     def _update(self, operation: Callable[..., Any], *others: Weights | Scalar) -> Weights:

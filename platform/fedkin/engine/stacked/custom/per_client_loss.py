@@ -32,7 +32,9 @@ class Target(NamedTuple):
     def takes(self, space: Workspace, request: Train, x: Tensor) -> bool:
         """A gradient may pass through features, but not through the model's input."""
         like, of_rows = self.model(space, request).example, not self.place and self.view != "head"
-        return (x.shape[1:], x.dtype) == (like.shape[1:], like.dtype) and not (of_rows and x.requires_grad)
+        return (x.shape[1:], x.dtype) == (like.shape[1:], like.dtype) and not (
+            of_rows and x.requires_grad
+        )
 
 
 Forward = Callable[[Target, Tensor, Sequence[int]], Tensor]
@@ -64,7 +66,10 @@ class _Pausing(OneClient):
             from greenlet import getcurrent, greenlet
         except ImportError:  # training alone needs only torch
             raise Unstackable("its loss needs the package greenlet") from None
-        self._stack, self.task = getcurrent(), greenlet(lambda _: terms_of(self.request.loss(batch, self), batch))  # type: ignore[misc]
+        self._stack, self.task = (
+            getcurrent(),
+            greenlet(lambda _: terms_of(self.request.loss(batch, self), batch)),
+        )  # type: ignore[misc]
 
     def resume(self, logits: Tensor | None) -> Any:
         """The target and input of its next pass, or its terms."""
@@ -84,12 +89,19 @@ class _Pausing(OneClient):
 
 def _padding(lengths: Sequence[int], batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """For rows laid end to end: the row for each place in a padded stack, and the place of each row."""
-    real, starts = np.arange(batch) < np.array(lengths)[:, None], np.cumsum([0, *lengths[:-1]])[:, None]
+    real, starts = (
+        np.arange(batch) < np.array(lengths)[:, None],
+        np.cumsum([0, *lengths[:-1]])[:, None],
+    )
     rows = torch.from_numpy(starts + np.arange(batch) * real).flatten()
-    return rows.to(device, non_blocking=True), torch.from_numpy(np.flatnonzero(real)).to(device, non_blocking=True)
+    return rows.to(device, non_blocking=True), torch.from_numpy(np.flatnonzero(real)).to(
+        device, non_blocking=True
+    )
 
 
-def _pass(feed: StackBatches, forward: Forward, target: Target, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _pass(
+    feed: StackBatches, forward: Forward, target: Target, inputs: Sequence[Tensor]
+) -> list[Tensor]:
     lengths, space, first = list(map(len, inputs)), feed.space, feed.requests[0]
     if not all(lengths) or not all(target.takes(space, first, x) for x in inputs):
         raise Unstackable(
@@ -100,14 +112,18 @@ def _pass(feed: StackBatches, forward: Forward, target: Target, inputs: Sequence
         raise Unstackable("its loss changes the number of rows that BatchNorm sees, to or from one")
     batch = -(-max(lengths) // feed.step.batch) * feed.step.batch
     rows, places = _padding(lengths, batch, space.device)
-    logits = forward(target, torch.cat(tuple(inputs)).index_select(0, rows).unflatten(0, (-1, batch)), lengths)
+    logits = forward(
+        target, torch.cat(tuple(inputs)).index_select(0, rows).unflatten(0, (-1, batch)), lengths
+    )
     return [own.clone() for own in logits.index_select(0, places).split(lengths)]
 
 
 def terms(feed: StackBatches, forward: Forward, batch: Batch, reach: Reach) -> list[Tensor]:
     """Each term of the loss for each place in the stack's padded `batch`."""
     step, shared = feed.step, default_generator(feed.space.device)
-    turns = [_Pausing(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)]
+    turns = [
+        _Pausing(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)
+    ]
     for slot, (turn, length) in enumerate(zip(turns, step.lengths)):
         own = slice(slot * step.batch, slot * step.batch + length)
         turn.start(Batch(batch.x[own], batch.y[own]), step.generators[slot])
@@ -115,8 +131,13 @@ def terms(feed: StackBatches, forward: Forward, batch: Batch, reach: Reach) -> l
     try:
         found = [turn.resume(None) for turn in turns]
         while not all(turn.task.dead for turn in turns):
-            if len({turn.task.dead or (turn.with_grad, own[0]) for turn, own in zip(turns, found)}) > 1:
-                raise Unstackable("its loss does not run the model in the same way for every client")
+            if (
+                len({turn.task.dead or (turn.with_grad, own[0]) for turn, own in zip(turns, found)})
+                > 1
+            ):
+                raise Unstackable(
+                    "its loss does not run the model in the same way for every client"
+                )
             with torch.set_grad_enabled(turns[0].with_grad):
                 logits = _pass(feed, forward, found[0][0], [x for _, x in found])
             if logits[0].requires_grad:

@@ -23,10 +23,18 @@ ELEMENTWISE = set(
 PAIRWISE = {"kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 PAIRWISE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 # For each operation along an axis, the place of its argument `dim`.
-ALONG = dict.fromkeys(["softmax", "log_softmax", "logsumexp", "sum", "mean", "prod", "var", "std", "cumsum"], 1)
-ALONG |= dict.fromkeys(["max", "min", "amax", "amin", "argmax", "argmin", "any", "all", "sort", "argsort"], 1)
-ALONG |= dict.fromkeys(["gather", "scatter", "flatten", "squeeze", "unsqueeze", "cat", "stack", "size"], 1)
-ALONG |= dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm", "normalize", "cosine_similarity"], 2)
+ALONG = dict.fromkeys(
+    ["softmax", "log_softmax", "logsumexp", "sum", "mean", "prod", "var", "std", "cumsum"], 1
+)
+ALONG |= dict.fromkeys(
+    ["max", "min", "amax", "amin", "argmax", "argmin", "any", "all", "sort", "argsort"], 1
+)
+ALONG |= dict.fromkeys(
+    ["gather", "scatter", "flatten", "squeeze", "unsqueeze", "cat", "stack", "size"], 1
+)
+ALONG |= dict.fromkeys(
+    ["norm", "linalg_norm", "linalg_vector_norm", "normalize", "cosine_similarity"], 2
+)
 ALONG |= dict.fromkeys(["topk", "chunk", "split"], 2)
 
 
@@ -62,7 +70,10 @@ def _tensors(values: Any) -> Iterator[Tensor]:
 def _broadcasts(tensors: list[Tensor]) -> bool:
     """Whether rows meet only their own row of other tensors."""
     dims = max(x.dim() for x in tensors)
-    return all(x.dim() == dims if isinstance(x, RowWise) else x.dim() < dims or len(x) == 1 for x in tensors)
+    return all(
+        x.dim() == dims if isinstance(x, RowWise) else x.dim() < dims or len(x) == 1
+        for x in tensors
+    )
 
 
 def _indexes_rows(x: Tensor, index: Any) -> bool:
@@ -79,7 +90,10 @@ def _keeps_rows_apart(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     first, bare = tensors[0], name.strip("_")
     if name in PROPERTIES:
         return True
-    learned = any(x.requires_grad and not isinstance(x, RowWise) for x in tensors) and torch.is_grad_enabled()
+    learned = (
+        any(x.requires_grad and not isinstance(x, RowWise) for x in tensors)
+        and torch.is_grad_enabled()
+    )
     if learned or "out" in kwargs or name in ("__bool__", "__int__", "__float__"):
         return False
     if name == "__getitem__":
@@ -90,7 +104,11 @@ def _keeps_rows_apart(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not isinstance(first, RowWise):
         return False
     if name in ALONG:
-        given = args[ALONG[name]] if len(args) > ALONG[name] else kwargs.get("dim", kwargs.get("start_dim"))
+        given = (
+            args[ALONG[name]]
+            if len(args) > ALONG[name]
+            else kwargs.get("dim", kwargs.get("start_dim"))
+        )
         dims, count = (
             given if isinstance(given, tuple | list) else [given],
             first.dim() + (name in ("unsqueeze", "stack")),
@@ -98,9 +116,15 @@ def _keeps_rows_apart(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         along = bool(dims) and all(type(dim) is int and dim % count for dim in dims)
         return along and all(isinstance(x, RowWise) and x.dim() == first.dim() for x in tensors)
     if name in ("cross_entropy", "nll_loss"):
-        return kwargs.get("reduction") == "none" and first.dim() > 1 and isinstance(tensors[1], RowWise)
+        return (
+            kwargs.get("reduction") == "none"
+            and first.dim() > 1
+            and isinstance(tensors[1], RowWise)
+        )
     if name in ("matmul", "mm", "linear", "cdist"):
-        return first.dim() > 1 and all(not isinstance(x, RowWise) and x.dim() <= 2 for x in tensors[1:])
+        return first.dim() > 1 and all(
+            not isinstance(x, RowWise) and x.dim() <= 2 for x in tensors[1:]
+        )
     if name in ("view", "reshape"):
         sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
         return sizes[0] == -1 and torch.Size(sizes[1:]).numel() == first[0].numel()
@@ -120,8 +144,12 @@ class RowWise(Tensor):
             if name == "shape":
                 return _Shape(args[0].shape)
             if not _keeps_rows_apart(name, args, kwargs or {}):
-                raise NotRowWise("the batch's length" if name in ("__len__", "size", "numel") else name)
-            result = func(*map(_plain, args), **{key: _plain(value) for key, value in (kwargs or {}).items()})
+                raise NotRowWise(
+                    "the batch's length" if name in ("__len__", "size", "numel") else name
+                )
+            result = func(
+                *map(_plain, args), **{key: _plain(value) for key, value in (kwargs or {}).items()}
+            )
         if isinstance(result, tuple):
             return type(result)(list(map(guarded, result)))
         return guarded(result) if isinstance(result, Tensor) else result
@@ -142,7 +170,9 @@ def unguarded(x: Any, like: Tensor | None = None) -> Tensor:
     if not isinstance(x, RowWise):
         raise NotRowWise("a value that is not made from the batch's rows")
     plain = x.as_subclass(Tensor)
-    if like is not None and (plain.requires_grad or (plain.shape, plain.dtype) != (like.shape, like.dtype)):
+    if like is not None and (
+        plain.requires_grad or (plain.shape, plain.dtype) != (like.shape, like.dtype)
+    ):
         raise NotRowWise("an input that is not shaped like the batch")
     return plain
 
