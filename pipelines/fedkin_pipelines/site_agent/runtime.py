@@ -1,7 +1,6 @@
 """One run as a site serves it: built from the site's own rows and its own installed code."""
 
 import secrets
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -90,7 +89,7 @@ class SiteRuntime:
             function, args, (), turn.round, turn.evaluating, False, None, terms, turn.occasion
         )
         self._host.states.put(self.client, state)
-        with noise if self.private else nullcontext():
+        with self._host.engine.using_noise(noise):
             answer = self._serve(order, {self.client: ()})
         if any(work.private_steps for work in answer.work.values()) and not noise.draws:
             raise RunError("DP-SGD did not draw its noise from the system.")

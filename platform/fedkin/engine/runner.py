@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.settings import OptimiserSettings
 from fedkin.engine import eager
+from fedkin.engine.dp_sgd.noise import NoiseSource
 from fedkin.engine.dp_sgd.training import PrivateTraining
 from fedkin.engine.refusals import Unstackable, UnverifiedStack, first_line
 from fedkin.engine.requests import Predict, Request, Step, Train
@@ -37,6 +39,16 @@ class Engine:
         """The paths on which training has run."""
         self.notices: list[str] = []
         self._said: set[str] = set()
+        self._noise: NoiseSource | None = None
+
+    @contextmanager
+    def using_noise(self, noise: NoiseSource) -> Iterator[None]:
+        """Have DP-SGD draw its noise from this source, in place of the run's seed."""
+        self._noise = noise
+        try:
+            yield
+        finally:
+            self._noise = None
 
     def run(self, work: Iterable[tuple[Any, Job]]) -> Iterator[tuple[Any, Any]]:
         """Yield each coroutine's owner and result as it ends. Only one wave of them is in memory at a time."""
@@ -101,7 +113,9 @@ class Engine:
             self.used.update(["eager"] * isinstance(first, Train))
             try:
                 answer = (
-                    self._private.train(request) if private else eager.serve(self.space, request)
+                    self._private.train(request, self._noise)
+                    if private
+                    else eager.serve(self.space, request)
                 )
             except Exception as error:
                 raise JobFailure(entry[0], error) from error

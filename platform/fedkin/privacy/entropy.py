@@ -1,29 +1,28 @@
-"""DP-SGD's noise from the system's entropy. torch's own generator keeps 32 bits of a seed, which can be searched."""
+"""DP-SGD's noise from the operating system's entropy, for real sites.
+
+torch's own generator keeps only 32 bits of a seed, which an attacker can search.
+"""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 
 def normal(count: int) -> Tensor:
+    """Return `count` independent standard normal numbers, in float64."""
     bits = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
     return torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
 
 
-class SystemNoise(TorchFunctionMode):
-    """While it is entered, it serves each `normal_` that brings a generator of its own, as DP-SGD's does."""
+class SystemNoise:
+    """A `NoiseSource` that no seed can repeat. `draws` counts the tensors that it has filled."""
 
-    draws = 0
+    def __init__(self) -> None:
+        self.draws = 0
 
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is not Tensor.normal_ or not (kwargs or {}).get("generator"):
-            return function(*args, **kwargs or {})
-        (tensor, mean, deviation), self.draws = args, self.draws + 1
-        return tensor.copy_(mean + deviation * normal(tensor.numel()).view(tensor.shape))
+    def fill(self, tensor: Tensor, deviation: float) -> None:
+        """Overwrite `tensor` with noise that has mean 0 and this standard deviation."""
+        self.draws += 1
+        tensor.copy_(deviation * normal(tensor.numel()).view(tensor.shape))

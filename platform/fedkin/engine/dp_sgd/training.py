@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.lending import same_values
-from fedkin.core.seeding import default_generator, rng, seed_of, seeded
+from fedkin.core.seeding import rng, seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.compile.screening import Screening
 from fedkin.engine.dp_sgd.admission import screened
 from fedkin.engine.dp_sgd.gradients import Gradients, add_clipped, by_layer, of_person, row_by_row
+from fedkin.engine.dp_sgd.noise import NoiseSource, SeededNoise
 from fedkin.engine.one_client import OneClient
 from fedkin.engine.optimiser import LocalOptimiser
 from fedkin.engine.refusals import Unstackable
@@ -94,7 +95,7 @@ class _Steps:
         self._client = OneClient(space, request, BatchOrder(request, space))
         self._forward = space.models[request.model].function("whole", self.module)
 
-    def run(self) -> None:
+    def run(self, noise: NoiseSource) -> None:
         space = self.space
         request = self.request
         assert request.private
@@ -105,11 +106,9 @@ class _Steps:
             if name in self.wanted
         }
         sums = {name: torch.empty_like(value) for name, value in self.wanted.items()}
-        generator = torch.Generator(default_generator(space.device).device)
-        generator.manual_seed(seed_of(*request.stream, "noise"))
         for _ in range(len(request.epochs) * space.settings.steps(len(request.rows))):
             for total in sums.values():
-                total.normal_(0, request.private.noise * request.private.clip, generator=generator)
+                noise.fill(total, request.private.noise * request.private.clip)
             for gradients, losses in self._gradients(self.sampler.rows()):
                 add_clipped(gradients, request.private.clip, sums)
                 self.losses.append(losses)
@@ -173,7 +172,7 @@ class PrivateTraining:
                 self._say(f"Under DP-SGD, {request.model} trains a row at a time: {reason}.")
         return self._screenings[key]
 
-    def train(self, request: Train) -> Trained:
+    def train(self, request: Train, noise: NoiseSource | None = None) -> Trained:
         space = self.space
         sampler = _Sampler(request, space.settings.batch)
         screening = (
@@ -194,7 +193,7 @@ class PrivateTraining:
         with seeded(*request.stream, "globals", device=space.device):
             steps = _Steps(space, request, sampler, is_quick)
             with nullcontext() if screening else _keeping_nothing(steps.module, request.model):
-                steps.run()
+                steps.run(noise or SeededNoise(request.stream, space.device))
         start = request.carry[0]
         tensors = tensors_of(steps.module)
         end = Weights(
