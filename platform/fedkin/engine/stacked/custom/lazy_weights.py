@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from fedkin.core.layout import Layout
-from fedkin.core.weights import Scalar, Weights
+from fedkin.core.weights import Scalar, Weights, add_each, divide_each, multiply_each, subtract_each
 from fedkin.engine.kernels.formula import sweep
 from fedkin.engine.refusals import NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.stacked.custom.row_wise import RowWise, guarded, unguarded
 
-SIGNS = {
-    torch._foreach_add: "+",
-    torch._foreach_sub: "-",
-    torch._foreach_mul: "*",
-    torch._foreach_div: "/",
+SIGNS = {add_each: "+", subtract_each: "-", multiply_each: "*", divide_each: "/"}
+FUSED: dict[str, Callable[..., Any]] = {
+    "+": torch._foreach_add,
+    "-": torch._foreach_sub,
+    "*": torch._foreach_mul,
+    "/": torch._foreach_div,
 }
+"""The same operations, as one launch on a GPU for all tensors."""
 MOST_OPERATIONS = 8
 LARGE = 1 << 15  # elements from which a tensor's sweeps cost more than a call of the kernel
 
@@ -161,7 +163,9 @@ def _spell(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list
 
 def _stepwise(formula: Formula, keys: list[str]) -> Any:
     if isinstance(formula, Operation):
-        return formula.function(_stepwise(formula.left, keys), _stepwise(formula.right, keys))
+        return FUSED[SIGNS[formula.function]](
+            _stepwise(formula.left, keys), _stepwise(formula.right, keys)
+        )
     return [formula[key] for key in keys] if isinstance(formula, dict) else formula
 
 
