@@ -100,7 +100,7 @@ def signature(about: dict[str, Any]) -> Any:
         )
     elif preprocessing["pixels"]:
         inputs = types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *shape))])
-    if (task := task_of(about)).name == "segmentation":
+    if (task := task_of(about)).has_masks:
         outputs = [types.TensorSpec(np.dtype(np.int64), (-1, *shape[1:]))]
     else:
         example = task.outputs(

@@ -43,7 +43,7 @@ def for_models(config: Config, models: Sequence[Component]) -> tuple[Config, Mod
 
 def fed(dataset: Dataset, feed: ModelInputs, config: Config, spread: Spread) -> Dataset:
     readers = [Tokenizer(base.name, base.revision) for base in feed.bases]
-    if dataset.learns == "next-token":
+    if dataset.task.predicts_tokens:
         if readers[1:] and len({tuple(reader.names()) for reader in readers}) > 1:
             raise InputError("Under next-token, the models of one run need one tokenizer.")
         return texts.windows(dataset, readers[0] if readers else None, feed.length)
@@ -67,7 +67,7 @@ def fed(dataset: Dataset, feed: ModelInputs, config: Config, spread: Spread) -> 
         )
     if dataset.kind != "image":
         return texts.tokenised(dataset, readers, feed.length or Options.length)
-    if dataset.task.name == "segmentation" or dataset.inputs.shape[1] not in (1, 3):  # type: ignore[union-attr]
+    if dataset.task.has_masks or dataset.inputs.shape[1] not in (1, 3):  # type: ignore[union-attr]
         raise InputError(
             "A pretrained model of images takes grey or colour images, and gives no masks."
         )
@@ -108,7 +108,7 @@ def settled(model: Component, feed: ModelInputs, dataset: Dataset, method: Compo
         return model
     reads = (
         "next-token"
-        if dataset.learns == "next-token"
+        if dataset.task.predicts_tokens
         else "image"
         if dataset.kind == "image"
         else "text"

@@ -134,9 +134,7 @@ class AtDriver(_OnSites):
                 )
         super().__init__(raws)
         for config in (schema.build(Config, raw, "") for raw in raws):
-            if not config.data.labels or (
-                config.data.learns == "survival" and not config.data.time
-            ):
+            if not config.data.labels or (config.data.task_type.has_times and not config.data.time):
                 raise InputError(
                     "Set data.label to the column to predict, and for survival data.time too."
                 )
@@ -194,7 +192,7 @@ class AtDriver(_OnSites):
         for field, fitted in zip(agreed.fields, agreed.columns):
             if fitted.get("unused") or (not field.numeric and not any(fitted["categories"])):
                 yield f"Column {field.name!r} has too few values at each site for them to be told, and is no input."
-        if agreed.split.stratify and agreed.task in ("regression", "multilabel"):
+        if agreed.split.stratify and not agreed.task.strata_by_row:
             yield "Each site stratifies by its own labels alone, so the split is not the one that a simulation draws."
 
     def _spec(self, config: Config, method: Component, dealt: list[Component]) -> RunSpec:

@@ -25,13 +25,12 @@ READING = (
     "recode",
 )
 OF_DATA = (*READING, "source", "merge_test", "task", "time", "positive", "pool", "trust")
-TASKS = (None, "classification", "regression", "multilabel", "survival")
 
 
 def against_data(data: Data) -> Iterator[str]:
     for name in changed_fields(data, *OF_DATA):
         yield f"data.{name} is not for real sites, which take whole tables of numbers, dates and categories"
-    if data.task not in TASKS:
+    if not data.task_type.has_label_columns:
         yield f"data.task={data.task} is not for real sites"
 
 

@@ -49,10 +49,6 @@ STALE_PROCESS = (
     "fedkin's own files have changed since this process imported them, so it may still run the old code. Restart"
     " Python to run the new. No other process will reuse these runs."
 )
-SUITED = {
-    "segmentation": " Segmentation needs a model such as `unet`.",
-    "next-token": " next-token needs `lstm`, or a decoder such as hf:distilbert/distilgpt2.",
-}
 
 
 class SpecMaker:
@@ -134,8 +130,8 @@ class SpecMaker:
                 for name, model in models.items()
             }
         except ModelFails as error:
-            if dataset.task.name == "next-token":
-                raise InputError(f"{error}{SUITED['next-token']}") from error
+            if dataset.task.predicts_tokens:
+                raise InputError(f"{error}{dataset.task.model_hint}") from error
             if dataset.whole_numbers:
                 raise NeedsTokens(
                     str(error), federated.population.inputs.stored.shape[1]
@@ -363,7 +359,7 @@ def _architecture(
     built = Architecture(name, factory, example, population.classes, config.seed, wanted[1:])
     model_inputs.require_own_tokens(built, federated.preprocessing)
     if built.output_shape != wanted:
-        hint = SUITED.get(federated.task.name, "")
+        hint = federated.task.model_hint
         raise InputError(
             f"The model {name} gives {built.output_shape} for each row, and the task needs {wanted}.{hint}"
         )

@@ -15,14 +15,6 @@ NOTHING_CHOSEN = (
     "There are no validation rows, so no method is chosen: the order only describes these test rows."
     " Set split.validation to choose one."
 )
-GUESSES = {
-    "classification": "giving every row its site's commonest class and usual risk",
-    "segmentation": "giving every pixel its site's commonest class",
-    "regression": "giving every row its site's mean",
-    "multilabel": "giving every row its site's usual risks",
-    "next-token": "giving every token the same chance",
-    "survival": "giving every row the same risk",
-}
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:
@@ -49,21 +41,15 @@ def _outcome(joining: JoiningVerdict) -> str:
             f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[1 - positive]}”."
         )
     else:
-        what = {
-            "classification": f"Which of {task.classes:,} classes {label} is.",
-            "segmentation": f"Which of {task.classes:,} classes each pixel of an image is.",
-            "next-token": f"Which of {task.classes:,} tokens comes next in a text.",
-            "regression": f"The value of {label}.",
-            "multilabel": f"Whether each of {listed([f'“{name}”' for name in task.labels], NAMED)} is present.",
-            "survival": f"How soon the event in {label} happens"
-            + f", by the time in “{data.get('time')}”" * bool(data.get("time"))
-            + ".",
-        }[task.name]
+        what = task.question.format(
+            classes=task.classes,
+            label=label,
+            outcomes=listed([f"“{name}”" for name in task.labels], NAMED),
+            by_time=f", by the time in “{data['time']}”" if data.get("time") else "",
+        )
     (rows, events), count = _events(joining), len(joining.sites)
     sites = f"{count:,} {'' if joining.natural else 'generated '}site{'s' * (count > 1)}"
-    having = {"multilabel": "at least one outcome", "survival": "the event"}.get(
-        task.name, "the outcome"
-    )
+    having = task.event_words
     with_it = "" if events is None else f", of which {events:,} ({events / rows:.0%}) have {having}"
     return f"{what} There are {rows:,} rows at {sites}{with_it}."
 
@@ -104,7 +90,7 @@ def answer(joining: JoiningVerdict) -> str:
 
 def _trivial(joining: JoiningVerdict) -> str:
     contest, (rows, events) = joining.contest, _events(joining)
-    text = f"The trivial predictor, {GUESSES[contest.task.name]}, scores {number(contest, contest.trivial)}. "
+    text = f"The trivial predictor, {contest.task.trivial_words}, scores {number(contest, contest.trivial)}. "
     beating = contest.above_trivial
     if len(beating) == len(contest.scored):
         text += "Every method beats it."

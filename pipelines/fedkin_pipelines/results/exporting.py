@@ -14,6 +14,7 @@ from fedkin.hub.base import is_named
 from fedkin.inspection.architecture import Factory
 from fedkin.storage import formats
 from fedkin.storage.stores import Place
+from fedkin.tasks import TASKS
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.predictors import Predictors
@@ -56,7 +57,7 @@ def _own(run: Place, task: dict[str, Any] | None) -> dict[str, dict[str, Any]]:
         }
         if "epsilon" in row:
             own["epsilon"] = row["epsilon"]
-        if task and task["name"] == "multilabel":
+        if task and TASKS[task["name"]].has_flags:
             own["unseen"] = [place for place, count in enumerate(row["label_counts"]) if not count]
         if task and row.get("threshold") is not None:
             own["task"] = task | {"threshold": row["threshold"]}

@@ -52,8 +52,7 @@ def _ridge(alone: list[Variant], by_id: dict[str, RunSpec]) -> Iterator[tuple[st
     for run in alone[0].runs:
         spec = by_id[run["id"]]
         population = spec.setup.population
-        is_table = population.inputs.kind == "features" and len(population.inputs.stored.shape) == 2
-        if is_table and spec.setup.task.name in Ridge.tasks:
+        if population.inputs.is_flat and spec.setup.task.name in Ridge.tasks:
             rounds = spec.config.train.rounds if population.change else 1
             train = {"rounds": max(rounds, 1), "eval_every": 0, "select": "last", "layer_study": []}
             yield "ridge", spec, {"method": "ridge", "train": train}

@@ -170,7 +170,7 @@ class SiteAgent:
             columns = [
                 (column := rows.columns[i][own]).values[column.known] for i, own in taken.items()
             ]
-            columns += [rows.labels[train]] * (agreed.task == "regression")
+            columns += [rows.labels[train]] * agreed.task.has_measurement
             values = [moment for column in columns for moment in local_dataset.moments(column)]
         return MaskedSumsReply(self._masks(order).hide(kind, agreed.names, values))
 

@@ -47,6 +47,20 @@ class Inputs:
         """Where the rows are, and so where their numbers are wanted."""
         return self.stored.device if isinstance(self.stored, Tensor) else CPU
 
+    @property
+    def spatial_axes(self) -> tuple[int, ...]:
+        """The axes of a batch along which its pixels lie. Only images have any."""
+        return (2, 3) if self.kind == "image" else ()
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether each row is a plain vector of features, as a table's rows are."""
+        return self.kind == "features" and len(self.stored.shape) == 2
+
+    def are_masks(self, targets: Tensor) -> bool:
+        """Return whether the targets hold a class for each pixel, and so move with the images."""
+        return bool(self.spatial_axes) and targets.dim() == 1 + len(self.spatial_axes)
+
     def to(self, device: torch.device) -> Inputs:
         """Rows that would crowd the device stay where they are, and cross batch by batch."""
         stored, device = self.stored, torch.empty(0, device=device).device
@@ -102,7 +116,7 @@ class Inputs:
 
     def augment_pair(self, x: Tensor, y: Tensor, noise: np.ndarray) -> tuple[Tensor, Tensor]:
         """Augment labelled rows. Masks move with their images."""
-        if y.dim() == 3:
+        if self.are_masks(y):
             y = self.augment(y[:, None].float(), noise, "nearest")[:, 0].long()
         return self.augment(x, noise), y
 

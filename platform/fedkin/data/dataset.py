@@ -85,7 +85,7 @@ class Dataset:
         """The columns of a table that give the outcome away, if the models get them."""
         if not isinstance(self.inputs, list):
             return []
-        return find_leaks(self.inputs, self.task.name, self.labels, self.groups)
+        return find_leaks(self.inputs, type(self.task), self.labels, self.groups)
 
     @cached_property
     def digest(self) -> str:
@@ -222,12 +222,12 @@ def from_arrays(
         notices.append(
             "The inputs have whole numbers too large for float32 to hold exactly. If they are ids, set data.tokens."
         )
-    if learns == "next-token":
+    if learns and TASKS[learns].predicts_tokens:
         raise InputError("next-token needs text: a table with data.text, or LEAF's JSON.")
     if learns and not TASKS[learns].has_classes:
-        y, label_names = labels.measured(learns, y)
-        if learns != "multilabel" and not trusted:
-            labels.refuse_sentinel("y", sentinels.among(y[:, 0] if learns == "survival" else y))
+        y, label_names = labels.measured(task := TASKS[learns], y)
+        if not task.has_flags and not trusted:
+            labels.refuse_sentinel("y", sentinels.among(y[:, 0] if task.has_times else y))
     elif y.ndim == 1 or (y.ndim == 3 and y.shape[1:] == inputs.shape[2:]):
         y, label_names = numbered(y)
         if not trusted:

@@ -8,6 +8,7 @@ import numpy as np
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import FLAGS, NUMBER, fold, place_of
 from fedkin.data import sentinels
+from fedkin.tasks.task import Task
 
 FEW_CLASSES, FEW_ROWS = 20, 5
 CHOICE = "Set data.task to regression, or to classification if its values are codes."
@@ -59,31 +60,31 @@ def positive(given: Any, codes: np.ndarray, names: Sequence[str]) -> int:
     return place
 
 
-def measured(task: str, y: np.ndarray) -> tuple[np.ndarray, list[str]]:
+def measured(task: type[Task], y: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """An array as the labels of a task without classes, and the names of a model's outputs."""
     shapes = {
         "regression": "[rows]",
         "multilabel": "[rows, outcomes]",
         "survival": "[rows, 2]: the time and the event",
     }
-    y = y[:, None] if task == "multilabel" and y.ndim == 1 else y
-    fits = y.ndim == (1 if task == "regression" else 2) and (task != "survival" or y.shape[1] == 2)
+    y = y[:, None] if task.has_flags and y.ndim == 1 else y
+    fits = y.ndim == (1 if task.has_measurement else 2) and (not task.has_times or y.shape[1] == 2)
     if y.dtype.kind not in "biuf" or not fits:
         raise InputError(
-            f"The labels of {task} are numbers {shapes[task]}, not {y.dtype} of shape {y.shape}."
+            f"The labels of {task.name} are numbers {shapes[task.name]}, not {y.dtype} of shape {y.shape}."
         )
     y = y.astype(float)
-    if task == "multilabel":
+    if task.has_flags:
         no = 0 if (y == 0).any() else -1
         _require((np.isin(y, (no, 1)) | np.isnan(y)).all(1), "must be 1, 0, or NaN for unknown")
         return np.where(np.isnan(y), -1, y > 0).astype(np.int8), list(map(str, range(y.shape[1])))
     _require((np.abs(y) < LARGEST).reshape(len(y), -1).all(1), "must be finite")
-    if task == "survival":
+    if task.has_times:
         _require(
             (y[:, 0] >= 0) & np.isin(y[:, 1], (0, 1)),
             "must be a time from 0, and then 1 for an event or 0",
         )
-    return y, ["risk" if task == "survival" else "y"]
+    return y, list(task.fixed_labels) or ["y"]
 
 
 def _require(fine: Any, words: str) -> None:

@@ -45,7 +45,7 @@ def load(
         raise InputError(
             f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}."
         )
-    if dataset.task.name == "classification" and len(dataset.label_names) == 2:
+    if dataset.task.has_row_classes and len(dataset.label_names) == 2:
         return replace(
             dataset,
             positive=labels.positive(settings.positive, dataset.labels, dataset.label_names),

@@ -67,7 +67,7 @@ def _is_labelled(piece: Any, settings: Data) -> bool:
     """Whether it has both inputs and labels, as neither half of `(x, y)` does."""
     if containers.is_table(piece):
         header = {fold(str(name)) for name in getattr(piece, "column_names", piece.columns)}
-        if settings.learns == "next-token":
+        if settings.task_type.predicts_tokens:
             return fold(settings.text or "") in header
         return len(header) > 1 and any(fold(name) in header for name in settings.labels)
     is_pair = (

@@ -37,7 +37,7 @@ def kept_together(dataset: Dataset, settings: Data) -> Dataset:
     if column is None or not _are_windows(column.names):
         return dataset
     links = _links(column)
-    if dataset.clients is not None and dataset.learns == "next-token":
+    if dataset.clients is not None and dataset.task.predicts_tokens:
         links = _within(links, dataset.clients)
     if dataset.parts is not None and not settings.merge_test:
         if (
@@ -49,7 +49,7 @@ def kept_together(dataset: Dataset, settings: Data) -> Dataset:
         return dataset
     chains = _chains(links)
     said = f"The texts in {column.name!r} are overlapping windows."
-    if dataset.learns == "next-token" and not dataset.sliding:
+    if dataset.task.predicts_tokens and not dataset.sliding:
         joined = _without_overlap(dataset, column, links, chains)
         notice = f"{said} They are joined into {len(joined.labels):,} texts, so that no character is predicted twice."
         return replace(joined, notices=[*dataset.notices, notice])

@@ -187,6 +187,6 @@ class Population:
             )
             turns[rows] = (turns[rows] + 1) % 4
             inputs = replace(inputs, turns=turns)
-            if labels.dim() == 3:
+            if inputs.are_masks(labels):
                 labels[rows] = turn(labels[rows], torch.ones(len(rows)))
         return replace(self, inputs=inputs, labels=labels, change=None)

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from fedkin.core.names import fold
 from fedkin.core.options import option
+from fedkin.tasks import TASKS
+from fedkin.tasks.task import Task
 
 ENOUGH = 5
 """Nothing that travels stems from fewer people than this."""
@@ -105,14 +107,19 @@ class Data:
             "survival" if self.time else "multilabel" if len(self.labels) > 1 else None
         )
 
+    @property
+    def task_type(self) -> type[Task]:
+        """The class of that task, for its declarations. It is classification by default."""
+        return TASKS[self.learns or "classification"]
+
     def __post_init__(self) -> None:
-        if self.time and self.learns != "survival":
+        if self.time and not self.task_type.has_times:
             raise ValueError(f"time is for survival, and task is {self.task}")
-        if len(self.labels) > 1 and self.learns != "multilabel":
+        if len(self.labels) > 1 and not self.task_type.has_flags:
             raise ValueError(f"{self.learns} takes one label; a list is for multilabel")
-        if self.labels and self.learns == "next-token":
+        if self.labels and self.task_type.predicts_tokens:
             raise ValueError("next-token takes no label; text names the column to learn from")
-        if self.positive is not None and self.learns not in (None, "classification", "survival"):
+        if self.positive is not None and not self.task_type.takes_positive:
             raise ValueError(f"positive is not for {self.learns}")
         try:
             "".encode(self.encoding or "utf-8")

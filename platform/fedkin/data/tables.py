@@ -42,23 +42,24 @@ def load(
 ) -> Dataset:
     """`inputs` has the folded names of the columns to take as inputs, unless that is all."""
     roles = roles_of(settings, split)
-    inputs = () if settings.learns == "next-token" and settings.text else inputs
+    inputs = () if settings.task_type.predicts_tokens and settings.text else inputs
     request = SheetRequest(settings, [name for _, name in roles], inputs=inputs)
     notices: list[str] = []
     sources, client_of_file, part_of_file = files_of(source, settings, notices)
     sheets = [containers.read(file, request) for file in sources]
-    if not (settings.text if settings.learns == "next-token" else settings.labels):
+    if not (settings.text if settings.task_type.predicts_tokens else settings.labels):
         what = (
             "text to the column to learn from"
-            if settings.learns == "next-token"
+            if settings.task_type.predicts_tokens
             else "label to the column to predict"
         )
         raise InputError(f"Set data.{what}. The columns are: {', '.join(sheets[0].header)[:2000]}.")
-    if settings.learns == "survival" and settings.time is None:
+    if settings.task_type.has_times and settings.time is None:
         raise InputError(
             "Survival needs data.time, the column with each row's time. data.label is the event."
         )
-    if (learns := settings.learns or "classification") == "segmentation":
+    learns = settings.task_type.name
+    if settings.task_type.has_masks:
         raise InputError(
             "data.task is segmentation, which needs images and masks, and data.source is a table."
         )

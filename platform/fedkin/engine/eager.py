@@ -20,8 +20,6 @@ from fedkin.engine.workspace import Workspace
 from fedkin.inspection.handling import load, set_mode, tensors_of
 from fedkin.inspection.head_split import View
 
-PREDICT_ROWS = 256
-
 
 def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
     if isinstance(request, Train):
@@ -36,7 +34,7 @@ def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
                 return request.function(
                     module, *(space.inputs.take(rows.index) for rows in request.rows)
                 )
-        chunks = torch.from_numpy(request.rows.index.copy()).split(PREDICT_ROWS)
+        chunks = torch.from_numpy(request.rows.index.copy()).split(space.task.prediction_batch)
         function = space.models[request.model].function(request.view, module)
         with torch.no_grad():
             return torch.cat([function(space.inputs.take(chunk)) for chunk in chunks]).cpu()
@@ -49,7 +47,7 @@ def _read(space: Workspace, request: Read) -> Tensor:
 
     ops, chunks = (
         Reader(request.weights, request.context, applied),
-        request.features.split(PREDICT_ROWS),
+        request.features.split(space.task.prediction_batch),
     )
     with torch.no_grad(), space.on_device():
         logits = torch.cat([request.readout(z.to(space.device), ops) for z in chunks]).float().cpu()

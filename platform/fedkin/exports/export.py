@@ -20,7 +20,6 @@ from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Layout, Weights
 from fedkin.engine.context import Context
-from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.exports.code import Scoped, scope_of
 from fedkin.exports.readout import WithReadout
 from fedkin.hub.base import PREFIX
@@ -238,7 +237,7 @@ class Export:
         parts = []
         with seeded("eval"), torch.no_grad():
             for chunk in torch.tensor(stored).split(
-                min(PREDICT_ROWS, self.task.rows_at_once(stored.shape[1:]))
+                min(self.task.prediction_batch, self.task.rows_at_once(stored.shape[1:]))
             ):
                 x = decode(chunk, self._preprocessing.kind)
                 linked = self._predictor.probabilities(

@@ -64,7 +64,7 @@ class FedDPA(FedAvg):
             else client.state.get("own", own)
         )
         if (
-            not self.samples or client.task.name == "next-token"
+            not self.samples or client.task.predicts_tokens
         ):  # a row's embedding has seen the tokens to predict
             return Predictor(gated(model | own, self.share))
         embeddings = await client.features(model, client.some(self.samples, "anchors"))

@@ -73,7 +73,7 @@ def greedy(task: Task, trials: Sequence[Trial]) -> np.ndarray | None:
 class Pick:
     """In a sweep, a blend of the other methods' predictors for each client, weighted on its validation rows."""
 
-    tasks = tuple(name for name in TASKS if name != "next-token")
+    tasks = tuple(name for name, task in TASKS.items() if not task.predicts_tokens)
 
     strength: float = option(
         10.0, "How many rows' worth of trust goes to the federation's own blend.", above=0

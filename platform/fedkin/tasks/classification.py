@@ -84,7 +84,17 @@ class Classification(Probabilities):
     focal: float = 0.0
     class_weights: tuple[float, ...] | None = None
 
-    name, own_metric, has_classes = "classification", "accuracy", True
+    name = "classification"
+    own_metric = "accuracy"
+    has_classes = True
+    has_row_classes = True
+    has_label_columns = True
+    counts_labels = True
+    takes_positive = True
+    strata_by_row = True
+    question = "Which of {classes:,} classes {label} is."
+    trivial_words = "giving every row its site's commonest class and usual risk"
+    plot = "classes"
 
     @cached_property
     def measures(self) -> Mapping[str, Measure]:
@@ -101,10 +111,10 @@ class Classification(Probabilities):
         assert self.positive is not None
         yes = probabilities[:, self.positive, None].astype(float)
         no = probabilities[:, 1 - self.positive, None]
-        total = (
-            yes + no
-        )  # An export's risk may have rounded to 1, which the other class's probability undoes.
-        return binary.with_log_odds(yes / total, no / total)
+        # An export's risk may have rounded to 1, which the other class's probability undoes.
+        total = yes + no
+        with np.errstate(invalid="ignore"):  # A row with no probability at all has no risk: NaN.
+            return binary.with_log_odds(yes / total, no / total)
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
@@ -169,6 +179,9 @@ class Classification(Probabilities):
 
     def events(self, labels: np.ndarray) -> int | None:
         return None if self.positive is None else int((labels == self.positive).sum())
+
+    def example_labels(self, rows: int) -> np.ndarray:
+        return np.arange(rows) % self.classes
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         return self.counts(labels) / max(labels.size, 1)

@@ -53,7 +53,16 @@ class MultiLabel(Probabilities):
     weights: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The factors on each outcome's no, and on its yes."""
 
-    name, own_metric, measures = "multilabel", "auroc", MEASURES
+    name = "multilabel"
+    own_metric = "auroc"
+    measures = MEASURES
+    has_flags = True
+    has_label_columns = True
+    counts_labels = True
+    question = "Whether each of {outcomes} is present."
+    trivial_words = "giving every row its site's usual risks"
+    event_words = "at least one outcome"
+    plot = "risks"
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
@@ -103,6 +112,9 @@ class MultiLabel(Probabilities):
 
     def events(self, labels: np.ndarray) -> int:
         return int((labels > 0).any(1).sum())
+
+    def example_labels(self, rows: int) -> np.ndarray:
+        return ((np.arange(rows)[:, None] + np.arange(self.classes)) % 2).astype(np.int8)
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         return self.counts(labels) / np.maximum((labels >= 0).sum(0), 1)

@@ -42,7 +42,16 @@ class NextToken(Task):
 
     vocabulary: int = 0
 
-    name, own_metric, measures, has_probabilities = "next-token", "perplexity", MEASURES, True
+    name = "next-token"
+    own_metric = "perplexity"
+    measures = MEASURES
+    predicts_tokens = True
+    has_probabilities = True
+    strata_by_row = True
+    question = "Which of {classes:,} tokens comes next in a text."
+    trivial_words = "giving every token the same chance"
+    model_hint = " next-token needs `lstm`, or a decoder such as hf:distilbert/distilgpt2."
+    plot = "texts"
 
     @property
     def classes(self) -> int:

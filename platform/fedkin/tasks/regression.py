@@ -38,7 +38,14 @@ class Regression(Task):
     mean: float = 0.0
     deviation: float = 1.0
 
-    name, own_metric = "regression", "rmse"
+    name = "regression"
+    own_metric = "rmse"
+    has_measurement = True
+    has_label_columns = True
+    scores_are_shares = False
+    question = "The value of {label}."
+    trivial_words = "giving every row its site's mean"
+    plot = "measurements"
     strata = staticmethod(deciles)  # type: ignore[assignment]
 
     @cached_property
@@ -96,6 +103,9 @@ class Regression(Task):
         return (
             linked.astype(float) if isinstance(linked, np.ndarray) else linked
         ) * self.deviation + self.mean
+
+    def example_labels(self, rows: int) -> np.ndarray:
+        return self.mean + self.deviation * np.sin(np.arange(rows))
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         return (labels.mean(keepdims=True) - self.mean) / self.deviation

@@ -47,7 +47,18 @@ MEASURES = {
 
 @dataclass(frozen=True)
 class Segmentation(Classification):
-    name, own_metric, measures = "segmentation", "dice", MEASURES
+    name = "segmentation"
+    own_metric = "dice"
+    measures = MEASURES
+    has_row_classes = False
+    has_masks = True
+    has_label_columns = False
+    takes_positive = False
+    strata_by_row = False
+    question = "Which of {classes:,} classes each pixel of an image is."
+    trivial_words = "giving every pixel its site's commonest class"
+    model_hint = " Segmentation needs a model such as `unet`."
+    plot = "masks"
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:

@@ -79,7 +79,19 @@ MEASURES = {
 
 @dataclass(frozen=True)
 class Survival(Task):
-    name, own_metric, measures, by_row = "survival", "c_index", MEASURES, False
+    name = "survival"
+    own_metric = "c_index"
+    measures = MEASURES
+    has_times = True
+    has_label_columns = True
+    takes_positive = True
+    fixed_labels = ("risk",)
+    by_row = False
+    strata_by_row = True
+    question = "How soon the event in {label} happens{by_time}."
+    trivial_words = "giving every row the same risk"
+    event_words = "the event"
+    plot = "times"
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
@@ -111,6 +123,10 @@ class Survival(Task):
 
     def events(self, labels: np.ndarray) -> int:
         return int(labels[:, 1].sum())
+
+    def example_labels(self, rows: int) -> np.ndarray:
+        numbers = np.arange(rows)
+        return np.stack([1.0 + numbers, numbers % 3 != 1], 1)
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         return np.zeros(1)

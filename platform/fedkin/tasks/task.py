@@ -49,11 +49,55 @@ class Task:
 
     name: ClassVar[str]
     own_metric: ClassVar[str]
+
+    # What the labels are.
     has_classes: ClassVar[bool] = False
-    """Whether a label is one of `labels`, by its number."""
+    """Whether a label, of a row or of a pixel, is the number of one of `labels`."""
+    has_row_classes: ClassVar[bool] = False
+    """Whether each row has exactly one class, so that the labels are [rows]."""
+    has_masks: ClassVar[bool] = False
+    """Whether each pixel has a class, so that the labels are [rows, height, width]."""
+    has_flags: ClassVar[bool] = False
+    """Whether the labels are [rows, outcomes], with 1 for yes, 0 for no and -1 for unknown."""
+    has_measurement: ClassVar[bool] = False
+    """Whether each row's label is a number, which models learn standardised."""
+    has_times: ClassVar[bool] = False
+    """Whether the labels are [rows, 2]: a time, and whether the event happened then."""
+    predicts_tokens: ClassVar[bool] = False
+    """Whether the labels are the tokens of the input text itself, shifted by one place."""
+    has_label_columns: ClassVar[bool] = False
+    """Whether the labels can be read from columns of a table, as real sites need."""
+    counts_labels: ClassVar[bool] = False
+    """Whether `counts` says how often each of `labels` occurs, which class weights need."""
+    takes_positive: ClassVar[bool] = False
+    """Whether `data.positive` may name the value that is the outcome."""
+    fixed_labels: ClassVar[tuple[str, ...]] = ()
+    """The names of a model's outputs, if they do not come from the data."""
+
+    # How it is trained and predicted.
     has_probabilities: ClassVar[bool] = False
+    """Whether `link` gives probabilities."""
     by_row: ClassVar[bool] = True
     """Whether a row's loss depends on that row alone."""
+    strata_by_row: ClassVar[bool] = False
+    """Whether a row's stratum depends on its own label alone, so that a site can tell it."""
+    prediction_batch: ClassVar[int] = 256
+    """The most rows that go through a model in one plain forward pass for prediction."""
+
+    # How messages and reports speak of it.
+    scores_are_shares: ClassVar[bool] = True
+    """Whether each of its measures for which higher is better lies between 0 and 1."""
+    question: ClassVar[str]
+    """What is predicted: a sentence with the fields `classes`, `label`, `outcomes`, `by_time`."""
+    trivial_words: ClassVar[str]
+    """What the trivial predictor does."""
+    event_words: ClassVar[str] = "the outcome"
+    """What the rows have that `events` counts."""
+    model_hint: ClassVar[str] = ""
+    """What is added to the error when a model does not suit the task, with a leading space."""
+    plot: ClassVar[str]
+    """The kind of plot that shows its predictions, unless they are risks of one outcome."""
+
     threshold = None
     """The risk above which a row is flagged, once validation rows have chosen one."""
 
@@ -197,6 +241,10 @@ class Task:
     def events(self, labels: np.ndarray) -> int | None:
         """How many rows have the outcome."""
         return None
+
+    def example_labels(self, rows: int) -> np.ndarray:
+        """Return made-up labels for so many rows, in a task that `has_label_columns`."""
+        raise NotImplementedError
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
         """The best that `link` could give without looking at a row, from training rows' labels."""

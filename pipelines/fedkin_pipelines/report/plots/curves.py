@@ -27,7 +27,7 @@ def pictures(joining: JoiningVerdict) -> Iterator[Picture]:
         name = f"{'joined' if contender.role == 'federated' else contender.role} ({short(contender.label)})"
         sides[name] = [own for split in splits for _, own in by_client(split.held())]
     if all(sides.values()):
-        yield from DRAWN["risks" if "auroc" in task.measures else task.name](task, sides)
+        yield from DRAWN["risks" if "auroc" in task.measures else task.plot](task, sides)
 
 
 def _joined(parts: list[Predictions]) -> Predictions:
@@ -201,9 +201,9 @@ def _texts(task: Task, sides: Sides) -> Iterator[Picture]:
 
 DRAWN: dict[str, Callable[[Task, Sides], Iterator[Picture]]] = {
     "risks": _risks,
-    "classification": _classes,
-    "regression": _measurements,
-    "survival": _times,
-    "segmentation": _masks,
-    "next-token": _texts,
+    "classes": _classes,
+    "measurements": _measurements,
+    "times": _times,
+    "masks": _masks,
+    "texts": _texts,
 }

@@ -31,9 +31,7 @@ def pictures(federation: Comparison) -> Iterator[Picture]:
         ):  # a real site's own results have no costs
             yield _costs(federation)
         yield from _gains(federation)
-    if (
-        federation.task.has_classes or federation.task.name == "multilabel"
-    ) and "sites" not in federation.runs[0]:
+    if (federation.task.counts_labels) and "sites" not in federation.runs[0]:
         yield _label_map(federation)
 
 

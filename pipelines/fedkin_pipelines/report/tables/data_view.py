@@ -57,7 +57,7 @@ def render(dataset: Dataset, federated: FederatedData) -> str:
 def _labels(task: Task, labels: np.ndarray) -> str:
     if (counts := task.counts(labels)) is not None:
         return _some([f"{label}: {count:,}" for label, count in zip(task.labels, counts) if count])
-    if task.name == "next-token":
+    if task.predicts_tokens:
         return f"{(labels >= 0).sum():,} tokens"
     values, events = labels.reshape(len(labels), -1)[:, 0], task.events(labels)
     return (

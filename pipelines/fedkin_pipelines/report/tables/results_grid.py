@@ -13,7 +13,7 @@ from fedkin_pipelines.verdict.contenders import Contender
 
 
 def is_share(contest: Comparison) -> bool:
-    return contest.sign > 0 and contest.task.name != "regression"
+    return contest.sign > 0 and contest.task.scores_are_shares
 
 
 def scale(contest: Comparison) -> int:

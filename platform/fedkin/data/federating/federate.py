@@ -178,7 +178,7 @@ def federate(
         for part in shares.values():
             turns[part.index] = part.spread(groups)
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
-        targets = turn(targets, torch.from_numpy(turns)) if targets.dim() == 3 else targets
+        targets = turn(targets, torch.from_numpy(turns)) if inputs.are_masks(targets) else targets
     change, measured = _change(partition, len(names), seed), None if task.has_classes else labels
     sample, faulty = _scored(members, scored, faults, seed, notices)
     population = Population(
@@ -205,7 +205,7 @@ def federate(
             else "too few groups of rows"
         )
         notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
-    if task.name == "multilabel":
+    if task.has_flags:
         known = np.logical_or.reduceat(
             labels[shares["train"].index] >= 0, shares["train"].bounds[:-1]
         )
@@ -249,7 +249,7 @@ def _scored(
 
 def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
     """A class that is named by its own number tells nothing."""
-    if dataset.clients is None or dataset.task.name != "classification":
+    if dataset.clients is None or not dataset.task.has_row_classes:
         return {}
     labels = dataset.labels[: len(dataset.clients)]
     counts = People(dataset.clients, dataset.groups).count(labels, length=len(dataset.label_names))

@@ -84,7 +84,7 @@ def from_splits(
     first = next(iter(parts.values()))
     if (
         settings.label is None
-        and settings.learns != "next-token"
+        and not settings.task_type.predicts_tokens
         and len(named := _kinds(first, "ClassLabel")) == 1
     ):
         settings = replace(settings, label=named[0])

@@ -188,7 +188,7 @@ def _dataset(
     if x.dtype != object:
         return from_arrays(x, y, clients, tokens=bool(settings.tokens), channels=settings.channels)
     owners, names = numbered(clients)
-    if settings.learns == "next-token":
+    if settings.task_type.predicts_tokens:
         if not all(isinstance(label, str) and len(label) == 1 for label in y):
             raise InputError(f"{what} has a y that is not one character, as next-token needs.")
         column = Column.of_texts(

@@ -15,6 +15,7 @@ from fedkin.core.seeding import rng
 from fedkin.data.settings import ENOUGH, Data
 from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.survey import Unfit
+from fedkin.tasks.task import Task
 
 MOST_CELLS = 5_000_000
 SAMPLED_ROWS = (1000, 20_000)
@@ -56,11 +57,11 @@ def told(leaks: Sequence[Leak], settings: Data) -> list[str]:
 
 
 def find_leaks(
-    columns: Sequence[Column], task: str, labels: np.ndarray, groups: np.ndarray | None
+    columns: Sequence[Column], task: type[Task], labels: np.ndarray, groups: np.ndarray | None
 ) -> list[Leak]:
     """At most one for each column. A table's only input is no copy, since it is plainly meant to be learned from."""
     rows = np.arange(len(labels)) if groups is None else np.unique(groups, return_index=True)[1]
-    if len(rows) < FEWEST_ROWS or task == "next-token":
+    if len(rows) < FEWEST_ROWS or task.predicts_tokens:
         return []
     tries = len(columns) * (labels.shape[1] if labels.ndim > 1 else 1)
     count = min(len(rows), int(np.clip(MOST_CELLS // max(tries, 1), *SAMPLED_ROWS)))
@@ -112,12 +113,12 @@ Findings = Iterator[tuple[str, bool]]
 """Each way in which a column gives the outcome away, and whether that makes it a copy."""
 
 
-def _findings(sample: _Sample, task: str, labels: np.ndarray) -> Findings:
-    if task == "classification":
+def _findings(sample: _Sample, task: type[Task], labels: np.ndarray) -> Findings:
+    if task.has_classes:
         yield from _of_classes(sample, labels, "the label")
-    elif task == "regression":
+    elif task.has_measurement:
         yield from _of_measurement(sample, labels, "the label")
-    elif task == "survival":
+    elif task.has_times:
         yield from _of_classes(sample, labels[:, 1].astype(np.int64), "the event")
         yield from _of_measurement(sample, labels[:, 0], "the time")
         yield from _of_other_endpoint(sample, labels[:, 0])

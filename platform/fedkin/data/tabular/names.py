@@ -37,7 +37,7 @@ def of_labels(
     keys = {text: _key(text) for text in texts}
     truths = [TRUTHS.get(key) for key in set(keys.values())]
     is_yes_or_no = set(keys.values()) <= FLAGS.keys()
-    has_outcome = settings.learns == "survival" or (
+    has_outcome = settings.task_type.has_times or (
         settings.positive is not None and len(truths) == 2
     )
     if None not in truths and len(set(truths)) < len(truths):

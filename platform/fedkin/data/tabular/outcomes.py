@@ -37,13 +37,13 @@ class TableLabels(NamedTuple):
 
 def _measured(settings: Data) -> str | None:
     """The column that holds a number."""
-    return settings.labels[0] if settings.learns == "regression" else settings.time
+    return settings.labels[0] if settings.task_type.has_measurement else settings.time
 
 
 def _missing(sheets: Sequence[Sheet], name: str, settings: Data) -> list[np.ndarray]:
     if name == _measured(settings):
         return [~sheet.column(name).numbers.filled for sheet in sheets]
-    numeric = settings.learns == "multilabel" or all(
+    numeric = settings.task_type.has_flags or all(
         sheet.column(name).numbers.plain for sheet in sheets
     )
     gaps = []
@@ -57,7 +57,7 @@ def _missing(sheets: Sequence[Sheet], name: str, settings: Data) -> list[np.ndar
 def _no_class(sheet: Sheet, name: str, sheets: Sequence[Sheet], settings: Data) -> set[str]:
     """The words that stand for a missing label in one file. Among codes such as `EU` and `AS`, `NA` may be another."""
     cells = sheet.column(name)
-    if settings.learns == "survival":
+    if settings.task_type.has_times:
         return NO_LABEL
     if cells.declared:
         return {""}
@@ -113,7 +113,7 @@ def labelled(
         return list(sheets), None
     kept, lost, masks = [], [], []
     for sheet, *gaps in zip(sheets, *(_missing(sheets, name, settings) for name in columns)):
-        missing = np.all(gaps, 0) if settings.learns == "multilabel" else np.any(gaps, 0)
+        missing = np.all(gaps, 0) if settings.task_type.has_flags else np.any(gaps, 0)
         name = columns[int(np.sum(gaps, 1).argmax())]
         if missing.all():
             raise InputError(f"Column {name!r} of {sheet.file} is empty.")
@@ -158,15 +158,15 @@ def read(
     owners: np.ndarray,
 ) -> TableLabels:
     """`numbers` are the columns of `fields`, and `owners` has each row's client or file."""
-    if settings.learns == "next-token":  # the text is its own label, once it is cut into tokens
+    if settings.task_type.predicts_tokens:  # the text is its own label, once it is cut into tokens
         return TableLabels(np.zeros(sum(map(len, sheets))), [NEXT], [])
     label = settings.labels[0]
     for measured in numbers:
         if not settings.trusts(measured.name):
             labels.refuse_sentinel(measured.name, sentinels.among(measured.values))
-    if settings.learns == "regression":
+    if settings.task_type.has_measurement:
         return TableLabels(numbers[0].values + 0.0, [label], numbers)
-    if settings.learns == "multilabel":
+    if settings.task_type.has_flags:
         words = _words_for_flags(sheets, settings.labels)
         outcomes = [
             np.concatenate([_flags(sheet, name, words) for sheet in sheets])
@@ -184,7 +184,7 @@ def read(
     if not known and not settings.trusts(label):
         labels.refuse_sentinel(label, labels.sentinel_class(classes))
     column = Column.of_texts(Field(label, "category"), classes, codes)
-    if settings.learns != "survival":
+    if not settings.task_type.has_times:
         notices += (
             [] if known or settings.task else labels.doubts(f"Column {label!r}", codes, classes)
         )

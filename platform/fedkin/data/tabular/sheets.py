@@ -19,6 +19,14 @@ from fedkin.data.tabular.cells import Cells
 MAX_COLUMNS, HEADER_WITHIN = 20_000, 100
 
 
+class MissingColumn(InputError):
+    """A table lacks a column that is needed. `column` is the name that was asked for."""
+
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
 @dataclass(frozen=True)
 class Sheet:
     file: str
@@ -45,7 +53,7 @@ class Sheet:
     def column(self, name: str) -> Cells:
         if fold(name) not in self.columns:
             error = unknown(f"column of {self.file}", name, filter(None, self.header))
-            raise InputError(f"{error} data.rename gives a column another name.")
+            raise MissingColumn(f"{error} data.rename gives a column another name.", name)
         return self.columns[fold(name)]
 
     def where(self, cells: Cells, rows: np.ndarray) -> str:

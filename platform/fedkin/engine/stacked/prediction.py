@@ -10,7 +10,6 @@ from fedkin.core.rows import Rows
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.compile.rules import Pass
 from fedkin.engine.compile.samples import shaken
-from fedkin.engine.eager import PREDICT_ROWS
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.chain import Chain
 from fedkin.engine.requests import Predict
@@ -45,8 +44,8 @@ class PredictionPath:
         require_types(self.model, (group[0].weights for group, _ in self._shares))
         batch = MANY_ROWS if len(self._shares[len(self._shares) // 2][1]) >= MANY_ROWS else FEW_ROWS
         sizes = {len(request.rows) for request in requests}
-        chunks = {min(size, PREDICT_ROWS) for size in sizes} | {
-            (size - 1) % PREDICT_ROWS + 1 for size in sizes
+        chunks = {min(size, self.space.task.prediction_batch) for size in sizes} | {
+            (size - 1) % self.space.task.prediction_batch + 1 for size in sizes
         }
         self.plan = planner.plan(self.model.name, False, batch, sorted(chunks), requests[0].view)
         # Without a backward pass, only about half of the activations are alive at once.

@@ -116,7 +116,7 @@ class Negotiation:
             self.notices[
                 f"At {listed(sites)}, the site's own console has notes on its file. Ask for them."
             ] = None
-        if agreed.task == "classification" and len(agreed.labels) == 2:
+        if agreed.task.has_row_classes and len(agreed.labels) == 2:
             either = {
                 labels.positive(data.positive, np.array([0, 1, x]), agreed.labels) for x in (0, 1)
             }
@@ -125,7 +125,7 @@ class Negotiation:
                     f"On real sites, set data.positive to the outcome: one of {listed(agreed.labels)}."
                 )
             return replace(agreed, positive=either.pop())
-        if data.positive is not None and agreed.task != "survival":
+        if data.positive is not None and not agreed.task.has_times:
             raise InputError(
                 "data.positive is for a label with two classes. data.recode can merge classes."
             )
@@ -174,13 +174,13 @@ class Negotiation:
                 )
             else:
                 columns.append({"unused": True})
-        balanced = balanced and agreed.task in ("classification", "multilabel")
+        balanced = balanced and agreed.task.counts_labels
         return replace(
             agreed,
             sizes=[own.sizes for own in outlines],
             events=[own.events for own in outlines],
             columns=columns,
-            scale=scales[-1] if agreed.task == "regression" else None,
+            scale=scales[-1] if agreed.task.has_measurement else None,
             balance=list(map(int, self._total("balance", agreed))) if balanced else None,
         )
 
@@ -247,8 +247,8 @@ def _fields(surveys: dict[str, Survey]) -> list[Field]:
 
 
 def _labels(agreed: Agreement, surveys: Iterable[Survey]) -> list[str]:
-    if agreed.task != "classification":
-        return ["risk"] if agreed.task == "survival" else list(agreed.data.labels)
+    if not agreed.task.has_row_classes:
+        return list(agreed.task.fixed_labels or agreed.data.labels)
     found: list[str] = []
     for survey in surveys:
         alike = Counter(map(fold, survey.classes))

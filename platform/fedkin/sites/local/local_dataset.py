@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkin.core.errors import InputError
 from fedkin.core.names import fold, place_of
 from fedkin.data.federating import splits
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
@@ -17,7 +16,7 @@ from fedkin.data.tabular import containers, leaks, names, outcomes, survey
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import People
 from fedkin.data.tabular.schema import Schema, field_of
-from fedkin.data.tabular.sheets import SheetRequest
+from fedkin.data.tabular.sheets import MissingColumn, SheetRequest
 from fedkin.sites.protocol import placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, Member, Outline, Sizes, Survey
 from fedkin.sites.protocol.placeholder_data import LocalRows
@@ -38,14 +37,8 @@ class LocalDataset:
         request = self._request = SheetRequest(own, [name for _, name in roles_of(own, split)])
         try:
             sheet = containers.read(file, request)
-        except InputError as error:
-            for name in (
-                x
-                for x in request.needed
-                if str(error).startswith(f"Unknown column of {file.name} {x!r}")
-            ):
-                raise SiteRefusal(f"its file has no column {name!r}") from error
-            raise
+        except MissingColumn as error:
+            raise SiteRefusal(f"its file has no column {error.column!r}") from error
         (self._sheet,), self._origins = outcomes.labelled(
             [sheet.recoded(own)[0]], own, self.notices
         )
@@ -100,9 +93,7 @@ class LocalDataset:
         data = self._data
         if split.column is None:
             survey.refuse_unused_split(inputs, data)
-        leaking = leaks.find_leaks(
-            inputs, data.learns or "classification", self._outcome.labels, self._groups
-        )
+        leaking = leaks.find_leaks(inputs, data.task_type, self._outcome.labels, self._groups)
         return [
             *leaks.told(leaking, data),
             *survey.suspicions(inputs, replace(data, drop=()), self._groups),
@@ -115,7 +106,7 @@ class LocalDataset:
 
     def survey(self, pool: str | None) -> Survey:
         data, outcome, classes = self._data, self._outcome, []
-        if (data.learns or "classification") == "classification":
+        if data.task_type.has_row_classes:
             classes = [
                 name
                 for name, count in zip(outcome.names, self._people.count(outcome.labels))
@@ -150,7 +141,7 @@ class LocalDataset:
             raise SiteRefusal(
                 "its file has changed since the study began. Run the command again, which starts anew"
             )
-        if agreed.task != "classification":
+        if not agreed.task.has_row_classes:
             return self._outcome.labels
         places = [place_of(name, agreed.labels) for name in self._outcome.names]
         if None in places:
@@ -244,6 +235,6 @@ def moments(values: np.ndarray) -> list[Fraction]:
 
 def label_counts(labels: np.ndarray, agreed: Agreement) -> list[int]:
     """As `Agreement.balance` has them."""
-    if agreed.task == "multilabel":
+    if agreed.task.has_flags:
         return [count for flag in (0, 1) for count in (labels == flag).sum(0).tolist()]
     return np.bincount(labels, minlength=len(agreed.labels)).tolist()

@@ -8,6 +8,7 @@ import pydantic
 from fedkin.data.settings import Data, Split
 from fedkin.data.tabular.columns import Field
 from fedkin.sites.protocol.masked_sums import MaskedValues
+from fedkin.tasks.task import Task
 
 Count = Annotated[int, pydantic.Field(ge=0, le=100_000_000)]
 Sizes = tuple[Count, Count, Count]
@@ -52,8 +53,9 @@ class Agreement:
         return [member.name for member in self.members]
 
     @property
-    def task(self) -> str:
-        return self.data.learns or "classification"
+    def task(self) -> type[Task]:
+        """The class of the task, for its declarations."""
+        return self.data.task_type
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import Agreement
-from fedkin.tasks import TASKS
 from fedkin.tasks.task import Task
 
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
@@ -34,23 +33,13 @@ class LocalRows:
 def task_of(agreed: Agreement) -> Task:
     more: dict[str, float] = {} if agreed.positive is None else {"positive": agreed.positive}
     more |= dict(zip(("mean", "deviation"), agreed.scale or ()))
-    return TASKS[agreed.task](tuple(agreed.labels), **more)  # type: ignore[arg-type]
-
-
-def _made_up_labels(agreed: Agreement) -> np.ndarray:
-    rows, (mean, deviation) = np.arange(MADE_UP), agreed.scale or (0, 1)
-    return {
-        "classification": rows % len(agreed.labels),
-        "regression": mean + deviation * np.sin(rows),
-        "multilabel": ((rows[:, None] + np.arange(len(agreed.labels))) % 2).astype(np.int8),
-        "survival": np.stack([1.0 + rows, rows % 3 != 1], 1),
-    }[agreed.task]
+    return agreed.task(tuple(agreed.labels), **more)  # type: ignore[arg-type]
 
 
 def balanced_labels(agreed: Agreement) -> np.ndarray:
     """Labels with the counts of all sites' training rows."""
     assert agreed.balance is not None
-    if agreed.task != "multilabel":
+    if not agreed.task.has_flags:
         return np.repeat(np.arange(len(agreed.labels)), agreed.balance)
     (no, yes), rows = (
         np.reshape(agreed.balance, (2, -1)),
@@ -65,7 +54,7 @@ def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
     columns = [asdict(field) | fitted for field, fitted in zip(fields, agreed.columns, strict=True)]
     preprocessing, task = Preprocessing.of(columns, None), task_of(agreed)
     x = rng("stand in").standard_normal((MADE_UP, *preprocessing.shape), np.float32)
-    labels, first = _made_up_labels(agreed), len(own.labels) if own else 0
+    labels, first = task.example_labels(MADE_UP), len(own.labels) if own else 0
     if own:
         x, labels = (
             np.concatenate([preprocessing.encode(own.columns), x]),
@@ -95,7 +84,7 @@ def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
     )
     population = replace(population, measured=None if task.has_classes else labels)
     dataset = Dataset(
-        x, "features", labels, agreed.labels, learns=agreed.task, positive=agreed.positive
+        x, "features", labels, agreed.labels, learns=agreed.task.name, positive=agreed.positive
     )
     dataset = replace(
         dataset,
