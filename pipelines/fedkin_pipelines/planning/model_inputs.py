@@ -15,11 +15,10 @@ from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tokens import Tokenizer
 from fedkin.hub.base import Base
 from fedkin.inspection.architecture import Architecture
+from fedkin.models import input_needs
 from fedkin.models.pretrained import MASKED, Options
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning.components import Component
-
-TRANSFORMER_TOKENS = 48
 
 
 class ModelInputs(NamedTuple):
@@ -29,11 +28,13 @@ class ModelInputs(NamedTuple):
 
 def for_models(config: Config, models: Sequence[Component]) -> tuple[Config, ModelInputs]:
     """With what the models settle of `data`."""
-    data, sources = config.data, [model.source for model in models]
-    if "transformer" in sources and not data.tokens:
-        data = replace(data, tokens=TRANSFORMER_TOKENS)
-    if "lstm" in sources and not data.learns and not data.labels:
-        data = replace(data, task="next-token")
+    data = config.data
+    for model in models:
+        needs = input_needs(model.source)
+        if needs.default_length and not data.tokens:
+            data = replace(data, tokens=needs.default_length)
+        if needs.default_task and not data.learns and not data.labels:
+            data = replace(data, task=needs.default_task)
     bases = tuple(dict.fromkeys(model.base for model in models if model.base))
     lengths = {model.options.get("length", Options.length) for model in models if model.base}
     if len(lengths) > 1:

@@ -64,7 +64,7 @@ def _against_code(config: Config) -> Iterator[str]:
                 f"The {kind} {schema.plain(name)!s:.200} cannot run on real sites, which run only what they have"
                 f" installed: a built-in {kind}, or one of the entry-point group {registry.ENTRY_POINTS}"
             )
-        elif name in ("transformer", "lstm"):
+        elif models.input_needs(name).tokens:
             yield f"The model {name} cannot run on real sites, which take no tokens"
         elif name and name not in registry.names():
             yield str(unknown(kind, name, registry.names())).rstrip(".")

@@ -1,4 +1,8 @@
-"""The built-in models. Each is a factory `(shape, classes, **options) -> nn.Module`."""
+"""The built-in models. Each is a factory `(shape, classes, **options) -> nn.Module`.
+
+`shape` is the shape of one input row, and `classes` is the number of outputs. The first line of a
+factory's docstring is its description in the config reference.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +13,7 @@ from torch import nn
 from fedkin.core.errors import unknown
 from fedkin.hub.base import is_named
 from fedkin.models import deep, pretrained, recurrent, small, transformer, unet
+from fedkin.models.declarations import InputNeeds, declared_by
 
 __all__ = ["find", "names"]
 
@@ -32,10 +37,20 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
 
 
 def names() -> list[str]:
-    return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names - BUILT_IN.keys())]
+    """Return the names of the built-in models, and then those that installed packages add."""
+    installed = entry_points(group=ENTRY_POINTS).names - BUILT_IN.keys()
+    return [*BUILT_IN, *sorted(installed)]
 
 
 def find(name: str) -> Callable[..., nn.Module]:
+    """Return the factory of a model.
+
+    Args:
+        name: One of `names()`, or `hf:NAME` for a pretrained model.
+
+    Raises:
+        InputError: No model has this name.
+    """
     if name in BUILT_IN:
         return BUILT_IN[name]
     if is_named(name):
@@ -43,3 +58,12 @@ def find(name: str) -> Callable[..., nn.Module]:
     if name not in names():
         raise unknown("model", name, names())
     return entry_points(group=ENTRY_POINTS)[name].load()
+
+
+def input_needs(source: object) -> InputNeeds:
+    """Return what the model that a config names needs of the data. No code is loaded for this.
+
+    Only built-in models declare needs, so any other source gets the defaults.
+    """
+    factory = BUILT_IN.get(source) if isinstance(source, str) else None
+    return declared_by(factory)

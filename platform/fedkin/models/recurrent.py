@@ -2,10 +2,13 @@
 
 from torch import Tensor, nn
 
+from fedkin.models.declarations import InputNeeds, declares
 from fedkin.models.parts import Shape
 
 
 class Recurrent(nn.Module):
+    """An embedding, a stack of LSTM layers, and a dense head that is applied at every position."""
+
     def __init__(self, vocabulary: int, embedding: int, width: int, depth: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, embedding)
@@ -13,9 +16,12 @@ class Recurrent(nn.Module):
         self.head = nn.Linear(width, vocabulary)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.head(self.lstm(self.tokens(ids))[0]).transpose(1, 2)
+        """Map token ids [rows, length] to logits [rows, vocabulary, length]."""
+        states, _ = self.lstm(self.tokens(ids))
+        return self.head(states).transpose(1, 2)
 
 
+@declares(InputNeeds(tokens=True, default_task="next-token"))
 def lstm(
     shape: Shape, classes: int, embedding: int = 8, width: int = 256, depth: int = 2
 ) -> nn.Module:

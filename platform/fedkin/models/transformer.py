@@ -5,10 +5,13 @@ from torch import Tensor, nn
 
 from fedkin.core.errors import InputError
 from fedkin.core.rows import VOCABULARY
+from fedkin.models.declarations import InputNeeds, declares
 from fedkin.models.parts import Shape
 
 
 class Transformer(nn.Module):
+    """Token and position embeddings, encoder layers, a mean over tokens, and a dense head."""
+
     def __init__(
         self, length: int, classes: int, vocabulary: int, width: int, layers: list[nn.Module]
     ) -> None:
@@ -22,15 +25,19 @@ class Transformer(nn.Module):
             table.weight.data.mul_(0.05)
 
     def forward(self, ids: Tensor) -> Tensor:
-        places = torch.arange(ids.shape[1], device=ids.device)
-        padding = (ids == 0) & (places > 0)  # an empty row still has one place to attend to
-        x = self.tokens(ids) + self.positions(places)
+        """Map token ids [rows, length] to logits [rows, classes]."""
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        # The first position is never masked, so that an empty row has something to attend to.
+        padding = (ids == 0) & (positions > 0)
+        x = self.tokens(ids) + self.positions(positions)
         for layer in self.layers:
             x = layer(x, src_key_padding_mask=padding)
         real = (~padding).unsqueeze(-1)
-        return self.head((self.norm(x) * real).sum(1) / real.sum(1))
+        mean = (self.norm(x) * real).sum(1) / real.sum(1)
+        return self.head(mean)
 
 
+@declares(InputNeeds(tokens=True, default_length=48))
 def transformer(
     shape: Shape,
     classes: int,
