@@ -13,7 +13,7 @@ from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tokens import Characters, Reader, Tokenizer
 from fedkin.storage import packs
-from fedkin.tasks.next_token import NOTHING
+from fedkin.tasks.next_token import NO_TARGET
 
 CHARACTERS = 80
 
@@ -93,9 +93,9 @@ def windows(dataset: Dataset, reader: Reader | None, length: int | None) -> Data
     width = width if last_only else max(width, min(length, 16))
     x = tokens.padded([piece[:-1] for piece in cut], width, reader.shift)
     targets = [
-        [NOTHING] * (len(piece) - 2) + piece[-1:] if last_only else piece[1:] for piece in cut
+        [NO_TARGET] * (len(piece) - 2) + piece[-1:] if last_only else piece[1:] for piece in cut
     ]
-    y, how = tokens.padded(targets, width, 0, NOTHING), _preprocessing(column, [reader], x, True)
+    y, how = tokens.padded(targets, width, 0, NO_TARGET), _preprocessing(column, [reader], x, True)
     own = {name: getattr(dataset, name) for name in ("clients", "groups", "parts")}
     sides = {name: None if values is None else values[rows] for name, values in own.items()}
     if sides["groups"] is None and counts.max() > 1:

@@ -1,4 +1,9 @@
-"""What is learned. A task owns the label's type, the loss, the link from outputs to predictions, and the measures."""
+"""The tasks that fedkin can learn, one to a file.
+
+A task owns the type of its labels, its loss, the link from a model's outputs to predictions, and
+its measures. Other code asks a task's declarations (see `Task`), and never tests its name. This
+package must import without torch, which it therefore takes from `fedkin.core.lazy`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,14 +17,25 @@ from fedkin.tasks.survival import Survival
 from fedkin.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
-    kind.name: kind
-    for kind in (Classification, Segmentation, Regression, MultiLabel, Survival, NextToken)
+    task.name: task
+    for task in (Classification, Segmentation, Regression, MultiLabel, Survival, NextToken)
 }
+"""Each task's class, by the name that `data.task` gives it."""
 
 
 def stored(
     labels: Sequence[str], described: Mapping[str, Any] | None, metric: str | None = None
 ) -> Task:
-    """From `Task.described`. Files of format 1 have none, and their metric tells masks from classes."""
-    fields = dict(described or {"name": "segmentation" if metric == "dice" else "classification"})
+    """Rebuild a task from what a results file or an export says of it.
+
+    Args:
+        labels: A name for each of a model's outputs.
+        described: What `Task.described` gave. Files of format 1 have none, and their metric
+            tells masks from classes.
+        metric: The run's headline metric.
+    """
+    if not described:
+        task = Segmentation if metric == "dice" else Classification
+        return task(tuple(labels), metric)
+    fields = dict(described)
     return TASKS[fields.pop("name")](tuple(labels), metric, **fields)

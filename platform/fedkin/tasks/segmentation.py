@@ -1,4 +1,8 @@
-"""A class for each pixel. An image's prediction is kept as counts of pixels, from which its measures follow."""
+"""Segmentation: each pixel of an image has a class, and class 0 is the background.
+
+Labels are masks, [rows, height, width]. An image's prediction is kept only as counts of pixels,
+from which all measures follow: each of `COUNTS` for each class, and then the image's loss.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,44 +15,57 @@ from fedkin.tasks.measure import Measure, mean_of
 from fedkin.tasks.task import SMALLEST_PROBABILITY, Columns, deciles
 
 COUNTS = ("hits", "pixels", "predicted")
+"""A class's pixels that are predicted rightly, that truly have it, and that are given it."""
 
 
 def _counts(predictions: np.ndarray) -> list[np.ndarray]:
-    """A prediction is each of `COUNTS` for each class, and then the loss."""
+    """Return an array [rows, classes] for each of `COUNTS`."""
     return np.split(predictions[:, :-1], len(COUNTS), 1)
 
 
 def _dice(predictions: np.ndarray) -> np.ndarray:
-    """The mean over foreground classes; 1 where both masks are empty."""
-    hits, pixels, predicted = (part[:, 1:] for part in _counts(predictions))
-    return np.where(pixels + predicted, 2 * hits / np.maximum(pixels + predicted, 1), 1.0).mean(1)
+    """Return each image's mean Dice over the foreground classes. Two empty masks score 1."""
+    hits, pixels, predicted = _counts(predictions)
+    sizes = (pixels + predicted)[:, 1:]
+    return np.where(sizes, 2 * hits[:, 1:] / np.maximum(sizes, 1), 1.0).mean(1)
 
 
-def _accuracy(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
-    return np.stack([part.sum(1) for part in _counts(predictions)[:2]], 1)
+def _dice_terms(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return mean_of(_dice(predictions))
 
 
-def _f1(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
+def _accuracy_terms(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
+    hits, pixels, _predicted = _counts(predictions)
+    return np.stack([hits.sum(1), pixels.sum(1)], 1)
+
+
+def _f1_terms(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
     hits, pixels, predicted = _counts(predictions)
     return np.hstack([2 * hits, pixels + predicted])
 
 
+def _loss_terms(predictions: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return mean_of(predictions[:, -1])
+
+
 MEASURES = {
     "dice": Measure(
-        "Dice",
-        "the overlap of the predicted and the true region; 1 is perfect",
-        lambda p, _: mean_of(_dice(p)),
+        "Dice", "the overlap of the predicted and the true region; 1 is perfect", _dice_terms
     ),
-    "accuracy": Measure("accuracy", "the share of pixels that get the right class", _accuracy),
-    "macro_f1": replace(classification.MEASURES["macro_f1"], terms=_f1, step=None),
-    "loss": replace(classification.MEASURES["loss"], terms=lambda p, _: mean_of(p[:, -1])),
+    "accuracy": Measure(
+        "accuracy", "the share of pixels that get the right class", _accuracy_terms
+    ),
+    "macro_f1": replace(classification.MEASURES["macro_f1"], terms=_f1_terms, step=None),
+    "loss": replace(classification.MEASURES["loss"], terms=_loss_terms),
 }
 
 
 @dataclass(frozen=True)
 class Segmentation(Classification):
+    """One class for each pixel, learned by cross-entropy."""
+
     name = "segmentation"
-    own_metric = "dice"
+    default_metric = "dice"
     measures = MEASURES
     has_row_classes = False
     has_masks = True
@@ -62,37 +79,44 @@ class Segmentation(Classification):
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
+        """Return the tenth of all images in which each lies, by the size of its foreground."""
         return deciles((labels > 0).sum((1, 2)))
 
     def predictions(self, linked: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        found = np.zeros((len(labels), len(COUNTS) * self.classes + 1))
-        for row, guess, truth in zip(found, linked.argmax(1), labels):
-            row[:-1] = np.concatenate(
-                [self.counts(x) for x in (truth[guess == truth], truth, guess)]
-            )
-        found[:, -1] = -np.log(chance_of(linked, labels)).mean((1, 2))
-        return found
+        """Reduce probabilities [rows, classes, height, width] to each image's counts and loss."""
+        predictions = np.zeros((len(labels), len(COUNTS) * self.classes + 1))
+        for row, predicted, truth in zip(predictions, linked.argmax(1), labels):
+            hits = truth[predicted == truth]
+            row[:-1] = np.concatenate([self.counts(mask) for mask in (hits, truth, predicted)])
+        predictions[:, -1] = -np.log(chance_of(linked, labels)).mean((1, 2))
+        return predictions
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return np.stack(_counts(predictions)[:2]).sum(1).astype(np.int64)
+        """Return each class's rightly predicted pixels and all its pixels, [2, classes]."""
+        hits, pixels, _ = _counts(predictions)
+        return np.stack([hits, pixels]).sum(1).astype(np.int64)
 
     def constant(self, trivial: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-        pixels, guess = _counts(predictions)[1], np.arange(self.classes) == trivial.argmax()
+        """Return the counts and the loss of giving every pixel the probabilities `trivial`."""
+        _, pixels, _ = _counts(predictions)
+        is_commonest = np.arange(self.classes) == trivial.argmax()
         total = pixels.sum(1, keepdims=True)
         loss = -pixels @ np.log(trivial.clip(SMALLEST_PROBABILITY))[:, None] / total
-        return np.hstack([pixels * guess, pixels, total * guess, loss])
+        return np.hstack([pixels * is_commonest, pixels, total * is_commonest, loss])
 
     def decided(self, values: np.ndarray) -> np.ndarray:
+        """Return masks with the number of each pixel's likeliest class."""
         return values.argmax(1)
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
-        counts = dict(zip(self._names(), predictions[:, :-1].T.astype(np.int64)))
+        """Return each image's Dice, loss and counts."""
+        counts = dict(zip(self._count_names(), predictions[:, :-1].T.astype(np.int64)))
         return {"dice": _dice(predictions), "loss": predictions[:, -1], **counts}
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return np.stack([columns[name] for name in (*self._names(), "loss")], 1), np.zeros(
-            len(columns["loss"])
-        )
+        """Return the counts and losses, and zeros for the masks, which no measure needs."""
+        predictions = np.stack([columns[name] for name in (*self._count_names(), "loss")], 1)
+        return predictions, np.zeros(len(predictions))
 
-    def _names(self) -> list[str]:
+    def _count_names(self) -> list[str]:
         return [f"{count}_{label}" for count in COUNTS for label in self.labels]

@@ -1,4 +1,8 @@
-"""A time for each row, and whether the event happened then: labels [rows, 2]. A model gives a log hazard."""
+"""Survival analysis by Cox's model.
+
+Labels are [rows, 2]: a time, and whether the event happened then. A model gives each row's risk,
+[rows, 1], as the logarithm of a relative hazard.
+"""
 
 from __future__ import annotations
 
@@ -18,69 +22,99 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _surprises(risks: Tensor, times: Tensor) -> Tensor:
-    """For each row of [clients, batch], log Σ exp r_j over the rows with t_j ≥ t_i, less r_i: Breslow's ties."""
+def _cox_losses(risks: Tensor, times: Tensor) -> Tensor:
+    """Return the loss that each row would have if it were an event, with Breslow's rule for ties.
+
+    For row i that is log Σ exp r_j over the rows with t_j ≥ t_i, less r_i. The risks, the times
+    and the result are all [clients, batch].
+    """
     latest_first, order = (-times).sort(dim=1)
     totals = risks.gather(1, order).logcumsumexp(1)
-    return totals.gather(1, torch.searchsorted(latest_first, -times, right=True) - 1) - risks
+    last_at_risk = torch.searchsorted(latest_first, -times, right=True) - 1
+    return totals.gather(1, last_at_risk) - risks
 
 
-def _later_and_lower(
-    keys: np.ndarray, ranks: np.ndarray, key: np.ndarray, rank: np.ndarray
+def _count_later_and_lower(
+    times: np.ndarray, ranks: np.ndarray, query_times: np.ndarray, query_ranks: np.ndarray
 ) -> np.ndarray:
-    """For each `key` and `rank`, how many of the others have a higher key and a lower rank. All are numbers from 0."""
-    found, span = np.zeros(len(key)), max(keys.max(initial=0), key.max(initial=0)) + 1
-    for bit in range(
-        int(rank.max(initial=0)).bit_length()
-    ):  # the highest bit in which two ranks differ
-        others, block = np.sort((ranks >> bit) * span + keys), ((rank >> bit) - 1) * span
-        found += (rank >> bit & 1) * (
-            others.searchsorted(block + span) - others.searchsorted(block + key, "right")
-        )
-    return found
+    """Count, for each query, the rows that have both a later time and a lower rank than it.
+
+    All four arrays hold whole numbers from 0. Each pair is counted at the highest bit in which
+    its two ranks differ, so the work is one sort for each bit, and not one step for each pair.
+    """
+    counts = np.zeros(len(query_times))
+    span = max(times.max(initial=0), query_times.max(initial=0)) + 1
+    for bit in range(int(query_ranks.max(initial=0)).bit_length()):
+        # Rows whose ranks agree from this bit up form a block, which is sorted by time.
+        ordered = np.sort((ranks >> bit) * span + times)
+        block_below = ((query_ranks >> bit) - 1) * span
+        first_later = ordered.searchsorted(block_below + query_times, "right")
+        block_end = ordered.searchsorted(block_below + span)
+        has_bit = (query_ranks >> bit) & 1
+        counts += has_bit * (block_end - first_later)
+    return counts
 
 
-def _concordance(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _count_pairs(
+    firsts: np.ndarray, seconds: np.ndarray, times: np.ndarray, ranks: np.ndarray
+) -> np.ndarray:
+    """Count the pairs of each row in the mask `firsts` with later rows in the mask `seconds`.
+
+    Returns:
+        An array [3, firsts]: the later rows with a lower rank, those with a lower or equal rank,
+        and all later rows.
+    """
+    above_all = np.full(firsts.sum(), ranks.max() + 1)
+    query_ranks = np.concatenate([ranks[firsts], ranks[firsts] + 1, above_all])
+    query_times = np.tile(times[firsts], 3)
+    counts = _count_later_and_lower(times[seconds], ranks[seconds], query_times, query_ranks)
+    return counts.reshape(3, -1)
+
+
+def _concordance_terms(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
     events = labels[:, 1] > 0
+    everyone = np.ones(len(events), bool)
     # At one time, a row that is censored outlasts an event.
-    keys = 2 * np.unique(labels[:, 0], return_inverse=True)[1] + ~events
+    times = 2 * np.unique(labels[:, 0], return_inverse=True)[1] + ~events
     ranks = np.unique(risks[:, 0], return_inverse=True)[1]
-    everyone, counts = np.ones(len(events), bool), np.zeros((3, len(events)))
-    for own, others, key, rank in (
-        (events, everyone, keys, ranks),
-        (everyone, events, keys.max() - keys, ranks.max() - ranks),
-    ):
-        asked = np.concatenate([rank[own], rank[own] + 1, np.full(own.sum(), rank.max() + 1)])
-        counts[:, own] += _later_and_lower(
-            key[others], rank[others], np.tile(key[own], 3), asked
-        ).reshape(3, -1)
-    return share_of_pairs(counts[:2].mean(0)[:, None], counts[2][:, None])
+    counts = np.zeros((3, len(events)))
+    # Each pair is counted for its earlier row, and then, with both orders reversed, for its later.
+    counts[:, events] += _count_pairs(events, everyone, times, ranks)
+    counts += _count_pairs(everyone, events, times.max() - times, ranks.max() - ranks)
+    won = counts[:2].mean(0)  # A tie in risk counts as half.
+    return share_of_pairs(won[:, None], counts[2][:, None])
 
 
-def _loss(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    surprises = _surprises(
-        torch.tensor(risks[None, :, 0]).double(), torch.tensor(labels[None, :, 0])
-    )[0].numpy()
-    return mean_of(surprises) * labels[:, 1:]
+def _concordance_step(labels: np.ndarray) -> float:
+    return 0.5 / max(labels[:, 1].sum(), 1)
+
+
+def _loss_terms(risks: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the terms of the mean of Cox's loss over the events."""
+    times = torch.tensor(labels[None, :, 0])
+    losses = _cox_losses(torch.tensor(risks[None, :, 0]).double(), times)
+    return mean_of(losses[0].numpy()) * labels[:, 1:]
 
 
 MEASURES = {
     "c_index": Measure(
         "C-index",
-        "the chance that, of two rows of one site, the one whose event came first gets the higher risk; 0.5 is a coin"
-        " toss and 1 is perfect",
-        _concordance,
+        "the chance that, of two rows of one site, the one whose event came first gets the higher"
+        " risk; 0.5 is a coin toss and 1 is perfect",
+        _concordance_terms,
         merge="rows",
-        step=lambda labels: 0.5 / max(labels[:, 1].sum(), 1),
+        step=_concordance_step,
     ),
-    "loss": Measure("loss", "Cox's partial likelihood", _loss, merge="rows", sign=-1),
+    "loss": Measure("loss", "Cox's partial likelihood", _loss_terms, merge="rows", sign=-1),
 }
 
 
 @dataclass(frozen=True)
 class Survival(Task):
+    """The time to an event, learned by Cox's partial likelihood within each batch."""
+
     name = "survival"
-    own_metric = "c_index"
+    default_metric = "c_index"
     measures = MEASURES
     has_times = True
     has_label_columns = True
@@ -95,43 +129,46 @@ class Survival(Task):
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
+        """Return 1 for a row with the event, and 0 for one that is censored."""
         return labels[:, 1].astype(np.int64)
 
-    def _trained_by(self, train: Training, labels: np.ndarray) -> Self:
+    def _with_loss_settings(self, train: Training, labels: np.ndarray) -> Self:
         if train.batch < 2:
             raise InputError(
                 "Survival compares the rows of a batch, so train.batch must be at least 2."
             )
-        return super()._trained_by(train, labels)
+        return super()._with_loss_settings(train, labels)
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The mean over the rows is Cox's loss: the mean over the batch's events, or 0 if it has none."""
+        """Return values whose mean is Cox's mean loss over the batch's events, or 0 without any."""
         return self.stacked_criterion(logits, targets, logits.new_ones(1, len(logits)))
 
     def stacked_criterion(self, logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        real, (times, events) = shares > 0, targets.T.reshape(2, *shares.shape)
-        events = events * real
-        surprises = _surprises(
-            logits.reshape(shares.shape), times.masked_fill(~real, -torch.inf).contiguous()
-        )
-        return (
-            surprises
-            * events
-            * real.sum(1, keepdim=True)
-            / events.sum(1, keepdim=True).clamp_min(1)
-        ).flatten()
+        """Return the same for each client's batch. Padding is at risk at no time."""
+        is_real = shares > 0
+        times, events = targets.T.reshape(2, *shares.shape)
+        times = times.masked_fill(~is_real, -torch.inf).contiguous()
+        events = events * is_real
+        losses = _cox_losses(logits.reshape(shares.shape), times)
+        row_counts = is_real.sum(1, keepdim=True)
+        event_counts = events.sum(1, keepdim=True).clamp_min(1)
+        return (losses * events * row_counts / event_counts).flatten()
 
     def events(self, labels: np.ndarray) -> int:
+        """Return how many rows have the event."""
         return int(labels[:, 1].sum())
 
     def example_labels(self, rows: int) -> np.ndarray:
+        """Return rising times, of which every third is censored."""
         numbers = np.arange(rows)
         return np.stack([1.0 + numbers, numbers % 3 != 1], 1)
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
+        """Return a risk of 0, which is as good as any other constant."""
         return np.zeros(1)
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
+        """Return the event, the time and the predicted risk."""
         return {
             "label": labels[:, 1].astype(np.int8),
             "time": labels[:, 0],
@@ -139,4 +176,6 @@ class Survival(Task):
         }
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return columns["prediction"][:, None], np.stack([columns["time"], columns["label"]], 1)
+        """Return the risks, and the times with their events."""
+        labels = np.stack([columns["time"], columns["label"]], 1)
+        return columns["prediction"][:, None], labels

@@ -1,4 +1,8 @@
-"""`Task.mark` and `by_class` for many clients at once. With a few rows each, its time is all in the calls."""
+"""`Task.mark` and `Task.by_class` for many clients at once.
+
+When each client has only a few rows, those two spend all their time in the overhead of calls. The
+functions here give the same results from one pass over all clients' rows, where a task allows it.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,8 +13,10 @@ from fedkin.tasks import classification
 from fedkin.tasks.task import MetricTotals, Task
 
 NO_ROWS = MetricTotals()
-BY_ROW = {classification.MEASURES[name].terms for name in ("accuracy", "macro_f1", "brier", "loss")}
-"""The terms that a row has whatever rows are beside it."""
+INDEPENDENT_TERMS = {
+    classification.MEASURES[name].terms for name in ("accuracy", "macro_f1", "brier", "loss")
+}
+"""The functions that give a row the same terms whatever rows are beside it."""
 
 
 def tally_each(
@@ -19,22 +25,33 @@ def tally_each(
     labels: Sequence[np.ndarray],
     names: Iterable[str],
 ) -> list[MetricTotals]:
-    found, measures = [NO_ROWS] * len(labels), {name: task.measures[name] for name in names}
-    if not (places := [place for place, own in enumerate(labels) if len(own)]):
-        return found
-    pairs, sizes = (
-        [(predictions[i], labels[i]) for i in places],
-        np.array([len(labels[i]) for i in places]),
-    )
-    joined = (
-        [np.concatenate(column) for column in zip(*pairs)]
-        if any(x.terms in BY_ROW for x in measures.values())
-        else []
-    )
-    values, sums = {}, {}
+    """Take the named measures of each client's predictions.
+
+    Args:
+        task: The task whose measures they are.
+        predictions: One array for each client.
+        labels: One array for each client. It may be empty.
+        names: The measures to take.
+
+    Returns:
+        What `Task.mark` would give for each client, in the same order.
+    """
+    totals = [NO_ROWS] * len(labels)
+    measures = {name: task.measures[name] for name in names}
+    clients = [client for client, truth in enumerate(labels) if len(truth)]
+    if not clients:
+        return totals
+    pairs = [(predictions[client], labels[client]) for client in clients]
+    sizes = np.array([len(labels[client]) for client in clients])
+    joined = []
+    if any(measure.terms in INDEPENDENT_TERMS for measure in measures.values()):
+        joined = [np.concatenate(arrays) for arrays in zip(*pairs)]
+
+    values = {}
+    sums = {}
     stats: Any
     for name, measure in measures.items():
-        if measure.terms in BY_ROW:
+        if measure.terms in INDEPENDENT_TERMS:
             stats = np.add.reduceat(measure.terms(*joined), sizes.cumsum() - sizes)
             values[name] = measure.result(stats).tolist()
         else:
@@ -42,21 +59,28 @@ def tally_each(
             values[name] = [measure.value(*pair, stat) for pair, stat in zip(pairs, stats)]
         if measure.merge == "sums":
             sums[name] = [stat.tolist() for stat in stats]
-    for i, (place, size) in enumerate(zip(places, sizes.tolist())):
-        found[place] = MetricTotals(
-            size, {k: x[i] for k, x in values.items()}, {k: x[i] for k, x in sums.items()}
+
+    for place, (client, size) in enumerate(zip(clients, sizes.tolist())):
+        totals[client] = MetricTotals(
+            size,
+            {name: by_client[place] for name, by_client in values.items()},
+            {name: by_client[place] for name, by_client in sums.items()},
         )
-    return found
+    return totals
 
 
 def by_class_each(
     task: Task, predictions: Sequence[np.ndarray], labels: Sequence[np.ndarray]
 ) -> Iterable[np.ndarray]:
-    if type(task).by_class is not classification.Classification.by_class:
+    """Return what `Task.by_class` would give for each client's predictions and labels."""
+    if not task.has_row_classes:
         return map(task.by_class, predictions, labels)
-    truth, count = np.concatenate(labels), len(labels) * task.classes
-    cells = np.repeat(np.arange(0, count, task.classes), list(map(len, labels))) + truth
-    hits = cells[np.concatenate(predictions).argmax(1) == truth]
-    return np.stack(
-        [np.bincount(own, minlength=count).reshape(len(labels), -1) for own in (hits, cells)], 1
-    )
+    truth = np.concatenate(labels)
+    # Each pair of a client and a class is one cell of a table, so one count serves all clients.
+    cell_count = len(labels) * task.classes
+    first_cells = np.arange(0, cell_count, task.classes)
+    cells = np.repeat(first_cells, list(map(len, labels))) + truth
+    is_right = np.concatenate(predictions).argmax(1) == truth
+    hits = np.bincount(cells[is_right], minlength=cell_count).reshape(len(labels), -1)
+    rows = np.bincount(cells, minlength=cell_count).reshape(len(labels), -1)
+    return np.stack([hits, rows], 1)

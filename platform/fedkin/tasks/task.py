@@ -1,7 +1,12 @@
-"""What every task has. Methods do not know which they serve.
+"""The base class of all tasks. Methods use only this, and do not know which task they serve.
 
-A model gives *logits*. `link` makes them comparable with the *targets* that training sees, and `predictions` puts those
-in the form that measures and files take, beside the *labels* as the data gave them.
+A row's answer takes five forms:
+
+- *labels* are the truth as the data gave it;
+- *targets* are the labels as training sees them, for example standardised;
+- *logits* are what a model gives;
+- *linked* values are logits that `Task.link` has made comparable with targets;
+- *predictions* are linked values in the form that measures and files take.
 """
 
 from __future__ import annotations
@@ -23,32 +28,47 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SMALLEST_PROBABILITY = 1e-12
+"""Probabilities are raised to this before their logarithm is taken."""
 Columns = dict[str, Any]
+"""The columns of a table, as arrays by name."""
 Linker = Callable[[Sequence["Tensor"]], "Tensor"]
 """A predictor's rule, which links the logits of each of its models and mixes the results."""
 
 
 class MetricTotals(NamedTuple):
-    """One predictor's marks on some rows."""
+    """The measures of one predictor on some rows.
+
+    Attributes:
+        rows: The number of rows.
+        values: Each measure's value, by its name.
+        stats: The summed statistics of those measures that clients merge by their sums.
+    """
 
     rows: int = 0
     values: Mapping[str, float] = {}
     stats: Mapping[str, list[float]] = {}
-    """Of the measures that are merged by their sums."""
 
     def value(self, name: str) -> float:
+        """Return the value of one measure, or NaN if it was not taken."""
         return self.values.get(name, np.nan)
 
 
 @dataclass(frozen=True)
 class Task:
+    """What is learned: the labels' type, the loss, the link and the measures.
+
+    The class variables are declarations, which other code asks in place of the task's name.
+    """
+
     labels: tuple[str, ...]
     """A name for each of a model's outputs."""
     chosen: str | None = None
-    """The config's `metric`."""
+    """The metric that the config chose, if it chose one."""
 
     name: ClassVar[str]
-    own_metric: ClassVar[str]
+    """The task's name in configs and stored files."""
+    default_metric: ClassVar[str]
+    """The headline metric, unless the config chooses another."""
 
     # What the labels are.
     has_classes: ClassVar[bool] = False
@@ -96,150 +116,187 @@ class Task:
     model_hint: ClassVar[str] = ""
     """What is added to the error when a model does not suit the task, with a leading space."""
     plot: ClassVar[str]
-    """The kind of plot that shows its predictions, unless they are risks of one outcome."""
+    """The kind of plot that a report draws of its predictions, unless they are risks."""
 
     threshold = None
     """The risk above which a row is flagged, once validation rows have chosen one."""
 
     @property
     def classes(self) -> int:
-        """How many outputs a model needs."""
+        """The number of outputs that a model needs."""
         return len(self.labels)
 
     @property
     def metric(self) -> str:
-        return self.chosen or self.own_metric
+        """The name of the headline metric, by which rounds and methods are compared."""
+        return self.chosen or self.default_metric
 
     @property
     def sign(self) -> int:
-        """1 if a higher metric is better, and else -1."""
+        """It is 1 if a higher headline metric is better, and -1 if a lower one is."""
         return self.measures[self.metric].sign
 
     @property
     def measures(self) -> Mapping[str, Measure]:
-        """With `loss` among them."""
+        """All of the task's measures by name, with `loss` among them."""
         raise NotImplementedError
 
     @property
     def brief(self) -> list[str]:
-        """The measures that every evaluation takes. The last takes all."""
-        return [
-            name
-            for name in dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"])
-            if name in self.measures
-        ]
+        """The names of the measures that every evaluation takes. Only the last takes all."""
+        names = dict.fromkeys(["accuracy", self.metric, "macro_f1", "loss"])
+        return [name for name in names if name in self.measures]
 
     def output_shape(self, label_shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of one row's logits."""
-        return self.classes, *(label_shape if self.has_classes else ())
+        """Return the shape of one row's logits, given the shape of one row's label."""
+        if self.has_classes:
+            return (self.classes, *label_shape)
+        return (self.classes,)
 
     def rows_at_once(self, input_shape: tuple[int, ...]) -> int:
-        """Of how many rows the logits may be held together."""
+        """Return how many rows' logits may be in memory together, given one input's shape."""
         return sys.maxsize
 
     @staticmethod
     def strata(labels: np.ndarray) -> np.ndarray:
-        """A small number for each row, on which label skew and `split.stratify` act."""
+        """Return a small whole number for each row, on which label skew and stratification act."""
         raise NotImplementedError
 
     def fitted(self, labels: np.ndarray) -> Self:
-        """With what it must know of the training rows' labels."""
+        """Return the task with any statistics that it needs of the training rows' labels."""
         return self
 
     def configured(self, metric: str | None, train: Training, labels: np.ndarray) -> Self:
-        """For one run, given the training rows' labels."""
-        able = [name for name, measure in self.measures.items() if measure.sign and name != "loss"]
-        if metric not in (None, *able):
-            classes = f" with {self.classes} classes" * self.has_classes
-            raise InputError(
-                f"metric cannot be {metric} for {self.name}{classes}. It can be {', '.join(able)}."
-            )
-        return replace(self._trained_by(train, labels), chosen=metric)
+        """Return the task as one run uses it.
 
-    def _trained_by(self, train: Training, labels: np.ndarray) -> Self:
-        if train.focal or train.class_weights:
+        Args:
+            metric: The config's headline metric, or None for the default.
+            train: The run's training settings, which may weight the loss.
+            labels: The labels of all training rows.
+
+        Raises:
+            InputError: If the metric or a training setting does not suit the task.
+        """
+        allowed = [
+            name for name, measure in self.measures.items() if measure.sign and name != "loss"
+        ]
+        if metric is not None and metric not in allowed:
+            classes = f" with {self.classes} classes" if self.has_classes else ""
             raise InputError(
-                f"train.{'focal' if train.focal else 'class_weights'} is not for {self.name}."
+                f"metric cannot be {metric} for {self.name}{classes}."
+                f" It can be {', '.join(allowed)}."
             )
+        return replace(self._with_loss_settings(train, labels), chosen=metric)
+
+    def _with_loss_settings(self, train: Training, labels: np.ndarray) -> Self:
+        """Take in the training settings that shape the loss, and refuse those that cannot."""
+        if train.focal or train.class_weights:
+            key = "focal" if train.focal else "class_weights"
+            raise InputError(f"train.{key} is not for {self.name}.")
         return self
 
     def described(self) -> dict[str, Any]:
-        """What `stored` needs, as JSON."""
+        """Return what `fedkin.tasks.stored` needs to rebuild the task, as JSON."""
         return {"name": self.name}
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Return the labels as training sees them."""
         return labels.astype(np.float32)
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each row of one client's batch. The targets may be another model's `link`."""
+        """Compute the loss of each row of one client's batch.
+
+        Args:
+            logits: The model's outputs, [rows, classes, ...].
+            targets: The rows' targets, or another model's linked outputs for them.
+
+        Returns:
+            The losses, [rows].
+        """
         raise NotImplementedError
 
     def stacked_criterion(self, logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-        """The same for batches end to end. `shares` [clients, batch] is 0 for padding."""
+        """Compute the loss of each row of several clients' batches, laid end to end.
+
+        Args:
+            logits: The models' outputs, [clients * batch, classes, ...].
+            targets: The targets of the same rows.
+            shares: Each row's weight in its client's loss, [clients, batch]. It is 0 for padding.
+
+        Returns:
+            The losses, [clients * batch].
+        """
         return self.criterion(logits, targets)
 
     def link(self, logits: Tensor) -> Tensor:
+        """Make logits comparable with targets, for example by turning them into probabilities."""
         return logits
 
     def scored(self, linker: Linker, logits: Sequence[Tensor]) -> Tensor:
-        """What `predictions` takes. It is what `linker` gives, with the precision that the task's measures need.
+        """Link a predictor's logits with the precision that the task's measures need.
 
-        A weighted mean of several such results is that of the blend of their predictors.
+        Args:
+            linker: The predictor's rule for linking and mixing.
+            logits: The logits of each of the predictor's models.
+
+        Returns:
+            What `predictions` takes. A weighted mean of several such results is the result of
+            the same blend of their predictors.
         """
         return linker(logits)
 
     def mended(self, linked: Tensor) -> Tensor:
-        """After rounding or averaging, again what `link` could give."""
+        """Bring linked values that were rounded or averaged back into the range of `link`."""
         return linked
 
     def confidence(self, logits: Tensor) -> Tensor:
-        """How sure a model is, for a task that `has_probabilities`."""
+        """Return how sure a model is of each row, in a task that `has_probabilities`."""
         raise TypeError(
             f"A model has no confidence in {self.name}, so a Predictor can have no expert."
         )
 
     def exported(self, linked: Tensor, x: Tensor) -> Tensor:
-        """The part that an export gives for these inputs."""
+        """Return the part of the linked values that an export gives for the inputs `x`."""
         return linked
 
     def in_units(self, linked: Any) -> Any:
-        """As an export gives it, from a tensor or an array."""
+        """Return linked values, a tensor or an array, in the units of the labels."""
         return linked
 
     def predictions(self, linked: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """[rows, k]"""
+        """Turn what `scored` gave into predictions, [rows, k], where k depends on the task."""
         return self.in_units(linked)
 
     def tuned(self, predictions: np.ndarray, labels: np.ndarray) -> Self:
-        """With what one client's validation rows decide."""
+        """Return the task with what one client's validation rows decide, such as a threshold."""
         return self
 
     def mark(
         self, predictions: np.ndarray, labels: np.ndarray, names: Iterable[str]
     ) -> MetricTotals:
+        """Take the named measures of one client's predictions."""
         if not len(labels):
             return MetricTotals()
-        measures = self.measures
-        stats = {name: measures[name].stat(predictions, labels) for name in names}
-        values = {
-            name: measures[name].value(predictions, labels, stat) for name, stat in stats.items()
-        }
-        return MetricTotals(
-            len(labels),
-            values,
-            {k: x.tolist() for k, x in stats.items() if measures[k].merge == "sums"},
-        )
+        values = {}
+        sums = {}
+        for name in names:
+            measure = self.measures[name]
+            stat = measure.stat(predictions, labels)
+            values[name] = measure.value(predictions, labels, stat)
+            if measure.merge == "sums":
+                sums[name] = stat.tolist()
+        return MetricTotals(len(labels), values, sums)
 
     def by_class(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Each class's hits and size, [2, classes]."""
+        """Return how often each class is predicted rightly, and how often it occurs."""
         return np.zeros((2, 1), np.int64)
 
     def counts(self, labels: np.ndarray) -> np.ndarray | None:
-        """How often each of `labels` occurs."""
+        """Return how often each class or outcome occurs, in a task that `counts_labels`."""
         return None
 
     def events(self, labels: np.ndarray) -> int | None:
-        """How many rows have the outcome."""
+        """Return how many rows have the outcome, or None if the task has no such thing."""
         return None
 
     def example_labels(self, rows: int) -> np.ndarray:
@@ -247,38 +304,47 @@ class Task:
         raise NotImplementedError
 
     def trivial(self, labels: np.ndarray) -> np.ndarray:
-        """The best that `link` could give without looking at a row, from training rows' labels."""
+        """Return the best linked value for a row that one cannot see, from the training labels."""
         raise NotImplementedError
 
     def constant(self, trivial: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-        """What `predictions` would be, had `link` always given `trivial`."""
+        """Return what the predictions would be, had `link` given `trivial` for every row."""
         return self.in_units(np.tile(trivial, (len(predictions), 1)))
 
     def decided(self, values: np.ndarray) -> np.ndarray:
-        """The answer for each row, from what an export gives."""
+        """Return the answer for each row, from the values that an export gives."""
         return values[:, 0]
 
     def outputs(self, values: np.ndarray, prefix: str) -> Columns:
-        """`prediction` and any probabilities, likewise."""
+        """Turn the values that an export gives into columns.
+
+        Args:
+            values: The export's values, [rows, classes].
+            prefix: What goes before a label's name in the name of its column of probabilities.
+
+        Returns:
+            The column `prediction`, and any columns of probabilities.
+        """
         return {"prediction": self.decided(values)}
 
     def columns(self, predictions: np.ndarray, labels: np.ndarray) -> Columns:
-        """For predictions.parquet."""
+        """Return the task's columns of predictions.parquet."""
         raise NotImplementedError
 
     def parsed(self, columns: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Predictions and labels, from `columns`."""
+        """Read the predictions and the labels back from what `columns` gave."""
         raise NotImplementedError
 
 
 def deciles(values: np.ndarray) -> np.ndarray:
-    return (
-        np.searchsorted(np.quantile(values, np.arange(1, 10) / 10), values)
-        if len(values)
-        else values.astype(int)
-    )
+    """Return the tenth, from 0 to 9, in which each value lies."""
+    if not len(values):
+        return values.astype(int)
+    edges = np.quantile(values, np.arange(1, 10) / 10)
+    return np.searchsorted(edges, values)
 
 
 @functools.cache
 def on_device(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    """Return constants as a tensor, which is copied to each device only once."""
     return torch.tensor(values).to(device, non_blocking=True)
