@@ -1,5 +1,6 @@
 """One run's actors, held as one placement group."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,74 +17,117 @@ from ray.util.scheduling_strategies import (
 from fedkin.core.errors import WorkerLost
 from fedkin.runtime.server import Server
 from fedkin_actors import serialisation
-from fedkin_actors.actors import ClientActor, ServerActor, fetch
+from fedkin_actors.actors import ClientActor, ServerActor
 from fedkin_actors.capacity import Demand
+from fedkin_actors.replies import fetch
 
-POLL_SECONDS, SERVER_THREADS = 0.2, 4
+POLL_SECONDS = 0.2
+MAX_SERVER_THREADS = 4
+
+
+def _bundles(demand: Demand) -> list[dict[str, float]]:
+    """Return the resources of each client actor, and then the server's if it needs a GPU."""
+    for_client = {"CPU": demand.cpus}
+    if demand.gpus:
+        for_client["GPU"] = demand.gpus
+    bundles = [for_client] * demand.actors
+    if demand.server_gpus:
+        bundles.append({"GPU": demand.server_gpus})
+    return bundles
 
 
 class ActorGroup:
+    """A server actor and its client actors, which serve one run after another.
+
+    Making a group only asks Ray for the resources. `start` is called once `placement` is ready.
+
+    Args:
+        demand: How many actors there are, and what each takes.
+        stop: When this is set, any wait for the actors raises `KeyboardInterrupt`.
+    """
+
     def __init__(self, demand: Demand, stop: threading.Event) -> None:
-        self.demand, self._stop = demand, stop
-        bundle = {"CPU": demand.cpus} | ({"GPU": demand.gpus} if demand.gpus else {})
-        self.placement = placement_group(
-            [bundle] * demand.actors + [{"GPU": demand.server_gpus}] * bool(demand.server_gpus)
-        )
-        self.clients: list[Any] = []
-        self.server: Any = None
+        self.demand = demand
+        self.placement = placement_group(_bundles(demand))
+        self._stop = stop
+        self._clients: list[Any] = []
+        self._server: Any = None
 
-    def _in_bundle(self, index: int) -> Any:
-        return PlacementGroupSchedulingStrategy(self.placement, index)
+    def start(self, timeout: float) -> list[str]:
+        """Start the actors, and return what keeps any of them from using its GPU.
 
-    def start(self, patience: float) -> list[str]:
-        """Start the actors in the group, which must be ready. Returns what keeps any of them from its GPU."""
-        demand = self.demand
-        for index in range(0 if demand.inside else demand.actors):
-            options = {
-                "num_cpus": demand.cpus,
-                "num_gpus": demand.gpus,
-                "scheduling_strategy": self._in_bundle(index),
-            }
-            self.clients.append(ClientActor.options(**options).remote(demand.cpus, demand.gpus))  # type: ignore[attr-defined]
-        if demand.server_gpus or demand.teachers or demand.inside:
-            where = self._in_bundle(demand.actors if demand.server_gpus else 0)
-        else:  # beside the driver, whose node is the least likely to vanish
-            where = NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=True
-            )
-        server = ServerActor.options(
-            num_cpus=0, num_gpus=demand.server_gpus, scheduling_strategy=where
-        )  # type: ignore[attr-defined]
-        self.server = server.remote(min(SERVER_THREADS, demand.actors), demand.server_gpus)
-        return list(
-            filter(
-                None, self._get([x.ready.remote() for x in (*self.clients, self.server)], patience)
-            )
-        )
+        Raises:
+            WorkerLost: If they have not started after `timeout` seconds.
+        """
+        if not self.demand.clients_in_server:
+            for index in range(self.demand.actors):
+                self._clients.append(self._start_client(index))
+        self._server = self._start_server()
+        questions = [actor.gpu_problem.remote() for actor in (*self._clients, self._server)]
+        return [problem for problem in self._wait_for(questions, timeout) if problem]
 
     def open(self, setup: bytes, population: Any) -> Server:
-        """Set the actors up for a run. `population` is a reference into the object store."""
-        stored = ray.put(setup)
-        opening = [client.open.remote(stored, population) for client in self.clients]
-        self._get([*opening, self.server.open.remote(stored, population, self.clients)])
+        """Set the actors up for a run, and return a stand-in for its `Server`.
+
+        Args:
+            setup: The serialised `RunSetup`, without its population.
+            population: A reference to the population in Ray's object store.
+        """
+        stored_setup = ray.put(setup)
+        calls = [client.open.remote(stored_setup, population) for client in self._clients]
+        calls.append(self._server.open.remote(stored_setup, population, self._clients))
+        self._wait_for(calls)
         return cast(Server, _RemoteServer(self._call))
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        return self._get([self.server.call.remote(serialisation.dumps((function, args)))])[0]
+    def close(self) -> None:
+        """End the actors, and give their resources back."""
+        for actor in (self._server, *self._clients):
+            if actor:
+                ray.kill(actor)
+        remove_placement_group(self.placement)
 
-    def _get(self, references: list[Any], patience: float = float("inf")) -> list[Any]:
-        deadline, pending = time.monotonic() + patience, references
-        while pending := ray.wait(pending, num_returns=len(pending), timeout=POLL_SECONDS)[1]:
+    def _start_client(self, index: int) -> Any:
+        actor = ClientActor.options(  # type: ignore[attr-defined]
+            num_cpus=self.demand.cpus,
+            num_gpus=self.demand.gpus,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, index),
+        )
+        return actor.remote(self.demand.cpus, self.demand.gpus)
+
+    def _start_server(self) -> Any:
+        actor = ServerActor.options(  # type: ignore[attr-defined]
+            num_cpus=0,
+            num_gpus=self.demand.server_gpus,
+            scheduling_strategy=self._place_of_server(),
+        )
+        threads = min(MAX_SERVER_THREADS, self.demand.actors)
+        return actor.remote(threads, self.demand.server_gpus)
+
+    def _place_of_server(self) -> Any:
+        if self.demand.server_gpus:  # Its bundle comes after those of the client actors.
+            return PlacementGroupSchedulingStrategy(self.placement, self.demand.actors)
+        if self.demand.server_trains or self.demand.clients_in_server:
+            return PlacementGroupSchedulingStrategy(self.placement, 0)
+        # The driver's node is the least likely to vanish.
+        return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(server, *arguments)`, as called in the server actor."""
+        call = self._server.call.remote(serialisation.dumps((function, arguments)))
+        return self._wait_for([call])[0]
+
+    def _wait_for(self, calls: list[Any], timeout: float = math.inf) -> list[Any]:
+        """Return the results of some calls, and heed `stop` and the timeout meanwhile."""
+        deadline = time.monotonic() + timeout
+        pending = calls
+        while True:
+            _, pending = ray.wait(pending, num_returns=len(pending), timeout=POLL_SECONDS)
+            if not pending:
+                return fetch(calls)
             if self._stop.is_set():
                 raise KeyboardInterrupt
             if time.monotonic() > deadline:
                 raise WorkerLost("The actors did not start in time.")
-        return fetch(references)
-
-    def close(self) -> None:
-        for actor in filter(None, [self.server, *self.clients]):
-            ray.kill(actor)
-        remove_placement_group(self.placement)
 
 
 class _RemoteServer:

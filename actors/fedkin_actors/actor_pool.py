@@ -19,122 +19,177 @@ from fedkin.runtime.server import Server
 from fedkin.runtime.setup import RunSetup
 from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
-from fedkin_actors.capacity import Capacity, Demand, Nodes, demand_for, is_small, never_fits
+from fedkin_actors.capacity import Capacity, Demand, NodeType, demand_for, is_small, never_fits
+from fedkin_actors.fast_start import ray_internals
 from fedkin_actors.settings import Cluster
-from fedkin_actors.startup import BOOTSTRAP
+from fedkin_actors.startup import LAUNCHER_FILE
 
-AUTOSCALER_SECONDS = 12  # an autoscaler looks at the demand every five
+AUTOSCALER_SECONDS = 12
+"""How long an autoscaler is given to react. It looks at the demand every five seconds."""
 START_SECONDS = 120
+"""Actors that have their resources get at least this long to start."""
+PROGRESS_SECONDS = 15
+"""How often the user is told that a run still waits."""
 
 
-def capacity_up(gpus: bool = True) -> Capacity:
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    kinds = Counter((found.get("CPU", 0), int(found.get("GPU", 0)) * gpus) for found in alive)
+def current_capacity(count_gpus: bool = True) -> Capacity:
+    """Return the capacity of the nodes that are up now."""
+    sizes: Counter[tuple[float, int]] = Counter()
+    for node in ray.nodes():
+        if node["Alive"]:
+            cpus = node["Resources"].get("CPU", 0)
+            gpus = int(node["Resources"].get("GPU", 0)) if count_gpus else 0
+            sizes[cpus, gpus] += 1
     return Capacity(
-        [Nodes("node", cpus, gpus, count) for (cpus, gpus), count in sorted(kinds.items())]
+        [NodeType("node", cpus, gpus, count) for (cpus, gpus), count in sorted(sizes.items())]
     )
 
 
-def _launching() -> bool:
-    from ray.autoscaler.v2.sdk import get_cluster_status
+def _is_launching_nodes() -> bool:
+    return ray_internals.is_launching_nodes(ray.get_runtime_context().gcs_address)
 
+
+def _serialise_without_population(setup: RunSetup) -> bytes:
     try:
-        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=5)
-    except Exception:  # a cluster without an autoscaler may have no status to give
-        return False
-    return bool(status.pending_launches or status.pending_nodes)
+        return serialisation.dumps(replace(setup, population=None))  # type: ignore[arg-type]
+    except Exception as error:
+        raise InputError(f"The model or method cannot be sent to the actors: {error}") from error
 
 
 class ActorPool:
+    """The groups of actors of one command. Several threads may lease from it at once.
+
+    Args:
+        joined: Whether this is a cluster that fedkin has joined, and not the embedded Ray.
+        server_trains: Whether any of the command's methods trains on the server. It holds for all
+            runs, so that they can share groups.
+        stop: When this is set, any wait raises `KeyboardInterrupt`.
+        say: Shows a line to the user.
+    """
+
     def __init__(
-        self, joined: bool, teachers: bool, stop: threading.Event, say: Callable[[str], None]
+        self, joined: bool, server_trains: bool, stop: threading.Event, say: Callable[[str], None]
     ) -> None:
-        """`joined` says that this is not the embedded Ray. `teachers` holds for all runs, so that they share groups."""
-        self.joined, self.teachers, self.stop, self.say = joined, teachers, stop, say
-        self._idle: list[ActorGroup] = []
+        self._joined = joined
+        self._server_trains = server_trains
+        self._stop = stop
+        self._say = say
         self._lock = threading.Lock()
-        self._stored: dict[object, Any] = {}
-        self._reader: Any = None
+        self._idle: list[ActorGroup] = []
+        self._stored_population: dict[Population, Any] = {}
+        self._row_reader: Any = None
         serialisation.send_users_code_by_value()
-        alone = not joined and len(ray.nodes()) == 1
-        self._no_gpu = (
-            devices.why_no_gpu() if alone and ray.cluster_resources().get("GPU") else None
-        )
-        if self._no_gpu:
-            say(f"This machine's GPU is not used: {self._no_gpu}.")
 
-    def _can_grow_to(self, settings: Cluster) -> Capacity | None:
-        launcher = Path.home() / BOOTSTRAP
-        if self.joined and settings.file:
-            return cluster_file.capacity_of(Path(settings.file))
-        if (
-            self.joined
-            and launcher.exists()
-            and "available_node_types" in cluster_file.read(launcher)
-        ):
-            return cluster_file.capacity_of(launcher)
-        return None
-
-    def _demand(
-        self, settings: Cluster, setup: RunSetup, before: int | None = None
-    ) -> tuple[Demand, Capacity]:
-        capacity = self._can_grow_to(settings) or capacity_up(
-            settings.logical_gpus or not self._no_gpu
-        )
-        capacity = capacity.wanted_by(settings)
-        demand = demand_for(settings, capacity, len(setup.population.names), self.teachers, before)
-        free = settings.actors == "auto" and not (self.joined or demand.gpus or demand.server_gpus)
-        if free and before in (None, 1) and is_small(setup):
-            demand = replace(demand, actors=1, inside=True)
-        return demand, capacity
+        self._why_no_gpu = None
+        if self._is_one_machine() and ray.cluster_resources().get("GPU"):
+            self._why_no_gpu = devices.why_no_gpu()
+        if self._why_no_gpu:
+            say(f"This machine's GPU is not used: {self._why_no_gpu}.")
 
     def side_by_side(self, settings: Cluster, setup: RunSetup) -> int:
-        demand, capacity = self._demand(settings, setup)
+        """Return how many runs like this one can go at once."""
+        demand, capacity = self._plan(settings, setup)
         return max(1, capacity.copies(demand))
 
     @contextmanager
     def lease(
-        self, settings: Cluster, setup: RunSetup, before: int | None
+        self, settings: Cluster, setup: RunSetup, earlier_actors: int | None
     ) -> Iterator[tuple[Server, int]]:
-        """A stand-in for the run's `Server`, and the number of client actors."""
-        try:
-            message = serialisation.dumps(replace(setup, population=None))  # type: ignore[arg-type]
-        except Exception as error:
-            raise InputError(
-                f"The model or method cannot be sent to the actors: {error}"
-            ) from error
-        group = self._group(settings, setup, before)
+        """Lend a group of actors to one run, waiting for resources if need be.
+
+        Args:
+            settings: The run's `cluster` section.
+            setup: The run.
+            earlier_actors: For a resumed run, the number of client actors that it had.
+
+        Yields:
+            A stand-in for the run's `Server`, and the number of client actors.
+
+        Raises:
+            InputError: If the run can never fit the cluster, or cannot be sent to it.
+            RunError: If the resources have not come after `cluster.wait`.
+        """
+        message = _serialise_without_population(setup)
+        group = self._acquire(settings, setup, earlier_actors)
         try:
             yield group.open(message, self._store(setup.population)), group.demand.actors
-        except (
-            RunError
-        ):  # the actors are idle again, and well unless the error was CUDA's, which lasts
-            group.close() if group.demand.gpus or group.demand.server_gpus else self._release(group)
+        except RunError:
+            # The actors are idle again, and well unless the error was CUDA's, which lasts.
+            if group.demand.uses_gpus:
+                group.close()
+            else:
+                self._release(group)
             raise
         except BaseException:
             group.close()
             raise
         self._release(group)
 
+    def close(self) -> None:
+        """End all idle actors, and let go of the stored rows."""
+        self._take_idle(None)
+        self._stored_population = {}
+        if self._row_reader:
+            ray.kill(self._row_reader)
+
+    def _is_one_machine(self) -> bool:
+        return not self._joined and len(ray.nodes()) == 1
+
+    def _can_grow_to(self, settings: Cluster) -> Capacity | None:
+        """Return what a joined cluster can grow to, if a cluster file says so."""
+        if not self._joined:
+            return None
+        if settings.file:
+            return cluster_file.capacity_of(Path(settings.file))
+        launcher_file = Path.home() / LAUNCHER_FILE
+        if launcher_file.exists() and "available_node_types" in cluster_file.read(launcher_file):
+            return cluster_file.capacity_of(launcher_file)
+        return None
+
+    def _plan(
+        self, settings: Cluster, setup: RunSetup, earlier_actors: int | None = None
+    ) -> tuple[Demand, Capacity]:
+        """Return what a run should ask for, and the capacity that this was chosen for."""
+        count_gpus = settings.logical_gpus or not self._why_no_gpu
+        capacity = self._can_grow_to(settings) or current_capacity(count_gpus)
+        capacity = capacity.wanted_by(settings)
+        clients = len(setup.population.names)
+        demand = demand_for(settings, capacity, clients, self._server_trains, earlier_actors)
+
+        may_do_without_client_actors = (
+            settings.actors == "auto"
+            and earlier_actors in (None, 1)
+            and not self._joined
+            and not demand.uses_gpus
+        )
+        if may_do_without_client_actors and is_small(setup):
+            demand = replace(demand, actors=1, clients_in_server=True)
+        return demand, capacity
+
     def _store(self, population: Population) -> Any:
-        """Only the latest is kept: runs that share rows come together."""
+        """Return a reference to a population in the object store.
+
+        Only the latest is kept, since runs that share rows come one after another.
+        """
         with self._lock:
-            if population not in self._stored:
-                sent = replace(population)  # without what it has cached
-                if isinstance(population.inputs.stored, RowFile) and (
-                    self.joined or len(ray.nodes()) > 1
-                ):
-                    self._reader = self._reader or row_reader.start()
-                    sent = row_reader.served_by(self._reader, population)
-                self._stored = {population: ray.put(serialisation.share(sent))}
-            return self._stored[population]
+            if population not in self._stored_population:
+                message = serialisation.dumps_shared(self._for_actors(population))
+                self._stored_population = {population: ray.put(message)}
+            return self._stored_population[population]
+
+    def _for_actors(self, population: Population) -> Population:
+        """Return a copy of a population, without what it has cached, that any node can read."""
+        if isinstance(population.inputs.stored, RowFile) and not self._is_one_machine():
+            self._row_reader = self._row_reader or row_reader.start()
+            return row_reader.served_by(self._row_reader, population)
+        return replace(population)
 
     def _release(self, group: ActorGroup) -> None:
         with self._lock:
             self._idle.append(group)
 
     def _take_idle(self, demand: Demand | None) -> ActorGroup | None:
-        """An idle group that suits. If none does, all idle ones go, to make room."""
+        """Return an idle group with this demand. If there is none, end the others to make room."""
         with self._lock:
             for group in self._idle:
                 if group.demand == demand:
@@ -144,55 +199,66 @@ class ActorPool:
                 self._idle.pop().close()
         return None
 
-    def _group(self, settings: Cluster, setup: RunSetup, before: int | None) -> ActorGroup:
-        began, told, group = time.monotonic(), 0.0, None
-        may_grow = False
+    def _acquire(
+        self, settings: Cluster, setup: RunSetup, earlier_actors: int | None
+    ) -> ActorGroup:
+        """Return a started group for a run: an idle one, or a new one once it has its resources."""
+        began = time.monotonic()
+        next_progress = 0.0
+        is_growing = False
+        pending: ActorGroup | None = None
         try:
-            while not self.stop.is_set():
-                # Planned anew each time, since a lost node stays listed for some seconds.
-                demand, capacity = self._demand(settings, setup, before)
+            while not self._stop.is_set():
+                # The run is planned anew each time, since a lost node stays listed for a while.
+                demand, capacity = self._plan(settings, setup, earlier_actors)
                 waited = time.monotonic() - began
                 if not capacity.copies(demand):
-                    unknown = self.joined and not self._can_grow_to(settings)
-                    may_grow = unknown and (may_grow or _launching())
-                    if not may_grow and (
-                        not unknown or waited > min(AUTOSCALER_SECONDS, settings.wait)
-                    ):
+                    has_unknown_limit = self._joined and not self._can_grow_to(settings)
+                    is_growing = has_unknown_limit and (is_growing or _is_launching_nodes())
+                    is_early = waited <= min(AUTOSCALER_SECONDS, settings.wait)
+                    if not is_growing and not (has_unknown_limit and is_early):
                         raise never_fits(demand, capacity)
-                if group and group.demand != demand and not may_grow:
-                    group.close()
-                    group = None
-                if idle := self._take_idle(demand):
-                    if group:
-                        group.close()
+
+                if pending and pending.demand != demand and not is_growing:
+                    pending.close()
+                    pending = None
+                idle = self._take_idle(demand)
+                if idle:
+                    if pending:
+                        pending.close()
                     return idle
-                group = group or ActorGroup(demand, self.stop)
-                if group.placement.wait(1):
-                    if (
-                        troubles := group.start(max(settings.wait, START_SECONDS))
-                    ) and not settings.logical_gpus:
-                        raise InputError(
-                            f"Ray gave an actor a GPU, but {troubles[0]}. Mend that node's torch or driver, or set"
-                            " cluster.gpus_per_actor=0 to train on CPUs."
-                        )
-                    return group
+                pending = pending or ActorGroup(demand, self._stop)
+                if pending.placement.wait(1):
+                    _start(pending, settings)
+                    return pending
+
                 if waited > settings.wait:
-                    raise RunError(
-                        f"After cluster.wait = {settings.wait:g} s, {demand} still wait. Up: {capacity_up()}."
-                    )
-                if waited >= told:
-                    self.say(
-                        f"Waiting for {group.demand} ({waited:.0f} of {settings.wait:g} s). Up: {capacity_up()}."
-                    )
-                    told = waited + 15
+                    raise _waited_too_long(demand, settings)
+                if waited >= next_progress:
+                    self._say(_progress(pending.demand, waited, settings))
+                    next_progress = waited + PROGRESS_SECONDS
             raise KeyboardInterrupt
         except BaseException:
-            if group:
-                group.close()
+            if pending:
+                pending.close()
             raise
 
-    def close(self) -> None:
-        self._take_idle(None)
-        self._stored = {}
-        if self._reader:
-            ray.kill(self._reader)
+
+def _start(group: ActorGroup, settings: Cluster) -> None:
+    """Start a group's actors, and refuse GPUs that they cannot use."""
+    problems = group.start(max(settings.wait, START_SECONDS))
+    if problems and not settings.logical_gpus:
+        raise InputError(
+            f"Ray gave an actor a GPU, but {problems[0]}. Mend that node's torch or driver, or set"
+            " cluster.gpus_per_actor=0 to train on CPUs."
+        )
+
+
+def _progress(demand: Demand, waited: float, settings: Cluster) -> str:
+    return f"Waiting for {demand} ({waited:.0f} of {settings.wait:g} s). Up: {current_capacity()}."
+
+
+def _waited_too_long(demand: Demand, settings: Cluster) -> RunError:
+    return RunError(
+        f"After cluster.wait = {settings.wait:g} s, {demand} still wait. Up: {current_capacity()}."
+    )

@@ -8,12 +8,15 @@ from fedkin.core.options import option
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where a run's server and clients live, and what resources they take."""
+
     backend: Literal["ray", "inprocess", "sites"] = option(
         "ray", "`inprocess` needs no Ray, and suits debuggers. `sites` are real ones."
     )
     address: str | None = option(
         None,
-        "A running Ray; null takes RAY_ADDRESS, else starts one on loopback. `sites`: the admin folder.",
+        "A running Ray; null takes RAY_ADDRESS, else starts one on loopback."
+        " `sites`: the admin folder.",
     )
     file: str | None = option(
         None, "The cluster.yaml that says what the cluster at `address` can grow to."

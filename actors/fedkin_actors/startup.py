@@ -1,46 +1,32 @@
-"""Starts Ray on this machine, quietly and on loopback, or connects to one that is running."""
+"""Starts Ray on this machine, quietly and on loopback, or connects to one that is running.
+
+The Ray that fedkin starts for itself is called the embedded Ray.
+"""
 
 import logging
 import os
-import secrets
 import signal
 import socket
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedkin.core.errors import InputError
-from fedkin_actors.fast_start import fork_server, lean_ray
+from fedkin_actors import ray_environment
+from fedkin_actors.fast_start import fork_server, lean_ray, ray_internals
+from fedkin_actors.ray_environment import environment
 
-BOOTSTRAP = "ray_bootstrap_config.yaml"
-# With no dashboard to show them, metrics and task events would only take cores from training.
-LITTLE_HOUSEKEEPING = {
-    "worker_niceness": 0,
-    "enable_metrics_collection": False,
-    "task_events_report_interval_ms": 0,
-}
-
-
-@contextmanager
-def environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+LAUNCHER_FILE = "ray_bootstrap_config.yaml"
+"""The copy of the cluster file that Ray's launcher leaves in the head's home folder."""
+DEFAULT_PORT = 6379
 
 
 def require_listener(address: str, default_port: int) -> None:
-    """Ray itself would retry for minutes."""
+    """Raise `InputError` unless something listens at `address`. Ray would retry for minutes."""
     try:
         parts = urlsplit(address if "//" in address else f"//{address}")
         socket.create_connection((parts.hostname, parts.port or default_port), timeout=10).close()
@@ -48,91 +34,136 @@ def require_listener(address: str, default_port: int) -> None:
         raise InputError(f"No Ray answers at {address}: {error}.") from error
 
 
-def address_of(given: str | None) -> str | None:
-    address = given or os.environ.get("RAY_ADDRESS") or None
+def address_of(setting: str | None) -> str | None:
+    """Return the address of the Ray to join, or None for the embedded Ray.
+
+    Args:
+        setting: The value of `cluster.address`. Without one, RAY_ADDRESS is taken.
+
+    Raises:
+        InputError: If the address is a URL.
+    """
+    address = setting or os.environ.get("RAY_ADDRESS") or None
     if address and "://" in address:
         raise InputError(
-            f"cluster.address must be a head's host:port, or auto. For {address}, use `fedkin submit`."
+            "cluster.address must be a head's host:port, or auto."
+            f" For {address}, use `fedkin submit`."
         )
     return None if address == "local" else address
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """A Ray that the caller has already connected to is used as it is, and left running."""
+    """Be connected to Ray inside this context.
+
+    A Ray that the caller has already connected to is used as it is, and left running.
+
+    Args:
+        address: A head's host:port, or `auto`. None starts the embedded Ray.
+
+    Raises:
+        InputError: If the Ray at `address` cannot be reached.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
     with ExitStack() as stack:
-        stack.enter_context(
-            environment(RAY_USAGE_STATS_ENABLED="0", RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0")
-        )
-        forks = (
-            stack.enter_context(closing(fork_server.take()))
-            if sys.platform == "linux" and not address
-            else None
-        )
-        if not address:
-            token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
-            quiet = {
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-                "RAY_AUTH_MODE": "token",
-                "RAY_AUTH_TOKEN": token,
-            }
-            stack.enter_context(environment(**quiet, RAY_ENABLE_UV_RUN_RUNTIME_ENV="0"))
-        elif address != "auto":
-            require_listener(address, 6379)
-        import ray
-        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
-
-        # If Ray was imported or used before, it has read the environment already.
-        Config.initialize("")
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.callback(ray.shutdown)
-        main, handler = (
-            threading.current_thread() is threading.main_thread(),
-            signal.getsignal(signal.SIGTERM),
-        )
-        try:
-            _join(address) if address else _start(stack, forks)
-        finally:
-            if main:  # Ray installs one of its own
-                signal.signal(signal.SIGTERM, handler)
+        stack.enter_context(environment(**ray_environment.FOR_EVERY_RAY))
+        if address:
+            _join(stack, address)
+        else:
+            _start_embedded(stack)
         yield
 
 
-def _join(address: str) -> None:
+def _join(stack: ExitStack, address: str) -> None:
+    """Connect to a running Ray, until `stack` closes."""
+    if address != "auto":
+        require_listener(address, DEFAULT_PORT)
     import ray
 
+    _reread_environment()
+    stack.callback(ray.shutdown)
     try:
-        ray.init(address, logging_level=logging.ERROR)
+        with _sigterm_handler_restored():
+            ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot connect to Ray at {address}: {error}") from error
 
 
-def _start(stack: ExitStack, forks: fork_server.ForkServer | None) -> None:
+def _start_embedded(stack: ExitStack) -> None:
+    """Start the embedded Ray, which runs until `stack` closes."""
+    # Once the variables below are gone, the caller may want to join a cluster.
+    stack.callback(ray_internals.reread_network_setting)
+    stack.enter_context(environment(**ray_environment.FOR_EMBEDDED_RAY))
+    stack.enter_context(environment(**ray_environment.loopback_variables()))
+    server = stack.enter_context(closing(fork_server.take())) if _can_start_fast() else None
+    _keep_to_loopback()
     import ray
-    from ray._private import ray_constants
 
-    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    # A head that finds no launcher file in its home asks three clouds' metadata addresses who it is.
-    home, scratch = (
-        str(Path.home()),
-        Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-"))),
-    )
-    (scratch / BOOTSTRAP).write_text("{}")
-    user_base = os.environ.get("PYTHONUSERBASE", str(Path(home) / ".local"))
-    with (
-        environment(HOME=str(scratch), PYTHONUSERBASE=user_base),
-        lean_ray.starting(forks) if forks else nullcontext(),
-    ):
-        ray.init(
-            "local",
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env=None if forks else {"env_vars": {"HOME": home}},
-            _system_config=dict(LITTLE_HOUSEKEEPING),
+    real_home = str(Path.home())
+    scratch_home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-"))
+    stack.callback(ray.shutdown)
+    options = {"include_dashboard": False, "logging_level": logging.ERROR}
+    with _without_cloud_probes(Path(scratch_home)), _sigterm_handler_restored():
+        if server:
+            with lean_ray.starting(server):  # The fork server gives workers the real home back.
+                ray.init("local", **options)
+        else:
+            ray.init("local", runtime_env={"env_vars": {"HOME": real_home}}, **options)
+
+
+def _can_start_fast() -> bool:
+    """Return whether the fast start can serve. If the installed Ray rules it out, say so."""
+    if sys.platform != "linux":
+        return False
+    reason = ray_internals.why_no_fast_start()
+    if reason:
+        _note(f"Ray starts in the plain way, which takes some seconds longer: {reason}.")
+    return reason is None
+
+
+def _keep_to_loopback() -> None:
+    """See that Ray has read the loopback variables, and warn if it cannot be made to."""
+    read_at_import = ray_environment.import_ray_on_loopback()
+    read_again = _reread_environment()
+    if not read_at_import and not read_again:
+        _note(
+            "Ray was imported before fedkin could set it up, so it may listen beyond this machine."
+            f" Set {ray_environment.ALLOW_OTHER_NODES}=0 and RAY_AUTH_MODE=token before importing"
+            " it."
         )
-    if forks:
-        lean_ray.end_quickly()
+
+
+def _reread_environment() -> bool:
+    """Have a Ray that was imported or used before read the environment again, if it can."""
+    has_network_setting = ray_internals.reread_network_setting()
+    has_config_and_token = ray_internals.reread_config_and_token()
+    return has_network_setting and has_config_and_token
+
+
+@contextmanager
+def _without_cloud_probes(scratch_home: Path) -> Iterator[None]:
+    """Give the processes that start inside this context a home with an empty launcher file.
+
+    A head that finds no such file asks three clouds' metadata addresses who it is.
+    """
+    (scratch_home / LAUNCHER_FILE).write_text("{}")
+    user_packages = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
+    with environment(HOME=str(scratch_home), PYTHONUSERBASE=user_packages):
+        yield
+
+
+@contextmanager
+def _sigterm_handler_restored() -> Iterator[None]:
+    """Put the handler of SIGTERM back afterwards, since `ray.init` installs one of its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)

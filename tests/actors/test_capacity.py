@@ -5,24 +5,24 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fedkin_actors.capacity import Capacity, Nodes, demand_for
+from fedkin_actors.capacity import Capacity, NodeType, demand_for
 from fedkin_actors.settings import Cluster
 from helpers import ROOT, fedkin
 
-LAPTOP, TWO_GPUS = Capacity([Nodes("n", 2, 0)]), Capacity([Nodes("n", 16, 2)])
+LAPTOP, TWO_GPUS = Capacity([NodeType("n", 2, 0)]), Capacity([NodeType("n", 16, 2)])
 
 
 @pytest.mark.parametrize(
     ("settings", "capacity", "clients", "teachers", "expected"),
     [
         ({}, LAPTOP, 100, False, (2, 1, 0, 0)),
-        ({}, Capacity([Nodes("n", 8, 0)]), 5, True, (5, 1, 0, 0)),
+        ({}, Capacity([NodeType("n", 8, 0)]), 5, True, (5, 1, 0, 0)),
         ({"actors": "per-client"}, LAPTOP, 8, False, (8, 0.25, 0, 0)),
         ({}, TWO_GPUS, 8, False, (8, 1, 0.25, 0)),
         ({}, TWO_GPUS, 3, True, (3, 1, 0.5, 0.5)),
         ({}, TWO_GPUS, 100, False, (8, 1, 0.25, 0)),
-        ({}, Capacity([Nodes("n", 2, 1)]), 100, False, (2, 1, 0.5, 0)),
-        ({}, Capacity([Nodes("n", 8, 1)]), 100, True, (3, 1, 0.25, 0.25)),
+        ({}, Capacity([NodeType("n", 2, 1)]), 100, False, (2, 1, 0.5, 0)),
+        ({}, Capacity([NodeType("n", 8, 1)]), 100, True, (3, 1, 0.25, 0.25)),
         ({"gpus_per_actor": 0.4}, TWO_GPUS, 5, False, (4, 1, 0.4, 0)),
         ({"gpus_per_actor": 0}, TWO_GPUS, 100, False, (16, 1, 0, 0)),
     ],

@@ -1,111 +1,126 @@
-"""Forks the embedded Ray's workers from one process that has torch and Ray imported, so that no actor imports them.
+"""Forks the embedded Ray's workers from one process that has torch and Ray imported.
 
-Ray starts this file in place of each worker. That stand-in hands its arguments, environment and streams to the nursery,
-and lives as long as the worker. Only the standard library is imported at the top, since a stand-in must be quick.
+No actor then has to import them itself. Ray starts `worker_proxy.py` in place of each worker, and
+that script asks the fork server for the real one.
 """
 
+import gc
 import json
 import os
+import runpy
+import select
+import signal
 import socket
 import sys
+import tempfile
+import traceback
+from typing import NoReturn
 
-SERVE = "--serve"
-_started: list["ForkServer"] = []
+from fedkin_actors.fast_start import ray_internals, worker_proxy
+
+LIFELINE = 0
+"""The server's stream that closes when the driver ends."""
+LISTENER = 1
+"""The server's stream that is its listening socket."""
+
+_started_early: list["ForkServer"] = []
 
 
 class ForkServer:
-    """The driver's handle. The process ends when this is closed or the driver dies, and its workers end with it."""
+    """The driver's handle on a fork server.
+
+    The server ends when this is closed or the driver dies, and its workers end with it.
+
+    Args:
+        fork: Whether to fork the server from this process, which spares it the imports. That is
+            safe only in a driver that has just imported, and has run nothing yet.
+    """
 
     def __init__(self, fork: bool = False) -> None:
-        """Only a driver that has just imported, and has run nothing yet, can `fork` it safely."""
-        import tempfile
-
-        self._folder = tempfile.TemporaryDirectory(
-            prefix="fedkin-", dir="/tmp"
-        )  # a socket's path must be short
-        self._address, self._home = (
-            os.path.join(self._folder.name, "nursery"),
-            os.path.expanduser("~"),
-        )
-        theirs, self._alive = os.pipe()
+        # A socket's path must be short, which one under TMPDIR may not be.
+        self._folder = tempfile.TemporaryDirectory(prefix="fedkin-", dir="/tmp")
+        self._address = os.path.join(self._folder.name, "fork-server")
+        self._home = os.path.expanduser("~")
+        servers_end, self._lifeline = os.pipe()
+        start_server = _fork_server if fork else _spawn_server
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self._address)
             listener.listen(1024)
-            if not fork:
-                streams = [
-                    (os.POSIX_SPAWN_DUP2, theirs, 0),
-                    (os.POSIX_SPAWN_DUP2, listener.fileno(), 1),
-                ]
-                command = [sys.executable, "-P", __file__, SERVE]
-                self._pid = os.posix_spawn(
-                    sys.executable, command, os.environ, file_actions=streams
-                )
-            elif pid := os.fork():
-                self._pid = pid
-            else:
-                os.dup2(theirs, 0)
-                os.dup2(listener.fileno(), 1)
-                os.closerange(3, 1024)
-                _serve()
-        os.close(theirs)
+            self._pid = start_server(servers_end, listener.fileno())
+        os.close(servers_end)
 
-    def stand_in(self) -> list[str]:
-        """What goes before a Python script of Ray's and its arguments."""
-        return [sys.executable, "-I", "-S", __file__, self._address, self._home]
+    def proxy_command(self) -> list[str]:
+        """Return the words that, put before a Python script and its arguments, have it forked."""
+        return [sys.executable, "-I", "-S", worker_proxy.__file__, self._address, self._home]
 
     def close(self) -> None:
-        os.close(self._alive)
-        os.kill(self._pid, 9)
+        """End the server and its workers."""
+        os.close(self._lifeline)
+        os.kill(self._pid, signal.SIGKILL)
         os.waitpid(self._pid, 0)
         self._folder.cleanup()
 
 
-def warm() -> None:
-    """For a command line's first lines: the driver imports for both, and forks."""
-    if sys.platform == "linux" and not _started:
-        import fedkin_actors.actors  # noqa: F401
+def start_early() -> None:
+    """Import torch and Ray, and fork a server that shares those imports with the driver.
 
-        _started.append(ForkServer(fork=True))
+    A command calls this before it has run anything. It does nothing where the fast start cannot
+    serve.
+    """
+    if sys.platform != "linux" or _started_early or ray_internals.why_no_fast_start():
+        return
+    _import_for_workers()
+    _started_early.append(ForkServer(fork=True))
 
 
 def take() -> ForkServer:
-    return _started.pop() if _started else ForkServer()
+    """Return the server that was started early, or else a new one. The caller closes it."""
+    return _started_early.pop() if _started_early else ForkServer()
 
 
-def dismiss() -> None:
-    while _started:
-        _started.pop().close()
+def close_unused() -> None:
+    """End a server that was started early and never taken."""
+    while _started_early:
+        _started_early.pop().close()
 
 
-def _serve() -> None:
-    """Stream 0 closes with the driver, and stream 1 is the listening socket. It never returns."""
-    import gc
-    import select
-    import signal
-    import traceback
+def _import_for_workers() -> None:
+    import fedkin_actors.actors  # noqa: F401
 
+
+def _spawn_server(lifeline: int, listener: int) -> int:
+    """Start the server as a new Python, and return its process id."""
+    streams = [
+        (os.POSIX_SPAWN_DUP2, lifeline, LIFELINE),
+        (os.POSIX_SPAWN_DUP2, listener, LISTENER),
+    ]
+    command = [sys.executable, "-P", "-m", __name__]
+    return os.posix_spawn(sys.executable, command, os.environ, file_actions=streams)
+
+
+def _fork_server(lifeline: int, listener: int) -> int:
+    """Start the server as a copy of this process, and return its process id."""
+    pid = os.fork()
+    if pid:
+        return pid
+    os.dup2(lifeline, LIFELINE)
+    os.dup2(listener, LISTENER)
+    os.closerange(3, 1024)
+    _serve()
+
+
+def _serve() -> NoReturn:
+    """Be the server: fork a worker for each proxy that connects, until the driver is gone."""
     try:
         os.setsid()
-        gc.disable()
-        import threadpoolctl
-        from ray._private import log_monitor, ray_constants  # noqa: F401
-
-        import fedkin_actors.actors  # noqa: F401
-
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        threadpoolctl.threadpool_limits(1)
-        gc.freeze()
-        gc.enable()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        listener = socket.socket(fileno=os.dup(1))
-        os.dup2(2, 1)
-        while 0 not in select.select([0, listener.fileno()], [], [])[0]:
-            with listener.accept()[0] as connection:
-                if not os.fork():
-                    listener.close()
-                    _work(connection)
-                    os._exit(0)
-        os.unlink(address := listener.getsockname())  # the driver was killed
+        _prepare_to_fork()
+        listener = socket.socket(fileno=os.dup(LISTENER))
+        os.dup2(2, LISTENER)  # From now on, whatever is printed goes to stderr.
+        while _driver_lives_and_proxy_waits(listener):
+            _fork_worker(listener)
+        # The driver was killed, and could not remove the socket's folder.
+        address = listener.getsockname()
+        os.unlink(address)
         os.rmdir(os.path.dirname(address))
     except Exception:
         traceback.print_exc()
@@ -113,43 +128,54 @@ def _serve() -> None:
         os._exit(1)
 
 
-def _work(connection: socket.socket) -> None:
-    import runpy
-    import signal
+def _prepare_to_fork() -> None:
+    """Import what workers need, and freeze it, so that their collectors do not copy its pages."""
+    gc.disable()
+    import threadpoolctl
 
-    from ray._private.utils import set_kill_on_parent_death_linux
-    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+    ray_internals.import_log_monitor()
+    _import_for_workers()
+    threadpoolctl.threadpool_limits(1)
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for a worker that has ended.
 
+
+def _driver_lives_and_proxy_waits(listener: socket.socket) -> bool:
+    """Wait until a proxy connects or the driver ends, and return whether it was the former."""
+    readable, _, _ = select.select([LIFELINE, listener.fileno()], [], [])
+    return LIFELINE not in readable
+
+
+def _fork_worker(listener: socket.socket) -> None:
+    connection, _ = listener.accept()
+    with connection:
+        if os.fork() == 0:
+            listener.close()
+            _become_worker(connection)
+            os._exit(0)
+
+
+def _become_worker(proxy: socket.socket) -> None:
+    """Take over a proxy's streams, folder and environment, and run the script that it names."""
     os.setsid()
-    set_kill_on_parent_death_linux()
+    ray_internals.die_with_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for target, stream in enumerate(socket.recv_fds(connection, 1, 3)[1]):
+
+    _, streams, _, _ = socket.recv_fds(proxy, 1, 3)
+    for target, stream in enumerate(streams):
         os.dup2(stream, target)
         os.close(stream)
-    with connection.makefile() as lines:
-        sys.argv, folder, environment = json.loads(lines.readline())
+    with proxy.makefile() as lines:
+        sys.argv, folder, variables = json.loads(lines.readline())
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(environment)
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    os.environ.update(variables)
+    ray_internals.reread_network_setting()
+    ray_internals.reread_config_and_token()
+
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def _stand_in(address: str, home: str, *command: str) -> None:
-    arguments = [
-        word
-        for word in command
-        if not word.startswith(("--language", "--serialized-runtime-env-context="))
-    ]
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
-        socket.send_fds(connection, [b"."], [0, 1, 2])
-        connection.sendall(
-            json.dumps([arguments, os.getcwd(), {**os.environ, "HOME": home}]).encode() + b"\n"
-        )
-        connection.recv(1)
-
-
 if __name__ == "__main__":
-    _serve() if sys.argv[1] == SERVE else _stand_in(*sys.argv[1:])
+    _serve()

@@ -1,72 +1,57 @@
-"""Starts only the parts of Ray that a run on one machine uses: its store, its scheduler and its log monitor.
+"""Starts only the parts of Ray that a run on one machine uses.
 
-The dashboard, the autoscaler and the two agents are Python processes that would each import for seconds. Ray has no
-option to leave them out, so its start is changed through names that are not public. Hence the pin on its version.
+Those are its store, its scheduler and its log monitor. The dashboard, the autoscaler and the two
+agents are Python processes that would each import for seconds. Ray has no option to leave them
+out, so its start is altered through `ray_internals`.
 """
 
-import importlib
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
 
+from fedkin_actors.fast_start import ray_internals
 from fedkin_actors.fast_start.fork_server import ForkServer
+from fedkin_actors.fast_start.ray_internals import Command
 
-IDLE = """sh -c 'trap "" INT TERM; exec cat'"""  # the raylet needs a process for each agent, and closes its input
-PORTS = ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
+IDLE_AGENT = """sh -c 'trap "" INT TERM; exec cat'"""
+"""The raylet needs a process for each agent. This one ends when the raylet closes its input."""
 
 
-def _lean(command: list[str], nursery: ForkServer) -> list[str]:
-    """The raylet's, which then finds that its agents have no ports."""
-    core: Any = importlib.import_module("ray._raylet")
+def _raylet_command(fork_server: ForkServer, command: Command) -> Command:
+    """Return a command line for a raylet whose agents are idle, and whose workers are forked."""
+    flags = {}
+    for word in command:
+        flag, _, value = word.partition("=")
+        flags[flag] = value
+    ray_internals.record_that_agents_have_no_ports(flags["--session_dir"], flags["--node_id"])
 
-    flags = dict(word.partition("=")[::2] for word in command)
-    for port in PORTS:
-        core.persist_port(
-            flags["--session_dir"], flags["--node_id"], getattr(core, f"{port}_PORT_NAME"), -1
-        )
-    new = dict.fromkeys(("--dashboard_agent_command", "--runtime_env_agent_command"), IDLE)
-    arguments = flags["--python_worker_command"].partition("setup_worker.py")[2].lstrip('"')
-    new["--python_worker_command"] = subprocess.list2cmdline(nursery.stand_in()) + arguments
-    return [
-        f"{flag}={new[flag]}" if (flag := word.partition("=")[0]) in new else word
-        for word in command
-    ]
+    proxy = subprocess.list2cmdline(fork_server.proxy_command())
+    _, _, worker_arguments = flags["--python_worker_command"].partition("setup_worker.py")
+    new_values = {
+        "--dashboard_agent_command": IDLE_AGENT,
+        "--runtime_env_agent_command": IDLE_AGENT,
+        "--python_worker_command": proxy + worker_arguments.lstrip('"'),
+    }
+    altered = []
+    for word in command:
+        flag, _, _ = word.partition("=")
+        altered.append(f"{flag}={new_values[flag]}" if flag in new_values else word)
+    return altered
+
+
+def _log_monitor_command(fork_server: ForkServer, command: Command) -> Command:
+    """Return a command line that has the log monitor forked, in place of `python -u SCRIPT`."""
+    script_and_arguments = command[command.index("-u") + 1 :]
+    return [*fork_server.proxy_command(), *script_and_arguments]
 
 
 @contextmanager
-def starting(nursery: ForkServer) -> Iterator[None]:
-    """Around `ray.init`."""
-    from ray._private import node, ray_constants, services, utils
-
-    start = services.start_ray_process
-
-    def start_process(command: list[str], kind: str, **options: Any) -> Any:
-        if kind == ray_constants.PROCESS_TYPE_LOG_MONITOR:
-            command = [*nursery.stand_in(), *command[command.index("-u") + 1 :]]
-        return start(
-            _lean(command, nursery) if kind == ray_constants.PROCESS_TYPE_RAYLET else command,
-            kind,
-            **options,
-        )
-
-    changes: list[tuple[Any, str, Any]] = [
-        (services, "start_ray_process", start_process),
-        (utils, "get_dashboard_dependency_error", ImportError),  # it finds that out by importing
-    ]
-    changes += [
-        (node.Node, name, lambda *_, **__: None) for name in ("start_monitor", "start_api_server")
-    ]
-    with ExitStack() as stack:
-        for owner, name, new in changes:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, new)
+def starting(fork_server: ForkServer) -> Iterator[None]:
+    """Make the `ray.init` inside this context start a lean Ray, with workers from `fork_server`."""
+    with ray_internals.altered_start(
+        alter_raylet=partial(_raylet_command, fork_server),
+        alter_log_monitor=partial(_log_monitor_command, fork_server),
+    ):
         yield
-
-
-def end_quickly() -> None:
-    """Its processes hold nothing that lasts, so `ray.shutdown` need not give each a second to tidy up."""
-    from ray._private import worker
-
-    end = (own := worker._global_node).kill_all_processes  # noqa: SLF001
-    own.kill_all_processes = lambda **options: end(**options | {"allow_graceful": False})
+    ray_internals.skip_graceful_shutdown()

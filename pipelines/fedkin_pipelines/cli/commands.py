@@ -95,7 +95,7 @@ def run(
     if not dry_run and "torch" not in sys.modules:  # a wrong guess only costs time
         for helper, unless in ((store, "enabled"), (fork_server, "backend|address")):
             if not re.search(unless, str(arguments)):
-                helper.warm()
+                helper.start_early()
     try:
         from fedkin_pipelines.config import loading
         from fedkin_pipelines.planning import inputs
@@ -117,8 +117,8 @@ def run(
         ):  # Ray prints its notices, and actors' output, to stdout
             results = command.execute(experiment, out)
     finally:
-        fork_server.dismiss()
-        store.dismiss()
+        fork_server.close_unused()
+        store.close_unused()
     print(printed := _shown(results, experiment) if table else "", end="")
     tracked = files_of(experiment.config.tracking, results.summary)
     if (

@@ -1,61 +1,111 @@
 """`fedkin cluster check`: whether a cluster file will work, and whether an experiment fits it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
-from fedkin_actors import capacity, cluster_file
+from fedkin_actors import cluster_file
+from fedkin_actors.capacity import Capacity, Demand, demand_for, never_fits
 from fedkin_pipelines.deploy import pitfalls
+from fedkin_pipelines.deploy.pitfalls import Pitfall
 from fedkin_pipelines.planning.experiment import Experiment
+
+DEFAULT_FILE = Path("cluster.yaml")
+CLUSTER_KEYS = {"provider", "cluster_name", "available_node_types", "apiVersion"}
+"""A YAML file with any of these keys is a cluster file, and no config."""
 
 
 def split_arguments(arguments: list[str]) -> tuple[Path, list[str]]:
-    """The cluster file, and the arguments that describe the experiment. A lone config uses ./cluster.yaml."""
-    first, default = Path(arguments[0]) if arguments else None, Path("cluster.yaml")
-    if first is None or ("=" in arguments[0] and not first.exists()):
-        return default, arguments
-    marks = {"provider", "cluster_name", "available_node_types", "apiVersion"}
-    is_config = not _is_dockerfile(first) and marks.isdisjoint(cluster_file.read(first))
-    return (default, arguments) if is_config and default.exists() else (first, arguments[1:])
+    """Return the cluster file, and the arguments that describe the experiment.
+
+    If the arguments name no cluster file, it is cluster.yaml in the working folder.
+    """
+    if not arguments:
+        return DEFAULT_FILE, arguments
+    first = Path(arguments[0])
+    is_override = "=" in arguments[0] and not first.exists()
+    if is_override or (_is_config(first) and DEFAULT_FILE.exists()):
+        return DEFAULT_FILE, arguments
+    return first, arguments[1:]
+
+
+def describe(file: Path, note: Callable[[str], None]) -> str:
+    """Check a launcher's file, a Kubernetes manifest or a Dockerfile.
+
+    Args:
+        file: The file to check.
+        note: Is called with each pitfall that only costs time.
+
+    Returns:
+        A line which says that the file is valid, and what its cluster can grow to.
+
+    Raises:
+        InputError: If the cluster would not work.
+    """
+    detected, capacity = _inspect(file, note)
+    fatal = []
+    for pitfall in dict.fromkeys(detected):
+        if pitfall.fatal:
+            fatal.append(pitfall.message)
+        else:
+            note(pitfall.message)
+    if fatal:
+        raise InputError(f"{file}: {' '.join(fatal)}")
+    if capacity:
+        return f"{file} is valid. It can grow to {capacity}."
+    return f"{file} is valid."
+
+
+def fit(file: Path, experiment: Experiment) -> str:
+    """Say how an experiment's runs would be placed, in a line for each size of run.
+
+    Raises:
+        InputError: If a run does not fit the cluster in `file`.
+    """
+    capacity = cluster_file.capacity_of(file)
+    server_trains = any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
+    demands: Counter[Demand] = Counter()
+    for spec in experiment.specs:
+        settings = spec.config.cluster
+        clients = len(spec.setup.population.names)
+        demand = demand_for(settings, capacity.wanted_by(settings), clients, server_trains, None)
+        demands[demand] += 1
+    return "\n".join(_placement(demand, runs, capacity) for demand, runs in demands.items())
 
 
 def _is_dockerfile(file: Path) -> bool:
     return "dockerfile" in file.name.lower() and file.is_file()
 
 
-def describe(file: Path, note: Callable[[str], None]) -> str:
+def _is_config(file: Path) -> bool:
+    return not _is_dockerfile(file) and CLUSTER_KEYS.isdisjoint(cluster_file.read(file))
+
+
+def _inspect(file: Path, note: Callable[[str], None]) -> tuple[Iterable[Pitfall], Capacity | None]:
+    """Return a file's pitfalls, and its capacity if it describes a cluster."""
     if _is_dockerfile(file):
-        found, room = pitfalls.of_dockerfile(file.read_text(errors="replace")), None
-    elif "apiVersion" in (content := cluster_file.read(file)):
-        room = cluster_file.capacity_of(file) if cluster_file.kuberay_spec(content) else None
-        found = pitfalls.of_manifest(content, room)
+        return pitfalls.of_dockerfile(file.read_text(errors="replace")), None
+    content = cluster_file.read(file)
+    if "apiVersion" in content:
+        capacity = cluster_file.capacity_of(file) if cluster_file.kuberay_spec(content) else None
+        return pitfalls.of_manifest(content, capacity), capacity
+    schema = cluster_file.launcher_schema()
+    if schema:
+        cluster_file.validate(file, schema)
     else:
-        cluster_file.validate(file)
-        found, room = pitfalls.of_launcher(content), cluster_file.capacity_of(file)
-    every = list(dict.fromkeys(found))
-    for pitfall in (pitfall for pitfall in every if not pitfall.fatal):
-        note(pitfall.words)
-    if fatal := [pitfall.words for pitfall in every if pitfall.fatal]:
-        raise InputError(f"{file}: {' '.join(fatal)}")
-    return f"{file} is valid." + f" It can grow to {room}." * bool(room)
+        note("This Ray ships no schema of cluster files, so the file's keys are not checked.")
+    return pitfalls.of_launcher(content), cluster_file.capacity_of(file)
 
 
-def fit(file: Path, experiment: Experiment) -> str:
-    room, specs = cluster_file.capacity_of(file), experiment.specs
-    teachers = any(traits_of(spec.setup.method).trains_on_server for spec in specs)
-    sizes = [(spec.config.cluster, len(spec.setup.population.names)) for spec in specs]
-    lines = []
-    for demand, runs in Counter(
-        capacity.demand_for(s, room.wanted_by(s), n, teachers, None) for s, n in sizes
-    ).items():
-        if not room.copies(demand):
-            raise capacity.never_fits(demand, room)
-        nodes = room.nodes_for(demand)
-        kinds = ", ".join(f"{count} × {name}" for name, count in Counter(nodes).items())
-        together = min(runs, room.copies(demand))
-        lines.append(
-            f"It fits: a run takes {demand}, on {len(nodes)} node(s) ({kinds}). {together} of {runs} run(s) go at once."
-        )
-    return "\n".join(lines)
+def _placement(demand: Demand, runs: int, capacity: Capacity) -> str:
+    copies = capacity.copies(demand)
+    if not copies:
+        raise never_fits(demand, capacity)
+    nodes = capacity.nodes_for(demand)
+    node_types = ", ".join(f"{count} × {name}" for name, count in Counter(nodes).items())
+    return (
+        f"It fits: a run takes {demand}, on {len(nodes)} node(s) ({node_types})."
+        f" {min(runs, copies)} of {runs} run(s) go at once."
+    )

@@ -26,6 +26,7 @@ from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
 from fedkin.user_code import user_files
 from fedkin_actors import startup
+from fedkin_actors.ray_environment import environment
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.deploy.archive import MARK
 from fedkin_pipelines.planning import fingerprint
@@ -96,7 +97,7 @@ class Jobs:
         from ray.job_submission import JobSubmissionClient
 
         try:
-            with startup.environment(
+            with environment(
                 RAY_ADDRESS=address, RAY_API_SERVER_ADDRESS=address
             ):  # else they win over it
                 self.client = JobSubmissionClient(address)
@@ -234,7 +235,7 @@ def submit(
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
         try:
-            with startup.environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+            with environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
                 status, _ = jobs.run(
                     ["run", name, *["fresh"] * fresh], show, runtime_env={"working_dir": scratch}
                 )

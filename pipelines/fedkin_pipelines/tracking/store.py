@@ -187,7 +187,7 @@ def serve(descriptor: int) -> None:
     os._exit(0)
 
 
-def warm() -> None:
+def start_early() -> None:
     """Start one ahead of need. Without that, MLflow is imported by the driver."""
     if sys.platform == "linux" and not _started:
         _started.append(MlflowProcess())
@@ -197,6 +197,6 @@ def take() -> Any:
     return _started.pop() if _started else MlflowStore()
 
 
-def dismiss() -> None:
+def close_unused() -> None:
     while _started:
         _started.pop().close()
