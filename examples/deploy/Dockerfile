@@ -1,4 +1,4 @@
-# From the root of a clone: docker build -f examples/deploy/Dockerfile -t fedkin:0.1.0 .
+# From the root of a clone: docker build -f examples/deploy/Dockerfile -t fedkin:0.2.0 .
 FROM python:3.11-slim
 # fedkin compiles its kernels on first use. KubeRay's health probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget && rm -rf /var/lib/apt/lists/*

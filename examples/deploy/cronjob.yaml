@@ -16,7 +16,7 @@ spec:
           securityContext: {fsGroup: 1000}
           containers:
             - name: fedkin
-              image: fedkin:0.1.0
+              image: fedkin:0.2.0
               workingDir: /work
               command: [fedkin, run, experiment.yaml, --out, "results/$(JOB)"]
               env:

@@ -22,7 +22,7 @@ spec:
           securityContext: {fsGroup: 1000}
           containers:
             - name: head
-              image: fedkin:0.1.0
+              image: fedkin:0.2.0
               workingDir: /work
               resources:
                 limits: {cpu: "2", memory: 8Gi}
@@ -41,6 +41,6 @@ spec:
           spec:
             containers:
               - name: worker
-                image: fedkin:0.1.0
+                image: fedkin:0.2.0
                 resources:
                   limits: {cpu: "4", memory: 14Gi, nvidia.com/gpu: "1"}

@@ -41,6 +41,26 @@ Decimal = Literal[".", ","]
 Dates = Literal["day-first", "month-first"]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"fedkin {version('fedkin')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Declare the options that stand before a command."""
+
+
 def _note(text: str) -> None:
     print(f"Note: {text}", file=sys.stderr)
 

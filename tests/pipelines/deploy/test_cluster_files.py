@@ -25,9 +25,9 @@ def test_the_files_have_no_pitfall(name):
     ("name", "old", "new", "status", "words"),
     [
         (RAYJOB, "authOptions: {mode: token}", "", 2, "without a token"),
-        (RAYJOB, "fedkin:0.1.0", "fedkin", 2, "no fixed tag"),
+        (RAYJOB, "fedkin:0.2.0", "fedkin", 2, "no fixed tag"),
         (RAYJOB, '"2.61.0"', '"2.40.0"', 2, "another Ray"),
-        (CRONJOB, "fedkin:0.1.0", "example.org:5000/fedkin:latest", 2, "no fixed tag"),
+        (CRONJOB, "fedkin:0.2.0", "example.org:5000/fedkin:latest", 2, "no fixed tag"),
         (LAUNCHER, "ImageId: *image", "", 2, "gpu needs an ImageId"),
         (LAUNCHER, "&install pip install", "&install pip install torch==2.13.0+cpu", 2, "installs torch for CPUs"),
         (LAUNCHER, "py311-cpu", "py311-gpu", 0, "cpu has no GPU, and fetches the CUDA image"),
