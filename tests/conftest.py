@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import heart_table
 from clusters import Cluster
 from fedkin.core.threads import keep_freed_memory
 from s3 import CREDENTIALS, S3, WEED
@@ -69,11 +70,8 @@ def bucket(s3_server):
 
 
 @pytest.fixture
-def heart():
-    path = Path(__file__).parents[2] / "shared/data/heart_disease_uci.csv"
-    if not path.exists():
-        pytest.skip("../shared/data/heart_disease_uci.csv is absent")
-    return path
+def heart(tmp_path_factory):
+    return heart_table.write(tmp_path_factory.mktemp("heart") / "heart.csv")
 
 
 @pytest.fixture

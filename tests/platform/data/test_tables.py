@@ -214,7 +214,7 @@ def test_heart_disease_from_file_to_predictions(heart):
     results = fedkin_run(data)
     (found,) = results.runs
     assert (found["rows"], found["clients"], found["classes"]) == (920, 4, 5)
-    assert "heart_disease_uci.csv, natural, 4 clients" in Path("out/report.html").read_text()
+    assert "heart.csv, natural, 4 clients" in Path("out/report.html").read_text()
     assert fedkin("export", "out", "--run", found["id"], "--client", "VA Long Beach", "--to", "va").status == 0
 
     rows = [[cell.replace(".", ",") for cell in row] for row in csv.reader(heart.read_text().splitlines())]
