@@ -18,10 +18,11 @@ test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not full"
 
 # The tests talk only to loopback, so their one real model is fetched first. Without it, its test skips.
+# With EVERY=1, the long grids take every method. tests/support/grids.py says which they take otherwise.
 test-all: install
 	-HF_HUB_DISABLE_TELEMETRY=1 timeout 180 $(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 \
 	    config.json model.safetensors tokenizer.json tokenizer_config.json
-	$(BIN)/pytest -n 2 --dist worksteal
+	FEDKIN_EVERY_METHOD=$(EVERY) $(BIN)/pytest -n 2 --dist worksteal
 
 numerics: install
 	PYTHONPATH=tests/support $(BIN)/python tests/platform/core/test_numerics.py

@@ -16,7 +16,8 @@ from fedkin.api.method import traits_of
 from fedkin_pipelines import Results
 from fedkin_pipelines.verdict.comparison import federations
 from fedkin_pipelines.verdict.joining import JoiningVerdict
-from helpers import HERE, ON_ANY_MODEL, fedkin, finish, keys, light, near, plan, run, spawn, vector
+from grids import IN_GRIDS_ON_ANY_MODEL
+from helpers import HERE, fedkin, finish, keys, light, near, plan, run, spawn, vector
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
 INPUTS = ["a", "b", "c"]
@@ -113,7 +114,7 @@ def test_through_ray(task, head):
 
 @pytest.mark.full
 @pytest.mark.parametrize("task", list(TASKS)[1:])
-@pytest.mark.parametrize("method", ON_ANY_MODEL)
+@pytest.mark.parametrize("method", IN_GRIDS_ON_ANY_MODEL)
 def test_a_method_serves_a_task_or_is_refused_by_name(task, method):
     settings = study(task, method=light(method)) | {"train.rounds": 2, "train.engine": "eager", "train.batch": 40}
     if task in traits_of(methods.find(method)).tasks:

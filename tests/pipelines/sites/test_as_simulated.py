@@ -1,7 +1,6 @@
 """A study on sites gives what its simulation gives."""
 
 import json
-import os
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +13,7 @@ from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import JoiningVerdict
+from grids import EVERY
 from helpers import fedkin, keys, light, plan, run
 
 UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
@@ -84,7 +84,7 @@ def test_tasks_splits_and_choices(clinics, case):
     both(clinics, CLINIC, SHORT, settings)
 
 
-@pytest.mark.parametrize("name", methods.built_in() if os.environ.get("FEDKIN_EVERY_METHOD") else UNUSUAL)
+@pytest.mark.parametrize("name", methods.built_in() if EVERY else UNUSUAL)
 def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
     settings = CLINIC, SHORT, {"method": light(name), "data.pool": "pool.csv", "train.rounds": 2, "train.eval_every": 0}
     if name == "central" or traits_of(methods.find(name)).adapters:

@@ -11,9 +11,9 @@ from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.api.contract import CLAUSES, LEARNS, Contract
 from fedkin_pipelines.results.predictors import Predictors
-from helpers import NARROW, ON_ANY_MODEL, TINY, finish, keys, light, model_for, run, spawn
+from grids import IN_GRIDS, IN_GRIDS_ON_ANY_MODEL
+from helpers import NARROW, TINY, finish, keys, light, model_for, run, spawn
 
-NAMES = ON_ANY_MODEL
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
 VARIATIONS = {
     "local": {"passes": {"passes": 1.5}},
@@ -62,24 +62,28 @@ VARIATIONS = {
 QUICKER = {"model": {"name": "mlp", "widths": [64]}, "train.rounds": 12, "train.lr": 0.15, "train.batch": 24}
 ADAM = {"train.optimizer": "adam", "train.lr": 0.02}
 ELSEWHERE = ("ray_equals_in_process", "takes_conditions")
-QUICK_CLAUSES = ("stacked_equals_eager", "export_predicts_what_was_scored")
+SHORT_CLAUSES = ("stacked_equals_eager", "export_predicts_what_was_scored")
 
 
-@pytest.fixture(scope="module", params=methods.built_in())
-def contract(request, tmp_path_factory):
-    name = request.param
-    return Contract(light(name), tmp_path_factory.mktemp("contract"), VARIATIONS.get(name), model_for(name))
+def contract_of(name, folder):
+    return Contract(light(name), folder, VARIATIONS.get(name), model_for(name))
 
 
-@pytest.mark.parametrize(
-    "clause",
-    [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK_CLAUSES)) for x in CLAUSES if x not in ELSEWHERE],
-)
-def test_clause(contract, clause, monkeypatch):
+@pytest.mark.parametrize("name", methods.built_in())
+def test_the_short_contract(name, tmp_path):
+    contract = contract_of(name, tmp_path)
+    for clause in SHORT_CLAUSES:
+        getattr(contract, clause)()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("clause", [x for x in CLAUSES if x not in (*SHORT_CLAUSES, *ELSEWHERE)])
+@pytest.mark.parametrize("name", IN_GRIDS)
+def test_a_long_clause(name, clause, tmp_path, monkeypatch):
     monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER)
-    if model_for(contract.method["name"]):  # on a random base
+    if model_for(name):  # on a random base
         monkeypatch.setattr("fedkin_pipelines.api.contract.LEARNS", LEARNS | QUICKER | ADAM)
-    getattr(contract, clause)()
+    getattr(contract_of(name, tmp_path), clause)()
 
 
 def test_every_method_has_a_family_and_a_paper_of_its_own():
@@ -88,14 +92,19 @@ def test_every_method_has_a_family_and_a_paper_of_its_own():
     assert len({own.paper for own in traits}) >= len(traits) - 3  # two references, and two variants
 
 
-def test_ray_equals_in_process_for_every_method(head):
+def test_ray_equals_in_process(head):
     """One sweep in place of the clause, so that the actors start once. Its runs go two at a time."""
-    sweep = {"sweep.method": list(map(light, NAMES)), "train.engine": "eager", "train.rounds": 7, "train.eval_every": 4}
+    sweep = {
+        "sweep.method": list(map(light, IN_GRIDS_ON_ANY_MODEL)),
+        "train.engine": "eager",
+        "train.rounds": 7,
+        "train.eval_every": 4,
+    }
     ray = {"cluster.address": head.address, "cluster.actors": 2, "tracking.enabled": False}
     process = spawn("run", *keys(TINY, NARROW, sweep, ray), "--out", "ray", env=head.env)
     here = run(TINY, NARROW, sweep)
     finish(process)
-    for name in NAMES:
+    for name in IN_GRIDS_ON_ANY_MODEL:
         found = Results("ray").find(name)
         assert found["actors"] == 2
         for key in ("digest", "accuracy", "bytes_up", "bytes_down"):
@@ -108,7 +117,9 @@ def normed(shape, classes):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in NAMES if not traits_of(methods.find(name)).fixed_model])
+@pytest.mark.parametrize(
+    "name", [name for name in IN_GRIDS_ON_ANY_MODEL if not traits_of(methods.find(name)).fixed_model]
+)
 def test_batch_norm_statistics_are_learned_and_stay_valid(name):
     method = light(name)
     results = run(

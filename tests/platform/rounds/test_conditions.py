@@ -18,6 +18,7 @@ from fedkin_pipelines.config import loading
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import page
 from fedkin_pipelines.report.tables.results_grid import ResultsGrid
+from grids import IN_GRIDS
 from helpers import NARROW, ROOT, TINY, finish, keys, light, model_for, plan, run, served, spawn, vector
 
 BASE = TINY | NARROW
@@ -35,8 +36,12 @@ def documented():
     }
 
 
+def test_the_manual_gives_the_conditions_of_every_method():
+    assert set(documented()) >= set(methods.built_in())
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", methods.built_in())
+@pytest.mark.parametrize("name", IN_GRIDS)
 def test_each_method_takes_the_conditions_that_the_manual_says(name, tmp_path):
     assert Contract(light(name), tmp_path, model=model_for(name)).takes_conditions() == documented()[name]
 
