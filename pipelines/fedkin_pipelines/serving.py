@@ -1,4 +1,7 @@
-"""An export as an MLflow model. MLflow imports this module to load one, so nothing is pickled."""
+"""Logs an export as an MLflow model, and serves it.
+
+MLflow imports this module by its path to load such a model, so nothing is pickled.
+"""
 
 import functools
 import importlib
@@ -14,45 +17,51 @@ import numpy as np
 
 from fedkin import Export, load_export
 from fedkin.core.errors import InputError
-from fedkin.exports.export import MANIFEST, WEIGHTS, task_of
-from fedkin.exports.onnx_file import input_type
-from fedkin.hub.base import is_named
+from fedkin.exports.manifest import MANIFEST, WEIGHTS, has_pretrained_model, input_type, task_of
+from fedkin_pipelines.results.prediction_files import PROBABILITY_PREFIX
 from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
 from fedkin_pipelines.tracking.store import import_mlflow
 
-TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
+MLFLOW_TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
 
 
-class Served:
+class ServedExport:
+    """An export behind the interface of MLflow's Python models."""
+
     def __init__(self, export: Export) -> None:
         self.export = export
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
+        """Return a DataFrame with a row for each input row, or masks [rows, height, width]."""
         import pandas
 
         preprocessing = self.export.about["preprocessing"]
         if preprocessing["columns"]:
-            model_input = pandas.DataFrame(
-                list(model_input) if isinstance(model_input, np.ndarray) else model_input
-            )
-        else:  # JSON has no types
-            model_input = (
-                np.asarray(model_input)
-                .astype(input_type(preprocessing))
-                .reshape(-1, *preprocessing["shape"])
-            )
-        values, task = self.export.apply(model_input)[0], self.export.task
-        return (
-            task.decided(values)
-            if values.ndim > 2
-            else pandas.DataFrame(task.outputs(values, "probability_"))
-        )
+            records = list(model_input) if isinstance(model_input, np.ndarray) else model_input
+            inputs = pandas.DataFrame(records)
+        else:
+            array = np.asarray(model_input).astype(input_type(preprocessing))  # JSON has no types
+            inputs = array.reshape(-1, *preprocessing["shape"])
+        values, _ = self.export.apply(inputs)
+        task = self.export.task
+        if task.has_masks:
+            return task.decided(values)
+        return pandas.DataFrame(task.outputs(values, PROBABILITY_PREFIX))
+
+
+def _load_pyfunc(path: str) -> ServedExport:
+    """Open a logged model. MLflow calls this function by its name."""
+    export = load_export(path)
+    if export.about["preprocessing"]["columns"]:
+        _serve_csv_as_text()
+    return ServedExport(export)
 
 
 def _serve_csv_as_text() -> None:
-    """Has MLflow's server hand over the cells of CSV as they are spelled, if every column may be of any type.
+    """Have MLflow's server pass on CSV cells as they are spelled, if all columns take any type.
 
-    MLflow refuses CSV for such a signature, and without one it turns the code `042` into 42. It has no hook for this.
+    MLflow refuses CSV for such a signature, and without a signature it turns the code `042` into
+    42. It has no hook for this, so its parser is wrapped.
     """
     import pandas
 
@@ -74,48 +83,65 @@ def _serve_csv_as_text() -> None:
     server.parse_csv_input = parse
 
 
-def _load_pyfunc(path: str) -> Served:
-    export = load_export(path)
-    if export.about["preprocessing"]["columns"]:
-        _serve_csv_as_text()
-    return Served(export)
-
-
 def signature(about: dict[str, Any]) -> Any:
-    """MLflow refuses whatever is not of the very type declared: integers for a double, float64 for float32.
+    """Return the MLflow signature of an export, given the content of its `export.json`."""
+    return import_mlflow().models.ModelSignature(_input_schema(about), _output_schema(about))
 
-    So columns take any type, and fedkin reads them as it reads a file's. Of arrays, only bytes have a single type.
+
+def _input_schema(about: dict[str, Any]) -> Any:
+    """Return the schema of the inputs, or None for arrays that may come in several types.
+
+    MLflow refuses whatever is not of the very type declared, such as integers for a double. So
+    columns take any type, and fedkin reads them as it reads a file's. Among arrays, only images of
+    bytes have a single type.
     """
-    mlflow, preprocessing = import_mlflow(), about["preprocessing"]
-    types, shape, inputs = mlflow.types.schema, preprocessing["shape"], None
+    types = import_mlflow().types.schema
+    preprocessing = about["preprocessing"]
     if preprocessing["columns"]:
+        # A renamed column may come under either name, so neither is required.
         renamed = about.get("reading", {}).get("rename") or {}
-        required = dict.fromkeys(renamed, False)
-        required |= {
-            c["name"]: not c.get("unused") and c["name"] not in renamed.values()
-            for c in preprocessing["columns"]
-        }
-        inputs = types.Schema(
-            [types.ColSpec(types.AnyType(), name, needed) for name, needed in required.items()]
+        is_required = dict.fromkeys(renamed, False)
+        for column in preprocessing["columns"]:
+            name = column["name"]
+            is_required[name] = not column.get("unused") and name not in renamed.values()
+        return types.Schema(
+            [types.ColSpec(types.AnyType(), name, needed) for name, needed in is_required.items()]
         )
-    elif preprocessing["pixels"]:
-        inputs = types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *shape))])
-    if (task := task_of(about)).has_masks:
-        outputs = [types.TensorSpec(np.dtype(np.int64), (-1, *shape[1:]))]
-    else:
-        example = task.outputs(
-            task.in_units(np.zeros((1, task.classes), np.float32)), "probability_"
-        )
-        outputs = [
-            types.ColSpec(TYPES.get(column.dtype.name, "string"), name)
-            for name, column in example.items()
-        ]
-    return mlflow.models.ModelSignature(inputs, types.Schema(outputs))
+    if preprocessing["pixels"]:
+        return types.Schema([types.TensorSpec(np.dtype(np.uint8), (-1, *preprocessing["shape"]))])
+    return None
+
+
+def _output_schema(about: dict[str, Any]) -> Any:
+    types = import_mlflow().types.schema
+    task = task_of(about)
+    if task.has_masks:
+        image_size = about["preprocessing"]["shape"][1:]
+        return types.Schema([types.TensorSpec(np.dtype(np.int64), (-1, *image_size))])
+    one_row = task.in_units(np.zeros((1, task.classes), np.float32))
+    columns = [
+        types.ColSpec(MLFLOW_TYPES.get(column.dtype.name, "string"), name)
+        for name, column in task.outputs(one_row, PROBABILITY_PREFIX).items()
+    ]
+    return types.Schema(columns)
 
 
 def log_model(folder: Path, uri: str | None) -> str:
-    """Log an export in the experiment `fedkin-exports`, and return the URI that `mlflow models serve -m` takes."""
-    about, mlflow = load_export(folder).about, import_mlflow()
+    """Log an export in MLflow's experiment `fedkin-exports`.
+
+    Args:
+        folder: The export.
+        uri: MLflow's tracking URI, or None for the default one.
+
+    Returns:
+        The model's URI, which `mlflow models serve -m` takes.
+
+    Raises:
+        InputError: MLflow did not take it.
+    """
+    about = load_export(folder).about
+    mlflow = import_mlflow()
+    package = "fedkin[pretrained]" if has_pretrained_model(about) else "fedkin"
     try:
         mlflow.set_tracking_uri(tracking_uri(uri))
         mlflow.set_experiment("fedkin-exports")
@@ -126,22 +152,12 @@ def log_model(folder: Path, uri: str | None) -> str:
         ):
             warnings.filterwarnings("ignore", ".*input example")  # one would be somebody's row
             copy = Path(scratch, "model")
-            for name in (
-                MANIFEST,
-                WEIGHTS,
-                *about["files"],
-            ):  # not what else the user keeps in the folder
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(folder / name, copy / name)
-            extra = "[pretrained]" * any(
-                is_named(recipe["name"]) for recipe in about["models"].values()
-            )
-            requirements = [f"fedkin{extra}=={version('fedkin')}"]
+            _copy_export(folder, about, copy)
             logged = mlflow.pyfunc.log_model(
                 name="model",
                 loader_module=__name__,
                 data_path=str(copy),
-                pip_requirements=requirements,
+                pip_requirements=[f"{package}=={version('fedkin')}"],
                 signature=signature(about),
             )
     except mlflow.MlflowException as error:
@@ -149,3 +165,10 @@ def log_model(folder: Path, uri: str | None) -> str:
             f"The export is in {folder}, but MLflow did not take it: {error}"
         ) from error
     return logged.model_uri
+
+
+def _copy_export(folder: Path, about: dict[str, Any], target: Path) -> None:
+    """Copy the files that fedkin wrote, and nothing else that the user keeps in the folder."""
+    for name in (MANIFEST, WEIGHTS, *about["files"]):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, target / name)

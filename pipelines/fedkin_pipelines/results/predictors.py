@@ -1,16 +1,19 @@
-"""The final predictors of a run on disk, with all that an export needs. Neither the data nor the method is."""
+"""Writes and reads a run's final predictors, with all that an export needs of the run.
+
+Exporting from them needs neither the data nor the method's state.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.names import fold
 from fedkin.data.tabular.schema import TRAVELS
-from fedkin.inspection.handling import tensors_of
+from fedkin.exports.manifest import Recipe
+from fedkin.inspection.model import Model
 from fedkin.storage import files, formats, mirror, packs
 from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
 from fedkin.storage.stores import Place
@@ -20,83 +23,98 @@ from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.tables import damaged, read_result
 
-FOLDER, INDEX = "predictors", "index.json"
+FOLDER = "predictors"
+INDEX = "index.json"
+OPEN_PACKS = 8
+"""How many packs a reader keeps in memory."""
 
 
-def _words(options: Any) -> list[str]:
-    """The strings among a model's options, which may name modules."""
-    if isinstance(options, dict | list):
-        return [
-            word
-            for x in (options.values() if isinstance(options, dict) else options)
-            for word in _words(x)
-        ]
-    return [options] if isinstance(options, str) else []
+def _strings_in(options: Any) -> list[str]:
+    """Return the strings among a model's options, any of which may name a module to import."""
+    if isinstance(options, str):
+        return [options]
+    if not isinstance(options, dict | list):
+        return []
+    values = options.values() if isinstance(options, dict) else options
+    return [text for value in values for text in _strings_in(value)]
 
 
 class PredictorWriter:
+    """Stores a run's predictors in the place of any earlier ones. They count once it is closed."""
+
     def __init__(self, run: Place, spec: RunSpec) -> None:
-        self.folder, self.spec = run / FOLDER, spec
-        self.packs: dict[str, list[int]] = {}
+        self.folder = run / FOLDER
+        self.spec = spec
+        self._clients_by_pack: dict[str, list[int]] = {}
+        self._code_digests: dict[str, str] = {}
+        self._model_recipes: dict[str, Recipe] = {}
+        self._readout_recipes: dict[str, Recipe] = {}
+        self._constants: dict[str, Any] = {}
         (self.folder / INDEX).unlink(missing_ok=True)
         for path in self.folder.glob("*"):
             if NAMES.fullmatch(path.name):
                 path.unlink()
 
     def add(self, pack: bytes, clients: list[int]) -> None:
-        self.packs[store_pack(self.folder, pack)] = clients
-
-    def _recipe(self, part: Component, code: dict[str, str]) -> dict[str, Any]:
-        """How to make a model or a method again. Its files are copied, and noted in `code`."""
-        source = (
-            part.source if isinstance(part.source, str) and schema.is_plain(part.options) else None
-        )
-        if source and (reference := user_files.split_reference(source)):
-            home = Path("code") / str(part.code)[:8]
-            for place, file in user_files.code_of(
-                reference[0], _words(schema.plain(part.options))
-            ).items():
-                files.write(self.folder / home / place, content := file.read_bytes())
-                code[(home / place).as_posix()] = files.digest(content)
-            source = f"{(home / reference[0].name).as_posix()}:{reference[1]}"
-        return {"name": source, "options": schema.plain(part.options | part.implied)}
+        """Store a pack that holds the predictors of these clients."""
+        self._clients_by_pack[store_pack(self.folder, pack)] = clients
 
     def close(self) -> None:
-        spec, recipes, readouts, constants, code = (
-            self.spec,
-            dict[str, Any](),
-            {},
-            {},
-            dict[str, str](),
-        )
-        for owner in spec.members or [spec]:
-            setup, reads, key = (
-                owner.setup,
-                hasattr(owner.setup.method, "readout"),
-                owner.id if spec.members else "",
-            )
-            if reads:
-                readouts[key] = self._recipe(owner.method, code) | {
-                    "sizes": setup.sizes and setup.sizes._asdict()
-                }
-            for name, built in setup.models.items():
-                fixed = {
-                    k: v.detach()
-                    for k, v in tensors_of(built.module).items()
-                    if k not in built.initial
-                }
-                if name in setup.dealt:
-                    recipe = self._recipe(owner.models[name], code) | {
-                        "output": built.logits.in_eval
-                    }
-                    recipes[name] = (
-                        recipes.get(name, {})
-                        | recipe
-                        | ({"split": asdict(built.split)} if reads else {})
-                    )
-                    constants[name] = fixed
-                elif reads:
-                    constants[f"{key}/{name}"] = fixed
+        """Store the models' constants and the user's code, and last the index."""
+        spec = self.spec
+        for member in spec.members or [spec]:
+            self._describe_models(member, member.id if spec.members else "")
+        index = {
+            "about": self._about(),
+            "clients": spec.setup.population.names,
+            "packs": self._clients_by_pack,
+            "code": self._code_digests,
+            "rare": spec.federated.rare,
+            "constants": store_pack(self.folder, packs.pack(all=self._constants)),
+        }
+        files.write_versioned(self.folder / INDEX, formats.PREDICTORS, index)
+
+    def _describe_models(self, run: RunSpec, readout_key: str) -> None:
+        """Note the recipes and constants of a run, which may be one member of a blend."""
+        setup = run.setup
+        has_readout = hasattr(setup.method, "readout")
+        if has_readout:
+            sizes = setup.sizes._asdict() if setup.sizes else None
+            self._readout_recipes[readout_key] = self._recipe(run.method) | {"sizes": sizes}
+        model: Model
+        for name, model in setup.models.items():
+            if name in setup.dealt:
+                description = model.describe(with_features=has_readout)
+                recipe = self._model_recipes.setdefault(name, {})
+                recipe |= self._recipe(run.models[name]) | description.recipe
+                self._constants[name] = description.constants
+            elif has_readout:  # one of the method's own modules, which its readout may apply
+                self._constants[f"{readout_key}/{name}"] = model.describe().constants
+
+    def _recipe(self, component: Component) -> Recipe:
+        """Return how to make a model or a method again. A live one has no name in its recipe."""
+        source = None
+        if isinstance(component.source, str) and schema.is_plain(component.options):
+            source = component.source
+            reference = user_files.split_reference(source)
+            if reference:
+                file, name = reference
+                source = f"{self._copy_code(file, component)}:{name}"
+        return {"name": source, "options": schema.plain(component.options | component.implied)}
+
+    def _copy_code(self, file: Path, component: Component) -> str:
+        """Copy a user's file and what it imports, and return the path of the file's copy."""
+        home = Path("code") / str(component.code)[:8]
+        sources = user_files.code_of(file, _strings_in(schema.plain(component.options)))
+        for relative, source in sources.items():
+            content = source.read_bytes()
+            files.write(self.folder / home / relative, content)
+            self._code_digests[(home / relative).as_posix()] = files.digest(content)
+        return (home / file.name).as_posix()
+
+    def _about(self) -> dict[str, Any]:
+        """Return the part of an export's manifest that all clients share."""
+        spec = self.spec
         about = {
             "method": spec.method.name,
             "label": spec.config.data.label,
@@ -104,28 +122,18 @@ class PredictorWriter:
             "task": spec.setup.task.described(),
             "preprocessing": spec.federated.preprocessing.described(),
             "reading": _reading(spec),
-            "models": recipes,
-            "readouts": readouts,
+            "models": self._model_recipes,
+            "readouts": self._readout_recipes,
         }
-        if privacy := spec.setup.conditions.privacy:
+        privacy = spec.setup.conditions.privacy
+        if privacy:
             real = {"on_sites": True} if spec.config.cluster.backend == "sites" else {}
             about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta, **real}
-        index = {
-            "about": about,
-            "clients": spec.setup.population.names,
-            "packs": self.packs,
-            "code": code,
-        }
-        index["rare"] = spec.federated.rare
-        files.write_versioned(
-            self.folder / INDEX,
-            formats.PREDICTORS,
-            index | {"constants": store_pack(self.folder, packs.pack(all=constants))},
-        )
+        return about
 
 
 def _reading(spec: RunSpec) -> dict[str, Any]:
-    """How training's files were read, as far as it bears on the inputs."""
+    """Return the settings by which training's files were read, as far as they bear on inputs."""
     reading = {key: getattr(spec.config.data, key) for key in TRAVELS}
     inputs = {fold(column["name"]) for column in spec.federated.preprocessing.columns}
     rename = {old: new for old, new in (reading["rename"] or {}).items() if fold(new) in inputs}
@@ -136,6 +144,13 @@ def _reading(spec: RunSpec) -> dict[str, Any]:
 
 
 class Predictors:
+    """The stored predictors of one run, by client number.
+
+    Attributes:
+        clients: Every client's name, whether or not it has a predictor.
+        about: The part of an export's manifest that all clients share.
+    """
+
     def __init__(self, run: Place) -> None:
         self.folder = run / FOLDER
         if not (self.folder / INDEX).exists():
@@ -149,9 +164,64 @@ class Predictors:
         self.about: dict[str, Any] = self.index["about"]
         self._unpack = packs.Unpacker({}, [Predictor, Blend])
         self._pack_of = {
-            client: name for name, held in self.index["packs"].items() for client in held
+            client: name for name, clients in self.index["packs"].items() for client in clients
         }
-        self._open: dict[str, dict[str, Any]] = {}
+        self._open_packs: dict[str, dict[str, Any]] = {}
+
+    def __getitem__(self, client: int) -> Predictor | Blend:
+        return self._read(self._pack_of[client])[str(client)]
+
+    def __iter__(self) -> Iterator[int]:
+        """Iterate over the clients that have a predictor, so that each pack is read once."""
+        return iter(self._pack_of)
+
+    def check(self) -> None:
+        """Raise `Unreadable` unless every file is as it was written."""
+        self._check_code()
+        for name in (*self.index["packs"], self.index["constants"]):
+            self._check_pack(name)
+
+    def recipes(self, client: int) -> dict[str, dict[str, Recipe]]:
+        """Return those of `about`'s `models` and `readouts` that a client's predictor needs."""
+        predictor = self[client]
+        models = [weights.layout.model for weights in predictor.models]
+        readouts = [member.method for member in predictor.members if member.context is not None]
+        return {
+            "models": {name: self.about["models"][name] for name in models},
+            "readouts": {key: self.about["readouts"][key] for key in readouts},
+        }
+
+    def code(self, recipe: Recipe) -> dict[str, bytes]:
+        """Return the user's file that a recipe names and the files that it imports, by path.
+
+        The imports are followed again here, since earlier releases stored more files than those.
+        """
+        reference = user_files.split_reference(recipe["name"] or "")
+        if not reference:
+            return {}
+        file, _ = reference
+        self._check_code()
+        if not (self.folder / file).is_file():
+            raise damaged(self.folder / file)
+        local_file = mirror.local(self.folder / file.parent) / file.name
+        sources = imports.closure(local_file, words=_strings_in(recipe["options"]))
+        return {
+            (file.parent / relative).as_posix(): source.read_bytes()
+            for relative, source in sources.items()
+        }
+
+    def labels(self, client: int) -> list[str]:
+        """Return the classes' names, withholding any that stem from a few rows of other clients."""
+        owners_of_rare = self.index.get("rare", {})
+        labels = []
+        for number, label in enumerate(self.about["labels"]):
+            may_see = label not in owners_of_rare or self.clients[client] in owners_of_rare[label]
+            labels.append(label if may_see else f"(withheld {number})")
+        return labels
+
+    def constants(self) -> dict[str, Any]:
+        """Return each model's frozen tensors, as `manifest.serialise` takes them."""
+        return self._read(self.index["constants"])["all"]
 
     def _check_pack(self, name: str) -> None:
         if not is_intact(self.folder / name):
@@ -159,68 +229,15 @@ class Predictors:
 
     def _check_code(self) -> None:
         for name, digest in self.index.get("code", {}).items():
-            if (
-                not (self.folder / name).is_file()
-                or files.digest((self.folder / name).read_bytes()) != digest
-            ):
-                raise damaged(self.folder / name)
-
-    def check(self) -> None:
-        """Raises `Unreadable` unless every file is as it was written."""
-        self._check_code()
-        for name in (*self.index["packs"], self.index["constants"]):
-            self._check_pack(name)
-
-    def recipes(self, client: int) -> dict[str, dict[str, Any]]:
-        """Those of `about`'s `models` and `readouts` that a client's predictor needs."""
-        predictor = self[client]
-        readouts = [member.method for member in predictor.members if member.context is not None]
-        return {
-            "models": {
-                own.layout.model: self.about["models"][own.layout.model] for own in predictor.models
-            },
-            "readouts": {key: self.about["readouts"][key] for key in readouts},
-        }
-
-    def code(self, recipe: dict[str, Any]) -> dict[str, bytes]:
-        """A model's or method's file and what it imports, by their paths. Earlier releases stored more than that."""
-        if not (reference := user_files.split_reference(recipe["name"] or "")):
-            return {}
-        self._check_code()
-        if not (self.folder / reference[0]).is_file():
-            raise damaged(self.folder / reference[0])
-        found = imports.closure(
-            mirror.local(self.folder / reference[0].parent) / reference[0].name,
-            words=_words(recipe["options"]),
-        )
-        return {
-            (reference[0].parent / place).as_posix(): file.read_bytes()
-            for place, file in found.items()
-        }
+            path = self.folder / name
+            if not path.is_file() or files.digest(path.read_bytes()) != digest:
+                raise damaged(path)
 
     def _read(self, name: str) -> dict[str, Any]:
-        if name not in self._open:
+        if name not in self._open_packs:
             self._check_pack(name)
-            self._open = dict(list(self._open.items())[-7:]) | {
-                name: self._unpack((self.folder / name).read_bytes())
-            }
-        return self._open[name]
-
-    def labels(self, client: int) -> list[str]:
-        """The classes' names, less those that stem from a few rows of other clients."""
-        rare, name = self.index.get("rare", {}), self.clients[client]
-        labels = enumerate(self.about["labels"])
-        return [
-            label if name in rare.get(label, [name]) else f"(withheld {number})"
-            for number, label in labels
-        ]
-
-    def constants(self) -> dict[str, Any]:
-        return self._read(self.index["constants"])["all"]
-
-    def __getitem__(self, client: int) -> Predictor | Blend:
-        return self._read(self._pack_of[client])[str(client)]
-
-    def __iter__(self) -> Iterator[int]:
-        """The clients, in the order that reads each pack once."""
-        return iter(self._pack_of)
+            if len(self._open_packs) == OPEN_PACKS:
+                oldest = next(iter(self._open_packs))
+                del self._open_packs[oldest]
+            self._open_packs[name] = self._unpack((self.folder / name).read_bytes())
+        return self._open_packs[name]

@@ -1,4 +1,7 @@
-"""An export's copy of the user's code. It imports its own neighbours, whatever else of their names the process has."""
+"""Runs an export's copy of a user's code.
+
+That copy imports its own neighbours, even if the process has other modules of the same names.
+"""
 
 import functools
 import sys
@@ -15,55 +18,68 @@ from fedkin.user_code.code_origin import is_users
 _SWAPPING = threading.RLock()
 
 
-class Scope:
-    def __init__(self, folder: Path, names: frozenset[str]) -> None:
-        self._folder, self._names = str(folder), names
-        self._modules: dict[str, ModuleType] = {}
+class ImportScope:
+    """A folder of code, whose modules are in `sys.modules` only while the scope is entered."""
 
-    def _swap(self, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
-        named = [name for name in list(sys.modules) if name.partition(".")[0] in self._names]
-        users = [
-            name for name in named if is_users(sys.modules[name])
-        ]  # first, for a package may ask its parent
-        taken = {name: sys.modules.pop(name) for name in users}
-        sys.modules.update(modules)
-        return taken
+    def __init__(self, folder: Path, top_level_names: frozenset[str]) -> None:
+        self._folder = str(folder)
+        self._top_level_names = top_level_names
+        self._imported: dict[str, ModuleType] = {}
 
     @contextmanager
     def entered(self) -> Iterator[None]:
+        """Let a block import from the folder, without writing bytecode into it."""
         with _SWAPPING:
-            outer, bytecode = self._swap(self._modules), sys.dont_write_bytecode
+            outer_modules = self._swap(self._imported)
+            dont_write_bytecode = sys.dont_write_bytecode
             sys.path.insert(0, self._folder)
             sys.path_importer_cache.pop(self._folder, None)
             sys.dont_write_bytecode = True
             try:
                 yield
             finally:
-                sys.dont_write_bytecode = bytecode
+                sys.dont_write_bytecode = dont_write_bytecode
                 sys.path.remove(self._folder)
-                self._modules = self._swap(outer)
+                self._imported = self._swap(outer_modules)
+
+    def _swap(self, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+        """Put `modules` in the place of the user's modules of the folder's names. Return those."""
+        # All are tested before any is removed, since a package may ask its parent for its path.
+        names = [
+            name
+            for name in list(sys.modules)
+            if name.partition(".")[0] in self._top_level_names and is_users(sys.modules[name])
+        ]
+        removed = {name: sys.modules.pop(name) for name in names}
+        sys.modules.update(modules)
+        return removed
 
 
 @functools.cache
-def _scope(folder: Path, names: frozenset[str], _content: int) -> Scope:
-    return Scope(folder, names)
+def _shared_scope(folder: Path, names: frozenset[str], _content_hash: int) -> ImportScope:
+    return ImportScope(folder, names)
 
 
-def scope_of(file: Path) -> Scope:
-    """The same one for the same code, since `usercode.load` runs a file once."""
+def scope_of(file: Path) -> ImportScope:
+    """Return the scope of a file's folder.
+
+    The same code always gets the same scope, since `user_files.load` runs a file only once.
+    """
     folder = file.parent.resolve()
-    found = sorted(folder.rglob("*.py"))
-    names = frozenset(path.relative_to(folder).parts[0].removesuffix(".py") for path in found)
-    return _scope(folder, names, hash(tuple(path.read_bytes() for path in found)))
+    sources = sorted(folder.rglob("*.py"))
+    names = frozenset(path.relative_to(folder).parts[0].removesuffix(".py") for path in sources)
+    return _shared_scope(folder, names, hash(tuple(path.read_bytes() for path in sources)))
 
 
-class Scoped(nn.Module):
-    """A module whose pass may import."""
+class ScopedModule(nn.Module):
+    """Wraps a module whose forward pass may import its neighbours."""
 
-    def __init__(self, module: nn.Module, scope: Scope) -> None:
+    def __init__(self, module: nn.Module, scope: ImportScope) -> None:
         super().__init__()
-        self.module, self._scope = module, scope
+        self.module = module
+        self._scope = scope
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the module inside its scope."""
         with self._scope.entered():
             return self.module(x)

@@ -1,301 +1,179 @@
-"""One client's predictor as safetensors and JSON, and its use in a process that has neither Ray nor the run."""
+"""Opens a client's exported predictor and predicts with it, without Ray and without the run."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
-from fedkin import methods, models, tasks
-from fedkin.api.method import Sizes
+from fedkin import methods
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.errors import InputError
+from fedkin.core.layout import Layout
 from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
-from fedkin.core.weights import Layout, Weights
+from fedkin.core.weights import Weights
 from fedkin.engine.context import Context
-from fedkin.exports.code import Scoped, scope_of
-from fedkin.exports.readout import WithReadout
-from fedkin.hub.base import PREFIX
+from fedkin.exports import manifest
+from fedkin.exports.torch_models import TorchModelBuilder
 from fedkin.inspection.architecture import Factory
-from fedkin.inspection.handling import clone, load, materialise
-from fedkin.inspection.head_split import HeadSplit, View, Viewed
-from fedkin.inspection.outputs import Logits, parts_of
-from fedkin.storage import files, formats, mirror, packs
+from fedkin.inspection.model import FittedModel
+from fedkin.storage import mirror, packs
 from fedkin.storage.stores import Given, place
-from fedkin.tasks.task import Task
-from fedkin.user_code import user_files
 
 if TYPE_CHECKING:
     from fedkin.exports.inputs import EncodedInputs
 
-MANIFEST, WEIGHTS, BASES = "export.json", "weights.safetensors", "base"
-
-
-def serialise(
-    predictor: Predictor | Blend, constants: Mapping[str, Any]
-) -> tuple[list[dict[str, Any]], bytes]:
-    """The manifest's `members`, and the weights. `constants` has each model's frozen tensors."""
-    tensors = {
-        f"{place}/{key}": value
-        for place, weights in enumerate(predictor.models)
-        for key, value in (constants.get(weights.layout.model, {}) | dict(weights)).items()
-    }
-
-    def name(value: Tensor) -> str:
-        tensors[key := f"context/{len(tensors)}"] = value
-        return key
-
-    def described(member: Predictor, share: float) -> dict[str, Any]:
-        def whole(own: Weights) -> Weights:
-            return Weights(
-                constants.get(f"{member.method}/{own.layout.model}", {}) | dict(own), own.layout
-            )
-
-        found = {
-            "share": share,
-            "models": [w.layout.model for w in member.models],
-            "temperature": member.temperature,
-        }
-        if member.context is None:
-            return found
-        context = tree_map_only(Weights, whole, member.context)
-        return found | {"readout": member.method, "context": packs.encode(context, name)}
-
-    members = list(map(described, predictor.members, predictor.shares))
-    import safetensors.torch  # `import fedkin` needs only torch
-
-    return members, safetensors.torch.save(
-        {k: x.clone(memory_format=torch.contiguous_format) for k, x in tensors.items()}
-    )
-
-
-def task_of(about: Mapping[str, Any]) -> Task:
-    """From export.json."""
-    return tasks.stored(
-        about["labels"], about.get("task"), (about.get("score") or {}).get("metric")
-    )
-
 
 class Export:
-    """Inputs may be a path (a table, an image, a folder of images, `.npz`), a DataFrame or an array."""
+    """One client's predictor, with the preprocessing of its run. `load_export` opens one.
+
+    Its methods take as `inputs` a path (of a table, an image, a folder of images or an `.npz`
+    file), a DataFrame or an array. For a file that is not saved as training's files were, they
+    also take the keywords `decimal`, `dates`, `encoding` and `sheet`.
+
+    Attributes:
+        about: The content of `export.json`.
+        labels: The name of each class, or of each of the model's outputs.
+        task: What is predicted.
+        fitted_models: The models, each of which maps a batch of rows to logits.
+        predictor: The rule that makes one prediction of those models' logits.
+    """
 
     def __init__(self, folder: Path, factory: Factory | None, method: Any = None) -> None:
+        # These import pyarrow, and `import fedkin` needs only torch.
         from fedkin.data import tokens
         from fedkin.data.tabular.preprocessing import Preprocessing
 
-        self.about = _with_bases_of(folder, files.read_versioned(folder / MANIFEST, formats.EXPORT))
+        self.about = manifest.read_manifest(folder)
         self.labels: list[str] = self.about["labels"]
-        """The name of each class, or of each of the model's outputs."""
-        self.task = task_of(self.about)
+        self.task = manifest.task_of(self.about)
         self._preprocessing = Preprocessing(**self.about["preprocessing"])
-        if self._preprocessing.ends:
+        if self._preprocessing.ends:  # it predicts a text's next token
             self.labels = tokens.stored(self._preprocessing.readers[0] or {}).names()
             self.task = replace(self.task, labels=tuple(self.labels))
-        import safetensors.torch
 
-        try:
-            tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"Cannot read {folder / WEIGHTS}: {error}") from error
-        self._modules: list[nn.Module] = []
-        members = []
-        for member in self.about["members"]:
-            parts = []
-            for name in member["models"]:
-                prefix = f"{len(self._modules)}/"
-                own = {
-                    key.removeprefix(prefix): value
-                    for key, value in tensors.items()
-                    if key.startswith(prefix)
-                }
-                recipe = self.about["models"][name]
-                parts.append(Weights(own, Layout(name, (), frozenset())))
-                build = partial(self._module, folder, recipe, factory)
-                if "readout" in member:
-                    context = Context(packs.Unpacker({}).decode(member["context"], tensors))
-                    rule = self.about["readouts"][member["readout"]]
-                    self._modules.append(
-                        self._with_readout(folder, rule, method, parts[0], context, build)
-                    )
-                else:
-                    self._modules.append(build(own))
-            members.append(
-                Predictor(parts[0], parts[1] if parts[1:] else None, member["temperature"])
-            )
-        self._predictor = Blend(members, [member["share"] for member in self.about["members"]])
+        # These rows are ones, since token 0 is padding, and a model may refuse a row of it.
+        example = decode(torch.ones(2, *self._preprocessing.shape), self._preprocessing.kind)
+        builder = TorchModelBuilder(
+            folder, example, len(self.labels), methods.find, factory, method
+        )
+        tensors = manifest.read_weights(folder)
+        entries = self.about["members"]
+        self.fitted_models: list[FittedModel] = []
+        members = [self._add_member(entry, tensors, builder) for entry in entries]
+        self.predictor = Blend(members, [entry["share"] for entry in entries])
 
-    @property
-    def parts(self) -> tuple[list[nn.Module], Blend]:
-        """The modules, and what makes probabilities of their logits."""
-        return self._modules, self._predictor
-
-    def _module(
-        self,
-        folder: Path,
-        recipe: dict[str, Any],
-        given: Factory | None,
-        own: dict[str, Tensor],
-        view: View = "whole",
-    ) -> nn.Module:
-        def build() -> nn.Module:
-            module = self._build(given or _factory(folder, recipe), own, recipe.get("output", ""))
-            return (
-                module
-                if view == "whole"
-                else Viewed(
-                    module, HeadSplit(**recipe["split"]).function(view, module, self._example)
-                )
-            )
-
-        return _scoped(folder, None if given else recipe["name"], build)
-
-    @property
-    def _example(self) -> Tensor:
-        """Token 0 is padding, and a model may refuse a row of it."""
-        return decode(torch.ones(2, *self._preprocessing.shape), self._preprocessing.kind)
-
-    def _with_readout(
-        self,
-        folder: Path,
-        recipe: dict[str, Any],
-        given: Any,
-        weights: Weights,
-        context: Context,
-        of_model: Any,
-    ) -> nn.Module:
-        def make() -> nn.Module:
-            method = (
-                given(**recipe["options"])
-                if isinstance(given, type)
-                else given or _factory(folder, recipe, "method")()
-            )
-
-            def build(own: Weights, view: View) -> nn.Module:
-                if own.layout.model == weights.layout.model:
-                    return of_model(dict(weights) | dict(own), view)
-                with seeded("export"):
-                    load(module := method.modules(Sizes(**recipe["sizes"]))[own.layout.model], own)
-                return module.eval()
-
-            with seeded("export"), torch.no_grad():
-                (module := WithReadout(method, weights, context, build))(
-                    self._example
-                )  # builds all that it applies
-            return module.eval()
-
-        return _scoped(folder, None if given else recipe["name"], make)
-
-    def _build(self, factory: Factory, tensors: dict[str, Tensor], output: str) -> nn.Module:
-        try:
-            with seeded("export"):
-                module = factory(tuple(self._preprocessing.shape), len(self.labels))
-                logits = parts_of(materialise(module, self._example))[output]
-            module = clone(module)  # a factory may give the same module every time
-            module.register_forward_hook(Logits(output, output, logits.dim()))
-            if missing := dict(module.named_parameters()).keys() - tensors.keys():
-                raise KeyError(min(missing))
-            load(module, tensors)
-            module.eval()
-        except (KeyError, RuntimeError) as error:
-            raise InputError(f"The model does not fit the exported weights: {error!r}") from error
-        return module
+    def _add_member(
+        self, entry: dict[str, Any], tensors: dict[str, Tensor], builder: TorchModelBuilder
+    ) -> Predictor:
+        """Append the models of one of the manifest's `members`, and return its predictor."""
+        models = []
+        for name in entry["models"]:
+            recipe = self.about["models"][name]
+            model_tensors = _under_prefix(tensors, f"{len(self.fitted_models)}/")
+            models.append(Weights(model_tensors, Layout(name, (), frozenset())))
+            if "readout" in entry:
+                context = Context(packs.Unpacker({}).decode(entry["context"], tensors))
+                method_recipe = self.about["readouts"][entry["readout"]]
+                fitted = builder.model_with_readout(recipe, method_recipe, models[0], context)
+            else:
+                fitted = builder.model(recipe, model_tensors)
+            self.fitted_models.append(fitted)
+        expert = models[1] if len(models) > 1 else None
+        return Predictor(models[0], expert, entry["temperature"])
 
     def probabilities(self, inputs: Any, **spelling: Any) -> np.ndarray:
-        """[rows, classes], or [rows, classes, height, width] for segmentation.
+        """Return probabilities [rows, classes], or [rows, classes, height, width] for masks.
 
-        `spelling` may have `decimal`, `dates`, `encoding` and `sheet`, for a file that is not saved as training's were.
+        Raises:
+            InputError: The task has no probabilities, or the inputs cannot be read.
         """
         if not self.task.has_probabilities:
             raise InputError(f"A model of {self.task.name} gives no probabilities. Use `predict`.")
-        return self.apply(inputs, **spelling)[0]
+        values, _ = self.apply(inputs, **spelling)
+        return values
 
     def predict(self, inputs: Any, **spelling: Any) -> np.ndarray:
-        """Each row's likeliest class by name, measurement, relative log risk, 0 or 1 for each outcome, or mask."""
-        return self.task.decided(self.apply(inputs, **spelling)[0])
+        """Return the answer for each row.
+
+        As the task has it, that is the name of the likeliest class, a measurement, a relative log
+        risk, 0 or 1 for each outcome, or a mask.
+        """
+        values, _ = self.apply(inputs, **spelling)
+        return self.task.decided(values)
 
     def apply(self, inputs: Any, **spelling: Any) -> tuple[np.ndarray, list[str] | None]:
-        """The probabilities, and for image files the file of each row. Values unlike training's draw a warning."""
+        """Do `prepare` and then `compute`, with a warning for values that are unlike training's.
+
+        Returns:
+            What `compute` returns, and each row's file if the inputs were image files.
+        """
         prepared = self.prepare(inputs, **spelling)
         for notice in prepared.notices:
             warnings.warn(notice, stacklevel=2)
-        return self.compute(prepared.stored), prepared.beside.get("file")
+        return self.compute(prepared.stored), prepared.identifiers.get("file")
 
     def prepare(self, inputs: Any, keep: Sequence[str] = (), **spelling: Any) -> "EncodedInputs":
+        """Read and encode inputs as the run's were. `keep` names columns to pass on unchanged."""
         from fedkin.exports.inputs import prepare
 
         return prepare(inputs, self._preprocessing, self.about.get("reading", {}), spelling, keep)
 
     def compute(self, stored: np.ndarray) -> np.ndarray:
-        """The probabilities of prepared rows, or [rows, 1] for a task without them."""
-        parts = []
+        """Predict from encoded rows [rows, ...], as `prepare` gives them in `stored`.
+
+        Returns:
+            Probabilities [rows, classes, ...], or values [rows, 1] for a task without them.
+
+        Raises:
+            InputError: A row's prediction is not finite.
+        """
+        batch_size = min(self.task.prediction_batch, self.task.rows_at_once(stored.shape[1:]))
         with seeded("eval"), torch.no_grad():
-            for chunk in torch.tensor(stored).split(
-                min(self.task.prediction_batch, self.task.rows_at_once(stored.shape[1:]))
-            ):
-                x = decode(chunk, self._preprocessing.kind)
-                linked = self._predictor.probabilities(
-                    [module(x.clone()) for module in self._modules], self.task
-                )
-                parts.append(self.task.exported(linked, x))
-        found = torch.cat(parts).numpy()
-        if len(broken := np.flatnonzero(~np.isfinite(found).reshape(len(found), -1).all(1))):
-            raise InputError(
-                f"The model gives no finite prediction for {len(broken):,} row(s), such as row {broken[0]} (from 0)."
-                " Look there for a value far outside training's range."
-            )
-        return self.task.in_units(found)
+            batches = [self._predict_batch(rows) for rows in torch.tensor(stored).split(batch_size)]
+        values = torch.cat(batches).numpy()
+        _require_finite(values)
+        return self.task.in_units(values)
+
+    def _predict_batch(self, stored: Tensor) -> Tensor:
+        x = decode(stored, self._preprocessing.kind)
+        logits = [model(x.clone()) for model in self.fitted_models]
+        return self.task.exported(self.predictor.probabilities(logits, self.task), x)
 
 
-def _with_bases_of(folder: Path, about: dict[str, Any]) -> dict[str, Any]:
-    """A base that was a folder is taken from `base/NAME` or `base` in the export, if somebody has put it there."""
-
-    def moved(name: Any) -> Any:
-        path, home = name.removeprefix(PREFIX), folder.absolute() / BASES
-        found = [own for own in (home / Path(path).name, home) if (own / "config.json").is_file()]
-        return name.replace(path, str(found[0])) if Path(path).is_absolute() and found else name
-
-    for named in (
-        *about["models"].values(),
-        *filter(None, about["preprocessing"].get("readers", ())),
-    ):
-        if named.get("name") and "revision" in named.get("options", named):
-            named["name"] = moved(named["name"])
-    return about
+def _under_prefix(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {
+        key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)
+    }
 
 
-def _scoped(folder: Path, source: str | None, build: Callable[[], nn.Module]) -> nn.Module:
-    if not (reference := user_files.split_reference(source or "")):
-        return build()
-    with (scope := scope_of(folder / reference[0])).entered():
-        return Scoped(build(), scope).eval()
-
-
-def _factory(folder: Path, recipe: dict[str, Any], kind: str = "model") -> Any:
-    registry, what = (models, "factory") if kind == "model" else (methods, "its class")
-    if recipe["name"] is None:
+def _require_finite(values: np.ndarray) -> None:
+    is_finite = np.isfinite(values).reshape(len(values), -1).all(1)
+    broken = np.flatnonzero(~is_finite)
+    if len(broken):
         raise InputError(
-            f"This {kind}, or an option of it, was a live Python object. Use load_export(folder, {kind}={what})."
+            f"The model gives no finite prediction for {len(broken):,} row(s), such as row"
+            f" {broken[0]} (from 0). Look there for a value far outside training's range."
         )
-    reference = user_files.split_reference(recipe["name"])
-    function = (
-        user_files.load(folder / reference[0], reference[1])
-        if reference
-        else registry.find(recipe["name"])
-    )
-    return partial(function, **recipe["options"])
 
 
 def load_export(folder: Given, model: Factory | None = None, method: Any = None) -> Export:
-    """Open a folder that `fedkin export` wrote. If its model came from a file, the copy of that file is run.
+    """Open a folder that `fedkin export` wrote.
 
-    `model` is needed only if the run was given a live factory, which cannot be stored; `method` likewise, for a live
-    method with a readout.
+    If its model came from a user's file, the export's copy of that file is run.
+
+    Args:
+        folder: The export's folder, as a path or as the URI of a prefix in an object store.
+        model: The model's factory. It is needed only if the run was given a live one, which cannot
+            be stored.
+        method: The method or its class. It is needed only for a live method with a readout.
+
+    Raises:
+        InputError: The folder holds no whole export, or one of a later format.
     """
     return Export(mirror.local(place(folder)), model, method)

@@ -1,7 +1,7 @@
-"""New inputs, read and encoded as a run's own were."""
+"""Reads new inputs for an export, and encodes them as its run's own inputs were."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,114 +18,156 @@ from fedkin.data.tabular import containers
 from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import Schema
-from fedkin.data.tabular.sheets import SheetRequest
+from fedkin.data.tabular.sheets import Sheet, SheetRequest
 from fedkin.hub.base import Base
 
 
 @dataclass(frozen=True)
 class EncodedInputs:
+    """Inputs that are ready for `Export.compute`."""
+
     stored: np.ndarray
-    beside: dict[str, Any] = field(default_factory=dict)
-    """Columns that tell the rows apart: those to keep, or each image's file."""
+    """The encoded rows [rows, ...]."""
+    identifiers: dict[str, Any] = field(default_factory=dict)
+    """Columns that tell the rows apart: those that the caller keeps, or each image's `file`."""
     notices: list[str] = field(default_factory=list)
+    """Warnings about values that are unlike training's."""
 
 
 def prepare(
     inputs: Any,
-    fitted: Preprocessing,
+    preprocessing: Preprocessing,
     reading: dict[str, Any],
-    given: dict[str, Any],
+    overrides: dict[str, Any],
     keep: Sequence[str] = (),
 ) -> EncodedInputs:
-    """`reading` has the run's settings of how files are spelled, and `given` those that are to hold instead."""
-    inputs = Path(inputs) if isinstance(inputs, str | Path) else inputs
-    path = inputs if isinstance(inputs, Path) else None
-    if path and not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if (
-        len(fitted.columns) == 1
-        and isinstance(inputs, list)
-        and all(isinstance(text, str) for text in inputs)
-    ):
-        inputs = pa.table({fitted.columns[0]["name"]: inputs})
-    if fitted.columns:
-        return _table(inputs, fitted, Schema.stored(fitted.columns, reading).unless(given), keep)
+    """Read and encode a table, images or an array.
+
+    Args:
+        inputs: A path, a table or an array. A predictor of one column also takes a list of texts.
+        preprocessing: The run's fitted preprocessing.
+        reading: The run's settings for how files are read, such as `decimal`.
+        overrides: The settings that are to hold in place of those.
+        keep: Columns of a table to pass on unchanged.
+
+    Raises:
+        InputError: The inputs cannot be read, or are not of the kind that the run had.
+    """
+    if isinstance(inputs, str | Path):
+        inputs = Path(inputs)
+        if not inputs.exists():
+            raise InputError(f"{inputs} does not exist.")
+    if preprocessing.columns:
+        if len(preprocessing.columns) == 1 and _is_list_of_texts(inputs):
+            inputs = pa.table({preprocessing.columns[0]["name"]: inputs})
+        schema = Schema.stored(preprocessing.columns, reading).unless(overrides)
+        return _encode_table(inputs, preprocessing, schema, keep)
     if keep:
         raise InputError("--keep names columns of a table, and this predictor takes none.")
-    if path and path.suffix.lower() == ".npz":
-        arrays = {name.lower(): array for name, array in read_arrays(path).items()}
-        if "x" not in arrays:
-            raise InputError(f"{path} needs an array x. It has {', '.join(arrays)}.")
-        inputs = arrays["x"]
-    elif path:
-        found = images.files_in(path) if path.is_dir() else [path]
-        if not fitted.pixels or not found:
-            wanted = "images or " if fitted.pixels else ""
-            raise InputError(
-                f"This predictor takes {wanted}an .npz file with x of shape [rows, *{fitted.shape}]."
-            )
-        stored, names = images.read_inputs(
-            found, fitted.shape, *(Base(**x) for x in fitted.readers if x)
-        )
-        return EncodedInputs(stored, {"file": names})
-    x = np.asarray(inputs)
-    if x.ndim == 4 and (x.shape[3], *x.shape[1:3]) == tuple(
-        fitted.shape
-    ):  # where both fit, training's layout holds
-        x = (
-            x.transpose(0, 3, 1, 2)
-            if x.shape[1:] != tuple(fitted.shape) or reading.get("channels") == "last"
-            else x
-        )
-    stored, _ = as_inputs(x, fitted.kind == "tokens")
-    if [n for n in stored.shape[1:] if n > 1] != [n for n in fitted.shape if n > 1]:
-        raise InputError(
-            f"This predictor takes rows of shape {tuple(fitted.shape)}, not {stored.shape[1:]}."
-        )
-    if fitted.kind == "image" and fitted.pixels != (stored.dtype == np.uint8):
-        raise InputError(
-            f"This predictor was trained on {'uint8' if fitted.pixels else 'float'} images; give the same."
-        )
-    return EncodedInputs(stored.reshape(-1, *fitted.shape))
+    if isinstance(inputs, Path):
+        if inputs.suffix.lower() != ".npz":
+            return _encode_image_files(inputs, preprocessing)
+        inputs = _read_x(inputs)
+    return _encode_array(np.asarray(inputs), preprocessing, reading.get("channels"))
 
 
-def _table(
-    source: Any, fitted: Preprocessing, schema: Schema, keep: Sequence[str]
+def _is_list_of_texts(inputs: Any) -> bool:
+    return isinstance(inputs, list) and all(isinstance(text, str) for text in inputs)
+
+
+def _read_x(path: Path) -> np.ndarray:
+    arrays = {name.lower(): array for name, array in read_arrays(path).items()}
+    if "x" not in arrays:
+        raise InputError(f"{path} needs an array x. It has {', '.join(arrays)}.")
+    return arrays["x"]
+
+
+def _encode_image_files(path: Path, preprocessing: Preprocessing) -> EncodedInputs:
+    image_files = images.files_in(path) if path.is_dir() else [path]
+    if not preprocessing.pixels or not image_files:
+        alternative = "images or " if preprocessing.pixels else ""
+        raise InputError(
+            f"This predictor takes {alternative}an .npz file"
+            f" with x of shape [rows, *{preprocessing.shape}]."
+        )
+    bases = [Base(**reader) for reader in preprocessing.readers if reader]
+    stored, names = images.read_inputs(image_files, preprocessing.shape, *bases)
+    return EncodedInputs(stored, {"file": names})
+
+
+def _has_channels_last(x: np.ndarray, row_shape: tuple[int, ...], channels: str | None) -> bool:
+    """Say whether images are [rows, height, width, channels]. If both fit, training's way holds."""
+    if x.ndim != 4 or (x.shape[3], *x.shape[1:3]) != row_shape:
+        return False
+    return x.shape[1:] != row_shape or channels == "last"
+
+
+def _encode_array(
+    x: np.ndarray, preprocessing: Preprocessing, channels: str | None
+) -> EncodedInputs:
+    row_shape = tuple(preprocessing.shape)
+    if _has_channels_last(x, row_shape, channels):
+        x = x.transpose(0, 3, 1, 2)
+    stored, _ = as_inputs(x, preprocessing.kind == "tokens")
+    if _squeezed(stored.shape[1:]) != _squeezed(row_shape):
+        raise InputError(f"This predictor takes rows of shape {row_shape}, not {stored.shape[1:]}.")
+    if preprocessing.kind == "image" and preprocessing.pixels != (stored.dtype == np.uint8):
+        trained_on = "uint8" if preprocessing.pixels else "float"
+        raise InputError(f"This predictor was trained on {trained_on} images; give the same.")
+    return EncodedInputs(stored.reshape(-1, *row_shape))
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
+def _encode_table(
+    source: Any, preprocessing: Preprocessing, schema: Schema, keep: Sequence[str]
 ) -> EncodedInputs:
     names = [column.name for column in schema.fields]
     if not (containers.is_table(source) or (isinstance(source, Path) and not source.is_dir())):
         raise InputError(f"This predictor takes one table with the columns {', '.join(names)}.")
-    request = SheetRequest(
-        schema.settings, [*names, *map(SheetRequest(schema.settings, ()).name, keep)], only=True
-    )
-    saved = containers.read(source, request)
-    sheet = replace(saved, columns={key: saved.columns[key] for key in map(fold, names)})
+    name_in_run = SheetRequest(schema.settings, ()).name
+    request = SheetRequest(schema.settings, [*names, *map(name_in_run, keep)], only=True)
+    as_saved = containers.read(source, request)
+
+    sheet = replace(as_saved, columns={key: as_saved.columns[key] for key in map(fold, names)})
     sheet = sheet.recoded(schema.settings)[0]
-    columns = schema.read([sheet])
-    notices = list(dict.fromkeys(sheet.notices))
     columns = [
-        _with_zeros(column, known.get("categories", ()))
-        for column, known in zip(columns, fitted.columns)
+        _with_leading_zeros(column, fitted.get("categories", ()))
+        for column, fitted in zip(schema.read([sheet]), preprocessing.columns)
     ]
-    if (blank := sheet.blank()).any():
-        notices.append(
-            f"{blank.sum():,} row(s) have no value to predict from, such as row {sheet.lines[blank][0]}."
+    notices = list(dict.fromkeys(sheet.notices))
+    notices += _unusual_rows(sheet, columns, preprocessing)
+    identifiers = {name: as_saved.column(request.name(name)).as_saved() for name in keep}
+    return EncodedInputs(preprocessing.encode(columns), identifiers, notices)
+
+
+def _unusual_rows(
+    sheet: Sheet, columns: list[Column], preprocessing: Preprocessing
+) -> Iterator[str]:
+    """Yield a notice for blank rows, and for each kind of value that training never saw."""
+    blank = sheet.blank()
+    if blank.any():
+        yield (
+            f"{blank.sum():,} row(s) have no value to predict from,"
+            f" such as row {sheet.lines[blank][0]}."
         )
-    for column, rows, what in fitted.strangers(columns):
-        if (rows := rows & ~blank).any():
+    for column, unusual, what in preprocessing.strangers(columns):
+        rows = unusual & ~blank
+        if rows.any():
             cells = sheet.column(column.name)
             first = f"{sheet.where(cells, rows)}: {sheet.text(cells, rows)!r}"
-            notices.append(f"{rows.sum():,} of {len(rows):,} row(s) have {what}, such as {first}.")
-    beside = {name: saved.column(request.name(name)).as_saved() for name in keep}
-    return EncodedInputs(fitted.encode(columns), beside, notices)
+            yield f"{rows.sum():,} of {len(rows):,} row(s) have {what}, such as {first}."
 
 
-def _with_zeros(column: Column, categories: Sequence[str]) -> Column:
-    """Gives codes such as `042` back the leading zeros that a spreadsheet, pandas or JSON's numbers have dropped."""
+def _with_leading_zeros(column: Column, categories: Sequence[str]) -> Column:
+    """Give codes such as `042` back the zeros that a spreadsheet, pandas or JSON has dropped."""
     if not categories or any(re.fullmatch(r"0\d+", name) for name in column.names):
         return column
-    padded: dict[str, list[str]] = {}
+    codes_by_number: dict[str, list[str]] = {}
     for category in filter(str.isdecimal, categories):
-        padded.setdefault(category.lstrip("0") or "0", []).append(category)
-    names = [padded[name][0] if len(padded.get(name, ())) == 1 else name for name in column.names]
+        codes_by_number.setdefault(category.lstrip("0") or "0", []).append(category)
+    unambiguous = {number: codes[0] for number, codes in codes_by_number.items() if len(codes) == 1}
+    names = [unambiguous.get(name, name) for name in column.names]
     return Column.of_texts(column.field, names, column.values)

@@ -1,4 +1,4 @@
-"""An export as one ONNX file, which is checked against torch before anybody sees it."""
+"""Converts an export to one ONNX file, which is checked against torch before anybody sees it."""
 
 import contextlib
 import io
@@ -7,7 +7,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,12 +17,20 @@ from fedkin.core.errors import InputError
 from fedkin.core.rows import decode
 from fedkin.core.seeding import seeded
 from fedkin.exports.export import Export
+from fedkin.exports.manifest import input_type
 
-ONNX, INPUT = "model.onnx", "x"
-TRACED_ROWS, CHECKED_ROWS, TOLERANCE = 3, (1, 11), 1e-4
+ONNX = "model.onnx"
+INPUT = "x"
+TRACED_ROWS = 3
+CHECKED_ROWS = (1, 11)
+"""The sizes of the batches on which onnxruntime must agree with torch."""
+TOLERANCE = 1e-4
+"""By how much they may differ, in probability or in a measurement's standard deviations."""
+FATAL_ONLY = 4  # onnxruntime's level of logging
 
 
 def import_runtime() -> Any:
+    """Return onnxruntime with its telemetry off. Raise `InputError` if the extra is missing."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read on import
     try:
         import onnxruntime
@@ -35,81 +43,114 @@ def import_runtime() -> Any:
     return onnxruntime
 
 
-def input_type(preprocessing: dict[str, Any]) -> str:
-    return (
-        "uint8"
-        if preprocessing["pixels"]
-        else "int64"
-        if preprocessing["kind"] == "tokens"
-        else "float32"
-    )
-
-
 class WholePredictor(nn.Module):
-    """From stored rows to probabilities, or to predictions in their units."""
+    """An export as one module, from encoded rows to probabilities or to values in their units."""
 
     def __init__(self, export: Export) -> None:
         super().__init__()
-        modules, self.predictor = export.parts
-        self.models, self.kind = nn.ModuleList(modules), export.about["preprocessing"]["kind"]
-        self.task, self.output = (
-            export.task,
-            "probabilities" if export.task.has_probabilities else "prediction",
-        )
+        self.predictor = export.predictor
+        self.models = nn.ModuleList(cast(list[nn.Module], export.fitted_models))
+        self.kind = export.about["preprocessing"]["kind"]
+        self.task = export.task
+        self.output = "probabilities" if export.task.has_probabilities else "prediction"
         origin, one = export.task.in_units(np.array([0.0, 1.0]))
-        self.units = torch.tensor([origin, one - origin], dtype=torch.float64)
-        self.needs_doubles = bool(np.spacing(np.float32(abs(origin))) > TOLERANCE * (one - origin))
+        scale = one - origin
+        self.units = torch.tensor([origin, scale], dtype=torch.float64)
+        self.needs_doubles = bool(np.spacing(np.float32(abs(origin))) > TOLERANCE * scale)
         """Whether a measurement lies so far from 0 that float32 would blur its spread."""
 
     def forward(self, stored: Tensor) -> Tensor:
+        """Map encoded rows [rows, ...] to what `Export.compute` gives for them."""
         x = decode(stored, self.kind)
-        linked = self.predictor.probabilities(
-            [model(x.clone()) for model in self.models], self.task
-        )
+        logits = [model(x.clone()) for model in self.models]
+        linked = self.predictor.probabilities(logits, self.task)
         if not self.needs_doubles:
             return self.task.in_units(linked)
         return linked.double() * self.units[1] + self.units[0]
 
 
-def _made_up(whole: WholePredictor, preprocessing: dict[str, Any], rows: int) -> Tensor:
-    shape, kind = (rows, *preprocessing["shape"]), input_type(preprocessing)
-    if kind == "uint8":
+def convert(export: Export) -> bytes:
+    """Return the content of an export's ONNX file.
+
+    Raises:
+        InputError: The model cannot be translated, or onnxruntime's outputs differ from torch's.
+    """
+    runtime = import_runtime()
+    whole = WholePredictor(export).eval()
+    preprocessing = export.about["preprocessing"]
+    refusal = f"The model {' + '.join(export.about['models'])} cannot be exported as ONNX"
+    with seeded("onnx"), _quiet():
+        example = _random_rows(whole, preprocessing, TRACED_ROWS)
+        batches = [_random_rows(whole, preprocessing, rows) for rows in CHECKED_ROWS]
+        try:
+            with torch.no_grad():
+                expected = [whole(x).numpy() for x in batches]
+            content = _translate(whole, example, export.labels)
+            session = _open_session(runtime, content)
+            served = [session.run([whole.output], {INPUT: x.numpy()})[0] for x in batches]
+        except Exception as error:
+            cause = error.__cause__ or error
+            reason = str(cause).strip().partition("\n")[0][:300]
+            raise InputError(
+                f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx."
+            ) from error
+    for from_torch, from_onnx in zip(expected, served):
+        if not _agree(whole, from_torch, from_onnx):
+            raise InputError(
+                f"{refusal}: on a batch of {len(from_torch)}, onnxruntime's outputs differ from"
+                " torch's. Export it without --onnx."
+            )
+    return content
+
+
+def _agree(whole: WholePredictor, from_torch: np.ndarray, from_onnx: np.ndarray) -> bool:
+    if from_torch.shape != from_onnx.shape or np.isnan(from_torch).all():
+        return False
+    allowed = np.ptp(whole.task.in_units(np.array([0, TOLERANCE])))
+    rounding = 1e-14 if whole.needs_doubles else 1e-6
+    return np.allclose(from_onnx, from_torch, rtol=rounding, atol=allowed, equal_nan=True)
+
+
+def _open_session(runtime: Any, content: bytes) -> Any:
+    options = runtime.SessionOptions()
+    options.log_severity_level = FATAL_ONLY
+    options.intra_op_num_threads = torch.get_num_threads()
+    return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def _random_rows(whole: WholePredictor, preprocessing: dict[str, Any], rows: int) -> Tensor:
+    """Return a batch of encoded rows that are nobody's."""
+    shape = (rows, *preprocessing["shape"])
+    dtype = input_type(preprocessing)
+    if dtype == "uint8":
         return torch.randint(256, shape, dtype=torch.uint8)
-    if kind == "float32":
+    if dtype == "float32":
         x = torch.randn(shape)
         x[::2].abs_()  # for a model that takes roots or logarithms
         return x
-    sizes = [
+    vocabularies = [
         part.num_embeddings
         for part in whole.modules()
         if isinstance(part, nn.Embedding | nn.EmbeddingBag)
     ]
-    ids = torch.randint(1, max(2, min(sizes, default=2)), shape)
-    return ids * (torch.arange(shape[-1]) <= torch.randint(shape[-1], (*shape[:-1], 1)))
+    ids = torch.randint(1, max(2, min(vocabularies, default=2)), shape)
+    last_real_token = torch.randint(shape[-1], (*shape[:-1], 1))
+    return ids * (torch.arange(shape[-1]) <= last_real_token)
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
+    """Silence the exporter's logs, warnings and prints to stderr."""
+    disabled_level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.disable(before)
+        logging.disable(disabled_level)
 
 
-def _strip(message: Any) -> None:
-    """The exporter notes stack traces, with this machine's paths and lines of its code."""
-    for field, value in message.ListFields():
-        if field.name in ("metadata_props", "doc_string"):
-            message.ClearField(field.name)
-        elif field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                _strip(part)
-
-
-def _translated(whole: WholePredictor, example: Tensor, labels: list[str]) -> bytes:
+def _translate(whole: WholePredictor, example: Tensor, labels: list[str]) -> bytes:
     program = torch.onnx.export(
         whole,
         (example,),
@@ -121,45 +162,17 @@ def _translated(whole: WholePredictor, example: Tensor, labels: list[str]) -> by
     )
     assert program
     model = program.model_proto
-    _strip(model)
+    _strip_notes(model)
     model.metadata_props.add(key="labels", value=json.dumps(labels, ensure_ascii=False))
     return model.SerializeToString()
 
 
-def convert(export: Export) -> bytes:
-    runtime, whole, preprocessing = (
-        import_runtime(),
-        WholePredictor(export).eval(),
-        export.about["preprocessing"],
-    )
-    refusal = f"The model {' + '.join(export.about['models'])} cannot be exported as ONNX"
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    with seeded("onnx"), _quiet():
-        example, *batches = (
-            _made_up(whole, preprocessing, rows) for rows in (TRACED_ROWS, *CHECKED_ROWS)
-        )
-        try:
-            with torch.no_grad():
-                expected = [whole(x).numpy() for x in batches]
-            content = _translated(whole, example, export.labels)
-            session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-            served = [session.run([whole.output], {INPUT: x.numpy()})[0] for x in batches]
-        except Exception as error:
-            cause = error.__cause__ or error
-            reason = str(cause).strip().partition("\n")[0][:300]
-            raise InputError(
-                f"{refusal}: {type(cause).__name__}: {reason} Export it without --onnx."
-            ) from error
-    allowed = np.ptp(export.task.in_units(np.array([0, TOLERANCE])))
-    for ours, theirs in zip(expected, served):
-        rounding = 1e-14 if whole.needs_doubles else 1e-6
-        alike = ours.shape == theirs.shape and np.allclose(
-            theirs, ours, rtol=rounding, atol=allowed, equal_nan=True
-        )
-        if not alike or np.isnan(ours).all():
-            raise InputError(
-                f"{refusal}: on a batch of {len(ours)}, onnxruntime's outputs differ from torch's."
-                " Export it without --onnx."
-            )
-    return content
+def _strip_notes(message: Any) -> None:
+    """Clear the exporter's notes from a protobuf. They hold the user's paths and lines of code."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            children = [value] if hasattr(value, "ListFields") else value
+            for child in children:
+                _strip_notes(child)

@@ -1,4 +1,4 @@
-"""An exported predictor that has a method's own rule, as one module from inputs to logits."""
+"""An exported predictor that has a method's own readout, as one module from inputs to logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,8 @@ from fedkin.inspection.head_split import View
 
 
 class WithReadout(nn.Module):
+    """A model's features, followed by a method's `readout`."""
+
     def __init__(
         self,
         method: Any,
@@ -19,18 +21,27 @@ class WithReadout(nn.Module):
         context: Context,
         build: Callable[[Weights, View], nn.Module],
     ) -> None:
-        super().__init__()
-        self.body, self.applied = build(weights, "features"), nn.ModuleDict()
-        self._readout, self._build, self._ops = (
-            method.readout,
-            build,
-            Reader(weights, context, self._module),
-        )
+        """Build the model's body. Other networks are built when the readout first applies them.
 
-    def _module(self, place: int, weights: Weights, view: View) -> nn.Module:
-        if (name := f"{view} {place}") not in self.applied:
+        Args:
+            method: The method that has the readout.
+            weights: The model's weights.
+            context: The constants that the readout finds in `ops.context`.
+            build: Makes the module that computes a view of some weights.
+        """
+        super().__init__()
+        self.body = build(weights, "features")
+        self.applied = nn.ModuleDict()
+        self._readout = method.readout
+        self._build = build
+        self._operations = Reader(weights, context, self._network)
+
+    def _network(self, position: int, weights: Weights, view: View) -> nn.Module:
+        name = f"{view} {position}"
+        if name not in self.applied:
             self.applied[name] = self._build(weights, view)
         return self.applied[name]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._readout(self.body(x), self._ops)
+        """Map inputs [rows, ...] to logits [rows, classes]."""
+        return self._readout(self.body(x), self._operations)

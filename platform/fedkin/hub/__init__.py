@@ -1,1 +1,1 @@
-"""What comes from Hugging Face: a pretrained model's tokenizer or image processor, and its frozen network."""
+"""Loads pretrained models from Hugging Face: their tokenizers, processors and frozen networks."""

@@ -1,4 +1,7 @@
-"""A pretrained network without its new head. A process holds it once, frozen, and all clients' adapters act on it."""
+"""A pretrained network without its new head.
+
+A process holds each one once, frozen, and all clients' adapters act on it through hooks.
+"""
 
 import functools
 import threading
@@ -17,189 +20,228 @@ from fedkin.hub import base as hub
 from fedkin.hub.base import PREFIX, Base
 
 Reads = Literal["text", "image", "next-token"]
+"""What a network is used for: to classify texts, to classify images, or to continue texts."""
 Delta = Callable[[str, Tensor], Tensor | None]
-"""From a layer's name and input to what an adapter adds to its output."""
-CLASSES = {
+"""Maps a layer's name and input to what an adapter adds to its output, if it has an adapter."""
+AUTO_CLASSES = {
     "text": "AutoModelForSequenceClassification",
     "image": "AutoModelForImageClassification",
     "next-token": "AutoModelForCausalLM",
 }
-UNUSUAL = 37  # as a number of classes, so that a checkpoint's own classifier shows as one that does not fit
+UNUSUAL_CLASSES = 37
+"""Asking for so many classes makes a checkpoint's own classifier show up as not fitting."""
 ACTIVATIONS = (nn.Identity, nn.ReLU, nn.Tanh, nn.GELU)
 _LOADING = threading.Lock()
 
 
-class _Pass(NamedTuple):
+class _ForwardPass(NamedTuple):
+    """What the hooks of the pass in progress read and write."""
+
     delta: Delta | None
-    features: list[Tensor]
+    head_inputs: list[Tensor]
 
 
-_PASS: ContextVar[_Pass] = ContextVar("pass")
+_CURRENT_PASS: ContextVar[_ForwardPass] = ContextVar("pass")
 
 
-def whole(base: Base, reads: Reads, classes: int = UNUSUAL) -> tuple[Any, set[str]]:
-    """The network as transformers builds it for the task, and the tensors that the checkpoint does not give it."""
-    sized: dict[str, Any] = (
-        {} if reads == "next-token" else {"num_labels": classes, "ignore_mismatched_sizes": True}
-    )
-    if "num_classes" in (
-        own := getattr(base.load("AutoConfig"), "model_args", None) or {}
-    ):  # as timm saves a folder
-        sized["model_args"] = {key: value for key, value in own.items() if key != "num_classes"}
+def load_network(base: Base, reads: Reads, classes: int = UNUSUAL_CLASSES) -> tuple[Any, set[str]]:
+    """Load a whole network, as transformers builds it for a task.
+
+    Returns:
+        The network, and the names of its tensors that the checkpoint did not provide.
+    """
+    options: dict[str, Any] = {}
+    if reads != "next-token":
+        options = {"num_labels": classes, "ignore_mismatched_sizes": True}
+    timm_arguments = getattr(base.load("AutoConfig"), "model_args", None) or {}
+    if "num_classes" in timm_arguments:  # as in a folder that timm has saved
+        options["model_args"] = dict(timm_arguments)
+        del options["model_args"]["num_classes"]
     with seeded("base"):
         network, report = base.load(
-            CLASSES[reads],
+            AUTO_CLASSES[reads],
             use_safetensors=True,
             dtype=torch.float32,
             output_loading_info=True,
-            **sized,
+            **options,
         )
     if reads != "image" and getattr(network.config, "pad_token_id", None) is None:
-        network.config.pad_token_id = (
-            hub.tokenizer(base).pad_token_id or hub.tokenizer(base).eos_token_id or 0
-        )
+        tokenizer = hub.tokenizer(base)
+        network.config.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
     network.config.use_cache = False
-    return network, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    mismatched = [key for key, *_ in report["mismatched_keys"]]
+    return network, {*report["missing_keys"], *mismatched}
 
 
-def _adapted(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    delta = _PASS.get().delta
-    return (
-        output if delta is None or (change := delta(name, inputs[0])) is None else output + change
-    )
+def is_transposed_dense(layer: nn.Module) -> bool:
+    """Say whether a layer is GPT-2's dense layer, whose weight is [inputs, outputs]."""
+    return type(layer).__name__ == "Conv1D"
 
 
-def _note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    _PASS.get().features.append(inputs[0])
-
-
-def can_adapt(layer: nn.Module) -> bool:
+def _can_adapt(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv2d):
-        return (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"  # GPT-2's dense layer
+        return layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+    return isinstance(layer, nn.Linear) or is_transposed_dense(layer)
+
+
+def _add_delta(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    delta = _CURRENT_PASS.get().delta
+    change = None if delta is None else delta(name, inputs[0])
+    return output if change is None else output + change
+
+
+def _record_head_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    _CURRENT_PASS.get().head_inputs.append(inputs[0])
+
+
+def _new_dense_layers(layers: dict[str, nn.Module], new_keys: set[str]) -> list[str]:
+    """Return the names of the dense layers that transformers has added for the task."""
+    untrained = [
+        name
+        for name, layer in layers.items()
+        if type(layer) is nn.Linear and f"{name}.weight" in new_keys
+    ]
+    classifiers = [
+        name
+        for name, layer in layers.items()
+        if getattr(layer, "out_features", 0) == UNUSUAL_CLASSES
+    ]
+    return untrained or classifiers[-1:]
 
 
 class Backbone:
+    """A frozen network whose head has been taken out, and whose layers accept adapters.
+
+    Attributes:
+        network: The network as transformers has it, with identities in the head's place.
+        head: The one or two dense layers that were taken out, by name and in order. A decoder that
+            continues texts keeps its own head, and has none here.
+        activation: The class of what lies between two such layers.
+        layers: The layers that can take an adapter, by name.
+    """
+
     def __init__(self, base: Base, reads: Reads) -> None:
-        self.base, self.reads = base, reads
-        self.network, fresh = whole(base, reads)
+        self.base = base
+        self.reads = reads
+        self.network, new_keys = load_network(base, reads)
         self.network.eval().requires_grad_(False)
         layers = dict(self.network.named_modules())
-        new = [
-            name
-            for name, layer in layers.items()
-            if type(layer) is nn.Linear and f"{name}.weight" in fresh
-        ]
-        new = (
-            new
-            or [
-                name
-                for name, layer in layers.items()
-                if getattr(layer, "out_features", 0) == UNUSUAL
-            ][-1:]
-        )
-        self.head = {name: layers[name] for name in new[-2:] if reads != "next-token"}
-        """The new dense layers, of which one leads to the next."""
-        if lacking := sorted(key for key in fresh if key.rpartition(".")[0] not in self.head):
-            raise InputError(
-                f"{PREFIX}{base.name} has no weights for {lacking[0]}, which {CLASSES[reads]} needs."
-            )
-        if reads != "next-token" and not self.head:
-            raise InputError(f"The classifier of {PREFIX}{base.name} is not a dense layer.")
+        self.head = self._find_head(layers, new_keys)
         for name in self.head:
-            self.network.set_submodule(name, stand_in := nn.Identity())
-            stand_in.register_forward_pre_hook(_note)
-        skipped = [*self.head.values(), self.network.get_output_embeddings()]
+            identity = nn.Identity()
+            identity.register_forward_pre_hook(_record_head_input)
+            self.network.set_submodule(name, identity)
+        output_layers = [*self.head.values(), self.network.get_output_embeddings()]
         self.layers = {
             name: layer
             for name, layer in layers.items()
-            if can_adapt(layer) and layer not in skipped
+            if _can_adapt(layer) and layer not in output_layers
         }
-        """Those that can take an adapter."""
         for name, layer in self.layers.items():
-            layer.register_forward_hook(partial(_adapted, name))
-        self.activation = self._probe()
+            layer.register_forward_hook(partial(_add_delta, name))
+        self.activation = self._find_activation(self._trial_pass())
 
-    def _probe(self) -> type[nn.Module]:
-        """What lies between the two layers of the head. A decoder must not see what it is to predict."""
-        x = (
-            torch.zeros(1, *hub.pictures(self.base).black.shape)
-            if self.reads == "image"
-            else torch.arange(1, 5)[None]
-        )
-        with torch.no_grad(), hub.reading(PREFIX + self.base.name):
-            logits, seen = self._run(x, None)
-            if self.reads == "next-token" and not torch.allclose(
-                self(x[:, :2]), logits[:, :2], 1e-3, 1e-3
-            ):
-                raise InputError(
-                    f"{PREFIX}{self.base.name} is no decoder: a token sees those that follow it."
-                )
-        fitting = [
-            kind
-            for kind in ACTIVATIONS
-            if len(seen) < 2 or torch.allclose(kind()(seen[0]), seen[1])
-        ]
-        if not fitting or len(seen) != len(self.head):
+    def __call__(self, x: Tensor, delta: Delta | None = None) -> Tensor:
+        """Pass a batch through the network, with one client's adapters.
+
+        Args:
+            x: Images [rows, channels, height, width] from -1 to 1, or texts [rows, length]. A text
+                holds each token's id plus one, and 0 where its mask is off.
+            delta: The adapters.
+
+        Returns:
+            What the head reads, [rows, features]. Without a head it is the logits
+            [rows, tokens, vocabulary], up to the end of the batch's longest text.
+        """
+        output, head_inputs = self._run(x, delta)
+        # A decoder picks its last token after the head, so for one layer the output is taken.
+        return head_inputs[0] if len(head_inputs) > 1 else output
+
+    def _find_head(self, layers: dict[str, Any], new_keys: set[str]) -> dict[str, Any]:
+        needs_head = self.reads != "next-token"
+        names = _new_dense_layers(layers, new_keys)[-2:] if needs_head else []
+        lacking = sorted(key for key in new_keys if key.rpartition(".")[0] not in names)
+        if lacking:
             raise InputError(
-                f"The head of {PREFIX}{self.base.name} is not one or two dense layers in a row."
+                f"{PREFIX}{self.base.name} has no weights for {lacking[0]},"
+                f" which {AUTO_CLASSES[self.reads]} needs."
             )
-        return fitting[0]
+        if needs_head and not names:
+            raise InputError(f"The classifier of {PREFIX}{self.base.name} is not a dense layer.")
+        return {name: layers[name] for name in names}
 
-    def _pixels(self, x: Tensor) -> Tensor:
+    def _trial_pass(self) -> list[Tensor]:
+        """Return the head's inputs for a made-up row. Refuse a decoder that sees ahead."""
+        if self.reads == "image":
+            x = torch.zeros(1, *hub.pictures(self.base).black.shape)
+        else:
+            x = torch.arange(1, 5)[None]
+        with torch.no_grad(), hub.reading(PREFIX + self.base.name):
+            logits, head_inputs = self._run(x, None)
+            if self.reads == "next-token":
+                of_first_tokens = self(x[:, :2])
+                if not torch.allclose(of_first_tokens, logits[:, :2], rtol=1e-3, atol=1e-3):
+                    raise InputError(
+                        f"{PREFIX}{self.base.name} is no decoder:"
+                        " a token sees those that follow it."
+                    )
+        return head_inputs
+
+    def _find_activation(self, head_inputs: list[Tensor]) -> type[nn.Module]:
+        if len(head_inputs) == len(self.head):
+            for kind in ACTIVATIONS:
+                if len(head_inputs) < 2 or torch.allclose(kind()(head_inputs[0]), head_inputs[1]):
+                    return kind
+        raise InputError(
+            f"The head of {PREFIX}{self.base.name} is not one or two dense layers in a row."
+        )
+
+    def _pixel_values(self, x: Tensor) -> Tensor:
+        """Scale images as the network wants them, and resize them unless they have its size."""
         from PIL import Image
 
-        pictures, shades = hub.pictures(self.base), (x + 1) * 127.5
-        if x.shape[2:] != pictures.black.shape[1:]:
-            rows = (
-                shades.detach()
-                .round()
-                .clamp(0, 255)
-                .byte()
-                .permute(0, 2, 3, 1)
-                .squeeze(3)
-                .cpu()
-                .numpy()
-            )
-            shades = torch.from_numpy(
-                np.stack([pictures(Image.fromarray(row)) for row in rows])
-            ).to(x)
-        return torch.from_numpy(pictures.black).to(x) + shades * torch.from_numpy(pictures.step).to(
-            x
-        )
+        processor = hub.pictures(self.base)
+        shades = (x + 1) * 127.5
+        if x.shape[2:] != processor.black.shape[1:]:
+            as_bytes = shades.detach().round().clamp(0, 255).byte()
+            images = as_bytes.permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
+            resized = np.stack([processor(Image.fromarray(image)) for image in images])
+            shades = torch.from_numpy(resized).to(x)
+        black = torch.from_numpy(processor.black).to(x)
+        step = torch.from_numpy(processor.step).to(x)
+        return black + shades * step
 
-    def _inputs(self, x: Tensor) -> dict[str, Tensor]:
-        """A row of text holds each id plus one, and 0 where its mask is off. A batch ends with its longest row."""
+    def _network_inputs(self, x: Tensor) -> dict[str, Tensor]:
         if self.reads == "image":
-            return {"pixel_values": self._pixels(x)}
+            return {"pixel_values": self._pixel_values(x)}
         x = x[:, : int(lengths(x).max())]
-        ids, mask = (x - 1).where(x > 0, self.network.config.pad_token_id), x > 0
-        mask[:, 0] = True
+        mask = x > 0
+        ids = (x - 1).where(mask, self.network.config.pad_token_id)
+        mask[:, 0] = True  # so that an empty text has something to attend to
         return {"input_ids": ids, "attention_mask": mask.long()}
 
     def _run(self, x: Tensor, delta: Delta | None) -> tuple[Tensor, list[Tensor]]:
+        """Return the network's output, and the input of each of the head's layers."""
         if x.device != self.network.device:
             self.network.to(x.device)
-        token = _PASS.set(own := _Pass(delta, []))
+        current = _ForwardPass(delta, [])
+        token = _CURRENT_PASS.set(current)
         try:
-            return self.network(**self._inputs(x)).logits, own.features
+            return self.network(**self._network_inputs(x)).logits, current.head_inputs
         finally:
-            _PASS.reset(token)
-
-    def __call__(self, x: Tensor, delta: Delta | None = None) -> Tensor:
-        """What the head reads; without a head, the logits [rows, tokens, vocabulary]."""
-        logits, seen = self._run(x, delta)
-        return seen[0] if len(seen) > 1 else logits  # a decoder picks its last token after the head
+            _CURRENT_PASS.reset(token)
 
 
 def lengths(x: Tensor) -> Tensor:
-    """Of rows of ids, up to the last that is no padding."""
-    return ((x > 0) * torch.arange(1, x.shape[1] + 1, device=x.device)).amax(1).clamp_min(1)
+    """Return the length of each text [rows, length] up to its last real token, and at least 1."""
+    positions = torch.arange(1, x.shape[1] + 1, device=x.device)
+    return ((x > 0) * positions).amax(1).clamp_min(1)
 
 
-_backbone = functools.cache(Backbone)
+_cached_backbone = functools.cache(Backbone)
 
 
 def backbone(base: Base, reads: Reads) -> Backbone:
+    """Return this process's one copy of a backbone, and load it if this is its first use."""
     with _LOADING, torch.inference_mode(False):
-        return _backbone(base, reads)
+        return _cached_backbone(base, reads)

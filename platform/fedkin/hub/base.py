@@ -1,4 +1,7 @@
-"""A pretrained model by its name and revision. This is all of it that messages and results hold."""
+"""Names a pretrained model by its source and revision, and loads its tokenizer or processor.
+
+Messages and results hold only that name and revision, and never the model itself.
+"""
 
 import functools
 import hashlib
@@ -15,15 +18,18 @@ from fedkin.core.errors import InputError
 from fedkin.hub.libraries import require
 
 PREFIX = "hf:"
-CONTENT = (".json", ".txt", ".model", ".safetensors")
+CONTENT_SUFFIXES = (".json", ".txt", ".model", ".safetensors")
+"""The files of a local folder that count towards its revision."""
 
 
 def is_named(source: object) -> bool:
+    """Say whether a config's model or data source has the form `hf:NAME`."""
     return isinstance(source, str) and source.startswith(PREFIX)
 
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
+    """Turn any error in a block into an `InputError` that says that `what` cannot be loaded."""
     try:
         yield
     except InputError:
@@ -31,71 +37,87 @@ def reading(what: str) -> Iterator[None]:
     except Exception as error:  # each library has errors of its own
         cause = " ".join(str(error).split())[:500]
         raise InputError(
-            f"Cannot load {what}. fedkin reads only safetensors, and runs no code from the hub. {cause}"
+            f"Cannot load {what}. fedkin reads only safetensors, and runs no code from the hub."
+            f" {cause}"
         ) from error
 
 
 @functools.lru_cache(256)
-def _file_hash(path: Path, *_stamp: int) -> bytes:
+def _cached_file_hash(path: Path, *_size_and_times: int) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha1").digest()
 
 
+def _file_hash(path: Path) -> bytes:
+    status = path.stat()
+    return _cached_file_hash(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 def _revision_of(folder: Path) -> str:
+    """Return a hash of the files of a model that was saved to a folder."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} is no folder of a Hugging Face model: it has no config.json.")
-    files = {
-        path: path.stat()
+    paths = [
+        path
         for path in sorted(folder.iterdir())
-        if path.suffix in CONTENT and path.is_file()
-    }
-    if not any(path.suffix == ".safetensors" for path in files):
+        if path.suffix in CONTENT_SUFFIXES and path.is_file()
+    ]
+    if not any(path.suffix == ".safetensors" for path in paths):
         raise InputError(
             f"{folder} has no .safetensors file, and fedkin unpickles nothing. Save the model anew."
         )
-    hashes = (
-        _file_hash(path, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for path, x in files.items()
-    )
-    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
+    return hashlib.sha256(b"".join(map(_file_hash, paths))).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Base:
+    """A pretrained model at one exact revision. Exports store these fields by name."""
+
     name: str
-    """On the hub, or an absolute path."""
+    """Its name on the hub, or the absolute path of its folder."""
     revision: str
     """The commit, or a hash of the folder's files."""
 
     @classmethod
     def found(cls, source: str, revision: str | None = None) -> "Base":
-        """From `hf:NAME`, at a branch, tag or commit."""
+        """Pin a model to its exact revision, which may take a request to the hub.
+
+        Args:
+            source: `hf:NAME`, or `hf:FOLDER` with an absolute path.
+            revision: A branch, tag or commit, or the hash that a folder must have. None is the
+                latest.
+
+        Raises:
+            InputError: There is no such model, or the folder has changed.
+        """
         name = source.removeprefix(PREFIX)
         if Path(name).is_absolute():
-            if revision not in (None, found := _revision_of(Path(name))):
+            current = _revision_of(Path(name))
+            if revision not in (None, current):
                 raise InputError(
-                    f"{name} has changed: its revision is {found}, and {revision} is wanted."
+                    f"{name} has changed: its revision is {current}, and {revision} is wanted."
                 )
-            return cls(name, found)
+            return cls(name, current)
         if revision and re.fullmatch("[0-9a-f]{40}", revision):
             return cls(name, revision)
         with reading(f"{source}, which is no folder here, from the hub"):
-            config = require("huggingface_hub").hf_hub_download(
-                name, "config.json", revision=revision
-            )
-        return cls(name, Path(config).parent.name)
+            client = require("huggingface_hub")
+            config = client.hf_hub_download(name, "config.json", revision=revision)
+        return cls(name, Path(config).parent.name)  # the hub's cache has a folder for each commit
 
     @property
     def is_folder(self) -> bool:
+        """Whether it is a local folder, and not a model on the hub."""
         return Path(self.name).is_absolute()
 
-    def load(self, kind: str, **options: Any) -> Any:
-        """With one of transformers' `Auto` classes."""
+    def load(self, auto_class: str, **options: Any) -> Any:
+        """Return what `from_pretrained` of one of transformers' `Auto` classes makes of it."""
         transformers = require("transformers")
         transformers.logging.disable_progress_bar()
         if self.is_folder:
-            self.found(self.name, self.revision)
+            self.found(self.name, self.revision)  # it raises if the folder has changed
         with reading(PREFIX + self.name):
-            return getattr(transformers, kind).from_pretrained(
+            return getattr(transformers, auto_class).from_pretrained(
                 self.name,
                 revision=None if self.is_folder else self.revision,
                 trust_remote_code=False,
@@ -105,33 +127,35 @@ class Base:
 
 @functools.cache
 def tokenizer(base: Base) -> Any:
-    found = base.load("AutoTokenizer")
-    if len(found) <= len(found.all_special_ids):  # transformers makes an empty one up
-        remedy = (
-            "Save it there with tokenizer.save_pretrained"
-            if base.is_folder
-            else "Or it could not be downloaded"
-        )
+    """Return a model's tokenizer. Raise `InputError` if it has none."""
+    loaded = base.load("AutoTokenizer")
+    if len(loaded) <= len(loaded.all_special_ids):  # transformers makes an empty one up
+        if base.is_folder:
+            remedy = "Save it there with tokenizer.save_pretrained"
+        else:
+            remedy = "Or it could not be downloaded"
         raise InputError(f"{PREFIX}{base.name} has no tokenizer. {remedy}.")
-    return found
+    return loaded
 
 
 @dataclass(frozen=True, eq=False)
-class Pictures:
-    """A model's own image processor, as its resizing and cropping, which give bytes, and then a scale and a shift."""
+class ImageProcessor:
+    """A model's image processor in two steps, so that images can be stored as bytes between them.
+
+    A call resizes and crops. The network's input is then `black + step * bytes`.
+    """
 
     processor: Any
+    """The processor as transformers has it."""
     black: np.ndarray
-    """[channels, height, width]"""
+    """The network's input for a black image, [channels, height, width]."""
     step: np.ndarray
+    """What one more shade of a byte adds to that, in the same shape."""
 
     def __call__(self, image: Any) -> np.ndarray:
-        return (
-            ((_processed(self.processor, image) - self.black) / self.step)
-            .round()
-            .clip(0, 255)
-            .astype(np.uint8)
-        )
+        """Resize and crop a PIL image to uint8 [channels, height, width]."""
+        shades = (_processed(self.processor, image) - self.black) / self.step
+        return shades.round().clip(0, 255).astype(np.uint8)
 
 
 def _processed(processor: Any, image: Any) -> np.ndarray:
@@ -139,16 +163,18 @@ def _processed(processor: Any, image: Any) -> np.ndarray:
 
 
 @functools.cache
-def pictures(base: Base) -> Pictures:
+def pictures(base: Base) -> ImageProcessor:
+    """Return a model's image processor. Raise `InputError` if it cannot be taken in two steps."""
     from PIL import Image
 
     processor = base.load("AutoImageProcessor")
-    black, white = (_processed(processor, Image.new("L", (64, 64), shade)) for shade in (0, 255))
-    if (
-        _processed(processor, Image.new("L", (64, 96))).shape != black.shape
-        or np.ptp(white - black, (1, 2)).max() > 1e-4
-    ):
+    black = _processed(processor, Image.new("L", (64, 64), 0))
+    white = _processed(processor, Image.new("L", (64, 64), 255))
+    oblong = _processed(processor, Image.new("L", (64, 96)))
+    is_padded = np.ptp(white - black, (1, 2)).max() > 1e-4
+    if oblong.shape != black.shape or is_padded:
         raise InputError(
-            f"The image processor of {PREFIX}{base.name} pads images, or leaves them of unequal sizes."
+            f"The image processor of {PREFIX}{base.name} pads images,"
+            " or leaves them of unequal sizes."
         )
-    return Pictures(processor, black, (white - black) / 255)
+    return ImageProcessor(processor, black, (white - black) / 255)

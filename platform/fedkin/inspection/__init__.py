@@ -1,1 +1,1 @@
-"""A user's torch module, as fedkin understands it: its layers, its logits and its habits."""
+"""Studies a user's torch module: its layers, its logits, its head and its side effects."""

@@ -1,10 +1,11 @@
-"""A model's module, its initial weights, the order of its layers, and what a first look shows of its habits."""
+"""A torch model of a run: its module, its initial weights, its layers, and how it behaves."""
 
 import copy
 import uuid
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,48 +15,46 @@ from fedkin.core.layout import Layout
 from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
 from fedkin.inspection import head_split, outputs
+from fedkin.inspection.cloning import clone
 from fedkin.inspection.front import Recalled
-from fedkin.inspection.handling import (
-    BatchNorm,
-    clone,
-    is_frozen,
-    materialise,
-    set_mode,
-    tensors_of,
-)
+from fedkin.inspection.handling import BATCH_NORMS, is_frozen, materialise, tensors_of
 from fedkin.inspection.head_split import HeadSplit, View, Viewed
-from fedkin.inspection.layering import Flow, head_of, layers_of, modules_of
+from fedkin.inspection.layering import head_of, layers_of, modules_of
+from fedkin.inspection.model import ModelDescription
+from fedkin.inspection.probing import ModelProbe, changes_with_its_mode, probe
 from fedkin.user_code import tracebacks
-from fedkin.user_code.snapshot import SHARED_GENERATORS, Snapshot, equal
 
 Factory = Callable[[tuple[int, ...], int], nn.Module]
+"""Builds a module from the shape of one input row and the number of outputs."""
 
 
 class ModelFails(InputError):
     """A model raises an error on the run's inputs."""
 
 
-class ModelProbe(NamedTuple):
-    """What two passes in one mode show."""
-
-    outputs: dict[str, Tensor]
-    sources: dict[str, frozenset[str]]
-    """For each output, the module's tensors that it comes from."""
-    order: list[str]
-    written: set[str]
-    """The module's tensors that a pass changes."""
-    kept: list[str]
-    """What else in the module a pass changes, and the next may read."""
-    outside: list[str]
-    """What a pass changes beyond the module."""
-    random: bool
-    opaque: list[str]
-    """What the module reaches whose changes cannot be seen."""
-    joins: bool
-
-
 class Architecture:
-    """One model of a run. Parameters that the factory froze are constants: they are in no client's `Weights`."""
+    """One torch model of a run, without any client's weights. It implements `Model`.
+
+    Parameters that the factory froze are constants: they are in no client's `Weights`.
+
+    Attributes:
+        identity: Models with one identity differ at most in their `initial` weights, and share the
+            engine's plans.
+        module: The module as it was built, in training mode. It is never run: use `copy()`.
+        initial: The weights θ_0, from which every client starts.
+        layout: The layers in forward order.
+        logits: The hook that picks the logits out of whatever the module returns.
+        output_shape: The shape of one row's logits.
+        nbytes: The size of one client's weights.
+        batch_norm: Whether it has BatchNorm that is not frozen.
+        written: For training (True) and eval mode (False), the tensors that a pass changes.
+        changes: For each mode, the names of what a pass changes that is no client's weight.
+        opaque: The names of what the module reaches whose changes cannot be seen.
+        joins: Whether a pass concatenates values that have met weights.
+        reusable: Whether loading weights is all that a copy needs between two uses.
+        recalled: What its frozen front gave for the run's rows, if that is cached.
+        notices: What the user should be told about the model.
+    """
 
     def __init__(
         self,
@@ -66,22 +65,34 @@ class Architecture:
         seed: object,
         label_shape: tuple[int, ...] = (),
     ) -> None:
-        """`example` is a batch of two or more inputs."""
-        self.name, self.factory, self.classes, self.seed = name, factory, classes, seed
+        """Build the module, and study it in both modes.
+
+        Args:
+            name: The model's name in messages and results.
+            factory: The function that builds the module.
+            example: A batch of two or more inputs [rows, ...].
+            classes: The number of outputs.
+            seed: The key from which initial weights are drawn.
+            label_shape: The shape of one row's label, if there is one for each pixel or token.
+
+        Raises:
+            ModelFails: The module cannot be built, or fails on `example`.
+            InputError: It gives no logits, or has nothing to train.
+        """
+        self.name = name
+        self.factory = factory
         self.example = example
+        self.classes = classes
+        self.seed = seed
         self.identity = uuid.uuid4().hex
-        """Models with one identity differ at most in their `initial` weights, and share the engine's plans."""
         self.notices: list[str] = []
+        self.recalled: Recalled | None = None
         self._views: dict[View, Architecture] = {}
         self._viewed: tuple[Architecture, View] | None = None
-        self.recalled: Recalled | None = None
         try:
             self.module = self._build(0)
-            """In training mode, and never run: `copy` gives one that may be."""
-            scored, trained = (
-                _habits(self.module, example, False),
-                _habits(self.module, example, True),
-            )
+            in_eval = probe(self.module, example, training=False)
+            in_training = probe(self.module, example, training=True)
         except InputError:
             raise
         except Exception as error:
@@ -89,58 +100,40 @@ class Architecture:
             raise ModelFails(
                 f"The model {name} fails on inputs of shape {shape}: {tracebacks.describe(error)}"
             ) from error
-        in_eval = self._logits_among(scored, label_shape, None)
-        in_training = self._logits_among(trained, label_shape, scored.sources[in_eval])
-        self.output_shape = tuple(scored.outputs[in_eval].shape[1:]) or (1,)
-        self.logits = outputs.Logits(in_eval, in_training, scored.outputs[in_eval].dim())
-        aside = set().union(*scored.sources.values()) - scored.sources[in_eval]
-        self.layout = self._layout(
-            [key for key in scored.order if key not in aside], scored.written | trained.written
-        )
-        self.initial = self._weights(self.module)
-        self.batch_norm = any(
-            isinstance(part, BatchNorm) and not is_frozen(part) for part in self.module.modules()
-        )
-        self.nbytes = sum(tensor.nbytes for tensor in self.initial.values())
 
-        kept = [
-            [*h.kept, *(f"`{key}`" for key in sorted(h.written) if key not in self.initial)]
-            for h in (scored, trained)
-        ]
-        switches = ["itself when it goes into eval mode"] * _changes_with_its_mode(self.module)
-        self.changes = {False: kept[0] + scored.outside + switches, True: kept[1] + trained.outside}
-        """For each mode, what a pass changes that is no client's weight."""
-        self.written = {False: scored.written, True: trained.written}
-        """For each mode, the weights that a pass changes."""
-        self.opaque, self.joins = scored.opaque, scored.joins
-        self.reusable = not (any(kept) or switches or self.opaque)
-        """Whether loading weights is all that a copy needs between two uses."""
-        if any(kept):
-            self.notices.append(
-                f"The model {name} changes {(kept[0] + kept[1])[0]} as it runs. That is no part of a client's weights,"
-                " so it starts afresh in each training and prediction. A buffer would be kept."
-            )
-        if scored.random:
-            self.notices.append(
-                f"The model {name} draws random numbers in eval mode, as F.dropout does without training=self.training."
-                " Its scores and predictions are of one seeded draw."
-            )
-        if any(
-            map(outputs.are_probabilities, (scored.outputs[in_eval], trained.outputs[in_training]))
-        ):
-            self.notices.append(
-                f"The model {name} gives probabilities, which fedkin takes for logits. Remove its last softmax."
-            )
+        self.logits = self._find_logits(in_eval, in_training, label_shape)
+        self.output_shape = tuple(in_eval.outputs[self.logits.in_eval].shape[1:]) or (1,)
+        self.layout = self._find_layout(in_eval, in_training)
+        self.initial = self._weights(self.module)
+        self.nbytes = sum(tensor.nbytes for tensor in self.initial.values())
+        self.batch_norm = any(
+            isinstance(part, BATCH_NORMS) and not is_frozen(part) for part in self.module.modules()
+        )
+        self._note_side_effects(in_eval, in_training)
+        self._warn_of_outputs(in_eval, in_training)
+
+    def describe(self, *, with_features: bool = False) -> ModelDescription:
+        """Return the path of its logits, its frozen tensors and, if asked, its head's start."""
+        recipe: dict[str, Any] = {"output": self.logits.in_eval}
+        if with_features:
+            recipe["split"] = asdict(self.split)
+        constants = {
+            key: value.detach()
+            for key, value in tensors_of(self.module).items()
+            if key not in self.initial
+        }
+        return ModelDescription(recipe, constants)
 
     def draw(self, number: int) -> Weights:
-        """Initial weights: θ_0 for draw 0, and an independent initialisation for each other number."""
+        """Return initial weights: θ_0 for number 0, and an independent draw for each other."""
         return self.initial if number == 0 else self._weights(self._build(number))
 
     def copy(self) -> nn.Module:
-        """A module of its own, which gives the logits alone."""
+        """Return a new module that may be run and trained. It returns the logits alone."""
         if self._viewed:
             whole, view = self._viewed
-            return Viewed(module := whole.copy(), whole.function(view, module))
+            module = whole.copy()
+            return Viewed(module, whole.function(view, module))
         module = clone(self.module)
         module.register_forward_hook(self.logits)
         if self.recalled:
@@ -148,18 +141,21 @@ class Architecture:
         return module
 
     def recalling(self, recalled: Recalled | None) -> "Architecture":
-        """The same model, whose copies recall what its frozen front gave for these rows."""
+        """Return the same model, whose copies look up what its frozen front gave for some rows."""
         if recalled is None:
             return self
-        (twin := copy.copy(self)).recalled = recalled
+        twin = copy.copy(self)
+        twin.recalled = recalled
         return twin
 
     @property
     def rows_apart(self) -> bool:
+        """Whether the module declares that no row meets another, as one with a shared base does."""
         return getattr(self.module, "rows_apart", False)
 
     @cached_property
     def split(self) -> HeadSplit:
+        """The cut before the last layer. Reading it raises `InputError` if there can be none."""
         last = self.layout.layers[-1]
         try:
             return head_split.find(self.copy, head_of(last), self.example)
@@ -169,25 +165,31 @@ class Architecture:
             ) from error
 
     def function(self, view: View, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        """A view of one of its copies."""
+        """Return the function that computes a view with `module`, which came from `copy()`."""
         return module if view == "whole" else self.split.function(view, module, self.example)
 
     def view(self, view: View) -> "Architecture":
-        """The features or the head as a model, for tracing."""
-        if view != "whole" and view not in self._views:
-            twin, cut = copy.copy(self), self.split
-            twin.identity, twin._viewed = f"{self.identity}/{view}", (self, view)  # noqa: SLF001
-            if view == "features":
-                twin.output_shape = (cut.width,)
-            else:
-                with seeded("split"):
-                    twin.example = torch.randn(len(self.example), cut.width)
-                twin.initial, twin.batch_norm = self.initial.head(), False
-                twin.written = {
-                    mode: keys & twin.initial.keys() for mode, keys in self.written.items()
-                }
-            self._views[view] = twin
-        return self._views.get(view, self)
+        """Return the whole model, its features or its head as a model that can be traced."""
+        if view == "whole":
+            return self
+        if view not in self._views:
+            self._views[view] = self._part(view)
+        return self._views[view]
+
+    def _part(self, view: View) -> "Architecture":
+        part = copy.copy(self)
+        width = self.split.width
+        part.identity = f"{self.identity}/{view}"
+        part._viewed = (self, view)  # noqa: SLF001
+        if view == "features":
+            part.output_shape = (width,)
+            return part
+        with seeded("split"):
+            part.example = torch.randn(len(self.example), width)
+        part.initial = self.initial.head()
+        part.batch_norm = False
+        part.written = {mode: keys & part.initial.keys() for mode, keys in self.written.items()}
+        return part
 
     def _build(self, draw: int) -> nn.Module:
         with seeded(self.seed, "initial", draw):
@@ -200,111 +202,114 @@ class Architecture:
         keys = [key for layer in self.layout.layers for key in layer.keys]
         return Weights({key: tensors[key].detach() for key in keys}, self.layout)
 
-    def _logits_among(
-        self, habits: ModelProbe, label_shape: tuple[int, ...], scored: frozenset[str] | None
+    def _find_logits(
+        self, in_eval: ModelProbe, in_training: ModelProbe, label_shape: tuple[int, ...]
+    ) -> outputs.Logits:
+        eval_path = self._path_of_logits(in_eval, label_shape, None)
+        training_path = self._path_of_logits(in_training, label_shape, in_eval.sources[eval_path])
+        return outputs.Logits(eval_path, training_path, in_eval.outputs[eval_path].dim())
+
+    def _path_of_logits(
+        self, passes: ModelProbe, label_shape: tuple[int, ...], eval_sources: frozenset[str] | None
     ) -> str:
-        if "" in habits.outputs:
-            return ""
-        wanted = (self.classes, *label_shape)
-        fitting = [
-            k
-            for k, x in habits.outputs.items()
-            if x.is_floating_point() and x.shape == (len(self.example), *wanted)
+        """Return which of the outputs in one mode holds the logits."""
+        if outputs.BARE in passes.outputs:
+            return outputs.BARE
+        row_shape = (self.classes, *label_shape)
+        candidates = [
+            path
+            for path, output in passes.outputs.items()
+            if output.is_floating_point() and output.shape == (len(self.example), *row_shape)
         ]
-        if not fitting:
-            given = (
-                ", ".join(f"{path} of shape {tuple(x.shape)}" for path, x in habits.outputs.items())
-                or "no tensor"
+        if not candidates:
+            shapes = ", ".join(
+                f"{path} of shape {tuple(output.shape)}" for path, output in passes.outputs.items()
             )
             raise InputError(
-                f"The model {self.name} must give logits of shape {wanted} for each row: alone, in a tuple or a dict,"
-                f" or as `.logits`. For {len(self.example)} rows it gives {given}."
+                f"The model {self.name} must give logits of shape {row_shape} for each row: alone,"
+                f" in a tuple or a dict, or as `.logits`. For {len(self.example)} rows it gives"
+                f" {shapes or 'no tensor'}."
             )
-        fitting = [
-            path for path in fitting if not outputs.are_probabilities(habits.outputs[path])
-        ] or fitting
-        path = outputs.choose({path: habits.sources[path] for path in fitting}, scored)
-        if len(fitting) > 1 and not self.notices:
+        unnormalised = [
+            path for path in candidates if not outputs.are_probabilities(passes.outputs[path])
+        ]
+        candidates = unnormalised or candidates
+        chosen = outputs.choose({path: passes.sources[path] for path in candidates}, eval_sources)
+        if len(candidates) > 1 and not self.notices:
             self.notices.append(
-                f"The model {self.name} gives {len(fitting)} outputs shaped like logits. Only output{path} is trained"
-                " and scored: an auxiliary head gets no loss."
+                f"The model {self.name} gives {len(candidates)} outputs shaped like logits. Only"
+                f" output{chosen} is trained and scored: an auxiliary head gets no loss."
             )
-        return path
+        return chosen
 
-    def _layout(self, used: list[str], written: set[str]) -> Layout:
+    def _find_layout(self, in_eval: ModelProbe, in_training: ModelProbe) -> Layout:
+        """Choose the tensors that clients hold, and group them into layers."""
         module = self.module
         trained = {key for key, parameter in module.named_parameters() if parameter.requires_grad}
         if not trained:
             raise InputError(f"The model {self.name} has no parameter to train.")
-        stored = module.state_dict().keys()
-        buffers = {
-            key: value
-            for key, value in module.named_buffers()
-            if key in written
-            or (key in stored and not is_frozen(module.get_submodule(key.rpartition(".")[0])))
-        }
-        layers = layers_of(
-            module, [key for key in tensors_of(module) if key in trained or key in buffers], used
-        )
+        buffers = _clients_buffers(module, in_eval.written | in_training.written)
+        keys = [key for key in tensors_of(module) if key in trained or key in buffers]
+
+        of_any_output = set().union(*in_eval.sources.values())
+        of_other_outputs = of_any_output - in_eval.sources[self.logits.in_eval]
+        used = [key for key in in_eval.order if key not in of_other_outputs]
+        layers = layers_of(module, keys, used)
         unbounded = frozenset(key for key, value in buffers.items() if not value.isfinite().all())
         return Layout(self.name, layers, frozenset(buffers), unbounded, modules_of(module, layers))
 
+    def _note_side_effects(self, in_eval: ModelProbe, in_training: ModelProbe) -> None:
+        eval_state = self._state_beside_weights(in_eval)
+        training_state = self._state_beside_weights(in_training)
+        inner_state = eval_state + training_state
+        changes_in_eval = changes_with_its_mode(self.module)
+        self.changes = {
+            False: eval_state + in_eval.outer_state,
+            True: training_state + in_training.outer_state,
+        }
+        if changes_in_eval:
+            self.changes[False].append("itself when it goes into eval mode")
+        self.written = {False: in_eval.written, True: in_training.written}
+        self.opaque = in_eval.opaque
+        self.joins = in_eval.joins
+        self.reusable = not (inner_state or changes_in_eval or self.opaque)
+        if inner_state:
+            self.notices.append(
+                f"The model {self.name} changes {inner_state[0]} as it runs. That is no part of a"
+                " client's weights, so it starts afresh in each training and prediction. A buffer"
+                " would be kept."
+            )
 
-def _changes_with_its_mode(original: nn.Module) -> bool:
-    """As a LoRA layer does that merges its matrices in `eval()`."""
-    if all(type(part).train is nn.Module.train for part in original.modules()):
-        return False
-    module = clone(original)
-    for value in module.parameters():
-        value.data += 1
-    state = Snapshot([module])
-    module.eval()
-    return any(change.name != "`training`" for change in state.changes())
+    def _state_beside_weights(self, passes: ModelProbe) -> list[str]:
+        """Return the names of what a pass changes in the module, other than a client's weights."""
+        constants = [f"`{key}`" for key in sorted(passes.written) if key not in self.initial]
+        return passes.inner_state + constants
+
+    def _warn_of_outputs(self, in_eval: ModelProbe, in_training: ModelProbe) -> None:
+        if in_eval.random:
+            self.notices.append(
+                f"The model {self.name} draws random numbers in eval mode, as F.dropout does"
+                " without training=self.training. Its scores and predictions are of one seeded"
+                " draw."
+            )
+        eval_logits = in_eval.outputs[self.logits.in_eval]
+        training_logits = in_training.outputs[self.logits.in_training]
+        if outputs.are_probabilities(eval_logits) or outputs.are_probabilities(training_logits):
+            self.notices.append(
+                f"The model {self.name} gives probabilities, which fedkin takes for logits. Remove"
+                " its last softmax."
+            )
 
 
-def _habits(original: nn.Module, example: Tensor, training: bool) -> ModelProbe:
-    module = clone(original)
-    set_mode(module, training)
-    before = {key: value.detach().clone() for key, value in tensors_of(module).items()}
+def _clients_buffers(module: nn.Module, written: set[str]) -> dict[str, Tensor]:
+    """Return the buffers that a pass writes to, and the persistent ones outside frozen layers."""
+    persistent = module.state_dict().keys()
 
-    def snapshot(of: nn.Module) -> Snapshot:
-        return Snapshot([of], skip=[part._buffers for part in of.modules()] + list(of.parameters()))
+    def is_in_frozen_layer(key: str) -> bool:
+        return is_frozen(module.get_submodule(key.rpartition(".")[0]))
 
-    with seeded("habits"), torch.set_grad_enabled(training):
-        beyond, within, state = snapshot(original), snapshot(module), torch.get_rng_state()
-        x = example.clone()
-        with Flow(tensors_of(module).items(), x) as flow:
-            found = outputs.parts_of(module(x))
-        drew = not torch.get_rng_state().equal(state)
-        # A tensor that is only put aside, such as an attention map, is no state unless the next pass reads it.
-        changes = [
-            change for change in within.changes() if not isinstance(change.now, torch.ScriptMethod)
-        ]
-        aside = [(change.name, outputs.parts_of(change.now).values()) for change in changes]
-        with Flow(
-            [(name, value) for name, held in aside for value in held], x := example.clone()
-        ) as again:
-            module(x)
-        outside = [change.name for change in beyond.changes()]
-        beyond.restore()
-    kept = [
-        name for name, held in aside if name not in outside and (not held or name in again.order)
-    ]
-    written = {
-        key
-        for key, value in tensors_of(module).items()
-        if key not in before or not equal(before[key], value)
+    return {
+        key: value
+        for key, value in module.named_buffers()
+        if key in written or (key in persistent and not is_in_frozen_layer(key))
     }
-    sources = {path: frozenset(flow.sources(value)) for path, value in found.items()}
-    drew = drew or any(name in SHARED_GENERATORS for name in outside)
-    return ModelProbe(
-        {k: v.detach() for k, v in found.items()},
-        sources,
-        list(flow.order),
-        written,
-        kept,
-        outside,
-        drew,
-        within.opaque,
-        flow.joins,
-    )

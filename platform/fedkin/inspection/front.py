@@ -1,6 +1,7 @@
-"""A model's frozen, deterministic front part. A row passes it once, and is then recalled by its content.
+"""Finds a model's frozen, deterministic front part, so that each row has to pass it only once.
 
-A row that was not seen before, such as an augmented one, is computed. So a model gives what it gave without this.
+What the front gave for a row is then recalled by the row's content. A row that was not seen before,
+such as an augmented one, is computed. So a model gives the same with this cache as without it.
 """
 
 import math
@@ -19,215 +20,282 @@ from torch import Tensor, fx, nn
 from fedkin.core.seeding import seeded
 from fedkin.core.threads import threads
 from fedkin.inspection.handling import set_mode, tensors_of
+from fedkin.inspection.nesting import leaves_of
 
-WORTH_FLOPS = 1e6  # for a row; a cheaper front is faster inside a stack
-TOKENS_AT_ONCE, FEW_TOKENS, ALIKE, ROWS_AT_ONCE = 1024, 256, 0.85, 32
+WORTH_FLOPS = 1e6
+"""A front that costs less for a row is faster inside a stack than cached."""
+TOKENS_AT_ONCE = 1024
+"""The most tokens in one pass, padding included."""
+FEW_TOKENS = 256
+"""Up to this size, a pass takes rows of any length."""
+SIMILAR_LENGTH = 0.85
+"""A larger pass takes only rows that have this share of its longest row's length."""
+ROWS_AT_ONCE = 32
+"""The size of a pass for a module that does not tell its rows' lengths."""
 
 
 def alike(module: Any, x: Tensor) -> Iterator[Tensor]:
-    """The rows' places in groups of similar length, each a good size for one pass."""
-    lengths = (
-        module.lengths(x).cpu()
-        if hasattr(module, "lengths")
-        else torch.full((len(x),), TOKENS_AT_ONCE // ROWS_AT_ONCE)
-    )
-    ordered, places = lengths.sort(descending=True, stable=True)
-    start, sizes = 0, ordered.tolist()
-    for end in range(1, len(sizes) + 1):
-        padded = (end + 1 - start) * sizes[start]
+    """Yield the positions of the rows of `x` in groups of similar length, one for each pass.
+
+    A module tells the lengths through a method `lengths(x)`, if it has one.
+    """
+    if hasattr(module, "lengths"):
+        unsorted = module.lengths(x).cpu()
+    else:
+        unsorted = torch.full((len(x),), TOKENS_AT_ONCE // ROWS_AT_ONCE)
+    descending, positions = unsorted.sort(descending=True, stable=True)
+    lengths = descending.tolist()
+    start = 0
+    for end in range(1, len(lengths) + 1):
+        tokens_with_next = (end + 1 - start) * lengths[start]
         if (
-            end == len(sizes)
-            or padded > TOKENS_AT_ONCE
-            or (padded > FEW_TOKENS and sizes[end] < ALIKE * sizes[start])
+            end == len(lengths)
+            or tokens_with_next > TOKENS_AT_ONCE
+            or (tokens_with_next > FEW_TOKENS and lengths[end] < SIMILAR_LENGTH * lengths[start])
         ):
-            yield places[start:end]
+            yield positions[start:end]
             start = end
 
 
 def keys_of(x: Tensor) -> list[bytes]:
+    """Return a hash of each row's content."""
     import xxhash  # training alone needs only torch
 
     return [xxhash.xxh3_128_digest(row.data) for row in x.detach().cpu().contiguous().numpy()]
 
 
-def _owns(path: str, trained: Collection[str]) -> bool:
-    return any(key == path or key.startswith(f"{path}.") for key in trained)
-
-
-class _Tracer(fx.Tracer):
-    """It looks only into modules that have both frozen and trained tensors."""
+class _MixedModuleTracer(fx.Tracer):
+    """A tracer that looks only into modules that have both frozen and trained tensors."""
 
     def __init__(self, trained: Collection[str]) -> None:
         super().__init__()
-        self.trained, self.proxy_buffer_attributes = trained, True
+        self.trained = trained
+        self.proxy_buffer_attributes = True
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        mixed = len({f"{module_qualified_name}.{key}" in self.trained for key in tensors_of(m)}) > 1
-        return not mixed or super().is_leaf_module(m, module_qualified_name)
+        """Say whether a module is recorded as one step."""
+        is_trained = [f"{module_qualified_name}.{key}" in self.trained for key in tensors_of(m)]
+        is_mixed = any(is_trained) and not all(is_trained)
+        return not is_mixed or super().is_leaf_module(m, module_qualified_name)
 
 
-def _traced(module: nn.Module, trained: Collection[str]) -> list[fx.Node]:
+def _trace(module: nn.Module, trained: Collection[str]) -> list[fx.Node]:
+    """Return the steps of a pass. The first is the input, and the last is the output."""
     with seeded("tracing"):
-        return list(_Tracer(trained).trace(module).nodes)
+        return list(_MixedModuleTracer(trained).trace(module).nodes)
 
 
-def _value(module: nn.Module, node: Any, values: dict[fx.Node, Any]) -> Any:
+def _evaluate(module: nn.Module, node: Any, values: dict[fx.Node, Any]) -> Any:
+    """Compute one step, from the values of the steps before it."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.op in ("output", "placeholder"):
         return args[0]
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
-    target = node.target if node.op == "call_function" else attrgetter(node.target)(module)
-    return target if node.op == "get_attr" else target(*args, **kwargs)
+    if node.op == "call_function":
+        return node.target(*args, **kwargs)
+    attribute = attrgetter(node.target)(module)
+    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
 
 
-class Cut(NamedTuple):
-    """Of the pass in one mode, by the places of its steps."""
+class FrontOutput(NamedTuple):
+    """A value that the front computes and the rest of the model reads."""
+
+    step: int
+    shape: tuple[int, ...]
+    """Its shape in one row."""
+    dtype: torch.dtype
+
+
+class FrontCut(NamedTuple):
+    """The pass in one mode, divided in two. Steps are given by their positions in the trace."""
 
     front: list[int]
     rest: list[int]
-    handed: list[tuple[int, tuple[int, ...], torch.dtype]]
-    """What the rest reads of the front: each value's step, and its shape and type in one row."""
+    outputs: list[FrontOutput]
 
     @property
     def width(self) -> int:
-        return sum(math.prod(shape) for _, shape, _ in self.handed)
+        """How many numbers the front gives for one row."""
+        return sum(math.prod(output.shape) for output in self.outputs)
 
     def features(self, module: nn.Module, nodes: list[fx.Node], x: Tensor) -> Tensor:
+        """Run the front on inputs [rows, ...], and return its outputs as one [rows, width]."""
         values = {nodes[0]: x.clone()}
-        for place in self.front[1:]:
-            values[nodes[place]] = _value(module, nodes[place], values)
-        return torch.cat(
-            [values[nodes[place]].reshape(len(x), -1).float() for place, *_ in self.handed], 1
-        )
+        for step in self.front[1:]:
+            values[nodes[step]] = _evaluate(module, nodes[step], values)
+        parts = [values[nodes[output.step]].reshape(len(x), -1).float() for output in self.outputs]
+        return torch.cat(parts, 1)
 
     def finish(self, module: nn.Module, nodes: list[fx.Node], z: Tensor) -> Any:
-        parts = z.split([math.prod(shape) for _, shape, _ in self.handed], 1)
+        """Run the rest on the front's outputs [rows, width], and return the model's output."""
+        parts = z.split([math.prod(output.shape) for output in self.outputs], 1)
         values = {
-            nodes[i]: x.reshape(-1, *shape).to(kind, copy=True)
-            for (i, shape, kind), x in zip(self.handed, parts)
+            nodes[output.step]: part.reshape(-1, *output.shape).to(output.dtype, copy=True)
+            for output, part in zip(self.outputs, parts)
         }
-        for place in self.rest:
-            values[nodes[place]] = _value(module, nodes[place], values)
+        for step in self.rest:
+            values[nodes[step]] = _evaluate(module, nodes[step], values)
         return values[nodes[-1]]
 
 
-def _cut(module: nn.Module, nodes: list[fx.Node], trained: Collection[str], x: Tensor) -> Cut:
-    values, later, of_rows = {nodes[0]: x.clone()}, {nodes[-1]}, {nodes[0]}
+def _uses_trained(node: fx.Node, trained: Collection[str]) -> bool:
+    if node.op not in ("call_module", "get_attr"):
+        return False
+    path = str(node.target)
+    return any(key == path or key.startswith(f"{path}.") for key in trained)
+
+
+def _cut(module: nn.Module, nodes: list[fx.Node], trained: Collection[str], x: Tensor) -> FrontCut:
+    """Put in the front every step that depends on nothing trained and nothing random."""
+    values = {nodes[0]: x.clone()}
+    rest = {nodes[-1]}
+    from_rows = {nodes[0]}
     for node in nodes[1:-1]:
-        state, values[node] = torch.get_rng_state(), _value(module, node, values)
-        learns = node.op in ("call_module", "get_attr") and _owns(str(node.target), trained)
-        if (
-            learns
-            or not torch.get_rng_state().equal(state)
-            or later.intersection(node.all_input_nodes)
-        ):
-            later.add(node)
-        if of_rows.intersection(node.all_input_nodes):
-            of_rows.add(node)
-    front, handed = [place for place, node in enumerate(nodes) if node not in later], []
-    for place in reversed(front):
-        if later.intersection((node := nodes[place]).users):
-            if (
-                node in of_rows
-                and isinstance(value := values[node], Tensor)
-                and value.shape[:1] == x.shape[:1]
-            ):
-                handed.append((place, tuple(value.shape[1:]), value.dtype))
-            else:  # a constant or a size, which the rest makes again
-                later.add(node)
-    return Cut(front, [place for place, node in enumerate(nodes) if node in later], handed)
+        generator_state = torch.get_rng_state()
+        values[node] = _evaluate(module, node, values)
+        is_random = not torch.get_rng_state().equal(generator_state)
+        if is_random or _uses_trained(node, trained) or rest.intersection(node.all_input_nodes):
+            rest.add(node)
+        if from_rows.intersection(node.all_input_nodes):
+            from_rows.add(node)
+
+    front = [step for step, node in enumerate(nodes) if node not in rest]
+    outputs = []
+    for step in reversed(front):
+        node = nodes[step]
+        if not rest.intersection(node.users):
+            continue
+        value = values[node]
+        if node in from_rows and isinstance(value, Tensor) and value.shape[:1] == x.shape[:1]:
+            outputs.append(FrontOutput(step, tuple(value.shape[1:]), value.dtype))
+        else:  # a constant or a size, which the rest computes again
+            rest.add(node)
+    return FrontCut(front, [step for step, node in enumerate(nodes) if node in rest], outputs)
 
 
 @dataclass(frozen=True, eq=False)
 class Recalled:
     """What a front gave for some rows."""
 
-    cuts: dict[bool, Cut]
+    cuts: dict[bool, FrontCut]
+    """The cut in training (True) and in eval mode (False)."""
     trained: frozenset[str]
+    """The names of the model's tensors that clients hold."""
     keys: np.ndarray
+    """Each row's hash from `keys_of`, as uint8 [rows, 16]."""
     features: Tensor
+    """The front's outputs [rows, width]."""
 
     @cached_property
-    def places(self) -> dict[bytes, int]:
-        return {key.tobytes(): place for place, key in enumerate(self.keys)}
+    def positions(self) -> dict[bytes, int]:
+        """Each row's position, by its hash."""
+        return {key.tobytes(): position for position, key in enumerate(self.keys)}
 
     def install(self, module: nn.Module) -> None:
+        """Make a copy of the model skip its front for every batch whose rows are all known."""
         module.forward = partial(self._forward, module, {})
 
     def _forward(self, module: nn.Module, traces: dict[bool, list[fx.Node]], x: Tensor) -> Any:
-        places = [self.places.get(key, -1) for key in keys_of(x)]
-        if -1 in places or x.requires_grad:
+        positions = [self.positions.get(key, -1) for key in keys_of(x)]
+        if -1 in positions or x.requires_grad:
             return type(module).forward(module, x)
-        if module.training not in traces:
-            traces[module.training] = _traced(module, self.trained)
-        return self.cuts[module.training].finish(
-            module, traces[module.training], self.features[places].to(x.device)
-        )
+        mode = module.training
+        if mode not in traces:
+            traces[mode] = _trace(module, self.trained)
+        return self.cuts[mode].finish(module, traces[mode], self.features[positions].to(x.device))
 
 
 @dataclass(frozen=True, eq=False)
 class Front:
-    cuts: dict[bool, Cut]
+    """A model's front, ready to run. `module` is a copy in eval mode, and `nodes` is its trace."""
+
+    cuts: dict[bool, FrontCut]
     trained: frozenset[str]
     module: nn.Module
     nodes: list[fx.Node]
 
     def features(self, x: Tensor, singly: bool = False) -> Tensor:
-        """Each pass has one thread, so that its bits do not depend on the number of cores.
+        """Map inputs [rows, ...] to the front's outputs [rows, width].
 
-        With `singly`, each row has a pass of its own, so that no other row can bear on its features.
+        Each pass has one thread, so that its bits do not depend on the number of cores.
+
+        Args:
+            x: The inputs.
+            singly: Whether each row passes alone, so that no other row can bear on its features.
         """
-        found = torch.empty(len(x), self.cuts[False].width)
+        cut = self.cuts[False]
+        features = torch.empty(len(x), cut.width)
         groups = list(torch.arange(len(x)).split(1) if singly else alike(self.module, x))
 
-        def of(group: Tensor) -> Tensor:
+        def compute(group: Tensor) -> Tensor:
             with torch.no_grad():
-                return self.cuts[False].features(self.module, self.nodes, x[group])
+                return cut.features(self.module, self.nodes, x[group])
 
         pool = ThreadPoolExecutor(
             torch.get_num_threads(), initializer=torch.set_num_threads, initargs=(1,)
         )
         with pool, threads(1):
-            for group, own in zip(groups, pool.map(of, groups)):
-                found[group] = own
-        return found
+            for group, group_features in zip(groups, pool.map(compute, groups)):
+                features[group] = group_features
+        return features
 
 
-def find(copy: Callable[[], nn.Module], trained: frozenset[str], x: Tensor) -> Front | None:
-    """None unless the front is costly, and the model gives through it what it gives whole, in both modes."""
-    from torch.utils._pytree import tree_leaves
+def find(new_copy: Callable[[], nn.Module], trained: frozenset[str], x: Tensor) -> Front | None:
+    """Return a model's front, if it is costly and the model gives the same through it.
+
+    Args:
+        new_copy: Makes a copy of the model that may be run.
+        trained: The names of the model's tensors that clients hold.
+        x: A batch of inputs [rows, ...] on which both modes are checked.
+    """
+    # A model whose pass cannot be traced simply has no front.
+    with suppress(Exception), seeded("front"), torch.no_grad():
+        return _checked_front(new_copy, trained, x)
+    return None
+
+
+def _checked_front(
+    new_copy: Callable[[], nn.Module], trained: frozenset[str], x: Tensor
+) -> Front | None:
     from torch.utils.flop_counter import FlopCounterMode
 
-    def same(a: Any, b: Any) -> bool:
-        pairs = zip(tree_leaves(a), tree_leaves(b), strict=True)
-        return all(
-            p.shape == q.shape and (p - q).norm() <= 1e-3 * q.norm()
-            for p, q in pairs
-            if isinstance(q, Tensor)
-        )
+    cuts = {}
+    features = {}
+    for training in (True, False):
+        module = new_copy()
+        set_mode(module, training)
+        _perturb(module, trained)
+        nodes = _trace(module, trained)
+        cuts[training] = _cut(module, nodes, trained, x)
+        features[training] = cuts[training].features(module, nodes, x)
+        with seeded("either"):
+            through_cut = cuts[training].finish(module, nodes, features[training])
+        with seeded("either"):
+            if not _agree(through_cut, type(module).forward(module, x.clone())):
+                return None
 
-    with (
-        suppress(Exception),
-        seeded("front"),
-        torch.no_grad(),
-    ):  # a pass that cannot be followed stays as it is
-        cuts, seen = {}, []
-        for training in (True, False):
-            set_mode(module := copy(), training)
-            for key, value in module.named_parameters():
-                if key in trained:  # a layer that starts at zero would hide what it is given
-                    value.add_(0.01 * torch.randn_like(value))
-            cuts[training] = cut = _cut(module, nodes := _traced(module, trained), trained, x)
-            seen.append(cut.features(module, nodes, x))
-            with seeded("either"):
-                through = cut.finish(module, nodes, seen[-1])
-            with seeded("either"):
-                if not same(through, type(module).forward(module, x.clone())):
-                    return None
-        with FlopCounterMode(display=False) as counter:
-            alone = cut.features(module, nodes, x[-1:])
-        costly = counter.get_total_flops() >= WORTH_FLOPS or hasattr(module, "lengths")
-        if costly and same(*seen) and same(alone, seen[-1][-1:]):
-            return Front(cuts, trained, module, nodes)
+    # From here on, `module` and `nodes` are those of eval mode.
+    with FlopCounterMode(display=False) as counter:
+        last_row_alone = cuts[False].features(module, nodes, x[-1:])
+    if counter.get_total_flops() < WORTH_FLOPS and not hasattr(module, "lengths"):
+        return None
+    if _agree(features[True], features[False]) and _agree(last_row_alone, features[False][-1:]):
+        return Front(cuts, trained, module, nodes)
     return None
+
+
+def _perturb(module: nn.Module, trained: Collection[str]) -> None:
+    """Add noise to the trained parameters, since a layer that starts at zero hides its input."""
+    for key, parameter in module.named_parameters():
+        if key in trained:
+            parameter.add_(0.01 * torch.randn_like(parameter))
+
+
+def _agree(output: Any, reference: Any) -> bool:
+    """Say whether each tensor of an output is within a thousandth of the reference's."""
+    return all(
+        actual.shape == expected.shape and (actual - expected).norm() <= 1e-3 * expected.norm()
+        for actual, expected in zip(leaves_of(output), leaves_of(reference), strict=True)
+        if isinstance(expected, Tensor)
+    )

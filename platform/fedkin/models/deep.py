@@ -25,27 +25,28 @@ def alexnet(shape: Shape, classes: int, dropout: float = 0.5) -> nn.Module:
 
 
 class Residual(nn.Module):
+    """The sum of a branch and a shortcut. A shortcut without layers passes its input on."""
+
     def __init__(self, branch: list[nn.Module], shortcut: list[nn.Module]) -> None:
         super().__init__()
-        self.branch, self.shortcut = nn.Sequential(*branch), nn.Sequential(*shortcut)
+        self.branch = nn.Sequential(*branch)
+        self.shortcut = nn.Sequential(*shortcut)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply both paths to the same images, and add the results."""
         return self.branch(x) + self.shortcut(x)
 
 
 def _resnet(shape: Shape, classes: int, depths: tuple[int, ...], width: int) -> nn.Module:
-    layers, inputs = (
-        [*normed(channels_of(shape), width, stride=_stem_stride(shape)), nn.ReLU()],
-        width,
-    )
+    layers = [*normed(channels_of(shape), width, stride=_stem_stride(shape)), nn.ReLU()]
+    inputs = width
     for stage, depth in enumerate(depths):
         for block in range(depth):
-            outputs, stride = width << stage, 2 if stage and not block else 1
+            outputs = width * 2**stage
+            stride = 2 if stage > 0 and block == 0 else 1
             branch = [*normed(inputs, outputs, stride=stride), nn.ReLU(), *normed(outputs, outputs)]
-            layers += [
-                Residual(branch, normed(inputs, outputs, 1, stride) if stride > 1 else []),
-                nn.ReLU(),
-            ]
+            shortcut = normed(inputs, outputs, 1, stride) if stride > 1 else []
+            layers += [Residual(branch, shortcut), nn.ReLU()]
             inputs = outputs
     return nn.Sequential(*layers, *pooled_head(inputs, classes))
 
@@ -62,11 +63,13 @@ def resnet34(shape: Shape, classes: int, width: int = 64) -> nn.Module:
 
 def mobilenetv2(shape: Shape, classes: int) -> nn.Module:
     """MobileNetV2's inverted residual blocks."""
-    layers, inputs = [*normed(channels_of(shape), 32, stride=_stem_stride(shape)), nn.ReLU6()], 32
+    layers = [*normed(channels_of(shape), 32, stride=_stem_stride(shape)), nn.ReLU6()]
+    inputs = 32
     stages = ((16, 1, 1), (24, 2, 1), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1))
     for outputs, repeats, first_stride in stages:
-        for stride in (first_stride, *[1] * (repeats - 1)):
-            hidden = inputs if outputs == 16 else 6 * inputs
+        for block in range(repeats):
+            stride = first_stride if block == 0 else 1
+            hidden = inputs if outputs == 16 else 6 * inputs  # the first stage does not expand
             branch = [*normed(inputs, hidden, 1), nn.ReLU6()] if hidden != inputs else []
             branch += [
                 *normed(hidden, hidden, 3, stride, groups=hidden),
@@ -79,6 +82,8 @@ def mobilenetv2(shape: Shape, classes: int) -> nn.Module:
 
 
 class Fire(nn.Module):
+    """SqueezeNet's block: a squeeze to few channels, then 1×1 and 3×3 convolutions side by side."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.squeeze = nn.Conv2d(inputs, outputs // 8, 1)
@@ -86,6 +91,7 @@ class Fire(nn.Module):
         self.wide = nn.Conv2d(outputs // 8, outputs // 2, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [rows, inputs, height, width] to [rows, outputs, height, width]."""
         x = self.squeeze(x).relu()
         return torch.cat([self.narrow(x), self.wide(x)], 1).relu()
 

@@ -7,9 +7,11 @@ from torch import nn
 from fedkin.core.errors import InputError
 
 Shape = tuple[int, ...]
+"""The shape of one input row."""
 
 
 def channels_of(shape: Shape) -> int:
+    """Return the channels of images [channels, height, width], and refuse any other inputs."""
     if len(shape) != 3:
         raise InputError(
             f"This model needs images, and the inputs have shape {shape}. `mlp` takes any shape."
@@ -18,32 +20,32 @@ def channels_of(shape: Shape) -> int:
 
 
 def dense(*sizes: int, dropout: float = 0.0) -> list[nn.Module]:
-    """Flatten, then dense layers with ReLU between them."""
+    """Return layers that flatten a row, and take it through these sizes with ReLU between them."""
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, outputs in pairwise(sizes[:-1]):
-        layers += [
-            nn.Linear(inputs, outputs),
-            nn.ReLU(),
-            *([nn.Dropout(dropout)] if dropout else []),
-        ]
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        if dropout:
+            layers.append(nn.Dropout(dropout))
     return [*layers, nn.Linear(sizes[-2], sizes[-1])]
 
 
 def normed(
     inputs: int, outputs: int, size: int = 3, stride: int = 1, groups: int = 1
 ) -> list[nn.Module]:
+    """Return a padded convolution from `inputs` to `outputs` channels, and its BatchNorm."""
     return [
         nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
         nn.BatchNorm2d(outputs),
     ]
 
 
-def pooled_head(features: int, *sizes: int) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), *dense(features, *sizes)]
+def pooled_head(channels: int, *sizes: int) -> list[nn.Module]:
+    """Return layers that average each channel over the image, and dense layers of these sizes."""
+    return [nn.AdaptiveAvgPool2d(1), *dense(channels, *sizes)]
 
 
 def kaiming(model: nn.Sequential) -> nn.Sequential:
-    """He's initialisation, without which deep networks that lack normalisation barely start."""
+    """Apply He's initialisation in place. Without it, a deep unnormalised network barely starts."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(module.weight, nonlinearity="relu")

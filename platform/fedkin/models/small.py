@@ -21,8 +21,10 @@ def mlp(
 
 
 def _two_convolutions(shape: Shape, maps: tuple[int, int], sizes: tuple[int, ...]) -> nn.Module:
+    """Return two pooled 5×5 convolutions with so many maps, and dense layers of these sizes."""
     layers: list[nn.Module] = []
-    channels, sides = channels_of(shape), shape[1:]
+    channels = channels_of(shape)
+    sides = shape[1:]
     padding = 0 if min(sides) >= 16 else 2  # unpadded, nothing would be left of a smaller image
     for inputs, outputs in pairwise((channels, *maps)):
         layers += [nn.Conv2d(inputs, outputs, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)]

@@ -219,7 +219,7 @@ def test_feddpa_mixes_by_a_rows_likeness_to_the_clients_own():
     results = run(TEXT, BRIEF, model("bert"), {"method": {"name": "feddpa", "samples": 1000, "share": 0.4}})
     results.export("export", client="a")
     export, held = load_export("export"), set(results.predictions()["row"].to_pylist())
-    (module,), x = export.parts[0], torch.tensor(export.prepare(TABLE).stored).long()
+    (module,), x = export.fitted_models, torch.tensor(export.prepare(TABLE).stored).long()
     with torch.no_grad():
         z = nn.functional.normalize(module._features(x, None), dim=1)
         share = 0.4 * (z @ z[[row for row in range(0, len(x), 3) if row not in held]].T).mean(1).clamp_min(0)
