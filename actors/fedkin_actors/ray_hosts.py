@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from fedkin.rounds.messages import HostReply, Order, Own
+from fedkin.rounds.messages import HostReply, Order, Payload
 from fedkin_actors import serialisation
 from fedkin_actors.replies import fetch
 from fedkin_actors.shared_memory import INLINE_BYTES, Outbox
@@ -32,7 +32,7 @@ class RayHosts:
     def __len__(self) -> int:
         return len(self._actors)
 
-    def ask(self, order: Order[Own], parts: Mapping[int, Own]) -> HostReply:
+    def ask(self, order: Order[Payload], parts: Mapping[int, Payload]) -> HostReply:
         """Have some hosts carry out an order, and return their merged reply.
 
         Args:
@@ -61,7 +61,7 @@ class RayHosts:
             return False
         return all(fetch([actor.can_read.remote(probe) for actor in self._actors]))
 
-    def _broadcast(self, order: Order[Own]) -> Any:
+    def _broadcast(self, order: Order[Payload]) -> Any:
         """Return an order in the form that is cheapest to hand to every actor."""
         message = serialisation.dumps(order)
         posted = self._outbox.post(message) if self._shares_memory else message

@@ -128,7 +128,9 @@ def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
     turns = np.append(_turns(setup) * (not seen.central), train.rounds * seen.central)
     distinct, places = np.unique(sizes, return_inverse=True)
     per_epoch = np.array(list(map(train.steps, distinct.tolist())))[places]
-    steps = np.ceil((seen.once + turns * seen.each) * per_epoch - 1e-6).astype(np.int64)
+    steps = np.ceil((seen.extra_epochs + turns * seen.epochs_per_turn) * per_epoch - 1e-6).astype(
+        np.int64
+    )
     steps[-1] *= seen.central
     late, noises = np.isin(np.arange(len(sizes)), setup.population.newcomers), []
     for side in (~late, late):
@@ -208,7 +210,7 @@ def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> Run
     ]
     kinds = (
         own.unit,
-        own.on_sums,
+        own.gathered_for,
         bool(own.faulty),
         own.compress,
         own.picks,

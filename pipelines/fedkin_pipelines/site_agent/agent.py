@@ -247,8 +247,8 @@ class SiteAgent:
         if digest:
             self._journal.put("state", run.scope + digest, packs.pack(state=state))
         uploads = [
-            (to, weights, share, answer.starts.get((i, to)))
-            for i, to, weights, share in answer.uploads
+            (update.to, update.values, update.weight, update.start)
+            for update in answer.aggregator.updates_of(run.client)
         ]
         wire.unpack(pack := wire.pack([answer.values.get(run.client), uploads]), run.setup)
         facts = self._tell(answer, run), "stacked" in answer.engines, bool(answer.dropped)

@@ -22,6 +22,7 @@ from fedkin.rounds.messages import (
     ScoreOrder,
     SharedModelOrder,
 )
+from fedkin.rounds.phase import Activity, Phase
 from fedkin.runtime.host import Host
 from fedkin.sites.coordinator.hosts import CallRequest, RunManifest
 from fedkin.sites.protocol import wire
@@ -82,11 +83,18 @@ class SiteRuntime:
     def call(
         self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
     ) -> tuple[HostReply, dict[str, Any]]:
-        """The answer with each upload by itself, and the new state. DP-SGD's batches are keyed by a secret number."""
+        """The answer and the new state. DP-SGD's batches are keyed by a secret number."""
         terms, noise = CallOptions(secrets.randbits(128), turn.gather), SystemNoise()
         function = self._function("call", turn)
         order = CallOrder(
-            function, args, (), turn.round, turn.evaluating, False, None, terms, turn.occasion
+            function,
+            args,
+            (),
+            turn.round,
+            turn.evaluating,
+            Phase(Activity.TRAINING),
+            terms,
+            turn.occasion,
         )
         self._host.states.put(self.client, state)
         with self._host.engine.using_noise(noise):
@@ -95,10 +103,6 @@ class SiteRuntime:
             raise RunError("DP-SGD did not draw its noise from the system.")
         if self.setup.conditions.silent and answer.bytes_up:
             raise SiteRefusal("the method sends something after it has trained without noise")
-        for to, total in answer.sums.items():
-            for share in set(total.shares.values()):
-                keys = (key for key, own in total.shares.items() if own == share)
-                answer.uploads.append((self.client, to, total.mean().only(keys), share))
         return answer, self._host.states.get(self.client)
 
     def score(
@@ -110,7 +114,7 @@ class SiteRuntime:
             (),
             turn.round,
             turn.evaluating,
-            turn.run is not None,
+            Phase(final=turn.run is not None),
         )
         self._host.states.put(self.client, state)
         answer = self._serve(order, {self.client: ()})

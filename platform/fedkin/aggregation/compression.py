@@ -1,4 +1,7 @@
-"""Changes of weights as they cross the wire. What is counted is what is decoded."""
+"""The codecs for changes of weights.
+
+A change is really encoded and decoded, so the bytes that are counted are all that the server uses.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,79 +12,119 @@ from torch import Tensor
 
 from fedkin.core.conditions import Compress
 
-BUCKET, LARGEST_HALF = 512, 65504.0
+BUCKET = 512
+"""The number of entries that share one norm under QSGD."""
+LARGEST_HALF = 65504.0
+
 Encoded = tuple[np.ndarray, ...]
 
 
-def _rounded(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """At random, without bias."""
-    return np.floor(values + random.random(len(values), np.float32))
+def transmit(
+    settings: Compress, change: Tensor, sizes: Sequence[int], random: np.random.Generator
+) -> tuple[Tensor, int]:
+    """Encode a change and decode it again.
 
+    Args:
+        settings: The config's `compress` section.
+        change: Several tensors end to end, [parameters].
+        sizes: The number of elements of each of those tensors.
+        random: The stream for random rounding.
 
-def _divided(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    return values / np.where(scales > 0, scales, 1)
+    Returns:
+        The change as it arrives, [parameters], and the bytes that it took.
+    """
+    encoded = encode(settings, change.float().numpy(), sizes, random)
+    arrived = torch.from_numpy(decode(settings, encoded, sizes)).to(change)
+    return arrived, sum(part.nbytes for part in encoded)
 
 
 def encode(
-    settings: Compress, x: np.ndarray, sizes: Sequence[int], random: np.random.Generator
+    settings: Compress, change: np.ndarray, sizes: Sequence[int], random: np.random.Generator
 ) -> Encoded:
-    """`x` is tensors of these `sizes`, end to end."""
-    if settings.kind == "float16":
-        return (x.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16),)
-    if settings.kind == "int8":
-        steps = np.array(
-            [np.abs(part).max(initial=0) / 127 for part in np.split(x, np.cumsum(sizes)[:-1])],
-            np.float32,
-        )
-        return _rounded(_divided(x, steps.repeat(sizes)), random).clip(-127, 127).astype(
-            np.int8
-        ), steps
-    if settings.kind == "qsgd":
-        norms = np.sqrt(
-            np.add.reduceat(np.square(x, dtype=float), range(0, len(x), BUCKET))
-        ).astype(np.float32)
-        levels = _rounded(
-            settings.levels * _divided(np.abs(x), norms.repeat(BUCKET)[: len(x)]), random
-        )
-        codes = 2 * levels.clip(0, settings.levels).astype(np.uint8) + (x < 0)
-        bits = np.unpackbits(codes[:, None], 1, 1 + settings.levels.bit_length(), "little")
-        return np.packbits(bits), norms
-    count = math.ceil(settings.fraction * len(x))
-    places = np.sort(np.argpartition(np.abs(x), len(x) - count)[len(x) - count :])
-    if 4 * count <= len(x) / 8:
-        return x[places], places.astype(np.uint32)
-    (mask := np.zeros(len(x), bool))[places] = True
-    return x[places], np.packbits(mask)
+    """Return the arrays that cross the wire for `change`. The arguments are those of `transmit`."""
+    match settings.kind:
+        case "float16":
+            return (change.clip(-LARGEST_HALF, LARGEST_HALF).astype(np.float16),)
+        case "int8":
+            return _encode_int8(change, sizes, random)
+        case "qsgd":
+            return _encode_qsgd(change, settings.levels, random)
+        case "topk":
+            return _encode_top_k(change, settings.fraction)
 
 
 def decode(settings: Compress, encoded: Encoded, sizes: Sequence[int]) -> np.ndarray:
-    values, count = encoded[0], sum(sizes)
-    if settings.kind == "float16":
-        return values.astype(np.float32)
-    if settings.kind == "int8":
-        return values * encoded[1].repeat(sizes)
-    if settings.kind == "qsgd":
-        bits = np.unpackbits(values, count=count * (1 + settings.levels.bit_length())).reshape(
-            count, -1
-        )
-        codes = np.packbits(bits, 1, "little")[:, 0]
-        return (
-            (codes >> 1)
-            * (1 - np.float32(2) * (codes & 1))
-            * (encoded[1] / settings.levels).repeat(BUCKET)[:count]
-        )
-    found, places = np.zeros(count, np.float32), encoded[1]
-    found[
-        places if places.dtype == np.uint32 else np.unpackbits(places, count=count).astype(bool)
-    ] = values
-    return found
+    """Return the flat change that the result of `encode` stands for."""
+    match settings.kind:
+        case "float16":
+            return encoded[0].astype(np.float32)
+        case "int8":
+            codes, steps = encoded
+            return codes * steps.repeat(sizes)
+        case "qsgd":
+            return _decode_qsgd(encoded, settings.levels, sum(sizes))
+        case "topk":
+            return _decode_top_k(encoded, sum(sizes))
 
 
-def across(
-    settings: Compress, x: Tensor, sizes: Sequence[int], random: np.random.Generator
-) -> tuple[Tensor, int]:
-    """What arrives, and the bytes that it took."""
-    encoded = encode(settings, x.float().numpy(), sizes, random)
-    return torch.from_numpy(decode(settings, encoded, sizes)).to(x), sum(
-        part.nbytes for part in encoded
-    )
+def _round_at_random(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Round each value up or down, so that its expectation stays the same."""
+    return np.floor(values + random.random(len(values), np.float32))
+
+
+def _divide_unless_zero(values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    return values / np.where(scales > 0, scales, 1)
+
+
+def _encode_int8(change: np.ndarray, sizes: Sequence[int], random: np.random.Generator) -> Encoded:
+    """Return a byte for each entry, and the size of one step for each tensor."""
+    tensors = np.split(change, np.cumsum(sizes)[:-1])
+    steps = np.array([np.abs(tensor).max(initial=0) / 127 for tensor in tensors], np.float32)
+    codes = _round_at_random(_divide_unless_zero(change, steps.repeat(sizes)), random)
+    return codes.clip(-127, 127).astype(np.int8), steps
+
+
+def _qsgd_bits(levels: int) -> int:
+    """Return the bits of one entry: its sign, and then its level."""
+    return 1 + levels.bit_length()
+
+
+def _encode_qsgd(change: np.ndarray, levels: int, random: np.random.Generator) -> Encoded:
+    """Return the packed sign and level of each entry, and the norm of each bucket."""
+    squares = np.add.reduceat(np.square(change, dtype=float), range(0, len(change), BUCKET))
+    norms = np.sqrt(squares).astype(np.float32)
+    shares = _divide_unless_zero(np.abs(change), norms.repeat(BUCKET)[: len(change)])
+    rounded = _round_at_random(levels * shares, random)
+    codes = 2 * rounded.clip(0, levels).astype(np.uint8) + (change < 0)
+    bits = np.unpackbits(codes[:, None], axis=1, count=_qsgd_bits(levels), bitorder="little")
+    return np.packbits(bits), norms
+
+
+def _decode_qsgd(encoded: Encoded, levels: int, count: int) -> np.ndarray:
+    packed, norms = encoded
+    bits = np.unpackbits(packed, count=count * _qsgd_bits(levels)).reshape(count, -1)
+    codes = np.packbits(bits, axis=1, bitorder="little")[:, 0]
+    signs = 1 - np.float32(2) * (codes & 1)
+    steps = (norms / levels).repeat(BUCKET)[:count]
+    return (codes >> 1) * signs * steps
+
+
+def _encode_top_k(change: np.ndarray, fraction: float) -> Encoded:
+    """Return the largest entries, with their indices or a bit mask, whichever is smaller."""
+    count = math.ceil(fraction * len(change))
+    dropped = len(change) - count
+    indices = np.sort(np.argpartition(np.abs(change), dropped)[dropped:])
+    if 4 * count <= len(change) / 8:
+        return change[indices], indices.astype(np.uint32)
+    mask = np.zeros(len(change), bool)
+    mask[indices] = True
+    return change[indices], np.packbits(mask)
+
+
+def _decode_top_k(encoded: Encoded, count: int) -> np.ndarray:
+    values, where = encoded
+    if where.dtype != np.uint32:
+        where = np.unpackbits(where, count=count).astype(bool)
+    change = np.zeros(count, np.float32)
+    change[where] = values
+    return change

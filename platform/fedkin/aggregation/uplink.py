@@ -1,4 +1,4 @@
-"""The client's side of compression."""
+"""The client's side of compression: its updates become changes, which are encoded."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -8,61 +8,79 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.aggregation import changes, compression
-from fedkin.aggregation.changes import UploadOrigins
+from fedkin.aggregation import compression
+from fedkin.aggregation.origins import UpdateOrigins, tensor_sizes
 from fedkin.core import trees
 from fedkin.core.conditions import Compress
 from fedkin.core.weights import Weights
 
 UNSENT = "fedkin.unsent"
-"""The key in a client's stored state, which its method never sees, of what top-k has held back."""
+"""The key in a client's stored state of what top-k has held back. The method never sees it."""
 
 
 @dataclass
 class Uplink:
-    """For one client in one call."""
+    """Compresses all that one client uploads in one call.
+
+    Attributes:
+        settings: The config's `compress` section.
+        origins: Finds the start of each update, since it is the change that is compressed.
+        random: The stream for random rounding.
+        unsent: What earlier compression has held back, which is updated in place. It is None
+            without error feedback.
+    """
 
     settings: Compress
-    origins: UploadOrigins
+    origins: UpdateOrigins
     random: np.random.Generator
     unsent: dict[str, Tensor] | None
-    """None without error feedback."""
     _arrived: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """By its id, each tensor that has gone up and what became of it. It goes only once."""
+    """Each tensor that has gone up and what arrived of it, by its id. A tensor goes only once."""
 
-    def across(self, tree: Any, to: Hashable) -> tuple[Any, int]:
-        """What the server gets of it, and the bytes saved. All but the parameters of `Weights` goes as it is."""
-        saved: list[int] = []
+    def transmit(self, tree: Any, to: Hashable) -> tuple[Any, int]:
+        """Return what the server receives of `tree`, and the bytes that compression has saved.
 
-        def one(sent: Weights) -> Weights:
-            new = sent.only(
-                key for key, value in sent.parameters().items() if id(value) not in self._arrived
-            )
-            saved.append(trees.nbytes(new) - self._encode(new, to, len(saved)))
-            return sent.map(lambda value: self._arrived.get(id(value), (value, value))[1])
+        Only the parameters of `Weights` are compressed. All else goes as it is.
+        """
+        savings: list[int] = []
 
-        return trees.map_tensors(lambda tensor: tensor, tree, one), sum(saved)
+        def transmit_weights(sent: Weights) -> Weights:
+            parameters = sent.parameters().items()
+            new = sent.only(key for key, value in parameters if id(value) not in self._arrived)
+            size = self._encode(new, to, position=len(savings))
+            savings.append(trees.nbytes(new) - size)
+            return sent.map(self._as_arrived)
 
-    def _encode(self, sent: Weights, to: Hashable, place: int) -> int:
-        if not sum(sizes := changes.sizes_of(sent)):
+        arrived = trees.map_tensors(lambda tensor: tensor, tree, transmit_weights)
+        return arrived, sum(savings)
+
+    def _as_arrived(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._arrived:
+            return tensor
+        return self._arrived[id(tensor)][1]
+
+    def _encode(self, sent: Weights, to: Hashable, position: int) -> int:
+        """Compress the change that `sent` holds, note what arrives, and return its bytes."""
+        sizes = tensor_sizes(sent)
+        if not sum(sizes):
             return 0
-        start, names = (
-            self.origins.of(sent, to),
-            {key: f"{to} {place} {sent.layout.model} {key}" for key in sent},
-        )
-        # A model that was trained on from elsewhere still differs from its start by all that was held back.
+        start = self.origins.start_of(sent, to)
+        # A model that was not trained from its start in this call still differs from that start by
+        # all that was held back, so feeding that back would count it twice.
         unsent = self.unsent if self.unsent is not None and start.is_fresh else {}
-        held = Weights(
+        names = {key: f"{to} {position} {sent.layout.model} {key}" for key in sent}
+        residual = Weights(
             {
                 key: unsent[name] if name in unsent else torch.zeros_like(sent[key])
                 for key, name in names.items()
             }
         )
-        change = sent.vector() - start.vector + held.vector()
-        arrived, size = compression.across(self.settings, change, sizes, self.random)
-        unsent |= {names[key]: value for key, value in held.with_vector(change - arrived).items()}
-        self._arrived |= {
-            id(sent[key]): (sent[key], x)
-            for key, x in sent.with_vector(start.vector + arrived).items()
-        }
+
+        change = sent.vector() - start.vector + residual.vector()
+        arrived, size = compression.transmit(self.settings, change, sizes, self.random)
+
+        for key, value in residual.with_vector(change - arrived).items():
+            unsent[names[key]] = value
+        for key, value in sent.with_vector(start.vector + arrived).items():
+            self._arrived[id(sent[key])] = (sent[key], value)
         return size

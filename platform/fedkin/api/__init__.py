@@ -1,1 +1,1 @@
-"""What a method sees."""
+"""What a method works with: `Federation` on the server, and `Client` at each client."""

@@ -1,38 +1,35 @@
-"""What a method's server code works with: the only way to the clients, and where bytes are counted."""
+"""What a method's server code works with. It is the only way to the clients, and counts bytes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from fedkin.aggregation.aggregators import Means
 from fedkin.api import fitting
 from fedkin.api.client import Trainer
 from fedkin.api.fitting import Learner
 from fedkin.api.scenario import Scenario
 from fedkin.core import lending, seeding, trees
-from fedkin.core.conditions import ConditionRefused
 from fedkin.core.errors import RunError
 from fedkin.core.rows import Rows
 from fedkin.core.settings import OptimiserSettings
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
-from fedkin.data.population import EVERYONE
+from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.context import require_keys
 from fedkin.engine.runner import Engine, JobFailure
 from fedkin.inspection.handling import load
 from fedkin.inspection.head_split import View
 from fedkin.participation import sampling
-from fedkin.privacy import sealed
 from fedkin.rounds.coordinator import RoundCoordinator
 from fedkin.rounds.dispatch import Dispatch
 from fedkin.rounds.messages import (
-    ENTRIES,
-    CallOptions,
     CallOrder,
     Each,
     HostReply,
@@ -40,58 +37,76 @@ from fedkin.rounds.messages import (
     SharedModelOrder,
     received,
 )
+from fedkin.rounds.phase import Activity
 from fedkin.tasks.scores import Scores, pooled
 from fedkin.user_code.interleaving import Job, as_if_alone, usual_torch_modes
 
 
 class Replies(dict[int, Any]):
-    """What each client's function returned, in the order of ids, and the means of what they sent."""
+    """The result of `Federation.call`.
 
-    def __init__(self, answer: HostReply, sizes: Mapping[int, int]) -> None:
-        super().__init__(sorted(lending.lend(answer.values).items()))
+    It is a dict from each client's id to what its function returned, in the order of the ids. It
+    also holds the means of what the clients sent with `Client.send`.
+
+    Attributes:
+        sizes: The number of training rows of each client that was called.
+        means: The weighted mean for each `to` that clients sent to.
+    """
+
+    def __init__(self, returned: dict[int, Any], means: Means, sizes: Mapping[int, int]) -> None:
+        super().__init__(sorted(lending.lend(returned).items()))
         self.sizes = sizes
-        self.means = answer.means()
-        """The weighted mean for each `to` that was sent to."""
-        self._senders = {
-            to: self.means.pop((ENTRIES, to))
-            for to in list(self.means)
-            if (ENTRIES, to) in self.means
-        }
-        for to, senders in self._senders.items():
-            if any(
-                share < 0.999999 * answer.sums[to].shares[key]
-                for key, share in answer.sums[ENTRIES, to].shares.items()
-            ):
-                raise RunError("All who send to one mean must give a mask, or none of them.")
-            self.means[to] = self.means[to].map(lambda total, share: total / share, senders)
+        self.means = means.weights
+        self._coverage = means.coverage
 
     def mean(self, to: Hashable = None, otherwise: Weights | None = None) -> Weights:
-        """Under masks, an entry that nobody sent is `otherwise`'s, or NaN."""
+        """Return the weighted mean of what the clients sent.
+
+        Args:
+            to: The name of the mean, as the clients gave it to `Client.send`.
+            otherwise: Where the clients gave masks, the weights that supply each entry that nobody
+                sent. Without them, such an entry is NaN.
+
+        Raises:
+            RunError: If no client sent to this mean.
+        """
         if to not in self.means:
-            raise RunError(
-                "No client called `client.send`" + ("." if to is None else f" with to={to!r}.")
-            )
-        if otherwise is None or to not in self._senders:
+            ending = "." if to is None else f" with to={to!r}."
+            raise RunError(f"No client called `client.send`{ending}")
+        if otherwise is None or to not in self._coverage:
             return self.means[to]
-        return self.means[to].map(
-            lambda new, old, share: new.where(share > 0, old), otherwise, self._senders[to]
-        )
+
+        def fill_gaps(mean: Tensor, fallback: Tensor, coverage: Tensor) -> Tensor:
+            return mean.where(coverage > 0, fallback)
+
+        return self.means[to].map(fill_gaps, otherwise, self._coverage[to])
 
     def average(self) -> float:
-        """The mean of the numbers returned, weighted by the clients' sizes."""
-        return float(
-            np.average(list(self.values()), weights=[self.sizes[client] for client in self])
-        )
-
-
-SealedReplies, SealedSizes = (
-    sealed.unreadable(x, "its server looks at who has replied") for x in (Replies, dict)
-)
+        """Return the mean of the numbers that the clients returned, weighted by their sizes."""
+        numbers = list(self.values())
+        return float(np.average(numbers, weights=[self.sizes[client] for client in self]))
 
 
 class Federation:
+    """The server's view of a run. It is the argument `fed` of a method's server functions.
+
+    A round of FedAvg draws some clients, has them train, and takes the mean of what they send:
+
+        def round(self, fed, weights):
+            return fed.call(self.train, fed.sample(), weights).mean()
+
+    Attributes:
+        round: The number of the round, counted from 1. It is 0 during `start`.
+        task: What is learned.
+        classes: The number of the models' outputs.
+        batch: The number of rows in a batch, `train.batch`.
+        models: The names of the clients' architectures.
+        evaluating: Whether this round will be evaluated, and so whether costly diagnostics are
+            wanted.
+    """
+
     everyone = (EVERYONE,)
-    """In place of clients: one trainer that holds all their training rows."""
+    """Stands in `call`, in place of clients, for one trainer that holds all their training rows."""
 
     def __init__(
         self,
@@ -100,197 +115,273 @@ class Federation:
         device: str = "cpu",
         server_threads: int = 1,
         rounds: int | None = None,
-        course: RoundCoordinator | None = None,
+        coordinator: RoundCoordinator | None = None,
     ) -> None:
-        self._course = course
-        self._rounds, self.batch = rounds, scenario.train.batch
-        self.models = tuple(dict.fromkeys(scenario.dealt))
-        """The names of the clients' architectures."""
-        self._scenario, self._device, self._threads = scenario, device, server_threads
-        self._dispatch, self._ledger = dispatch, dispatch.ledger
-        self.round = 0
-        """Counted from 1; 0 during `start`."""
+        self._scenario = scenario
+        self._dispatch = dispatch
+        self._ledger = dispatch.ledger
+        self._coordinator = coordinator
+        self._privacy = scenario.privacy_rules
+        self._device = device
+        self._threads = server_threads
+        self._rounds = rounds
         self._clients = scenario.population.members
-        self.task, self.classes = scenario.task, scenario.task.classes
+        self.round = 0
+        self.task = scenario.task
+        self.classes = scenario.task.classes
+        self.batch = scenario.train.batch
+        self.models = tuple(dict.fromkeys(scenario.dealt))
         self.evaluating = False
-        """Whether this round will be evaluated, and so whether costly diagnostics are wanted."""
 
     @property
     def clients(self) -> list[int]:
-        """The ids of all who take part. What a method does to this list is forgotten when its function returns."""
-        phase = self._ledger.phase
-        if phase.clients is None:
-            phase.clients = list(self._clients)
-        return phase.clients
+        """The ids of all clients who take part.
+
+        What a method does to this list is forgotten when its function returns.
+        """
+        invocation = self._ledger.invocation
+        if invocation.clients is None:
+            invocation.clients = list(self._clients)
+        return invocation.clients
 
     @clients.setter
     def clients(self, clients: list[int]) -> None:
         self._clients = clients
-        self._ledger.phase.clients = None
+        self._ledger.invocation.clients = None
 
     @property
     def public(self) -> Rows:
-        """The unlabelled pool that everyone holds."""
+        """The pool of unlabelled rows that the server and all clients hold."""
         return Rows(self._scenario.population.pool.copy())
 
     @property
     def rounds(self) -> int:
-        """T: how many rounds the run has."""
+        """The number of rounds T in the run. A method that reads it sets `reads_rounds = True`."""
         if self._rounds is None:
             raise TypeError(
-                "A method that uses fed.rounds must say `reads_rounds = True`, so that no shorter run is continued."
+                "A method that uses fed.rounds must say `reads_rounds = True`,"
+                " so that no shorter run is continued."
             )
         return self._rounds
 
     @property
     def scored(self) -> list[int]:
-        """The ids of those whom `score` visits: all, or the sample of `train.eval_clients`."""
-        usual = self._clients if self._ledger.admitting else self._scenario.population.scored
-        return list(self._ledger.asking or usual)
+        """The ids of the clients that `score` visits: all, or the `train.eval_clients` sample."""
+        phase = self._ledger.phase
+        if phase.selecting:
+            return list(phase.candidates)
+        if phase.admitting:
+            return list(self._clients)
+        return list(self._scenario.population.scored)
 
     @property
     def optimiser(self) -> OptimiserSettings:
-        """The clients', with this round's `lr`."""
+        """The settings of the clients' optimiser, with this round's `lr`."""
         return self._scenario.train.optimiser(self.round)
 
     def rng(self, purpose: str) -> np.random.Generator:
-        """The server's stream for this round and purpose, from its start."""
+        """Return a random generator for the server, which follows from the seed and the round.
+
+        Args:
+            purpose: A name for the stream. Each call with the same name starts that stream anew.
+        """
         return seeding.rng(self._scenario.seed, self.round, "server", purpose)
 
     def sample(self) -> list[int]:
-        """This round's participants: the same for every method, and never empty inside `round`."""
-        if self._ledger.admitting:
+        """Return the ids of this round's clients.
+
+        They are the same for every method with this seed, and inside `round` there is at least one.
+        Under client privacy the list is secret, and can only be passed to `call`.
+        """
+        if self._ledger.phase.admitting:
             return list(self._clients)
-        if self._course and (cohort := self._course.cohort()) is not None:
+        cohort = self._coordinator.cohort() if self._coordinator else None
+        if cohort is not None:
             return cohort
         return sampling.fixed(self._scenario.seed, self.round, self._scenario.train, self._clients)
 
     def initial_weights(self, model: str | None = None, draw: int = 0) -> Weights:
-        """θ_0 of the clients' (largest) architecture, or of a model or module. Another `draw` is another start."""
+        """Return initial weights θ_0, which follow from the seed.
+
+        Args:
+            model: The name of a model, or of one of the method's own modules. By default it is the
+                clients' architecture, or the largest of them.
+            draw: The number of the initialisation. Each number gives an independent start.
+        """
         return lending.lend(self._scenario.initial(model, draw))
 
     def call(self, function: Callable[..., Any], clients: Iterable[int], *args: Any) -> Replies:
-        """Run `function(client, *args)` on each of `clients`. The arguments count as traffic to each of them."""
+        """Run `function(client, *args)` on some clients.
+
+        The arguments count as traffic to each client. What a client returns or sends counts as
+        traffic from it.
+
+        Args:
+            function: A plain or `async` function that takes a `Client`, and then `args`.
+            clients: The ids of the clients, such as `sample()`.
+            *args: Weights, tensors, numbers and text, also in lists, dicts and dataclasses. Every
+                client gets a copy, and of an `Each` only its own value.
+
+        Returns:
+            What each client returned, and the means of what they sent.
+        """
         args = lending.detached(args)
-        if self._course:
-            clients, answer = self._course.call(
+        if self._coordinator:
+            clients, reply = self._coordinator.call(
                 function, clients, args, self.round, self.evaluating
             )
         else:
-            answer = self._dispatch.ask(
-                CallOrder, function, clients := list(clients), args, self.round, self.evaluating
+            clients = list(clients)
+            reply = self._dispatch.ask(
+                CallOrder, function, clients, args, self.round, self.evaluating
             )
-        if clients != [EVERYONE]:
-            down = sum(
-                sum(trees.nbytes(arg[i]) for i in clients)
-                if isinstance(arg, Each)
-                else len(clients) * trees.nbytes(arg)
-                for arg in args
-            )
-            self._ledger.count(bytes_down=down, bytes_up=answer.bytes_up)
-        self._ledger.changed.update(answer.stateful)
-        self._ledger.count(client_steps=int(sum(answer.notes.pop("client_steps", {}).values())))
+        self._record_call(clients, args, reply)
+
         sizes = self._sizes("train")
-        self._ledger.log_means(answer, sizes)
-        if self._scenario.conditions.unit == "client" and not self._ledger.admitting:
-            return SealedReplies(answer, SealedSizes())
-        return Replies(answer, {client: int(sizes[client]) for client in clients})
+        sizes_by_client = {client: int(sizes[client]) for client in clients}
+        replies = Replies(reply.values, reply.aggregator.means(), sizes_by_client)
+        return self._privacy.seal_replies(replies, from_newcomers=self._ledger.phase.admitting)
+
+    def _record_call(self, clients: list[int], args: tuple[Any, ...], reply: HostReply) -> None:
+        ledger = self._ledger
+        if clients != [EVERYONE]:
+            ledger.count(bytes_down=_bytes_down(clients, args), bytes_up=reply.bytes_up)
+        ledger.changed.update(reply.stateful)
+        steps = reply.notes.pop("client_steps", {})
+        ledger.count(client_steps=int(sum(steps.values())))
+        ledger.log_means(reply, self._sizes("train"))
 
     def score(
         self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None
     ) -> Scores:
-        """Score the `Predictor` that `function(client, *args)` gives on each scored client's held-out rows.
+        """Score a predictor for each client in `scored`, on that client's held-out rows.
 
-        Nothing is counted and no state changes. `shared_model` is also scored, on the common test set.
+        Nothing counts as traffic, and no client's state changes.
+
+        Args:
+            function: A plain or `async` function that takes a `Client` and then `args`, and returns
+                the client's `Predictor` or `Blend`.
+            *args: The arguments, as for `call`.
+            shared_model: The method's global model, if it has one. It is scored on the common test
+                set.
+
+        Returns:
+            The scores, which a method's `evaluate` returns as they are.
         """
-        if self._ledger.training and (unit := self._scenario.conditions.unit):
-            raise ConditionRefused(
-                f"privacy.unit={unit}", "it trains by scores, which have no noise"
-            )
+        phase = self._ledger.phase
+        if phase.affects_training:
+            self._privacy.check_scoring_in_training()
         args, shared_model = lending.detached((args, shared_model))
-        self._ledger.scored = function, args
-        if self._course and (asked := self._ledger.asking):
-            terms = CallOptions(on_training=True)
-            marks = self._dispatch.ask(
-                ScoreOrder, function, asked, args, self.round, False, terms=terms
-            ).values
-            self._course.asked(asked, trees.nbytes(received(args, asked[0])))
-            return Scores(self.task, dict(sorted(marks.items())))
-        answer = self._dispatch.ask(
-            ScoreOrder,
-            function,
-            self.scored,
-            args,
-            self.round,
-            self.evaluating,
-            final=self._ledger.final,
+        self._ledger.scored = (function, args)
+        if phase.selecting:
+            return self._score_candidates(function, args)
+
+        reply = self._dispatch.ask(
+            ScoreOrder, function, self.scored, args, self.round, self.evaluating
         )
-        self._ledger.log_means(answer, self._sizes("test"))
-        marks, population = (
-            dict(sorted(answer.values.items())),
-            self._scenario.population.at(self.round),
+        self._ledger.log_means(reply, self._sizes("test"))
+        metrics = dict(sorted(reply.values.items()))
+
+        population = self._scenario.population.at(self.round)
+        if shared_model is None or not len(population.common()):
+            return Scores(self.task, metrics, shared_model=shared_model)
+        common_rows = population.common()
+        predictions = self._predict_on_hosts(shared_model, common_rows)
+        names = self.task.measures if phase.final else self.task.brief
+        shared_metrics = self.task.mark(predictions, population.truth(common_rows), names)
+        return Scores(self.task, metrics, shared_metrics, shared_model, predictions)
+
+    def _score_candidates(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Scores:
+        """Score the candidates for a cohort on their training rows, which costs bytes and time."""
+        assert self._coordinator
+        candidates = self.scored
+        reply = self._dispatch.ask(
+            ScoreOrder, function, candidates, args, self.round, evaluating=False
         )
-        if shared_model is None or not len(common := population.common()):
-            return Scores(self.task, marks, shared_model=shared_model)
-        hands = {
-            host: rows
-            for host, rows in enumerate(np.array_split(common, len(self._dispatch.hosts)))
-            if len(rows)
-        }
-        parts = self._dispatch.hosts.ask(SharedModelOrder(self.round, shared_model), hands).values
-        predictions = np.concatenate([parts[int(rows[0])] for rows in hands.values()])
-        names = self.task.measures if self._ledger.final else self.task.brief
-        shared = self.task.mark(predictions, population.truth(common), names)
-        return Scores(self.task, marks, shared, shared_model, predictions)
+        self._coordinator.charge_loss_query(candidates, trees.nbytes(received(args, candidates[0])))
+        return Scores(self.task, dict(sorted(reply.values.items())))
+
+    def _predict_on_hosts(self, weights: Weights, rows: np.ndarray) -> np.ndarray:
+        """Return a model's predictions on some rows, of which each host takes a share."""
+        hosts = self._dispatch.hosts
+        shares = np.array_split(rows, len(hosts))
+        by_host = {host: share for host, share in enumerate(shares) if len(share)}
+        by_first_row = hosts.ask(SharedModelOrder(self.round, weights), by_host).values
+        return np.concatenate([by_first_row[int(share[0])] for share in by_host.values()])
 
     def measure(self, function: Callable[..., Any], *args: Any) -> Any:
-        """As `score`, for a diagnostic: the pooled headline figure of other predictors, for `log` alone."""
+        """Score some other predictors as a diagnostic. The arguments are those of `score`.
+
+        The time that this takes is left out of the round's.
+
+        Returns:
+            The task's headline metric over the test rows of all scored clients. It is meant for
+            `log`, and under privacy nothing else can read it.
+        """
         began = time.perf_counter()
         args = lending.take_back(args)
-        marks = self._dispatch.ask(
-            ScoreOrder, function, self.scored, args, self.round, self.evaluating
-        ).values
+        clients = self.scored
+        with self._ledger.in_phase(activity=Activity.EVALUATING, final=False):
+            reply = self._dispatch.ask(
+                ScoreOrder, function, clients, args, self.round, self.evaluating
+            )
         self._ledger.scoring_seconds += time.perf_counter() - began
-        found = pooled(self.task, [marks[client].test for client in self.scored], self.task.metric)
-        return sealed.ForLog(found) if self._scenario.conditions.privacy else found
+        test_metrics = [reply.values[client].test for client in clients]
+        return self._privacy.seal_score(pooled(self.task, test_metrics, self.task.metric))
 
     def trainer(self, name: object) -> Trainer:
-        """A trainer on the server, for coroutines passed to `run`. Its name keys its randomness."""
+        """Return a trainer on the server, for use in the coroutines that are passed to `run`.
+
+        Args:
+            name: Keys the trainer's random streams, as its id keys a client's.
+        """
         return Trainer(self._scenario, self.round, f"server:{name}")
 
     def run(self, coroutines: Iterable[Job]) -> list[Any]:
-        """Run coroutines on the server, with the clients' engine, and return their results in order."""
-        key = (self._scenario.seed, self.round, "server", self._ledger.phase.next_occasion())
+        """Run coroutines on the server, with an engine like the clients'.
+
+        A method that calls this sets `trains_on_server = True`.
+
+        Args:
+            coroutines: Coroutines that await a `trainer`, such as `trainer.train(weights, ...)`.
+
+        Returns:
+            Their results, in the same order.
+        """
+        key = (self._scenario.seed, self.round, "server", self._ledger.invocation.next_occasion())
         device = self._engine.space.device
-        coroutines = list(
-            coroutines
-        )  # what a generator of them draws must not depend on the engine's waves
+        # What a generator of coroutines draws must not depend on the engine's waves.
+        coroutines = list(coroutines)
+        jobs = (
+            (position, as_if_alone(coroutine, (*key, position), device))
+            for position, coroutine in enumerate(coroutines)
+        )
         results = {}
         try:
             with threads(self._threads), seeding.seeded(*key, device=device), usual_torch_modes():
-                jobs = (
-                    (place, as_if_alone(job, (*key, place), device))
-                    for place, job in enumerate(coroutines)
-                )
-                for place, result in self._engine.run(jobs):
-                    results[place] = lending.lend(trees.owned(lending.take_back(result)))
+                for position, result in self._engine.run(jobs):
+                    results[position] = lending.lend(trees.owned(lending.take_back(result)))
         except JobFailure as failure:
             raise RunError(
                 f"In round {self.round}, the server's job {failure.owner}: {failure}"
             ) from failure
         self._ledger.note(self._engine.used, self._engine.notices)
-        return [results[place] for place in range(len(results))]
+        return [results[position] for position in range(len(results))]
 
     def module(self, weights: Weights, *, head: bool = False) -> nn.Module:
-        """A plain module with these weights, in eval mode and without gradients; or its `head`, from features."""
-        return self._module(weights, "head" if head else "whole").eval().requires_grad_(False)
+        """Return a plain torch module with these weights, in eval mode and without gradients.
 
-    def _module(self, weights: Weights, view: View) -> nn.Module:
+        Args:
+            weights: The tensors of one of the run's models or of the method's modules.
+            head: Whether to return only the last layer, which takes features [rows, width].
+        """
+        return self._module(weights, head).eval().requires_grad_(False)
+
+    def _module(self, weights: Weights, head: bool) -> nn.Module:
+        view: View = "head" if head else "whole"
         require_keys(weights, view)
-        load(
-            module := self._scenario.models[weights.layout.model].view(view).copy(),
-            weights.current(),
-        )
+        module = self._scenario.models[weights.layout.model].view(view).copy()
+        load(module, weights.current())
         return module
 
     def fit(
@@ -303,15 +394,26 @@ class Federation:
         clip: float | None = None,
         schedule: Callable[[int], float] | None = None,
     ) -> Learner:
-        """Train on the server: a step of `optimizer(parameters)` for each loss that `losses(module)` yields.
+        """Train a network on the server in plain PyTorch. torch's own generator is seeded for it.
 
-        torch's own randomness is seeded meanwhile. `schedule(step)` is a factor on the rate.
+        Args:
+            start: The weights to start from, with the state of their optimiser.
+            losses: A generator function that takes the module and yields scalar losses. The
+                optimiser takes one step for each.
+            optimizer: Builds a torch optimiser from a list of parameters.
+            head: Whether the module is only the last layer, as for `module`.
+            clip: A cap on the norm of each step's gradient.
+            schedule: Gives a factor on the learning rate from the number of the step.
+
+        Returns:
+            The new weights, with the new state of the optimiser.
+
+        Raises:
+            RunError: If the result is not finite.
         """
-        space, key = (
-            self._engine.space,
-            (self._scenario.seed, self.round, "server", start.weights.layout.model),
-        )
-        module = self._module(start.weights, "head" if head else "whole").to(space.device)
+        space = self._engine.space
+        key = (self._scenario.seed, self.round, "server", start.weights.layout.model)
+        module = self._module(start.weights, head).to(space.device)
         with (
             threads(self._threads),
             seeding.seeded(*key, device=space.device),
@@ -321,26 +423,45 @@ class Federation:
             return fitting.fit(module, start, losses, optimizer, clip, schedule)
 
     def pool(self, positions: Any) -> Tensor:
-        """Some of the public rows, as a model takes them."""
+        """Return some of the public rows as a model takes them, [rows, ...].
+
+        Args:
+            positions: Their positions in `public`, as an array or a slice.
+        """
         return self._engine.space.inputs.take(self._scenario.population.pool[positions].copy())
 
     def note(self, notice: str) -> None:
-        """Say something to the user, once, and in the report."""
-        self._ledger.note(set(), [notice])
+        """Tell the user something. It is printed once, and shown in the report."""
+        self._ledger.tell(notice)
 
     def log(self, diagnostics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Add numbers, text or lists of them to this round's row."""
+        """Add diagnostics to this round's row of figures.
+
+        Args:
+            diagnostics: Numbers, text or lists of them, by name. Tensors and arrays become lists.
+            **more: More of the same, as keywords.
+        """
         for name, value in {**(diagnostics or {}), **more}.items():
-            value = value.inside if isinstance(value, sealed.ForLog) else value
-            self._ledger.row[name] = (
-                value.tolist()
-                if isinstance(value, Tensor | np.ndarray | np.generic)
-                else lending.lend(value)
-            )
+            value = self._privacy.open_for_log(value)
+            if isinstance(value, Tensor | np.ndarray | np.generic):
+                self._ledger.row[name] = value.tolist()
+            else:
+                self._ledger.row[name] = lending.lend(value)
 
     @cached_property
     def _engine(self) -> Engine:
         return self._scenario.engine(self._scenario.population.inputs, self._device)
 
-    def _sizes(self, part: Any) -> np.ndarray:
+    def _sizes(self, part: Part) -> np.ndarray:
         return self._scenario.population.at(self.round).shares[part].sizes
+
+
+def _bytes_down(clients: Sequence[int], args: Iterable[Any]) -> int:
+    """Return the bytes that it takes to send a call's arguments to all its clients."""
+    total = 0
+    for arg in args:
+        if isinstance(arg, Each):
+            total += sum(trees.nbytes(arg[client]) for client in clients)
+        else:
+            total += len(clients) * trees.nbytes(arg)
+    return total

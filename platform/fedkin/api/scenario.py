@@ -1,50 +1,78 @@
-"""What all methods of one comparison meet: the clients, the task, the models and how they train."""
+"""What all methods of one comparison share: the clients, the task, the models and the training."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from fedkin.core.conditions import Conditions
 from fedkin.core.errors import unknown
-from fedkin.core.rows import Inputs
+from fedkin.core.rows import Inputs, Rows
 from fedkin.core.settings import Training
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE, Population
 from fedkin.engine.runner import Engine
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection.architecture import Architecture
+from fedkin.privacy.rules import PrivacyRules, rules_for
 from fedkin.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
+    """All that fixes a run, apart from its method.
+
+    Attributes:
+        population: The clients and their rows.
+        task: What is learned.
+        models: Every model of the run by name, including a method's own modules.
+        dealt: The names of the models that are dealt to the clients, round-robin.
+        train: The config's `train` section.
+        seed: The run's seed.
+        conditions: The run's privacy, faults, robust rule, compression and clock.
+    """
+
     population: Population
     task: Task
     models: dict[str, Architecture]
     dealt: tuple[str, ...]
-    """The models that are dealt round-robin to the clients."""
     train: Training
     seed: int
     conditions: Conditions = field(default_factory=Conditions, kw_only=True)
 
+    @cached_property
+    def privacy_rules(self) -> PrivacyRules:
+        """What a method may do and see in this run."""
+        return rules_for(self.conditions, self.population.newcomers)
+
     def model_of(self, client: int) -> Architecture:
+        """Return a client's model. The central trainer has that of client 0."""
         return self.models[self.dealt[max(client, 0) % len(self.dealt)]]
 
     def initial(self, model: str | None, draw: int) -> Weights:
-        if model and model not in self.models:
+        """Return a draw of a model's initial weights, by default of the clients' largest model."""
+        if not model:
+            model = max(self.dealt, key=lambda name: self.models[name].nbytes)
+        elif model not in self.models:
             raise unknown("model or module", model, self.models)
-        return self.models[
-            model or max(self.dealt, key=lambda name: self.models[name].nbytes)
-        ].draw(draw)
+        return self.models[model].draw(draw)
+
+    def training_rows(self, client: int, round: int) -> Rows:
+        """Return a copy of a client's labelled training rows, with any simulated flip of labels."""
+        population = self.population.at(round)
+        rows = population.labelled(population.index(client, "train").copy())
+        if self.conditions.flips_labels and client in population.faulty:
+            return rows.labelled(self.task.classes - 1 - rows.labels)
+        return rows
 
     def name_of(self, client: int) -> str:
-        return (
-            "the central trainer"
-            if client == EVERYONE
-            else f"client {self.population.names[client]}"
-        )
+        """Return the words by which a message names a client."""
+        if client == EVERYONE:
+            return "the central trainer"
+        return f"client {self.population.names[client]}"
 
     def engine(self, inputs: Inputs, device: str) -> Engine:
+        """Build an engine that trains the run's models on these inputs."""
         models = {
             name: model.recalling(self.population.recalled.get(name))
             for name, model in self.models.items()

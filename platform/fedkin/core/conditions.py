@@ -9,12 +9,15 @@ from fedkin.core.errors import RunError
 from fedkin.core.options import option
 
 SECTIONS = ("privacy", "faulty", "aggregate", "compress", "time")
-SYNC, CLIENT = {"mode": ["sync"]}, {"unit": ["client"]}
+
+# The cases in which an option has an effect.
+SYNC = {"mode": ["sync"]}
+CLIENT = {"unit": ["client"]}
 ROBUST = {"rule": ["median", "trimmed", "krum", "multi-krum", "geomedian", "clipped"]}
 
 
 class ConditionRefused(RunError):
-    """What a method does that a condition cannot take. A rehearsal finds it before training."""
+    """A method does something that a condition cannot take. A dry run finds it before training."""
 
     def __init__(self, condition: str, why: str) -> None:
         super().__init__(f"cannot take {condition}: {why}")
@@ -22,9 +25,12 @@ class ConditionRefused(RunError):
 
 @dataclass(frozen=True)
 class Privacy:
+    """The `privacy` section: differential privacy for rows or for clients."""
+
     unit: Literal["row", "client"] = option(
         "row",
-        "What is hidden: one row, or one person under `split.by` (DP-SGD); or all of one client's updates.",
+        "What is hidden: one row, or one person under `split.by` (DP-SGD);"
+        " or all of one client's updates.",
     )
     epsilon: float | None = option(
         None, "ε for the whole run, from which the noise is found.", above=0
@@ -50,6 +56,8 @@ class Privacy:
 
 @dataclass(frozen=True)
 class Faulty:
+    """The `faulty` section: simulated clients that send wrong updates."""
+
     kind: Literal["label-flip", "sign-flip", "noise", "ipm", "alie"] = option(
         "sign-flip", "What a faulty client does."
     )
@@ -66,6 +74,8 @@ class Faulty:
 
 @dataclass(frozen=True)
 class Aggregate:
+    """The `aggregate` section: a robust rule in place of the mean."""
+
     rule: Literal["mean", "median", "trimmed", "krum", "multi-krum", "geomedian", "clipped"] = (
         option("trimmed", "What stands in for the mean of the updates.")
     )
@@ -81,6 +91,8 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Compress:
+    """The `compress` section: how the clients' uploads are encoded."""
+
     kind: Literal["float16", "int8", "qsgd", "topk"] = option(
         "int8", "How the changes of weights go up."
     )
@@ -92,6 +104,8 @@ class Compress:
 
 @dataclass(frozen=True)
 class Time:
+    """The `time` section: a simulated clock, with slow and unavailable devices."""
+
     devices: str = option("phones", "`uniform`, `phones`, or a table of profiles.")
     mode: Literal["sync", "fedbuff", "fedasync"] = option(
         "sync", "Without `sync`, a round is one step of the server."
@@ -121,24 +135,50 @@ class Time:
 
     @property
     def picks(self) -> bool:
-        """Whether it changes who takes part. Else it only prices the rounds."""
-        usual = (self.mode, self.deadline, self.invite, self.select, self.quorum, self.online)
-        return usual != ("sync", None, 1, "random", 1, 1)
+        """Whether the clock changes who takes part. Otherwise it only times the rounds."""
+        return (
+            self.mode != "sync"
+            or self.deadline is not None
+            or self.invite != 1
+            or self.select != "random"
+            or self.quorum != 1
+            or self.online != 1
+        )
 
 
 class Cost(NamedTuple):
-    """One client's part in an ordinary round."""
+    """What one round costs one client.
+
+    Attributes:
+        down: The bytes that it receives.
+        up: The bytes that it sends.
+        epochs: Its passes over its own rows.
+        other_rows: The public rows that it trains on, counted once for each epoch.
+    """
 
     down: float = 0.0
     up: float = 0.0
     epochs: float = 0.0
-    """Passes over its own rows."""
     other_rows: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
-    """The sections, and what planning has made of them."""
+    """The sections of a config that set conditions, and what planning has derived from them.
+
+    It is true if any section is set.
+
+    Attributes:
+        noise: The noise multiplier z of the members.
+        newcomer_noise: The noise multiplier of the newcomers, under row privacy.
+        silent: Whether nothing leaves any client, so that privacy needs no noise.
+        most_turns: The most turns of each client, where time picks clients under privacy.
+        most_steps: The steps of DP-SGD for which each client's noise was found. The last entry is
+            the central trainer's.
+        people: Under row privacy and `split.by`, a number for the person of each row.
+        cost: What an ordinary round costs a client, as the dry run has found it.
+        profiles: Each client's seconds for a row, and Mbit/s down and up, [clients, 3].
+    """
 
     privacy: Privacy | None = None
     faulty: Faulty | None = None
@@ -148,15 +188,11 @@ class Conditions:
     noise: float = 0.0
     newcomer_noise: float = 0.0
     silent: bool = False
-    """Whether nothing leaves any client, so that rows need no noise."""
     most_turns: int | None = None
     most_steps: np.ndarray | None = None
-    """The private steps for which each client's noise was found. The last is the central trainer's."""
     people: np.ndarray | None = None
-    """Under row privacy and `split.by`, a number for the person of each of the population's rows."""
     cost: Cost = Cost()
     profiles: np.ndarray | None = None
-    """For each client: seconds a row, and Mbit/s down and up."""
 
     def __bool__(self) -> bool:
         return any(getattr(self, name) for name in SECTIONS)
@@ -167,28 +203,58 @@ class Conditions:
 
     @property
     def unit(self) -> str | None:
+        """The unit of privacy, `row` or `client`, or None without privacy."""
         return self.privacy.unit if self.privacy else None
 
     @property
     def robust(self) -> bool:
+        """Whether a robust rule takes the place of the mean."""
         return bool(self.aggregate and self.aggregate.rule != "mean")
 
     @property
     def picks(self) -> bool:
+        """Whether the simulated clock decides who takes part."""
         return bool(self.time and self.time.picks)
 
     @property
     def is_async(self) -> bool:
+        """Whether the server steps as updates arrive, without waiting for a whole cohort."""
         return bool(self.time and self.time.mode != "sync")
 
     @property
-    def on_sums(self) -> str | None:
-        """The first condition that needs each update by itself, as a message names it."""
-        found = {
-            "privacy.unit=client": self.unit == "client",
-            f"aggregate.rule={self.aggregate and self.aggregate.rule}": self.robust,
-            f"faulty.kind={self.faulty and self.faulty.kind}": self.faulty
-            and self.faulty.kind != "label-flip",
-            f"time.mode={self.time and self.time.mode}": self.is_async,
-        }
-        return next((name for name, holds in found.items() if holds), None)
+    def flips_labels(self) -> bool:
+        """Whether faulty clients train honestly, but on flipped labels."""
+        return bool(self.faulty and self.faulty.kind == "label-flip")
+
+    @property
+    def forges_updates(self) -> bool:
+        """Whether faulty clients send forged updates."""
+        return self.faulty is not None and not self.flips_labels
+
+    @property
+    def has_error_feedback(self) -> bool:
+        """Whether a client adds what compression has held back to its next update."""
+        return bool(self.compress and self.compress.kind == "topk" and self.unit != "client")
+
+    @property
+    def drops_diverged_clients(self) -> bool:
+        """Whether an update that is not finite is left out, and does not end the run."""
+        return self.robust or self.unit == "client"
+
+    @property
+    def weighs_clients_equally(self) -> bool:
+        """Whether the means ignore the weights that clients give their updates."""
+        return self.robust or self.unit == "client" or self.is_async
+
+    @property
+    def gathered_for(self) -> str | None:
+        """The first condition that needs each update by itself, as a message names it, if any."""
+        if self.unit == "client":
+            return "privacy.unit=client"
+        if self.aggregate and self.robust:
+            return f"aggregate.rule={self.aggregate.rule}"
+        if self.faulty and self.forges_updates:
+            return f"faulty.kind={self.faulty.kind}"
+        if self.time and self.is_async:
+            return f"time.mode={self.time.mode}"
+        return None

@@ -1,1 +1,1 @@
-"""Differential privacy: the account of ε, what a method may not look into, and the source of noise."""
+"""Differential privacy: the rules for methods, clipping, the account of ε, and secure noise."""

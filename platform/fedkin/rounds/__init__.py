@@ -1,1 +1,1 @@
-"""A run's rounds: the messages to hosts, where each client is placed, and the ledger of bytes and steps."""
+"""A run's rounds: the orders to hosts, the placement of clients, and the ledger of their costs."""

@@ -1,16 +1,20 @@
-"""A run's rounds and calls under its conditions: who takes part, what becomes of their uploads, and the accounts."""
+"""Runs the rounds and calls of a run that has conditions, such as privacy, faults or a clock."""
 
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from fedkin.aggregation import changes, uploads
-from fedkin.aggregation.uploads import Memory, Upload
+from fedkin.aggregation.aggregators import Gathered
+from fedkin.aggregation.origins import candidate_starts
+from fedkin.aggregation.pending_mean import CallFacts
+from fedkin.aggregation.stages import Memory, UpdatePipeline
+from fedkin.aggregation.update import Update
 from fedkin.core import trees
 from fedkin.core.conditions import ConditionRefused, Conditions, Cost
 from fedkin.core.errors import RunError
@@ -18,180 +22,238 @@ from fedkin.core.seeding import rng
 from fedkin.core.settings import Training
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE
-from fedkin.inspection.architecture import Architecture
 from fedkin.participation import sampling
 from fedkin.participation.clock import Clock, Spent
-from fedkin.participation.sampling import CohortPicker, Losses, RoundCohort, Schedule
-from fedkin.privacy import sealed
-from fedkin.rounds.client_call import NON_FINITE
+from fedkin.participation.picking import CohortPicker, LossQuery, RoundCohort, Schedule
+from fedkin.privacy.rules import rules_for
+from fedkin.privacy.sealed import SealedCohort
+from fedkin.rounds.client_call import NON_FINITE, SENDS_SOME_ENTRIES
 from fedkin.rounds.dispatch import Dispatch
 from fedkin.rounds.messages import (
-    ENTRIES,
     CallOptions,
     CallOrder,
     ClientWork,
     Each,
     HostReply,
+    differ_by_client,
     received,
 )
 
 
 @dataclass
 class Accounts:
-    """All that is checkpointed."""
+    """All that the coordinator keeps between rounds. It is part of a checkpoint.
+
+    Attributes:
+        memory: What the stages of aggregation keep.
+        spent: The simulated time.
+        schedule: What the picking of cohorts keeps.
+        calls: The number of calls so far. It keys the noise, which no two calls may share.
+        steps: Each client's steps of DP-SGD.
+        sent: In asynchronous training, the arguments of each round whose clients still train.
+    """
 
     memory: Memory = field(default_factory=Memory)
     spent: Spent = field(default_factory=Spent)
     schedule: Schedule = field(default_factory=Schedule)
     calls: int = 0
-    """It keys the noise, which no two calls may share."""
     steps: dict[int, int] = field(default_factory=dict)
-    """Each client's steps of DP-SGD."""
     sent: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    """Without `sync`: the arguments of the rounds whose clients are still training."""
 
 
 CHECKPOINTED = (Accounts, Memory, Spent, Schedule, Cost)
+"""The classes that a checkpoint of `Accounts` holds."""
 
 
-def cost_of(work: Mapping[int, ClientWork], sizes: Any) -> Cost:
-    """The mean of one round's."""
-    counts = [
-        (own.down, own.up, own.rows / int(sizes[i]), own.other_rows)
-        for i, own in sorted(work.items())
+def mean_cost(work: Mapping[int, ClientWork], sizes: Any) -> Cost:
+    """Return the mean cost of a client in one round, given each client's work and training rows."""
+    costs = [
+        Cost(done.down, done.up, done.rows / int(sizes[client]), done.other_rows)
+        for client, done in sorted(work.items())
     ]
-    return Cost(*map(statistics.fmean, zip(*counts)))
+    return Cost(*map(statistics.fmean, zip(*costs)))
 
 
 class RoundCoordinator:
+    """Stands between `Federation` and the hosts, in a run that has conditions.
+
+    The server calls `open` before a round of training and `close` after it. In between,
+    `Federation` passes each of the method's calls to `call`.
+
+    Args:
+        conditions: The run's conditions.
+        train: The config's `train` section.
+        seed: The run's seed.
+        dispatch: The way to the clients.
+        initial_of: Gives the initial weights of a client's model.
+
+    Attributes:
+        accounts: All that is kept between rounds.
+        work: The work that each client has done in the current round, by client id.
+        last_work: The same for the round that was closed last.
+        has_averaged: Whether any client has ever sent to a mean.
+    """
+
     def __init__(
         self,
         conditions: Conditions,
         train: Training,
         seed: int,
         dispatch: Dispatch,
-        model_of: Callable[[int], Architecture],
+        initial_of: Callable[[int], Weights],
     ) -> None:
-        self.conditions, self._train, self._seed, self._model_of = conditions, train, seed, model_of
-        self._dispatch, self._ledger, self._faulty = (
-            dispatch,
-            dispatch.ledger,
-            set(dispatch.population.faulty),
-        )
+        self.conditions = conditions
+        self._train = train
+        self._seed = seed
+        self._dispatch = dispatch
+        self._ledger = dispatch.ledger
+        self._initial_of = initial_of
+        self._faulty = set(dispatch.population.faulty)
+        self._privacy = rules_for(conditions, dispatch.population.newcomers)
+        self._pipeline = UpdatePipeline(conditions, self._privacy)
+
         self.accounts = Accounts()
+        self.last_work: dict[int, ClientWork] = {}
+        self.has_averaged = False
+        self._round = 0
+        self._expected_clients = 1.0
+        self._reset_round()
+
+    def _reset_round(self) -> None:
         self.work: dict[int, ClientWork] = {}
-        """Each client's, in the round in hand."""
-        self.last = self.work
-        self.summed = False
-        """Whether anything has gone to a mean."""
-        self._round, self._expected, self._elapsed = 0, 1.0, 0.0
         self._drawn: RoundCohort | None = None
-        self._absent = self._released = False
+        self._nobody_drawn = False
+        self._has_released = False
+        self._call_seconds = 0.0
 
     @cached_property
     def clock(self) -> Clock:
+        """The simulated clock, which only a run with a `time` section has."""
         return Clock(self.conditions, self._dispatch.population.shares["train"].sizes, self._seed)
 
-    def open(self, round: int, members: Sequence[int], losses: Losses) -> None:
-        """Before a round of training."""
-        conditions, accounts, train = self.conditions, self.accounts, self._train
-        self._round, self._expected = round, sampling.wanted(train, len(members), conditions.time)
-        if conditions.time and conditions.picks:
-            self.clock.sizes = self._sizes(round)
-            self.clock.learn(accounts.spent.costs)
-            picker = CohortPicker(
-                self.clock,
-                accounts.spent,
-                accounts.schedule,
-                train,
-                members,
-                conditions.most_turns,
-                round,
-            )
-            self._drawn = (
-                picker.buffered(int(self._expected))
-                if conditions.is_async
-                else picker.in_step(losses)
-            )
-            self._ledger.count(bytes_down=int(self._drawn.missed * self.clock.cost.down))
-            if not self._drawn.versions:
-                self._ledger.note(
-                    set(),
-                    [
-                        "Some rounds had too few replies, and changed nothing; see `replies` by round."
-                    ],
-                )
-        elif conditions.unit == "client":
-            drawn = sampling.poisson(self._seed, round, train, members)
-            self._drawn, self._absent = (
-                RoundCohort(dict.fromkeys(drawn or members[:1], round)),
-                not drawn,
-            )
-            self._expected *= 1 - train.dropout
+    @property
+    def _sizes(self) -> np.ndarray:
+        """The number of training rows of every client in the current round."""
+        return self._dispatch.population.at(self._round).shares["train"].sizes
+
+    # The beginning of a round.
+
+    def open(self, round: int, members: Sequence[int], losses: LossQuery) -> None:
+        """Draw the cohort of a round of training.
+
+        Args:
+            round: The number of the round.
+            members: The ids of the clients who may be drawn.
+            losses: Gives the training losses of some clients, where those decide who is drawn.
+        """
+        self._round = round
+        self._expected_clients = sampling.wanted(self._train, len(members), self.conditions.time)
+        if self.conditions.picks:
+            self._drawn = self._pick_by_clock(members, losses)
+            return
+        if self.conditions.unit == "client":
+            clients = sampling.poisson(self._seed, round, self._train, members)
+            self._expected_clients *= 1 - self._train.dropout
+            # An empty round releases noise all the same. One member stands in to show its shape.
+            self._nobody_drawn = not clients
+            clients = clients or list(members[:1])
         else:
-            self._drawn = RoundCohort(
-                dict.fromkeys(sampling.fixed(self._seed, round, train, members), round)
+            clients = sampling.fixed(self._seed, round, self._train, members)
+        self._drawn = RoundCohort(dict.fromkeys(clients, round))
+
+    def _pick_by_clock(self, members: Sequence[int], losses: LossQuery) -> RoundCohort:
+        self.clock.sizes = self._sizes
+        self.clock.learn(self.accounts.spent.costs)
+        picker = CohortPicker(
+            self.clock,
+            self.accounts.spent,
+            self.accounts.schedule,
+            self._train,
+            members,
+            self.conditions.most_turns,
+            self._round,
+        )
+        if self.conditions.is_async:
+            cohort = picker.pick_asynchronously(int(self._expected_clients))
+        else:
+            cohort = picker.pick_synchronously(losses)
+        self._ledger.count(bytes_down=int(cohort.missed * self.clock.cost.down))
+        if not cohort.versions:
+            self._ledger.tell(
+                "Some rounds had too few replies, and changed nothing; see `replies` by round."
             )
+        return cohort
 
     def cohort(self) -> list[int] | None:
-        """None outside the rounds of training."""
+        """Return the round's clients as the method sees them, or None if no round is open."""
         if self._drawn is None:
             return None
-        secret = self.conditions.unit == "client" and not self.conditions.picks
-        return sealed.Cohort() if secret else list(self._drawn.versions)
+        if self._privacy.hides_cohort:
+            return SealedCohort()
+        return list(self._drawn.versions)
 
-    def asked(self, clients: list[int], down: int) -> None:
-        """These clients were sent so many bytes each, and told their loss. A pass is a third of training's work."""
-        rows = self._sizes(self._round)
-        lengths = [
-            self.clock.seconds(client, down, trees.NUMBER_BYTES, rows[client] / 3)
+    def charge_loss_query(self, clients: list[int], bytes_down: int) -> None:
+        """Count the bytes and the time of asking clients for their loss, at `bytes_down` each."""
+        sizes = self._sizes
+        # A forward pass is a third of the work of training.
+        durations = [
+            self.clock.seconds(client, bytes_down, trees.NUMBER_BYTES, sizes[client] / 3)
             for client in clients
         ]
         self._ledger.count(
-            bytes_down=down * len(clients), bytes_up=trees.NUMBER_BYTES * len(clients)
+            bytes_down=bytes_down * len(clients), bytes_up=trees.NUMBER_BYTES * len(clients)
         )
-        self.accounts.spent.now += float(max(lengths))
-        self.accounts.spent.busy += float(sum(lengths))
+        self.accounts.spent.now += float(max(durations))
+        self.accounts.spent.busy += float(sum(durations))
+
+    # The end of a round.
 
     def close(self) -> None:
-        """After a round, `start` or `after_rounds`: the clock moves on by the slowest client of each call."""
-        drawn, spent, schedule, row = (
-            self._drawn,
-            self.accounts.spent,
-            self.accounts.schedule,
-            self._ledger.row,
-        )
-        if time := self.conditions.time:
-            spent.now += (
-                0
-                if drawn and self.conditions.is_async
-                else max(drawn.waits if drawn else 0.0, self._elapsed)
-            )
-            if drawn and self.work:
-                spent.costs = [*spent.costs[-2:], cost_of(self.work, self._sizes(self._round))]
-            self.clock.learn(spent.costs)
-            for client in drawn.versions if drawn and not self._absent else ():
-                spent.turns[client] = spent.turns.get(client, 0) + 1
-            if time.select == "oort" and drawn:
-                sizes = self._sizes(self._round)
-                found = {
-                    i: (float(sizes[i]) * own.loss, self._round) for i, own in self.work.items()
-                }
-                schedule.utility |= found
-                schedule.totals.append(sum(utility for utility, _ in found.values()))
-            row |= {"simulated_seconds": spent.now} if self.work or drawn else {}
-            row |= (
-                {"replies": len(drawn.versions) * (not self._absent), "missed": drawn.missed}
-                if drawn
-                else {}
-            )
-        if drawn and self.accounts.memory.clip:
-            row["clip"] = self.accounts.memory.clip
-        self.last, self.work, self._elapsed = self.work, {}, 0.0
-        self._drawn, self._absent, self._released = None, False, False
+        """Settle the accounts after a round, after `start`, or after `after_rounds`."""
+        if self.conditions.time:
+            self._advance_clock()
+            if self._drawn:
+                self._record_turns(self._drawn)
+            self._log_time()
+        if self._drawn and self.accounts.memory.clip:
+            self._ledger.row["clip"] = self.accounts.memory.clip
+        self.last_work = self.work
+        self._reset_round()
 
-    def _sizes(self, round: int) -> Any:
-        return self._dispatch.population.at(round).shares["train"].sizes
+    def _advance_clock(self) -> None:
+        """Move the clock on by the slowest client of each call, and learn what a round costs."""
+        spent = self.accounts.spent
+        if self._drawn is None:
+            spent.now += self._call_seconds
+        elif not self.conditions.is_async:  # there, picking the cohort has moved the clock
+            spent.now += max(self._drawn.least_seconds, self._call_seconds)
+        if self._drawn and self.work:
+            spent.costs = [*spent.costs[-2:], mean_cost(self.work, self._sizes)]
+        self.clock.learn(spent.costs)
+
+    def _repliers(self, drawn: RoundCohort) -> list[int]:
+        return [] if self._nobody_drawn else list(drawn.versions)
+
+    def _record_turns(self, drawn: RoundCohort) -> None:
+        turns = self.accounts.spent.turns
+        for client in self._repliers(drawn):
+            turns[client] = turns.get(client, 0) + 1
+        if self.clock.time.select == "oort":
+            sizes = self._sizes
+            utilities = {
+                client: float(sizes[client]) * work.loss for client, work in self.work.items()
+            }
+            self.accounts.schedule.record_utilities(utilities, self._round)
+
+    def _log_time(self) -> None:
+        row = self._ledger.row
+        if self.work or self._drawn:
+            row["simulated_seconds"] = self.accounts.spent.now
+        if self._drawn:
+            row["replies"] = len(self._repliers(self._drawn))
+            row["missed"] = self._drawn.missed
+
+    # A call.
 
     def call(
         self,
@@ -201,156 +263,193 @@ class RoundCoordinator:
         round: int,
         evaluating: bool,
     ) -> tuple[list[int], HostReply]:
-        """The clients that it went to, and their answer with one upload for each mean."""
-        drawn, name = self._drawn, None if self._ledger.admitting else self.conditions.on_sums
-        secret = isinstance(clients, sealed.Cohort)
-        clients = list(drawn.versions) if secret and drawn else list(clients)
+        """Have clients run a function under the conditions. The arguments are `Dispatch.ask`'s.
+
+        Returns:
+            The clients that the call went to, and their reply. Where a condition works on single
+            updates, the reply holds one update for each mean, which stands for all of them.
+        """
         self.accounts.calls += 1
-        if clients == [EVERYONE] and (
-            apart := name
-            or next((x for x in ("faulty", "time") if getattr(self.conditions, x)), None)
-        ):
-            raise ConditionRefused(apart, "it trains on all rows in one place")
-        is_cohort = drawn is not None and (
-            secret or (type(self.cohort()) is list and clients == self.cohort())
-        )
-        given = self._as_downloaded(args, is_cohort) if drawn and self.conditions.is_async else args
-        void = self._absent and secret
-        terms = CallOptions(self.accounts.calls, bool(name), void)
-        answer = self._dispatch.ask(
-            CallOrder, function, clients, given, round, evaluating, terms=terms
-        )
-        self._account({} if void else answer.work, given)
-        self.summed |= bool(answer.uploads or answer.sums)
-        if name:
-            self._check(answer, is_cohort, name)
-            answer.uploads = [
-                (0, to, own, 1.0) for to, own in self._combined(answer, given, args, round).items()
-            ]
-        if void:
-            answer.bytes_up, answer.notes = 0, {}
-        return [] if void else clients, answer
+        gathered_for = None if self._ledger.phase.admitting else self.conditions.gathered_for
+        is_void = self._nobody_drawn and isinstance(clients, SealedCohort)
+        clients, is_cohort = self._resolve_clients(clients)
+        self._refuse_central_training(clients, gathered_for)
+        downloaded = self._as_downloaded(args, is_cohort)
 
-    def _account(self, work: dict[int, ClientWork], given: Sequence[Any]) -> None:
-        lengths, common = [0.0], trees.nbytes([arg for arg in given if not isinstance(arg, Each)])
-        for client, own in sorted(work.items()):
-            own = own._replace(
-                down=common + trees.nbytes([arg[client] for arg in given if isinstance(arg, Each)])
-            )
-            self.work[client] = self.work.get(client, ClientWork()).plus(own)
-            self._count_steps(client, own.private_steps)
-            if own.up and self.conditions.silent:
-                raise ConditionRefused(
-                    sealed.ROW,
-                    "its clients begin to send only after they have trained without noise",
-                )
-            if self.conditions.time and not self._ledger.admitting:
-                lengths.append(
-                    self.clock.seconds(client, own.down, own.up, own.rows + own.other_rows)
-                )
-        self._elapsed += max(lengths)
-        self.accounts.spent.busy += sum(lengths)
+        options = CallOptions(self.accounts.calls, gather=bool(gathered_for), void=is_void)
+        reply = self._dispatch.ask(
+            CallOrder, function, clients, downloaded, round, evaluating, options
+        )
 
-    def _count_steps(self, client: int, steps: int) -> None:
-        if steps:
-            total = self.accounts.steps[client] = self.accounts.steps.get(client, 0) + steps
-            if (
-                self.conditions.most_steps is not None
-                and total > self.conditions.most_steps[client]
-            ):
-                raise RunError(
-                    "The method trains more than it did in its rehearsal, so it would pass privacy.epsilon."
-                    " Give privacy.noise in its place, and the run reports its ε."
-                )
+        if not is_void:
+            self._account_for(reply.work, downloaded)
+        if reply.aggregator:
+            self.has_averaged = True
+        if gathered_for:
+            self._check_returned(list(reply.values.values()), gathered_for)
+            updates = self._checked_updates(reply, is_cohort, gathered_for)
+            means = self._combine(updates, reply, downloaded, args, round)
+            reply.aggregator = Gathered(Update(0, to, mean, 1.0) for to, mean in means.items())
+        if is_void:
+            reply.bytes_up = 0
+            reply.notes = {}
+            return [], reply
+        return clients, reply
+
+    def _resolve_clients(self, clients: Iterable[int]) -> tuple[list[int], bool]:
+        """Return the ids that `clients` stands for, and whether they are the round's cohort."""
+        if self._drawn is None:
+            return list(clients), False
+        cohort = list(self._drawn.versions)
+        if isinstance(clients, SealedCohort):
+            return cohort, True
+        clients = list(clients)
+        return clients, not self._privacy.hides_cohort and clients == cohort
+
+    def _refuse_central_training(self, clients: list[int], gathered_for: str | None) -> None:
+        if clients != [EVERYONE]:
+            return
+        why = "it trains on all rows in one place"
+        if gathered_for:
+            raise ConditionRefused(gathered_for, why)
+        if self.conditions.faulty:
+            raise ConditionRefused("faulty", why)
+        if self.conditions.time:
+            raise ConditionRefused("time", why)
 
     def _as_downloaded(self, args: tuple[Any, ...], is_cohort: bool) -> tuple[Any, ...]:
-        assert self._drawn
-        if (
-            not is_cohort
-            or self._round in self.accounts.sent
-            or any(isinstance(arg, Each) for arg in args)
-        ):
-            why = "its round is not one call that sends the same to all who are drawn"
-            raise ConditionRefused(f"time.mode={self.clock.time.mode}", why)
-        sent, versions = self.accounts.sent | {self._round: args}, self._drawn.versions
-        needed = {self._round, *(version for *_, version in self.accounts.schedule.flying)}
-        self.accounts.sent = {version: own for version, own in sent.items() if version in needed}
-        if any(len(sent[version]) != len(args) for version in versions.values()):
+        """Return the arguments as the clients hold them.
+
+        In asynchronous training, each client has those of the round in which its turn began.
+        """
+        if self._drawn is None or not self.conditions.is_async:
+            return args
+        condition = f"time.mode={self.clock.time.mode}"
+        if not is_cohort or self._round in self.accounts.sent or differ_by_client(args):
             raise ConditionRefused(
-                f"time.mode={self.clock.time.mode}",
-                "what it sends changes its form from round to round",
+                condition, "its round is not one call that sends the same to all who are drawn"
             )
+
+        sent = self.accounts.sent | {self._round: args}
+        still_needed = {self._round, *self.accounts.schedule.versions_under_way()}
+        self.accounts.sent = {version: sent[version] for version in sent if version in still_needed}
+
+        by_client = {client: sent[version] for client, version in self._drawn.versions.items()}
+        if any(len(older_args) != len(args) for older_args in by_client.values()):
+            raise ConditionRefused(condition, "what it sends changes its form from round to round")
         return tuple(
-            Each({i: sent[version][place] for i, version in versions.items()})
-            for place in range(len(args))
+            Each({client: older_args[position] for client, older_args in by_client.items()})
+            for position in range(len(args))
         )
 
-    def _check(self, answer: HostReply, is_cohort: bool, name: str) -> None:
-        private, returned = self.conditions.unit == "client", list(answer.values.values())
-        tensors = any(isinstance(leaf, Tensor) for leaf in trees.leaves(returned))
-        if private and any(value is not None for value in returned):
-            raise ConditionRefused(name, "its server reads what single clients return")
-        if any(trees.weights_in(returned)) or (tensors and self.conditions.is_async):
+    def _account_for(self, work: dict[int, ClientWork], args: Sequence[Any]) -> None:
+        """Add the clients' work in one call to the round's, to their steps and to the clock."""
+        personal = [arg for arg in args if isinstance(arg, Each)]
+        common_bytes = trees.nbytes([arg for arg in args if not isinstance(arg, Each)])
+        is_timed = self.conditions.time and not self._ledger.phase.admitting
+        durations = [0.0]
+        for client, done in sorted(work.items()):
+            done = done._replace(down=common_bytes + trees.nbytes(received(personal, client)))
+            self.work[client] = self.work.get(client, ClientWork()).plus(done)
+            self._count_private_steps(client, done.private_steps)
+            self._privacy.check_upload(done.up)
+            if is_timed:
+                rows = done.rows + done.other_rows
+                durations.append(self.clock.seconds(client, done.down, done.up, rows))
+        self._call_seconds += max(durations)
+        self.accounts.spent.busy += sum(durations)
+
+    def _count_private_steps(self, client: int, steps: int) -> None:
+        if steps:
+            self.accounts.steps[client] = self.accounts.steps.get(client, 0) + steps
+            self._privacy.check_steps(client, self.accounts.steps[client])
+
+    def _check_returned(self, returned: list[Any], condition: str) -> None:
+        """Refuse return values that would carry a client's model past the stages."""
+        self._privacy.check_returned(returned)
+        has_tensors = any(isinstance(leaf, Tensor) for leaf in trees.leaves(returned))
+        if any(trees.weights_in(returned)) or (has_tensors and self.conditions.is_async):
             raise ConditionRefused(
-                name, "its server reads single clients' models or tensors, and not only their mean"
+                condition,
+                "its server reads single clients' models or tensors, and not only their mean",
             )
-        if tensors:
-            self._ledger.note(
-                set(), [f"What clients return one by one is outside {name}, which acts on means."]
+        if has_tensors:
+            self._ledger.tell(
+                f"What clients return one by one is outside {condition}, which acts on means."
             )
-        if not answer.uploads:
-            if answer.dropped and not (private and self.accounts.memory.forms):
+
+    def _checked_updates(self, reply: HostReply, is_cohort: bool, condition: str) -> list[Update]:
+        """Return the updates that have any weight, and refuse those that the stages cannot take."""
+        # If the call went to nobody, no host has made a `Gathered`.
+        updates = reply.aggregator.updates if isinstance(reply.aggregator, Gathered) else []
+        if not updates:
+            # Only a private release leaves forms, with which a round can go on without updates.
+            if reply.dropped and not self.accounts.memory.forms:
                 raise RunError(f"In round {self._round}, for every client {NON_FINITE}")
-            return
-        sizes = self._sizes(self._round)
-        for client, to, _, share in answer.uploads:
-            if isinstance(to, tuple) and to[:1] == (ENTRIES,):
-                raise ConditionRefused(name, "its clients send only some entries of a tensor")
-            if share not in (1, sizes[client]) and (
-                private or self.conditions.robust or self.conditions.is_async
-            ):
-                raise ConditionRefused(name, "it weighs its clients by a rule of its own")
-        if private and (self._released or not is_cohort):
-            raise ConditionRefused(
-                name, "it takes a mean more than once a round, or not of those who were drawn"
-            )
-        self._released = True
+            return []
+        sizes = self._sizes
+        for update in updates:
+            if update.is_mask:
+                raise ConditionRefused(condition, SENDS_SOME_ENTRIES)
+            has_usual_weight = update.weight in (1, sizes[update.client])
+            if not has_usual_weight and self.conditions.weighs_clients_equally:
+                raise ConditionRefused(condition, "it weighs its clients by a rule of its own")
+        self._privacy.check_release(not self._has_released, is_cohort)
+        self._has_released = True
+        return [update for update in updates if update.weight > 0]
 
-    def _combined(
-        self, answer: HostReply, given: Sequence[Any], args: Sequence[Any], round: int
+    def _combine(
+        self,
+        updates: list[Update],
+        reply: HostReply,
+        downloaded: Sequence[Any],
+        args: Sequence[Any],
+        round: int,
     ) -> dict[Any, Weights]:
-        def starts(upload: Upload, now: bool) -> list[Weights]:
-            own = received(args if now else given, upload.client)
-            return changes.starts(upload.weights, own, self._model_of(upload.client).initial)
-
-        if answer.dropped:
-            self._ledger.note(set(), ["Some clients' updates were not finite, and were left out."])
-        found = [
-            Upload(*upload, answer.starts[upload[:2]]) for upload in answer.uploads if upload[3] > 0
-        ]
-        if absent := bool(answer.dropped and not found):  # a private round counts all the same
-            client = min(answer.work)
-            known = list(trees.weights_in([args, self._model_of(client).initial]))
-            for to, model, keys in self.accounts.memory.forms:
-                like = next(
-                    own for own in known if own.layout.model == model and own.keys() >= set(keys)
-                )
-                found.append(Upload(client, to, like.only(keys), 1.0, 0))
-        if not found:
+        """Pass the updates through the stages, and return the weights that stand for each mean."""
+        if reply.dropped:
+            self._ledger.tell("Some clients' updates were not finite, and were left out.")
+        all_dropped = bool(reply.dropped and not updates)
+        if all_dropped:
+            updates = self._stand_in_updates(min(reply.work), args)
+        if not updates:
             return {}
-        if self.conditions.robust and min(Counter(upload.to for upload in found).values()) < 3:
-            self._ledger.note(
-                set(),
-                ["Some means had under three updates, among which no rule can tell a faulty one."],
+        if self.conditions.robust and min(Counter(update.to for update in updates).values()) < 3:
+            self._ledger.tell(
+                "Some means had under three updates, among which no rule can tell a faulty one."
             )
-        if self.conditions.unit == "client" and any(isinstance(arg, Each) for arg in args):
-            raise ConditionRefused(sealed.CLIENT, "it sends each client something of its own")
-        versions = self._drawn.versions if self._drawn and self.conditions.is_async else {}
-        staleness, random = (
-            {i: round - x for i, x in versions.items()},
-            rng(self._seed, "uploads", self.accounts.calls),
+        self._privacy.check_arguments(differ_by_client(args))
+
+        facts = CallFacts(
+            round=round,
+            received_starts=partial(self._candidate_starts, downloaded),
+            current_starts=partial(self._candidate_starts, args),
+            staleness=self._staleness(round),
+            expected_clients=self._expected_clients,
+            faulty=self._faulty,
+            is_empty=self._nobody_drawn or all_dropped,
+            random=rng(self._seed, "uploads", self.accounts.calls),
         )
-        facts = uploads.Round(
-            round, starts, staleness, self._expected, self._faulty, self._absent or absent, random
-        )
-        return uploads.combined(found, self.conditions, facts, self.accounts.memory)
+        return self._pipeline.combine(updates, facts, self.accounts.memory)
+
+    def _stand_in_updates(self, client: int, args: Sequence[Any]) -> list[Update]:
+        """Return updates in the form of the last private release, since this round counts too."""
+        available = list(trees.weights_in([args, self._initial_of(client)]))
+        updates = []
+        for to, model, keys in self.accounts.memory.forms:
+            fitting = next(
+                weights
+                for weights in available
+                if weights.layout.model == model and weights.keys() >= set(keys)
+            )
+            updates.append(Update(client, to, fitting.only(keys), weight=1.0, start=0))
+        return updates
+
+    def _candidate_starts(self, args: Sequence[Any], update: Update) -> list[Weights]:
+        arguments = received(args, update.client)
+        return candidate_starts(update.values, arguments, self._initial_of(update.client))
+
+    def _staleness(self, round: int) -> dict[int, int]:
+        if self._drawn is None or not self.conditions.is_async:
+            return {}
+        return {client: round - version for client, version in self._drawn.versions.items()}

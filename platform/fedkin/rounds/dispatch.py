@@ -9,13 +9,20 @@ from fedkin.rounds.messages import CallOptions, CallOrder, Each, FunctionOrder, 
 from fedkin.rounds.placement import Placement
 from fedkin.user_code import opened_files
 
+NO_CONDITIONS = CallOptions()
+
 
 class Dispatch:
+    """Turns a function and its clients into an order, and a payload for each host."""
+
     def __init__(self, hosts: Hosts, population: Population, ledger: Ledger) -> None:
-        self.hosts, self.population, self.ledger = hosts, population, ledger
+        self.hosts = hosts
+        self.population = population
+        self.ledger = ledger
         self.placement = Placement(len(hosts), len(population.names))
 
     def deal(self, clients: Iterable[int], round: int) -> dict[int, list[int]]:
+        """Share some clients among the hosts, by their sizes in this round."""
         return self.placement.deal(clients, self.population.at(round).shares["train"].sizes)
 
     def ask(
@@ -26,22 +33,40 @@ class Dispatch:
         args: tuple[Any, ...],
         round: int,
         evaluating: bool,
-        final: bool = False,
-        terms: CallOptions = CallOptions(),  # noqa: B008
+        options: CallOptions = NO_CONDITIONS,
     ) -> HostReply:
+        """Have some clients run a function, in the ledger's current phase.
+
+        Args:
+            kind: The class of the order, which says what the hosts do with the results.
+            function: The function, which takes the client and then `args`.
+            clients: The ids of the clients.
+            args: The arguments. Of an `Each`, a host is sent only its own clients' values.
+            round: The number of the round.
+            evaluating: Whether this round will be evaluated.
+            options: What the run's conditions ask of the call.
+
+        Returns:
+            The merged replies of the hosts.
+        """
         each = tuple(position for position, arg in enumerate(args) if isinstance(arg, Each))
         common = tuple(None if isinstance(arg, Each) else arg for arg in args)
-        hands = self.deal(clients, round)
-        own = {
-            host: {i: tuple(args[position][i] for position in each) for i in hand}
-            for host, hand in hands.items()
-        }
-        occasion = self.ledger.phase.next_occasion() if kind is CallOrder else ""
+        occasion = self.ledger.invocation.next_occasion() if kind is CallOrder else ""
         order = kind(
-            function, common, each, round, evaluating, final, self.ledger.variant, terms, occasion
+            function, common, each, round, evaluating, self.ledger.phase, options, occasion
         )
-        answer = self.hosts.ask(order, own)
-        self.placement.settle(hands, answer.stateful)
-        self.ledger.note(answer.engines, answer.notices)
-        opened_files.merge(self.ledger.opened_files, answer.opened_files)
-        return answer
+
+        def personal_arguments(client: int) -> tuple[Any, ...]:
+            return tuple(args[position][client] for position in each)
+
+        by_host = self.deal(clients, round)
+        payloads = {
+            host: {client: personal_arguments(client) for client in served}
+            for host, served in by_host.items()
+        }
+        reply = self.hosts.ask(order, payloads)
+
+        self.placement.settle(by_host, reply.stateful)
+        self.ledger.note(reply.engines, reply.notices)
+        opened_files.merge(self.ledger.opened_files, reply.opened_files)
+        return reply

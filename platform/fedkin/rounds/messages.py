@@ -1,176 +1,209 @@
-"""What crosses between the server and the hosts of the clients."""
+"""The orders that the server sends to the hosts of the clients, and their replies."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-import torch
 
-from fedkin.core import trees
+from fedkin.aggregation.aggregators import Aggregator, RunningSum
 from fedkin.core.weights import Weights
-from fedkin.engine.stacked.results import SlotSum
+from fedkin.rounds.phase import Phase
 from fedkin.user_code import opened_files
 from fedkin.user_code.opened_files import Digests
 
-Own = TypeVar("Own")
-ENTRIES = "the share who sent each entry of"
+Payload = TypeVar("Payload")
+"""What one host is given along with an order, such as the clients that it is to serve."""
+Arguments = Mapping[int, tuple[Any, ...]]
+"""The clients that a host serves in one call, each with the arguments that only it receives."""
+
 OWN_PASSES = "own_passes"
 """The name under which a client notes how often it has trained through its own rows."""
-Arguments = Mapping[int, tuple[Any, ...]]
-"""The clients of one call, each with its own arguments."""
 
 
 class Each(dict[int, Any]):
-    """An argument of which each client gets its own: `Each({client: value})`."""
+    """An argument of `Federation.call` or `Federation.score` that differs from client to client.
+
+    It is a dict from client ids to values, and each client receives only its own value:
+
+        fed.call(self.train, clients, Each({client: models[client] for client in clients}))
+    """
 
 
 def received(args: Iterable[Any], client: int) -> list[Any]:
-    """A call's arguments as this client gets them."""
+    """Return a call's arguments as one client receives them."""
     return [arg[client] if isinstance(arg, Each) else arg for arg in args]
 
 
-class Order(Generic[Own]):
-    """What all hosts of one call are told. Each is also given something of its own."""
+def differ_by_client(args: Iterable[Any]) -> bool:
+    """Return whether any of a call's arguments is an `Each`."""
+    return any(isinstance(arg, Each) for arg in args)
 
 
 class CallOptions(NamedTuple):
-    """What a run's conditions ask of one order."""
+    """What a run's conditions ask of one call.
+
+    Attributes:
+        serial: The number of the call within the run, which keys its noise and random rounding.
+        gather: Whether the server needs each update by itself, with its start.
+        void: Whether the call only shows the shapes of the updates, so that the clients' state
+            stays as it was.
+    """
 
     serial: int = 0
-    """The call's number in the run."""
     gather: bool = False
-    """Whether the server needs each upload by itself."""
     void: bool = False
-    """Whether the clients' state stays as it was."""
-    on_training: bool = False
-    """Whether predictors are marked on training rows, in place of test rows."""
 
 
 class ClientWork(NamedTuple):
-    """One client's counts."""
+    """What one client has done, in one call or in one round.
+
+    Attributes:
+        down: The bytes that it received.
+        up: The bytes that it sent.
+        rows: The rows of its own that it trained on, counted once for each epoch.
+        other_rows: The public rows that it trained on, counted likewise.
+        private_steps: Its steps of DP-SGD.
+        compressed: How many of its uploads held weights that were compressed.
+        loss: Its latest training loss.
+    """
 
     down: int = 0
     up: int = 0
     rows: int = 0
-    """Its own that it trained on, once for each epoch."""
     other_rows: int = 0
     private_steps: int = 0
     compressed: int = 0
     loss: float = 0.0
 
     def plus(self, later: ClientWork) -> ClientWork:
-        return ClientWork._make(
-            [*(a + b for a, b in zip(self[:-1], later)), later.loss or self.loss]
+        """Return the sums of the counts, with the later loss if there is one."""
+        return ClientWork(
+            down=self.down + later.down,
+            up=self.up + later.up,
+            rows=self.rows + later.rows,
+            other_rows=self.other_rows + later.other_rows,
+            private_steps=self.private_steps + later.private_steps,
+            compressed=self.compressed + later.compressed,
+            loss=later.loss or self.loss,
         )
+
+
+class Order(Generic[Payload]):
+    """What all hosts are told alike. Each of them is also given a payload of its own."""
 
 
 @dataclass(frozen=True)
 class FunctionOrder(Order[Arguments]):
-    """A function for clients to run. Where `each` names a position, every client brings its own argument."""
+    """An order for clients to run one of the method's functions.
+
+    Attributes:
+        function: The function, which takes the client and then the arguments.
+        args: The arguments, with None at the positions in `each`.
+        each: The positions of the arguments that differ by client, and come in the payload.
+        round: The number of the round.
+        evaluating: Whether this round will be evaluated, so that diagnostics are wanted.
+        phase: What the server is doing.
+        options: What the run's conditions ask of the call.
+        occasion: What tells this call from the round's others. It keys the clients' global
+            random numbers.
+    """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     each: tuple[int, ...]
     round: int
     evaluating: bool
-    final: bool
-    """Whether training is over, so that the predictors scored now are the run's."""
-    variant: int | None = None
-    """Which of the method's variants is being evaluated."""
-    terms: CallOptions = CallOptions()
+    phase: Phase = Phase()
+    options: CallOptions = CallOptions()
     occasion: str = ""
-    """What tells this call from the round's others. It keys the clients' global random numbers."""
+
+    def arguments_with(self, personal: Iterable[Any]) -> list[Any]:
+        """Return all arguments of one client, given its values for the positions in `each`."""
+        args = list(self.args)
+        for position, value in zip(self.each, personal):
+            args[position] = value
+        return args
 
 
 class CallOrder(FunctionOrder):
-    """Bring back what it returns and sends, and keep the clients' state."""
+    """Asks for what the function returns and sends. The clients keep their new state."""
 
 
 class ScoreOrder(FunctionOrder):
-    """Mark the predictors that it gives."""
+    """Asks for the metrics of the predictors that the function returns."""
 
 
 class LayerStudyOrder(FunctionOrder):
-    """Measure the layers of the predictors that it gives."""
+    """Asks for measures of the layers of the predictors that the function returns."""
 
 
 @dataclass(frozen=True)
 class SharedModelOrder(Order[np.ndarray]):
-    """Give a shared model's predictions on some of the common test rows."""
+    """Asks for a shared model's predictions on the rows of the common test set in the payload."""
 
     round: int
     weights: Weights
 
 
 class SaveStateOrder(Order[list[int]]):
-    """Give one pack with the state of the first so many of some clients, and their ids."""
+    """Asks for one pack with the state of as many of the clients as fit, and for their ids."""
 
 
 @dataclass(frozen=True)
 class LoadStateOrder(Order[list[int]]):
-    """Take some clients' state from a pack."""
+    """Has a host take the state of some clients from a pack."""
 
     pack: bytes
 
 
 class DigestOrder(Order[list[int]]):
-    """Give a hash of each client's state."""
+    """Asks for a hash of each client's state."""
 
 
 class PredictorsOrder(Order[None]):
-    """Give one pack of final predictors and their clients' ids, while any is left."""
-
-
-def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    """Asks for one pack of final predictors and their clients' ids, while any is left."""
 
 
 @dataclass
 class HostReply:
-    """One host's answer, or several merged."""
+    """One host's reply to an order, or those of several hosts merged.
 
-    exact: bool = False
-    """Keep uploads apart, so that the server can add them in the order of ids."""
+    Attributes:
+        aggregator: The updates that the clients have sent.
+        values: What each client's function returned, or what else the order asked for.
+        notes: The figures that clients have logged, by name and then by client.
+        bytes_up: The bytes that the clients have uploaded.
+        stateful: The clients whose state was stored.
+        engines: The engines that have served the host's clients.
+        notices: What the engine has to tell the user.
+        work: What each client has done. It is counted only under conditions.
+        dropped: How many clients' updates were not finite, where that does not end the run.
+        opened_files: The files that users' code has read.
+    """
+
+    aggregator: Aggregator = field(default_factory=RunningSum)
     values: dict[int, Any] = field(default_factory=dict)
-    sums: dict[Hashable, SlotSum] = field(default_factory=dict)
-    uploads: list[tuple[int, Hashable, Weights, float]] = field(default_factory=list)
     notes: dict[str, dict[int, float]] = field(default_factory=dict)
     bytes_up: int = 0
     stateful: list[int] = field(default_factory=list)
     engines: set[str] = field(default_factory=set)
     notices: list[str] = field(default_factory=list)
     work: dict[int, ClientWork] = field(default_factory=dict)
-    """Only under conditions."""
-    starts: dict[tuple[int, Hashable], int | None] = field(default_factory=dict)
-    """Likewise, for a client's upload to a mean: the place of its start among what the client received."""
     dropped: int = 0
-    """The clients whose update was not finite, where that does not end the run."""
     opened_files: Digests = field(default_factory=dict)
-    """The files that users' code has read."""
-
-    def add(self, client: int, to: Hashable, weights: Weights, share: float) -> None:
-        if self.exact:
-            copied = trees.map_tensors(
-                _compact_copy, weights
-            )  # its client may go on writing to what it has sent
-            self.uploads.append((client, to, copied, share))
-        else:
-            self.sums.setdefault(to, SlotSum(weights.layout)).add(weights, share)
 
     def merge(self, other: HostReply) -> HostReply:
-        """Take `other` in, and return self."""
+        """Add all of `other` to this reply in place, and return this reply."""
+        if other.aggregator:
+            self.aggregator.merge(other.aggregator)
         self.values |= other.values
-        for key, total in other.sums.items():
-            self.sums.setdefault(key, SlotSum(total.layout)).merge(total)
         for name, values in other.notes.items():
             self.notes.setdefault(name, {}).update(values)
-        self.uploads += other.uploads
         self.bytes_up += other.bytes_up
         self.work |= other.work
-        self.starts |= other.starts
         self.dropped += other.dropped
         self.stateful += other.stateful
         self.engines |= other.engines
@@ -178,18 +211,11 @@ class HostReply:
         opened_files.merge(self.opened_files, other.opened_files)
         return self
 
-    def means(self) -> dict[Any, Weights]:
-        self.exact = False
-        for upload in sorted(self.uploads, key=lambda upload: upload[0]):
-            self.add(*upload)
-        self.uploads = []
-        return {key: self.sums[key].mean() for key in sorted(self.sums, key=str)}
-
 
 class Hosts(Protocol):
-    """The server's way to its hosts: Ray actors, or objects in the same process."""
+    """The server's way to its hosts: Ray actors, real sites, or objects in the same process."""
 
     def __len__(self) -> int: ...
 
-    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
-        """Have each host in `own` serve the order with what is its own, and merge the answers in that order."""
+    def ask(self, order: Order[Payload], payloads: Mapping[int, Payload], /) -> HostReply:
+        """Have each host in `payloads` serve the order, and merge their replies in that order."""

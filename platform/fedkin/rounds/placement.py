@@ -1,4 +1,4 @@
-"""Which host serves which client."""
+"""Decides which host serves which client."""
 
 import heapq
 from collections.abc import Iterable
@@ -7,32 +7,50 @@ import numpy as np
 
 
 class Placement:
-    """A client without state goes to the least loaded host of each call. Once it has state, it stays where that is."""
+    """Places a client without state on the least loaded host, and one with state where that is.
+
+    Attributes:
+        homes: The host of each client that has state.
+    """
 
     def __init__(self, hosts: int, clients: int) -> None:
-        self.hosts = hosts
-        self.one_each = hosts == clients
+        self._hosts = hosts
+        self._one_host_each = hosts == clients
         self.homes: dict[int, int] = {}
 
     def deal(self, clients: Iterable[int], sizes: np.ndarray) -> dict[int, list[int]]:
-        hands: dict[int, list[int]] = {}
-        loads, free = [0] * self.hosts, []
-        for client in clients:
-            host = max(client, 0) if self.one_each else self.homes.get(client)
-            if host is None:
-                free.append(client)
-            else:
-                hands.setdefault(host, []).append(client)
-                loads[host] += int(sizes[client])
-        queue = sorted(zip(loads, range(self.hosts)))
-        for client in sorted(free, key=lambda client: -sizes[client]):
-            load, host = queue[0]
-            hands.setdefault(host, []).append(client)
-            heapq.heapreplace(queue, (load + int(sizes[client]), host))
-        return dict(sorted(hands.items()))
+        """Share some clients among the hosts.
 
-    def settle(self, hands: dict[int, list[int]], stateful: Iterable[int]) -> None:
-        if new := set(stateful) - self.homes.keys():
-            self.homes |= {
-                client: host for host, hand in hands.items() for client in hand if client in new
-            }
+        Args:
+            clients: The ids of the clients of one call.
+            sizes: The number of training rows of every client, which stands for its load.
+
+        Returns:
+            The clients of each host that has any, in the order of the hosts.
+        """
+        by_host: dict[int, list[int]] = {}
+        loads = [0] * self._hosts
+        homeless = []
+        for client in clients:
+            # The central trainer has a negative id.
+            host = max(client, 0) if self._one_host_each else self.homes.get(client)
+            if host is None:
+                homeless.append(client)
+            else:
+                by_host.setdefault(host, []).append(client)
+                loads[host] += int(sizes[client])
+
+        least_loaded = sorted(zip(loads, range(self._hosts)))
+        for client in sorted(homeless, key=lambda client: -sizes[client]):
+            load, host = least_loaded[0]
+            by_host.setdefault(host, []).append(client)
+            heapq.heapreplace(least_loaded, (load + int(sizes[client]), host))
+        return dict(sorted(by_host.items()))
+
+    def settle(self, by_host: dict[int, list[int]], stateful: Iterable[int]) -> None:
+        """Make each client that now has state for the first time stay on its host in `by_host`."""
+        newly_stateful = set(stateful) - self.homes.keys()
+        if not newly_stateful:
+            return
+        for host, clients in by_host.items():
+            self.homes |= {client: host for client in clients if client in newly_stateful}

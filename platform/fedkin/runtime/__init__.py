@@ -1,1 +1,1 @@
-"""What runs a method: the server's loop, and the hosts of the clients."""
+"""What runs a method: the server's loop, the hosts of the clients, and the dry run."""

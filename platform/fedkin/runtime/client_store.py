@@ -1,76 +1,110 @@
 """The private state of a host's clients, in memory up to a budget and on disk beyond it."""
 
+import os
 import tempfile
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.storage import packs
 
+SPARE_BYTES = 256
+"""The room that is left after a blob, so that a slightly longer one can replace it in place."""
 
-class Scratch:
-    """Blobs on the host's own disk. The file has no name, so it goes with the process however that ends."""
+
+class _Extent(NamedTuple):
+    start: int = 0
+    size: int = 0
+    capacity: int = 0
+
+
+class ScratchFile:
+    """Blobs on the host's own disk, by key.
+
+    The file has no name, so it goes with the process, however that ends.
+    """
 
     def __init__(self) -> None:
         self._file: Any = None
-        self._places: dict[object, tuple[int, int, int]] = {}
+        self._extents: dict[object, _Extent] = {}
 
     def __contains__(self, key: object) -> bool:
-        return key in self._places
+        return key in self._extents
 
     def put(self, key: object, data: bytes) -> None:
+        """Store a blob, in place of any that has this key."""
+        start, _, capacity = self._extents.get(key, _Extent())
         try:
-            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            start, _, room = self._places.get(key, (0, 0, 0))
-            if len(data) > room:
-                start, room = self._file.seek(0, 2), len(data) + 256
-                self._file.truncate(start + room)
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            if len(data) > capacity:
+                start = self._file.seek(0, os.SEEK_END)
+                capacity = len(data) + SPARE_BYTES
+                self._file.truncate(start + capacity)
             self._file.seek(start)
             self._file.write(data)
         except OSError as error:
-            folder = Path(tempfile.gettempdir())
             raise RunError(
-                f"Cannot spill to {folder}: {error.strerror}. TMPDIR chooses another folder."
+                f"Cannot spill to {tempfile.gettempdir()}: {error.strerror}."
+                " TMPDIR chooses another folder."
             ) from error
-        self._places[key] = start, len(data), room
+        self._extents[key] = _Extent(start, len(data), capacity)
 
     def get(self, key: object) -> bytes:
-        start, size, _ = self._places[key]
-        self._file.seek(start)
-        return self._file.read(size)
+        """Return the blob that has this key."""
+        extent = self._extents[key]
+        self._file.seek(extent.start)
+        return self._file.read(extent.size)
 
 
 class ClientStore:
+    """The state of each client that lives on one host.
+
+    Args:
+        budget: The bytes of state that may stay in memory.
+        unpack: Reads a state back from a pack.
+    """
+
     def __init__(self, budget: int, unpack: packs.Unpacker) -> None:
-        self.budget, self.unpack = budget, unpack
-        self._held: dict[int, tuple[dict[str, Any], int]] = {}
+        self.budget = budget
+        self.unpack = unpack
+        self._in_memory: dict[int, dict[str, Any]] = {}
+        self._sizes: dict[int, int] = {}
         self._bytes = 0
-        self._spilled = Scratch()
+        self._spilled = ScratchFile()
 
     def get(self, client: int) -> dict[str, Any]:
-        if client in self._held:
-            return self._held[client][0]
-        return self.unpack(self._spilled.get(client))["state"] if client in self._spilled else {}
+        """Return a client's state, which the caller must not change. It is empty at first."""
+        if client in self._in_memory:
+            return self._in_memory[client]
+        if client in self._spilled:
+            return self.unpack(self._spilled.get(client))["state"]
+        return {}
 
     def put(self, client: int, state: dict[str, Any]) -> None:
         """Keep `state`, and spill those that were put longest ago while the budget is exceeded."""
         size = trees.nbytes(state)
-        self._bytes += size - self._held.pop(client, ({}, 0))[1]
-        self._held[client] = trees.owned(state), size
+        if client in self._in_memory:
+            self._remove(client)
+        self._in_memory[client] = trees.owned(state)
+        self._sizes[client] = size
+        self._bytes += size
         while self._bytes > self.budget:
-            oldest = next(iter(self._held))
-            state, size = self._held.pop(oldest)
-            self._spilled.put(oldest, packs.pack(state=state))
-            self._bytes -= size
+            oldest = next(iter(self._in_memory))
+            self._spilled.put(oldest, packs.pack(state=self._remove(oldest)))
+
+    def _remove(self, client: int) -> dict[str, Any]:
+        self._bytes -= self._sizes.pop(client)
+        return self._in_memory.pop(client)
 
 
 class ReadOnlyState(dict[str, Any]):
-    """A client's state while it is scored, which must not depend on how often that happens."""
+    """A client's state while it is scored. A run must not depend on how often that happens."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
-            "client.state cannot change while a client is scored. Change it in a function of `fed.call`."
+            "client.state cannot change while a client is scored."
+            " Change it in a function of `fed.call`."
         )
 
     __setitem__ = __delitem__ = __ior__ = setdefault = update = pop = popitem = clear = _refuse

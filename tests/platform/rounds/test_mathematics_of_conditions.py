@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from fedkin import Batch, Weights
-from fedkin.aggregation import compression, faults, robust_rules, uploads
-from fedkin.aggregation.changes import UploadOrigins
+from fedkin.aggregation import compression, faults, robust_rules
+from fedkin.aggregation.origins import UpdateOrigins
 from fedkin.aggregation.uplink import Uplink
 from fedkin.core.conditions import Aggregate, Compress, Faulty
 from fedkin.engine.dp_sgd import gradients as private
-from fedkin.privacy import accounting
+from fedkin.privacy import accounting, clipping
 
 POINTS = torch.tensor([[0.0, 0], [1, 0], [0, 2], [4, 3], [5, 1], [40, -30]])
 MLP = [156_800, 200, 40_000, 200, 2000, 10]
@@ -68,8 +68,8 @@ def test_the_noise_is_the_least_that_serves_every_client():
 
 
 def test_an_adaptive_clip_takes_its_share_of_the_noise():
-    assert uploads.update_noise(1, 100) == pytest.approx((1.00504, 5), abs=1e-5)
-    noise, deviation = uploads.update_noise(3, 10)
+    assert clipping.split_noise(1, 100) == pytest.approx((1.00504, 5), abs=1e-5)
+    noise, deviation = clipping.split_noise(3, 10)
     assert noise**-2 + (2 * deviation) ** -2 == pytest.approx(3**-2)
 
 
@@ -85,7 +85,7 @@ def test_an_adaptive_clip_takes_its_share_of_the_noise():
 )
 def test_bytes_are_those_encoded(settings, size):
     x = torch.randn(sum(MLP), generator=torch.Generator().manual_seed(0))
-    arrived, found = compression.across(settings, x, MLP, random())
+    arrived, found = compression.transmit(settings, x, MLP, random())
     bound = {"float16": 1e-6, "int8": 1e-3, "qsgd": math.sqrt(512) / 7, "topk": 1 - settings.fraction}[settings.kind]
     assert (found, (arrived - x).square().sum() <= bound * x.square().sum()) == (size, True)
 
@@ -93,26 +93,26 @@ def test_bytes_are_those_encoded(settings, size):
 @pytest.mark.parametrize("kind", ["int8", "qsgd"])
 def test_random_rounding_has_no_bias(kind):
     x, draws = torch.tensor([0.0, 0.003, -0.31, 1.0, 0.0, 0.0]), random()
-    mean = torch.stack([compression.across(Compress(kind), x, [4, 2], draws)[0] for _ in range(3000)]).mean(0)
+    mean = torch.stack([compression.transmit(Compress(kind), x, [4, 2], draws)[0] for _ in range(3000)]).mean(0)
     assert torch.allclose(mean, x, atol=3e-4 if kind == "int8" else 4e-3)
 
 
 def test_what_top_k_has_sent_and_held_back_is_all_that_changed():
     start, unsent = Weights({"w": torch.full((20,), 9.0)}), {}
     changes = torch.randn(5, 20, generator=torch.Generator().manual_seed(0))
-    (origins := UploadOrigins([start], start)).trained(start, None)
+    (origins := UpdateOrigins([start], start)).record_training(start, None)
     uplink = Uplink(Compress("topk", 0.1), origins, random(), unsent)
-    sent = [(uplink.across(start + Weights({"w": change}), None)[0] - start)["w"] for change in changes]
+    sent = [(uplink.transmit(start + Weights({"w": change}), None)[0] - start)["w"] for change in changes]
     assert [int(own.count_nonzero()) for own in sent] == [2] * 5
     assert torch.allclose(sum(sent) + next(iter(unsent.values())), changes.sum(0), atol=1e-5)
 
 
 def test_an_uploads_start_follows_from_its_training_before_its_distance():
     model, control, other = (Weights({"w": torch.full((2,), x)}) for x in (1.0, 0.1, 5.0))
-    origins, decayed = UploadOrigins([model, control, other], model), model * 0.01
-    origins.trained(model, decayed)
-    found = [origins.of(*upload) for upload in ((decayed, None), (control * 0.9, "control"), (decayed, 2))]
-    assert [(start.place, start.is_fresh) for start in found] == [(0, True), (None, True), (2, False)]
+    origins, decayed = UpdateOrigins([model, control, other], model), model * 0.01
+    origins.record_training(model, decayed)
+    found = [origins.start_of(*upload) for upload in ((decayed, None), (control * 0.9, "control"), (decayed, 2))]
+    assert [(start.position, start.is_fresh) for start in found] == [(0, True), (None, True), (2, False)]
 
 
 def convolutional():

@@ -197,7 +197,7 @@ def test_a_client_finds_its_own_state_as_it_left_it():
 
 def test_state_on_disk_gives_the_same_result_within_the_budget():
     servers = [served(TINY, NARROW, {"method": "fedprism", "cluster.state_mb": mb}) for mb in (512, 0.015)]
-    held = [len(server.hosts.hosts[0].states._held) for server in servers]
+    held = [len(server.hosts.hosts[0].states._in_memory) for server in servers]
     assert held == [4, 1]
     assert len({server.conclude().figures["digest"] for server in servers}) == 1
 

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fedkin.aggregation.aggregators import Gathered
+from fedkin.aggregation.update import Update
 from fedkin.api.method import traits_of
 from fedkin.core.errors import RunError, WorkerLost
 from fedkin.core.weights import Weights
@@ -23,7 +25,7 @@ from fedkin.rounds.messages import (
     HostReply,
     LoadStateOrder,
     Order,
-    Own,
+    Payload,
     PredictorsOrder,
     SaveStateOrder,
     ScoreOrder,
@@ -122,7 +124,7 @@ class SiteHosts:
         }
         self.link.ask(orders, max(self.link.deadline, SETUP_SECONDS))
 
-    def ask(self, order: Order[Own], own: Mapping[int, Own]) -> HostReply:
+    def ask(self, order: Order[Payload], own: Mapping[int, Payload]) -> HostReply:
         hands: dict[int, Any] = dict(own)
         match order:
             case CallOrder():
@@ -146,13 +148,13 @@ class SiteHosts:
 
     def _turn(self, run: FunctionOrder) -> CallRequest:
         method, brief = self.setup.method, self.brief
-        if run.variant is not None:
-            method = self.setup.variants[run.variant]
+        if run.phase.variant is not None:
+            method = self.setup.variants[run.phase.variant]
             later = {name: getattr(method, name) for name in traits_of(method).after_training}
             brief = replace(brief, config=brief.config | {"method": brief.config["method"] | later})
         function = functions.name_of(run.function, method)
         return CallRequest(
-            brief, function, run.round, run.evaluating, run.terms.gather, occasion=run.occasion
+            brief, function, run.round, run.evaluating, run.options.gather, occasion=run.occasion
         )
 
     def _orders(
@@ -167,7 +169,7 @@ class SiteHosts:
         }
 
     def _call(self, run: CallOrder, clients: Mapping[int, Any]) -> HostReply:
-        orders, answer = self._orders(run, self._turn(run), clients), HostReply(exact=True)
+        orders, answer = self._orders(run, self._turn(run), clients), HostReply(Gathered())
         if self.spare.issuperset(clients):
             if len(found := self.link.ask(orders)) < len(orders):
                 raise SiteMissedCall
@@ -191,8 +193,7 @@ class SiteHosts:
         for to, weights, share, start in uploads:
             if not isinstance(weights, Weights) or not share >= 0:
                 raise TypeError
-            answer.add(client, to, weights, share)
-            answer.starts[client, to] = start
+            answer.aggregator.add(Update(client, to, weights, share, start))
         if done.state is not None:
             self.states[client] = done.state
             answer.stateful.append(client)
@@ -209,8 +210,11 @@ class SiteHosts:
 
     def _score(self, run: ScoreOrder, clients: Mapping[int, Any]) -> HostReply:
         """Masks cancel only among all who were asked. So if one is missing, the others are asked again."""
-        link, turn = self.link, replace(self._turn(run), run=self.setup.run if run.final else None)
-        if run.final:
+        link, turn = (
+            self.link,
+            replace(self._turn(run), run=self.setup.run if run.phase.final else None),
+        )
+        if run.phase.final:
             link.await_all(self.names)
         for _ in range(3 * len(self.names)):
             link.await_quorum(self.names)

@@ -9,8 +9,9 @@ from fedkin.api.federation import Federation
 from fedkin.api.method import Method, traits_of
 from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
+from fedkin.runtime.history import History
 from fedkin.runtime.outcome import RunOutcome
-from fedkin.runtime.server import History, Progress, Server
+from fedkin.runtime.server import Progress, Server
 from fedkin.sites.coordinator.hosts import SiteHosts, SiteMissedCall
 from fedkin.sites.coordinator.site_pool import listed
 from fedkin.tasks.scores import Scores
@@ -55,7 +56,9 @@ class SitesServer(Server):
     def __init__(self, hosts: SiteHosts) -> None:
         super().__init__(setup := hosts.setup, hosts)
         rounds = setup.train.rounds if traits_of(setup.method).reads_rounds else None
-        self.fed = SitesFederation(setup, self.dispatch, rounds=rounds, course=self.course)
+        self.fed = SitesFederation(
+            setup, self.dispatch, rounds=rounds, coordinator=self.coordinator
+        )
         self.fed.hosts = hosts
 
     def advance(self, last: int, seconds: float) -> Progress:
@@ -66,12 +69,16 @@ class SitesServer(Server):
             return super().advance(last, seconds)
         link.ping(link.away.intersection(hosts.names))
         self._catch_up()
-        kept = hosts.states, self.dispatch.placement.homes, self.course and self.course.accounts
+        kept = (
+            hosts.states,
+            self.dispatch.placement.homes,
+            self.coordinator and self.coordinator.accounts,
+        )
         for _ in range(100 * len(hosts)):
             link.await_quorum(hosts.names)
             hosts.states, self.dispatch.placement.homes, accounts = copy.deepcopy(kept)
-            if self.course and accounts:
-                self.course.accounts, self.course.work = accounts, {}
+            if self.coordinator and accounts:
+                self.coordinator.accounts, self.coordinator.work = accounts, {}
             fed.round, fed.absent = (
                 round,
                 frozenset(i for i, name in enumerate(hosts.names) if name in link.away),
@@ -142,9 +149,9 @@ class SitesServer(Server):
         scores = super()._evaluate(method, record)
         record.rows[-1]["unscored"] = len(self.hosts.unscored)
         if (
-            self.course and self.ledger.final
+            self.coordinator and self.ledger.phase.final
         ):  # an answer that came too late was a release all the same
-            steps = self.course.accounts.steps
+            steps = self.coordinator.accounts.steps
             steps |= {
                 i: count for i, count in self.hosts.private_steps.items() if count > steps.get(i, 0)
             }
