@@ -1,4 +1,4 @@
-"""The common part of methods that work with each class's mean features."""
+"""The common part of methods that work with prototypes, which are each class's mean features."""
 
 from collections.abc import Iterable
 
@@ -8,48 +8,63 @@ from torch import Tensor
 from fedkin import Batch, Client, Ops, Weights
 
 Means = dict[int, Tensor]
+"""A mean vector for each class that a client has."""
 Table = tuple[Tensor, Tensor]
-"""A row for each class, and whether it is known."""
+"""The prototypes P, [classes, width], and whether each is known yet, [classes]."""
 
 
 def class_means(values: Tensor, labels: Tensor) -> Means:
+    """Return the mean of the rows of `values`, [rows, width], for each class among the labels."""
     return {label: values[labels == label].mean(0) for label in labels.unique().tolist()}
 
 
-async def of(client: Client, weights: Weights) -> Means:
-    """P_ic, in eval mode."""
-    return class_means(await client.features(weights), client.rows.labels)
+async def measure(client: Client, model: Weights) -> Means:
+    """Return the prototypes of the client's training rows under a model, in eval mode."""
+    return class_means(await client.features(model), client.rows.labels)
 
 
-def pairs(uploads: Iterable[Means]) -> tuple[Tensor, Tensor]:
-    """All of the clients' means, and their classes."""
-    labels, means = zip(*(pair for upload in uploads for pair in upload.items()))
+def stacked(uploads: Iterable[Means]) -> tuple[Tensor, Tensor]:
+    """Return all of the clients' means, [means, width], and their classes, [means]."""
+    labels = []
+    means = []
+    for upload in uploads:
+        for label, mean in upload.items():
+            labels.append(label)
+            means.append(mean)
     return torch.stack(means), torch.tensor(labels)
 
 
 def empty(classes: int) -> Table:
+    """Return a table in which no prototype is known. It takes its width from the first update."""
     return torch.zeros(classes, 1), torch.zeros(classes, dtype=torch.bool)
 
 
 def updated(table: Table, means: Means) -> Table:
-    """A class without a new mean keeps its row."""
-    rows, known = table[0].expand(-1, len(next(iter(means.values())))).clone(), table[1].clone()
-    rows[list(means)], known[list(means)] = torch.stack(list(means.values())), True
-    return rows, known
+    """Return a copy of the table with these means in it. Any other class keeps its row."""
+    prototypes, known = table
+    labels = list(means)
+    new_rows = torch.stack(list(means.values()))
+    prototypes = prototypes.expand(-1, new_rows.shape[1]).clone()
+    prototypes[labels] = new_rows
+    known = known.clone()
+    known[labels] = True
+    return prototypes, known
 
 
 def averaged(table: Table, uploads: Iterable[Means]) -> Table:
-    """Each class gets the plain mean of those who sent one."""
-    return updated(table, class_means(*pairs(uploads)))
+    """Return a copy of the table in which each class has the plain mean of those who sent one."""
+    means, labels = stacked(uploads)
+    return updated(table, class_means(means, labels))
 
 
 def distance(z: Tensor, labels: Tensor, table: Table) -> Tensor:
-    """MSE(z, P_y) for each row; 0 where there is no P_y."""
-    rows, known = table
-    return known[labels] * (z - rows[labels]).square().mean(1)
+    """Return MSE(z, P_y) for each row of features, which is 0 where P_y is not known."""
+    prototypes, known = table
+    return known[labels] * (z - prototypes[labels]).square().mean(1)
 
 
-def pulled(batch: Batch, ops: Ops, strength: float) -> tuple[Tensor, Tensor]:
-    """The task's loss, and the pull of features to the table that is the context."""
+def loss_with_pull(batch: Batch, ops: Ops, strength: float) -> tuple[Tensor, Tensor]:
+    """Return each row's task loss, and `strength` times its distance from the context's table."""
     z = ops.features(batch.x)
-    return ops.criterion(ops.head(z), batch.y), strength * distance(z, batch.y, ops.context)
+    task_loss = ops.criterion(ops.head(z), batch.y)
+    return task_loss, strength * distance(z, batch.y, ops.context)

@@ -1,3 +1,9 @@
+"""APPLE, in which client i's model is w = Σ_j p_j c_j over all clients' core models c_j.
+
+The client trains its core c_i, which it uploads, and its factors p, which it keeps. The factors are
+loose weights with a key for each client, which is why clients' ids are text here.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -5,23 +11,36 @@ import torch
 
 from fedkin import Batch, Client, Federation, Ops, Predictor, Scores, Weights, option
 
-Pair = tuple[Weights, Weights]
+Carry = tuple[Weights, Weights]
+"""What a step carries: the client's core and its factors p."""
 State = tuple[dict[str, Weights], dict[str, int]]
-"""Each client's core and its rows."""
+"""Each client's core, and its number of training rows."""
 
 
-def combined(core: Weights, p: Weights, cores: dict[str, Weights], itself: Weights) -> Weights:
-    """w = Σ_j p_j c_j, with `core` in the place that `itself` marks."""
-    others = p - p * itself
-    return sum((theirs * others[j] for j, theirs in cores.items()), core * p.dot(itself))
+def combined(core: Weights, p: Weights, cores: dict[str, Weights], one_hot: Weights) -> Weights:
+    """Return w = Σ_j p_j c_j, with `core` in the place that `one_hot` marks."""
+    p_of_others = p - p * one_hot
+    model = core * p.dot(one_hot)
+    for j, other in cores.items():
+        model = model + other * p_of_others[j]
+    return model
+
+
+def training_size(client: Client) -> int:
+    """Return the client's number of training rows."""
+    return client.size
 
 
 @dataclass(frozen=True)
 class Apple:
     """A client's model is a learned sum of all clients' cores, of which it trains its own."""
 
-    paper = "Luo and Wu, 2022: Adapt to Adaptation: Learning Personalization for Cross-Silo Federated Learning"
-    family, reads_rounds = "clusters", True
+    paper = (
+        "Luo and Wu, 2022: Adapt to Adaptation: Learning Personalization for Cross-Silo Federated"
+        " Learning"
+    )
+    family = "clusters"
+    reads_rounds = True
 
     p_lr: float = option(1e-3, "The rate of the factors p.", least=0, tune=(1e-4, 1e-3, 1e-2))
     mu: float = option(0.1, "μ: their pull to where they started.", least=0)
@@ -30,55 +49,59 @@ class Apple:
     )
     prior: Literal["rows", "own"] = option(
         "own",
-        "p starts on the client itself, or as the clients' shares of the rows, which is the paper's.",
+        "p starts on the client itself, or as the clients' shares of the rows, which is the"
+        " paper's.",
     )
 
     def start(self, fed: Federation) -> State:
-        sizes = {
-            str(client): size
-            for client, size in fed.call(lambda client: client.size, fed.clients).items()
-        }
+        replies = fed.call(training_size, fed.clients)
+        sizes = {str(client): size for client, size in replies.items()}
         return dict.fromkeys(sizes, fed.initial_weights()), sizes
 
     def round(self, fed: Federation, state: State) -> State:
-        fading = self.span * fed.rounds
-        pull = self.mu * 0.001 ** (fed.round / fading) if fed.round < fading else 0.0
-        cores = fed.call(self.update, fed.sample(), *state, pull)
-        return state[0] | {str(client): core for client, core in cores.items()}, state[1]
+        cores, sizes = state
+        fading_rounds = self.span * fed.rounds
+        pull = self.mu * 0.001 ** (fed.round / fading_rounds) if fed.round < fading_rounds else 0.0
+        replies = fed.call(self.update, fed.sample(), cores, sizes, pull)
+        return cores | {str(client): core for client, core in replies.items()}, sizes
 
     def factors(self, client: Client, sizes: dict[str, int]) -> tuple[Weights, Weights, Weights]:
-        """p, where it started, and a 1 in the client's own place."""
-        itself, rows = (
-            Weights({j: torch.tensor(float(j == str(client.id))) for j in sizes}),
-            sum(sizes.values()),
-        )
-        prior = (
-            itself
-            if self.prior == "own"
-            else Weights({j: torch.tensor(n / rows) for j, n in sizes.items()})
-        )
-        return client.state.get("p", prior), prior, itself
+        """Return the client's p, the prior at which p started, and a one-hot mark of the client."""
+        one_hot = Weights({j: torch.tensor(float(j == str(client.id))) for j in sizes})
+        if self.prior == "own":
+            prior = one_hot
+        else:
+            total = sum(sizes.values())
+            prior = Weights({j: torch.tensor(size / total) for j, size in sizes.items()})
+        return client.state.get("p", prior), prior, one_hot
 
     async def update(
         self, client: Client, cores: dict[str, Weights], sizes: dict[str, int], pull: float
     ) -> Weights:
-        p, *given = self.factors(client, sizes)
-        trained = await client.train(
-            (cores[str(client.id)], p), step=self.step, context=(cores, *given, pull)
-        )
-        core, client.state["p"] = trained.carry
+        """Train the client's core and factors, and return the core."""
+        p, prior, one_hot = self.factors(client, sizes)
+        start = (cores[str(client.id)], p)
+        result = await client.train(start, step=self.step, context=(cores, prior, one_hot, pull))
+        core, p = result.carry
+        client.state["p"] = p
         return core
 
-    def step(self, carry: Pair, batch: Batch, ops: Ops) -> Pair:
-        (core, p), (cores, prior, itself, pull) = carry, ops.context
-        g = ops.grad(combined(core, p, cores, itself), batch)
-        theirs = Weights({j: g.dot(other) for j, other in cores.items()})
-        slope = itself * g.dot(core) + (-itself + 1) * theirs + (p - prior) * (2 * pull)
-        return core - g * (ops.lr * p.dot(itself)), p - slope * self.p_lr
+    def step(self, carry: Carry, batch: Batch, ops: Ops) -> Carry:
+        """Step c_i and p on the loss of w plus pull · ‖p − prior‖², by the chain rule."""
+        core, p = carry
+        cores, prior, one_hot, pull = ops.context
+        grad_w = ops.grad(combined(core, p, cores, one_hot), batch)
+        along_cores = Weights({j: grad_w.dot(other) for j, other in cores.items()})
+        # In the client's place, the core in training stands in for the one that was received.
+        grad_p = one_hot * grad_w.dot(core) + (-one_hot + 1) * along_cores
+        grad_p = grad_p + (p - prior) * (2 * pull)
+        return core - grad_w * (ops.lr * p.dot(one_hot)), p - grad_p * self.p_lr
 
     def admit(self, fed: Federation, state: State) -> State:
-        cores, sizes = self.start(fed)
-        return self.round(fed, (cores | state[0], sizes | state[1]))
+        """Give each newcomer a core, and run a round."""
+        cores, sizes = state
+        new_cores, new_sizes = self.start(fed)
+        return self.round(fed, (new_cores | cores, new_sizes | sizes))
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return fed.score(self.personal, *state)
@@ -86,5 +109,7 @@ class Apple:
     async def personal(
         self, client: Client, cores: dict[str, Weights], sizes: dict[str, int]
     ) -> Predictor:
-        (p, _, itself), core = self.factors(client, sizes), cores[str(client.id)]
-        return Predictor(core | combined(core, p, cores, itself).parameters())
+        """Predict with w, under the buffers of the client's core."""
+        p, _, one_hot = self.factors(client, sizes)
+        core = cores[str(client.id)]
+        return Predictor(core | combined(core, p, cores, one_hot).parameters())

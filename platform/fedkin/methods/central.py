@@ -1,3 +1,5 @@
+"""Centralised training, the reference that pools every client's rows."""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Federation, Weights
@@ -17,7 +19,10 @@ class Central(FedAvg):
         return trained
 
     async def train(self, client: Client, shared: Weights) -> Weights:
-        return (await client.train(shared)).weights
+        """Train the model on the one trainer that holds all of the rows."""
+        result = await client.train(shared)
+        return result.weights
 
     def admit(self, fed: Federation, shared: Weights) -> Weights:
+        """Leave the model as it is for newcomers."""
         return shared

@@ -1,20 +1,29 @@
+"""Clustered federated learning, which starts with one cluster and splits clusters in two.
+
+A cluster splits when its mean update is small, below ε1, while some member's is large, above ε2.
+"""
+
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fedkin import Each, Federation, Scores, mix, option
+from fedkin import Each, Federation, Scores, Weights, mix, option
 from fedkin.methods import _clusters, fedavg
 from fedkin.methods._clusters import Clustered
 
 
+def _unweighted_mean(models: list[Weights]) -> Weights:
+    return mix(models, [1] * len(models))
+
+
 @dataclass(frozen=True)
 class CFL:
-    """FedAvg in clusters, of which one splits in two when its clients pull hard in different directions."""
+    """FedAvg in clusters, which split in two when their clients pull in different directions."""
 
     paper = (
-        "Sattler, Müller and Samek, 2020: Clustered Federated Learning: Model-Agnostic Distributed Multitask"
-        " Optimization under Privacy Constraints"
+        "Sattler, Müller and Samek, 2020: Clustered Federated Learning: Model-Agnostic Distributed"
+        " Multitask Optimization under Privacy Constraints"
     )
     family = "clusters"
 
@@ -34,47 +43,46 @@ class CFL:
         return Clustered([fed.initial_weights()], dict.fromkeys(fed.clients, 0))
 
     def round(self, fed: Federation, state: Clustered) -> Clustered:
-        starts = Each({client: state.models[state.members[client]] for client in fed.sample()})
-        trained, models, members = (
-            fed.call(fedavg.trained, starts, starts),
-            list(state.models),
-            dict(state.members),
-        )
+        """Train within each cluster, split those that disagree, and average each."""
+        starts = {client: state.models[state.members[client]] for client in fed.sample()}
+        trained = fed.call(fedavg.trained, list(starts), Each(starts))
+        models = list(state.models)
+        members = dict(state.members)
         for cluster in sorted({members[client] for client in trained}):
-            own = [client for client in trained if members[client] == cluster]
-            updates = torch.stack([(trained[client] - starts[client]).vector() for client in own])
-            if fed.round >= self.warmup and (
-                leaving := [own[place] for place in self.leaving(updates)]
-            ):
+            clients = [client for client in trained if members[client] == cluster]
+            leaving = []
+            if fed.round >= self.warmup:
+                updates = torch.stack([(trained[i] - starts[i]).vector() for i in clients])
+                leaving = [clients[row] for row in self.leaving(updates)]
+            if leaving:
                 members |= dict.fromkeys(leaving, len(models))
-                models.append(mix([trained[client] for client in leaving], [1] * len(leaving)))
-            staying = [trained[client] for client in own if members[client] == cluster]
-            models[cluster] = mix(staying, [1] * len(staying))
+                models.append(_unweighted_mean([trained[i] for i in leaving]))
+            staying = [client for client in clients if members[client] == cluster]
+            models[cluster] = _unweighted_mean([trained[i] for i in staying])
         return Clustered(models, members)
 
     def leaving(self, updates: Tensor) -> list[int]:
-        """The smaller half of a cluster that splits. Absent clients stay with the larger."""
+        """Return the rows of `updates`, [clients, parameters], that leave their cluster, if any.
+
+        They are the smaller half of a split by cosine. Absent clients stay with the larger.
+        """
         from sklearn.cluster import AgglomerativeClustering
 
-        if (
-            len(updates) < 3
-            or updates.mean(0).norm() >= self.eps1
-            or updates.norm(dim=1).max() <= self.eps2
-        ):
+        if len(updates) < 3:
+            return []
+        if updates.mean(0).norm() >= self.eps1 or updates.norm(dim=1).max() <= self.eps2:
             return []
         distances = 1 - _clusters.unit(updates) @ _clusters.unit(updates).T
-        sides = AgglomerativeClustering(2, metric="precomputed", linkage="complete").fit_predict(
-            distances.numpy()
-        )
-        return min(
-            ((sides == side).nonzero()[0].tolist() for side in (1 - sides[0], sides[0])), key=len
-        )
+        bipartition = AgglomerativeClustering(2, metric="precomputed", linkage="complete")
+        sides = bipartition.fit_predict(distances.numpy())
+        with_first = (sides == sides[0]).nonzero()[0].tolist()
+        others = (sides != sides[0]).nonzero()[0].tolist()
+        return others if len(others) <= len(with_first) else with_first
 
     def admit(self, fed: Federation, state: Clustered) -> Clustered:
-        return replace(
-            state,
-            members=state.members | fed.call(_clusters.lowest_loss, fed.clients, state.models),
-        )
+        """Put each newcomer in the cluster whose model fits it best."""
+        placed = fed.call(_clusters.lowest_loss, fed.clients, state.models)
+        return replace(state, members=state.members | placed)
 
     def evaluate(self, fed: Federation, state: Clustered) -> Scores:
         return state.score(fed)

@@ -1,8 +1,10 @@
+"""Ditto, which runs FedAvg and beside it trains a private model v on loss(v) + (λ/2)‖v − θ‖²."""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Predictor, Weights, option
 from fedkin.methods.fedavg import FedAvg
-from fedkin.methods.local import own
+from fedkin.methods.local import PRIVATE_MODEL, private_model
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class Ditto(FedAvg):
     )
 
     async def update(self, client: Client, shared: Weights) -> None:
-        client.state["own"] = (await client.train(own(client), mu=self.lam, anchor=shared)).weights
-        client.send((await client.train(shared)).weights)
+        """Train v near θ, and then a copy of θ for the server."""
+        private = await client.train(private_model(client), mu=self.lam, anchor=shared)
+        client.state[PRIVATE_MODEL] = private.weights
+        result = await client.train(shared)
+        client.send(result.weights)
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        return Predictor(own(client))
+        return Predictor(private_model(client))

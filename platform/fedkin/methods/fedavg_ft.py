@@ -1,3 +1,5 @@
+"""FedAvg with local fine-tuning, which plays no part in the rounds."""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Predictor, Weights, option
@@ -15,4 +17,5 @@ class FedAvgFineTuned(FedAvg):
     ft_epochs: int = option(1, "Epochs of fine-tuning.", least=0, tune=(1, 3, 5))
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        return Predictor((await client.train(shared, epochs=self.ft_epochs, stream="tune")).weights)
+        tuned = await client.train(shared, epochs=self.ft_epochs, stream="tune")
+        return Predictor(tuned.weights)

@@ -1,3 +1,9 @@
+"""FedCAC, in which each client marks its most sensitive weights as critical.
+
+A client's critical weights are averaged over its partners, whose masks overlap most with its mask.
+Its other weights are averaged over all clients.
+"""
+
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,30 +14,36 @@ from fedkin import Client, Each, Federation, Scores, Weights, mix, option
 from fedkin.methods import fedavg
 
 
-@dataclass(frozen=True)
-class State:
-    shared: Weights
-    critical: dict[int, tuple[np.ndarray, Tensor]]
-    """Each client's mask as bits, and its partners' mean inside it."""
-
-    def start_of(self, client: int) -> Weights:
-        if client not in self.critical:
-            return self.shared
-        (bits, values), vector = self.critical[client], self.shared.vector()
-        return self.shared.with_vector(vector.masked_scatter(unpacked(bits, len(vector)), values))
-
-
 def unpacked(bits: np.ndarray, count: int) -> Tensor:
+    """Return the mask of `count` flags that `np.packbits` packed."""
     return torch.from_numpy(np.unpackbits(bits, count=count)).bool()
 
 
 @dataclass(frozen=True)
+class State:
+    """What the server keeps between rounds."""
+
+    shared: Weights
+    """The mean of the last round's uploads."""
+    critical: dict[int, tuple[np.ndarray, Tensor]]
+    """Each client's mask as bits, and its partners' mean inside it."""
+
+    def start_of(self, client: int) -> Weights:
+        """Return the shared model, with the partners' mean in the client's critical entries."""
+        if client not in self.critical:
+            return self.shared
+        bits, values = self.critical[client]
+        vector = self.shared.vector()
+        return self.shared.with_vector(vector.masked_scatter(unpacked(bits, len(vector)), values))
+
+
+@dataclass(frozen=True)
 class FedCAC:
-    """A client's most sensitive weights are averaged only with clients like it, and ever fewer of them."""
+    """A client's most sensitive weights are averaged only with ever fewer clients like it."""
 
     paper = (
-        "Wu et al., 2023: Bold but Cautious: Unlocking the Potential of Personalized Federated Learning through"
-        " Cautiously Aggressive Collaboration"
+        "Wu et al., 2023: Bold but Cautious: Unlocking the Potential of Personalized Federated"
+        " Learning through Cautiously Aggressive Collaboration"
     )
     family = "private"
 
@@ -44,38 +56,48 @@ class FedCAC:
         return State(fed.initial_weights(), {})
 
     def round(self, fed: Federation, state: State) -> State:
-        replies = fed.call(
-            self.update, fed.sample(), Each({i: state.start_of(i) for i in fed.sample()})
-        )
-        models, bits = zip(*replies.values())
-        vectors, itself = (
-            torch.stack([model.vector() for model in models]),
-            torch.eye(len(models), dtype=torch.bool),
-        )
-        masks = torch.stack([unpacked(own, vectors.shape[1]) for own in bits])
-        overlap = 1 - torch.cdist(masks.double(), masks.double(), 1) / (
-            2 * masks.sum(1, keepdim=True).clamp_min(1)
-        )
-        pairs = overlap[~itself] if models[1:] else overlap
-        partners = itself | (
-            overlap >= pairs.mean() + fed.round / self.beta * (pairs.max() - pairs.mean())
-        )
-        critical = {
-            i: (b, vectors[own].mean(0)[mask])
-            for i, b, own, mask in zip(replies, bits, partners, masks)
-        }
-        return State(mix(models, replies.sizes.values()), state.critical | critical)
+        starts = Each({client: state.start_of(client) for client in fed.sample()})
+        replies = fed.call(self.update, fed.sample(), starts)
+        models, packed_masks = zip(*replies.values())
+        vectors = torch.stack([model.vector() for model in models])
+        masks = torch.stack([unpacked(bits, vectors.shape[1]) for bits in packed_masks])
+        partners = self.partners(masks, fed.round)
+        critical = dict(state.critical)
+        for row, client in enumerate(replies):
+            partners_mean = vectors[partners[row]].mean(0)
+            critical[client] = (packed_masks[row], partners_mean[masks[row]])
+        return State(mix(models, replies.sizes.values()), critical)
+
+    def partners(self, masks: Tensor, round: int) -> Tensor:
+        """Return who are each client's partners, [clients, clients], from [clients, parameters].
+
+        The overlap that they need rises from the mean of all pairs to the largest in round β.
+        """
+        diagonal = torch.eye(len(masks), dtype=torch.bool)
+        differing = torch.cdist(masks.double(), masks.double(), 1)
+        overlap = 1 - differing / (2 * masks.sum(1, keepdim=True).clamp_min(1))
+        pairs = overlap[~diagonal] if len(masks) > 1 else overlap
+        threshold = pairs.mean() + round / self.beta * (pairs.max() - pairs.mean())
+        return diagonal | (overlap >= threshold)
 
     async def update(self, client: Client, start: Weights) -> tuple[Weights, np.ndarray]:
-        trained = (await client.train(start)).weights
-        return trained, np.packbits((trained * (trained - start)).map(self.top).vector().numpy())
+        """Return the trained model w, and as bits the mask of the largest |w · Δw|."""
+        result = await client.train(start)
+        model = result.weights
+        mask = (model * (model - start)).map(self.most_sensitive)
+        return model, np.packbits(mask.vector().numpy())
 
-    def top(self, change: Tensor) -> Tensor:
-        """An entry that did not move is never critical."""
-        size, count = change.abs(), int(self.tau * change.numel())
-        return (size > 0) & (size >= size.flatten().topk(count).values[-1]) if count else size < 0
+    def most_sensitive(self, sensitivity: Tensor) -> Tensor:
+        """Mark the largest share τ of a tensor's entries. One that did not move is never marked."""
+        size = sensitivity.abs()
+        count = int(self.tau * size.numel())
+        if not count:
+            return torch.zeros_like(size, dtype=torch.bool)
+        least = size.flatten().topk(count).values[-1]
+        return (size > 0) & (size >= least)
 
     def admit(self, fed: Federation, state: State) -> State:
+        """Run a round among the newcomers, which leaves the shared model as it is."""
         return replace(state, critical=self.round(fed, state).critical)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:

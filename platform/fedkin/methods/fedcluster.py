@@ -1,3 +1,5 @@
+"""FedCluster, which clusters the clients' updates once by K-means. It is our own reading."""
+
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +11,7 @@ from fedkin.methods.fedavg import FedAvg
 
 @dataclass(frozen=True)
 class FedCluster:
-    """FedAvg at first; then clients are grouped by the direction of their updates, and each group goes its own way."""
+    """FedAvg at first, and then within groups of clients whose updates point the same way."""
 
     paper = (
         "Our reading of a baseline in PLayer-FL and FedPrism; after Sattler, Müller and Samek, 2021"
@@ -28,24 +30,33 @@ class FedCluster:
         (shared,) = state.models
         if fed.round <= self.warmup:
             return Clustered([FedAvg().round(fed, shared)], {})
+        return self.cluster(fed, shared)
+
+    def cluster(self, fed: Federation, shared: Weights) -> Clustered:
+        """Have every client train θ, cluster the updates' directions, and average each cluster."""
         trained = fed.call(self.upload, fed.clients, shared)
-        _, labels = kmeans(
-            fed, torch.stack([unit((w - shared).vector()) for w in trained.values()]), self.clusters
-        )
+        directions = torch.stack([unit((model - shared).vector()) for model in trained.values()])
+        _, labels = kmeans(fed, directions, self.clusters)
         members = dict(zip(trained, labels))
-        groups = [[i for i in trained if members[i] == k] for k in range(max(labels) + 1)]
-        return Clustered(
-            [mix([trained[i] for i in ids], [trained.sizes[i] for i in ids]) for ids in groups],
-            members,
-        )
+        models = []
+        for cluster in range(max(labels) + 1):
+            clients = [client for client in trained if members[client] == cluster]
+            models.append(mix([trained[i] for i in clients], [trained.sizes[i] for i in clients]))
+        return Clustered(models, members)
 
     async def upload(self, client: Client, shared: Weights) -> Weights:
-        return (await client.train(shared)).weights
+        """Train a copy of θ, and return it."""
+        result = await client.train(shared)
+        return result.weights
 
     def admit(self, fed: Federation, state: Clustered) -> Clustered:
-        """The model from which the updates were compared is gone, so a newcomer takes the one that fits it best."""
-        new = [client for client in fed.clients if state.members and client not in state.members]
-        return Clustered(state.models, state.members | fed.call(lowest_loss, new, state.models))
+        """Put each newcomer in the cluster whose model fits it best.
+
+        Its update cannot be compared with the members', since the model that they left is gone.
+        """
+        unplaced = [i for i in fed.clients if i not in state.members] if state.members else []
+        placed = fed.call(lowest_loss, unplaced, state.models)
+        return Clustered(state.models, state.members | placed)
 
     def evaluate(self, fed: Federation, state: Clustered) -> Scores:
         return state.score(fed)

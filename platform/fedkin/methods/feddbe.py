@@ -1,3 +1,9 @@
+"""FedDBE, in which a client predicts with head(z + b), where its shift b is private.
+
+A penalty holds the running mean of the client's features z near the federation's mean, which is
+measured once, before the first round.
+"""
+
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,10 +14,13 @@ from fedkin import Batch, Client, Federation, Ops, Predictor, Scores, Sizes, Wei
 from fedkin.methods import _features
 
 State = tuple[Weights, Tensor]
+"""The shared model, and the federation's mean features."""
 PUBLISHED_KAPPA = 50.0
 
 
 class Shift(nn.Module):
+    """The layer that adds a client's shift b to the features."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.bias = nn.Parameter(torch.zeros(width))
@@ -27,11 +36,14 @@ class FedDBE:
     paper = (
         "Zhang et al., 2023: Eliminating Domain Bias for Federated Learning in Representation Space"
     )
-    family, reads_features, tasks = "private", True, _features.TASKS
+    family = "private"
+    reads_features = True
+    tasks = _features.TASKS
 
     kappa: float | None = option(
         None,
-        "κ: the pull of the features' mean to the federation's; null scales the published 50 by rate and width.",
+        "κ: the pull of the features' mean to the federation's; null scales the published 50 by"
+        " rate and width.",
         least=0,
         tune=(None, 5.0, 50.0),
     )
@@ -47,43 +59,49 @@ class FedDBE:
         return fed.initial_weights(), total / sum(means.sizes.values())
 
     async def mean(self, client: Client) -> Tensor:
-        return (
-            await client.features((await client.train(client.initial, stream="first")).weights)
-        ).mean(0)
+        """Train from θ_0, and return the mean features of the client's rows."""
+        result = await client.train(client.initial, stream="first")
+        features = await client.features(result.weights)
+        return features.mean(0)
 
     def round(self, fed: Federation, state: State) -> State:
-        return fed.call(self.update, fed.sample(), *state).mean(), state[1]
+        shared, global_mean = state
+        replies = fed.call(self.update, fed.sample(), shared, global_mean)
+        return replies.mean(), global_mean
 
-    def own(self, client: Client) -> Weights:
+    def shift_of(self, client: Client) -> Weights:
+        """Return the client's b, which is 0 until it has trained."""
         return client.state.get("shift") or client.initial_weights("shift")
 
-    async def update(self, client: Client, shared: Weights, mean: Tensor) -> None:
-        loss = partial(self.loss, [torch.zeros_like(mean)])
-        shared, client.state["shift"] = (
-            await client.train((shared, self.own(client)), loss=loss, context=mean)
-        ).carry
-        client.send(shared)
+    async def update(self, client: Client, shared: Weights, global_mean: Tensor) -> None:
+        loss = partial(self.loss, [torch.zeros_like(global_mean)])
+        result = await client.train((shared, self.shift_of(client)), loss=loss, context=global_mean)
+        model, shift = result.carry
+        client.state["shift"] = shift
+        client.send(model)
 
     def loss(self, running: list[Tensor], batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        """Return the task's loss, and (κ/2)·MSE(running mean, federation's mean).
+
+        `running` is a list of one tensor, the running mean, which each call replaces.
+        """
+        _, shift = ops.parts
         z = ops.features(batch.x)
         mean = (1 - self.mu) * running[0] + self.mu * z.mean(0)
-        running[0], logits = (
-            mean.detach(),
-            ops.head(ops.forward(z, ops.parts[1]) if self.shift else z),
-        )
-        kappa = (
-            _features.rescaled(PUBLISHED_KAPPA, ops.lr, z.shape[1])
-            if self.kappa is None
-            else self.kappa
-        )
+        logits = ops.head(ops.forward(z, shift) if self.shift else z)
+        running[0] = mean.detach()
+        kappa = self.kappa
+        if kappa is None:
+            kappa = _features.rescaled(PUBLISHED_KAPPA, ops.lr, z.shape[1])
         return ops.criterion(logits, batch.y), kappa / 2 * (mean - ops.context).square().mean()
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(
-            lambda client, shared: Predictor(shared, context=self.own(client)),
-            state[0],
-            shared_model=state[0],
-        )
+        shared, _ = state
+        return fed.score(self.personal, shared, shared_model=shared)
+
+    async def personal(self, client: Client, shared: Weights) -> Predictor:
+        return Predictor(shared, context=self.shift_of(client))
 
     def readout(self, z: Tensor, ops: Ops) -> Tensor:
+        """Return head(z + b)."""
         return ops.head(ops.forward(z, ops.context))

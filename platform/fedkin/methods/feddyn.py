@@ -1,14 +1,20 @@
+"""FedDyn, in which client i minimises loss(w) − ⟨g_i, w⟩ + (α/2)‖w − θ‖².
+
+g_i estimates the gradient at the client's last solution, and the server's h is the mean of the g_i.
+"""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Federation, Scores, Weights, option
 from fedkin.methods.fedavg import FedAvg
 
 State = tuple[Weights, Weights]
+"""The shared model θ, and h."""
 
 
 @dataclass(frozen=True)
 class FedDyn:
-    """One shared model, with a moving regulariser that aligns each client's minimum with the federation's."""
+    """One shared model, with a moving regulariser that aligns the clients' minima with its own."""
 
     paper = "Acar et al., 2021: Federated Learning Based on Dynamic Regularization"
     family = "shared"
@@ -23,16 +29,17 @@ class FedDyn:
     def round(self, fed: Federation, state: State) -> State:
         shared, h = state
         replies = fed.call(self.update, fed.sample(), shared)
-        h = h - (replies.mean() - shared) * (self.alpha * len(replies) / len(fed.clients))
-        return replies.mean() - h / self.alpha, h
+        average = replies.mean()
+        h = h - (average - shared) * (self.alpha * len(replies) / len(fed.clients))
+        return average - h / self.alpha, h
 
     async def update(self, client: Client, shared: Weights) -> None:
         g = client.state.get("slope") or shared.parameters() * 0
-        trained = (
-            await client.train(shared, mu=self.alpha, anchor=shared + g / self.alpha)
-        ).weights
-        client.state["slope"] = g - (trained - shared) * self.alpha
-        client.send(trained, weight=1)
+        # The linear term only moves the centre of the proximal one, from θ to θ + g / α.
+        result = await client.train(shared, mu=self.alpha, anchor=shared + g / self.alpha)
+        client.state["slope"] = g - (result.weights - shared) * self.alpha
+        client.send(result.weights, weight=1)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return FedAvg().evaluate(fed, state[0])
+        shared, _ = state
+        return FedAvg().evaluate(fed, shared)

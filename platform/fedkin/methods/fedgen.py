@@ -1,3 +1,5 @@
+"""FedGen, whose server learns to generate features that the shared head puts in a given class."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,31 +21,49 @@ from fedkin import (
     option,
 )
 from fedkin.methods._features import as_head_of
-from fedkin.methods.local import own
+from fedkin.methods.local import PRIVATE_MODEL, private_model
 
-NOISE, HIDDEN = 32, 512
+NOISE_WIDTH = 32
+HIDDEN_WIDTH = 512
 
 
 @dataclass(frozen=True)
 class State:
+    """What the server keeps between rounds."""
+
     shared: Weights
-    """The model, or for mixed architectures its head."""
+    """The shared model, or for mixed architectures only its head."""
     generator: Learner
     counts: Tensor
+    """The federation's training rows of each class."""
 
 
 def draw(counts: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The generator's inputs, and their classes."""
+    """Draw classes by their counts, and return the generator's inputs and those classes.
+
+    An input is Gaussian noise followed by its class, one-hot.
+    """
     y = torch.multinomial(counts, rows, replacement=True)
-    return torch.cat([torch.randn(rows, NOISE), F.one_hot(y, len(counts))], 1), y
+    return torch.cat([torch.randn(rows, NOISE_WIDTH), F.one_hot(y, len(counts))], 1), y
+
+
+def class_counts(client: Client) -> Tensor:
+    """Return the client's training rows of each class."""
+    return client.counts
 
 
 @dataclass(frozen=True)
 class FedGen:
-    """FedAvg with a generator of features on the server, on whose draws the clients' heads train too."""
+    """FedAvg with a generator of features, on whose draws the clients' heads train too."""
 
-    paper = "Zhu, Hong and Zhou, 2021: Data-Free Knowledge Distillation for Heterogeneous Federated Learning"
-    family, mixed_models, reads_features, tasks = "shared", True, True, ("classification",)
+    paper = (
+        "Zhu, Hong and Zhou, 2021: Data-Free Knowledge Distillation for Heterogeneous Federated"
+        " Learning"
+    )
+    family = "shared"
+    mixed_models = True
+    reads_features = True
+    tasks = ("classification",)
 
     lam: float = option(
         1.0, "The weight of the loss on generated features.", least=0, tune=(0.1, 1.0, 10.0)
@@ -52,29 +72,34 @@ class FedGen:
     server_lr: float = option(0.005, "Its rate, under Adam.", above=0)
 
     def modules(self, sizes: Sizes) -> dict[str, nn.Module]:
-        first = nn.Linear(NOISE + sizes.classes, HIDDEN, bias=False)
-        return {
-            "generator": nn.Sequential(
-                first, nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, sizes.features)
-            )
-        }
+        generator = nn.Sequential(
+            nn.Linear(NOISE_WIDTH + sizes.classes, HIDDEN_WIDTH, bias=False),
+            nn.BatchNorm1d(HIDDEN_WIDTH),
+            nn.ReLU(),
+            nn.Linear(HIDDEN_WIDTH, sizes.features),
+        )
+        return {"generator": generator}
 
     def start(self, fed: Federation) -> State:
-        counts, model = fed.call(lambda client: client.counts, fed.clients), fed.initial_weights()
+        counts = fed.call(class_counts, fed.clients)
+        model = fed.initial_weights()
         return State(
-            model.head() if fed.models[1:] else model,
-            Learner(fed.initial_weights("generator")),
-            torch.stack(list(counts.values())).sum(0),
+            shared=model.head() if len(fed.models) > 1 else model,
+            generator=Learner(fed.initial_weights("generator")),
+            counts=torch.stack(list(counts.values())).sum(0),
         )
 
     def round(self, fed: Federation, state: State) -> State:
-        shared = fed.call(
+        """Take FedAvg's mean, and then train the generator against its head."""
+        replies = fed.call(
             self.update, fed.sample(), state.shared, state.generator.weights, state.counts
-        ).mean()
+        )
+        shared = replies.mean()
         head = fed.module(shared, head=True)
 
         def losses(generator: nn.Module) -> Iterator[Tensor]:
-            for x, y in (draw(state.counts, max(fed.batch, 2)) for _ in range(self.server_steps)):
+            for _ in range(self.server_steps):
+                x, y = draw(state.counts, max(fed.batch, 2))  # BatchNorm needs two rows
                 yield F.cross_entropy(head(generator(x)), y)
 
         generator = fed.fit(state.generator, losses, partial(torch.optim.Adam, lr=self.server_lr))
@@ -83,28 +108,33 @@ class FedGen:
     async def update(
         self, client: Client, shared: Weights, generator: Weights, counts: Tensor
     ) -> None:
-        trained = (
-            await client.train(
-                self.joined(client, shared), loss=self.loss, context=(generator, counts)
-            )
-        ).weights
-        if not shared.body():
-            client.state["own"] = trained
-        client.send(trained if shared.body() else as_head_of(shared, trained.head()))
+        """Train the model, and upload it. If only the head is shared, the client keeps the rest."""
+        start = self.joined(client, shared)
+        result = await client.train(start, loss=self.loss, context=(generator, counts))
+        if shared.body():
+            client.send(result.weights)
+        else:
+            client.state[PRIVATE_MODEL] = result.weights
+            client.send(as_head_of(shared, result.weights.head()))
 
     def joined(self, client: Client, shared: Weights) -> Weights:
-        return shared if shared.body() else own(client) | as_head_of(own(client), shared)
+        """Return the shared model, or the client's private one under the shared head."""
+        if shared.body():
+            return shared
+        model = private_model(client)
+        return model | as_head_of(model, shared)
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        """Return the task's loss, and `lam` times the head's loss on generated features."""
         generator, counts = ops.context
         x, y = draw(counts, len(batch.y))
-        made = ops.head(ops.forward(x.to(batch.y.device), generator))
-        return ops.criterion(ops.forward(batch.x), batch.y), self.lam * F.cross_entropy(made, y)
+        generated_logits = ops.head(ops.forward(x.to(batch.y.device), generator))
+        task_loss = ops.criterion(ops.forward(batch.x), batch.y)
+        return task_loss, self.lam * F.cross_entropy(generated_logits, y)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        whole = None if fed.models[1:] else state.shared
-        return fed.score(
-            lambda client, shared: Predictor(self.joined(client, shared)),
-            state.shared,
-            shared_model=whole,
-        )
+        shared_model = None if len(fed.models) > 1 else state.shared
+        return fed.score(self.personal, state.shared, shared_model=shared_model)
+
+    async def personal(self, client: Client, shared: Weights) -> Predictor:
+        return Predictor(self.joined(client, shared))

@@ -1,3 +1,5 @@
+"""FedGH, in which prototypes go up to the server and a global head comes down."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +10,8 @@ from torch.nn import functional as F
 
 from fedkin import Client, Federation, Learner, Scores, Weights, option
 from fedkin.methods import _prototypes
-from fedkin.methods._features import as_head_of, shuffled
-from fedkin.methods.local import Local, own
+from fedkin.methods._features import as_head_of, shuffled_batches
+from fedkin.methods.local import PRIVATE_MODEL, Local, private_model
 
 LEAST_SERVER_LR = 0.01
 
@@ -21,7 +23,10 @@ class FedGH:
     paper = (
         "Yi et al., 2023: FedGH: Heterogeneous Federated Learning with Generalized Global Header"
     )
-    family, mixed_models, reads_features, tasks = "architectures", True, True, ("classification",)
+    family = "architectures"
+    mixed_models = True
+    reads_features = True
+    tasks = ("classification",)
 
     server_lr: float | None = option(
         None,
@@ -34,22 +39,23 @@ class FedGH:
         return fed.initial_weights().head()
 
     def round(self, fed: Federation, head: Weights) -> Weights:
-        z, y = _prototypes.pairs(fed.call(self.update, fed.sample(), head).values())
+        """Gather the clients' prototypes, and train the head on them for one epoch."""
+        replies = fed.call(self.update, fed.sample(), head)
+        z, y = _prototypes.stacked(replies.values())
 
         def losses(module: nn.Module) -> Iterator[Tensor]:
-            return (
-                F.cross_entropy(module(z[batch]), y[batch])
-                for batch in shuffled(len(y), fed.batch, 1)
-            )
+            for batch in shuffled_batches(len(y), fed.batch, epochs=1):
+                yield F.cross_entropy(module(z[batch]), y[batch])
 
         lr = self.server_lr or max(fed.optimiser.lr, LEAST_SERVER_LR)
         return fed.fit(Learner(head), losses, partial(torch.optim.SGD, lr=lr), head=True).weights
 
     async def update(self, client: Client, head: Weights) -> _prototypes.Means:
-        client.state["own"] = (
-            await client.train(own(client) | as_head_of(own(client), head))
-        ).weights
-        return await _prototypes.of(client, own(client))
+        """Train the private model from the global head, and return its prototypes."""
+        model = private_model(client)
+        result = await client.train(model | as_head_of(model, head))
+        client.state[PRIVATE_MODEL] = result.weights
+        return await _prototypes.measure(client, private_model(client))
 
     def evaluate(self, fed: Federation, head: Weights) -> Scores:
         return Local().evaluate(fed, None)

@@ -1,3 +1,5 @@
+"""FedLC, which in training lowers the logit of a class with n rows on the client by τ·n^(−1/4)."""
+
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,8 +21,10 @@ class FedLC(FedAvg):
 
     async def update(self, client: Client, shared: Weights) -> None:
         margins = self.tau * client.counts.clamp_min(1e-8) ** -0.25
-        client.send((await client.train(shared, loss=self.loss, context=margins)).weights)
+        result = await client.train(shared, loss=self.loss, context=margins)
+        client.send(result.weights)
 
     def loss(self, batch: Batch, ops: Ops) -> Tensor:
+        """Return each row's loss under the calibrated logits."""
         margins = ops.context
         return ops.criterion(ops.forward(batch.x) - margins, batch.y)

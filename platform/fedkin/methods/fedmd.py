@@ -1,3 +1,5 @@
+"""FedMD, in which the consensus is the mean of the clients' latest predictions on the pool."""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -22,13 +24,13 @@ class FedMD(_pool.PoolMethod):
     )
 
     def round(self, fed: Federation, latest: dict[int, Tensor]) -> dict[int, Tensor]:
-        latest = latest | fed.call(
-            partial(self.predictions, encoding=self.soft_dtype), fed.sample()
-        )
+        predict = partial(self.predictions, encoding=self.soft_dtype)
+        latest = latest | fed.call(predict, fed.sample())
         consensus = _pool.mean_of(list(latest.values()), fed.classes, fed.task)
         fed.call(self.update, fed.sample(), _pool.encode(consensus, self.soft_dtype))
         return latest
 
     async def update(self, client: Client, consensus: Tensor) -> None:
+        """Distil the consensus, and then train on the client's rows."""
         await _pool.distil(client, consensus, self.distill_epochs)
         await Local().update(client)

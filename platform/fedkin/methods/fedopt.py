@@ -1,3 +1,5 @@
+"""FedAdam, FedYogi, FedAdagrad and server momentum, without bias correction."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,14 +11,18 @@ from fedkin.methods.fedavg import FedAvg
 
 @dataclass(frozen=True)
 class State:
+    """What the server keeps between rounds."""
+
     shared: Weights
     m: Weights
+    """The first moment of the mean update Δ."""
     v: Weights
+    """The second moment of Δ."""
 
 
 @dataclass(frozen=True)
 class FedOpt:
-    """FedAvg's clients, with an optimiser on the server that takes their mean update as a gradient."""
+    """FedAvg's clients, with a server optimiser that takes their mean update as a gradient."""
 
     paper = "Reddi et al., 2021: Adaptive Federated Optimization"
     family = "shared"
@@ -42,27 +48,34 @@ class FedOpt:
         return State(fed.initial_weights(), zeros, zeros)
 
     def round(self, fed: Federation, state: State) -> State:
-        return self.step(state, FedAvg().round(fed, state.shared))
+        average = FedAvg().round(fed, state.shared)
+        return self.step(state, average)
 
     def step(self, state: State, average: Weights) -> State:
-        theta, v = state.shared.parameters(), state.v
+        """Step along Δ = average − θ. Buffers, such as BatchNorm's, are those of the average."""
+        theta = state.shared.parameters()
         delta = average.parameters() - theta
-        beta1 = (
-            self.beta1 if self.beta1 is not None else 0.0 if self.optimizer == "adagrad" else 0.9
-        )
+        beta1 = self.beta1
+        if beta1 is None:
+            beta1 = 0.0 if self.optimizer == "adagrad" else 0.9
+
         if self.optimizer == "momentum":
             m = beta1 * state.m + delta
-            return State(average | (theta + (self.server_lr or 1.0) * m), m, v)
-        m, square = beta1 * state.m + (1 - beta1) * delta, delta * delta
-        if self.optimizer == "adam":
-            v = self.beta2 * v + (1 - self.beta2) * square
-        elif self.optimizer == "yogi":
-            v = v - (1 - self.beta2) * square * (v - square).map(torch.sign)
+            v = state.v
+            change = (self.server_lr or 1.0) * m
         else:
-            v = v + square
-        return State(
-            average | (theta + (self.server_lr or 0.01) * m / (v.map(torch.sqrt) + self.tau)), m, v
-        )
+            m = beta1 * state.m + (1 - beta1) * delta
+            v = self.second_moment(state.v, delta * delta)
+            change = (self.server_lr or 0.01) * m / (v.map(torch.sqrt) + self.tau)
+        return State(average | (theta + change), m, v)
+
+    def second_moment(self, v: Weights, square: Weights) -> Weights:
+        """Return the next v from Δ², by the rule of Adam, Yogi or Adagrad."""
+        if self.optimizer == "adam":
+            return self.beta2 * v + (1 - self.beta2) * square
+        if self.optimizer == "yogi":
+            return v - (1 - self.beta2) * square * (v - square).map(torch.sign)
+        return v + square
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return FedAvg().evaluate(fed, state.shared)

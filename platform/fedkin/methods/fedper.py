@@ -1,3 +1,5 @@
+"""FedPer, which averages the body and leaves each client its head."""
+
 from dataclasses import dataclass
 
 from fedkin import Federation, LayerChoice, Weights, option
@@ -15,6 +17,6 @@ class FedPer(_split.Partly):
     )
 
     def start(self, fed: Federation) -> Weights:
-        return _split.noted(
-            fed, type(self).__name__, fed.initial_weights().body(self.private_layers)
-        )
+        body = fed.initial_weights().body(self.private_layers)
+        _split.note_if_one_sided(fed, type(self).__name__, body)
+        return body

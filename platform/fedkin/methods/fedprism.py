@@ -1,3 +1,17 @@
+"""FedPrism, which mixes a global model G, cluster models C_k and a private model P_i.
+
+In each round:
+
+1. The server sends client i the mixture M_i of G and the C_k, by its soft membership π_i.
+2. The client trains the backbone w_i = (1 − g_i) M_i + g_i P_i, keeps it as P_i, and uploads it.
+   It also trains an expert, which never leaves it.
+3. The server clusters the prototypes z_i of the uploads' last layers, which gives the new π_i.
+4. G becomes the mean of the uploads, and C_k their mean weighted by π_ik.
+
+The mixture, the clustering and the expert are the paper's. The updates, the routing formula (in
+`Predictor`) and the rules of `adapt` and `rebalance` are our reconstruction.
+"""
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -19,30 +33,37 @@ from fedkin import (
     mix,
     option,
 )
-from fedkin.methods._clusters import distinct, kmeans, unit
+from fedkin.methods._clusters import count_distinct, kmeans, unit
 
 HELD_OUT = 0.15
-NUDGE = 0.05
-LOWEST = 0.05
-HIGHEST = 0.5
+"""The share of a client's training rows on which `adapt` tunes g_i."""
+G_STEP = 0.05
+"""Under `adapt`, g_i moves by this much in a round, between `LOWEST_G` and `HIGHEST_G`."""
+LOWEST_G = 0.05
+HIGHEST_G = 0.5
 LOGGED_CLIENTS = 300
+"""The π_i of only so many clients are logged."""
 MOST_COHESION = 0.995
 """The cap on a cluster's cohesion, which keeps the odds of its share finite."""
 
 
 @dataclass(frozen=True)
 class State:
+    """What the server keeps between rounds."""
+
     shared: Weights
-    """G."""
+    """The global model G."""
     models: list[Weights]
-    """C_k."""
+    """The cluster models C_k."""
     prototypes: dict[int, Tensor]
-    """z_i."""
+    """Each client's latest prototype z_i, by id."""
     centroids: Tensor | None
+    """The centroids of the prototypes, [clusters, width], or None before the first clustering."""
     pi: dict[int, list[float]]
-    """π_i of the clients that have been placed; the others' is uniform."""
+    """The soft membership π_i of each client that has been placed."""
 
     def pi_of(self, client: int) -> list[float]:
+        """Return π_i, which is uniform until the client has been placed."""
         return self.pi.get(client) or [1 / len(self.models)] * len(self.models)
 
 
@@ -51,15 +72,15 @@ class Rebalanced(State):
     """The state once the server has measured how alike each cluster's members are."""
 
     cohesion: list[float | None]
-    """s_k, which is None for a cluster with fewer than two members."""
+    """Each cluster's cohesion s_k, which is None if it has fewer than two members."""
 
     def odds(self) -> list[float]:
-        """Return each cluster's factor on b / a, the ratio of its model's share to the global model's."""
+        """Return each cluster's factor on b / a, the ratio of its model's share to that of G."""
         return [1.0 if s is None else s**2 / (1 - s**2) for s in self.cohesion]
 
 
 def cohesion_of(prototypes: list[Tensor]) -> float | None:
-    """Return the mean cosine over all pairs of these unit vectors, clipped to [0, 1), or None without a pair."""
+    """Return the mean cosine over all pairs of unit vectors, clipped to [0, 1), or None if none."""
     count = len(prototypes)
     if count < 2:
         return None
@@ -69,13 +90,18 @@ def cohesion_of(prototypes: list[Tensor]) -> float | None:
     return min(max(mean_cosine, 0.0), MOST_COHESION)
 
 
+def main_cluster(pi: list[float]) -> int:
+    """Return the cluster to which a client belongs most."""
+    return pi.index(max(pi))
+
+
 @dataclass(frozen=True)
 class FedPrism:
-    """A backbone mixed from global, cluster and private models, and a local expert that takes over when it is sure."""
+    """A mix of global, cluster and private models, and a local expert that takes over when sure."""
 
     paper = (
-        "Kumbhakar, Srivastava and Lone, 2026: FedPrism: Adaptive Personalized Federated Learning under Non-IID Data,"
-        " https://arxiv.org/abs/2603.08252"
+        "Kumbhakar, Srivastava and Lone, 2026: FedPrism: Adaptive Personalized Federated Learning"
+        " under Non-IID Data, https://arxiv.org/abs/2603.08252"
     )
     family = "clusters"
     after_training = ("temperature",)
@@ -99,81 +125,57 @@ class FedPrism:
     )
     rebalance: bool = option(
         True,
-        "The server moves weight from the global model to a cluster's as far as its members are alike, and back.",
+        "The server moves weight from the global model to a cluster's as far as its members are"
+        " alike, and back.",
         when={"ablation": ["none", "no-private", "no-routing"]},
     )
 
     def __post_init__(self) -> None:
-        if not math.isclose(sum(self.mix), 1, abs_tol=1e-6) or not any(self.kept):
+        if not math.isclose(sum(self.mix), 1, abs_tol=1e-6) or not any(self.ablated_mix):
             raise ValueError("mix must sum to 1, with some share left after the ablation")
 
     @property
-    def kept(self) -> list[float]:
-        return [
-            share * (self.ablation != f"no-{part}")
-            for share, part in zip(self.mix, ("global", "cluster", "private"))
-        ]
+    def ablated_mix(self) -> list[float]:
+        """The shares (a, b, g), with 0 for a part that the ablation leaves out."""
+        ablations = ("no-global", "no-cluster", "no-private")
+        return [0.0 if self.ablation == name else x for name, x in zip(ablations, self.mix)]
 
     @property
     def routes(self) -> bool:
+        """Whether clients have an expert."""
         return self.routing and self.ablation != "no-routing"
 
     def refuses(self, task: Task) -> str | None:
-        unsure = self.routes and not task.has_probabilities
-        return "it routes by the expert's confidence; set method.routing=false" if unsure else None
+        """Say why the task cannot be served, which is if routing lacks probabilities."""
+        if self.routes and not task.has_probabilities:
+            return "it routes by the expert's confidence; set method.routing=false"
+        return None
+
+    # The server
 
     def start(self, fed: Federation) -> State:
         initial = fed.initial_weights()
-        return State(initial, [initial] * min(self.clusters, len(fed.clients)), {}, None, {})
+        count = min(self.clusters, len(fed.clients))
+        return State(shared=initial, models=[initial] * count, prototypes={}, centroids=None, pi={})
 
     def round(self, fed: Federation, state: State) -> State:
-        trained = self.collect(fed, state)
-        prototypes = dict(sorted((state.prototypes | self.prototypes(state, trained)).items()))
-        points, state = (
-            torch.stack(list(prototypes.values())),
-            replace(state, prototypes=prototypes),
-        )
-        if distinct(points, len(state.models)) == len(state.models):
-            centroids, _ = kmeans(fed, points, len(state.models), state.centroids)
-            state = replace(state, centroids=centroids, pi=self.assign(prototypes, centroids))
-            if self.rebalance:
-                state = self.rebalanced(state)
-        if shares := self.cluster_shares(state):
-            fed.log(cluster_shares=shares)
-        if fed.evaluating:
-            fed.log(
-                pi=[
-                    [round(p, 4) for p in state.pi_of(client)]
-                    for client in fed.clients[:LOGGED_CLIENTS]
-                ]
-            )
-        return self.aggregate(state, trained, trained.sizes)
+        uploads = self.collect(fed, state)
+        state = self.recluster(fed, state, uploads)
+        self.log_clusters(fed, state)
+        return self.aggregate(state, uploads, uploads.sizes)
 
     def collect(self, fed: Federation, state: State) -> Replies:
+        """Send each of this round's clients its M_i, and return their trained backbones."""
         shares = self.cluster_shares(state)
-        sent = Each(
-            {
-                i: self.message(state.shared, state.models, state.pi_of(i), shares)
-                for i in fed.sample()
-            }
-        )
-        return fed.call(self.update, sent, sent)
-
-    @staticmethod
-    def rebalanced(state: State) -> Rebalanced:
-        """Measure each cluster's cohesion, among the clients that belong to it most."""
-        members: list[list[Tensor]] = [[] for _ in state.models]
-        for client, prototype in state.prototypes.items():
-            pi = state.pi_of(client)
-            members[pi.index(max(pi))].append(prototype)
-        cohesion = [cohesion_of(prototypes) for prototypes in members]
-        return Rebalanced(
-            state.shared, state.models, state.prototypes, state.centroids, state.pi, cohesion
-        )
+        messages = {
+            client: self.message(state.shared, state.models, state.pi_of(client), shares)
+            for client in fed.sample()
+        }
+        return fed.call(self.update, list(messages), Each(messages))
 
     def cluster_shares(self, state: State) -> list[float] | None:
-        """Return t_k, each cluster model's share beside the global model, or None where `mix` alone decides."""
-        a, b, _ = self.kept
+        """Return t_k, each cluster model's share beside G, or None where `mix` alone decides."""
+        a, b, _ = self.ablated_mix
         if not (a and b and isinstance(state, Rebalanced)):
             return None
         return [b * odds / (a + b * odds) for odds in state.odds()]
@@ -185,93 +187,100 @@ class FedPrism:
         pi: list[float],
         shares: list[float] | None = None,
     ) -> Weights | None:
-        """M_i = Σ_k π_ik ((1 − t_k)·G + t_k·C_k). Without `shares` it is (a·G + b·Σ_k π_ik C_k) / (a + b)."""
-        a, b, _ = self.kept
+        """Return M_i, the part of a client's backbone that comes from the server.
+
+        Args:
+            shared: The global model G.
+            models: The cluster models C_k.
+            pi: The client's soft membership π_i.
+            shares: The t_k of `cluster_shares`.
+
+        Returns:
+            Σ_k π_ik ((1 − t_k) G + t_k C_k), or without `shares` (a G + b Σ_k π_ik C_k) / (a + b).
+            It is None if the backbone is all private.
+        """
+        a, b, _ = self.ablated_mix
         if not a + b:
             return None
         if shares is None:
-            return mix([shared, *models], [a, *(b * p for p in pi)])
-        of_shared = sum(p * (1 - t) for p, t in zip(pi, shares))
-        of_clusters = [p * t for p, t in zip(pi, shares)]
+            of_shared = a
+            of_clusters = [b * p for p in pi]
+        else:
+            of_shared = sum(p * (1 - t) for p, t in zip(pi, shares))
+            of_clusters = [p * t for p, t in zip(pi, shares)]
         return mix([shared, *models], [of_shared, *of_clusters])
 
+    def recluster(self, fed: Federation, state: State, uploads: Mapping[int, Weights]) -> State:
+        """Renew the uploaders' z_i, and with K distinct ones, the centroids and every π_i."""
+        prototypes = state.prototypes | self.prototypes(state, uploads)
+        prototypes = dict(sorted(prototypes.items()))
+        state = replace(state, prototypes=prototypes)
+
+        points = torch.stack(list(prototypes.values()))
+        count = len(state.models)
+        if count_distinct(points, count) < count:
+            return state
+        centroids, _ = kmeans(fed, points, count, state.centroids)
+        state = replace(state, centroids=centroids, pi=self.assign(prototypes, centroids))
+        return self.rebalanced(state) if self.rebalance else state
+
     @staticmethod
-    def prototypes(state: State, trained: Mapping[int, Weights]) -> dict[int, Tensor]:
+    def prototypes(state: State, uploads: Mapping[int, Weights]) -> dict[int, Tensor]:
+        """Return z_i, the direction from the last layer of G to that of each upload.
+
+        The subtraction is ours. Without it, all cosines are near 1.
+        """
         kernels = state.shared.layout.layers[-1].kernels
         return {
-            client: unit((v.only(kernels) - state.shared).vector()) for client, v in trained.items()
+            client: unit((model.only(kernels) - state.shared).vector())
+            for client, model in uploads.items()
         }
 
     def assign(self, prototypes: Mapping[int, Tensor], centroids: Tensor) -> dict[int, list[float]]:
-        cosines = (torch.stack(list(prototypes.values())) @ unit(centroids).T).double()
-        far = cosines.argsort(dim=1, descending=True, stable=True)[:, self.top :]
-        return dict(
-            zip(prototypes, (cosines / self.tau).scatter(1, far, -torch.inf).softmax(1).tolist())
-        )
+        """Return π_i, the softmax of cos(z_i, centroid k) / τ over the `top` nearest centroids."""
+        points = torch.stack(list(prototypes.values()))
+        cosines = (points @ unit(centroids).T).double()
+        too_far = cosines.argsort(dim=1, descending=True, stable=True)[:, self.top :]
+        pi = (cosines / self.tau).scatter(1, too_far, -torch.inf).softmax(1)
+        return dict(zip(prototypes, pi.tolist()))
 
     @staticmethod
-    def aggregate(state: State, trained: Mapping[int, Weights], sizes: Mapping[int, int]) -> State:
-        uploads, models = list(trained.values()), []
+    def rebalanced(state: State) -> Rebalanced:
+        """Measure each cluster's cohesion, among the clients that belong to it most."""
+        members: list[list[Tensor]] = [[] for _ in state.models]
+        for client, prototype in state.prototypes.items():
+            members[main_cluster(state.pi_of(client))].append(prototype)
+        cohesion = [cohesion_of(prototypes) for prototypes in members]
+        return Rebalanced(
+            state.shared, state.models, state.prototypes, state.centroids, state.pi, cohesion
+        )
+
+    def log_clusters(self, fed: Federation, state: State) -> None:
+        """Log the t_k, and in a round that is evaluated the π_i."""
+        shares = self.cluster_shares(state)
+        if shares:
+            fed.log(cluster_shares=shares)
+        if fed.evaluating:
+            memberships = [state.pi_of(client) for client in fed.clients[:LOGGED_CLIENTS]]
+            fed.log(pi=[[round(p, 4) for p in pi] for pi in memberships])
+
+    @staticmethod
+    def aggregate(state: State, uploads: Mapping[int, Weights], sizes: Mapping[int, int]) -> State:
+        """Average the uploads into G with weights n_i, and into each C_k with weights n_i π_ik."""
+        backbones = list(uploads.values())
+        models = []
         for k, model in enumerate(state.models):
-            shares = [sizes[client] * state.pi_of(client)[k] for client in trained]
-            models.append(mix(uploads, shares) if any(shares) else model)
-        return replace(
-            state, shared=mix(uploads, [sizes[client] for client in trained]), models=models
-        )
-
-    def g_of(self, client: Client) -> float:
-        return client.state.get("g", self.kept[2] / sum(self.kept))
-
-    @staticmethod
-    def backbone(client: Client, message: Weights | None, g: float) -> Weights:
-        """w_i = (1 − g_i) M_i + g_i P_i."""
-        private = client.state.get("private", client.initial)
-        return private if message is None else mix([message, private], [1 - g, g])
-
-    async def update(self, client: Client, message: Weights | None) -> Weights:
-        rows = (
-            await self.adapt_g(client, message)
-            if self.adapt and 0 < self.g_of(client) < 1
-            else client.rows
-        )
-        if self.routes:
-            client.state["expert"] = (
-                await client.train(client.state.get("expert", client.initial))
-            ).weights
-        trained = (
-            await client.train(self.backbone(client, message, self.g_of(client)), rows=rows)
-        ).weights
-        client.state["private"] = trained
-        client.log(private_share=self.g_of(client))
-        return trained
-
-    async def adapt_g(self, client: Client, message: Weights | None) -> Rows:
-        """Move g_i to where the held-out loss is lowest, and return the rows that are not held out."""
-        order, count = (
-            client.rng("held out", fixed=True).permutation(client.size),
-            round(HELD_OUT * client.size),
-        )
-        if count:
-            g = self.g_of(client)
-            tried = [min(max(value, LOWEST), HIGHEST) for value in (g, g - NUDGE, g + NUDGE)]
-            losses = [
-                await client.loss(self.backbone(client, message, x), client.rows[order[:count]])
-                for x in tried
-            ]
-            # While P_i equals M_i the losses differ only by rounding, which is a tie.
-            client.state["g"] = (
-                tried[losses.index(min(losses))] if min(losses) < losses[0] - 1e-6 else tried[0]
-            )
-        return client.rows[order[count:]]
+            shares = [sizes[client] * state.pi_of(client)[k] for client in uploads]
+            models.append(mix(backbones, shares) if any(shares) else model)
+        shared = mix(backbones, [sizes[client] for client in uploads])
+        return replace(state, shared=shared, models=models)
 
     def admit(self, fed: Federation, state: State) -> State:
-        """Newcomers are placed among the centroids as they stand."""
+        """Place the newcomers among the centroids as they stand."""
         prototypes = self.prototypes(state, self.collect(fed, state))
-        return (
-            state
-            if state.centroids is None
-            else replace(state, pi=state.pi | self.assign(prototypes, state.centroids))
-        )
+        if state.centroids is None:
+            return state
+        return replace(state, pi=state.pi | self.assign(prototypes, state.centroids))
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         pi = Each({client: state.pi_of(client) for client in fed.clients})
@@ -279,6 +288,50 @@ class FedPrism:
         return fed.score(
             self.personal, state.shared, state.models, pi, shares, shared_model=state.shared
         )
+
+    # The clients
+
+    def g_of(self, client: Client) -> float:
+        """Return g_i, the private model's share of the client's backbone."""
+        _, _, g = self.ablated_mix
+        return client.state.get("g", g / sum(self.ablated_mix))
+
+    @staticmethod
+    def backbone(client: Client, message: Weights | None, g: float) -> Weights:
+        """Return w_i = (1 − g_i) M_i + g_i P_i."""
+        private = client.state.get("private", client.initial)
+        return private if message is None else mix([message, private], [1 - g, g])
+
+    async def update(self, client: Client, message: Weights | None) -> Weights:
+        """Train the expert and the backbone, and return the backbone, which is also the new P_i."""
+        rows = client.rows
+        if self.adapt and 0 < self.g_of(client) < 1:
+            rows = await self.adapt_g(client, message)
+        if self.routes:
+            expert = await client.train(client.state.get("expert", client.initial))
+            client.state["expert"] = expert.weights
+        g = self.g_of(client)
+        result = await client.train(self.backbone(client, message, g), rows=rows)
+        client.state["private"] = result.weights
+        client.log(private_share=g)
+        return result.weights
+
+    async def adapt_g(self, client: Client, message: Weights | None) -> Rows:
+        """Move g_i to where the held-out loss is lowest, and return the rows that are left."""
+        order = client.rng("held out", fixed=True).permutation(client.size)
+        count = round(HELD_OUT * client.size)
+        if count:
+            held_out = client.rows[order[:count]]
+            g = self.g_of(client)
+            candidates = [min(max(x, LOWEST_G), HIGHEST_G) for x in (g, g - G_STEP, g + G_STEP)]
+            losses = [
+                await client.loss(self.backbone(client, message, x), held_out) for x in candidates
+            ]
+            # While P_i equals M_i the losses differ only by rounding, which is a tie.
+            improves = min(losses) < losses[0] - 1e-6
+            best = losses.index(min(losses)) if improves else 0
+            client.state["g"] = candidates[best]
+        return client.rows[order[count:]]
 
     async def personal(
         self,
@@ -288,8 +341,8 @@ class FedPrism:
         pi: list[float],
         shares: list[float] | None,
     ) -> Predictor:
-        backbone = self.backbone(
-            client, self.message(shared, models, pi, shares), self.g_of(client)
-        )
+        """Predict with the backbone, from which the expert takes over as far as it is sure."""
+        message = self.message(shared, models, pi, shares)
+        backbone = self.backbone(client, message, self.g_of(client))
         expert = client.state.get("expert", client.initial) if self.routes else None
-        return Predictor(backbone, expert, self.temperature, cluster=pi.index(max(pi)))
+        return Predictor(backbone, expert, self.temperature, cluster=main_cluster(pi))

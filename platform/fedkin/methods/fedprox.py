@@ -1,3 +1,5 @@
+"""FedProx, in which each client minimises loss(w) + (μ/2)‖w − θ‖²."""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Weights, option
@@ -13,4 +15,5 @@ class FedProx(FedAvg):
     mu: float = option(0.1, "μ in the penalty (μ/2)‖w − θ‖².", least=0, tune=(0.01, 0.1, 1.0))
 
     async def update(self, client: Client, shared: Weights) -> None:
-        client.send((await client.train(shared, mu=self.mu, anchor=shared)).weights)
+        result = await client.train(shared, mu=self.mu, anchor=shared)
+        client.send(result.weights)

@@ -1,3 +1,15 @@
+"""FedRef, whose server corrects the clients' mean A by a reference R_r of its last ρ models.
+
+The published update is ambiguous, so there are two modes:
+
+    trend    θ_r = A − κ ((A − θ_{r−1}) − (R_r − R_{r−1}))
+    anchor   θ_r = (A + λ_g θ_{r−1} + λ_r R_r) / (1 + λ_g + λ_r)
+
+`trend` follows the authors' code, with the departures that docs/methods.md lists. `anchor` is ours:
+it minimises the paper's cost, with ‖θ − A‖² in place of the loss, which has no gradient on the
+server. The first ρ rounds are plain FedAvg.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -5,8 +17,11 @@ from fedkin import Client, Federation, Scores, Weights, mix, option
 from fedkin.methods.fedavg import FedAvg
 
 USUAL_PULL = 0.1
+"""The default of λ_g and λ_r."""
 KAPPA_WITH_ALL = 0.2
 KAPPA_WITH_FEW = 0.7
+
+# The values of the other options under which an option has an effect.
 ANCHORED: dict[str, list[object]] = {"mode": ["anchor", None]}
 TRENDING: list[dict[str, list[object]]] = [
     {"mode": ["trend"]},
@@ -17,25 +32,30 @@ GATED: list[dict[str, list[object]]] = [{"gate": [True]}, {"gate": [None], "mode
 
 @dataclass(frozen=True)
 class State:
+    """What the server keeps between rounds."""
+
     history: list[Weights]
-    """θ_{r−1}, θ_{r−2}, …: newest first."""
+    """The last ρ shared models, newest first: θ_{r−1}, θ_{r−2} and so on."""
     reference: Weights | None = None
+    """The previous round's reference, R_{r−1}."""
     loss: float | None = None
+    """The clients' mean training loss in the previous round."""
 
 
 @dataclass(frozen=True)
 class FedRef:
-    """FedAvg's clients, with a server that holds the mean near a reference made of its recent models."""
+    """FedAvg's clients, with a server that holds the mean near a reference of its recent models."""
 
     paper = (
-        "Yoon, Choi and De Neve, 2026: FedRef: Communication-Efficient Bayesian Fine Tuning with Reference Model,"
-        " https://arxiv.org/abs/2506.23210"
+        "Yoon, Choi and De Neve, 2026: FedRef: Communication-Efficient Bayesian Fine Tuning with"
+        " Reference Model, https://arxiv.org/abs/2506.23210"
     )
     family = "shared"
 
     mode: Literal["anchor", "trend"] | None = option(
         None,
-        "`trend` follows the authors' code, and `anchor` is the MAP step. null is `trend` unless a λ is set.",
+        "`trend` follows the authors' code, and `anchor` is the MAP step. null is `trend` unless a"
+        " λ is set.",
     )
     window: int = option(3, "ρ: how many past models make the reference.", least=1, tune=(1, 3, 5))
     lambda_prev: float | None = option(
@@ -52,7 +72,8 @@ class FedRef:
     )
     kappa: float | None = option(
         None,
-        "κ: the size of the correction, in `trend`; null goes from 0.2 with all clients to 0.7 with very few.",
+        "κ: the size of the correction, in `trend`; null goes from 0.2 with all clients to 0.7"
+        " with very few.",
         least=0,
         tune=(None, 0.4, 0.8),
         when=TRENDING,
@@ -73,13 +94,16 @@ class FedRef:
 
     @property
     def pulls(self) -> tuple[float, float]:
-        """λ_g and λ_r."""
+        """The values of λ_g and λ_r."""
         to_previous = USUAL_PULL if self.lambda_prev is None else self.lambda_prev
         to_reference = USUAL_PULL if self.lambda_ref is None else self.lambda_ref
         return to_previous, to_reference
 
     def kappa_for(self, absent: float) -> float:
-        """Return κ for a round from which this share of the clients is absent. A smaller cohort's mean is noisier."""
+        """Return κ for a round from which this share of the clients is absent.
+
+        The default rises with that share, because a smaller cohort's mean is noisier.
+        """
         if self.kappa is not None:
             return self.kappa
         return KAPPA_WITH_ALL + (KAPPA_WITH_FEW - KAPPA_WITH_ALL) * absent
@@ -95,11 +119,13 @@ class FedRef:
         return State([fed.initial_weights()])
 
     def round(self, fed: Federation, state: State) -> State:
+        """Take FedAvg's mean, and correct it once the window is full and if the gate opens."""
         previous = state.history[0]
         replies = fed.call(self.update, fed.sample(), previous)
         average = replies.mean()
         loss = replies.average()
         reference = self.reference(state.history)
+
         theta = average
         opened = False
         if fed.round > self.window and state.reference is not None and state.loss is not None:
@@ -107,21 +133,23 @@ class FedRef:
             if opened:
                 absent = 1 - len(fed.sample()) / len(fed.clients)
                 theta = self.correct(average, previous, reference, state.reference, absent)
-        moved = (theta - previous).norm()
+
+        drift = (theta - previous).norm()
         to_previous, to_reference = self.pulls
         fed.log(
             gate_opened=opened,
             correction=(theta - average).norm(),
-            server_drift=moved,
+            server_drift=drift,
             cost_loss=loss,
-            cost_previous=to_previous * moved**2,
+            cost_previous=to_previous * drift**2,
             cost_reference=to_reference * (theta - reference).norm() ** 2,
         )
-        return State([theta, *state.history][: self.window], reference, loss)
+        history = [theta, *state.history][: self.window]
+        return State(history, reference, loss)
 
     @staticmethod
     def reference(history: list[Weights]) -> Weights:
-        """R_r, in which the newest model weighs most."""
+        """Return R_r, the mean of the history with weights ρ, ρ − 1, …, 1 from the newest on."""
         return mix(history, range(len(history), 0, -1))
 
     def correct(
@@ -132,18 +160,28 @@ class FedRef:
         earlier_reference: Weights,
         absent: float = 0.0,
     ) -> Weights:
-        if not self.anchors:
-            return average - self.kappa_for(absent) * (
-                (average - previous) - (reference - earlier_reference)
-            )
-        to_previous, to_reference = self.pulls
-        pulled = average + to_previous * previous + to_reference * reference
-        return pulled / (1 + to_previous + to_reference)
+        """Return θ_r, by the mode's formula.
+
+        Args:
+            average: The clients' mean A.
+            previous: The last shared model, θ_{r−1}.
+            reference: This round's reference, R_r.
+            earlier_reference: The previous round's, R_{r−1}.
+            absent: The share of the clients that took no part in the round.
+        """
+        if self.anchors:
+            to_previous, to_reference = self.pulls
+            pulled = average + to_previous * previous + to_reference * reference
+            return pulled / (1 + to_previous + to_reference)
+        step = average - previous
+        trend = reference - earlier_reference
+        return average - self.kappa_for(absent) * (step - trend)
 
     async def update(self, client: Client, shared: Weights) -> float:
-        trained = await client.train(shared)
-        client.send(trained.weights)
-        return trained.loss
+        """Do FedAvg's work, and also return the training loss."""
+        result = await client.train(shared)
+        client.send(result.weights)
+        return result.loss
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
         return FedAvg().evaluate(fed, state.history[0])

@@ -1,3 +1,5 @@
+"""FedRS, whose restricted softmax multiplies by α the logits of classes that a client lacks."""
+
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +11,12 @@ from fedkin.methods.fedavg import FedAvg
 
 @dataclass(frozen=True)
 class FedRS(FedAvg):
-    """FedAvg that spares the classes which a client lacks, by shrinking their logits in training."""
+    """FedAvg that spares the classes a client lacks, by shrinking their logits in training."""
 
-    paper = "Li and Zhan, 2021: FedRS: Federated Learning with Restricted Softmax for Label Distribution Non-IID Data"
+    paper = (
+        "Li and Zhan, 2021: FedRS: Federated Learning with Restricted Softmax for Label"
+        " Distribution Non-IID Data"
+    )
     tasks = ("classification",)
 
     alpha: float = option(
@@ -20,7 +25,10 @@ class FedRS(FedAvg):
 
     async def update(self, client: Client, shared: Weights) -> None:
         factors = torch.where(client.counts > 0, 1.0, self.alpha)
-        client.send((await client.train(shared, loss=self.loss, context=factors)).weights)
+        result = await client.train(shared, loss=self.loss, context=factors)
+        client.send(result.weights)
 
     def loss(self, batch: Batch, ops: Ops) -> Tensor:
-        return ops.criterion(ops.context * ops.forward(batch.x), batch.y)
+        """Return each row's loss under the restricted softmax."""
+        factors = ops.context
+        return ops.criterion(factors * ops.forward(batch.x), batch.y)

@@ -1,3 +1,5 @@
+"""FedSelect, in which each client has a growing mask of single weights that it does not share."""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -5,10 +7,17 @@ import torch
 from torch import Tensor
 
 from fedkin import Batch, Client, Federation, Ops, Predictor, Scores, Weights, option
+from fedkin.methods.local import PRIVATE_MODEL
 
 
-def chosen(mask: Weights, inside: Weights, outside: Weights) -> Weights:
-    return outside.map(lambda other, own, held: own.where(held > 0, other), inside, mask)
+def where(mask: Weights, inside: Weights, outside: Weights) -> Weights:
+    """Return the entries of `inside` where the mask is 1, and those of `outside` elsewhere."""
+    return outside.map(lambda old, new, flags: new.where(flags > 0, old), inside, mask)
+
+
+def complement(mask: Weights) -> Weights:
+    """Return the mask with its ones and zeros swapped."""
+    return -mask + 1
 
 
 @dataclass(frozen=True)
@@ -16,8 +25,8 @@ class FedSelect:
     """Each client makes private, step by step, the single weights that move most."""
 
     paper = (
-        "Tamirisa et al., 2024: FedSelect: Personalized Federated Learning with Customized Selection of Parameters"
-        " for Fine-Tuning"
+        "Tamirisa et al., 2024: FedSelect: Personalized Federated Learning with Customized"
+        " Selection of Parameters for Fine-Tuning"
     )
     family = "private"
 
@@ -35,47 +44,63 @@ class FedSelect:
         return fed.initial_weights()
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
+        """Average each entry over the clients that share it. One that none shares stays."""
         return fed.call(self.update, fed.sample(), shared).mean(otherwise=shared)
 
-    def own(self, client: Client, shared: Weights) -> tuple[Weights, Weights]:
-        private = client.state.get("private") or shared.parameters() * 0
-        return chosen(private, client.state.get("own", shared), shared), private
+    def model_and_mask(self, client: Client, shared: Weights) -> tuple[Weights, Weights]:
+        """Return θ with the client's private entries in it, and the mask of those entries."""
+        private_mask = client.state.get("private") or shared.parameters() * 0
+        model = where(private_mask, client.state.get(PRIVATE_MODEL, shared), shared)
+        return model, private_mask
 
     async def update(self, client: Client, shared: Weights) -> np.ndarray:
-        start, private = self.own(client, shared)
-        model, common = start, -private + 1
+        """Train the private and the shared entries in turn, and send the shared ones.
+
+        Their mask is returned as bits, so that it counts as traffic.
+        """
+        start, private_mask = self.model_and_mask(client, shared)
+        shared_mask = complement(private_mask)
+        model = start
         for epoch in range(client.epochs):
-            for stream, mask in [("private", private)] * (private.norm() > 0) + [("train", common)]:
-                end = await client.train(
-                    model,
-                    epochs=1,
-                    first_epoch=epoch,
-                    stream=stream,
-                    gradient=self.gradient,
-                    context=mask,
-                )
-                model = chosen(-mask + 1, model, end.weights)  # weight decay moves the others too
-        client.send(model, weight=1, mask=common)
+            if private_mask.norm() > 0:
+                model = await self.train_inside(client, model, private_mask, epoch, "private")
+            model = await self.train_inside(client, model, shared_mask, epoch, "train")
+        client.send(model, weight=1, mask=shared_mask)
+
         if client.round % self.every == 0:
-            kernels = private.only(key for layer in shared.layout.layers for key in layer.kernels)
-            client.state["private"] = private | kernels.map(self.grown, model - start)
-        client.state["own"] = model
-        return np.packbits(common.vector().bool().numpy())
+            kernels = [key for layer in shared.layout.layers for key in layer.kernels]
+            grown = private_mask.only(kernels).map(self.grown, model - start)
+            client.state["private"] = private_mask | grown
+        client.state[PRIVATE_MODEL] = model
+        return np.packbits(shared_mask.vector().bool().numpy())
+
+    async def train_inside(
+        self, client: Client, model: Weights, mask: Weights, epoch: int, stream: str
+    ) -> Weights:
+        """Train only the entries inside a mask, for one epoch."""
+        result = await client.train(
+            model, epochs=1, first_epoch=epoch, stream=stream, gradient=self.gradient, context=mask
+        )
+        return where(complement(mask), model, result.weights)  # weight decay moves the others too
 
     def gradient(self, weights: Weights, batch: Batch, ops: Ops) -> Weights:
+        """Return the gradient inside the mask, which is the context."""
         return ops.grad(weights, batch) * ops.context
 
-    def grown(self, private: Tensor, change: Tensor) -> Tensor:
-        held, size = int(private.sum()), private.numel()
-        count = max(0, min(int(self.rate * (size - held)), int(self.limit * size) - held))
-        order = (
-            torch.where(private > 0, -1, change.abs())
-            .flatten()
-            .argsort(descending=True, stable=True)
-        )
-        return private.flatten().index_fill(0, order[:count], 1).view(private.shape)
+    def grown(self, private_mask: Tensor, change: Tensor) -> Tensor:
+        """Return a kernel's mask with the shared entries that changed most added to it."""
+        size = private_mask.numel()
+        private = int(private_mask.sum())
+        wanted = int(self.rate * (size - private))
+        allowed = int(self.limit * size) - private
+        count = max(0, min(wanted, allowed))
+        movement = torch.where(private_mask > 0, -1, change.abs()).flatten()
+        chosen = movement.argsort(descending=True, stable=True)[:count]
+        return private_mask.flatten().index_fill(0, chosen, 1).view(private_mask.shape)
 
     def evaluate(self, fed: Federation, shared: Weights) -> Scores:
-        return fed.score(
-            lambda client, model: Predictor(self.own(client, model)[0]), shared, shared_model=shared
-        )
+        return fed.score(self.personal, shared, shared_model=shared)
+
+    async def personal(self, client: Client, shared: Weights) -> Predictor:
+        model, _ = self.model_and_mask(client, shared)
+        return Predictor(model)

@@ -1,3 +1,9 @@
+"""FedTGP, in which a small network on the server makes the global prototypes.
+
+It is trained so that each uploaded prototype is nearer to its class's global one than to any other,
+by a margin δ.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +14,12 @@ from torch.nn import functional as F
 
 from fedkin import Batch, Federation, Learner, Ops, Scores, Sizes, option
 from fedkin.methods import _prototypes
-from fedkin.methods._features import rescaled, shuffled
+from fedkin.methods._features import rescaled, shuffled_batches
 from fedkin.methods._prototypes import Table
 from fedkin.methods.fedproto import FedProto
 
 State = tuple[Table, Learner]
+"""The global prototypes, and the network that makes them."""
 PUBLISHED_LAM = 10.0
 MOST_SERVER_LR = 0.01
 """At a higher rate, the network that makes wide prototypes can collapse to a constant."""
@@ -23,13 +30,14 @@ class FedTGP(FedProto):
     """FedProto with prototypes that the server trains to lie apart."""
 
     paper = (
-        "Zhang et al., 2024: FedTGP: Trainable Global Prototypes with Adaptive-Margin-Enhanced Contrastive Learning"
-        " for Data and Model Heterogeneity in Federated Learning"
+        "Zhang et al., 2024: FedTGP: Trainable Global Prototypes with Adaptive-Margin-Enhanced"
+        " Contrastive Learning for Data and Model Heterogeneity in Federated Learning"
     )
 
     lam: float | None = option(  # type: ignore[assignment]
         None,
-        "λ: the pull of features to their class's prototype; null is the published 10, lowered for rates above 0.005.",
+        "λ: the pull of features to their class's prototype; null is the published 10, lowered for"
+        " rates above 0.005.",
         least=0,
         tune=(None, 0.3, 3.0),
     )
@@ -40,42 +48,47 @@ class FedTGP(FedProto):
     )
 
     def modules(self, sizes: Sizes) -> dict[str, nn.Module]:
-        width, embedding = sizes.features, nn.Linear(sizes.classes, sizes.features, bias=False)
+        """Return the network from a class, one-hot, to its prototype."""
+        width = sizes.features
+        embedding = nn.Linear(sizes.classes, width, bias=False)
         nn.init.normal_(embedding.weight)
-        return {
-            "prototypes": nn.Sequential(
-                embedding, nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
-            )
-        }
+        layers = [embedding, nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)]
+        return {"prototypes": nn.Sequential(*layers)}
 
     def start(self, fed: Federation) -> State:
         return _prototypes.empty(fed.classes), Learner(fed.initial_weights("prototypes"))
 
     def round(self, fed: Federation, state: State) -> State:
-        z, y = _prototypes.pairs(fed.call(self.update, fed.sample(), state[0]).values())
-        means, every = (
-            torch.stack(list(_prototypes.class_means(z, y).values())),
-            torch.eye(fed.classes),
-        )
-        gaps = (means[:, None] - means).norm(dim=2).fill_diagonal_(torch.inf).amin(1)
-        margins = min(self.margin, float(gaps.max()) if len(gaps) > 1 else 0) * every[y]
+        """Gather the clients' prototypes, and train the network on them."""
+        table, network = state
+        replies = fed.call(self.update, fed.sample(), table)
+        z, y = _prototypes.stacked(replies.values())
+        every_class = torch.eye(fed.classes)
+        margins = self.adaptive_margin(z, y) * every_class[y]
 
-        def losses(prototypes: nn.Module) -> Iterator[Tensor]:
-            for batch in shuffled(len(y), fed.batch, self.server_epochs):
-                yield F.cross_entropy(
-                    -(z[batch, None] - prototypes(every)).norm(dim=2) - margins[batch], y[batch]
-                )
+        def losses(module: nn.Module) -> Iterator[Tensor]:
+            for batch in shuffled_batches(len(y), fed.batch, self.server_epochs):
+                distances = (z[batch, None] - module(every_class)).norm(dim=2)
+                yield F.cross_entropy(-distances - margins[batch], y[batch])
 
         lr = self.server_lr or min(fed.optimiser.lr, MOST_SERVER_LR)
-        learner = fed.fit(state[1], losses, partial(torch.optim.SGD, lr=lr))
-        return (
-            fed.module(learner.weights)(every),
-            torch.ones(fed.classes, dtype=torch.bool),
-        ), learner
+        network = fed.fit(network, losses, partial(torch.optim.SGD, lr=lr))
+        prototypes = fed.module(network.weights)(every_class)
+        known = torch.ones(fed.classes, dtype=torch.bool)
+        return (prototypes, known), network
+
+    def adaptive_margin(self, z: Tensor, y: Tensor) -> float:
+        """Return δ, the largest distance from a class's mean to its nearest, up to the cap."""
+        means = torch.stack(list(_prototypes.class_means(z, y).values()))
+        if len(means) == 1:
+            return 0.0
+        gaps = (means[:, None] - means).norm(dim=2).fill_diagonal_(torch.inf).amin(1)
+        return min(self.margin, float(gaps.max()))
 
     def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
         lam = rescaled(PUBLISHED_LAM, ops.lr) if self.lam is None else self.lam
-        return _prototypes.pulled(batch, ops, lam)
+        return _prototypes.loss_with_pull(batch, ops, lam)
 
     def evaluate(self, fed: Federation, state: State) -> Scores:
-        return fed.score(self.personal, state[0])
+        table, _ = state
+        return fed.score(self.personal, table)

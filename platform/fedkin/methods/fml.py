@@ -1,10 +1,12 @@
+"""Federated mutual learning, in which only the shared one of a client's two models is sent."""
+
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fedkin import Batch, Client, Federation, Ops, Scores, Weights, option
 from fedkin.methods._features import divergence
-from fedkin.methods.local import Local, own
+from fedkin.methods.local import PRIVATE_MODEL, Local, private_model
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,9 @@ class FML:
     """A client's own model and a shared one train side by side, and teach each other."""
 
     paper = "Shen et al., 2020: Federated Mutual Learning"
-    family, mixed_models, tasks = "architectures", True, ("classification",)
+    family = "architectures"
+    mixed_models = True
+    tasks = ("classification",)
 
     alpha: float = option(
         0.75, "α: the labels' share of each loss.", least=0, most=1, tune=(0.5, 0.75, 0.9)
@@ -28,18 +32,22 @@ class FML:
         return fed.call(self.update, fed.sample(), shared).mean()
 
     async def update(self, client: Client, shared: Weights) -> None:
-        client.state["own"], shared = (
-            await client.train((own(client), shared), loss=self.loss)
-        ).carry
+        result = await client.train((private_model(client), shared), loss=self.loss)
+        private, shared = result.carry
+        client.state[PRIVATE_MODEL] = private
         client.send(shared, weight=1)
 
-    def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, ...]:
-        logits = [ops.forward(batch.x, part) for part in ops.parts]
-        pairs = zip(logits, reversed(logits))
-        return tuple(
-            self.alpha * ops.criterion(x, batch.y) + (1 - self.alpha) * divergence(other, x)
-            for x, other in pairs
-        )
+    def loss(self, batch: Batch, ops: Ops) -> tuple[Tensor, Tensor]:
+        """Return for each model α times its task loss, plus (1 − α)·KL(the other ‖ itself)."""
+
+        def mutual(student: Tensor, teacher: Tensor) -> Tensor:
+            task_loss = ops.criterion(student, batch.y)
+            return self.alpha * task_loss + (1 - self.alpha) * divergence(teacher, student)
+
+        private, shared = ops.parts
+        private_logits = ops.forward(batch.x, private)
+        shared_logits = ops.forward(batch.x, shared)
+        return mutual(private_logits, shared_logits), mutual(shared_logits, private_logits)
 
     def evaluate(self, fed: Federation, shared: Weights) -> Scores:
         return fed.score(Local().personal, shared_model=shared)

@@ -1,3 +1,5 @@
+"""IFCA, in which every client gets all K models and chooses its cluster anew in each round."""
+
 from dataclasses import dataclass
 
 from fedkin import Client, Federation, Predictor, Scores, Weights, option
@@ -17,9 +19,11 @@ class IFCA:
         return [fed.initial_weights(draw=k) for k in range(self.clusters)]
 
     def round(self, fed: Federation, models: list[Weights]) -> list[Weights]:
-        return _clusters.renewed(models, fed.call(self.update, fed.sample(), models).means)
+        replies = fed.call(self.update, fed.sample(), models)
+        return _clusters.renewed(models, replies.means)
 
     async def update(self, client: Client, models: list[Weights]) -> int:
+        """Train and send the model with the lowest loss, and return which that is."""
         best = await _clusters.lowest_loss(client, models)
         await _clusters.update(client, best, models[best])
         return best

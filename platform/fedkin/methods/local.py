@@ -1,25 +1,33 @@
+"""Training alone, and the private model that many other methods also keep on each client."""
+
 import math
 from dataclasses import dataclass
 
 from fedkin import Client, Federation, Predictor, Scores, Weights, option
 
-SETTLING_STEPS = 60
+STATISTICS_STEPS = 60
+"""BatchNorm's running statistics are measured over at least this many batches."""
 ROUNDING = 1e-9
 
-
-async def settled(client: Client, model: Weights) -> Weights:
-    """With BatchNorm's statistics measured on the client's rows, for a model that never trained as it is."""
-    epochs = (
-        math.ceil(SETTLING_STEPS * client.epochs / client.steps) if model.typed("BatchNorm") else 0
-    )
-    return (
-        await client.train(model, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")
-    ).weights
+PRIVATE_MODEL = "own"
+"""The key of a client's private model in `client.state`. Checkpoints hold it."""
 
 
-def own(client: Client) -> Weights:
-    """The client's private model, which is θ_0 until it has trained."""
-    return client.state.get("own", client.initial)
+def private_model(client: Client) -> Weights:
+    """Return the client's private model, which is θ_0 until it has trained."""
+    return client.state.get(PRIVATE_MODEL, client.initial)
+
+
+async def with_local_statistics(client: Client, model: Weights) -> Weights:
+    """Return the model with BatchNorm's statistics measured on the client's rows.
+
+    A model that never trained as it is, such as a blend of two, has no statistics that fit it.
+    """
+    epochs = 0
+    if model.typed("BatchNorm"):
+        epochs = math.ceil(STATISTICS_STEPS * client.epochs / client.steps)
+    result = await client.train(model, epochs=epochs, lr=0.0, optimizer="sgd", stream="settle")
+    return result.weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +40,8 @@ class Local:
 
     passes: float | None = option(
         None,
-        "Epochs in a round, on average: 1.25 adds one in every fourth round. null is `train.epochs`.",
+        "Epochs in a round, on average: 1.25 adds one in every fourth round. null is"
+        " `train.epochs`.",
         above=0,
     )
 
@@ -43,19 +52,24 @@ class Local:
         fed.call(self.update, fed.sample())
 
     async def update(self, client: Client) -> None:
-        client.state["own"] = (
-            await client.train(own(client), epochs=self.epochs_in(client.round))
-        ).weights
+        """Train the client's private model further."""
+        result = await client.train(private_model(client), epochs=self.epochs_in(client.round))
+        client.state[PRIVATE_MODEL] = result.weights
 
     def epochs_in(self, round: int) -> int | None:
-        """Return the whole epochs of this round, so that the rounds so far have had at least their `passes`."""
+        """Return the whole epochs of a round, so that the rounds so far have had their `passes`.
+
+        The result is None where `train.epochs` decides.
+        """
         if self.passes is None:
             return None
-        before, after = (math.ceil(self.passes * done - ROUNDING) for done in (round - 1, round))
-        return after - before
+        due_before = math.ceil(self.passes * (round - 1) - ROUNDING)
+        due_after = math.ceil(self.passes * round - ROUNDING)
+        return due_after - due_before
 
     def evaluate(self, fed: Federation, state: None) -> Scores:
+        """Score each client's private model."""
         return fed.score(self.personal)
 
     async def personal(self, client: Client) -> Predictor:
-        return Predictor(own(client))
+        return Predictor(private_model(client))

@@ -1,3 +1,9 @@
+"""pFedHN, in which a hypernetwork makes each client's model, as an offset from θ_0.
+
+A client trains the model that was made for it. Its start less its result stands in for the gradient
+at the hypernetwork's output, from which the server backpropagates.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,38 +14,44 @@ from torch.nn import functional as F
 
 from fedkin import Client, Each, Federation, Learner, Predictor, Scores, Sizes, Weights, option
 
-HIDDEN = 100
+HIDDEN_WIDTH = 100
 
 
 class Hypernetwork(nn.Module):
-    """From a client's number, one-hot, to its parameters less θ_0. Without layers it is one vector for all."""
+    """The network from a client's embedding to its offset. Without layers, all share one offset."""
 
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__()
-        self.in_features, widths = sizes.clients, [1 + sizes.clients // 4, *[HIDDEN] * layers]
-        self.embeddings = nn.Parameter(torch.randn(sizes.clients, widths[0]))
-        hidden = [
-            part for inputs in widths[:-1] for part in (nn.ReLU(), nn.Linear(inputs, HIDDEN))
-        ][1:]
-        self.layers = (
-            nn.Sequential(*hidden, nn.Linear(HIDDEN, sizes.parameters, bias=False))
-            if layers
-            else None
-        )
+        self.in_features = sizes.clients
+        embedding_width = 1 + sizes.clients // 4
+        self.embeddings = nn.Parameter(torch.randn(sizes.clients, embedding_width))
+        self.layers = _perceptron(embedding_width, layers, sizes.parameters) if layers else None
         self.bias = nn.Parameter(torch.zeros(sizes.parameters))
 
     def forward(self, clients: Tensor) -> Tensor:
-        return self.bias + (
-            self.layers(clients @ self.embeddings) if self.layers else 0 * clients[:, :1]
-        )
+        """Map one-hot clients, [rows, clients], to their offsets, [rows, parameters]."""
+        if self.layers is None:
+            return self.bias + 0 * clients[:, :1]  # the zeros repeat the bias for each row
+        return self.bias + self.layers(clients @ self.embeddings)
 
-    def of(self, client: int) -> Tensor:
-        return self(F.one_hot(torch.tensor([client]), self.in_features).float())[0]
+
+def _perceptron(inputs: int, hidden_layers: int, outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Linear(inputs, HIDDEN_WIDTH)]
+    for _ in range(hidden_layers - 1):
+        layers += [nn.ReLU(), nn.Linear(HIDDEN_WIDTH, HIDDEN_WIDTH)]
+    return nn.Sequential(*layers, nn.Linear(HIDDEN_WIDTH, outputs, bias=False))
+
+
+def offset_for(network: nn.Module, client: int) -> Tensor:
+    """Return the offset, [parameters], that the hypernetwork makes for a client."""
+    assert isinstance(network, Hypernetwork)
+    one_hot = F.one_hot(torch.tensor([client]), network.in_features).float()
+    return network(one_hot)[0]
 
 
 @dataclass(frozen=True)
 class PFedHN:
-    """A network on the server makes each client's model from a learned embedding. Clients take turns."""
+    """A network on the server makes each client's model from an embedding. Clients take turns."""
 
     paper = "Shamsian et al., 2021: Personalized Federated Learning using Hypernetworks"
     family = "clusters"
@@ -57,35 +69,44 @@ class PFedHN:
         return Learner(fed.initial_weights("hypernetwork"))
 
     def round(self, fed: Federation, state: Learner, only_embeddings: bool = False) -> Learner:
+        """Take one step of the hypernetwork for each of the round's clients, in a random order."""
+
         def losses(network: nn.Module) -> Iterator[Tensor]:
             for name, value in network.named_parameters():
                 value.requires_grad_(name == "embeddings" or not only_embeddings)
             for client in fed.rng("turns").permutation(fed.sample()).tolist():
-                made = network.of(client)  # type: ignore[operator]
-                if made.requires_grad:
-                    yield made @ fed.call(self.update, [client], made.detach().cpu())[client]
+                offset = offset_for(network, client)
+                if offset.requires_grad:
+                    replies = fed.call(self.update, [client], offset.detach().cpu())
+                    yield offset @ replies[client]
 
         sgd = partial(
             torch.optim.SGD, lr=self.server_lr, momentum=self.momentum, weight_decay=self.decay
         )
         return fed.fit(state, losses, sgd, clip=self.clip)
 
-    def model(self, client: Client, made: Tensor) -> Weights:
-        """Running statistics stay with the client."""
-        return (client.initial | client.state.get("buffers", client.initial)).with_vector(
-            client.initial.vector() + made
-        )
+    def model(self, client: Client, offset: Tensor) -> Weights:
+        """Return θ_0 plus the offset, with the running statistics that stay on the client."""
+        model = client.initial | client.state.get("buffers", client.initial)
+        return model.with_vector(client.initial.vector() + offset)
 
-    async def update(self, client: Client, made: Tensor) -> Tensor:
-        trained = (await client.train(start := self.model(client, made))).weights
-        if buffers := trained.without(trained.parameters()):
+    async def update(self, client: Client, offset: Tensor) -> Tensor:
+        """Train the model that was made for the client, and return its start less the result."""
+        start = self.model(client, offset)
+        result = await client.train(start)
+        buffers = result.weights.without(result.weights.parameters())
+        if buffers:
             client.state["buffers"] = buffers
-        return (start - trained).vector()
+        return (start - result.weights).vector()
 
     def admit(self, fed: Federation, state: Learner) -> Learner:
+        """Train only the newcomers' embeddings, without a decay that would move the members'."""
         return replace(self, decay=0).round(fed, state, only_embeddings=True)
 
     def evaluate(self, fed: Federation, state: Learner) -> Scores:
         network = fed.module(state.weights)
-        made = Each({client: network.of(client) for client in fed.clients})  # type: ignore[operator]
-        return fed.score(lambda client, own: Predictor(self.model(client, own)), made)
+        offsets = Each({client: offset_for(network, client) for client in fed.clients})
+        return fed.score(self.personal, offsets)
+
+    async def personal(self, client: Client, offset: Tensor) -> Predictor:
+        return Predictor(self.model(client, offset))

@@ -1,12 +1,21 @@
+"""pFedMe, in which a personal model v minimises loss(v) + (λ/2)‖v − w‖² on each batch.
+
+The client's local copy w of the shared model then steps towards v, and is uploaded.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
 from fedkin import Batch, Client, Federation, Ops, Predictor, Weights, option
 from fedkin.methods.fedavg import FedAvg
+from fedkin.methods.local import PRIVATE_MODEL
 
 LEAST_PERSONAL_LR = 0.01
 MOST_PULL = 0.75
-"""The largest η_p·λ that is chosen by default. Beyond 1, an inner step overshoots the local model."""
+"""The largest η_p·λ that is chosen by default. Beyond 1, an inner step overshoots w."""
+
+Carry = tuple[Weights, Weights]
+"""What a step carries: the local model w and the personal model v."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +40,19 @@ class PFedMe(FedAvg):
     beta: float = option(1.0, "β: the server's step towards the clients' mean.", above=0)
     scored: Literal["personal", "local", "shared"] = option(
         "personal",
-        "The paper's personal model, the client's local copy, or the shared model, which PFLlib scores.",
+        "The paper's personal model, the client's local copy, or the shared model, which PFLlib"
+        " scores.",
     )
 
     def round(self, fed: Federation, shared: Weights) -> Weights:
+        """Return (1 − β)·θ + β·mean."""
         average = fed.call(self.update, fed.sample(), shared).mean()
         return average + (1 - self.beta) * (shared - average)
 
     async def update(self, client: Client, shared: Weights) -> None:
-        local, personal = (await client.train((shared, shared), step=self.step)).carry
-        client.state["own"] = local if self.scored == "local" else personal
+        result = await client.train((shared, shared), step=self.step)
+        local, personal = result.carry
+        client.state[PRIVATE_MODEL] = local if self.scored == "local" else personal
         client.send(local)
 
     def inner_rate(self, lr: float) -> float:
@@ -50,9 +62,8 @@ class PFedMe(FedAvg):
         rate = max(lr, LEAST_PERSONAL_LR)
         return min(rate, MOST_PULL / self.lam) if self.lam else rate
 
-    def step(
-        self, carry: tuple[Weights, Weights], batch: Batch, ops: Ops
-    ) -> tuple[Weights, Weights]:
+    def step(self, carry: Carry, batch: Batch, ops: Ops) -> Carry:
+        """Take K steps on v, and then one on w along λ(w − v)."""
         local, personal = carry
         rate = self.inner_rate(ops.lr)
         for _ in range(self.inner_steps):
@@ -60,4 +71,6 @@ class PFedMe(FedAvg):
         return local - ops.lr * self.lam * (local - personal), personal
 
     async def personal(self, client: Client, shared: Weights) -> Predictor:
-        return Predictor(shared if self.scored == "shared" else client.state.get("own", shared))
+        if self.scored == "shared":
+            return Predictor(shared)
+        return Predictor(client.state.get(PRIVATE_MODEL, shared))

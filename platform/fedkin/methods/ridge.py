@@ -1,9 +1,13 @@
+"""Ridge regression on each client by itself, the classical baseline for a table."""
+
 import hashlib
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from fedkin import Client, Federation, Predictor, Scores, option
 from fedkin.methods import _penalised
-from fedkin.methods.local import own
+from fedkin.methods.local import PRIVATE_MODEL, private_model
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,13 @@ class Ridge:
         rows_digest = hashlib.sha256(x.numpy().tobytes() + targets.numpy().tobytes()).hexdigest()
         if client.state.get("fitted_to") == rows_digest:
             return
-        fitted = _penalised.fit(
-            client.task, x, targets, self.penalty, client.rng("folds", fixed=True)
-        )
-        client.state["own"] = client.initial.map(
-            lambda old: (fitted.weight if old.dim() == 2 else fitted.bias).to(old)
-        )
+        folds = client.rng("folds", fixed=True)
+        fitted = _penalised.fit(client.task, x, targets, self.penalty, folds)
+
+        def fitted_tensor(initial: Tensor) -> Tensor:
+            return (fitted.weight if initial.dim() == 2 else fitted.bias).to(initial)
+
+        client.state[PRIVATE_MODEL] = client.initial.map(fitted_tensor)
         client.state["fitted_to"] = rows_digest
         client.log(penalty=fitted.penalty)
 
@@ -50,4 +55,4 @@ class Ridge:
         return fed.score(self.personal)
 
     async def personal(self, client: Client) -> Predictor:
-        return Predictor(own(client))
+        return Predictor(private_model(client))

@@ -808,7 +808,7 @@ def test_a_null_strength_follows_the_rate(name, lr, others, option):
 def test_ccvr_draws_from_a_singular_gaussian():
     mean, root = torch.tensor([1.0, -2, 0]).double(), torch.tensor([[1.0, 2, 0], [0, 1, 1]]).double()
     torch.manual_seed(0)
-    drawn = ccvr.drawn(50_000, mean, root.T @ root).double()
+    drawn = ccvr.draw_gaussian(50_000, mean, root.T @ root).double()
     torch.testing.assert_close((drawn.mean(0), drawn.T.cov()), (mean, root.T @ root), rtol=0, atol=0.1)
 
 
