@@ -15,8 +15,8 @@ import common
 from fedkin.data import loading
 from fedkin.data.settings import Data
 from fedkin.hub.libraries import require
+from fedkin_pipelines import backends
 from fedkin_pipelines.config.loading import read
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.running.feature_cache import FeatureCache
 
 BASE, CLIENTS, ROWS, BATCH, LR = "sentence-transformers/all-MiniLM-L6-v2", 20, 640, 16, 0.003
@@ -68,7 +68,7 @@ def ours(adapter: str) -> float:
     (run,), _ = common.fedkin(settings)
     if adapter == "lora":
         return run["seconds_per_round"]
-    setup = Experiment(read({}, list(settings.items()))).specs[0].setup
+    setup = backends.plan(read({}, list(settings.items()))).specs[0].setup
     began = time.perf_counter()
     FeatureCache(lambda _: None).ready(setup)  # as the command did before its first round
     return time.perf_counter() - began + run["seconds"]

@@ -19,8 +19,8 @@ from common import TURNS, fedkin, settings_for
 from drivers.workloads import WORKLOADS, Laps, Workload, epoch, fedavg, rows, rows_of
 from fedkin import models
 from fedkin.participation import sampling
+from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 
 ON_CPUS = {"cluster.gpus_per_actor": 0}
 DITTO = {
@@ -55,7 +55,7 @@ def deep(model: str) -> tuple[float, float, str]:
 
 def _plain_ditto() -> tuple[float, float]:
     """On fedkin's clients and draws. Each round scores every private model and the shared one."""
-    setup = Experiment(loading.read({}, list(DITTO.items()))).specs[0].setup
+    setup = backends.plan(loading.read({}, list(DITTO.items()))).specs[0].setup
     clients, train, laps = setup.population, setup.train, Laps()
     x, y = clients.inputs.take(np.arange(len(clients.labels))), clients.labels.long()
     shared = models.find("lenet")((1, 28, 28), 10)

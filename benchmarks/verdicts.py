@@ -23,8 +23,8 @@ from scipy import stats
 from torch import nn
 
 from fedkin.core.threads import threads
+from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.running import command
 from fedkin_pipelines.verdict.comparison import BETTER, Comparison
 from fedkin_pipelines.verdict.joining import PAYS, UNCLEAR, JoiningVerdict
@@ -66,7 +66,7 @@ def contests(case: str, table: int, folder: str) -> dict[str, Comparison]:
         settings |= {"model": f"{__file__}:OneColumn", "method": "fedavg", "sweep.model.column": [0, 1]}
         settings |= {"split.validation": 0.15}
     seeds, folds = (
-        command.execute(Experiment(loading.read({}, [*settings.items(), more])), folder + name, True, report=False)
+        command.execute(backends.plan(loading.read({}, [*settings.items(), more])), folder + name, True, report=False)
         for name, more in (("/seeds", ("sweep.seed", list(range(20)))), ("/folds", ("split.folds", 5)))
     )
     return {
@@ -121,7 +121,7 @@ def told_it_pays(job: tuple[str, int | None, int]) -> np.ndarray:
     with threads(1), tempfile.TemporaryDirectory() as folder:
         for baselines, rival in np.ndindex(shares.shape):
             more = {"sweep.method": ["local", RIVALS[rival]], "baselines": bool(baselines)}
-            results = command.execute(Experiment(loading.read(settings | more)), folder, True, report=False)
+            results = command.execute(backends.plan(loading.read(settings | more)), folder, True, report=False)
             shares[baselines, rival] = (
                 JoiningVerdict(Comparison(results, *grouped(results.runs))).count(PAYS) / STRANGERS
             )

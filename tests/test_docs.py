@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from fedkin import methods
+from fedkin_pipelines.backends import simulated
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.planning import sweeps
 from fedkin_pipelines.planning.spec_maker import SpecMaker
-from fedkin_pipelines.running import backends
 from helpers import ROOT, fedkin
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,7 +20,7 @@ BLOCK = re.compile(r"```(sh|python|yaml)\n(.*?)```", re.DOTALL)
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_commands(page, monkeypatch):
-    monkeypatch.setattr(backends, "connect", lambda *_: backends.InProcess())  # Ray has tests of its own
+    monkeypatch.setattr(simulated, "connect", lambda *_: simulated.InProcess())  # Ray has tests of its own
     monkeypatch.setattr("fedkin_pipelines.tracking.tracker.MlflowSync", lambda *_: None)
     monkeypatch.setattr("fedkin_pipelines.report.page.DRAWN_FEDERATIONS", 0)
     shutil.copytree(ROOT / "examples", "examples")
@@ -53,5 +53,5 @@ def test_every_method_is_described_and_every_link_leads_somewhere():
 def test_the_papers_configs_are_valid(file):
     """As far as that can be known without their data."""
     raws = [point.with_values(x) for point in sweeps.expand(loading.read(file)) for x in point.grid.candidates()]
-    SpecMaker(raws)
+    SpecMaker(raws, simulated.SimulatedBackend())
     assert len({str(schema.plain(raw)) for raw in raws}) > 5

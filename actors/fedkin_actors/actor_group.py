@@ -4,8 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -15,7 +14,10 @@ from ray.util.scheduling_strategies import (
 )
 
 from fedkin.core.errors import WorkerLost
-from fedkin.runtime.server import Server
+from fedkin.runtime.outcome import RunOutcome
+from fedkin.runtime.run_handle import RunHandle
+from fedkin.runtime.server import Progress, Server
+from fedkin.user_code.opened_files import Digests
 from fedkin_actors import serialisation
 from fedkin_actors.actors import ClientActor, ServerActor
 from fedkin_actors.capacity import Demand
@@ -66,7 +68,7 @@ class ActorGroup:
         questions = [actor.gpu_problem.remote() for actor in (*self._clients, self._server)]
         return [problem for problem in self._wait_for(questions, timeout) if problem]
 
-    def open(self, setup: bytes, population: Any) -> Server:
+    def open(self, setup: bytes, population: Any) -> RunHandle:
         """Set the actors up for a run, and return a stand-in for its `Server`.
 
         Args:
@@ -77,7 +79,7 @@ class ActorGroup:
         calls = [client.open.remote(stored_setup, population) for client in self._clients]
         calls.append(self._server.open.remote(stored_setup, population, self._clients))
         self._wait_for(calls)
-        return cast(Server, _RemoteServer(self._call))
+        return _RemoteServer(self._call)
 
     def close(self) -> None:
         """End the actors, and give their resources back."""
@@ -131,10 +133,34 @@ class ActorGroup:
 
 
 class _RemoteServer:
-    """Stands in for the `Server` inside the server actor."""
+    """The `RunHandle` of a `Server` that lives in the server actor."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, getattr(Server, name))
+    def begin(self) -> None:
+        self._call(Server.begin)
+
+    def advance(self, last: int, seconds: float) -> Progress:
+        return self._call(Server.advance, last, seconds)
+
+    def conclude(self) -> RunOutcome:
+        return self._call(Server.conclude)
+
+    def files_read(self) -> Digests:
+        return self._call(Server.files_read)
+
+    def predictors(self, host: int) -> tuple[bytes, list[int]] | None:
+        return self._call(Server.predictors, host)
+
+    def snapshot(self) -> tuple[int, bytes, list[int]]:
+        return self._call(Server.snapshot)
+
+    def restore(self, round: int, pack: bytes) -> None:
+        self._call(Server.restore, round, pack)
+
+    def dump_clients(self, clients: list[int]) -> tuple[bytes, list[int]]:
+        return self._call(Server.dump_clients, clients)
+
+    def load_clients(self, pack: bytes, clients: list[int]) -> None:
+        self._call(Server.load_clients, pack, clients)

@@ -15,7 +15,7 @@ from fedkin.core import devices
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.row_file import RowFile
 from fedkin.data.population import Population
-from fedkin.runtime.server import Server
+from fedkin.runtime.run_handle import RunHandle
 from fedkin.runtime.setup import RunSetup
 from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
@@ -94,7 +94,7 @@ class ActorPool:
     @contextmanager
     def lease(
         self, settings: Cluster, setup: RunSetup, earlier_actors: int | None
-    ) -> Iterator[tuple[Server, int]]:
+    ) -> Iterator[tuple[RunHandle, int]]:
         """Lend a group of actors to one run, waiting for resources if need be.
 
         Args:

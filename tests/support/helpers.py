@@ -20,9 +20,8 @@ from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.server import Server
-from fedkin_pipelines import Results, cli
+from fedkin_pipelines import Results, backends, cli
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import page
 from fedkin_pipelines.results.predictors import Predictors
 from fedkin_pipelines.running import command
@@ -47,7 +46,7 @@ def model_for(method):
 
 
 def plan(*settings):
-    return Experiment(loading.read({}, [item for part in (HERE, *settings) for item in part.items()]))
+    return backends.plan(loading.read({}, [item for part in (HERE, *settings) for item in part.items()]))
 
 
 def run(*settings, out="out"):

@@ -15,6 +15,7 @@ from fedkin.api.method import traits_of
 from fedkin.core import trees
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place
+from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading, schema
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.experiment import Experiment
@@ -81,7 +82,7 @@ class Contract:
         self._count = 0
 
     def _experiment(self, changes: Mapping[str, Any]) -> Experiment:
-        return Experiment(
+        return backends.plan(
             loading.read(SMALL, [("method", self.method), *changes.items(), *self._model.items()])
         )
 

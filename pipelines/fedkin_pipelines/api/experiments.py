@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from fedkin.storage.stores import Given, Place, place
+from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report.tables import summary_tables
 from fedkin_pipelines.results import exporting
 from fedkin_pipelines.results.folder import ResultsFolder
@@ -94,4 +94,4 @@ def run(
         "sweep.method" if isinstance(method, list) else "method": method,
     }
     raw = loading.read(config, [(key, value) for key, value in given.items() if value is not None])
-    return Results(command.execute(Experiment(raw), out, quiet).folder)
+    return Results(command.execute(backends.plan(raw), out, quiet).folder)

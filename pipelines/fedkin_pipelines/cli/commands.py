@@ -78,11 +78,11 @@ def _local(text: str) -> Path:
 
 
 def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
+    from fedkin_pipelines import backends
     from fedkin_pipelines.config import loading
-    from fedkin_pipelines.planning.experiment import Experiment
 
     raw = loading.read(*loading.split_arguments(arguments or []))
-    return raw, Experiment(raw)
+    return raw, backends.plan(raw)
 
 
 def _shown(results: "ResultsFolder", experiment: "Experiment") -> str:
@@ -117,14 +117,14 @@ def run(
             if not re.search(unless, str(arguments)):
                 helper.start_early()
     try:
+        from fedkin_pipelines import backends
         from fedkin_pipelines.config import loading
-        from fedkin_pipelines.planning import inputs
-        from fedkin_pipelines.planning.experiment import Experiment
+        from fedkin_pipelines.planning import input_files
         from fedkin_pipelines.running import command
         from fedkin_pipelines.tracking.tracker import files_of
 
         raw = loading.read(*loading.split_arguments(arguments or []))
-        read, experiment = command_cache.stamps(inputs.paths_in(raw)), Experiment(raw)
+        read, experiment = command_cache.stamps(input_files.paths_in(raw)), backends.plan(raw)
         if dry_run:
             print(
                 command.dry_run(
@@ -145,7 +145,7 @@ def run(
         results.ok
         and isinstance(results.folder, Path)
         and tracked is not None
-        and inputs.are_all(experiment)
+        and input_files.are_all_known(experiment)
     ):
         notes = [
             *experiment.notices,
@@ -160,13 +160,13 @@ def run(
 @app.command()
 def data(arguments: Arguments = None) -> None:
     """Show what is understood of the data: each column's kind, and each client's rows. Nothing is trained."""
+    from fedkin_pipelines import backends
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.planning import spec_maker
     from fedkin_pipelines.report.tables import data_view
 
-    for dataset, federated in spec_maker.federations(
-        loading.read(*loading.split_arguments(arguments or []))
-    ):
+    raw = loading.read(*loading.split_arguments(arguments or []))
+    for dataset, federated in spec_maker.federations(raw, backends.choose(raw)):
         print(data_view.render(dataset, federated), end="\n\n", flush=True)
         for notice in federated.notices:
             _note(notice)

@@ -39,9 +39,9 @@ def add(
     import tzlocal
 
     from fedkin.storage.stores import place
+    from fedkin_pipelines import backends
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.deploy import schedules
-    from fedkin_pipelines.planning.experiment import Experiment
 
     zone, folder = (
         timezone or tzlocal.get_localzone_name() or "UTC",
@@ -52,7 +52,7 @@ def add(
         name, str(config.absolute()), cron, zone, *paths, schedules.now().isoformat(), address
     )
     first = schedule.after(schedules.now())
-    Experiment(loading.read(config))
+    backends.plan(loading.read(config))
     schedules.ScheduleStore(store).add(schedule)
     print(f"{name} first fires at {first:{TIME}}, if `fedkin schedule serve` is running.")
 

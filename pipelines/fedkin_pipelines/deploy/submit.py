@@ -43,7 +43,7 @@ ENTRY_BYTES = 200  # of a file in the archive, beside its name and content
 
 def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, str]:
     """Copy what the config names into `folder`, beside a config that names the copies. Returns where each came from."""
-    if experiment.link:
+    if not experiment.backend.is_simulation:
         raise InputError("A study on real sites is no Ray job. Use `fedkin run`.")
     origins, sizes = dict[str, str](), dict[Path, int]()
 

@@ -1,11 +1,10 @@
-"""From a config's conditions to a run's: what cannot go together, a rehearsal, and the noise that gives ε."""
+"""Turns a config's conditions into a run's: it checks them, and finds the noise that gives ε."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,66 +16,71 @@ from fedkin.privacy import accounting
 from fedkin.runtime import accounts
 from fedkin.runtime.dry_run import DryRunResult, rehearse
 from fedkin.runtime.setup import RunSetup
-from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning import condition_checks
+from fedkin_pipelines.planning.memo import Memo
 from fedkin_pipelines.planning.run_spec import RunSpec
 
-OUTSIDE = (
-    "Outside ε: preprocessing (means, categories, class weights), row counts, scores and diagnostics, tuning, `pick`,"
-    " and {}. This is a simulation: its noise and sampling come from the seed, so it protects nobody."
-)
-ON_SITES = (
-    "Outside ε: preprocessing, row counts, scores and diagnostics, tuning, and each site's own predictor. Each site"
-    " draws its noise from its system's entropy, so a repeat of this run gives other figures."
-)
-UNITS = {
-    "row": "whatever a client fine-tunes or stores from its rows for its own predictor after training",
-    "client": "each client's own personal part, which is private only towards the others",
-}
+ROUNDING = 1e-6
+"""A number of steps that is no more than this above a whole number is not rounded up."""
 
 
-def _objections(setup: RunSetup) -> Iterator[str]:
-    own, train, population = setup.conditions, setup.train, setup.population
-    time, models = own.time, [setup.models[name] for name in setup.dealt]
-    if own.unit == "row":
-        if not setup.task.by_row:
-            yield f"privacy.unit=row cannot serve {setup.task.name}, whose loss mixes rows. privacy.unit=client can"
-        for model in (
-            model for model in setup.models.values() if model.batch_norm or model.written[True]
-        ):
-            yield f"privacy.unit=row cannot take {model.name}: running statistics, as in BatchNorm, mix rows"
-        for model in (model for model in models if model.changes[True]):
-            yield f"privacy.unit=row cannot take {model.name}, whose pass keeps state from one row to the next"
-        if train.engine == "stacked" or train.precision != "float32":
-            yield "DP-SGD has a path of its own, in float32. Leave train.engine and train.precision as they are"
-    if own.privacy and population.change and population.change.kind == "swap":
-        yield "privacy cannot go with partition.drift.kind=swap, which passes rows from one account to another"
-    if own.privacy and time and time.select != "random":
-        yield f"privacy cannot go with time.select={time.select}, which reads each client's loss without noise"
-    if own.privacy and own.privacy.turns and not own.picks:
-        yield "privacy.turns has no effect, since `time` does not pick the clients. Remove it"
-    if own.robust and own.unit == "client":
-        yield "privacy.unit=client cannot go with a robust aggregate.rule: its noise is sized for a sum"
-    if own.robust and time and time.mode == "fedasync":
-        yield "aggregate.rule has no effect under time.mode=fedasync, which takes one update at a time"
-    if (
-        own.faulty
-        and own.faulty.kind == "alie"
-        and (own.unit == "client" or (time and time.mode == "fedasync"))
-    ):
-        yield "faulty.kind=alie needs a round's honest updates, which privacy.unit=client and fedasync do not allow"
-    if own.faulty and own.faulty.kind == "label-flip" and not setup.task.has_classes:
-        yield f"faulty.kind=label-flip turns classes round, and {setup.task.name} has none"
-    wanted = sampling.wanted(train, len(population.members))
-    if time and (time.target or 0) > 1 and setup.task.sign > 0:
-        yield f"time.target is {time.target:g}, and {setup.task.metric} is at most 1"
-    if time and time.quorum > wanted:
-        yield f"time.quorum is {time.quorum}, and a round takes only {wanted} replies"
-    if time and wanted == len(population.members) and (time.invite > 1 or time.select != "random"):
-        yield "time.invite and time.select have no effect where every client is wanted. Set train.per_round"
+def with_conditions(spec: RunSpec, memo: Memo) -> RunSpec:
+    """Return a run with its conditions, such as privacy and the clock, worked out in full.
+
+    Args:
+        spec: A run whose setup has no conditions yet.
+        memo: What the command's runs share, such as the results of dry runs.
+
+    Raises:
+        InputError: If the conditions do not go with each other, or with the method.
+    """
+    conditions = Conditions(**{name: getattr(spec.config, name) for name in SECTIONS})
+    if not conditions or spec.is_pick:
+        return spec
+    conditions = _for_population(conditions, spec, memo)
+    setup = replace(spec.setup, conditions=conditions)
+    for objection in condition_checks.objections(setup):
+        raise InputError(f"{objection}.")
+
+    run_dry = partial(rehearse, setup, spec.method.name, spec.last_named_round)
+    dry_run = memo.get(_dry_run_key(spec, conditions), run_dry)
+    setup = replace(setup, conditions=replace(conditions, cost=dry_run.cost))
+    if conditions.privacy:
+        setup = replace(setup, conditions=_with_noise(setup, dry_run))
+    spec = replace(spec, setup=setup)
+    return replace(spec, condition_notices=list(condition_checks.notices(spec)))
+
+
+def _for_population(conditions: Conditions, spec: RunSpec, memo: Memo) -> Conditions:
+    """Add what depends on the clients: their devices, their turns, and the people in their rows."""
+    privacy = conditions.privacy
+    time = conditions.time
+    population = spec.setup.population
+    if privacy and spec.role == "alone":
+        conditions = replace(conditions, silent=True)
+    if time:
+        draw = partial(profiles.of, time.devices, population.names, spec.config.seed)
+        devices = memo.get((spec.partition_key, time.devices), draw)
+        conditions = replace(conditions, profiles=devices)
+    if privacy and time and conditions.picks:
+        turns = privacy.turns or _default_turn_limit(spec.setup, conditions)
+        conditions = replace(conditions, most_turns=turns)
+    if conditions.unit == "row" and spec.config.split.by and not conditions.silent:
+        people = memo.get(("people", spec.federated), partial(_people, spec))
+        conditions = replace(conditions, people=people)
+    return conditions
+
+
+def _default_turn_limit(setup: RunSetup, conditions: Conditions) -> int:
+    """Return twice the number of rounds in which a client takes part on average."""
+    rounds = setup.train.rounds
+    members = len(setup.population.members)
+    per_round = sampling.wanted(setup.train, members, conditions.time)
+    return max(1, min(rounds, math.ceil(2 * rounds * per_round / members)))
 
 
 def _people(spec: RunSpec) -> np.ndarray:
-    """Return a number for the person of each row. A row that `split.by` does not cover is a person of its own."""
+    """Return a number for each row's person. A row outside `split.by` is a person of its own."""
     federated = spec.federated
     population = spec.setup.population
     people = -1 - np.arange(len(population.labels))
@@ -90,145 +94,98 @@ def _people(spec: RunSpec) -> np.ndarray:
     shared = (persons >= 0) & (clients_of_each > 1)
     if shared.any():
         raise InputError(
-            f"privacy.unit=row cannot protect each {spec.config.split.by}: {shared.sum():,} of them have training rows"
-            " at several clients, each of which would spend the whole ε. Keep each person at one client; or, if clients"
-            " only reuse each other's numbers, make the column unique across clients."
+            f"privacy.unit=row cannot protect each {spec.config.split.by}: {shared.sum():,} of"
+            " them have training rows at several clients, each of which would spend the whole ε."
+            " Keep each person at one client; or, if clients only reuse each other's numbers,"
+            " make the column unique across clients."
         )
     return people
 
 
-def _turns(setup: RunSetup) -> np.ndarray:
-    """The most that each client will have."""
-    population, train = setup.population, setup.train
+def _dry_run_key(spec: RunSpec, conditions: Conditions) -> str:
+    """Return a key that is shared by the runs whose dry runs would find the same."""
+    kinds = (
+        conditions.unit,
+        conditions.gathered_for,
+        bool(conditions.faulty),
+        conditions.compress,
+        conditions.picks,
+        conditions.time and conditions.time.mode,
+    )
+    at_any_rate = replace(spec.setup.train, lr=1)
+    method = spec.method.identity()
+    models = list(spec.setup.models)
+    return repr([method, models, spec.data_key, spec.config.split, at_any_rate, kinds])
+
+
+def _with_noise(setup: RunSetup, dry_run: DryRunResult) -> Conditions:
+    """Return the conditions with their noise: the config's own, or the least that keeps its ε."""
+    conditions = setup.conditions
+    privacy = conditions.privacy
+    assert privacy
+    if dry_run.silent:
+        return replace(conditions, silent=True)
+    if privacy.epsilon is None:
+        noise = privacy.noise or 0.0
+        return replace(conditions, noise=noise, newcomer_noise=noise)
+
+    find_noise = partial(accounting.noise_for, privacy.epsilon)
+    if privacy.unit == "client":
+        events = [accounts.of_clients(setup, setup.train.rounds)]
+        return replace(conditions, noise=find_noise(events, privacy.delta))
+
+    sizes, steps = _training_rows_and_steps(setup, dry_run)
+    is_newcomer = np.isin(np.arange(len(sizes)), setup.population.newcomers)
+
+    def noise_of(clients: np.ndarray) -> float:
+        distinct = set(zip(sizes[clients].tolist(), steps[clients].tolist()))
+        events = [accounting.of_rows(rows, setup.train.batch, count) for rows, count in distinct]
+        return find_noise(events, privacy.delta)
+
+    return replace(
+        conditions,
+        noise=noise_of(~is_newcomer),
+        newcomer_noise=noise_of(is_newcomer),
+        most_steps=steps,
+    )
+
+
+def _training_rows_and_steps(
+    setup: RunSetup, dry_run: DryRunResult
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each client's training rows, and the most steps of DP-SGD that it will take.
+
+    Both have shape [clients + 1]. The last entry is for all rows in one place.
+    """
+    population = setup.population
+    all_rows = len(population.index(EVERYONE, "train"))
+    sizes = np.append(population.shares["train"].sizes, all_rows)
+    turns = np.zeros(len(sizes), np.int64)
+    if dry_run.central:
+        turns[-1] = setup.train.rounds
+    else:
+        turns[:-1] = _most_turns(setup)
+
+    distinct_sizes, places = np.unique(sizes, return_inverse=True)
+    steps_per_epoch = np.array(list(map(setup.train.steps, distinct_sizes.tolist())))[places]
+    epochs = dry_run.extra_epochs + turns * dry_run.epochs_per_turn
+    steps = np.ceil(epochs * steps_per_epoch - ROUNDING).astype(np.int64)
+    if not dry_run.central:
+        steps[-1] = 0
+    return sizes, steps
+
+
+def _most_turns(setup: RunSetup) -> np.ndarray:
+    """Return the most rounds in which each client will take part, with shape [clients]."""
+    population = setup.population
     turns = np.full(len(population.names), setup.conditions.most_turns or 0)
     if not setup.conditions.most_turns:
-        drawn = (
-            sampling.fixed(setup.seed, r, train, population.members)
-            for r in range(1, train.rounds + 1)
-        )
-        counts = Counter(client for cohort in drawn for client in cohort)
+        counts = Counter(client for cohort in _cohorts(setup) for client in cohort)
         turns[list(counts)] = list(counts.values())
     turns[population.newcomers] = setup.newcomer_rounds
     return turns
 
 
-def _with_noise(setup: RunSetup, seen: DryRunResult) -> Conditions:
-    own, train, privacy = setup.conditions, setup.train, setup.conditions.privacy
-    assert privacy
-    if seen.silent:
-        return replace(own, silent=True)
-    if privacy.epsilon is None:
-        return replace(own, noise=privacy.noise or 0.0, newcomer_noise=privacy.noise or 0.0)
-    if privacy.unit == "client":
-        events = [accounts.of_clients(setup, train.rounds)]
-        return replace(own, noise=accounting.noise_for(privacy.epsilon, events, privacy.delta))
-    sizes = np.append(
-        setup.population.shares["train"].sizes, len(setup.population.index(EVERYONE, "train"))
-    )
-    turns = np.append(_turns(setup) * (not seen.central), train.rounds * seen.central)
-    distinct, places = np.unique(sizes, return_inverse=True)
-    per_epoch = np.array(list(map(train.steps, distinct.tolist())))[places]
-    steps = np.ceil((seen.extra_epochs + turns * seen.epochs_per_turn) * per_epoch - 1e-6).astype(
-        np.int64
-    )
-    steps[-1] *= seen.central
-    late, noises = np.isin(np.arange(len(sizes)), setup.population.newcomers), []
-    for side in (~late, late):
-        events = [
-            accounting.of_rows(rows, train.batch, x)
-            for rows, x in {*zip(sizes[side].tolist(), steps[side].tolist())}
-        ]
-        noises.append(accounting.noise_for(privacy.epsilon, events, privacy.delta))
-    return replace(own, noise=noises[0], newcomer_noise=noises[1], most_steps=steps)
-
-
-def _notices(spec: RunSpec) -> Iterator[str]:
-    own, population = spec.setup.conditions, spec.setup.population
-    if (privacy := own.privacy) and not own.silent:
-        yield (
-            ON_SITES
-            if spec.config.cluster.backend == "sites"
-            else OUTSIDE.format(UNITS[privacy.unit])
-        )
-        units = (
-            len(population.members)
-            if privacy.unit == "client"
-            else int(population.shares["train"].sizes.max())
-        )
-        if privacy.delta >= 1 / units:
-            yield f"privacy.delta is at least 1 in {units:,}, which lets a {privacy.unit} be shown whole."
-        if privacy.unit == "client" and own.picks:
-            yield "`time` picks the clients, so ε hides what a client sent, but not that it took part."
-        if own.people is not None:
-            where = " at one site" if spec.config.cluster.backend == "sites" else ""
-            yield f"ε holds for all rows of one {spec.config.split.by}{where}, which are drawn and clipped together."
-        elif privacy.unit == "row" and spec.federated.dataset.groups is not None:
-            yield "ε holds for one row. A person with several rows is protected less."
-        if privacy.noise is not None and privacy.noise < accounting.LEAST_NOISE:
-            yield f"With privacy.noise under {accounting.LEAST_NOISE}, no ε is stated."
-    if own.time and own.time.mode == "fedbuff":
-        train, members = spec.setup.train, len(population.members)
-        if (
-            sampling.wanted(train, members) + sampling.wanted(train, members, own.time)
-            > members + 1
-        ):
-            yield (
-                "A client whose update is in the buffer waits for the step, and there are too few others to take its"
-                " place, so fedbuff is nearer to sync than it could be. Lower train.per_round or time.buffer."
-            )
-    if own.time and own.time.target is not None and not len(population.shares["validation"].index):
-        yield "There are no validation rows, so seconds_to_target goes by the test score."
-
-
-def planned(spec: RunSpec, once: Callable[[Any, Callable[[], Any]], Any]) -> RunSpec:
-    """`once(key, make)` shares what runs have in common."""
-    config, setup, train = spec.config, spec.setup, spec.setup.train
-    own = Conditions(**{name: getattr(config, name) for name in SECTIONS})
-    if not own or spec.is_pick:
-        return spec
-    if own.privacy and spec.role == "alone":
-        own = replace(own, silent=True)
-    if own.time:
-        made = partial(profiles.of, own.time.devices, setup.population.names, config.seed)
-        own = replace(own, profiles=once((spec.partition_key, own.time.devices), made))
-    if own.privacy and own.time and own.picks:
-        each = sampling.wanted(train, members := len(setup.population.members), own.time)
-        own = replace(
-            own,
-            most_turns=own.privacy.turns
-            or max(1, min(train.rounds, math.ceil(2 * train.rounds * each / members))),
-        )
-    if own.unit == "row" and config.split.by and not own.silent:
-        own = replace(own, people=once(("people", spec.federated), partial(_people, spec)))
-    setup = replace(setup, conditions=own)
-    for objection in _objections(setup):
-        raise InputError(f"{objection}.")
-    named = [
-        spec.method.options[k]
-        for k, x in schema.settings_of(spec.method.target).items()
-        if x.about.get("names") == "round"
-    ]
-    kinds = (
-        own.unit,
-        own.gathered_for,
-        bool(own.faulty),
-        own.compress,
-        own.picks,
-        own.time and own.time.mode,
-    )
-    alike = repr(
-        [
-            spec.method.identity(),
-            list(setup.models),
-            spec.data_key,
-            config.split,
-            replace(train, lr=1),
-            kinds,
-        ]
-    )
-    seen = once(alike, partial(rehearse, setup, spec.method.name, max(named, default=0)))
-    setup = replace(setup, conditions=replace(own, cost=seen.cost))
-    spec = replace(
-        spec, setup=replace(setup, conditions=_with_noise(setup, seen)) if own.privacy else setup
-    )
-    return replace(spec, cautions=list(_notices(spec)))
+def _cohorts(setup: RunSetup) -> Iterator[list[int]]:
+    for round in range(1, setup.train.rounds + 1):
+        yield sampling.fixed(setup.seed, round, setup.train, setup.population.members)

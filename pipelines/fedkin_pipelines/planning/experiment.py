@@ -1,4 +1,4 @@
-"""All the runs of one command: the trials that tune, the runs themselves, and the blends that come after them."""
+"""All the runs of one command: the trials that tune, the runs themselves, and their blends."""
 
 import itertools
 import json
@@ -10,242 +10,293 @@ from typing import Any
 import numpy as np
 
 from fedkin.core.errors import InputError
+from fedkin.data.population import Part
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw, put
 from fedkin_pipelines.config.sections import SHARED_CHOICE, Config, Search
 from fedkin_pipelines.planning import fingerprint, sweeps, unused_settings
+from fedkin_pipelines.planning.backend import Backend
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
-from fedkin_pipelines.planning.tuning import Done, Tuning
+from fedkin_pipelines.planning.tuning import Summaries, Tuning
 
 
 def unique(specs: Iterable[RunSpec]) -> list[RunSpec]:
+    """Return one run for each id, in the order in which the ids first come."""
     return list({spec.id: spec for spec in specs}.values())
 
 
-def _maker(raws: list[Raw]) -> SpecMaker:
-    if schema.build(Config, raws[0], "").cluster.backend != "sites":
-        return SpecMaker(raws)
-    from fedkin_pipelines.planning.on_sites import AtDriver
-
-    return AtDriver(raws)
-
-
 class Experiment:
-    """Making one raises `InputError` for whatever is wrong with any of its runs."""
+    """The plan of one command. `backends.plan` makes one from a config alone.
 
-    def __init__(self, raw: Raw) -> None:
+    Which runs a command has depends on how its trials turn out. So several methods take `done`,
+    the summaries of the runs that have ended so far, by their ids.
+
+    Args:
+        raw: The command's config, with its sweep and its tuning.
+        backend: Where the rows are, and where the clients train.
+
+    Raises:
+        InputError: If anything is wrong with any of the runs.
+    """
+
+    def __init__(self, raw: Raw, backend: Backend) -> None:
+        self.backend = backend
         points = sweeps.expand(raw)
-        maker = _maker(
-            [point.with_values(values) for point in points for values in point.grid.candidates()]
-        )
-        self._maker = maker
-        every = [Tuning(point, maker) for point in points]
-        _check_keys(every, raw)
-        _check_labels(every)
-        self._picks: list[RunSpec] = []
-        self._choosers: dict[Tuning, Tuning] = {}
-        """For each point, the one whose trials choose for it."""
-        cells: dict[str, Tuning] = {}
-        for own in every:
-            first = own.candidates[0]
-            if first.is_pick:
-                self._picks.append(first)
-                continue
-            any_seed = {} if first.config.retune else {"seed": 0}
-            cell = [
-                (spec.resolved() | any_seed, spec.code, spec.data_key) for spec in own.candidates
-            ]
-            self._choosers[own] = cells.setdefault(
-                fingerprint.hash_of(cell, schema.plain(first.config.search)), own
-            )
-        self.searches = [own for own in cells.values() if len(own.candidates) > 1]
-        self.notices, self.fairness = [*maker.notices, *maker.fairness], list(maker.fairness)
-        for spec in [own.candidates[0] for own in self.searches] + self._picks:
-            if not len(spec.setup.population.shares["validation"].index):
-                raise InputError(
-                    "`tune` and `pick` choose on validation rows; set split.validation above 0."
-                )
-        self.specs = [spec for own in self._choosers for spec in own.candidates]
-        self._blends(self.specs)
-        self.config: Config = self.specs[0].config
-        self.link = getattr(maker, "link", None)
-        """The way to real sites, if it runs on those."""
+        raws = [point.with_values(values) for point in points for values in point.grid.candidates()]
+        self._maker = SpecMaker(raws, backend)
+        tunings = [Tuning(point, self._maker) for point in points]
+        _check_keys(tunings, raw)
+        _check_labels(tunings)
 
-    def trials(self, done: Done) -> Iterator[list[RunSpec]]:
-        """The next trials of all searches. They must be in `done` before more are asked for."""
-        for batches in itertools.zip_longest(
-            *(own.batches(done) for own in self.searches), fillvalue=()
-        ):
+        self._picks = [tuning.first for tuning in tunings if tuning.first.is_pick]
+        self._choosers = _choosers([tuning for tuning in tunings if not tuning.first.is_pick])
+        """For each point of the sweep, the point whose trials choose its values."""
+        self.searches = [
+            tuning for tuning in dict.fromkeys(self._choosers.values()) if tuning.has_choice
+        ]
+        """The points at which trials are run."""
+        _require_validation_rows([search.first for search in self.searches] + self._picks)
+
+        self.fairness = list(self._maker.fairness)
+        """The notices that concern the comparison of runs."""
+        self.notices = [*self._maker.notices, *self.fairness]
+        self.specs = [spec for tuning in self._choosers for spec in tuning.candidates]
+        """The candidates at every point of the sweep, except for `pick`."""
+        self._blends(self.specs)  # raises now if `pick` cannot blend these
+        self.config: Config = self.specs[0].config
+        """The first run's config, for the settings that all runs share."""
+
+    def trials(self, done: Summaries) -> Iterator[list[RunSpec]]:
+        """Yield the next trials of all searches, which must be in `done` before more are taken."""
+        searches = [search.batches(done) for search in self.searches]
+        for batches in itertools.zip_longest(*searches, fillvalue=()):
             yield unique(spec for batch in batches for spec in batch)
 
-    def _chosen(self, done: Done) -> dict[Tuning, RunSpec]:
-        """Two variants that come to the same settings stay two runs, of which the second trains nothing."""
-        found, variants = {}, defaultdict[str, list[str]](list)
-        for own, chooser in sorted(self._choosers.items(), key=lambda pair: not pair[0].grid.axes):
-            spec = own.candidates[0]
-            if len(own.candidates) > 1:
-                spec = (
-                    chooser.choice(done) if chooser is own else own.spec(chooser.choice(done).tuned)
-                )
-            variant, others = (
-                json.dumps([spec.config.label, schema.plain(spec.grid)]),
-                variants[spec.id],
-            )
-            others += [variant] * (variant not in others)
-            found[own] = replace(spec, twin=twin) if (twin := others.index(variant)) else spec
-        return {own: found[own] for own in self._choosers}
-
     def untuned(self) -> list[RunSpec]:
-        """The runs that wait for no choice."""
-        return unique(own.candidates[0] for own in self._choosers if len(own.candidates) == 1)
+        """Return the runs that wait for no trials."""
+        return unique(tuning.first for tuning in self._choosers if not tuning.has_choice)
 
-    def runs(self, done: Done) -> list[RunSpec]:
-        """The runs that the command reports, once the trials are done."""
+    def runs(self, done: Summaries) -> list[RunSpec]:
+        """Return the runs that the command reports, once the trials are done."""
         chosen = unique(self._chosen(done).values())
         return chosen + self._blends(chosen)
 
     def varied(self, spec: RunSpec, changes: Raw) -> RunSpec:
-        """Return a run like one of the command's, with other values for some keys. `method` is replaced whole."""
+        """Return one of the runs with other values for some keys. `method` is replaced whole."""
         raw = spec.raw
         for key, value in changes.items():
             raw = put(raw, key, value)
         return self._maker.spec(raw)
 
-    def _blends(self, runs: list[RunSpec]) -> list[RunSpec]:
-        blends = []
-        for pick in self._picks:
-            members = [
-                spec for spec in runs if spec.partition_key == pick.partition_key and not spec.twin
-            ]
-            members = [spec for spec in members if spec.has_conditions_of(pick)]
-            if not members or not all(spec.config.train.keep_predictors for spec in members):
-                raise InputError(
-                    "`pick` blends the other methods of a sweep, and needs their train.keep_predictors."
-                )
-            if (
-                len({spec.config.train.rounds for spec in members}) > 1
-                and pick.setup.population.change
-            ):
-                raise InputError("Under drift, `pick` needs runs that have the same train.rounds.")
-            blends.append(_blend(pick, members))
-        return unique(blends)
-
-    def tuning(self, done: Done) -> list[dict[str, Any]]:
-        """Each trial with its validation score, and whether it was chosen."""
+    def trial_records(self, done: Summaries) -> list[dict[str, Any]]:
+        """Describe each trial, with its validation score and whether it was chosen."""
         chosen = self._chosen(done)
-        return [
-            {
-                "id": spec.id,
-                "run": chosen[own].id,
-                "method": spec.method.name,
-                "seed": spec.config.seed,
-                "values": schema.plain(spec.tuned),
-                "validation": done[spec.id].get(f"validation_{spec.setup.task.metric}"),
-                "rounds": spec.config.train.rounds,
-                "stopped": spec.id != whole,
-                "error": done[spec.id]["error"],
-                "chosen": whole == replace(chosen[own], twin=0).id
-                if chosen[own].twin
-                else whole == chosen[own].id,
-            }
-            for own in self.searches
-            for whole, spec in own.trials.items()
-        ]
+        records = []
+        for search in self.searches:
+            run = chosen[search]
+            chosen_trial = replace(run, twin=0) if run.twin else run
+            for full_length_id, trial in search.trials.items():
+                summary = done[trial.id]
+                record = {
+                    "id": trial.id,
+                    "run": run.id,
+                    "method": trial.method.name,
+                    "seed": trial.config.seed,
+                    "values": schema.plain(trial.tuned),
+                    "validation": summary.get(f"validation_{trial.setup.task.metric}"),
+                    "rounds": trial.config.train.rounds,
+                    "stopped": trial.id != full_length_id,
+                    "error": summary["error"],
+                    "chosen": full_length_id == chosen_trial.id,
+                }
+                records.append(record)
+        return records
 
-    def doubts(self, done: Done) -> list[str]:
-        """What a reader should know of how the choices were made."""
-        chosen, edges, searches = (
-            self._chosen(done),
-            Counter[tuple[str, str, str]](),
-            Counter[str](),
+    def tuning_notices(self, done: Summaries) -> list[str]:
+        """Return what a reader should know of how the tuned values were chosen."""
+        chosen = self._chosen(done)
+        finished = {
+            search: chosen[search]
+            for search in self.searches
+            if done[chosen[search].id]["status"] == "finished"
+        }
+        notices = list(_edge_notices(finished))
+        overlaps = [
+            _share_of_test_rows_validated(chosen[chooser], chosen[tuning])
+            for tuning, chooser in self._choosers.items()
+            if chooser is not tuning and chooser.trials
+        ]
+        if any(overlaps):
+            notices.append(
+                f"{SHARED_CHOICE}, up to {max(overlaps):.0%} of a seed's test rows were validation"
+                " rows when the first seed chose for it, so its score may be too high."
+            )
+        return notices
+
+    def _chosen(self, done: Summaries) -> dict[Tuning, RunSpec]:
+        """Return the run of each point of the sweep.
+
+        Two variants that come to the same settings stay two runs. The second is a twin, which
+        trains nothing.
+        """
+        chosen = {}
+        variants_by_id = defaultdict[str, list[str]](list)
+        tuned_first = sorted(self._choosers, key=lambda tuning: not tuning.grid.axes)
+        for tuning in tuned_first:
+            spec = self._choice(tuning, done)
+            variant = json.dumps([spec.config.label, schema.plain(spec.grid)])
+            variants = variants_by_id[spec.id]
+            if variant not in variants:
+                variants.append(variant)
+            twin = variants.index(variant)
+            chosen[tuning] = replace(spec, twin=twin) if twin else spec
+        return {tuning: chosen[tuning] for tuning in self._choosers}
+
+    def _choice(self, tuning: Tuning, done: Summaries) -> RunSpec:
+        if not tuning.has_choice:
+            return tuning.first
+        chooser = self._choosers[tuning]
+        best = chooser.choice(done)
+        return best if chooser is tuning else tuning.spec(best.tuned)
+
+    def _blends(self, runs: list[RunSpec]) -> list[RunSpec]:
+        return unique(_blend(pick, _members_of(pick, runs)) for pick in self._picks)
+
+
+def _choosers(tunings: list[Tuning]) -> dict[Tuning, Tuning]:
+    """Map each point to the first that has the same trials. Without `retune`, seeds may differ."""
+    first_by_key: dict[str, Tuning] = {}
+    choosers = {}
+    for tuning in tunings:
+        config = tuning.first.config
+        any_seed = {} if config.retune else {"seed": 0}
+        trials = [
+            (spec.resolved() | any_seed, spec.code, spec.data_key) for spec in tuning.candidates
+        ]
+        key = fingerprint.hash_of(trials, schema.plain(config.search))
+        choosers[tuning] = first_by_key.setdefault(key, tuning)
+    return choosers
+
+
+def _require_validation_rows(specs: list[RunSpec]) -> None:
+    for spec in specs:
+        if not len(spec.setup.population.shares["validation"].index):
+            raise InputError(
+                "`tune` and `pick` choose on validation rows; set split.validation above 0."
+            )
+
+
+def _members_of(pick: RunSpec, runs: list[RunSpec]) -> list[RunSpec]:
+    """Return the runs that a `pick` blends: those with its partition and its conditions."""
+    members = [
+        spec
+        for spec in runs
+        if spec.partition_key == pick.partition_key
+        and not spec.twin
+        and spec.has_conditions_of(pick)
+    ]
+    if not members or not all(spec.config.train.keep_predictors for spec in members):
+        raise InputError(
+            "`pick` blends the other methods of a sweep, and needs their train.keep_predictors."
         )
-        for own in (own for own in self.searches if done[chosen[own].id]["status"] == "finished"):
-            spec = chosen[own]
-            searches[name := spec.config.label or spec.method.name] += 1
-            edges.update(
-                (name, key, side)
-                for key, value in spec.tuned.items()
-                if (side := own.grid.edge(key, value))
-            )
-        told = defaultdict[str, list[str]](list)
-        for (name, key, side), count in edges.most_common():
-            told[name].append(f"the {side} {key} in {count} of {searches[name]}")
-        found = [
-            f"Choices for {name} lie on the edge of its grid: {', '.join(told[name])}. A wider grid may do better."
-            for name in searches
-            if name in told
-        ]
-        pairs = [
-            (chosen[by], chosen[own])
-            for own, by in self._choosers.items()
-            if by is not own and by.trials
-        ]
-        if shared := max((_seen_before(*pair) for pair in pairs), default=0):
-            found.append(
-                f"{SHARED_CHOICE}, up to {shared:.0%} of a seed's test rows were validation rows when the first"
-                " seed chose for it, so its score may be too high."
-            )
-        return found
+    lengths = {spec.config.train.rounds for spec in members}
+    if len(lengths) > 1 and pick.setup.population.change:
+        raise InputError("Under drift, `pick` needs runs that have the same train.rounds.")
+    return members
 
 
 def _blend(pick: RunSpec, members: list[RunSpec]) -> RunSpec:
-    """It takes its members' inputs, whatever `model` it was given itself."""
-    parts = {(name, repr(model.implied)) for spec in members for name, model in spec.models.items()}
-    if len({spec.federated for spec in members}) > 1 or len(parts) > len(dict(parts)):
+    """Return `pick` with its members. It takes their inputs, whatever its own `model` is."""
+    forms = {(name, repr(model.implied)) for spec in members for name, model in spec.models.items()}
+    names = {name for name, _ in forms}
+    if len({spec.federated for spec in members}) > 1 or len(forms) > len(names):
         raise InputError(
-            "`pick` blends runs whose models read the same inputs. So pretrained models must have one base, length and"
-            " kind of adapter, and none can be blended with another kind of model, or under fedex-lora or feddpa."
+            "`pick` blends runs whose models read the same inputs. So pretrained models must have"
+            " one base, length and kind of adapter, and none can be blended with another kind of"
+            " model, or under fedex-lora or feddpa."
         )
     federated = members[0].federated
-    return replace(
-        pick,
-        members=members,
-        federated=federated,
-        setup=replace(pick.setup, population=federated.population),
-    )
+    setup = replace(pick.setup, population=federated.population)
+    return replace(pick, members=members, federated=federated, setup=setup)
 
 
-def _seen_before(chooser: RunSpec, spec: RunSpec) -> float:
-    chose, tested = (
-        own.federated.origins[own.setup.population.shares[part].index]  # type: ignore[index]
-        for own, part in ((chooser, "validation"), (spec, "test"))
-    )
-    return float(np.isin(tested, chose).mean()) if len(tested) else 0.0
-
-
-def _check_keys(every: list[Tuning], raw: Raw) -> None:
-    unused_settings.require([spec.idle for own in every for spec in own.candidates])
-    items = defaultdict[str, list[Tuning]](list)
-    for own in (own for own in every if own.point.item is not None):
-        items[repr(own.point.item)].append(own)
-    for item, found in ((found[0].point.item or {}, found) for found in items.values()):
-        keys = [key.removeprefix("tune.") for key in schema.flatten(item)]
-        unused_settings.require([spec.idle for own in found for spec in own.candidates], keys)
-        if any(key.startswith("search") for key in item) and not any(
-            own.grid.axes for own in found
-        ):
-            raise InputError(
-                "search has no effect in an item of `runs` that is not tuned. Remove it."
-            )
-    config = every[0].candidates[0].config
-    if "tune" not in raw and not any(
-        own.grid.axes for own in every
-    ):  # an override may have emptied it
-        for key in ["search"] * (config.search != Search()) + ["retune"] * (not config.retune):
-            raise InputError(
-                f"{key} has no effect, since nothing is tuned. Remove it, or set `tune`."
+def _edge_notices(chosen: dict[Tuning, RunSpec]) -> Iterator[str]:
+    """Yield a notice for each method whose chosen values lie on the edge of its grid."""
+    searches = Counter[str]()
+    edges = defaultdict[str, Counter[str]](Counter)
+    for search, spec in chosen.items():
+        name = spec.config.label or spec.method.name
+        searches[name] += 1
+        for key, value in spec.tuned.items():
+            side = search.grid.edge(key, value)
+            if side:
+                edges[name][f"the {side} {key}"] += 1
+    for name, total in searches.items():
+        counts = [f"{edge} in {count} of {total}" for edge, count in edges[name].most_common()]
+        if counts:
+            yield (
+                f"Choices for {name} lie on the edge of its grid: {', '.join(counts)}. A wider"
+                " grid may do better."
             )
 
 
-def _check_labels(every: list[Tuning]) -> None:
-    """What else is swept is added to a label. But two items of `runs` must be told apart by their own."""
-    owners: dict[tuple[str, str], Raw | None] = {}
-    for own in every:
-        spec, item = own.candidates[0], own.point.item
-        if item and item.get("label") and spec.config.label:
-            other = owners.setdefault((spec.config.label, spec.partition_key), item)
-            if repr(other) != repr(item):
+def _share_of_test_rows_validated(chooser: RunSpec, spec: RunSpec) -> float:
+    """Return the share of a run's test rows that were validation rows of the run that chose."""
+
+    def rows_of(run: RunSpec, part: Part) -> np.ndarray:
+        return run.federated.origins[run.setup.population.shares[part].index]
+
+    tested = rows_of(spec, "test")
+    if not len(tested):
+        return 0.0
+    return float(np.isin(tested, rows_of(chooser, "validation")).mean())
+
+
+def _check_keys(tunings: list[Tuning], raw: Raw) -> None:
+    """Refuse a key that has no effect on any run for which it is set."""
+    unused_settings.require_effect(_unused_in(tunings))
+    by_item = defaultdict[str, list[Tuning]](list)
+    for tuning in tunings:
+        if tuning.point.item is not None:
+            by_item[repr(tuning.point.item)].append(tuning)
+    for of_one_item in by_item.values():
+        _check_item(of_one_item)
+
+    # A `tune` that an override has emptied is no mistake.
+    if "tune" in raw or any(tuning.grid.axes for tuning in tunings):
+        return
+    config = tunings[0].first.config
+    message = "{} has no effect, since nothing is tuned. Remove it, or set `tune`."
+    if config.search != Search():
+        raise InputError(message.format("search"))
+    if not config.retune:
+        raise InputError(message.format("retune"))
+
+
+def _check_item(tunings: list[Tuning]) -> None:
+    """Check the keys of one item of `runs`, given the points that it has made."""
+    item = tunings[0].point.item or {}
+    keys = [key.removeprefix("tune.") for key in schema.flatten(item)]
+    unused_settings.require_effect(_unused_in(tunings), keys)
+    sets_search = any(key.startswith("search") for key in item)
+    if sets_search and not any(tuning.grid.axes for tuning in tunings):
+        raise InputError("search has no effect in an item of `runs` that is not tuned. Remove it.")
+
+
+def _unused_in(tunings: list[Tuning]) -> list[dict[str, unused_settings.UnusedSetting]]:
+    return [spec.idle for tuning in tunings for spec in tuning.candidates]
+
+
+def _check_labels(tunings: list[Tuning]) -> None:
+    """Refuse two items of `runs` with one label. Other swept values are added to a label."""
+    owners: dict[tuple[str, str], Raw] = {}
+    for tuning in tunings:
+        item = tuning.point.item
+        label = tuning.first.config.label
+        if item and item.get("label") and label:
+            owner = owners.setdefault((label, tuning.first.partition_key), item)
+            if repr(owner) != repr(item):
                 raise InputError(
-                    f"Two items of `runs` have the label {spec.config.label!r}. Give each its own."
+                    f"Two items of `runs` have the label {label!r}. Give each its own."
                 )

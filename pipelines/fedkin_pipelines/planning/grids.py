@@ -110,7 +110,7 @@ def _declared(config: Raw, fixed: set[str]) -> dict[str, list[Any]]:
     """The method's own grid, for the options that the user has left open and that have an effect."""
     settings, given = (
         components.method_options(config.get("method")),
-        components.given_options(config.get("method")),
+        components.options_set_in(config.get("method")),
     )
     idle = schema.idle(
         settings, {name: setting.default for name, setting in settings.items()} | given

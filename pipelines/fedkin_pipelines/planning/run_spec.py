@@ -1,4 +1,4 @@
-"""One run, and the names of its stages, which follow their content."""
+"""One planned run, and the ids of its stages, which are hashes of all that decides them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -33,195 +33,225 @@ AFTER_START = (
     "keep_predictors",
     "select",
 )
+"""The keys of `train` that have no effect on a method's `start`."""
+COMMAND_KEYS = ("sweep", "tune", "search", "retune", "baselines")
+"""The keys of a config that concern the whole command, and no single run."""
 
 
 def changed_fields(settings: Any, *skip: str) -> dict[str, Any]:
+    """Return the fields of a settings dataclass that differ from their defaults, except `skip`."""
     values = {name: value for name, value in trees.fields_of(settings).items() if name not in skip}
-    return components.changed(values, schema.settings_of(type(settings)))
+    return components.non_defaults(values, schema.settings_of(type(settings)))
 
 
 @dataclass(frozen=True, eq=False)
 class RunSpec:
-    """One run."""
+    """One run, as the planner has built and checked it."""
 
     config: Config
     method: Component
     models: dict[str, Component]
     federated: FederatedData
     setup: RunSetup
+    """What the server and every host receive."""
     data_key: str
+    """A hash of the data."""
     partition_key: str
-    built: list[str]
-    """Hashes of the modules that users' factories gave, which may have read a file; or what keeps it from the cache."""
+    """A hash of the data, and of every setting that decides which client gets which row."""
+    content_hashes: list[str]
+    """Hashes of what the config cannot say, such as a module whose factory may have read a file.
+
+    A run that cannot be hashed has a random value here, which keeps it from the cache.
+    """
     idle: dict[str, UnusedSetting] = field(default_factory=dict)
-    """The keys that have no effect on it. They are at their defaults."""
+    """The keys that have no effect on this run. They have been reset to their defaults."""
+    is_simulated: bool = True
+    """Whether all rows are here. Otherwise placeholders stand in for those at other sites."""
     raw: Raw = field(default_factory=dict)
-    """The settings from which it was made, as they were given."""
+    """The settings from which the run was made, as they were given."""
     swept: Raw = field(default_factory=dict)
+    """The values that the sweep has set, by their dotted keys."""
     tuned: Raw = field(default_factory=dict)
+    """The values that tuning has set, by their dotted keys."""
     grid: Raw = field(default_factory=dict)
-    """What `tuned` was chosen from."""
+    """The lists and ranges from which `tuned` was chosen."""
     twin: int = 0
-    """Above 0 if another variant of the command has come to the same settings."""
+    """The number of earlier variants of the command that have come to the same settings."""
     members: Sequence["RunSpec"] = ()
     """For `pick`, the runs that it blends."""
-    cautions: Sequence[str] = ()
-    """The notices of its conditions."""
+    condition_notices: Sequence[str] = ()
+    """What the user should know of the run's conditions, such as what ε does not cover."""
     baseline: str | None = None
-    """Its name, if the command added it as a further way for a client to work alone."""
+    """The run's name, if the command added it as a further way for a client to work alone."""
     opened_files: Digests = field(default_factory=dict)
-    """The files that its user's code has read so far in this command. Runs of the same code share and fill this."""
+    """The files that the user's code has read so far. Runs of the same code share and fill this."""
 
     @property
     def role(self) -> Role:
+        """The part that the run plays in the verdict, such as working alone or joining."""
         if self.members:
             return roles.of_blend(member.role for member in self.members)
         return traits_of(self.setup.method).role
 
     @property
     def is_pick(self) -> bool:
-        """The built-in one, and not a user's method of that name."""
+        """Whether the method is the built-in `pick`, and not a user's method of that name."""
         return self.method.name == components.PICK and not self.method.code
+
+    @property
+    def last_named_round(self) -> int:
+        """The latest round that one of the method's options names, or 0."""
+        rounds = [
+            self.method.options[option]
+            for option, setting in schema.settings_of(self.method.target).items()
+            if setting.about.get("names") == "round"
+        ]
+        return max(rounds, default=0)
 
     @cached_property
     def conditions(self) -> dict[str, Any]:
-        """Those that are set. A table of devices counts by its content."""
-        own = {name: section for name in SECTIONS if (section := getattr(self.config, name))}
-        return {name: changed_fields(section, "devices") for name, section in own.items()}
+        """The settings of each condition that is set, by section.
+
+        The table of devices is left out, since it counts by its content and not by its path.
+        """
+        sections = {name: getattr(self.config, name) for name in SECTIONS}
+        return {
+            name: changed_fields(section, "devices")
+            for name, section in sections.items()
+            if section
+        }
 
     def has_conditions_of(self, other: "RunSpec") -> bool:
-        """Return whether the other run has this one's conditions, as far as they have an effect on this one."""
-        theirs = {
+        """Return whether another run has this one's conditions, as far as they affect this one."""
+        relevant = {
             section: {
                 key: value for key, value in fields.items() if f"{section}.{key}" not in self.idle
             }
             for section, fields in other.conditions.items()
         }
-        return self.conditions == theirs
+        return self.conditions == relevant
 
-    def _key(self, skip_train: Sequence[str], skip_method: Sequence[str] = ()) -> str:
-        planned = ["rounds"] * traits_of(self.setup.method).reads_rounds
-        train = changed_fields(
-            self.config.train, "checkpoint_every", *(set(skip_train) - set(planned))
-        )
-        method = [
-            self.method.name,
-            components.hash_options(changed_fields(self.setup.method, *skip_method)),
-            self.method.code,
-        ]
-        models = [
-            self.setup.dealt,
-            [model.identity() for model in self.models.values()],
-            self.built,
-        ]
-        members = [spec.id for spec in self.members]
-        found: list[Any] = [
+    def _hash_without(self, train_keys: Sequence[str], method_options: Sequence[str] = ()) -> str:
+        """Hash all that decides the run, except some keys of `train` and some of its options."""
+        skipped = set(train_keys)
+        if traits_of(self.setup.method).reads_rounds:
+            skipped.discard("rounds")
+        options = changed_fields(self.setup.method, *method_options)
+        identities = [model.identity() for model in self.models.values()]
+        parts: list[Any] = [
             self.partition_key,
-            method,
-            models,
-            train,
+            [self.method.name, components.hash_options(options), self.method.code],
+            [self.setup.dealt, identities, self.content_hashes],
+            changed_fields(self.config.train, "checkpoint_every", *skipped),
             self.setup.task.metric,
-            members,
+            [member.id for member in self.members],
         ]
-        if own := self.setup.conditions:
-            found += [
+        conditions = self.setup.conditions
+        if conditions:
+            parts += [
                 self.conditions,
-                own.noise,
-                own.most_turns,
-                own.picks and own.cost,
-                packs.digest(own.profiles),
+                conditions.noise,
+                conditions.most_turns,
+                conditions.picks and conditions.cost,
+                packs.digest(conditions.profiles),
             ]
-        return fingerprint.hash_of(*found)
+        return fingerprint.hash_of(*parts)
 
     @cached_property
     def lineage(self) -> str:
-        """Shared by the runs that differ only in how many rounds they have."""
-        return f"{slug(self.method.name)}-{self._key(['rounds'])[:10]}"
+        """A name that is shared by the runs that differ only in their number of rounds."""
+        return f"{slug(self.method.name)}-{self._hash_without(['rounds'])[:10]}"
 
     @cached_property
     def id(self) -> str:
-        newcomers = f"n{self.setup.newcomer_rounds}" if self.setup.population.newcomers else ""
-        return f"{self.lineage}-r{self.config.train.rounds}{newcomers}" + f"v{self.twin + 1}" * (
-            self.twin > 0
-        )
+        """The name of the run, and of its folder."""
+        name = f"{self.lineage}-r{self.config.train.rounds}"
+        if self.setup.population.newcomers:
+            name += f"n{self.setup.newcomer_rounds}"
+        if self.twin:
+            name += f"v{self.twin + 1}"
+        return name
 
     @cached_property
-    def training(self) -> str:
-        """Shared by the runs that differ only in how many rounds they have, and in what acts after training."""
-        return (
-            self._key(["rounds"], later)
-            if (later := traits_of(self.setup.method).after_training)
-            else self.lineage
-        )
+    def training_key(self) -> str:
+        """A name like `lineage`, which also ignores the options that act after training."""
+        after_training = traits_of(self.setup.method).after_training
+        if not after_training:
+            return self.lineage
+        return self._hash_without(["rounds"], after_training)
 
     @cached_property
     def start_stage(self) -> str | None:
-        """The id of `start`, if the method makes it a stage of its own."""
+        """The id of the method's `start`, if the method makes that a stage of its own."""
         traits = traits_of(self.setup.method)
         if traits.stages is None:
             return None
-        return f"{slug(traits.stages[0])}-{self._key(['rounds', *AFTER_START], traits.after_start)[:10]}"
+        key = self._hash_without(["rounds", *AFTER_START], traits.after_start)
+        return f"{slug(traits.stages[0])}-{key[:10]}"
 
     @property
     def notices(self) -> list[str]:
+        """What the user should know of the run's data, models, rounds and conditions."""
         return [
             *self.federated.notices,
             *(notice for name in self.models for notice in self.setup.models[name].notices),
-            *self._unreached(),
-            *self.cautions,
+            *self._too_few_rounds(),
+            *self.condition_notices,
         ]
 
-    def _unreached(self) -> Iterator[str]:
-        """No error, since more rounds continue a run."""
+    def _too_few_rounds(self) -> Iterator[str]:
+        """Yield a notice for each setting that needs more rounds.
+
+        That is no error, since the run can be continued with more.
+        """
         train = self.config.train
         sections = {
             "train": train,
             "partition.drift": self.config.partition.drift,
-            "method": self.setup.method,
+            f"{self.method.name}'s method": self.setup.method,
         }
-        for where, section in sections.items():
-            for name, setting in schema.settings_of(type(section)).items() if section else ():
-                if setting.about.get("names") == "round" and np.any(
-                    np.array(x := getattr(section, name)) > train.rounds
-                ):
-                    whose = f"{self.method.name}'s " * (where == "method")
-                    yield f"{whose}{where}.{name} is {schema.plain(x)}, which {train.rounds} round(s) do not reach."
+        for prefix, section in sections.items():
+            if not section:
+                continue
+            for name, setting in schema.settings_of(type(section)).items():
+                if setting.about.get("names") != "round":
+                    continue
+                value = getattr(section, name)
+                if np.any(np.array(value) > train.rounds):
+                    yield (
+                        f"{prefix}.{name} is {schema.plain(value)}, which {train.rounds} round(s)"
+                        " do not reach."
+                    )
         if train.select == "validation" and train.eval_every >= train.rounds:
             yield "Only the last round is evaluated, so train.select has nothing to choose from."
 
     @cached_property
     def code(self) -> str | None:
-        """A hash of what a resolved config cannot say: the user's code, and options that are live objects."""
+        """A hash of the user's code and of options that are live objects, if there are any."""
         parts = [self.method, *self.models.values()]
-        live = [
-            components.hashed(x)[0]
-            for part in parts
-            for x in part.options.values()
-            if not schema.is_plain(x)
-        ]
-        hashes = [part.code for part in parts if part.code] + live
+        hashes = [part.code for part in parts if part.code]
+        for part in parts:
+            for value in part.options.values():
+                if not schema.is_plain(value):
+                    hashes.append(components.hashed(value)[0])
         return fingerprint.hash_of(hashes)[:8] if hashes else None
 
     def resolved(self) -> dict[str, Any]:
-        """The config that repeats this run."""
-        config = schema.plain(
-            replace(
-                self.config, data=replace(self.config.data, source=None), model=None, method=None
-            )
-        )
-        source = self.config.data.source
-        config["data"]["source"] = (
-            os.fspath(source)
-            if isinstance(source, str | os.PathLike)
-            else f"<{type(source).__name__}>"
-        )
-        dealt = [self.models[name].described() for name in self.setup.dealt]
-        config |= {
-            "model": dealt if len(dealt) > 1 else dealt[0],
-            "method": self.method.described(),
-        }
-        config["tracking"]["uri"] = self.config.tracking.uri and without_password(
-            self.config.tracking.uri
-        )
-        del config["sweep"], config["tune"], config["search"], config["retune"], config["baselines"]
+        """Return the config that repeats this run, as plain values."""
+        data = replace(self.config.data, source=None)
+        config = schema.plain(replace(self.config, data=data, model=None, method=None))
+        config["data"]["source"] = _source_text(self.config.data.source)
+        models = [self.models[name].described() for name in self.setup.dealt]
+        config["model"] = models if len(models) > 1 else models[0]
+        config["method"] = self.method.described()
+        uri = self.config.tracking.uri
+        config["tracking"]["uri"] = uri and without_password(uri)
+        for key in COMMAND_KEYS:
+            del config[key]
         return config
+
+
+def _source_text(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return f"<{type(source).__name__}>"

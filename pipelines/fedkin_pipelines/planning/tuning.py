@@ -1,6 +1,7 @@
 """The trials at one point of a sweep, and the choice among them.
 
-Nothing of a search is stored but its runs. Its draws are seeded, so the same results lead it down the same path again.
+Nothing of a search is stored but its runs. Its draws are seeded, so the same results lead it down
+the same path again.
 """
 
 import math
@@ -18,112 +19,166 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.planning.spec_maker import SpecMaker
 from fedkin_pipelines.planning.sweeps import SweepPoint
 
-Done = Mapping[str, Mapping[str, Any]]
-BATCH, DRAWS, STOPS = 4, 50, (0.25, 0.5)
-"""Trials are drawn `BATCH` at a time on any cluster, so that its size changes no choice."""
+Summaries = Mapping[str, Mapping[str, Any]]
+"""The summaries of the runs that have ended, by their ids."""
+BATCH = 4
+"""Trials are drawn so many at a time on any cluster, so that its size changes no choice."""
+RANDOM_DRAWS = 50
+"""How often values are drawn at random, if the guided draw gives no new and valid run."""
+EARLY_STOPS = (0.25, 0.5)
+"""The shares of a trial's rounds after which `search.stop_early` may end it."""
 
 
 class Tuning:
+    """The trials at one point of a sweep. A point that is not tuned has a single candidate."""
+
     def __init__(self, point: SweepPoint, maker: SpecMaker) -> None:
-        self.point, self.grid, self._maker = point, point.grid, maker
-        self.candidates = list(
-            {spec.id: spec for spec in map(self.spec, self.grid.candidates())}.values()
-        )
+        self.point = point
+        self.grid = point.grid
+        self._maker = maker
+        specs = [self.spec(values) for values in self.grid.candidates()]
+        self.candidates = list({spec.id: spec for spec in specs}.values())
+        """The runs of the whole grid. Of a sampled grid, only enough to check its values."""
         self.trials: dict[str, RunSpec] = {}
-        """By the id of the whole run: as far as it has been trained."""
+        """Each trial as far as it has been trained, by the id that it has at full length."""
+
+    @property
+    def first(self) -> RunSpec:
+        """The first candidate, which stands for all in whatever is not tuned."""
+        return self.candidates[0]
+
+    @property
+    def has_choice(self) -> bool:
+        """Whether there is more than one candidate."""
+        return len(self.candidates) > 1
 
     def spec(self, values: Raw, rounds: int | None = None) -> RunSpec:
-        shorter = {} if rounds is None else {"train.rounds": rounds}
-        raw = self.point.with_values(values | shorter)
+        """Make this point's run with some tuned values, and perhaps with fewer rounds."""
+        shortened = {} if rounds is None else {"train.rounds": rounds}
+        raw = self.point.with_values(values | shortened)
         spec = self._maker.spec(raw)
-        swept, tuned = (
-            {k: v for k, v in own.items() if k not in spec.idle}
-            for own in (self.point.swept, values)
-        )
+        swept = {key: value for key, value in self.point.swept.items() if key not in spec.idle}
+        tuned = {key: value for key, value in values.items() if key not in spec.idle}
         return replace(spec, raw=raw, swept=swept, tuned=tuned, grid=self.grid.axes)
 
-    def merit(self, spec: RunSpec, done: Done) -> tuple[float, float]:
-        return merit(spec.setup.task, done[spec.id])
+    def choice(self, done: Summaries) -> RunSpec:
+        """Return the best trial that ran to its end. If none did, the first is run, and fails."""
+        complete = [spec for full_id, spec in self.trials.items() if spec.id == full_id]
+        if complete:
+            return max(complete, key=lambda spec: _merit(spec, done))
+        first_trial = next(iter(self.trials.values()), self.first)
+        return self.spec(first_trial.tuned)
 
-    def choice(self, done: Done) -> RunSpec:
-        """Among the trials that ran to their end. If every one failed, the first fails again."""
-        whole = [spec for name, spec in self.trials.items() if spec.id == name]
-        first = next(iter(self.trials.values()), self.candidates[0])
-        return (
-            max(whole, key=lambda spec: self.merit(spec, done)) if whole else self.spec(first.tuned)
-        )
-
-    def batches(self, done: Done) -> Iterator[list[RunSpec]]:
-        """Each must be in `done` before the next is asked for."""
+    def batches(self, done: Summaries) -> Iterator[list[RunSpec]]:
+        """Yield the trials in batches, each of which must be in `done` before the next is taken."""
         if self.grid.sampled or self.grid.search.stop_early:
-            yield from self._search(done)
+            self.trials = {}
+            yield from _OptunaSearch(self, done).batches()
         else:
             self.trials = {spec.id: spec for spec in self.candidates}
             yield self.candidates
 
-    def _search(self, done: Done) -> Iterator[list[RunSpec]]:
+
+def _merit(spec: RunSpec, done: Summaries) -> tuple[float, float]:
+    return merit(spec.setup.task, done[spec.id])
+
+
+class _OptunaSearch:
+    """A search that samples its trials or stops them early. It fills in `tuning.trials`."""
+
+    def __init__(self, tuning: Tuning, done: Summaries) -> None:
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        seed, self.trials = seed_of(self.candidates[0].config.seed, "search") % 2**32, {}
-        guided = optuna.samplers.TPESampler(
-            n_startup_trials=BATCH * (1 + (self.grid.trials > 4 * BATCH)), seed=seed
-        )
-        samplers = [guided, *[optuna.samplers.RandomSampler(seed + 1)] * DRAWS]
-        study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(BATCH))
-        waiting = [self.candidates[i] for i in rng(seed).permutation(len(self.candidates))]
+        self._tuning = tuning
+        self._grid = tuning.grid
+        self._done = done
+        self._states = optuna.trial.TrialState
+
+        seed = seed_of(tuning.first.config.seed, "search") % 2**32
+        unguided_trials = 2 * BATCH if self._grid.trials > 4 * BATCH else BATCH
+        guided = optuna.samplers.TPESampler(n_startup_trials=unguided_trials, seed=seed)
+        at_random = optuna.samplers.RandomSampler(seed + 1)
+        self._samplers = [guided] + [at_random] * RANDOM_DRAWS
+        pruner = optuna.pruners.MedianPruner(BATCH)
+        self._study = optuna.create_study(direction="maximize", pruner=pruner)
+        order = rng(seed).permutation(len(tuning.candidates))
+        self._waiting = [tuning.candidates[place] for place in order]
+
+    def batches(self) -> Iterator[list[RunSpec]]:
+        """Yield the runs that are to be trained next."""
         while True:
-            running: dict[Any, RunSpec] = {}
-            while len(running) < BATCH and len(self.trials) < self.grid.trials:
-                found = (
-                    self._draw(study, samplers)
-                    if self.grid.sampled
-                    else waiting and (study.ask(), waiting.pop())
-                )
-                if not found:
-                    break
-                running[found[0]] = self.trials[found[1].id] = found[1]
+            running = self._start_batch()
             if not running:
                 return
-            for step, share in enumerate((*STOPS * self.grid.search.stop_early, 1)):
-                for spec in running.values():
-                    self.trials[spec.id] = self.spec(
-                        spec.tuned, math.ceil(share * spec.config.train.rounds)
-                    )
-                if running:
-                    yield [self.trials[spec.id] for spec in running.values()]
-                for trial, spec in list(running.items()):
-                    trial.report(score := self.merit(self.trials[spec.id], done)[0], step)
-                    if share == 1 or done[self.trials[spec.id].id]["status"] != "finished":
-                        study.tell(trial, score)
-                    elif trial.should_prune():
-                        study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                    else:
-                        continue
+            yield from self._train(running)
+
+    def _start_batch(self) -> dict[Any, RunSpec]:
+        """Return up to `BATCH` new runs, by Optuna's trial for each."""
+        trials = self._tuning.trials
+        running: dict[Any, RunSpec] = {}
+        while len(running) < BATCH and len(trials) < self._grid.trials:
+            drawn = self._draw() if self._grid.sampled else self._next_waiting()
+            if drawn is None:
+                break
+            trial, spec = drawn
+            running[trial] = spec
+            trials[spec.id] = spec
+        return running
+
+    def _train(self, running: dict[Any, RunSpec]) -> Iterator[list[RunSpec]]:
+        """Yield a batch at each length at which it is judged, less the trials that have ended."""
+        trials = self._tuning.trials
+        shares = (*EARLY_STOPS, 1) if self._grid.search.stop_early else (1,)
+        for step, share in enumerate(shares):
+            for spec in running.values():
+                rounds = math.ceil(share * spec.config.train.rounds)
+                trials[spec.id] = self._tuning.spec(spec.tuned, rounds)
+            if running:
+                yield [trials[spec.id] for spec in running.values()]
+            for trial, spec in list(running.items()):
+                if self._report(trial, trials[spec.id], step, is_last=share == 1):
                     del running[trial]
 
-    def _draw(self, study: Any, samplers: list[Any]) -> tuple[Any, RunSpec] | None:
-        """Values that make a run, and one that is new."""
-        import optuna
+    def _report(self, trial: Any, trained: RunSpec, step: int, is_last: bool) -> bool:
+        """Tell Optuna a trial's score so far, and return whether the trial ends here."""
+        score = _merit(trained, self._done)[0]
+        trial.report(score, step)
+        if is_last or self._done[trained.id]["status"] != "finished":
+            self._study.tell(trial, score)
+            return True
+        if trial.should_prune():
+            self._study.tell(trial, state=self._states.PRUNED)
+            return True
+        return False
 
-        for study.sampler in samplers:
-            trial = study.ask()
+    def _next_waiting(self) -> tuple[Any, RunSpec] | None:
+        if not self._waiting:
+            return None
+        return self._study.ask(), self._waiting.pop()
+
+    def _draw(self) -> tuple[Any, RunSpec] | None:
+        """Draw values until they make a valid run that has not been tried."""
+        for sampler in self._samplers:
+            self._study.sampler = sampler
+            trial = self._study.ask()
             try:
-                spec = self.spec({key: self._value(trial, key) for key in self.grid.axes})
-                if spec.id not in self.trials:
+                spec = self._tuning.spec({key: self._value(trial, key) for key in self._grid.axes})
+                if spec.id not in self._tuning.trials:
                     return trial, spec
-            except InputError:  # each value is valid, and these do not go together
-                pass
-            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            except InputError:
+                pass  # each value is valid, but these do not go together
+            self._study.tell(trial, state=self._states.FAIL)
         return None
 
     def _value(self, trial: Any, key: str) -> Any:
-        axis = self.grid.axes[key]
+        axis = self._grid.axes[key]
         if isinstance(axis, Range):
-            if schema.is_whole(self.grid.settings[key]):
+            if schema.is_whole(self._grid.settings[key]):
                 return trial.suggest_int(key, int(axis.low), int(axis.high), log=axis.log)
-            drawn = float(f"{trial.suggest_float(key, axis.low, axis.high, log=axis.log):.3g}")
-            return min(max(drawn, axis.low), axis.high)
+            drawn = trial.suggest_float(key, axis.low, axis.high, log=axis.log)
+            rounded = float(f"{drawn:.3g}")
+            return min(max(rounded, axis.low), axis.high)
         if all(type(value) in (int, float) for value in axis):
             return sorted(axis)[trial.suggest_int(key, 0, len(axis) - 1)]
         return axis[trial.suggest_categorical(key, range(len(axis)))]

@@ -1,4 +1,8 @@
-"""Keys that have no effect on a run. One that has none wherever it stands is an error."""
+"""Finds the keys that have no effect on a run.
+
+Such a key is reset to its default, so that runs which differ only in it are one run. A key that is
+set, and has no effect on any run of the command, is an error.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +16,7 @@ from fedkin.data.sources import SOURCES
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 
-OF_TABLES = (
+TABLE_KEYS = (
     "client",
     "drop",
     "categorical",
@@ -23,82 +27,116 @@ OF_TABLES = (
     "rename",
     "recode",
 )
-WHO_TAKES_PART = {
+"""The keys of `data` that apply only to tables."""
+PARTICIPATION_KEYS = {
     "train": ("per_round", "dropout"),
     "time": ("mode", "deadline", "invite", "select", "quorum", "online", "spell", "buffer", "rate"),
     "privacy": ("turns",),
 }
+"""The keys that can keep a client out of a round, by section."""
 
 
 class UnusedSetting(NamedTuple):
+    """Why a key has no effect on a run."""
+
     reason: str
-    given: bool
-    """Whether it had another value than its default."""
+    was_set: bool
+    """Whether the key had another value than its default."""
 
 
-def settled(
+def reset(
     settings: Mapping[str, schema.Setting], values: Mapping[str, Any], section: str, **reasons: str
 ) -> tuple[dict[str, Any], dict[str, UnusedSetting]]:
-    """The values with the idle ones at their defaults, so that runs which differ only in those are one; and those."""
-    for name, other in schema.idle(settings, values).items():
-        reasons[name] = (
-            f"{section}.{other} is {'null' if values[other] is None else str(values[other]).lower()}"
-        )
-    idle = {
-        f"{section}.{name}": UnusedSetting(why, values[name] != settings[name].default)
-        for name, why in reasons.items()
-    }
-    return {
-        **values,
-        **{name: settings[name].default for name in reasons if idle[f"{section}.{name}"].given},
-    }, idle
+    """Reset the keys of one section that have no effect.
+
+    Args:
+        settings: The section's settings, which say on which other key each one depends.
+        values: The section's values.
+        section: The section's name.
+        **reasons: Further keys that have no effect, each with the reason.
+
+    Returns:
+        The values with the unused keys at their defaults, and the unused keys by dotted name.
+    """
+    for name, cause in schema.idle(settings, values).items():
+        shown = "null" if values[cause] is None else str(values[cause]).lower()
+        reasons[name] = f"{section}.{cause} is {shown}"
+
+    effective = dict(values)
+    unused = {}
+    for name, reason in reasons.items():
+        was_set = values[name] != settings[name].default
+        unused[f"{section}.{name}"] = UnusedSetting(reason, was_set)
+        if was_set:
+            effective[name] = settings[name].default
+    return effective, unused
 
 
 def for_data(config: Config, dataset: Dataset) -> tuple[Config, dict[str, UnusedSetting]]:
-    source, data = config.data.source, dict[str, str]()
-    if not isinstance(dataset.inputs, list) and not dataset.from_table:
-        data |= dict.fromkeys(OF_TABLES, "data.source is not a table")
-    if dataset.kind != "image":
-        data["size"] = "data.source has no images"
-    if not (isinstance(source, str) and source in SOURCES):
-        data |= dict.fromkeys(("folder", "mirror"), "data.source is not built in")
-    else:
-        data["label"] = "data.source is built in"
-    split = {} if config.split.newcomers else {"newcomer_rounds": "there are no split.newcomers"}
-    idle: dict[str, UnusedSetting] = {}
-    time = {"spell": "time.online is 1"} if config.time and config.time.online == 1 else {}
-    sections = {name: dict[str, str]() for name in ("partition", "train", *SECTIONS)}
-    for name, reasons in (sections | {"data": data, "split": split, "time": time}).items():
-        if (section := getattr(config, name)) is None:
+    """Return a config with the keys reset that have no effect on this data, and those keys."""
+    reasons: dict[str, dict[str, str]] = {
+        name: {} for name in ("partition", "train", *SECTIONS, "data", "split")
+    }
+    reasons["data"] = _unused_data_keys(config.data.source, dataset)
+    if not config.split.newcomers:
+        reasons["split"]["newcomer_rounds"] = "there are no split.newcomers"
+    if config.time and config.time.online == 1:
+        reasons["time"]["spell"] = "time.online is 1"
+
+    unused: dict[str, UnusedSetting] = {}
+    for name, section_reasons in reasons.items():
+        section = getattr(config, name)
+        if section is None:
             continue
-        values, found = settled(
-            schema.settings_of(type(section)), trees.fields_of(section), name, **reasons
-        )
-        config, idle = replace(config, **{name: replace(section, **values)}), idle | found
-    return config, idle
+        settings = schema.settings_of(type(section))
+        values, unused_here = reset(settings, trees.fields_of(section), name, **section_reasons)
+        config = replace(config, **{name: replace(section, **values)})
+        unused |= unused_here
+    return config, unused
+
+
+def _unused_data_keys(source: Any, dataset: Dataset) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    if not isinstance(dataset.inputs, list) and not dataset.from_table:
+        reasons |= dict.fromkeys(TABLE_KEYS, "data.source is not a table")
+    if dataset.kind != "image":
+        reasons["size"] = "data.source has no images"
+    if isinstance(source, str) and source in SOURCES:
+        reasons["label"] = "data.source is built in"
+    else:
+        reasons |= dict.fromkeys(("folder", "mirror"), "data.source is not built in")
+    return reasons
 
 
 def for_working_alone(config: Config) -> tuple[Config, dict[str, UnusedSetting]]:
-    """Return the config without the keys that keep clients out of rounds, since nothing keeps one from training alone.
+    """Return a config with the keys reset that keep clients out of rounds, and those keys.
 
-    They are no error, so that one config serves `local` and the methods beside it.
+    Nothing keeps a client from training alone. The keys are no error, so that one config serves
+    `local` and the methods beside it.
     """
-    idle: dict[str, UnusedSetting] = {}
-    for name, keys in WHO_TAKES_PART.items():
-        if (section := getattr(config, name)) is None:
+    unused = {}
+    for name, keys in PARTICIPATION_KEYS.items():
+        section = getattr(config, name)
+        if section is None:
             continue
         settings = schema.settings_of(type(section))
-        config = replace(
-            config, **{name: replace(section, **{key: settings[key].default for key in keys})}
-        )
-        idle |= {
-            f"{name}.{key}": UnusedSetting("the method works alone", given=False) for key in keys
-        }
-    return config, idle
+        defaults = {key: settings[key].default for key in keys}
+        config = replace(config, **{name: replace(section, **defaults)})
+        for key in keys:
+            unused[f"{name}.{key}"] = UnusedSetting("the method works alone", was_set=False)
+    return config, unused
 
 
-def require(runs: Sequence[Mapping[str, UnusedSetting]], keys: Iterable[str] | None = None) -> None:
-    """That each of `keys`, or each key that is set, has an effect on one of these runs."""
+def require_effect(
+    runs: Sequence[Mapping[str, UnusedSetting]], keys: Iterable[str] | None = None
+) -> None:
+    """Raise `InputError` for a key that is set and has no effect on any of some runs.
+
+    Args:
+        runs: The unused keys of each run.
+        keys: The keys to check. By default all are checked.
+    """
     for key in runs[0] if keys is None else keys:
-        if all(key in idle for idle in runs) and any(idle[key].given for idle in runs):
+        is_never_used = all(key in unused for unused in runs)
+        if is_never_used and any(unused[key].was_set for unused in runs):
             raise InputError(f"{key} has no effect, since {runs[0][key].reason}. Remove it.")

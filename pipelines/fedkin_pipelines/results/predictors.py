@@ -127,7 +127,7 @@ class PredictorWriter:
         }
         privacy = spec.setup.conditions.privacy
         if privacy:
-            real = {"on_sites": True} if spec.config.cluster.backend == "sites" else {}
+            real = {} if spec.is_simulated else {"on_sites": True}
             about["privacy"] = {"unit": privacy.unit, "delta": privacy.delta, **real}
         return about
 

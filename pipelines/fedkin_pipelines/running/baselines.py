@@ -11,7 +11,7 @@ from fedkin.methods.ridge import Ridge
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
-from fedkin_pipelines.planning.tuning import Done
+from fedkin_pipelines.planning.tuning import Summaries
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import variants
@@ -26,7 +26,7 @@ def are_wanted(specs: Sequence[RunSpec]) -> bool:
     return specs[0].config.baselines and {"alone", "federated"} <= {spec.role for spec in specs}
 
 
-def plan(experiment: Experiment, specs: Sequence[RunSpec], done: Done) -> list[RunSpec]:
+def plan(experiment: Experiment, specs: Sequence[RunSpec], done: Summaries) -> list[RunSpec]:
     """Return the baselines for the command's runs `specs`, less those that are among them already."""
     if not are_wanted(specs):
         return []

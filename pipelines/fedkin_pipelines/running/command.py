@@ -1,9 +1,9 @@
-"""One command from its config to its report."""
+"""Carries out one command, from its plan to its report."""
 
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,63 +14,195 @@ from fedkin.core.errors import InputError
 from fedkin.core.names import slug
 from fedkin.storage import claims, files, formats
 from fedkin.storage.stores import Given, Place, StorePath, place
+from fedkin_pipelines.planning.backend import CommandContext
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.report import page, words
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.ownership import SUMMARY
-from fedkin_pipelines.results.runs import variant, write_config
-from fedkin_pipelines.running import backends, baselines, dag, importance
+from fedkin_pipelines.results.runs import variant
+from fedkin_pipelines.running import baselines, dag, importance
 from fedkin_pipelines.running.console import Reporter
+from fedkin_pipelines.running.stage_runner import StageRunner
 from fedkin_pipelines.running.stages import Stages
 from fedkin_pipelines.tracking.tracker import Tracker
 from fedkin_pipelines.verdict import comparison, incentives
 
 
 def default_out(name: str) -> Path:
+    """Return the results folder of an experiment for which the user names none."""
     return Path("results") / slug(name)
 
 
+def execute(
+    experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True
+) -> ResultsFolder:
+    """Run whatever the results folder still lacks of an experiment, and publish the results.
+
+    Args:
+        experiment: The command's plan.
+        out: The results folder, or None for the default one.
+        quiet: Whether to show no progress and no notices.
+        report: Whether to write the verdict and the report's page.
+
+    Returns:
+        The results. A run that fails is recorded there, and raises nothing.
+    """
+    folder = place(out) if out else default_out(experiment.config.name)
+    with sigterm_interrupts(), locked(folder), Reporter(quiet) as reporter:
+        for notice in experiment.notices:
+            reporter.note(notice)
+        stages = Stages(folder)
+        tracker = Tracker(experiment, folder, reporter.say)
+        status = "FAILED"
+        try:
+            runs, added = _compute(experiment, stages, reporter, tracker)
+            summary = _summary(experiment, stages, runs, added)
+            for notice in summary["notices"]:
+                reporter.note(notice)
+            tracker.conclude(summary)
+            results = publish(folder, summary, runs, report)
+            if results.ok:
+                status = "FINISHED"
+            return results
+        except (KeyboardInterrupt, SystemExit):
+            status = "KILLED"
+            raise
+        finally:
+            tracker.close(status)
+
+
+def _compute(
+    experiment: Experiment, stages: Stages, reporter: Reporter, tracker: Tracker
+) -> tuple[list[RunSpec], list[RunSpec]]:
+    """Complete the command's trials, runs and baselines, and return the runs and the baselines."""
+    trains_on_server = any(
+        traits_of(spec.setup.method).trains_on_server for spec in experiment.specs
+    )
+    context = CommandContext(stages.out, trains_on_server, threading.Event(), reporter.say)
+    with experiment.backend.session(context) as session:
+        runner = StageRunner(stages, session, reporter, tracker, context.stop)
+        for trials in experiment.trials(stages.done):
+            runner.complete(trials)
+        runs = experiment.runs(stages.done)
+        runner.complete(runs)
+        added = baselines.plan(experiment, runs, stages.done)
+        runner.complete(added)
+        session.write_evidence([*runs, *added], stages.done, reporter.note)
+    return runs, added
+
+
+def _summary(
+    experiment: Experiment, stages: Stages, runs: list[RunSpec], added: list[RunSpec]
+) -> dict[str, Any]:
+    reported = [stages.done[spec.id] | variant(spec) for spec in runs]
+    return {
+        "name": experiment.config.name,
+        "runs": reported,
+        "baselines": [stages.done[spec.id] | variant(spec) for spec in added],
+        "tuning": experiment.trial_records(stages.done),
+        "notices": [
+            *experiment.fairness,
+            *experiment.tuning_notices(stages.done),
+            *words.stopped_early(reported),
+        ],
+    }
+
+
+def publish(
+    folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True
+) -> ResultsFolder:
+    """Write a command's summary, and the report that follows from it.
+
+    Args:
+        folder: The results folder, which holds the finished runs.
+        summary: The content of summary.json.
+        runs: The runs whose data is at hand, so that the leaders' columns can be ranked.
+        report: Whether to write the verdict and the report's page.
+    """
+    ownership.check_file(folder / SUMMARY)
+    files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
+    results = ResultsFolder(folder)
+    incentives.add_incentives(results)
+    files.write_versioned(folder / SUMMARY, formats.RESULTS, results.summary)
+    if report:
+        comparisons = comparison.federations(results)
+        drawn = comparisons[: page.DRAWN_FEDERATIONS]
+        leaders = [each.leader.runs[0]["id"] for each in drawn if each.scored]
+        for spec in runs:
+            if spec.id in leaders:
+                importance.ensure(spec, folder / "runs" / spec.id)
+        page.write(results, comparisons)
+    return results
+
+
+def adopt(experiment: Experiment, out: Place, summary: dict[str, Any]) -> ResultsFolder:
+    """Publish results that were computed elsewhere, and log those that MLflow does not have yet."""
+    if all(run["mlflow_run_id"] for run in summary["runs"]):
+        return publish(out, summary)
+    stages = Stages(out)
+    tracker = Tracker(experiment, out, Reporter().say)
+    _stored_trials(experiment, stages)
+    runs = stages.done | {run["id"]: run for run in summary["runs"]}
+    for run in runs.values():
+        tracker.ended(run)
+    tracker.conclude(summary)
+    results = publish(out, summary)
+    tracker.close("FINISHED" if results.ok else "FAILED")
+    return results
+
+
+def dry_run(experiment: Experiment, out: Place) -> str:
+    """Return a table of the command's stages, which says which of them `out` has already."""
+    ownership.check(out)
+    stages = Stages(out)
+    trials, is_tuned = _stored_trials(experiment, stages)
+    runs = experiment.runs(stages.done) if is_tuned else experiment.untuned()
+    outline = stages.plan([*trials, *runs])
+    needs = tuple(spec.id for spec in runs)
+    if not is_tuned:
+        outline.append(_later_stage("tune", "choose", tuple(spec.id for spec in trials)))
+        outline.append(_later_stage("train", "chosen runs", ("choose",)))
+        needs += ("chosen runs",)
+
+    if is_tuned and all(spec.id in stages.done for spec in runs):
+        added = baselines.plan(experiment, runs, stages.done)
+        outline = stages.plan([*trials, *runs, *added])
+        needs += tuple(spec.id for spec in added)
+    elif baselines.are_wanted(experiment.specs):
+        outline.append(_later_stage("baselines", "as needed", needs))
+        needs += ("baselines",)
+
+    outline.append(_later_stage("compare", "summary.json", needs))
+    outline.append(_later_stage("report", "report.html", ("summary.json",)))
+    return dag.outline(outline)
+
+
+def _later_stage(kind: str, name: str, needs: tuple[str, ...]) -> dag.Stage:
+    """Return a stage that a dry run shows as still to run."""
+    return dag.Stage(kind, name, needs, cached=False, work=lambda: None)
+
+
 def _stored_trials(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], bool]:
-    """The trials as far as the folder's runs lead, and whether that is to their end."""
+    """Return the trials as far as the folder's runs lead, and whether that is to their end."""
     trials: list[RunSpec] = []
     for batch in experiment.trials(stages.done):
-        stages.of(batch)
+        stages.load_stored(batch)
         trials += batch
         if not all(spec.id in stages.done for spec in batch):
             return trials, False
     return trials, True
 
 
-def dry_run(experiment: Experiment, out: Place) -> str:
-    ownership.check(out)
-    stages = Stages(out, Reporter())
-    trials, tuned = _stored_trials(experiment, stages)
-    runs = experiment.runs(stages.done) if tuned else experiment.untuned()
-    found, needs = stages.of([*trials, *runs]), tuple(spec.id for spec in runs)
-    if not tuned:
-        needs += ("chosen runs",)
-        found.append(
-            dag.Stage("tune", "choose", tuple(spec.id for spec in trials), False, lambda: None)
-        )
-        found.append(dag.Stage("train", "chosen runs", ("choose",), False, lambda: None))
-    if tuned and all(spec.id in stages.done for spec in runs):
-        added = baselines.plan(experiment, runs, stages.done)
-        found = stages.of([*trials, *runs, *added])
-        needs += tuple(spec.id for spec in added)
-    elif baselines.are_wanted(experiment.specs):
-        found.append(dag.Stage("baselines", "as needed", needs, False, lambda: None))
-        needs += ("baselines",)
-    found.append(dag.Stage("compare", "summary.json", needs, False, lambda: None))
-    return dag.outline(
-        [*found, dag.Stage("report", "report.html", ("summary.json",), False, lambda: None)]
-    )
-
-
 @contextmanager
 def locked(out: Place) -> Iterator[None]:
-    """The folder for this command alone, unless writing to it would replace what is not fedkin's."""
+    """Hold a results folder for this command alone.
+
+    Raises:
+        InputError: If another command holds it, if it cannot be written, or if writing to it
+            would replace files that are not fedkin's.
+    """
     if isinstance(out, StorePath):
         ownership.check(out)
         with claims.claimed(out, Reporter().say):
@@ -92,150 +224,23 @@ def locked(out: Place) -> Iterator[None]:
 
 @contextmanager
 def sigterm_interrupts() -> Iterator[None]:
-    """SIGTERM unwinds the command, as Ctrl-C does."""
+    """Make SIGTERM unwind the command as Ctrl-C does, and then exit with SIGTERM's status."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread can handle a signal
+        return
+    was_terminated = False
 
     def interrupt(*_: Any) -> None:
-        received.append(signal.SIGTERM)
+        nonlocal was_terminated
+        was_terminated = True
         raise KeyboardInterrupt  # the one exception that Ray's blocking calls pass on as it is
 
-    received: list[int] = []
-    main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, interrupt) if main else None
+    previous_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     except KeyboardInterrupt:
-        if received:
-            raise SystemExit(128 + received[0]) from None
+        if was_terminated:
+            raise SystemExit(128 + signal.SIGTERM) from None
         raise
     finally:
-        if main:
-            signal.signal(signal.SIGTERM, before)
-
-
-def execute(
-    experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True
-) -> ResultsFolder:
-    config = experiment.config
-    folder = place(out) if out else default_out(config.name)
-    with sigterm_interrupts(), locked(folder), Reporter(quiet) as reporter:
-        for notice in experiment.notices:
-            reporter.note(notice)
-        stages, status = Stages(folder, reporter), "FAILED"
-        stages.tracker = Tracker(experiment, folder, reporter.say)
-        try:
-            runs, added = _compute(experiment, stages)
-            reported = [stages.done[spec.id] | variant(spec) for spec in runs]
-            summary: dict[str, Any] = {
-                "name": config.name,
-                "runs": reported,
-                "baselines": [stages.done[spec.id] | variant(spec) for spec in added],
-                "tuning": experiment.tuning(stages.done),
-                "notices": [
-                    *experiment.fairness,
-                    *experiment.doubts(stages.done),
-                    *words.stopped_early(reported),
-                ],
-            }
-            for notice in summary["notices"]:
-                reporter.note(notice)
-            stages.tracker.conclude(summary)
-            found = publish(folder, summary, runs, report)
-            status = "FINISHED" if found.ok else "FAILED"
-            return found
-        except (KeyboardInterrupt, SystemExit):
-            status = "KILLED"
-            raise
-        finally:
-            stages.tracker.close(status)
-
-
-def publish(
-    folder: Place, summary: dict[str, Any], runs: Sequence[RunSpec] = (), report: bool = True
-) -> ResultsFolder:
-    ownership.check_file(folder / SUMMARY)
-    files.write_versioned(folder / SUMMARY, formats.RESULTS, summary)
-    found = ResultsFolder(folder)
-    incentives.add_incentives(found)
-    files.write_versioned(folder / SUMMARY, formats.RESULTS, found.summary)
-    if report:
-        every = comparison.federations(found)
-        leaders = [
-            contest.leader.runs[0]["id"]
-            for contest in every[: page.DRAWN_FEDERATIONS]
-            if contest.scored
-        ]
-        for spec in (spec for spec in runs if spec.id in leaders):
-            importance.ensure(spec, folder / "runs" / spec.id)
-        page.write(found, every)
-    return found
-
-
-def _compute(experiment: Experiment, stages: Stages) -> tuple[list[RunSpec], list[RunSpec]]:
-    """Complete and return the command's runs, and their baselines.
-
-    Ray starts only if something is left to train, and once for all of it.
-    """
-    stop, teachers = (
-        threading.Event(),
-        any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs),
-    )
-    with ExitStack() as stack:
-        if experiment.link:
-            from fedkin_pipelines.running.on_sites import OnSites
-
-            stack.callback(experiment.link.carrier.close)
-            stages.backend = sites = OnSites(experiment.link, stages.out)
-
-        def complete(specs: Sequence[RunSpec]) -> None:
-            before = set(stages.done)
-            found, workers = stages.of(specs), 1
-            for spec in (spec for spec in specs if spec.id in stages.done):
-                if spec.id not in before or stages.done[spec.id]["config"] != spec.resolved():
-                    write_config(stages.folder(spec), spec)
-                if spec.id not in before:
-                    stages.tracker.ended(stages.done[spec.id])
-                    for notice in stages.done[spec.id]["notices"]:
-                        stages.reporter.note(notice)
-            if training := [
-                spec for spec in specs if spec.id not in stages.done and not spec.members
-            ]:
-                if not hasattr(stages, "backend"):
-                    stages.backend = backends.connect(
-                        stack, experiment.config.cluster, teachers, stop, stages.reporter.say
-                    )
-                needs = {
-                    (x.config.cluster, x.partition_key, x.setup.dealt, x.setup.train.epochs): x
-                    for x in training
-                }
-                workers = min(
-                    len(training),
-                    *(
-                        stages.backend.side_by_side(x.config.cluster, x.setup)
-                        for x in needs.values()
-                    ),
-                )
-            dag.execute(found, workers, stop)
-
-        for trials in experiment.trials(stages.done):
-            complete(trials)
-        runs = experiment.runs(stages.done)
-        complete(runs)
-        added = baselines.plan(experiment, runs, stages.done)
-        complete(added)
-        if experiment.link:
-            sites.gather([*runs, *added], stages.done, stages.reporter.note)
-    return runs, added
-
-
-def adopt(experiment: Experiment, out: Place, summary: dict[str, Any]) -> ResultsFolder:
-    """Publish results that were computed elsewhere, and log those that MLflow does not have yet."""
-    if all(run["mlflow_run_id"] for run in summary["runs"]):
-        return publish(out, summary)
-    stages, tracker = Stages(out, Reporter()), Tracker(experiment, out, Reporter().say)
-    _stored_trials(experiment, stages)
-    for run in (stages.done | {run["id"]: run for run in summary["runs"]}).values():
-        tracker.ended(run)
-    tracker.conclude(summary)
-    found = publish(out, summary)
-    tracker.close("FINISHED" if found.ok else "FAILED")
-    return found
+        signal.signal(signal.SIGTERM, previous_handler)

@@ -1,171 +1,219 @@
-"""The driver's side of one run: it resumes, advances, checkpoints, and starts again when an actor is lost."""
+"""The driver's side of one run: it resumes, advances, checkpoints, and survives lost actors."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from fedkin.core.errors import RunError, WorkerLost
 from fedkin.runtime.outcome import RunOutcome, best_round
-from fedkin.runtime.server import Server
-from fedkin.storage.checkpoints import Checkpoints
+from fedkin.runtime.run_handle import RunHandle
+from fedkin.storage.checkpoints import Checkpoints, Manifest
 from fedkin.storage.stores import Place
 from fedkin.user_code import opened_files
 from fedkin.user_code.opened_files import Digests
+from fedkin_pipelines.planning.backend import BackendSession, Lease
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.ownership import SELECTED
 from fedkin_pipelines.results.predictors import PredictorWriter
-from fedkin_pipelines.running.backends import Backend
 
-REPORT_SECONDS, CHECKPOINT_SHARE, CHECKPOINT_SECONDS = 0.5, 0.05, 2.0
+REPORT_SECONDS = 0.5
+"""The server returns to report its progress once so much time has passed."""
+CHECKPOINT_SHARE = 0.05
+"""The share of a run's time that checkpoints take, unless `train.checkpoint_every` is set."""
+CHECKPOINT_SECONDS = 2.0
+"""The least time between two such checkpoints."""
+
+Result = TypeVar("Result")
 
 
 @dataclass
 class Driver:
+    """Drives one run's server, and keeps its checkpoints in `folder`.
+
+    The `relatives` that its methods take are other folders, from whose checkpoints the run may go
+    on: those of shorter runs, and of the stages before it.
+    """
+
     spec: RunSpec
-    backend: Backend
+    session: BackendSession
     folder: Place
     say: Callable[[str], None]
+    """Shows a line to the user."""
     progress: Callable[[int, list[dict[str, Any]]], None]
+    """Takes the round that has been reached, and the new rows of the table of rounds."""
     hosts: int | None = None
-    saved: int = -1
+    """The number of hosts in the latest lease."""
+    saved_round: int = -1
     """The round of the newest checkpoint."""
-    replays: int | None = None
-    """The round up to which it repeats a run, to get that round's models."""
+    replay_to: int | None = None
+    """The round up to which a finished run is repeated, in order to get that round's models."""
 
     @property
-    def last(self) -> int:
-        return self.spec.config.train.rounds if self.replays is None else self.replays
+    def last_round(self) -> int:
+        """The round at which this driver stops."""
+        return self.spec.config.train.rounds if self.replay_to is None else self.replay_to
 
     def start(self) -> None:
-        """Only the method's `start`, kept as a checkpoint of round 0."""
-        self._persist(
-            lambda server, checkpoints: self.saved < 0 and self._save(server, checkpoints, 0), []
-        )
+        """Run only the method's `start`, and keep the result as a checkpoint of round 0."""
+        self._with_retries(self._save_start, [])
 
     def train(self, relatives: list[Place]) -> None:
-        """Only the rounds. `relatives` are folders whose checkpoints this run may go on from."""
-        self._persist(self._rounds, relatives)
+        """Run only the rounds, and keep the result as a checkpoint."""
+        self._with_retries(self._run_rounds, relatives)
 
     def finish(self, relatives: list[Place]) -> RunOutcome:
-        """The rounds and the last evaluation. A selected round is reached again from the last checkpoint before it."""
-        outcome = self._persist(self._conclude, relatives)
-        if (best := outcome.figures["selected_round"]) == self.last:
-            return outcome
-        kept = [
-            path
-            for folder in (self.folder, *relatives)
-            for path in (folder, *folder.glob(f"{SELECTED}/*"))
-        ]
-        return outcome.with_models_of(
-            replace(self, replays=best, progress=lambda *_: None).finish(kept)
-        )
+        """Run the rounds and the last evaluation, and store the predictors.
 
-    def _persist(self, work: Callable[[Server, Checkpoints], Any], relatives: list[Place]) -> Any:
-        settings, losses, reached = self.spec.config.cluster, 0, -1
+        If `train.select` chooses an earlier round, that is reached again from the last checkpoint
+        before it.
+        """
+        outcome = self._with_retries(self._conclude, relatives)
+        selected = outcome.figures["selected_round"]
+        if selected == self.last_round:
+            return outcome
+        folders: list[Place] = []
+        for folder in (self.folder, *relatives):
+            folders += [folder, *folder.glob(f"{SELECTED}/*")]
+        replay = replace(self, replay_to=selected, progress=lambda *_: None)
+        return outcome.with_models_of(replay.finish(folders))
+
+    def _with_retries(
+        self, work: Callable[[Lease, Checkpoints], Result], relatives: list[Place]
+    ) -> Result:
+        """Do some work from the newest checkpoint, and again whenever an actor is lost."""
+        losses = 0
+        round_at_last_loss = -1
         while True:
-            checkpoints = (
-                Checkpoints(self.folder / "checkpoint") if self.replays is None else self._kept(0)
-            )
-            manifest = checkpoints.newest(self.say, up_to=self.last) or self._inherit(
-                checkpoints, relatives
-            )
-            self.saved = manifest.round if manifest else -1
+            checkpoints = self._checkpoints()
+            manifest = checkpoints.newest(self.say, up_to=self.last_round)
+            if manifest is None:
+                manifest = self._inherit(checkpoints, relatives)
+            self.saved_round = manifest.round if manifest else -1
+            hosts_before = manifest.hosts if manifest else self.hosts
             try:
-                with self.backend.lease(
-                    settings, self.spec.setup, manifest.hosts if manifest else self.hosts
-                ) as leased:
-                    server, self.hosts = leased
-                    if manifest is None:
-                        server.begin()
-                    else:
-                        checkpoints.restore(manifest, server)
-                        opened_files.merge(self.spec.opened_files, manifest.opened_files)
-                        self._tell_resumed(manifest.round, manifest.hosts)
-                    return work(server, checkpoints)
+                with self.session.lease(self.spec, hosts_before) as lease:
+                    self.hosts = lease.hosts
+                    self._begin_or_resume(lease.server, checkpoints, manifest)
+                    return work(lease, checkpoints)
             except WorkerLost as error:
-                losses, reached = (1 if self.saved > reached else losses + 1), self.saved
-                if losses > settings.retries:
+                has_progressed = self.saved_round > round_at_last_loss
+                losses = 1 if has_progressed else losses + 1
+                round_at_last_loss = self.saved_round
+                if losses > self.spec.config.cluster.retries:
                     raise RunError(
                         f"Actors were lost {losses} time(s) without progress. The last: {error}"
                     ) from error
                 self.say(
-                    f"{self.folder.name} lost an actor, and goes on from its last checkpoint. {error}"
+                    f"{self.folder.name} lost an actor, and goes on from its last checkpoint."
+                    f" {error}"
                 )
 
-    def _tell_resumed(self, round: int, hosts: int) -> None:
-        if round and self.replays is None:
-            self.say(f"{self.folder.name} resumes after round {round}.")
-        if hosts != self.hosts and self.spec.config.train.engine != "eager":
+    def _checkpoints(self) -> Checkpoints:
+        if self.replay_to is None:
+            return Checkpoints(self.folder / "checkpoint")
+        return self._checkpoints_before_best(0)
+
+    def _checkpoints_before_best(self, variant: int) -> Checkpoints:
+        """Return the checkpoints from which a variant's best round can be reached again."""
+        return Checkpoints(self.folder / SELECTED / str(variant) / "checkpoint")
+
+    def _inherit(self, checkpoints: Checkpoints, relatives: list[Place]) -> Manifest | None:
+        """Adopt the furthest checkpoint of any relative that is not beyond the last round."""
+        offers = []
+        for folder in relatives:
+            source = Checkpoints(folder / "checkpoint")
+            manifest = source.newest(up_to=self.last_round)
+            if manifest:
+                offers.append((manifest, source))
+        if not offers:
+            return None
+        furthest, source = max(offers, key=lambda offer: offer[0].round)
+        checkpoints.adopt(source, furthest)
+        return furthest
+
+    def _begin_or_resume(
+        self, server: RunHandle, checkpoints: Checkpoints, manifest: Manifest | None
+    ) -> None:
+        if manifest is None:
+            server.begin()
+            return
+        checkpoints.restore(manifest, server)
+        opened_files.merge(self.spec.opened_files, manifest.opened_files)
+        if manifest.round and self.replay_to is None:
+            self.say(f"{self.folder.name} resumes after round {manifest.round}.")
+        if manifest.hosts != self.hosts and self.spec.config.train.engine != "eager":
             self.say(
-                f"It had {hosts} actor(s) and now has {self.hosts}, so its sums will round differently."
+                f"It had {manifest.hosts} actor(s) and now has {self.hosts}, so its sums will"
+                " round differently."
             )
 
-    def _inherit(self, checkpoints: Checkpoints, relatives: list[Place]) -> Any:
-        others = [Checkpoints(folder / "checkpoint") for folder in relatives]
-        found = [
-            (manifest, other) for other in others if (manifest := other.newest(up_to=self.last))
-        ]
-        if not found:
-            return None
-        manifest, other = max(found, key=lambda pair: pair[0].round)
-        checkpoints.adopt(other, manifest)
-        return manifest
+    def _save_start(self, lease: Lease, checkpoints: Checkpoints) -> None:
+        if self.saved_round < 0:
+            self._save(lease, checkpoints, 0)
 
-    def _save(self, server: Server, checkpoints: Checkpoints, round: int) -> float:
-        """Returns when the next one is due."""
+    def _run_rounds(self, lease: Lease, checkpoints: Checkpoints) -> None:
+        last = self.last_round
+        interval = self.spec.config.train.checkpoint_every
+        reached = max(self.saved_round, 0)
+        due_at = time.monotonic() + CHECKPOINT_SECONDS
+        while reached < last:
+            target = min(last, (reached // interval + 1) * interval) if interval else last
+            progress = lease.server.advance(target, REPORT_SECONDS)
+            reached = progress.round
+            for notice in progress.notices:
+                self.say(f"Note: {notice}")
+            is_due = reached % interval == 0 if interval else time.monotonic() >= due_at
+            if is_due or reached == last:
+                self._keep_checkpoint_before(progress.best, checkpoints)
+                due_at = self._save(lease, checkpoints, reached)
+            self.progress(reached, progress.rows)
+        if self.saved_round < last:
+            self._save(lease, checkpoints, last)
+
+    def _keep_checkpoint_before(self, best_rounds: list[int], checkpoints: Checkpoints) -> None:
+        """Keep the latest checkpoint for each variant whose best round is not before it."""
+        latest = checkpoints.latest
+        if latest is None or self.replay_to is not None:
+            return
+        for variant, best in enumerate(best_rounds):
+            if latest.round <= best:
+                self._checkpoints_before_best(variant).adopt(checkpoints, latest)
+
+    def _save(self, lease: Lease, checkpoints: Checkpoints, round: int) -> float:
+        """Take a checkpoint, and return the time at which the next is due."""
         began = time.monotonic()
-        checkpoints.save(server, self.hosts or 1, self._files_read(server))
-        self.saved, now = round, time.monotonic()
+        checkpoints.save(lease.server, lease.hosts or 1, self._collect_files_read(lease.server))
+        self.saved_round = round
+        now = time.monotonic()
         return now + max(CHECKPOINT_SECONDS, (now - began) / CHECKPOINT_SHARE)
 
-    def _files_read(self, server: Server) -> Digests:
-        """Return the files that the run's code has read, here or in the command's other runs, which may keep them."""
+    def _collect_files_read(self, server: RunHandle) -> Digests:
+        """Add the files that the server's code has read to the run's record, and return a copy.
+
+        The record also has those that the command's other runs read, since the code may keep them.
+        """
         if self.spec.setup.users_packages:
             opened_files.merge(self.spec.opened_files, server.files_read())
         return dict(self.spec.opened_files)
 
-    def _kept(self, variant: int) -> Checkpoints:
-        return Checkpoints(self.folder / SELECTED / str(variant) / "checkpoint")
+    def _conclude(self, lease: Lease, checkpoints: Checkpoints) -> RunOutcome:
+        train = self.spec.config.train
+        self._run_rounds(lease, checkpoints)
+        outcome = lease.server.conclude()
+        self._collect_files_read(lease.server)
+        selected = self.last_round
+        if train.select == "validation" and self.replay_to is None:
+            selected = best_round(self.spec.setup, outcome.rounds)
+        if train.keep_predictors and selected == self.last_round:
+            self._write_predictors(lease)
+        figures = outcome.figures | {"actors": lease.actors, "selected_round": selected}
+        return replace(outcome, figures=figures)
 
-    def _keep_for(self, best: list[int], checkpoints: Checkpoints) -> None:
-        """Before a new checkpoint is taken: keep the last one for each variant whose best round follows it."""
-        for place, round in enumerate(best):
-            if checkpoints.latest and checkpoints.latest.round <= round and self.replays is None:
-                self._kept(place).adopt(checkpoints, checkpoints.latest)
-
-    def _rounds(self, server: Server, checkpoints: Checkpoints) -> None:
-        rounds, every = self.last, self.spec.config.train.checkpoint_every
-        done, due = max(self.saved, 0), time.monotonic() + CHECKPOINT_SECONDS
-        while done < rounds:
-            step = server.advance(
-                min(rounds, (done // every + 1) * every) if every else rounds, REPORT_SECONDS
-            )
-            done = step.round
-            for notice in step.notices:
-                self.say(f"Note: {notice}")
-            if done == rounds or (done % every == 0 if every else time.monotonic() >= due):
-                self._keep_for(step.best, checkpoints)
-                due = self._save(server, checkpoints, done)
-            self.progress(done, step.rows)
-        if self.saved < rounds:
-            self._save(server, checkpoints, rounds)
-
-    def _conclude(self, server: Server, checkpoints: Checkpoints) -> RunOutcome:
-        self._rounds(server, checkpoints)
-        outcome = server.conclude()
-        self._files_read(server)
-        selects = self.spec.config.train.select == "validation" and self.replays is None
-        best = best_round(self.spec.setup, outcome.rounds) if selects else self.last
-        if self.spec.config.train.keep_predictors and best == self.last:
-            writer = PredictorWriter(self.folder, self.spec)
-            for host in range(self.hosts or 1):
-                while found := server.predictors(host):
-                    writer.add(*found)
-            writer.close()
-        on_ray = self.spec.config.cluster.backend == "ray"
-        return replace(
-            outcome,
-            figures=outcome.figures
-            | {"actors": self.hosts if on_ray else 0, "selected_round": best},
-        )
+    def _write_predictors(self, lease: Lease) -> None:
+        writer = PredictorWriter(self.folder, self.spec)
+        for host in range(lease.hosts or 1):
+            while batch := lease.server.predictors(host):
+                pack, clients = batch
+                writer.add(pack, clients)
+        writer.close()

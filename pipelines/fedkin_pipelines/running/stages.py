@@ -1,198 +1,127 @@
-"""The stages of a command's runs, and the work of each."""
+"""Divides a command's runs into stages, so that work which several runs share is done once."""
 
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 from fedkin.api.method import traits_of
-from fedkin.core.errors import InputError, RunError
 from fedkin.core.names import slug
-from fedkin.runtime.outcome import RunOutcome
 from fedkin.storage.checkpoints import Checkpoints
-from fedkin.storage.stores import Place, StoreLost
-from fedkin.user_code import opened_files
+from fedkin.storage.stores import Place
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
 from fedkin_pipelines.results.folder import Summary
-from fedkin_pipelines.running import blending
-from fedkin_pipelines.running.backends import Backend
-from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.dag import Stage
-from fedkin_pipelines.running.driver import Driver
-from fedkin_pipelines.running.feature_cache import FeatureCache
-from fedkin_pipelines.tracking.tracker import Tracker
+
+
+class StageWork(Protocol):
+    """The work of the three kinds of stage. `needs` are the ids of the stages before one."""
+
+    def start(self, spec: RunSpec) -> None:
+        """Run a method's `start`, where that is a stage of its own."""
+
+    def train(self, variants: list[RunSpec], lineage: str, needs: Sequence[str]) -> None:
+        """Run the rounds of runs that differ only in options that act after training."""
+
+    def finish(self, spec: RunSpec, needs: Sequence[str]) -> None:
+        """Do what is left of one run, and write its results."""
+
+
+class _NoWork:
+    """The `StageWork` of stages that are only shown."""
+
+    def start(self, spec: RunSpec) -> None:
+        """Do nothing."""
+
+    def train(self, variants: list[RunSpec], lineage: str, needs: Sequence[str]) -> None:
+        """Do nothing."""
+
+    def finish(self, spec: RunSpec, needs: Sequence[str]) -> None:
+        """Do nothing."""
 
 
 class Stages:
-    def __init__(self, out: Place, reporter: Reporter) -> None:
-        self.out, self.reporter = out, reporter
-        self.done: dict[str, Summary] = {}
-        self.tracker: Tracker
-        self.backend: Backend
-        self._fronts = FeatureCache(reporter.say)
-        self._failed: dict[str, str] = {}
-        """The errors of stages that runs share."""
+    """The stages of the runs whose results go to the folder `out`."""
 
-    def folder(self, spec: RunSpec) -> Place:
+    def __init__(self, out: Place) -> None:
+        self.out = out
+        self.done: dict[str, Summary] = {}
+        """The summary of each run that has ended or was found in the folder, by its id."""
+
+    def run_folder(self, spec: RunSpec) -> Place:
+        """Return the folder of a run's results."""
         return self.out / "runs" / spec.id
 
-    def of(self, specs: Sequence[RunSpec]) -> list[Stage]:
-        """In order, each once. Runs that are stored already go into `done`."""
-        stages, alike = list[Stage](), defaultdict[tuple[str, int], dict[str, RunSpec]](dict)
+    def stage_folder(self, name: str) -> Place:
+        """Return the folder of a stage that several runs may share."""
+        return self.out / "stages" / name
+
+    def load_stored(self, specs: Sequence[RunSpec]) -> None:
+        """Add those runs to `done` whose results the folder has already."""
         for spec in specs:
-            alike[spec.training, spec.config.train.rounds][spec.lineage] = spec
-        for spec in sorted(specs, key=lambda spec: bool(spec.members)):
-            if spec.id not in self.done and (run := runs.cached_run(self.folder(spec), spec)):
-                self.done[spec.id] = run
-            data, partition = f"data-{spec.data_key[:10]}", f"partition-{spec.partition_key[:10]}"
-            stages += [
-                Stage("data", data, (), False),
-                Stage("partition", partition, (data,), False),
-            ]
-            cached, needs = (
-                spec.id in self.done,
-                tuple(member.id for member in spec.members) or (partition,),
-            )
-            names = traits_of(spec.setup.method).stages
-            if names and spec.start_stage:
-                stored = bool(
-                    Checkpoints(self.out / "stages" / spec.start_stage / "checkpoint").newest()
-                )
-                work = None if stored or cached else partial(self._start, spec)
-                stages.append(Stage(names[0], spec.start_stage, needs, stored or cached, work))
-                needs = (spec.start_stage,)
-            kind = "pick" if spec.members else names[1] if names else "train"
-            if len(variants := alike[spec.training, spec.config.train.rounds]) > 1:
-                lineage = f"{slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
-                work = (
-                    None
-                    if cached
-                    else partial(self._train, list(variants.values()), lineage, needs)
-                )
-                stages.append(
-                    Stage(
-                        kind,
-                        shared := f"{lineage}-r{spec.config.train.rounds}",
-                        needs,
-                        cached,
-                        work,
-                    )
-                )
-                kind, needs = "evaluate", (shared,)
-            elif spec.twin and (first := replace(spec, twin=0).id) not in self.done:
-                needs = (first,)
-            stages.append(
-                Stage(
-                    kind,
-                    spec.id,
-                    needs,
-                    cached,
-                    None if cached else partial(self._run, spec, needs),
-                )
-            )
-        merged: dict[str, Stage] = {}
-        for stage in stages:
-            if stage.id not in merged or stage.work:
-                merged[stage.id] = stage
-        return list(merged.values())
+            if spec.id in self.done:
+                continue
+            summary = runs.cached_run(self.run_folder(spec), spec)
+            if summary:
+                self.done[spec.id] = summary
 
-    def _driver(self, spec: RunSpec, folder: Place) -> Driver:
-        run = runs.describe(spec)
+    def plan(self, specs: Sequence[RunSpec], work: StageWork | None = None) -> list[Stage]:
+        """Return the stages of some runs, each once and after those that it needs.
 
-        def progress(done: int, rows: list[Summary]) -> None:
-            self.reporter.progress(folder.name, done, spec.config.train.rounds)
-            if folder == self.folder(spec):
-                self.tracker.rounds(run, rows)
+        Args:
+            specs: The runs. Those that are stored already go into `done`.
+            work: What carries the stages out. Without it, they can only be shown.
+        """
+        blends_last = sorted(specs, key=lambda spec: bool(spec.members))
+        self.load_stored(blends_last)
+        by_training = defaultdict[tuple[str, int], dict[str, RunSpec]](dict)
+        for spec in specs:
+            by_training[spec.training_key, spec.config.train.rounds][spec.lineage] = spec
 
-        progress(0, [])
-        return Driver(
-            replace(spec, setup=self._fronts.ready(spec.setup)),
-            self.backend,
-            folder,
-            self.reporter.say,
-            progress,
-        )
+        stages: dict[str, Stage] = {}
+        for spec in blends_last:
+            variants = by_training[spec.training_key, spec.config.train.rounds]
+            for stage in self._stages_of(spec, variants, work or _NoWork()):
+                # A shared stage has to run if any of its runs needs it.
+                if stage.id not in stages or stage.work:
+                    stages[stage.id] = stage
+        return list(stages.values())
 
-    def _shared(self, name: str, needs: Sequence[str], work: Callable[[], None]) -> None:
-        if error := self._error_before(needs) or _error_of(work):
-            self._failed[name] = error
-        self.reporter.end(name, "failed" if error else "done")
+    def _stages_of(
+        self, spec: RunSpec, variants: dict[str, RunSpec], work: StageWork
+    ) -> Iterator[Stage]:
+        """Yield one run's stages. `variants` are the runs that share its rounds, by lineage."""
+        data = f"data-{spec.data_key[:10]}"
+        partition = f"partition-{spec.partition_key[:10]}"
+        yield Stage("data", data, (), cached=False)
+        yield Stage("partition", partition, (data,), cached=False)
 
-    def _error_before(self, needs: Sequence[str]) -> str | None:
-        return next(filter(None, map(self._failed.get, needs)), None)
+        cached = spec.id in self.done
+        needs = tuple(member.id for member in spec.members) or (partition,)
+        kind = "pick" if spec.members else "train"
+        stage_names = traits_of(spec.setup.method).stages
+        if stage_names and spec.start_stage:
+            start_kind, kind = stage_names
+            checkpoints = Checkpoints(self.stage_folder(spec.start_stage) / "checkpoint")
+            has_started = bool(checkpoints.newest()) or cached
+            start = None if has_started else partial(work.start, spec)
+            yield Stage(start_kind, spec.start_stage, needs, has_started, start)
+            needs = (spec.start_stage,)
 
-    def _relatives(self, folder: Place, lineage: str, needs: Sequence[str]) -> list[Place]:
-        """The folders whose checkpoints a stage may go on from."""
-        found = {
-            *folder.parent.glob(f"{lineage}-r*"),
-            *(self.out / "stages" / name for name in needs),
-        }
-        return sorted(found - {folder}, key=str)
+        if len(variants) > 1:
+            lineage = f"{slug(spec.method.name)}-{fingerprint.hash_of(sorted(variants))[:10]}"
+            shared = f"{lineage}-r{spec.config.train.rounds}"
+            train = None if cached else partial(work.train, list(variants.values()), lineage, needs)
+            yield Stage(kind, shared, needs, cached, train)
+            kind = "evaluate"
+            needs = (shared,)
+        elif spec.twin:
+            original = replace(spec, twin=0).id
+            if original not in self.done:
+                needs = (original,)
 
-    def _start(self, spec: RunSpec) -> None:
-        name = str(spec.start_stage)
-        self._shared(name, (), lambda: self._driver(spec, self.out / "stages" / name).start())
-
-    def _train(self, variants: list[RunSpec], lineage: str, needs: Sequence[str]) -> None:
-        """The rounds of runs that differ only in what acts after training. Each is evaluated on the way."""
-        first = variants[0]
-        folder = self.out / "stages" / f"{lineage}-r{first.config.train.rounds}"
-        setup = replace(first.setup, variants=tuple(spec.setup.method for spec in variants))
-        driver = self._driver(replace(first, setup=setup), folder)
-        self._shared(
-            folder.name, needs, partial(driver.train, self._relatives(folder, lineage, needs))
-        )
-
-    def _outcome(self, spec: RunSpec, needs: Sequence[str]) -> RunOutcome:
-        if spec.members:
-            return blending.blend(spec, self.out / "runs", self.done)
-        starts = [*needs, *filter(None, [spec.start_stage])]
-        return self._driver(spec, self.folder(spec)).finish(
-            self._relatives(self.folder(spec), spec.lineage, starts)
-        )
-
-    def _with_members_files(self, spec: RunSpec) -> RunSpec:
-        """A blend depends on every file that the runs in it have read."""
-        read = dict(spec.opened_files)
-        for member in spec.members:
-            opened_files.merge(read, self.done[member.id].get("opened_files", {}))
-        return replace(spec, opened_files=read)
-
-    def _run(self, spec: RunSpec, needs: Sequence[str]) -> None:
-        def work() -> None:
-            runs.retire_outdated(self.folder(spec))
-            runs.write_config(self.folder(spec), spec)
-            outcome = self._outcome(spec, needs)
-            for notice in outcome.notices:
-                self.reporter.note(notice)
-            self.done[spec.id] = runs.write_run(
-                self.folder(spec), self._with_members_files(spec), outcome
-            )
-
-        if error := self._error_before(needs) or _error_of(work):
-            self.done[spec.id] = runs.describe(spec) | {"error": error}
-        run = self.done[spec.id]
-        self.tracker.ended(run)
-        if error:
-            self.reporter.end(spec.id, f"failed. {error}")
-        else:
-            self.reporter.end(
-                spec.id,
-                f"{run['rounds']} round{'s' * (run['rounds'] != 1)} in {run['seconds']:.1f} s",
-            )
-
-
-def _error_of(work: Callable[[], None]) -> str | None:
-    """A run that fails does not stop the others. Bad input, a lost store and interruptions do."""
-    try:
-        work()
-    except (InputError, StoreLost):
-        raise
-    except (RunError, OSError) as error:
-        return str(error)
-    except Exception:
-        return traceback.format_exc(limit=-3)
-    return None
+        finish = None if cached else partial(work.finish, spec, needs)
+        yield Stage(kind, spec.id, needs, cached, finish)

@@ -1,1 +1,1 @@
-"""What runs at a real site: its policy, its answers to orders, and its own records and results."""
+"""What runs at a real site: its policy, its replies to orders, and its records and results."""

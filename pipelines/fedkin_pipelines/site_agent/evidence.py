@@ -1,10 +1,13 @@
-"""A site's part in the verdict: sums over its held-out predictions, from which the analyst gets the same intervals."""
+"""A site's part in the verdict: sums over its test predictions, which never leave it.
+
+From these sums the analyst gets the same intervals as from the predictions themselves.
+"""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,133 +26,181 @@ from fedkin_pipelines.verdict.intervals import Sample
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
 
 WIDEST_STEP = 0.5
+"""The furthest that one row can move a measure such as AUROC."""
 
 
-def keep(journal: Journal, token: str, name: str, run: SiteRuntime, marks: ClientMetrics) -> None:
-    """Apart from the site's results, where another analyst's run of the same name would replace them."""
-    task, rows, test = run.setup.task, run.rows, run.rows.parts["test"]
-    held = Predictions(
-        test,
-        np.zeros_like(test),
-        test if rows.groups is None else rows.groups[test],
-        (marks.held or {})["test"],
-        rows.labels[test],
-    )
-    about = {"labels": task.labels, "task": task.described(), "metric": task.metric}
+def keep_predictions(
+    journal: Journal, token: str, run_id: str, run: SiteRuntime, metrics: ClientMetrics
+) -> None:
+    """Store a run's test predictions in the journal, under the analyst's `token`.
+
+    In the site's results folder, another analyst's run of the same name would replace them.
+    """
+    task = run.setup.task
+    rows = run.rows
+    test = rows.parts["test"]
+    people = test if rows.groups is None else rows.groups[test]
+    outputs = (metrics.held or {})["test"]
+    predictions = Predictions(test, np.zeros_like(test), people, outputs, rows.labels[test])
     pack = packs.pack(
-        held=list(held), about=about, trivial=task.trivial(rows.labels[rows.parts["train"]])
+        held=list(predictions),
+        about={"labels": task.labels, "task": task.described(), "metric": task.metric},
+        trivial=task.trivial(rows.labels[rows.parts["train"]]),
     )
-    journal.put("held", wire.name_of(token, name), pack)
+    journal.put("held", wire.name_of(token, run_id), pack)
+
+
+class _TestedSubject(NamedTuple):
+    """A subject of an inquiry, with its measure and its predictions on this site's test rows."""
+
+    subject: Subject
+    measure: Measure
+    test: Predictions
+
+    def value(self) -> float:
+        return self.measure.value(self.test.predictions, self.test.labels)
+
+    def weight(self) -> int:
+        """Return this site's weight in a mean of the sites' scores."""
+        if np.isnan(self.value()):
+            return 0
+        return 1 if self.measure.merge == "clients" else len(self.test.rows)
 
 
 class SiteEvidence:
+    """One site's replies to an inquiry, for the subjects on whose roster it is."""
+
     def __init__(self, journal: Journal, inquiry: Inquiry, masks: Masks) -> None:
-        self._inquiry, self._masks = inquiry, masks
-        self._held: dict[str, tuple[Subject, Measure, Predictions]] = {}
-        for subject in (x for x in inquiry.subjects if masks.site in x.roster):
-            if pack := journal.get("held", wire.name_of(inquiry.token, subject.run)):
-                found = packs.Unpacker({})(pack)
-                task, held = evidence.task_of(found["about"]), Predictions(*found["held"])
-                if subject.guessed:
-                    held = held._replace(
-                        predictions=task.constant(found["trivial"], held.predictions)
-                    )
-                if len(held.rows) >= merged.FEWEST:
-                    self._held[subject.name] = subject, _discreet(task, held.labels), held
+        self._inquiry = inquiry
+        self._masks = masks
+        self._tested: dict[str, _TestedSubject] = {}
+        for subject in inquiry.subjects:
+            if masks.site not in subject.roster:
+                continue
+            pack = journal.get("held", wire.name_of(inquiry.token, subject.run))
+            tested = _load(subject, pack) if pack else None
+            if tested:
+                self._tested[subject.name] = tested
 
     def totals(self) -> dict[str, Any]:
-        """Towards each subject's score over all sites."""
-        hidden = MaskedValues()
-        for name, (subject, measure, held) in self._held.items():
-            value, weight = measure.value(held.predictions, held.labels), _weight(measure, held)
-            stat = measure.stat(held.predictions, held.labels).tolist()
-            hidden |= self._masks.hide(
-                name,
-                subject.roster,
-                stat if measure.merge == "sums" else [weight and weight * value, weight],
-            )
-        return {"hidden": hidden}
-
-    def _in_total(self, name: str) -> Sample | None:
-        """This site's rows' influence on the score over all sites."""
-        (_, measure, held), total = self._held[name], np.array(self._inquiry.totals.get(name, ()))
-        if not len(total):
-            return None
-        if measure.merge == "sums":
-            falls = measure.result(total) - measure.result(
-                total - measure.terms(held.predictions, held.labels)
-            )
-            return Sample(0, 0, np.where(np.isfinite(falls), falls, 0), held.units)
-        share = _weight(measure, held) / total[1] if total[1] else 0.0
-        return Sample(0, 0, share * measure.influence(held.predictions, held.labels)[1], held.units)
-
-    def _pairs(self, samples: dict[str, Any]) -> Iterator[tuple[str, str | None, np.ndarray]]:
-        """For each subject and each of its rivals, every person's influence on the gap."""
-        for one, other in merged.pairs([self._held[name][0] for name in samples if samples[name]]):
-            own = samples[one.name]
-            influence = own.influence - (samples[other.name].influence if other else 0)
-            yield (
-                one.name,
-                other.name if other else None,
-                np.bincount(np.unique(own.units, return_inverse=True)[1], influence),
-            )
+        """Return the site's masked part of each subject's score over all sites."""
+        masked = MaskedValues()
+        for tested in self._tested.values():
+            if tested.measure.merge == "sums":
+                values = tested.measure.stat(tested.test.predictions, tested.test.labels).tolist()
+            else:
+                weight = tested.weight()
+                values = [weight * tested.value(), weight] if weight else [0, 0]
+            masked |= tested.subject.score_sum().mask(self._masks, values)
+        return {"hidden": masked}
 
     def spreads(self) -> dict[str, Any]:
-        own = {
-            name: evidence.sample_of(measure, held, 0)
-            for name, (_, measure, held) in self._held.items()
+        """Return the fields of an `EvidenceReply`, once the inquiry has its totals."""
+        samples = {
+            name: evidence.sample_of(tested.measure, tested.test, 0)
+            for name, tested in self._tested.items()
+            if not tested.subject.guessed
         }
-        hidden, rosters = (
-            MaskedValues(),
-            {name: subject.roster for name, (subject, *_) in self._held.items()},
-        )
-        for one, other, sums in self._pairs({name: self._in_total(name) for name in self._held}):
-            if other is None or rosters[one] == rosters[other]:
-                powers = [Fraction(float((sums**power).sum())) for power in range(5)]
-                hidden |= self._masks.hide(merged.key(one, other), rosters[one], powers)
-        real = {name: sample for name, sample in own.items() if not self._held[name][0].guessed}
-        spreads = {
-            merged.key(one, other): [
-                float(((sums - sums.mean()) ** power).sum()) for power in (2, 4)
-            ]
-            for one, other, sums in self._pairs(real)
-        }
-        tested = {
-            subject.split: set(held.units.tolist()) for subject, _, held in self._held.values()
-        }
-        families = {subject.split: subject.family for subject, *_ in self._held.values()}
+        spreads = {}
+        for one, other, influence in self._influence_on_gaps(samples):
+            centred = influence - influence.mean()
+            key = merged.key(one.name, other.name if other else None)
+            spreads[key] = [float((centred**power).sum()) for power in (2, 4)]
+        shared, distinct = self._people_tested()
         return {
-            "hidden": hidden,
-            "samples": {name: [defined(x.value), x.step, len(x.units)] for name, x in real.items()},
+            "hidden": self._masked_influence_powers(),
+            "samples": {
+                name: [defined(sample.value), sample.step, len(sample.units)]
+                for name, sample in samples.items()
+            },
             "spreads": spreads,
-            "shared": {
-                merged.key(a, b): len(tested[a] & tested[b])
-                for a, b in itertools.combinations_with_replacement(tested, 2)
-                if families[a] == families[b]
-            },
-            "distinct": {
-                merged.key(*splits): len(set().union(*map(tested.__getitem__, splits)))
-                for splits in (
-                    [x for x in tested if families[x] == family]
-                    for family in set(families.values())
-                )
-            },
+            "shared": shared,
+            "distinct": distinct,
         }
 
+    def _masked_influence_powers(self) -> MaskedValues:
+        """Mask the sums of the powers 0 to 4 of people's influence on the overall scores."""
+        samples = {
+            name: _influence_on_total(tested, np.array(self._inquiry.totals[name]))
+            for name, tested in self._tested.items()
+            if self._inquiry.totals.get(name)
+        }
+        masked = MaskedValues()
+        for one, other, influence in self._influence_on_gaps(samples):
+            if other is None or one.roster == other.roster:
+                powers = [Fraction(float((influence**power).sum())) for power in range(5)]
+                masked |= one.influence_sum(other).mask(self._masks, powers)
+        return masked
 
-def _discreet(task: Task, labels: np.ndarray) -> Measure:
-    """A step such as AUROC's tells the count of the rarest outcome. If that is small, the widest is given for it."""
-    measure, counts = task.measures[task.metric], task.counts(labels)
-    counts = (
-        np.array([task.events(labels) or 0])
-        if counts is None
-        else np.append(counts, len(labels) - counts)
-    )
-    few = measure.step and measure.merge == "rows" and ((counts > 0) & (counts < ENOUGH)).any()
-    return replace(measure, step=lambda _: WIDEST_STEP) if few else measure
+    def _influence_on_gaps(
+        self, samples: Mapping[str, Any]
+    ) -> Iterator[tuple[Subject, Subject | None, np.ndarray]]:
+        """Yield each person's influence on each subject's score, and on each gap between two."""
+        subjects = [self._tested[name].subject for name in samples]
+        for one, other in merged.pairs(subjects):
+            sample = samples[one.name]
+            by_row = sample.influence
+            if other:
+                by_row = by_row - samples[other.name].influence
+            _, person_of_row = np.unique(sample.units, return_inverse=True)
+            yield one, other, np.bincount(person_of_row, by_row)
+
+    def _people_tested(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Count the people that each two splits of a family both test, and that any one tests."""
+        people = {}
+        families = {}
+        for subject, _, test in self._tested.values():
+            people[subject.split] = set(test.units.tolist())
+            families[subject.split] = subject.family
+        shared = {
+            merged.key(one, other): len(people[one] & people[other])
+            for one, other in itertools.combinations_with_replacement(people, 2)
+            if families[one] == families[other]
+        }
+        distinct = {}
+        for family in dict.fromkeys(families.values()):
+            splits = [split for split in people if families[split] == family]
+            distinct[merged.key(*splits)] = len(set().union(*(people[split] for split in splits)))
+        return shared, distinct
 
 
-def _weight(measure: Measure, held: Predictions) -> int:
-    if np.isnan(measure.value(held.predictions, held.labels)):
-        return 0
-    return 1 if measure.merge == "clients" else len(held.rows)
+def _load(subject: Subject, pack: bytes) -> _TestedSubject | None:
+    """Read what `keep_predictions` stored. Return None if it has too few rows to report on."""
+    stored = packs.Unpacker({})(pack)
+    task = evidence.task_of(stored["about"])
+    test = Predictions(*stored["held"])
+    if subject.guessed:
+        test = test._replace(predictions=task.constant(stored["trivial"], test.predictions))
+    if len(test.rows) < merged.MIN_TEST_ROWS:
+        return None
+    return _TestedSubject(subject, _discreet_measure(task, test.labels), test)
+
+
+def _discreet_measure(task: Task, labels: np.ndarray) -> Measure:
+    """Return the task's measure, with the widest step if its own would tell a small count.
+
+    A step such as AUROC's gives away the count of the rarest outcome.
+    """
+    measure = task.measures[task.metric]
+    counts = task.counts(labels)
+    if counts is None:
+        counts = np.array([task.events(labels) or 0])
+    else:
+        counts = np.append(counts, len(labels) - counts)
+    has_small_count = ((counts > 0) & (counts < ENOUGH)).any()
+    if measure.step and measure.merge == "rows" and has_small_count:
+        return replace(measure, step=lambda _: WIDEST_STEP)
+    return measure
+
+
+def _influence_on_total(tested: _TestedSubject, total: np.ndarray) -> Sample:
+    """Return how far the score over all sites, whose sums are `total`, falls without each row."""
+    _, measure, test = tested
+    if measure.merge == "sums":
+        without_each_row = total - measure.terms(test.predictions, test.labels)
+        falls = measure.result(total) - measure.result(without_each_row)
+        return Sample(0, 0, np.where(np.isfinite(falls), falls, 0), test.units)
+    _, total_weight = total[:2]
+    share = tested.weight() / total_weight if total_weight else 0.0
+    _, influence = measure.influence(test.predictions, test.labels)
+    return Sample(0, 0, share * influence, test.units)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fedkin import methods
 from fedkin.core.errors import InputError, unknown
@@ -13,7 +13,7 @@ from fedkin.storage import formats
 from fedkin_pipelines.config import loading, schema
 
 FILE = "policy.yaml"
-USUAL = (
+DEFAULT_METHODS = (
     "local",
     "fedavg",
     "fedprox",
@@ -26,13 +26,17 @@ USUAL = (
     "fedprism",
     "cosmos",
 )
+ALLOWED_WITH = {"ridge": "local"}
+"""A policy that names the second method allows the first too. `ridge` also works alone."""
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The rules that a site's administrator has set."""
+
     format: int = option(formats.POLICY.version, "The version of this file's format.")
     methods: tuple[str, ...] | Literal["all"] = option(
-        USUAL,
+        DEFAULT_METHODS,
         "The methods that may run here, or `all` that are installed. `local` allows `ridge` too.",
     )
     min_rows: int = option(
@@ -40,7 +44,8 @@ class Policy:
     )
     epsilon: float | None = option(
         None,
-        "ε for one row over all studies. With a number, only runs with privacy.unit=row are served.",
+        "ε for one row over all studies. With a number, only runs with privacy.unit=row are"
+        " served.",
         least=0,
     )
     delta: float = option(1e-5, "δ for that budget.", above=0, below=1)
@@ -49,38 +54,45 @@ class Policy:
     )
 
     def allows(self, method: str) -> bool:
-        """Return whether a method may run here. `ridge` counts as `local`, since it too works alone."""
-        return (
-            self.methods == "all"
-            or method in self.methods
-            or (method == "ridge" and "local" in self.methods)
-        )
+        """Return whether the method of this name may run here."""
+        if self.methods == "all":
+            return True
+        return method in self.methods or ALLOWED_WITH.get(method) in self.methods
 
 
 def template() -> str:
+    """Return the text of a policy with all defaults, each under its description."""
     lines = ["# This site's rules. They are read anew for every order."]
     for name, setting in schema.settings_of(Policy).items():
-        value = setting.default
-        shown = (
-            f"[{', '.join(value)}]"
-            if isinstance(value, tuple)
-            else "null"
-            if value is None
-            else value
-        )
-        lines += ["", f"# {setting.about['meaning']}", f"{name}: {shown}"]
+        lines += ["", f"# {setting.about['meaning']}", f"{name}: {_as_yaml(setting.default)}"]
     return "\n".join(lines) + "\n"
 
 
 def read(folder: Path) -> Policy:
-    if not (path := folder / FILE).is_file():
+    """Read the policy in a site's folder, or raise `InputError` if it is missing or not valid."""
+    path = folder / FILE
+    if not path.is_file():
         raise InputError(f"{path} is missing, and a site serves nothing without it.")
-    given = loading.parse(read_text(path)[0], str(path))
+    raw = loading.parse(read_text(path)[0], str(path))
     try:
-        policy: Policy = schema.build(Policy, given, "policy")
-        for name in () if policy.methods == "all" else set(policy.methods) - set(methods.names()):
-            raise unknown("method", name, methods.names())
+        policy: Policy = schema.build(Policy, raw, "policy")
+        _require_installed_methods(policy)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     formats.POLICY.check(policy.format, str(path))
     return policy
+
+
+def _require_installed_methods(policy: Policy) -> None:
+    if policy.methods == "all":
+        return
+    installed = methods.names()
+    for name in policy.methods:
+        if name not in installed:
+            raise unknown("method", name, installed)
+
+
+def _as_yaml(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(value)}]"
+    return "null" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""One run as a site serves it: built from the site's own rows and its own installed code."""
+"""One run as a site serves it, built from the site's own rows and its own installed code."""
 
 import secrets
 from dataclasses import replace
@@ -24,109 +24,138 @@ from fedkin.rounds.messages import (
 )
 from fedkin.rounds.phase import Activity, Phase
 from fedkin.runtime.host import Host
-from fedkin.sites.coordinator.hosts import CallRequest, RunManifest
 from fedkin.sites.protocol import wire
+from fedkin.sites.protocol.agreement import LocalRows
 from fedkin.sites.protocol.functions import READS_FILES
-from fedkin.sites.protocol.placeholder_data import LocalRows
+from fedkin.sites.protocol.messages import CallRequest, RunManifest
 from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.site_data import SiteData
 from fedkin.tasks.scores import ClientMetrics
-from fedkin_pipelines.planning import on_sites
+from fedkin_pipelines.backends.sites import manifests
 from fedkin_pipelines.planning.run_spec import changed_fields
 
 
 class SiteRuntime:
-    def __init__(self, brief: RunManifest, rows: LocalRows, pool: Path | None) -> None:
-        maker = on_sites.AtSite(brief, rows, pool)
-        self.spec, self.functions = maker.made()
-        self.client, self.rows = brief.agreement.names.index(rows.site), rows
-        setup, traits = self.spec.setup, traits_of(self.spec.setup.method)
-        conditions, train = setup.conditions, setup.train
-        self.private = conditions.unit == "row" and not conditions.silent
-        if train.engine == "auto" and not self.private:  # one client makes no stack
-            setup = replace(setup, train=replace(train, engine="eager"))
-        self.setup, self._host = setup, Host(setup)
-        self.noise, self.chance = (
-            conditions.noise,
-            accounting.of_rows(len(rows.parts["train"]), train.batch, 0)[0],
-        )
-        options = changed_fields(setup.method, *traits.after_training, *traits.after_start)
-        privacy = [brief.config.get("privacy"), conditions.silent]
-        self.scope = wire.name_of(
-            brief.agreement, self.spec.method.name, repr(options), list(setup.models), privacy
-        )
-        """A state is taken up only within it, so that no other method can upload what this one keeps private."""
-        self.account = wire.name_of(
-            brief.token, self.scope, repr(changed_fields(train, "rounds", "checkpoint_every"))
-        )
+    """A `Host` with the site as its one client, and the functions that it may be asked to run.
 
-    def _function(self, kind: str, turn: CallRequest) -> Any:
-        if (kind, turn.function) not in self.functions:
+    Args:
+        manifest: The run, as the driver describes it.
+        site_data: The site's kind of data.
+        rows: The site's own rows.
+        pool: The site's copy of the public pool, if it has one.
+    """
+
+    def __init__(
+        self, manifest: RunManifest, site_data: SiteData, rows: LocalRows, pool: Path | None
+    ) -> None:
+        self.spec = manifests.build_at_site(manifest, site_data, rows, pool)
+        self._functions = manifests.client_functions(self.spec)
+        self.rows = rows
+        self.client = manifest.agreement.names.index(rows.site)
+
+        conditions = self.spec.setup.conditions
+        train = self.spec.setup.train
+        self.is_private = conditions.unit == "row" and not conditions.silent
+        """Whether it trains with DP-SGD."""
+        self.noise = conditions.noise
+        self.chance = accounting.of_rows(len(rows.parts["train"]), train.batch, 0)[0]
+        """A row's chance of being in a step of DP-SGD."""
+        self.setup = self.spec.setup
+        if train.engine == "auto" and not self.is_private:
+            # One client makes no stack.
+            self.setup = replace(self.setup, train=replace(train, engine="eager"))
+        self._host = Host(self.setup)
+
+        self.scope = self._scope(manifest)
+        """A state is used only in its scope, so no method uploads what another keeps private."""
+        training = repr(changed_fields(train, "rounds", "checkpoint_every"))
+        self.account = wire.name_of(manifest.token, self.scope, training)
+        """The run's name in the site's privacy budget."""
+
+    def _scope(self, manifest: RunManifest) -> str:
+        method = self.setup.method
+        traits = traits_of(method)
+        options = changed_fields(method, *traits.after_training, *traits.after_start)
+        privacy = [manifest.config.get("privacy"), self.setup.conditions.silent]
+        models = list(self.setup.models)
+        name = self.spec.method.name
+        return wire.name_of(manifest.agreement, name, repr(options), models, privacy)
+
+    def call(
+        self, request: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
+    ) -> tuple[HostReply, dict[str, Any]]:
+        """Run one of the method's functions on the client, from the given state.
+
+        Returns:
+            The host's reply, and the client's new state.
+        """
+        # DP-SGD's batches are keyed by a number that nobody else knows.
+        options = CallOptions(secrets.randbits(128), request.gather)
+        function = self._function("call", request)
+        order = CallOrder(
+            function,
+            args,
+            (),
+            request.round,
+            request.evaluating,
+            Phase(Activity.TRAINING),
+            options,
+            request.occasion,
+        )
+        noise = SystemNoise()
+        self._host.states.put(self.client, state)
+        with self._host.engine.using_noise(noise):
+            reply = self._serve(order, {self.client: ()})
+        if any(work.private_steps for work in reply.work.values()) and not noise.draws:
+            raise RunError("DP-SGD did not draw its noise from the system.")
+        if self.setup.conditions.silent and reply.bytes_up:
+            raise SiteRefusal("the method sends something after it has trained without noise")
+        return reply, self._host.states.get(self.client)
+
+    def score(
+        self, request: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
+    ) -> tuple[ClientMetrics, HostReply]:
+        """Score the predictor that a function gives, and return its metrics and the whole reply."""
+        function = self._function("score", request)
+        phase = Phase(final=request.run is not None)
+        order = ScoreOrder(function, args, (), request.round, request.evaluating, phase)
+        self._host.states.put(self.client, state)
+        reply = self._serve(order, {self.client: ()})
+        return reply.values[self.client], reply
+
+    def predictions(self, round: int, shared_model: Weights | None) -> np.ndarray | None:
+        """Return a shared model's predictions on the test rows, or None if either is lacking."""
+        rows = self.rows.parts["test"]
+        if shared_model is None or not len(rows):
+            return None
+        reply = self._serve(SharedModelOrder(round, shared_model), rows)
+        return reply.values[int(rows[0])]
+
+    def predictor(self) -> Predictor | Blend | None:
+        """Return the predictor of the last scoring, if the run keeps its predictors."""
+        batch = self._serve(PredictorsOrder(), None).values.get(0)
+        if not batch:
+            return None
+        pack, _ = batch
+        return self.setup.unpacker()(pack)[str(self.client)]
+
+    def _function(self, kind: str, request: CallRequest) -> Any:
+        if (kind, request.function) not in self._functions:
             raise SiteRefusal(
-                f"the method {self.spec.method.name} has no {kind} of {turn.function!r:.200}"
+                f"the method {self.spec.method.name} has no {kind} of {request.function!r:.200}"
             )
-        return self.functions[kind, turn.function]
+        return self._functions[kind, request.function]
 
-    def _serve(self, order: Any, own: Any) -> HostReply:
+    def _serve(self, order: Any, part: Any) -> HostReply:
         try:
             with threads(1):
-                answer = self._host.serve(order, own)
+                reply = self._host.serve(order, part)
         except (RunError, InputError) as error:
             if NOT_FINITE in str(error):
                 raise SiteRefusal(
                     "its model is no longer finite. A lower train.lr may help"
                 ) from error
             raise
-        if answer.opened_files:
+        if reply.opened_files:
             raise SiteRefusal(READS_FILES)
-        return answer
-
-    def call(
-        self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
-    ) -> tuple[HostReply, dict[str, Any]]:
-        """The answer and the new state. DP-SGD's batches are keyed by a secret number."""
-        terms, noise = CallOptions(secrets.randbits(128), turn.gather), SystemNoise()
-        function = self._function("call", turn)
-        order = CallOrder(
-            function,
-            args,
-            (),
-            turn.round,
-            turn.evaluating,
-            Phase(Activity.TRAINING),
-            terms,
-            turn.occasion,
-        )
-        self._host.states.put(self.client, state)
-        with self._host.engine.using_noise(noise):
-            answer = self._serve(order, {self.client: ()})
-        if any(work.private_steps for work in answer.work.values()) and not noise.draws:
-            raise RunError("DP-SGD did not draw its noise from the system.")
-        if self.setup.conditions.silent and answer.bytes_up:
-            raise SiteRefusal("the method sends something after it has trained without noise")
-        return answer, self._host.states.get(self.client)
-
-    def score(
-        self, turn: CallRequest, state: dict[str, Any], args: tuple[Any, ...]
-    ) -> tuple[ClientMetrics, HostReply]:
-        order = ScoreOrder(
-            self._function("score", turn),
-            args,
-            (),
-            turn.round,
-            turn.evaluating,
-            Phase(final=turn.run is not None),
-        )
-        self._host.states.put(self.client, state)
-        answer = self._serve(order, {self.client: ()})
-        return answer.values[self.client], answer
-
-    def predictions(self, round: int, shared: Weights | None) -> np.ndarray | None:
-        """A shared model's, on the test rows."""
-        if shared is None or not len(rows := self.rows.parts["test"]):
-            return None
-        return self._serve(SharedModelOrder(round, shared), rows).values[int(rows[0])]
-
-    def predictor(self) -> Predictor | Blend | None:
-        """Of the last scoring."""
-        found = self._serve(PredictorsOrder(), None).values.get(0)
-        return found and self.setup.unpacker()(found[0])[str(self.client)]
+        return reply

@@ -1,75 +1,131 @@
-"""A site's results folders: one for each study, as of a federation with one client. They never leave it."""
+"""A site's own results folders, which never leave it.
+
+There is one for each study, in the form of a federation with a single client.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.names import slug
 from fedkin.runtime.outcome import FinalScores, RunOutcome
 from fedkin.sites.protocol.wire import SiteRefusal
 from fedkin.storage import files, formats, packs
 from fedkin.tasks.scores import ClientMetrics, Scores
+from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import ownership, runs
+from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.predictors import PredictorWriter
 from fedkin_pipelines.site_agent.runtime import SiteRuntime
 
-RESULTS = "results"
-WITH_THE_ANALYST = ("bytes_up", "bytes_down", "seconds", "seconds_per_round")
-ALONE = "These are one site's own results. The rounds, the traffic and the comparison of sites are with the analyst."
+RESULTS_FOLDER = "results"
+RUN_SUMMARY_FILE = "about.json"
+UNKNOWN_FIGURES = ("bytes_up", "bytes_down", "seconds", "seconds_per_round")
+"""The figures of a run that only the analyst has."""
+VARIANT_KEYS = ("swept", "tuned", "grid", "idle", "baseline", "own_passes")
+"""What the analyst tells a site of each run that the command reports."""
+ONE_SITE_NOTICE = (
+    "These are one site's own results. The rounds, the traffic and the comparison of sites are"
+    " with the analyst."
+)
 
 
-def folder_of(site: Path, study: str) -> Path:
-    return site / RESULTS / slug(study)
-
-
-def _run_folder(results: Path, run: str) -> Path:
-    if not ownership.STAGE.fullmatch(run) or run != Path(run).name:
-        raise SiteRefusal("the order names no run")
-    return results / "runs" / run
+def folder_of(site_folder: Path, study: str) -> Path:
+    """Return a study's results folder at a site."""
+    return site_folder / RESULTS_FOLDER / slug(study)
 
 
 def write(
-    site: Path,
-    own: SiteRuntime,
-    name: str,
+    site_folder: Path,
+    run: SiteRuntime,
+    run_id: str,
     round: int,
-    marks: ClientMetrics,
-    predictor: Predictor | Blend | None,
-    more: dict[str, Any],
+    metrics: ClientMetrics,
+    figures: dict[str, Any],
 ) -> None:
-    """`more` are further figures of the run."""
-    spec, client = own.spec, own.client
-    results, population = folder_of(site, spec.config.name), spec.setup.population
-    shares = {part: every.of_clients([client]) for part, every in population.shares.items()}
-    population = replace(population, names=[own.rows.site], shares=shares)
-    spec = replace(
-        spec,
-        setup=replace(spec.setup, population=population, dealt=(spec.setup.model_of(client).name,)),
-    )
-    scores, folder = Scores(spec.setup.task, {0: marks}), _run_folder(results, name)
-    row, more = (
-        {"round": round, "seconds": 0.0} | scores.figures(),
-        more | dict.fromkeys(WITH_THE_ANALYST),
-    )
-    outcome = RunOutcome.of(spec.setup, [row], [FinalScores(round, scores)], [], more, [ALONE])
-    outcome.clients[0] |= {key: more[key] for key in more.keys() & {"epsilon"}}
+    """Write a run's results and its predictor, and list the run in the study's summary.
+
+    Args:
+        site_folder: The site's folder.
+        run: The run, just after its last scoring.
+        run_id: The analyst's name for the run.
+        round: The round that was scored.
+        metrics: The site's metrics in that scoring.
+        figures: Further figures of the run, such as its ε.
+    """
+    predictor = run.predictor()
+    spec = _as_only_client(run)
+    results = folder_of(site_folder, spec.config.name)
+    folder = _run_folder(results, run_id)
+    outcome = _outcome(spec, round, metrics, figures)
+
     ownership.check(results)
-    runs.write_config(folder, own.spec)
+    runs.write_config(folder, run.spec)
     if predictor is not None:
-        (writer := PredictorWriter(folder, spec)).add(packs.pack(**{"0": predictor}), [0])
+        writer = PredictorWriter(folder, spec)
+        writer.add(packs.pack(**{"0": predictor}), [0])
         writer.close()
-    _summarise(
-        results,
-        spec.config.name,
-        _listed(results) | {name: runs.write_run(folder, spec, outcome) | {"id": name}},
-    )
-    files.write_versioned(folder / "about.json", formats.RESULTS, _listed(results)[name])
+    summaries = _listed_runs(results)
+    summaries[run_id] = runs.write_run(folder, spec, outcome) | {"id": run_id}
+    _write_summary(results, spec.config.name, summaries)
+    files.write_versioned(folder / RUN_SUMMARY_FILE, formats.RESULTS, _listed_runs(results)[run_id])
 
 
-def _listed(results: Path) -> dict[str, dict[str, Any]]:
+def list_reported(site_folder: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) -> None:
+    """Make a study's summary list the runs that the analyst reports, without their trials.
+
+    Args:
+        site_folder: The site's folder.
+        study: The study's name.
+        reported: What sets each reported run apart from the others, by its id.
+    """
+    results = folder_of(site_folder, study)
+    summaries = {}
+    for run_id, variant in reported.items():
+        summary = _run_summary(results, run_id)
+        if not summary:
+            continue
+        summary["config"]["label"] = variant.get("label")
+        summary |= {key: variant[key] for key in VARIANT_KEYS}
+        if variant.get("unserved"):
+            # The site's own verdict must not take such a run for joining.
+            summary["bytes_down"] = 0
+        summaries[run_id] = summary
+    if summaries:
+        _write_summary(results, study, summaries)
+
+
+def _as_only_client(run: SiteRuntime) -> RunSpec:
+    """Return a run's spec with this site as its only client, whose id is then 0."""
+    setup = run.spec.setup
+    shares = {part: rows.of_clients([run.client]) for part, rows in setup.population.shares.items()}
+    population = replace(setup.population, names=[run.rows.site], shares=shares)
+    model = setup.model_of(run.client).name
+    return replace(run.spec, setup=replace(setup, population=population, dealt=(model,)))
+
+
+def _outcome(
+    spec: RunSpec, round: int, metrics: ClientMetrics, figures: dict[str, Any]
+) -> RunOutcome:
+    scores = Scores(spec.setup.task, {0: metrics})
+    row = {"round": round, "seconds": 0.0} | scores.figures()
+    figures = figures | dict.fromkeys(UNKNOWN_FIGURES)
+    finals = [FinalScores(round, scores)]
+    outcome = RunOutcome.of(spec.setup, [row], finals, [], figures, [ONE_SITE_NOTICE])
+    if "epsilon" in figures:
+        outcome.clients[0]["epsilon"] = figures["epsilon"]
+    return outcome
+
+
+def _run_folder(results: Path, run_id: str) -> Path:
+    if not ownership.STAGE.fullmatch(run_id) or run_id != Path(run_id).name:
+        raise SiteRefusal("the order names no run")
+    return results / "runs" / run_id
+
+
+def _listed_runs(results: Path) -> dict[str, Summary]:
     try:
         summary = files.read_versioned(results / SUMMARY, formats.RESULTS, "runs")
     except files.Unreadable:
@@ -77,37 +133,21 @@ def _listed(results: Path) -> dict[str, dict[str, Any]]:
     return {run["id"]: run for run in (*summary["runs"], *summary.get("baselines", ()))}
 
 
-def _summarise(results: Path, name: str, listed: Mapping[str, Any]) -> None:
-    runs = [run for run in listed.values() if not run.get("baseline")]
-    baselines = [run for run in listed.values() if run.get("baseline")]
-    summary = {"name": name, "runs": runs, "baselines": baselines, "tuning": [], "notices": []}
-    files.write_versioned(results / SUMMARY, formats.RESULTS, summary)
-
-
-def _about(results: Path, run: str) -> dict[str, Any] | None:
-    """A run as a summary has it."""
+def _run_summary(results: Path, run_id: str) -> Summary | None:
+    path = _run_folder(results, run_id) / RUN_SUMMARY_FILE
     try:
-        found = files.read_versioned(
-            _run_folder(results, run) / "about.json", formats.RESULTS, "id"
-        )
+        stored = files.read_versioned(path, formats.RESULTS, "id")
     except files.Unreadable:
         return None
-    return {key: value for key, value in found.items() if key != "format"}
+    return {key: value for key, value in stored.items() if key != "format"}
 
 
-def report(site: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) -> None:
-    """List the runs that the analyst's command reports, without the trials that led to them."""
-    results, listed = folder_of(site, study), {}
-    for name, variant in reported.items():
-        if run := _about(results, name):
-            run["config"]["label"] = variant.get("label")
-            listed[name] = run | {
-                key: variant[key]
-                for key in ("swept", "tuned", "grid", "idle", "baseline", "own_passes")
-            }
-            if variant.get(
-                "unserved"
-            ):  # so that the site's own verdict does not take it for joining
-                listed[name]["bytes_down"] = 0
-    if listed:
-        _summarise(results, study, listed)
+def _write_summary(results: Path, study: str, summaries: Mapping[str, Summary]) -> None:
+    summary = {
+        "name": study,
+        "runs": [run for run in summaries.values() if not run.get("baseline")],
+        "baselines": [run for run in summaries.values() if run.get("baseline")],
+        "tuning": [],
+        "notices": [],
+    }
+    files.write_versioned(results / SUMMARY, formats.RESULTS, summary)

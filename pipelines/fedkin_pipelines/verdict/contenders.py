@@ -31,7 +31,7 @@ class Contender:
         runs = [run for run in variant.runs if run["status"] == "finished"]
         scored = (run for run in runs if run.get(score) is not None)
         splits = {
-            run["partition_digest"]: Evidence(results, run, score == run["metric"])
+            run["partition_digest"]: Evidence.of(results, run, score == run["metric"])
             for run in scored
         }
         return cls(variant.name, runs, score, splits)

@@ -1,9 +1,10 @@
-"""What one run's held-out predictions say of its metric: over the federation, and for each client."""
+"""What one run's test rows say of its metric: over the federation, and for each client."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,159 +18,223 @@ from fedkin_pipelines.results.predictions import Predictions
 from fedkin_pipelines.verdict import merged
 from fedkin_pipelines.verdict.intervals import Sample
 
+LIST_COLUMNS = ("label_counts", "trivial", "blend")
+"""The columns of the table of clients that hold lists, and are slow to read."""
+
 
 def task_of(run: Summary) -> Task:
+    """Return the task of a stored run."""
     return tasks.stored(run["labels"], run.get("task"), run["metric"])
 
 
-def by_client(held: Predictions) -> Iterator[tuple[int, Predictions]]:
-    """A client's rows lie together."""
-    starts = np.flatnonzero(np.diff(held.clients, prepend=-2)).tolist()
+def size(client: dict[str, Any], what: str) -> int:
+    """Add up one of a client's counts, such as `n` or `events`, over its three parts."""
+    return sum(client[f"{what}_{part}"] for part in ("train", "validation", "test"))
+
+
+def by_client(rows: Predictions) -> Iterator[tuple[int, Predictions]]:
+    """Yield each client's id and its predictions. A client's rows must lie together."""
+    starts = np.flatnonzero(np.diff(rows.clients, prepend=-2)).tolist()
     for start, end in zip(starts, [*starts[1:], None]):
-        yield int(held.clients[start]), Predictions(*(part[start:end] for part in held))
+        yield int(rows.clients[start]), Predictions(*(column[start:end] for column in rows))
 
 
-def sample_of(measure: Measure, held: Predictions, tested: float) -> Sample:
-    value, influence = measure.influence(held.predictions, held.labels)
-    step = measure.step(held.labels) if measure.step and not np.isnan(value) else 0.0
-    return Sample(value, tested, influence, held.units, step)
+def sample_of(measure: Measure, rows: Predictions, test_share: float) -> Sample:
+    """Score some test rows, which are `test_share` of all rows, with each row's influence."""
+    value, influence = measure.influence(rows.predictions, rows.labels)
+    step = measure.step(rows.labels) if measure.step and not np.isnan(value) else 0.0
+    return Sample(value, test_share, influence, rows.units, step)
 
 
-def pooled_sample(measure: Measure, held: Predictions, tested: float) -> Sample:
+def pooled_sample(measure: Measure, rows: Predictions, test_share: float) -> Sample:
+    """Score several clients' test rows, and merge their scores in the measure's own way."""
     if measure.merge == "sums":
-        return sample_of(measure, held, tested)
-    own = [sample_of(measure, part, tested) for _, part in by_client(held)]
-    values, steps, rows = np.array(
-        [(sample.value, sample.step, len(sample.units)) for sample in own]
-    ).T
-    shares = measure.shares(values, rows)
-    influence = np.concatenate([share * sample.influence for share, sample in zip(shares, own)])
-    return Sample(
-        shares @ np.nan_to_num(values), tested, influence, held.units, float(max(shares * steps))
-    )
+        return sample_of(measure, rows, test_share)
+    samples = [sample_of(measure, part, test_share) for _, part in by_client(rows)]
+    table = [(sample.value, sample.step, len(sample.units)) for sample in samples]
+    values, steps, sizes = np.array(table).T
+    shares = measure.shares(values, sizes)
+    influence = np.concatenate([share * sample.influence for share, sample in zip(shares, samples)])
+    value = shares @ np.nan_to_num(values)
+    return Sample(value, test_share, influence, rows.units, float(max(shares * steps)))
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class Evidence(ABC):
+    """One finished run's scores, with what their intervals need. `Evidence.of` makes one."""
+
     results: ResultsFolder
     run: Summary
     personal: bool
-    """Whether clients have test rows. Else it is of the shared model, on the common test set."""
-    guessed: bool = False
-    """Whether it is of the trivial predictor, on this run's rows."""
+    """Whether clients have test rows. If not, this is of the shared model on the common set."""
+    is_trivial: bool = False
+    """Whether this is of the trivial predictor, on the run's rows."""
+
+    @staticmethod
+    def of(results: ResultsFolder, run: Summary, personal: bool) -> "Evidence":
+        """Return a run's evidence: from its rows if it was simulated, and else from sums."""
+        kind = SumEvidence if "sites" in run else RowEvidence
+        return kind(results, run, personal)
 
     @cached_property
     def task(self) -> Task:
+        """The run's task."""
         return task_of(self.run)
 
     @cached_property
-    def trivial(self) -> "Evidence":
-        return replace(self, guessed=True)
+    def trivial(self) -> Self:
+        """The evidence of the trivial predictor, which looks at no row, on the same test rows."""
+        return replace(self, is_trivial=True)
 
     @cached_property
     def clients(self) -> dict[str, dict[str, Any]]:
+        """Each client's row in the run's table of clients, by its name."""
         table = self.results.clients(self.run["id"])
-        wanted = [
-            name for name in table.column_names if name not in ("label_counts", "trivial", "blend")
-        ]
-        return {row["client"]: row for row in table.select(wanted).to_pylist()}
+        columns = [name for name in table.column_names if name not in LIST_COLUMNS]
+        return {row["client"]: row for row in table.select(columns).to_pylist()}
+
+    @cached_property
+    def overall(self) -> Sample:
+        """The score over the whole federation."""
+        if not self.personal:
+            return self._overall(1.0)
+        test_rows = sum(row["n_test"] for row in self.clients.values())
+        return self._overall(test_rows / self.run["rows"])
+
+    @cached_property
+    def each(self) -> dict[str, Sample]:
+        """The score of each client that has one, by its name."""
+        samples = self._client_samples()
+        return {client: sample for client, sample in samples if not np.isnan(sample.value)}
 
     @property
     def has_predictions(self) -> bool:
+        """Whether `test_predictions` can be read."""
+        return False
+
+    def test_predictions(self, newcomers: bool = False) -> Predictions:
+        """Read the predictions on the test rows, with those of newcomers only if asked."""
+        raise TypeError("This run has stored no predictions.")
+
+    @property
+    @abstractmethod
+    def has_trivial(self) -> bool:
+        """Whether the trivial predictor's score is known."""
+
+    @abstractmethod
+    def _overall(self, test_share: float) -> Sample: ...
+
+    @abstractmethod
+    def _client_samples(self) -> Iterator[tuple[str, Sample]]: ...
+
+    @property
+    def _measure(self) -> Measure:
+        return self.task.measures[self.task.metric]
+
+    def _bare_score(self, test_share: float) -> Sample:
+        """Return the score in the run's summary, of whose rows nothing is known."""
+        prefix = "" if self.personal else "global_"
+        return Sample(self.run[prefix + self.task.metric], test_share)
+
+
+class RowEvidence(Evidence):
+    """The evidence of a simulated run, from the predictions that it has stored.
+
+    The oldest results have no predictions, and give only their bare scores.
+    """
+
+    @property
+    def has_predictions(self) -> bool:
+        """Whether the run has stored its predictions."""
         return "trivial" in self.run
 
     @property
     def has_trivial(self) -> bool:
-        return self.has_predictions or ("sites" in self.run and bool(self._merged["trivial"]))
+        """Whether the trivial predictor's score is known."""
+        return self.has_predictions
 
-    @cached_property
-    def _merged(self) -> dict[str, Any]:
-        """What real sites have said in place of their predictions."""
-        return merged.stored(self.results.path(self.run["id"], "clients").parent, self.run)
+    def test_predictions(self, newcomers: bool = False) -> Predictions:
+        """Read the predictions on the test rows, with those of newcomers only if asked.
 
-    def _of_sites(self, value: float | None, tested: float, own: dict[str, Any] | None) -> Sample:
-        sample = Sample(np.nan if value is None else value, tested)
-        return (
-            sample._replace(step=own["step"], sums=merged.sums_of(self._merged, own))
-            if own
-            else sample
-        )
-
-    def held(self, newcomers: bool = False) -> Predictions:
-        """It is read each time, since a sweep's predictions may not fit in memory together."""
-        table, clients = (
-            self.results.predictions(self.run["id"]),
-            self.results.clients(self.run["id"]),
-        )
-        held = predictions.held(
-            table, self.task, clients["client"], "test" if self.personal else COMMON
-        )
+        They are read each time, since those of a whole sweep may not fit in memory together.
+        """
+        table = self.results.predictions(self.run["id"])
+        clients = self.results.clients(self.run["id"])
+        part = "test" if self.personal else COMMON
+        rows = predictions.held(table, self.task, clients["client"], part)
         if self.personal and not newcomers and "newcomer" in clients.column_names:
-            held = Predictions(
-                *(part[~clients["newcomer"].to_numpy()[held.clients]] for part in held)
-            )
-        if not self.guessed:
-            return held
+            of_members = ~clients["newcomer"].to_numpy()[rows.clients]
+            rows = Predictions(*(column[of_members] for column in rows))
+        if not self.is_trivial:
+            return rows
+        # The common test set is client -1, so it gets the guess for the whole federation.
         guesses = [*clients["trivial"].to_pylist(), self.run["trivial"]]
-        parts = [
-            self.task.constant(np.array(guesses[client]), own.predictions)
-            for client, own in by_client(held)
+        constants = [
+            self.task.constant(np.array(guesses[client]), client_rows.predictions)
+            for client, client_rows in by_client(rows)
         ]
-        return held._replace(predictions=np.concatenate(parts))
+        return rows._replace(predictions=np.concatenate(constants))
 
-    @cached_property
-    def overall(self) -> Sample:
-        tested = (
-            sum(row["n_test"] for row in self.clients.values()) / self.run["rows"]
-            if self.personal
-            else 1.0
-        )
-        if "sites" in self.run and self.guessed:
-            guess = self._merged["trivial"] or {"value": None, "name": ""}
-            sample = self._of_sites(guess["value"], tested, self._merged["overall"])
-            return sample._replace(sums=sample.sums and sample.sums._replace(name=guess["name"]))
-        if "sites" in self.run and self.personal:
-            return self._of_sites(self.run[self.task.metric], tested, self._merged["overall"])
+    def _overall(self, test_share: float) -> Sample:
         if not self.has_predictions:
-            return Sample(
-                self.run[f"{'' if self.personal else 'global_'}{self.task.metric}"], tested
-            )
-        return pooled_sample(self.task.measures[self.task.metric], self.held(), tested)
+            return self._bare_score(test_share)
+        return pooled_sample(self._measure, self.test_predictions(), test_share)
+
+    def _client_samples(self) -> Iterator[tuple[str, Sample]]:
+        clients = list(self.clients.values())
+        if not self.has_predictions:
+            for client in clients:
+                score = client[self.task.metric]
+                if score is not None:
+                    yield client["client"], Sample(score, _test_share(client))
+            return
+        measure = self._measure
+        for place, rows in by_client(self.test_predictions(newcomers=True)):
+            if len(rows.rows) >= measure.fewest:
+                client = clients[place]
+                yield client["client"], sample_of(measure, rows, _test_share(client))
+
+
+class SumEvidence(Evidence):
+    """The evidence of a run on real sites, from the sums that they gave in place of predictions."""
 
     @cached_property
-    def each(self) -> dict[str, Sample]:
-        """Of the clients that have a score."""
-        metric, rows = self.task.metric, list(self.clients.values())
-        tested = [row["n_test"] / size(row, "n") for row in rows]
-        if self.has_predictions:
-            measure, parts = self.task.measures[metric], by_client(self.held(newcomers=True))
-            found = {
-                i: sample_of(measure, own, tested[i])
-                for i, own in parts
-                if len(own.rows) >= measure.fewest
-            }
-        elif "sites" in self.run:
-            able = [
-                i
-                for i, row in enumerate(rows)
-                if row["n_test"] >= self.task.measures[metric].fewest
-            ]
-            theirs = self._merged["sites"]
-            found = {
-                i: self._of_sites(rows[i][metric], tested[i], theirs.get(rows[i]["client"]))
-                for i in able
-            }
-        else:
-            found = {
-                i: Sample(row[metric], tested[i])
-                for i, row in enumerate(rows)
-                if row[metric] is not None
-            }
-        return {
-            rows[i]["client"]: sample for i, sample in found.items() if not np.isnan(sample.value)
-        }
+    def _stored(self) -> dict[str, Any]:
+        folder = self.results.path(self.run["id"], "clients").parent
+        return merged.stored(folder, self.run)
+
+    @property
+    def has_trivial(self) -> bool:
+        """Whether the sites have given the trivial predictor's score."""
+        return bool(self._stored["trivial"])
+
+    def _overall(self, test_share: float) -> Sample:
+        if self.is_trivial:
+            trivial = self._stored["trivial"] or {"value": None, "name": ""}
+            sample = self._sample(trivial["value"], test_share, self._stored["overall"])
+            if sample.sums is None:
+                return sample
+            return sample._replace(sums=sample.sums._replace(name=trivial["name"]))
+        if not self.personal:
+            return self._bare_score(test_share)
+        return self._sample(self.run[self.task.metric], test_share, self._stored["overall"])
+
+    def _client_samples(self) -> Iterator[tuple[str, Sample]]:
+        fewest = self._measure.fewest
+        for name, client in self.clients.items():
+            if client["n_test"] >= fewest:
+                part = self._stored["sites"].get(name)
+                yield name, self._sample(client[self.task.metric], _test_share(client), part)
+
+    def _sample(
+        self, value: float | None, test_share: float, part: dict[str, Any] | None
+    ) -> Sample:
+        """Return a score with the sums of one part of the stored evidence, if that is there."""
+        sample = Sample(np.nan if value is None else value, test_share)
+        if not part:
+            return sample
+        return sample._replace(step=part["step"], sums=merged.sums_of(self._stored, part))
 
 
-def size(client: dict[str, Any], what: str) -> int:
-    """A count over a client's three parts."""
-    return sum(client[f"{what}_{part}"] for part in ("train", "validation", "test"))
+def _test_share(client: dict[str, Any]) -> float:
+    return client["n_test"] / size(client, "n")

@@ -73,7 +73,7 @@ class JoiningVerdict:
         self._keys = list(run_of_split)
         rows: dict[str, dict[int, dict[str, dict[str, Any]]]] = {}
         for key, run in run_of_split.items():
-            for name, row in Evidence(contest.results, run, True).clients.items():
+            for name, row in Evidence.of(contest.results, run, True).clients.items():
                 rows.setdefault(name, {}).setdefault(run["seed"], {})[key] = row
         self.sites = [self._site(name, list(seeds.values())) for name, seeds in rows.items()]
 

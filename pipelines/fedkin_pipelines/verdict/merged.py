@@ -1,4 +1,8 @@
-"""Evidence from real sites, whose predictions stay with them: the sums that intervals need, for each two runs."""
+"""The evidence of real sites, whose predictions stay with them.
+
+An interval needs only sums of the powers of each person's influence on a score. The sites give
+those for each run, and for each two runs that were tested on the same rows.
+"""
 
 import itertools
 import json
@@ -8,114 +12,135 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedkin.data.settings import ENOUGH
+from fedkin.sites.protocol.masked_sums import MaskedSum
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 
-FILE, FEWEST = "evidence.json", ENOUGH
+FILE = "evidence.json"
+MIN_TEST_ROWS = ENOUGH
+"""A site with fewer test rows gives no evidence."""
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A run's predictions, or the trivial predictor's on its rows."""
+    """Something whose score is asked for: a run, or the trivial predictor on that run's rows."""
 
     name: str
     run: str
+    """The run's id."""
     guessed: bool
+    """Whether this is the trivial predictor."""
     split: str
+    """A name that is shared by the subjects that were tested on the same rows."""
     metric: str
     family: str
-    """Shared by the splits that differ only in their seed and fold."""
+    """A name that is shared by the splits that differ only in their seed and fold."""
     roster: list[str]
     """The sites that have a score."""
+
+    def score_sum(self) -> MaskedSum:
+        """Return the sum from which its score over all sites comes."""
+        return MaskedSum(self.name, self.roster)
+
+    def influence_sum(self, rival: "Subject | None") -> MaskedSum:
+        """Return the sum of the powers of influence on its score, or on its gap to a rival's."""
+        return MaskedSum(key(self.name, rival.name if rival else None), self.roster)
 
 
 @dataclass(frozen=True)
 class Inquiry:
+    """What the sites are told when they are asked for a command's evidence."""
+
     study: str
     token: str
+    """The name by which the sites know the analyst's results folder."""
     subjects: list[Subject]
     reported: dict[str, dict[str, Any]]
-    """The command's runs, and what sets each apart."""
+    """What sets each of the command's runs apart from the others, by its id."""
     totals: dict[str, list[float]] = field(default_factory=dict)
-
-
-def name_of(run: Mapping[str, Any]) -> str:
-    """It changes with whatever could change the run's predictions."""
-    config = run["config"]
-    facts = [
-        run[key]
-        for key in ("digest", "unscored_sites", "selected_round", "partition_digest", "metric")
-    ]
-    return files.digest(
-        json.dumps(
-            [facts, config["method"], config["model"], config["train"]], sort_keys=True
-        ).encode()
-    )[:16]
-
-
-def key(*names: str | None) -> str:
-    return " ".join(sorted(set(filter(None, names))))
-
-
-def pairs(subjects: Sequence[Subject]) -> Iterator[tuple[Subject, Subject | None]]:
-    """Each by itself, and each two that were tested on the same rows."""
-    yield from ((subject, None) for subject in subjects)
-    for one, other in itertools.combinations(subjects, 2):
-        if (one.split, one.metric) == (other.split, other.metric):
-            yield one, other
+    """The total of each subject's `score_sum`, by its name, once that is known."""
 
 
 class InfluenceSums(NamedTuple):
-    """In a `Sample`, it takes the place of each row's influence."""
+    """The sums that take the place of each row's influence in a `Sample`."""
 
     name: str
     split: str
     rows: int
     spreads: Mapping[str, Sequence[float]]
-    """By the `key` of a subject or of a pair: sums of the 2nd and 4th powers of people's centred influence."""
+    """Sums of the 2nd and 4th powers of people's centred influence, by the `key` of subjects."""
     shared: Mapping[str, int]
-    """By the `key` of a split or of two: the people that both test."""
+    """The number of people that one split tests, or that two both test, by their `key`."""
     distinct: Mapping[str, int]
-    """By the `key` of all splits of a family: the people that any tests."""
+    """The number of people that any split of a family tests, by the `key` of all its splits."""
 
     def minus(self, other: "InfluenceSums") -> "InfluenceSums | None":
-        gap = (
-            (0.0, 0.0) if other.name == self.name else self.spreads.get(key(self.name, other.name))
-        )
+        """Return the sums for the gap to another subject, or None if the sites gave none."""
+        if other.name == self.name:
+            return self._replace(spreads={self.name: (0.0, 0.0)})
+        gap = self.spreads.get(key(self.name, other.name))
         return self._replace(spreads={self.name: gap}) if gap else None
 
 
+def name_of(run: Mapping[str, Any]) -> str:
+    """Return a run's name as a subject, which changes whenever its predictions could."""
+    fields = ("digest", "unscored_sites", "selected_round", "partition_digest", "metric")
+    facts = [run[name] for name in fields]
+    config = run["config"]
+    text = json.dumps([facts, config["method"], config["model"], config["train"]], sort_keys=True)
+    return files.digest(text.encode())[:16]
+
+
+def key(*names: str | None) -> str:
+    """Return one key for a set of subjects or of splits, whatever their order."""
+    return " ".join(sorted({name for name in names if name}))
+
+
+def pairs(subjects: Sequence[Subject]) -> Iterator[tuple[Subject, Subject | None]]:
+    """Yield each subject by itself, and then each two that were tested on the same rows."""
+    for subject in subjects:
+        yield subject, None
+    for one, other in itertools.combinations(subjects, 2):
+        if one.split == other.split and one.metric == other.metric:
+            yield one, other
+
+
 def times_tested(splits: Sequence[InfluenceSums]) -> tuple[float, float] | None:
-    """How often a person is tested, and how often again beside a given time. Of some splits, the first is a bound."""
-    both = [
-        one.shared.get(key(one.split, other.split))
-        for one, other in itertools.product(splits, repeat=2)
-    ]
-    if None in both:
-        return None
-    tests, squares = sum(own.shared[own.split] for own in splits), sum(filter(None, both))
-    people = splits[0].distinct.get(key(*(own.split for own in splits))) or tests**2 / squares
-    return tests / people, squares / tests - 1
+    """Say how much some splits' test rows overlap, or return None if the sites did not tell.
+
+    Returns:
+        How often a person is tested on average, and how often again beside any one such time.
+        For splits that are only part of their family, the first is a bound.
+    """
+    overlaps = 0
+    for one, other in itertools.product(splits, repeat=2):
+        both = one.shared.get(key(one.split, other.split))
+        if both is None:
+            return None
+        overlaps += both
+    tests = sum(sums.shared[sums.split] for sums in splits)
+    all_splits = key(*(sums.split for sums in splits))
+    people = splits[0].distinct.get(all_splits) or tests**2 / overlaps
+    return tests / people, overlaps / tests - 1
 
 
 def stored(folder: Place, run: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's evidence, as far as it is there and is this run's."""
+    """Read the evidence in a run's folder. It is empty if it is missing, or is another run's."""
     with suppress(files.Unreadable):
-        found = files.read_versioned(
-            folder / FILE, formats.EVIDENCE, "name", "split", "sites", "overall", "trivial"
-        )
-        if found["name"] == name_of(run):
-            return found
+        required = ("name", "split", "sites", "overall", "trivial")
+        evidence = files.read_versioned(folder / FILE, formats.EVIDENCE, *required)
+        if evidence["name"] == name_of(run):
+            return evidence
     return {"sites": {}, "overall": None, "trivial": None}
 
 
-def sums_of(evidence: Mapping[str, Any], own: Mapping[str, Any]) -> InfluenceSums:
-    """`own` is one site's part of the evidence, or that of all."""
+def sums_of(evidence: Mapping[str, Any], part: Mapping[str, Any]) -> InfluenceSums:
+    """Return the sums in one part of stored evidence: that of one site, or the overall one."""
     return InfluenceSums(
-        evidence["name"],
-        evidence["split"],
-        own["rows"],
-        own["spreads"],
-        own["shared"],
-        own["distinct"],
+        name=evidence["name"],
+        split=evidence["split"],
+        rows=part["rows"],
+        spreads=part["spreads"],
+        shared=part["shared"],
+        distinct=part["distinct"],
     )

@@ -1,4 +1,4 @@
-"""From what real sites say of their held-out rows to the evidence that `merged` reads."""
+"""Turns the sites' replies to an inquiry into the evidence that is stored beside each run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.sites.protocol import masked_sums
-from fedkin.sites.protocol.masked_sums import MaskedValues
+from fedkin.sites.protocol.masked_sums import MaskedSum, MaskedValues
 from fedkin.tasks.measure import Measure
 from fedkin.tasks.scores import defined
 from fedkin_pipelines.verdict import merged
@@ -17,86 +16,132 @@ from fedkin_pipelines.verdict.merged import Inquiry, Subject
 
 @dataclass(frozen=True)
 class EvidenceReply:
+    """A site's reply to an inquiry. The last three fields are as in `InfluenceSums`."""
+
     hidden: MaskedValues
+    """The site's part of the sums over all sites."""
     samples: dict[str, tuple[float | None, float, int]] | None = None
-    """For each subject: the site's own score, its step and its rows."""
+    """The site's own score, its step and its number of test rows, by subject."""
     spreads: dict[str, tuple[float, float]] | None = None
     shared: dict[str, int] | None = None
     distinct: dict[str, int] | None = None
 
 
-def total_of(
-    name: str, roster: Sequence[str], said: Mapping[str, EvidenceReply]
-) -> list[Fraction] | None:
-    return masked_sums.total(name, (said[site].hidden if site in said else {} for site in roster))
-
-
-def _centred(count: Fraction, *sums: Fraction) -> list[float]:
-    one, two, three, four = sums
-    mean = one / count
-    return [
-        max(float(x), 0)
-        for x in (two - mean * one, four - 4 * mean * three + 6 * mean**2 * two - 3 * mean**3 * one)
-    ]
+def total_of(request: MaskedSum, replies: Mapping[str, EvidenceReply]) -> list[Fraction] | None:
+    """Return the total of a masked sum, or None unless its whole roster has replied with it."""
+    return request.total({site: reply.hidden for site, reply in replies.items()})
 
 
 def evidence_of(
     inquiry: Inquiry,
-    own: Subject,
+    subject: Subject,
     trivial: Subject,
     measure: Measure,
-    said: Mapping[str, EvidenceReply],
+    replies: Mapping[str, EvidenceReply],
 ) -> dict[str, Any]:
-    keys = [
-        merged.key(own.name, other.name) for other in inquiry.subjects if other.split == own.split
-    ]
-    sites: dict[str, dict[str, Any]] = {}
-    for site, told in said.items():
-        if sample := (told.samples or {}).get(own.name):
-            spreads = {key: spread for key, spread in (told.spreads or {}).items() if key in keys}
-            shared = {
-                key: count for key, count in (told.shared or {}).items() if own.split in key.split()
-            }
-            sites[site] = dict(
-                zip(("value", "step", "rows"), sample),
-                spreads=spreads,
-                shared=shared,
-                distinct=told.distinct,
-            )
-    found: dict[str, Any] = {
-        "name": own.name,
-        "split": own.split,
+    """Return one run's evidence, as `merged.stored` reads it.
+
+    Args:
+        inquiry: What the sites were asked, with its totals.
+        subject: The run.
+        trivial: The trivial predictor on the run's rows.
+        measure: The run's metric.
+        replies: The sites' replies, by site.
+
+    Returns:
+        Each site's part under `sites`. `overall` and `trivial` are None unless all have replied.
+    """
+    rivals = [other for other in inquiry.subjects if other.split == subject.split]
+    sites = {
+        site: _site_part(subject, rivals, reply)
+        for site, reply in replies.items()
+        if reply.samples and subject.name in reply.samples
+    }
+    evidence: dict[str, Any] = {
+        "name": subject.name,
+        "split": subject.split,
         "sites": sites,
         "overall": None,
         "trivial": None,
     }
-    if (
-        not own.roster
-        or sites.keys() != set(own.roster)
-        or not total_of(own.name, own.roster, said)
-    ):
-        return found
-    rosters = {merged.key(own.name, other.name): other.roster for other in inquiry.subjects}
-    totals = {key: total_of(key, own.roster, said) for key in keys if rosters[key] == own.roster}
-    values, steps, rows = np.array(
-        [[x["value"], x["step"], x["rows"]] for x in sites.values()], float
-    ).T
+    have_all_replied = sites.keys() == set(subject.roster)
+    if not have_all_replied or not total_of(subject.influence_sum(None), replies):
+        return evidence
+
+    parts = list(sites.values())
+    rows = sum(part["rows"] for part in parts)
+    evidence["overall"] = {
+        "step": _overall_step(measure, parts),
+        "rows": rows,
+        "spreads": _overall_spreads(subject, rivals, replies),
+        "shared": _added_up([part["shared"] for part in parts]),
+        "distinct": _added_up([part["distinct"] for part in parts]),
+    }
+    trivial_total = inquiry.totals.get(trivial.name)
+    if trivial_total:
+        score = _score_of_total(measure, trivial_total)
+        evidence["trivial"] = {"name": trivial.name, "value": defined(score)}
+    return evidence
+
+
+def _site_part(subject: Subject, rivals: Sequence[Subject], reply: EvidenceReply) -> dict[str, Any]:
+    """Return what one site's reply says of one subject."""
+    assert reply.samples
+    value, step, rows = reply.samples[subject.name]
+    pairs = {merged.key(subject.name, rival.name) for rival in rivals}
+    spreads = reply.spreads or {}
+    shared = reply.shared or {}
+    return {
+        "value": value,
+        "step": step,
+        "rows": rows,
+        "spreads": {key: spread for key, spread in spreads.items() if key in pairs},
+        "shared": {key: count for key, count in shared.items() if subject.split in key.split()},
+        "distinct": reply.distinct,
+    }
+
+
+def _overall_step(measure: Measure, parts: Sequence[Mapping[str, Any]]) -> float:
+    """Return about how far one row could move the score over all sites."""
+    table = [[part["value"], part["step"], part["rows"]] for part in parts]
+    values, steps, rows = np.array(table, float).T
     if measure.merge == "sums":
-        step = measure.step(np.zeros(int(rows.sum()))) if measure.step else 0.0
-    else:
-        step = float(np.nan_to_num(measure.shares(values, rows) * steps).max())
-    overall: dict[str, Any] = {"step": step, "rows": int(rows.sum())}
-    overall["spreads"] = {key: _centred(*total) for key, total in totals.items() if total}
-    for name in ("shared", "distinct"):
-        first, *others = every = [site[name] for site in sites.values()]
-        overall[name] = {
-            key: sum(x[key] for x in every) for key in first if all(key in x for x in others)
-        }
-    if total := inquiry.totals.get(trivial.name):
-        guess = (
-            measure.result(np.array(total))
-            if measure.merge == "sums"
-            else total[0] / (total[1] or np.nan)
-        )
-        found["trivial"] = {"name": trivial.name, "value": defined(float(guess))}
-    return found | {"overall": overall}
+        return measure.step(np.zeros(int(rows.sum()))) if measure.step else 0.0
+    return float(np.nan_to_num(measure.shares(values, rows) * steps).max())
+
+
+def _overall_spreads(
+    subject: Subject, rivals: Sequence[Subject], replies: Mapping[str, EvidenceReply]
+) -> dict[str, list[float]]:
+    spreads = {}
+    for rival in rivals:
+        if rival.roster != subject.roster:
+            continue
+        request = subject.influence_sum(rival)
+        total = total_of(request, replies)
+        if total:
+            spreads[request.name] = _centred(*total)
+    return spreads
+
+
+def _centred(
+    count: Fraction, first: Fraction, second: Fraction, third: Fraction, fourth: Fraction
+) -> list[float]:
+    """Return the sums of the centred 2nd and 4th powers, from the sums of the powers 0 to 4."""
+    mean = first / count
+    centred_second = second - mean * first
+    centred_fourth = fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**3 * first
+    return [max(float(centred_second), 0), max(float(centred_fourth), 0)]
+
+
+def _added_up(counts: Sequence[Mapping[str, int]]) -> dict[str, int]:
+    """Add up the counts under each key that all sites have."""
+    common_keys = [key for key in counts[0] if all(key in by_key for by_key in counts)]
+    return {key: sum(by_key[key] for by_key in counts) for key in common_keys}
+
+
+def _score_of_total(measure: Measure, total: Sequence[float]) -> float:
+    if measure.merge == "sums":
+        return float(measure.result(np.array(total)))
+    weighted_sum, weight = total[:2]
+    return weighted_sum / weight if weight else np.nan

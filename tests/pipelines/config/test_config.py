@@ -8,8 +8,8 @@ import pytest
 
 from fedkin import methods
 from fedkin_actors import startup
+from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 from helpers import fedkin, plan
 
 BAD = {
@@ -81,7 +81,7 @@ def test_bad_config_files(cause):
 
 
 def specs(*arguments):
-    return Experiment(loading.read(*loading.split_arguments(arguments))).specs
+    return backends.plan(loading.read(*loading.split_arguments(arguments))).specs
 
 
 def test_a_config_is_read_however_it_was_saved_and_overrides_win():

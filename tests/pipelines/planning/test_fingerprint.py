@@ -23,7 +23,8 @@ from torch import nn
 
 from fedkin.core.settings import Training
 from fedkin.methods.fedavg import FedAvg
-from fedkin_pipelines.planning import fingerprint, spec_maker
+from fedkin_pipelines.backends import simulated_data
+from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.verdict import comparison
 from helpers import NARROW, TINY, plan, run
 
@@ -205,5 +206,5 @@ def test_a_release_changes_ids_only_with_its_numerics(monkeypatch):
     later = make_dataclass("Training", [("new_setting", int, 0)], bases=(Training,), frozen=True)
     assert replace(spec, config=replace(spec.config, train=later(rounds=3))).id == spec.id
     assert replace(spec, config=replace(spec.config, train=later(rounds=3, new_setting=1))).id != spec.id
-    monkeypatch.setattr(spec_maker, "NUMERICS", spec_maker.NUMERICS + 1)
+    monkeypatch.setattr(simulated_data, "NUMERICS", simulated_data.NUMERICS + 1)
     assert ids({"method": "fedavg"}) != [spec.id]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fedkin import InputError
-from fedkin_pipelines.running import command
+from fedkin_pipelines.backends import simulated
 from fedkin_pipelines.verdict import comparison
 from helpers import NARROW, ON_ANY_MODEL, TINY, fedkin, light, plan, run
 
@@ -108,7 +108,7 @@ def test_a_search_repeats_and_resumes(stop_early, monkeypatch):
             shutil.rmtree(folder)
     assert run(settings, out="cut").summary["tuning"] == whole
     with monkeypatch.context() as patch:
-        patch.setattr(command.backends, "connect", None)  # nothing is left to train
+        patch.setattr(simulated, "connect", None)  # nothing is left to train
         assert run(settings, out="cut").summary["tuning"] == whole
     (chosen,) = (trial for trial in whole if trial["chosen"])
     plain = run(TUNED, {"train.rounds": 4, "train.batch": 6}, chosen["values"]).runs[0]

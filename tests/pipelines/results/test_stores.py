@@ -10,10 +10,9 @@ from clusters import Cluster, kill_tree, wait_for
 from fedkin import InputError
 from fedkin.storage import claims, files, mirror, stores
 from fedkin.storage.stores import StoreLost, StorePath, place
-from fedkin_pipelines import Results
+from fedkin_pipelines import Results, backends
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.deploy import schedules, submit
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import HERE, NARROW, TINY, fedkin, fedkin_run, finish, keys, run, spawn
@@ -54,7 +53,7 @@ def test_a_job_takes_the_linked_folders_that_are_read_here():
         files.write(Path(site, "table.csv"), TABLE)
     Path("rows/b").symlink_to(Path("elsewhere").absolute())
     raw = loading.read({"data": {"source": "rows", "label": "y"}})
-    submit.bundle(raw, Experiment(raw), Path("job"))
+    submit.bundle(raw, backends.plan(raw), Path("job"))
     assert len(list(Path("job").rglob("table.csv"))) == 2
 
 

@@ -15,7 +15,7 @@ from consortium import CLINIC, SHORT, Consortium
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.sites.protocol import masked_sums, wire
-from fedkin.sites.protocol.masked_sums import Masks
+from fedkin.sites.protocol.masked_sums import MaskedSum, Masks
 from fedkin_pipelines import Results
 from fedkin_pipelines.results.predictors import Predictors
 from helpers import run
@@ -118,11 +118,14 @@ def test_each_order_is_logged_with_its_answer_s_size_and_hash(clinics):
 
 def test_masks_cancel_only_in_the_whole_sum():
     roster, values = ["a", "b", "c"], [[3, -0.25], [0, 1e-30], [1, 3e38**2]]
-    hidden = [Masks(b"key", site, "once").hide("x", roster, own) for site, own in zip(roster, values)]
-    assert masked_sums.total("x", hidden) == [sum(map(Fraction, column)) for column in zip(*values)]
-    for others in ([], [Masks(b"other", "c", "once").hide("x", roster, values[2])]):
-        with pytest.raises(RunError, match="do not cancel"):
-            masked_sums.total("x", hidden[:2] + others)
+    request = MaskedSum("x", roster)
+    masked = {site: request.mask(Masks(b"key", site, "once"), own) for site, own in zip(roster, values)}
+    assert request.total(masked) == [sum(map(Fraction, column)) for column in zip(*values)]
+    assert request.total({site: masked[site] for site in "ab"}) is None
+    with pytest.raises(RunError, match="do not cancel"):
+        MaskedSum("x", ["a", "b"]).total(masked)
+    with pytest.raises(RunError, match="do not cancel"):
+        request.total(masked | {"c": request.mask(Masks(b"other", "c", "once"), values[2])})
 
 
 def test_privacy_noise_is_the_system_s(clinics, monkeypatch):

@@ -12,10 +12,9 @@ import torch
 from fedkin import InputError, methods
 from fedkin.methods.fedavg import FedAvg
 from fedkin.participation.clock import Clock
-from fedkin_pipelines import Results
+from fedkin_pipelines import Results, backends
 from fedkin_pipelines.api.contract import CONDITIONS, Contract
 from fedkin_pipelines.config import loading
-from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.report import page
 from fedkin_pipelines.report.tables.results_grid import ResultsGrid
 from grids import IN_GRIDS
@@ -97,7 +96,7 @@ def test_runs_without_a_condition_have_a_column_of_their_own():
 def test_a_runs_own_config_gives_that_run():
     for more in ({}, *TOGETHER):
         (first,) = run(MANY, more, {"train": {"rounds": 1, "per_round": 4}}).runs
-        assert Experiment(loading.read(f"out/runs/{first['id']}/config.yaml")).specs[0].id == first["id"]
+        assert backends.plan(loading.read(f"out/runs/{first['id']}/config.yaml")).specs[0].id == first["id"]
 
 
 def test_only_bytes_up_shrink_also_for_models_that_are_returned():

@@ -25,7 +25,7 @@ def pictures(joining: JoiningVerdict) -> Iterator[Picture]:
     for contender in [*joining.joined[:1], *joining.alone[:1]] or [joining.contest.leader]:
         splits = [split for split in joining.first_seed(contender) if split.has_predictions]
         name = f"{'joined' if contender.role == 'federated' else contender.role} ({short(contender.label)})"
-        sides[name] = [own for split in splits for _, own in by_client(split.held())]
+        sides[name] = [own for split in splits for _, own in by_client(split.test_predictions())]
     if all(sides.values()):
         yield from DRAWN["risks" if "auroc" in task.measures else task.plot](task, sides)
 

@@ -1,1 +1,1 @@
-"""The analyst's side of real sites: the pool of sites, the negotiation, and the server's loop over them."""
+"""The analyst's side of real sites: the pool of sites, the negotiation, and the server."""

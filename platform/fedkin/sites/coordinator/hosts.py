@@ -1,8 +1,8 @@
-"""The hosts of a run as real sites, one client at each.
+"""The hosts of a run as real sites, with one client at each.
 
-A site keeps every state that its client has had, under that state's hash, and each order names the one to start from.
-So the server holds only hashes: they are its checkpoints of the clients, a late answer changes nothing, and an order
-that is repeated is the very same order.
+A site keeps every state that its client has had, under that state's hash, and each order names the
+one to start from. So the server holds only hashes: they are its checkpoints of the clients, a late
+reply changes nothing, and an order that is repeated is the very same order.
 """
 
 from __future__ import annotations
@@ -31,211 +31,209 @@ from fedkin.rounds.messages import (
     ScoreOrder,
 )
 from fedkin.runtime.setup import RunSetup
-from fedkin.sites.coordinator.site_pool import SETUP_SECONDS, SitePool, order
-from fedkin.sites.local import site_metrics
-from fedkin.sites.local.site_metrics import ScoreReply
+from fedkin.sites.coordinator.score_merging import ScoreMerger
+from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.protocol import functions, wire
-from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.messages import (
+    CallReply,
+    CallRequest,
+    RunManifest,
+    ScoreReply,
+    encode_order,
+)
 from fedkin.sites.protocol.wire import Message, SiteRefusal
 from fedkin.storage import packs
 from fedkin.tasks.task import MetricTotals
 
-
-@dataclass(frozen=True)
-class RunManifest:
-    """All that a site needs to set a run up for itself."""
-
-    config: dict[str, Any]
-    """Resolved, and without what the agreement says."""
-    agreement: Agreement
-    token: str = ""
-    """Of the analyst's results folder. In another, the same order is new work, with new noise."""
+SCORING_TRIES_PER_SITE = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SitesSetup(RunSetup):
-    brief: RunManifest
+    """The coordinator's setup of a run on real sites, whose population is placeholders."""
+
+    manifest: RunManifest
     run: str
-
-
-@dataclass(frozen=True)
-class CallRequest:
-    """What all sites of a call or a scoring are told."""
-
-    brief: RunManifest
-    function: str
-    round: int
-    evaluating: bool = False
-    gather: bool = False
-    present: tuple[int, ...] = ()
-    """Who is scored together."""
-    salt: str = ""
-    run: str | None = None
-    """At the last scoring, the run whose results the site is to keep."""
-    occasion: str = ""
-
-
-@dataclass(frozen=True)
-class CallReply:
-    """The answer to a call. What the function returned and sent is in the pack."""
-
-    state: str | None
-    work: tuple[int, int, int, int, int, int, float] | None
-    bytes_up: int
-    notes: dict[str, float]
-    stacked: bool
-    dropped: bool
-    private_steps: int
-    """In this run so far, also for answers that came too late."""
+    """The run's id."""
 
 
 class SiteMissedCall(WorkerLost):
-    """A site has missed a call of the round in hand."""
+    """A site has missed a call of the current round, which can be played again without it."""
 
 
 class SiteHosts:
-    def __init__(self, setup: SitesSetup, link: SitePool, token: str) -> None:
-        self.setup, self.link, self.names = setup, link, setup.population.names
-        self.brief = replace(setup.brief, token=token)
+    """The `Hosts` of a run on real sites. Each host has one client, whose id is the host's own.
+
+    Args:
+        setup: The run.
+        sites: The way to the sites.
+        token: The name by which the sites know the analyst's results folder.
+    """
+
+    def __init__(self, setup: SitesSetup, sites: SitePool, token: str) -> None:
+        self.setup = setup
+        self.sites = sites
+        self.names = setup.population.names
+        self.manifest = replace(setup.manifest, token=token)
         self.states: dict[int, str] = {}
-        self.spare: set[int] = set()
-        """The clients without whom the round in hand could be played again."""
+        """The hash of each client's current state."""
+        self.dispensable: set[int] = set()
+        """The clients without whom the current round could be played again."""
         self.private_steps: dict[int, int] = {}
+        """The steps of DP-SGD that each site says it has taken in this run."""
         self.shared_model: Weights | None = None
-        """To be scored along with the next predictors."""
-        self.shared, self.unscored = MetricTotals(), list[int]()
-        """Of the latest scoring."""
+        """A model that is to be scored along with the next predictors."""
+        self.shared_metrics = MetricTotals()
+        """That model's metrics at the latest scoring."""
+        self.unscored: list[int] = []
+        """The clients that missed the latest scoring."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def prepare(self) -> None:
-        """Every site sets the run up and holds it against its policy, before any has spent anything on it."""
-        train, most = self.setup.train, self.setup.conditions.most_steps
-        usual = [
-            train.rounds * train.epochs * train.steps(rows)
-            for rows, *_ in self.brief.agreement.sizes
-        ]
-        steps = zip(self.names, usual if most is None else most.tolist())
+        """Have every site build the run and check its policy, before any has spent anything."""
         orders = {
-            x: order("prepare", {"brief": self.brief}, n)
-            for x, n in steps
-            if x not in self.link.away
+            site: encode_order("prepare", {"brief": self.manifest}, steps)
+            for site, steps in zip(self.names, self._expected_steps())
+            if site not in self.sites.away
         }
-        self.link.ask(orders, max(self.link.deadline, SETUP_SECONDS))
+        self.sites.ask(orders, self.sites.setup_deadline)
 
-    def ask(self, order: Order[Payload], own: Mapping[int, Payload]) -> HostReply:
-        hands: dict[int, Any] = dict(own)
+    def _expected_steps(self) -> list[int]:
+        """Return the training steps that each site should hold against its privacy budget."""
+        if self.setup.conditions.most_steps is not None:
+            return self.setup.conditions.most_steps.tolist()
+        train = self.setup.train
+        return [
+            train.rounds * train.epochs * train.steps(training_rows)
+            for training_rows, _, _ in self.manifest.agreement.sizes
+        ]
+
+    def ask(self, order: Order[Payload], payloads: Mapping[int, Payload]) -> HostReply:
+        """Carry out an order at the hosts in `payloads`, each with its own part of the order."""
+        parts: dict[int, Any] = dict(payloads)
         match order:
             case CallOrder():
-                return self._call(order, {client: hand[client] for client, hand in hands.items()})
+                return self._call(order, {client: part[client] for client, part in parts.items()})
             case ScoreOrder():
-                return self._score(order, {client: hand[client] for client, hand in hands.items()})
+                return self._score(order, {client: part[client] for client, part in parts.items()})
             case DigestOrder():
-                return HostReply(values={client: self.states[client] for client in hands})
+                return HostReply(values={client: self.states[client] for client in parts})
             case SaveStateOrder():
-                return HostReply(
-                    values={0: (packs.pack(**{str(i): self.states[i] for i in hands}), list(hands))}
-                )
+                pack = packs.pack(**{str(client): self.states[client] for client in parts})
+                return HostReply(values={0: (pack, list(parts))})
             case LoadStateOrder():
-                found = self.setup.unpacker()(order.pack)
-                self.states |= {client: found[str(client)] for client in hands}
+                stored = self.setup.unpacker()(order.pack)
+                self.states |= {client: stored[str(client)] for client in parts}
+                return HostReply()
             case PredictorsOrder():
-                pass  # predictors stay at their sites
+                return HostReply()  # predictors stay at their sites
             case _:
                 raise RunError(f"Real sites take no order of the kind {type(order).__name__}.")
-        return HostReply()
 
-    def _turn(self, run: FunctionOrder) -> CallRequest:
-        method, brief = self.setup.method, self.brief
-        if run.phase.variant is not None:
-            method = self.setup.variants[run.phase.variant]
-            later = {name: getattr(method, name) for name in traits_of(method).after_training}
-            brief = replace(brief, config=brief.config | {"method": brief.config["method"] | later})
-        function = functions.name_of(run.function, method)
+    def _request(self, order: FunctionOrder) -> CallRequest:
+        method = self.setup.method
+        manifest = self.manifest
+        if order.phase.variant is not None:
+            method = self.setup.variants[order.phase.variant]
+            options = {name: getattr(method, name) for name in traits_of(method).after_training}
+            config = manifest.config | {"method": manifest.config["method"] | options}
+            manifest = replace(manifest, config=config)
         return CallRequest(
-            brief, function, run.round, run.evaluating, run.options.gather, occasion=run.occasion
+            manifest,
+            functions.name_of(order.function, method),
+            order.round,
+            order.evaluating,
+            order.options.gather,
+            occasion=order.occasion,
         )
 
-    def _orders(
-        self, run: FunctionOrder, turn: CallRequest, clients: Mapping[int, Any], *more: Any
+    def _encode(
+        self, order: FunctionOrder, request: CallRequest, clients: Mapping[int, Any], *extra: Any
     ) -> dict[str, bytes]:
-        kind = functions.KINDS[type(run)]
-        return {
-            self.names[i]: order(
-                kind, turn, self.states.get(i), wire.pack([functions.arguments(run, own), *more])
-            )
-            for i, own in clients.items()
-        }
+        """Return each site's order. Its pack has the function's arguments, and then `extra`."""
+        kind = functions.KINDS[type(order)]
+        encoded = {}
+        for client, personal_arguments in clients.items():
+            pack = wire.pack([functions.arguments(order, personal_arguments), *extra])
+            encoded[self.names[client]] = encode_order(kind, request, self.states.get(client), pack)
+        return encoded
 
-    def _call(self, run: CallOrder, clients: Mapping[int, Any]) -> HostReply:
-        orders, answer = self._orders(run, self._turn(run), clients), HostReply(Gathered())
-        if self.spare.issuperset(clients):
-            if len(found := self.link.ask(orders)) < len(orders):
+    def _call(self, order: CallOrder, clients: Mapping[int, Any]) -> HostReply:
+        orders = self._encode(order, self._request(order), clients)
+        if self.dispensable.issuperset(clients):
+            replies = self.sites.ask(orders)
+            if len(replies) < len(orders):
                 raise SiteMissedCall
         else:
-            found = self.link.insist(orders, "this step of the method needs every site")
+            replies = self.sites.insist(orders, "this step of the method needs every site")
+
+        merged = HostReply(Gathered())
         for client in clients:
+            site = self.names[client]
             try:
-                self._take(answer, client, found[self.names[client]])
+                self._add_reply(merged, client, replies[site])
             except (SiteRefusal, ValueError, TypeError) as error:
                 why = error if isinstance(error, SiteRefusal) else "it has not the form of one"
-                raise RunError(
-                    f"The answer of the site {self.names[client]!r} is not taken: {why}."
-                ) from error
-        return answer
+                raise RunError(f"The answer of the site {site!r} is not taken: {why}.") from error
+        return merged
 
-    def _take(self, answer: HostReply, client: int, message: Message) -> None:
-        done, (value, uploads) = (
-            wire.typed(CallReply, message.head["answer"]),
-            wire.unpack(message.pack, self.setup),
-        )
+    def _add_reply(self, merged: HostReply, client: int, message: Message) -> None:
+        reply = wire.typed(CallReply, message.head["answer"])
+        value, uploads = wire.unpack(message.pack, self.setup)
         for to, weights, share, start in uploads:
             if not isinstance(weights, Weights) or not share >= 0:
                 raise TypeError
-            answer.aggregator.add(Update(client, to, weights, share, start))
-        if done.state is not None:
-            self.states[client] = done.state
-            answer.stateful.append(client)
-        answer.values |= {} if done.dropped else {client: value}
-        answer.work |= {client: ClientWork(*done.work)} if done.work else {}
-        answer.engines.add("stacked" if done.stacked else "eager")
-        answer.merge(HostReply(bytes_up=done.bytes_up, dropped=done.dropped))
-        self._note(answer, client, done)
+            merged.aggregator.add(Update(client, to, weights, share, start))
+        if reply.state is not None:
+            self.states[client] = reply.state
+            merged.stateful.append(client)
+        if not reply.dropped:
+            merged.values[client] = value
+        if reply.work:
+            merged.work[client] = ClientWork(*reply.work)
+        merged.engines.add("stacked" if reply.stacked else "eager")
+        merged.merge(HostReply(bytes_up=reply.bytes_up, dropped=reply.dropped))
+        self._add_notes(merged, client, reply)
 
-    def _note(self, answer: HostReply, client: int, said: CallReply | ScoreReply) -> None:
-        self.private_steps[client] = said.private_steps
-        for name, value in said.notes.items():
-            answer.notes.setdefault(name, {})[client] = value
+    def _add_notes(self, merged: HostReply, client: int, reply: CallReply | ScoreReply) -> None:
+        self.private_steps[client] = reply.private_steps
+        for name, value in reply.notes.items():
+            merged.notes.setdefault(name, {})[client] = value
 
-    def _score(self, run: ScoreOrder, clients: Mapping[int, Any]) -> HostReply:
-        """Masks cancel only among all who were asked. So if one is missing, the others are asked again."""
-        link, turn = (
-            self.link,
-            replace(self._turn(run), run=self.setup.run if run.phase.final else None),
-        )
-        if run.phase.final:
-            link.await_all(self.names)
-        for _ in range(3 * len(self.names)):
-            link.await_quorum(self.names)
-            present = {i: own for i, own in clients.items() if self.names[i] not in link.away}
-            turn = replace(turn, present=tuple(sorted(present)), salt=secrets.token_hex(16))
-            if len(found := link.ask(self._orders(run, turn, present, self.shared_model))) == len(
-                present
-            ):
-                break
-        else:
-            raise RunError(
-                "The sites keep missing cluster.deadline when they are scored. Raise it."
-            )
-        told, answer = (
-            {i: wire.typed(ScoreReply, found[self.names[i]].head["answer"]) for i in turn.present},
-            HostReply(),
-        )
-        answer.values, self.shared = site_metrics.merged(
-            self.setup.task, self.setup.population, list(clients), told
-        )
-        self.unscored = [client for client in clients if client not in present]
-        for client, own in told.items():
-            self._note(answer, client, own)
-        return answer
+    def _score(self, order: ScoreOrder, clients: Mapping[int, Any]) -> HostReply:
+        replies = self._score_replies(order, clients)
+        merger = ScoreMerger(self.setup.task, self.setup.population, replies)
+        merged = HostReply(values=merger.client_metrics(list(clients)))
+        self.shared_metrics = merger.shared_model_metrics()
+        self.unscored = [client for client in clients if client not in replies]
+        for client, reply in replies.items():
+            self._add_notes(merged, client, reply)
+        return merged
+
+    def _score_replies(
+        self, order: ScoreOrder, clients: Mapping[int, Any]
+    ) -> dict[int, ScoreReply]:
+        """Ask the sites that are there to score themselves, until all who were asked reply.
+
+        Masks cancel only among all who were asked. So if one is missing, the rest are asked again.
+        """
+        request = replace(self._request(order), run=self.setup.run if order.phase.final else None)
+        if order.phase.final:
+            self.sites.await_all(self.names)
+        for _ in range(SCORING_TRIES_PER_SITE * len(self.names)):
+            self.sites.await_quorum(self.names)
+            present = {
+                client: arguments
+                for client, arguments in clients.items()
+                if self.names[client] not in self.sites.away
+            }
+            request = replace(request, present=tuple(sorted(present)), salt=secrets.token_hex(16))
+            replies = self.sites.ask(self._encode(order, request, present, self.shared_model))
+            if len(replies) == len(present):
+                return {
+                    client: wire.typed(ScoreReply, replies[self.names[client]].head["answer"])
+                    for client in request.present
+                }
+        raise RunError("The sites keep missing cluster.deadline when they are scored. Raise it.")

@@ -13,7 +13,7 @@ from fedkin.runtime.history import History
 from fedkin.runtime.outcome import RunOutcome
 from fedkin.runtime.server import Progress, Server
 from fedkin.sites.coordinator.hosts import SiteHosts, SiteMissedCall
-from fedkin.sites.coordinator.site_pool import listed
+from fedkin.sites.quoting import listed
 from fedkin.tasks.scores import Scores
 
 OF_LABELS = (
@@ -43,7 +43,9 @@ class SitesFederation(Federation):
         self.hosts.shared_model = shared_model
         try:
             return replace(
-                super().score(function, *args), shared=self.hosts.shared, shared_model=shared_model
+                super().score(function, *args),
+                shared=self.hosts.shared_metrics,
+                shared_model=shared_model,
             )
         finally:
             self.hosts.shared_model = None
@@ -63,7 +65,7 @@ class SitesServer(Server):
 
     def advance(self, last: int, seconds: float) -> Progress:
         """One round. Those who have answered give their stored answers when it is played again."""
-        fed, hosts, link, round = self.fed, self.hosts, self.hosts.link, self.fed.round
+        fed, hosts, link, round = self.fed, self.hosts, self.hosts.sites, self.fed.round
         self._evaluate_if_due()
         if round >= last:
             return super().advance(last, seconds)
@@ -83,14 +85,14 @@ class SitesServer(Server):
                 round,
                 frozenset(i for i, name in enumerate(hosts.names) if name in link.away),
             )
-            hosts.spare = set(fed.clients) - fed.absent
+            hosts.dispensable = set(fed.clients) - fed.absent
             try:
                 progress = super().advance(round + 1, 0)
                 break
             except SiteMissedCall:
                 pass
             finally:
-                hosts.spare = set()
+                hosts.dispensable = set()
         else:
             raise RunError(
                 f"In round {round + 1}, the sites keep missing cluster.deadline. Raise it."
@@ -112,7 +114,7 @@ class SitesServer(Server):
         fed, hosts, present_round = self.fed, self.hosts, self.fed.round
         for place, row in enumerate(self.record.rows):
             for name in row.get("absent", ()):
-                if name not in hosts.link.away and self._train_alone(
+                if name not in hosts.sites.away and self._train_alone(
                     hosts.names.index(name), row["round"]
                 ):
                     self._count_as_present(place, name)
@@ -123,7 +125,7 @@ class SitesServer(Server):
         fed = self.fed
         fed.round = round
         fed.absent = frozenset(fed.clients) - {client}
-        self.hosts.spare = {client}
+        self.hosts.dispensable = {client}
         self.ledger.row = {"bytes_up": 0, "bytes_down": 0}
         try:
             with self._training():
@@ -132,7 +134,7 @@ class SitesServer(Server):
             return False
         finally:
             fed.absent = frozenset()
-            self.hosts.spare = set()
+            self.hosts.dispensable = set()
         return True
 
     def _count_as_present(self, place: int, name: str) -> None:
@@ -159,7 +161,7 @@ class SitesServer(Server):
 
     def conclude(self) -> RunOutcome:
         if self.works_alone:
-            self.hosts.link.await_all(self.hosts.names)
+            self.hosts.sites.await_all(self.hosts.names)
             self._catch_up()
         outcome, names = super().conclude(), self.hosts.names
         unscored, notices = [names[client] for client in self.hosts.unscored], list(outcome.notices)
@@ -185,7 +187,7 @@ class SitesServer(Server):
             {name: value for name, value in row.items() if name not in OF_LABELS}
             | {"missed_rounds": missed[row["client"]]}
             | (
-                {"events": self.hosts.brief.agreement.events[row["id"]]}
+                {"events": self.hosts.manifest.agreement.events[row["id"]]}
                 if "events_train" in row
                 else {}
             )

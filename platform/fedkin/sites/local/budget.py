@@ -1,4 +1,4 @@
-"""A site's account of DP-SGD over all studies, on its own disk."""
+"""A site's account of DP-SGD over all studies, which it keeps on its own disk."""
 
 import functools
 import math
@@ -10,74 +10,95 @@ from fedkin.sites.protocol.wire import SiteRefusal
 from fedkin.storage import files, formats
 
 Releases = Counter[tuple[float, float]]
-"""Steps, by their noise and a row's chance of being in one."""
+"""Numbers of steps, by their noise multiplier and a row's chance of being in one."""
+
+
+def epsilon(releases: Releases, delta: float) -> float:
+    """Return the ε at `delta` of all these steps together."""
+    taken = sorted((kind, steps) for kind, steps in releases.items() if steps > 0)
+    return _composed_epsilon(tuple(taken), delta)
 
 
 @functools.lru_cache(64)
-def _composed(releases: tuple[tuple[tuple[float, float], int], ...], delta: float) -> float:
+def _composed_epsilon(releases: tuple[tuple[tuple[float, float], int], ...], delta: float) -> float:
     import dp_accounting as dp
 
-    if (
-        len(releases) == 1
-    ):  # as planning has it, so that a run that was planned for the whole budget fits
-        ((noise, chance), steps) = releases[0]
+    if len(releases) == 1:
+        # This is how a run is planned, so one that was planned for the whole budget fits it.
+        (noise, chance), steps = releases[0]
         return accounting.epsilon(noise, (chance, steps), delta)
-    if any(noise < accounting.LEAST_NOISE for (noise, _), _ in releases):
+    least_noise = min((noise for (noise, _), _ in releases), default=1.0)
+    if least_noise < accounting.LEAST_NOISE:
         return math.inf
-    least = min((noise for (noise, _), _ in releases), default=1.0)
-    grid = min(1e-3 * (1000 / max(sum(x for _, x in releases), 1)) ** 0.5, 2e-3) * max(
-        1, 1 / least**3
-    )
-    accountant = dp.pld.PLDAccountant(value_discretization_interval=grid / max(1, least / 2) / 2)
+    total_steps = sum(steps for _, steps in releases)
+    interval = _discretisation(least_noise, total_steps)
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=interval)
     for (noise, chance), steps in releases:
         accountant.compose(dp.PoissonSampledDpEvent(chance, dp.GaussianDpEvent(noise)), steps)
     return float(accountant.get_epsilon(delta))
 
 
-def epsilon(releases: Releases, delta: float) -> float:
-    return _composed(tuple(sorted((+releases).items())), delta)
+def _discretisation(noise: float, steps: int) -> float:
+    """Return the accountant's grid, which is finer for more steps and for more noise."""
+    for_steps = min(1e-3 * (1000 / max(steps, 1)) ** 0.5, 2e-3)
+    return for_steps * max(1, 1 / noise**3) / max(1, noise / 2) / 2
 
 
 class Budget:
+    """The steps of DP-SGD that a site has taken in each run, as they are stored in `file`."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
-        known = (
-            files.read_versioned(file, formats.BUDGET, "runs") if file.exists() else {"runs": {}}
-        )
-        self._runs: dict[str, dict[str, float]] = known["runs"]
-        self._approved: tuple[object, Releases] = None, Releases()
+        self._runs: dict[str, dict[str, float]] = {}
+        if file.exists():
+            self._runs = files.read_versioned(file, formats.BUDGET, "runs")["runs"]
+        # The last total that was found to fit, so that each call need not compute ε again.
+        self._approved_limit: tuple[float, float] | None = None
+        self._approved = Releases()
 
     def steps(self, run: str) -> int:
-        return int(self._runs.get(run, {"steps": 0})["steps"])
+        """Return the steps that have been charged to a run."""
+        return int(self._runs[run]["steps"]) if run in self._runs else 0
 
     def spent(self) -> Releases:
-        found = Releases()
-        for own in self._runs.values():
-            found[own["noise"], own["chance"]] += int(own["steps"])
-        return found
+        """Return the steps of all runs."""
+        releases = Releases()
+        for run in self._runs.values():
+            releases[run["noise"], run["chance"]] += int(run["steps"])
+        return releases
 
     def require(
-        self, noise: float, chance: float, steps: int, most: float | None, delta: float
+        self, noise: float, chance: float, steps: int, limit: float | None, delta: float
     ) -> None:
-        """That so many more steps keep ε within `most`."""
-        wanted = self.spent() + Releases({(noise, chance): steps})
-        if (
-            most is None
-            or steps <= 0
-            or (self._approved[0] == (most, delta) and wanted <= self._approved[1])
-        ):
+        """Check that further steps would keep the site's ε within its limit.
+
+        Args:
+            noise: The steps' noise multiplier.
+            chance: A row's chance of being in one step.
+            steps: The number of further steps.
+            limit: The most ε that the site allows over all studies, or None for no limit.
+            delta: The δ of that limit.
+
+        Raises:
+            SiteRefusal: If they would not.
+        """
+        if limit is None or steps <= 0:
             return
-        if (total := epsilon(wanted, delta)) > most:
+        wanted = self.spent() + Releases({(noise, chance): steps})
+        if self._approved_limit == (limit, delta) and wanted <= self._approved:
+            return
+        total = epsilon(wanted, delta)
+        if total > limit:
             raise SiteRefusal(
-                f"its budget is ε = {most:g} at δ = {delta:g} over all studies. It has spent"
+                f"its budget is ε = {limit:g} at δ = {delta:g} over all studies. It has spent"
                 f" {epsilon(self.spent(), delta):.3g}, and this run would bring that to {total:.4g}"
             )
-        self._approved = (most, delta), wanted
+        self._approved_limit = (limit, delta)
+        self._approved = wanted
 
     def charge(self, run: str, noise: float, chance: float, steps: int) -> None:
-        """Before the answer leaves."""
-        runs = self._runs | {
-            run: {"noise": noise, "chance": chance, "steps": self.steps(run) + steps}
-        }
+        """Add steps to a run's account on disk. This must come before their result leaves."""
+        account = {"noise": noise, "chance": chance, "steps": self.steps(run) + steps}
+        runs = self._runs | {run: account}
         files.write_versioned(self._file, formats.BUDGET, {"runs": runs})
         self._runs = runs

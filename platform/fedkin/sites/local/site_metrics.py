@@ -1,121 +1,85 @@
-"""What leaves a site of its scores, and how the server makes a run's figures of it.
+"""What leaves a site of its scores.
 
-A site tells its own value of each measure by which models are compared. All counts, by class, by threshold or by band
-of risk, leave only as masked sums. A part with few rows tells nothing.
+A site reports its own value of each measure by which models are compared. All counts, whether by
+class, by threshold or by band of risk, leave only as masked sums. A part with few rows reports
+nothing.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedkin.data.population import Part, Population
-from fedkin.data.settings import ENOUGH
-from fedkin.sites.protocol import masked_sums
-from fedkin.sites.protocol.masked_sums import MaskedValues, Masks
+from fedkin.data.population import Population
+from fedkin.sites.protocol.masked_sums import MaskedSum, MaskedValues, Masks
+from fedkin.sites.protocol.score_sums import HELD_OUT, ScoreSums
 from fedkin.tasks.scores import ClientMetrics, defined
 from fedkin.tasks.task import MetricTotals, Task
 
-HELD_OUT: tuple[Part, ...] = ("test", "validation")
 
-
-@dataclass(frozen=True)
-class ScoreReply:
-    values: dict[str, dict[str, float | None]]
-    """By part and measure."""
-    hidden: MaskedValues
-    cluster: int | None
-    notes: dict[str, float]
-    private_steps: int
-
-
-def telling(population: Population, present: Sequence[int], part: Part) -> list[int]:
-    return [client for client in present if len(population.index(client, part)) >= ENOUGH]
-
-
-def told(
+def to_report(
     task: Task,
     population: Population,
     present: Sequence[int],
     client: int,
-    marks: ClientMetrics,
-    shared: np.ndarray | None,
-    own: Masks,
+    metrics: ClientMetrics,
+    shared_predictions: np.ndarray | None,
+    masks: Masks,
 ) -> tuple[dict[str, dict[str, float | None]], MaskedValues]:
-    """`shared` has a shared model's predictions on the test rows.
+    """Return what a site may report of one scoring.
 
-    Counts need others to hide among, and all of them: they are alike in every round, so two totals would show the
-    counts of a site that is missing from one.
+    Args:
+        task: The run's task.
+        population: The site's own rows, and placeholders for those of the others.
+        present: The clients that are scored together.
+        client: The site's id as a client.
+        metrics: Its predictor's metrics.
+        shared_predictions: The shared model's predictions on its test rows, if there is one.
+        masks: The site's masks for this order.
+
+    Returns:
+        The site's own scores by part and by measure, and its part of the masked sums.
     """
-    values, hidden, measures = {}, MaskedValues(), task.measures
+    measures = task.measures
+    scores = {}
+    masked = MaskedValues()
     for part in HELD_OUT:
-        if client not in (clients := telling(population, present, part)):
+        sums = ScoreSums(population, present, part)
+        if client not in sums.clients:
             continue
-        tally, roster = getattr(marks, part), [population.names[other] for other in clients]
-        covered = bool(roster[1:]) and set(clients) == set(
-            telling(population, population.members, part)
-        )
-        values[str(part)] = {
-            name: defined(value) for name, value in tally.values.items() if measures[name].sign
+        totals: MetricTotals = getattr(metrics, part)
+        scores[str(part)] = {
+            name: defined(value) for name, value in totals.values.items() if measures[name].sign
         }
-        sums = {
-            f"{part} {name}": x for name, x in tally.stats.items() if measures[name].sign or covered
-        }
-        if part == "test" and covered:
-            sums["classes"] = marks.by_class.ravel().tolist()
-        for name in tally.values if part == "test" and shared is not None else ():
-            if measures[name].sign and measures[name].merge in (
-                "sums",
-                "clients" if covered else None,
-            ):
-                truth = population.truth(population.index(client, part))
-                sums[f"shared {name}"] = measures[name].stat(shared, truth).tolist()  # type: ignore[arg-type]
-        for name, stat in sums.items():
-            hidden |= own.hide(name, roster, stat)
-    return values, hidden
+        may_count = _hides_counts(population, sums)
+        for name, statistics in totals.stats.items():
+            if measures[name].sign or may_count:
+                masked |= sums.of_measure(name).mask(masks, statistics)
+        if part == "test" and may_count:
+            masked |= sums.of_classes().mask(masks, metrics.by_class.ravel().tolist())
+        if part == "test" and shared_predictions is not None:
+            labels = population.truth(population.index(client, part))
+            for name, request in _shared_model_sums(task, totals, sums, may_count):
+                statistics = measures[name].stat(shared_predictions, labels).tolist()
+                masked |= request.mask(masks, statistics)
+    return scores, masked
 
 
-def merged(
-    task: Task, population: Population, asked: Sequence[int], answers: Mapping[int, ScoreReply]
-) -> tuple[dict[int, ClientMetrics], MetricTotals]:
-    """Marks for all who were asked, and the shared model's. The first of them holds the totals of all."""
+def _hides_counts(population: Population, sums: ScoreSums) -> bool:
+    """Return whether a sum of counts gives away no site's own.
 
-    def total(name: str, part: Part = "test") -> np.ndarray | None:
-        found = masked_sums.total(
-            name, (answers[i].hidden for i in telling(population, list(answers), part))
-        )
-        return None if found is None else np.array(found, float)
+    Counts need other sites to hide among, and all of them. They are alike in every round, so two
+    totals would show the counts of a site that is missing from one.
+    """
+    everyone = ScoreSums(population, population.members, sums.part).clients
+    return len(sums.clients) > 1 and set(sums.clients) == set(everyone)
 
-    def tallies(part: Part) -> dict[int, MetricTotals]:
-        stats = {
-            name: x for name in task.measures if (x := total(f"{part} {name}", part)) is not None
-        }
-        found = dict.fromkeys(asked, MetricTotals())
-        for place, client in enumerate(telling(population, list(answers), part)):
-            own = answers[client].values[part]
-            values = dict.fromkeys(stats, np.nan) | {
-                k: np.nan if x is None else x for k, x in own.items()
-            }
-            sums = {name: (stat * (not place)).tolist() for name, stat in stats.items()}
-            found[client] = MetricTotals(len(population.index(client, part)), values, sums)
-        return found
 
-    (test, validation), none = (
-        map(tallies, HELD_OUT),
-        task.by_class(np.zeros((0, task.classes)), np.zeros(0, int)),
-    )
-    by_class = none if (counts := total("classes")) is None else counts.reshape(none.shape)
-    clusters = {client: answer.cluster for client, answer in answers.items()}
-    marks = {
-        i: ClientMetrics(
-            test[i], validation[i], MetricTotals(), by_class * (i == asked[0]), clusters.get(i)
-        )
-        for i in asked
-    }
-    stats = {name: total(f"shared {name}") for name in task.measures}
-    shared = {
-        name: float(task.measures[name].result(stat))
-        for name, stat in stats.items()
-        if stat is not None
-    }
-    return marks, MetricTotals(sum(tally.rows for tally in test.values()), shared)
+def _shared_model_sums(
+    task: Task, totals: MetricTotals, sums: ScoreSums, may_count: bool
+) -> Iterator[tuple[str, MaskedSum]]:
+    """Yield the measures of the shared model that can be had from sums, each with its sum."""
+    merges = ("sums", "clients") if may_count else ("sums",)
+    measures = task.measures
+    for name in totals.values:
+        if measures[name].sign and measures[name].merge in merges:
+            yield name, sums.of_shared_model(name)

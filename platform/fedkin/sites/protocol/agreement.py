@@ -1,55 +1,73 @@
-"""What the sites agree on before training, and what each says towards it. The same types check both ends."""
+"""What the sites agree on before training, and what each site says towards that.
+
+Both ends check messages against these types, and their fields' names are the keys on the wire.
+"Enough" people are at least `fedkin.data.settings.ENOUGH`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 
+from fedkin.data.population import Part
 from fedkin.data.settings import Data, Split
-from fedkin.data.tabular.columns import Field
-from fedkin.sites.protocol.masked_sums import MaskedValues
+from fedkin.data.tabular.columns import Column, Field
 from fedkin.tasks.task import Task
 
 Count = Annotated[int, pydantic.Field(ge=0, le=100_000_000)]
-Sizes = tuple[Count, Count, Count]
-"""Of training, validation and test."""
+PartSizes = tuple[Count, Count, Count]
+"""A count for each of training, validation and test."""
 
 
 @dataclass(frozen=True)
 class Member:
+    """A site that takes part in a study."""
+
     name: str
     digest: str
-    """Of its file, under the sites' secret."""
-    people: Sizes
-    """As its file splits them. A person is a row, unless `split.by` groups them."""
+    """A hash of the site's file, keyed by the sites' secret."""
+    people: PartSizes
+    """The people in each part, as the file splits them. Without `split.by`, a row is a person."""
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """It is filled in step by step, from the top."""
+    """All that the sites need in order to prepare their data alike.
+
+    The negotiation fills it in step by step, from the first field to the last.
+    """
 
     data: Data
     split: Split
     seed: int = 0
     members: list[Member] = field(default_factory=list)
+    """The sites, in the order of their ids as clients."""
     pool: str | None = None
-    """The digest of the public file."""
+    """The digest of the public file, if the study has one."""
     fields: list[Field] = field(default_factory=list)
+    """The input columns."""
     labels: list[str] = field(default_factory=list)
+    """A name for each of a model's outputs."""
     positive: int | None = None
-    sizes: list[Sizes] = field(default_factory=list)
-    """Each member's rows."""
+    """The number of the class that is the outcome, if there are two."""
+    sizes: list[PartSizes] = field(default_factory=list)
+    """Each member's rows in each part."""
     events: list[int | None] = field(default_factory=list)
-    """Each member's rows with the outcome, unless those or the others are few."""
+    """Each member's rows with the outcome, or None if those or the other rows are few."""
     columns: list[dict[str, Any]] = field(default_factory=list)
     """What `Preprocessing` has fitted for each of the `fields`."""
     scale: tuple[float, float] | None = None
-    """The mean and deviation of a measured label."""
+    """The mean and the standard deviation of a measured label."""
     balance: list[Count] | None = None
-    """Under `class_weights: balanced`, the training rows of each class; or of each outcome's no, and then yes."""
+    """The training rows of each class, under `class_weights: balanced`.
+
+    With several outcomes, it has the rows without each outcome, and then the rows with each.
+    """
 
     @property
     def names(self) -> list[str]:
+        """The members' names."""
         return [member.name for member in self.members]
 
     @property
@@ -60,36 +78,58 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Survey:
-    """A site's file, as the config reads it."""
+    """A site's description of its file, as the config reads it."""
 
     member: Member
     fields: list[Field]
+    """The input columns that have values."""
     empty: list[str]
-    """The columns without a value."""
+    """The input columns that have no value."""
     known: list[str]
-    """Those of the columns that the config names which it has."""
+    """The columns that the config names and the file has."""
     classes: list[str]
-    """Those of enough people."""
+    """The classes that enough people have."""
     pool: str | None
+    """The digest of the site's copy of the public file."""
     unlabelled: bool = False
     """Whether rows were left out for want of a label."""
     noted: bool = False
-    """Whether the site's own console has notices of the file."""
+    """Whether the site's own console has notices about the file."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A site's rows under one split."""
+    """A site's summary of its rows under one split. The lists have an entry for each field."""
 
-    sizes: Sizes
+    sizes: PartSizes
     events: int | None
+    """The rows with the outcome, or None if those or the other rows are few."""
     categories: list[list[str]]
-    """For each field, those of enough people."""
+    """The categories that enough people in training have."""
     gaps: list[bool]
+    """Whether any training row lacks a value."""
     enough: list[bool]
-    """Whether enough people have a value."""
+    """Whether enough people in training have a value."""
 
 
-@dataclass(frozen=True)
-class MaskedSumsReply:
-    hidden: MaskedValues
+@dataclass(frozen=True, eq=False)
+class LocalRows:
+    """A site's own rows, as an agreement reads and splits them. They never leave the site."""
+
+    site: str
+    columns: list[Column]
+    labels: np.ndarray
+    parts: dict[Part, np.ndarray]
+    """The numbers of the rows in each part."""
+    groups: np.ndarray | None
+    """Each row's person, under `split.by`."""
+    origins: np.ndarray | None
+    """Each row's place in the file, if some rows were left out."""
+
+    @property
+    def training_people(self) -> int:
+        """The number of people who have training rows."""
+        train = self.parts["train"]
+        if self.groups is None:
+            return len(train)
+        return len(np.unique(self.groups[train]))

@@ -1,6 +1,6 @@
-"""A population in which rows that are elsewhere are stood in for: their number is true, and nothing else."""
+"""A population with placeholders for rows that are elsewhere. Only their number is true."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,94 +10,105 @@ from fedkin.core.seeding import rng
 from fedkin.data.dataset import Dataset
 from fedkin.data.federating.federate import FederatedData
 from fedkin.data.population import ClientRows, Part, Population
-from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.sites.protocol import wire
-from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.agreement import Agreement, LocalRows
 from fedkin.tasks.task import Task
 
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
-MADE_UP = 16
+PLACEHOLDERS = 16
+"""The number of rows that are made up. Each stands in for many real ones."""
+CLIENT_OFFSET = 5
+"""Each client starts so many placeholders after the one before, so that clients differ."""
 
 
-@dataclass(frozen=True, eq=False)
-class LocalRows:
-    site: str
-    columns: list[Column]
-    labels: np.ndarray
-    parts: dict[Part, np.ndarray]
-    groups: np.ndarray | None
-    origins: np.ndarray | None
+def task_of(agreement: Agreement) -> Task:
+    """Return the agreed task, with its labels, its positive class and its label's scale."""
+    fields: dict[str, float] = {}
+    if agreement.positive is not None:
+        fields["positive"] = agreement.positive
+    if agreement.scale:
+        fields["mean"], fields["deviation"] = agreement.scale
+    return agreement.task(tuple(agreement.labels), **fields)  # type: ignore[arg-type]
 
 
-def task_of(agreed: Agreement) -> Task:
-    more: dict[str, float] = {} if agreed.positive is None else {"positive": agreed.positive}
-    more |= dict(zip(("mean", "deviation"), agreed.scale or ()))
-    return agreed.task(tuple(agreed.labels), **more)  # type: ignore[arg-type]
+def balanced_labels(agreement: Agreement) -> np.ndarray:
+    """Return labels that have the same counts as those of all sites' training rows."""
+    assert agreement.balance is not None
+    if not agreement.task.has_flags:
+        return np.repeat(np.arange(len(agreement.labels)), agreement.balance)
+    without, with_outcome = np.reshape(agreement.balance, (2, -1))
+    rows = np.arange(2 * max(agreement.balance))[:, None]
+    return np.select([rows < without, rows < without + with_outcome], [0, 1], default=-1)
 
 
-def balanced_labels(agreed: Agreement) -> np.ndarray:
-    """Labels with the counts of all sites' training rows."""
-    assert agreed.balance is not None
-    if not agreed.task.has_flags:
-        return np.repeat(np.arange(len(agreed.labels)), agreed.balance)
-    (no, yes), rows = (
-        np.reshape(agreed.balance, (2, -1)),
-        np.arange(2 * max(agreed.balance))[:, None],
-    )
-    return np.select([rows < no, rows < no + yes], [0, 1], -1)
+def federated(
+    agreement: Agreement,
+    preprocessing: Preprocessing,
+    rows: LocalRows | None = None,
+    features: np.ndarray | None = None,
+) -> FederatedData:
+    """Return the federation's data. A site's own rows come first, and then the placeholders.
 
+    Args:
+        agreement: A complete agreement.
+        preprocessing: The agreed encoding of the inputs.
+        rows: A site's own rows. The coordinator has none.
+        features: Their encoded inputs, with shape [rows, features].
+    """
+    task = task_of(agreement)
+    inputs = rng("stand in").standard_normal((PLACEHOLDERS, *preprocessing.shape), np.float32)
+    labels = task.example_labels(PLACEHOLDERS)
+    if rows and features is not None:
+        inputs = np.concatenate([features, inputs])
+        labels = np.concatenate([rows.labels, labels])
 
-def federated(agreed: Agreement, own: LocalRows | None = None) -> FederatedData:
-    """A site's own rows come first, and then a few that are made up."""
-    fields = [column.field for column in own.columns] if own else agreed.fields
-    columns = [asdict(field) | fitted for field, fitted in zip(fields, agreed.columns, strict=True)]
-    preprocessing, task = Preprocessing.of(columns, None), task_of(agreed)
-    x = rng("stand in").standard_normal((MADE_UP, *preprocessing.shape), np.float32)
-    labels, first = task.example_labels(MADE_UP), len(own.labels) if own else 0
-    if own:
-        x, labels = (
-            np.concatenate([preprocessing.encode(own.columns), x]),
-            np.concatenate([own.labels, labels]),
-        )
-    shares = {
-        part: ClientRows.of(
-            [
-                own.parts[part]
-                if own and name == own.site
-                else first + (np.arange(sizes[k]) + 5 * i) % MADE_UP
-                for i, (name, sizes) in enumerate(zip(agreed.names, agreed.sizes, strict=True))
-            ]
-        )
-        for k, part in enumerate(PARTS)
-    }
-    none, inputs = np.zeros(0, np.int64), Inputs(torch.from_numpy(x), "features")
+    no_rows = np.zeros(0, np.int64)
     population = Population(
-        inputs,
+        Inputs(torch.from_numpy(inputs), "features"),
         torch.from_numpy(task.targets(labels)),
         task.classes,
-        agreed.names,
-        shares,
-        none,
-        none,
+        agreement.names,
+        {part: _client_rows(agreement, part, rows) for part in PARTS},
+        no_rows,
+        no_rows,
         [],
+        measured=None if task.has_classes else labels,
     )
-    population = replace(population, measured=None if task.has_classes else labels)
+    digest = wire.name_of(agreement.members, replace(agreement.data, pool=None), agreement.pool)
     dataset = Dataset(
-        x, "features", labels, agreed.labels, learns=agreed.task.name, positive=agreed.positive
+        inputs,
+        "features",
+        labels,
+        agreement.labels,
+        learns=task.name,
+        positive=agreement.positive,
+        known_digest=digest,
     )
-    dataset = replace(
-        dataset,
-        known_digest=wire.name_of(agreed.members, replace(agreed.data, pool=None), agreed.pool),
-    )
-    dataset = replace(dataset, groups=own.groups, origins=own.origins) if own else dataset
+    if rows:
+        dataset = replace(dataset, groups=rows.groups, origins=rows.origins)
     return FederatedData(population, preprocessing, task, [], dataset, np.arange(len(labels)), {})
 
 
 def made_up(population: Population, rows: int) -> Population:
-    """Every client has so many made-up rows in each part, and no real one."""
-    end = len(population.labels) - len(population.pool)
-    index = (
-        end - MADE_UP + (np.arange(rows) + 5 * np.arange(len(population.names))[:, None]) % MADE_UP
-    )
-    return replace(population, shares=dict.fromkeys(PARTS, ClientRows.of(list(index))))
+    """Give every client so many placeholders in each part, and no real row."""
+    first = len(population.labels) - len(population.pool) - PLACEHOLDERS
+    clients = range(len(population.names))
+    shares = ClientRows.of([first + _placeholders(client, rows) for client in clients])
+    return replace(population, shares=dict.fromkeys(PARTS, shares))
+
+
+def _client_rows(agreement: Agreement, part: Part, rows: LocalRows | None) -> ClientRows:
+    first_placeholder = len(rows.labels) if rows else 0
+    indices = []
+    for client, (name, sizes) in enumerate(zip(agreement.names, agreement.sizes, strict=True)):
+        if rows and name == rows.site:
+            indices.append(rows.parts[part])
+        else:
+            indices.append(first_placeholder + _placeholders(client, sizes[PARTS.index(part)]))
+    return ClientRows.of(indices)
+
+
+def _placeholders(client: int, count: int) -> np.ndarray:
+    """Return the places among the placeholders that stand for so many of a client's rows."""
+    return (np.arange(count) + CLIENT_OFFSET * client) % PLACEHOLDERS

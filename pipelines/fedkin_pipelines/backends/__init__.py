@@ -1,0 +1,30 @@
+"""The backends: a simulation on this machine or on Ray, and a study on real sites."""
+
+from fedkin_actors.settings import Cluster
+from fedkin_pipelines.backends.simulated import SimulatedBackend
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.planning import sweeps
+from fedkin_pipelines.planning.backend import Backend
+from fedkin_pipelines.planning.experiment import Experiment
+
+
+def choose(raw: Raw) -> Backend:
+    """Return a new backend of the kind that a command's `cluster.backend` names."""
+    first_run = sweeps.expand(raw)[0].config
+    cluster = schema.build(Cluster, first_run.get("cluster"), "cluster")
+    if cluster.backend == "sites":
+        # A simulation does not pay for this import.
+        from fedkin_pipelines.backends.sites.backend import SitesBackend
+
+        return SitesBackend()
+    return SimulatedBackend()
+
+
+def plan(raw: Raw) -> Experiment:
+    """Plan a command's runs on the backend that its config names.
+
+    Raises:
+        InputError: If anything is wrong with any of the runs.
+    """
+    return Experiment(raw, choose(raw))

@@ -1,0 +1,153 @@
+"""Plans runs on real sites. Their data is an agreement, with placeholders for the sites' rows."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fedkin.core import trees
+from fedkin.core.errors import InputError
+from fedkin.data.federating import pool
+from fedkin.data.federating.federate import FederatedData
+from fedkin.data.settings import ENOUGH
+from fedkin.sites.coordinator.hosts import SitesSetup
+from fedkin.sites.coordinator.negotiation import Negotiation
+from fedkin.sites.coordinator.site_pool import SitePool
+from fedkin.sites.protocol import wire
+from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.tables.table_data import TableSiteData
+from fedkin_actors.settings import Cluster
+from fedkin_pipelines.backends.sites import limits, manifests
+from fedkin_pipelines.backends.sites.session import SitesSession
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.config.sections import Config
+from fedkin_pipelines.network import kits, transport
+from fedkin_pipelines.planning.backend import CommandContext, DataNeeds, PlannedData
+from fedkin_pipelines.planning.memo import Memo
+from fedkin_pipelines.planning.run_spec import RunSpec
+
+ROWS_STAYED = (
+    "The rows stayed at their sites, which hold the predictors, the ROC and calibration curves and"
+    f" the label counts. A category is an input only if one site has {ENOUGH} of it. The scales of"
+    " the files' numbers were not compared."
+)
+
+
+class SitesBackend:
+    """The `Backend` of a study on real sites. It contacts them when it is first asked for data."""
+
+    is_simulation = False
+
+    def __init__(self) -> None:
+        self._memo = Memo()
+        self._negotiation: Negotiation | None = None
+        self._agreements: dict[FederatedData, Agreement] = {}
+
+    def objections(self, raw: Raw) -> Iterator[str]:
+        """Yield each reason why a run cannot take place on real sites."""
+        if raw.get("data", {}).get("source") not in (None, manifests.SOURCE):
+            yield (
+                "data.source has no effect on real sites, which read their own files. Remove it,"
+                " or add data.source=null"
+            )
+        config = schema.build(Config, raw, "")
+        yield from limits.objections(config)
+        data = config.data
+        if not data.labels or (data.task_type.has_times and not data.time):
+            yield "Set data.label to the column to predict, and for survival data.time too"
+
+    @contextmanager
+    def planning(self) -> Iterator[None]:
+        """Close the connection if planning fails, and report a site's refusal as bad input."""
+        try:
+            yield
+        except BaseException as error:
+            if self._negotiation:
+                self._negotiation.sites.transport.close()
+            if isinstance(error, SiteRefusal):
+                raise InputError(str(error)) from error
+            raise
+
+    def federation(self, config: Config, needs: DataNeeds) -> PlannedData:
+        """Agree with the sites on their data, and return placeholders for it."""
+        config = manifests.with_sites_as_clients(_with_absolute_address(config))
+        data = replace(config.data, pool=None)
+        split = config.split
+        pool_digest = self._pool_digest(config.data.pool)
+        if self._negotiation is None:
+            self._negotiation = _connect(config.cluster)
+
+        file_key = wire.name_of(data, pool_digest, split.by, split.column)
+        begin = partial(self._negotiation.begin, data, split, pool_digest)
+        draft = self._memo.get(file_key, begin)
+
+        split_key = (file_key, repr(split), config.seed, config.train.class_weights == "balanced")
+        complete = partial(self._complete, self._negotiation, draft, config)
+        federated = self._memo.get(split_key, complete)
+        return manifests.planned_data(config, self._agreements[federated], federated)
+
+    def prepare(self, spec: RunSpec) -> RunSpec:
+        """Check that a run's method can cross to the sites, and add the run's manifest."""
+        key = repr([spec.method.identity(), list(spec.setup.models), spec.data_key])
+        self._memo.get(key, partial(manifests.client_functions, spec))
+        manifest = manifests.manifest_of(spec, self._agreements[spec.federated])
+        setup = SitesSetup(**trees.fields_of(spec.setup), manifest=manifest, run=spec.id)
+        return replace(spec, setup=setup)
+
+    @contextmanager
+    def session(self, context: CommandContext) -> Iterator[SitesSession]:
+        """Open a session over the connection that planning has made, and close that at the end."""
+        assert self._negotiation, "a run is planned before it is carried out"
+        sites = self._negotiation.sites
+        try:
+            yield SitesSession(sites, context.out)
+        finally:
+            sites.transport.close()
+
+    def _pool_digest(self, file: str | None) -> str | None:
+        if not file:
+            return None
+        return self._memo.get(("pool", file), partial(pool.digest, Path(file)))
+
+    def _complete(
+        self, negotiation: Negotiation, draft: Agreement, config: Config
+    ) -> FederatedData:
+        """Complete an agreement for one split, and return the placeholders that follow from it."""
+        balanced = config.train.class_weights == "balanced"
+        agreement = negotiation.complete(draft, config.split, config.seed, balanced)
+        notices = [ROWS_STAYED, *negotiation.notices_of(agreement)]
+        federated = replace(negotiation.site_data.apply(agreement), notices=notices)
+        if config.data.pool:
+            data = replace(config.data, pool=None)
+            federated = pool.added(federated, Path(config.data.pool), data)
+        self._agreements[federated] = agreement
+        return federated
+
+
+def _with_absolute_address(config: Config) -> Config:
+    """Make the admin folder's path absolute, so that a run's config.yaml works from anywhere."""
+    if not config.cluster.address:
+        return config
+    address = str(Path(config.cluster.address).expanduser().absolute())
+    return replace(config, cluster=replace(config.cluster, address=address))
+
+
+def _connect(cluster: Cluster) -> Negotiation:
+    """Set up the way to the sites, which opens when it is first used."""
+    if not cluster.address:
+        raise InputError(
+            "cluster.backend=sites needs cluster.address: the admin folder from"
+            " `fedkin sites init`."
+        )
+    kit = kits.read(cluster.address, "admin")
+    quorum = cluster.quorum or len(kit.sites) // 2 + 1
+    if quorum > len(kit.sites):
+        raise InputError(f"cluster.quorum is {quorum}, and there are {len(kit.sites)} sites.")
+    say = partial(print, file=sys.stderr)
+    flare = transport.FlareTransport(kit, cluster.deadline, cluster.wait, say)
+    sites = SitePool(flare, cluster.deadline, quorum, cluster.wait, say)
+    return Negotiation(sites, TableSiteData(), kit.folder / "answers")

@@ -1,0 +1,132 @@
+"""Asks the sites for the sums that the verdict needs, since their predictions stay with them.
+
+It takes two exchanges. The first gives each run's score over all sites. With that, each site can
+work out its rows' influence on the score, whose sums the second exchange brings.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fedkin.core.errors import RunError
+from fedkin.sites.coordinator.hosts import SitesSetup
+from fedkin.sites.coordinator.site_pool import SitePool
+from fedkin.sites.protocol import wire
+from fedkin.sites.protocol.messages import encode_order
+from fedkin.storage import files, formats
+from fedkin.storage.stores import Place
+from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.results.folder import Summary
+from fedkin_pipelines.results.runs import variant
+from fedkin_pipelines.verdict import merged, sums
+from fedkin_pipelines.verdict.merged import Inquiry, Subject
+from fedkin_pipelines.verdict.sums import EvidenceReply
+
+INCOMPLETE = (
+    "Not every site gave its sums, so some intervals are missing. The same command asks again."
+)
+
+
+def write_evidence(
+    sites: SitePool,
+    out: Place,
+    token: str,
+    specs: Sequence[RunSpec],
+    summaries: Mapping[str, Summary],
+    note: Callable[[str], None],
+) -> None:
+    """Write each run's evidence, unless it is already complete and is of these very runs.
+
+    Args:
+        sites: The way to the sites.
+        out: The results folder.
+        token: The name by which the sites know that folder.
+        specs: The finished runs that the command reports.
+        summaries: Each run's summary, by its id.
+        note: Shows a notice to the user.
+    """
+    subjects_of = {spec.id: _subjects(spec, summaries[spec.id]) for spec in specs}
+    by_name = {subject.name: subject for pair in subjects_of.values() for subject in pair}
+    subjects = list(by_name.values())
+    reported = {subjects_of[spec.id][0].run: _variant(spec, summaries[spec.id]) for spec in specs}
+    inquiry_id = wire.name_of(subjects, reported)
+    paths = {spec.id: out / "runs" / spec.id / merged.FILE for spec in specs}
+    if all(_stored_inquiry_id(path) == inquiry_id for path in paths.values()):
+        return
+
+    inquiry = Inquiry(specs[0].config.name, token, subjects, reported)
+    replies: dict[str, EvidenceReply] = {}
+    try:
+        inquiry = _with_totals(sites, inquiry)
+        replies = _ask(sites, "spreads", inquiry)
+    except RunError as error:
+        note(str(error))
+
+    for spec in specs:
+        subject, trivial = subjects_of[spec.id]
+        task = spec.setup.task
+        evidence = sums.evidence_of(inquiry, subject, trivial, task.measures[task.metric], replies)
+        is_complete = evidence["overall"] or not subject.roster
+        if not is_complete:
+            note(INCOMPLETE)
+        evidence["inquiry"] = inquiry_id if is_complete else None
+        files.write_versioned(paths[spec.id], formats.EVIDENCE, evidence)
+
+
+def _subjects(spec: RunSpec, summary: Summary) -> tuple[Subject, Subject]:
+    """Return the subject for a run, and the one for the trivial predictor on that run's rows."""
+    setup = spec.setup
+    assert isinstance(setup, SitesSetup)
+    agreement = setup.manifest.agreement
+    roster = [
+        site
+        for site, (_, _, test_rows) in zip(agreement.names, agreement.sizes)
+        if test_rows >= merged.MIN_TEST_ROWS and site not in summary["unscored_sites"]
+    ]
+    subject = Subject(
+        name=merged.name_of(summary),
+        run=setup.run,
+        guessed=False,
+        split=spec.partition_key[:16],
+        metric=setup.task.metric,
+        family=wire.name_of(spec.data_key, replace(agreement.split, fold=None)),
+        roster=roster,
+    )
+    trivial_name = wire.name_of(subject.split, subject.metric, roster)[:16]
+    return subject, replace(subject, name=trivial_name, guessed=True)
+
+
+def _variant(spec: RunSpec, summary: Summary) -> dict[str, Any]:
+    """Return what sets a run apart from the command's others, for each site's own report."""
+    return variant(spec) | {
+        "label": spec.config.label,
+        "config": None,
+        "unserved": summary["bytes_down"] == 0,
+        "own_passes": summary["own_passes"],
+    }
+
+
+def _stored_inquiry_id(path: Place) -> str | None:
+    try:
+        return files.read_versioned(path, formats.EVIDENCE, "inquiry")["inquiry"]
+    except files.Unreadable:
+        return None
+
+
+def _with_totals(sites: SitePool, inquiry: Inquiry) -> Inquiry:
+    replies = _ask(sites, "totals", inquiry)
+    totals = {}
+    for subject in inquiry.subjects:
+        total = sums.total_of(subject.score_sum(), replies)
+        if total:
+            totals[subject.name] = list(map(float, total))
+    return replace(inquiry, totals=totals)
+
+
+def _ask(sites: SitePool, kind: str, inquiry: Inquiry) -> dict[str, EvidenceReply]:
+    names = sorted({site for subject in inquiry.subjects for site in subject.roster})
+    sites.await_all(names)
+    replies = sites.ask(dict.fromkeys(sites.present(names), encode_order(kind, inquiry)))
+    return {
+        site: wire.typed(EvidenceReply, reply.head["answer"]) for site, reply in replies.items()
+    }

@@ -1,0 +1,179 @@
+"""Merges the sites' surveys of their tables into one list of columns and one list of labels."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedkin.core.errors import InputError
+from fedkin.core.names import NUMBER, fold, place_of
+from fedkin.data import labels
+from fedkin.data.settings import ENOUGH, Data
+from fedkin.data.tabular.cells import STRAIGHT
+from fedkin.data.tabular.columns import Field
+from fedkin.sites.protocol.agreement import Agreement, Survey
+from fedkin.sites.quoting import listed
+
+MAX_COMPARED_VALUES = 50
+"""A column with more values than this is not searched for other spellings."""
+
+
+def merge(
+    draft: Agreement, surveys: Mapping[str, Survey], note: Callable[[str], None]
+) -> Agreement:
+    """Add the members, the columns and the labels to a draft agreement.
+
+    Args:
+        draft: An agreement that has only the config's settings.
+        surveys: Each site's survey, by its name.
+        note: Takes a notice for the analyst.
+
+    Raises:
+        InputError: If the sites' tables do not go together, or do not fit the config.
+    """
+    data = draft.data
+    _require_named_columns(data, surveys.values())
+    # The sites come in the order that a simulation gives its clients.
+    names = _sorted_as_values(surveys) if data.client else sorted(surveys)
+    surveys = {site: surveys[site] for site in names}
+    members = [survey.member for survey in surveys.values()]
+    agreement = replace(draft, members=members, fields=_fields(surveys))
+    agreement = replace(agreement, labels=_labels(agreement, surveys.values()))
+
+    classes = {site: survey.classes for site, survey in surveys.items()}
+    note_other_spellings(data.labels[0], classes, note)
+    unlabelled = [site for site, survey in surveys.items() if survey.unlabelled]
+    if unlabelled:
+        note(f"At {listed(unlabelled)}, some rows have no label and are left out.")
+    with_notes = [site for site, survey in surveys.items() if survey.noted]
+    if with_notes:
+        note(
+            f"At {listed(with_notes)}, the site's own console has notes on its file. Ask for them."
+        )
+    return replace(agreement, positive=_positive_class(agreement))
+
+
+def note_other_spellings(
+    column: str, values_by_site: Mapping[str, Sequence[str]], note: Callable[[str], None]
+) -> None:
+    """Give a notice if each of two sites has a value in a column that the other does not report."""
+    reported = {site: values for site, values in values_by_site.items() if values}
+    if all(len(values) == 1 for values in reported.values()):
+        return
+    if len(set().union(*reported.values())) > MAX_COMPARED_VALUES:
+        return
+    for one, other in itertools.combinations(reported, 2):
+        only_at_one = _missing_from(reported[other], reported[one])
+        only_at_other = _missing_from(reported[one], reported[other])
+        if only_at_one and only_at_other:
+            note(
+                f"The sites disagree in column {column!r}: {one!r} has {listed(only_at_one)}, and"
+                f" {other!r} has {listed(only_at_other)}. If they are spellings of the same"
+                " things, set data.recode."
+            )
+            return
+
+
+def _missing_from(known: Sequence[str], values: Sequence[str]) -> list[str]:
+    return [value for value in values if place_of(value, known) is None]
+
+
+def _sorted_as_values(names: Collection[str]) -> list[str]:
+    """Sort names as the values of a column are sorted: by number, if all of them are numbers."""
+    are_numbers = all(NUMBER.fullmatch(fold(name)) for name in names)
+
+    def key(name: str) -> tuple[float, str, str]:
+        folded = fold(name)
+        number = float(folded) if are_numbers else 0
+        return number, folded.translate(STRAIGHT), name
+
+    return sorted(names, key=key)
+
+
+def _require_named_columns(data: Data, surveys: Iterable[Survey]) -> None:
+    known = {name for survey in surveys for name in survey.known}
+    for key in ("rename", "drop", "categorical", "recode", "trust"):
+        for name in getattr(data, key) or ():
+            if name not in known:
+                raise InputError(f"data.{key} names the column {name!r}, which no site has.")
+
+
+def _fields(surveys: Mapping[str, Survey]) -> list[Field]:
+    """Return the input columns, in the order of their folded names."""
+    by_column: dict[str, dict[str, Field]] = {}
+    for site, survey in surveys.items():
+        for field in survey.fields:
+            by_column.setdefault(fold(field.name), {})[site] = field
+    if not by_column:
+        raise InputError("The sites have no column left to predict from.")
+    return [_merged_field(key, by_column[key], surveys) for key in sorted(by_column)]
+
+
+def _merged_field(key: str, by_site: Mapping[str, Field], surveys: Mapping[str, Survey]) -> Field:
+    """Return one description of the column with the folded name `key`, from those of the sites."""
+    first_site, first = next(iter(by_site.items()))
+    for site, survey in surveys.items():
+        if site not in by_site and key not in map(fold, survey.empty):
+            raise InputError(
+                f"The site {first_site!r} has the column {first.name!r} and {site!r} does not."
+                " Give two names of one column the same name in data.rename: {old: new}, or name"
+                " it in data.drop."
+            )
+    for site, field in by_site.items():
+        if field.kind != first.kind:
+            raise InputError(
+                f"Column {first.name!r} is a {first.kind} at the site {first_site!r} and a"
+                f" {field.kind} at {site!r}. Name it in data.categorical or data.drop, or give"
+                " its odd cells a value in data.recode."
+            )
+    units = {field.unit for field in by_site.values()} - {""}
+    if len(units) > 1:
+        raise InputError(
+            f"The sites have column {first.name!r} in different units: {listed(units)}."
+        )
+    has_limits = any(field.limits for field in by_site.values())
+    return replace(first, unit=min(units, default=""), limits=has_limits)
+
+
+def _labels(agreement: Agreement, surveys: Iterable[Survey]) -> list[str]:
+    """Return a name for each of a model's outputs."""
+    if not agreement.task.has_row_classes:
+        return list(agreement.task.fixed_labels or agreement.data.labels)
+    classes: list[str] = []
+    for survey in surveys:
+        spellings = Counter(map(fold, survey.classes))
+        for name in survey.classes:
+            is_kept_apart = spellings[fold(name)] > 1 and name not in classes
+            if is_kept_apart or place_of(name, classes) is None:
+                classes.append(name)
+    if len(classes) < 2:
+        raise InputError(
+            f"data.label has {len(classes)} class(es) with {ENOUGH} people at one site, and two"
+            " are needed. For a measurement, set data.task=regression."
+        )
+    return _sorted_as_values(classes)
+
+
+def _positive_class(agreement: Agreement) -> int | None:
+    """Return the number of the class that is the outcome, if the label has two."""
+    data = agreement.data
+    if agreement.task.has_row_classes and len(agreement.labels) == 2:
+        # A simulation may take the rarer class. Here the classes' totals would give away a site's
+        # small count, so the choice must not depend on which class is the commoner.
+        choices = {
+            labels.positive(data.positive, np.array([0, 1, commoner]), agreement.labels)
+            for commoner in (0, 1)
+        }
+        if len(choices) > 1:
+            raise InputError(
+                "On real sites, set data.positive to the outcome: one of"
+                f" {listed(agreement.labels)}."
+            )
+        return choices.pop()
+    if data.positive is not None and not agreement.task.has_times:
+        raise InputError(
+            "data.positive is for a label with two classes. data.recode can merge classes."
+        )
+    return None
