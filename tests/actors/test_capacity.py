@@ -39,7 +39,7 @@ def test_fractions_are_counted_for_each_device():
 
 
 def test_a_resumed_run_keeps_its_actors_on_a_smaller_cluster():
-    assert demand_for(Cluster(), LAPTOP, 100, False, before=4).actors == 4
+    assert demand_for(Cluster(), LAPTOP, 100, False, earlier_actors=4).actors == 4
 
 
 def test_a_run_on_cpus_rents_no_gpu_node():

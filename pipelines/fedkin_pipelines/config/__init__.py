@@ -1,1 +1,1 @@
-"""A config: its sections, its YAML and its checks."""
+"""Reads a config from YAML and the command line, and checks it against its declared sections."""

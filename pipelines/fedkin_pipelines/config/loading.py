@@ -1,12 +1,13 @@
-"""A config's YAML, and the overrides of the command line."""
+"""Reads a config, and applies the overrides of the command line to it.
+
+The result is a raw config: nested dicts that hold only what the user gave, not yet checked.
+"""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
@@ -16,254 +17,47 @@ from fedkin.hub.base import PREFIX, is_named
 from fedkin.participation import profiles
 from fedkin.storage.stores import is_uri
 from fedkin_pipelines.config.schema import TABLES, idle, settings_of
+from fedkin_pipelines.config.yaml_parsing import parse
 
-MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
-GRIDS, AUTO = ("sweep", "tune"), "auto"
-SHORT = {
+Raw = dict[str, Any]
+Overrides = Sequence[tuple[str, Any]]
+"""Dotted keys and their values, in the order in which they are applied."""
+
+MAX_CONFIG_BYTES = 1 << 20
+GRIDS = ("sweep", "tune")
+"""The sections that map dotted keys to several values each."""
+AUTO = "auto"
+MAIN_KEYS = {
     "data": "source",
     "partition": "kind",
     "faulty": "kind",
     "aggregate": "rule",
     "compress": "kind",
 }
-COMPARISON = {
+"""A plain value in place of one of these sections sets this key: `data: digits`, for example."""
+PATH_KEYS = ("data.folder", "data.pool", "cluster.file")
+OVERRIDE_KEY = re.compile(r"[\w.]+|(data\.re(name|code)|train\.class_weights)\..+")
+"""What may stand before the `=` of an override. The keys inside `TABLES` are any text."""
+DEFAULT_COMPARISON = {
     "partition": {"kind": "dirichlet", "clients": 10, "alpha": 0.3},
     "split": {"validation": 0.15},
     "sweep": {"method": ["local", "fedavg", "playerfl", "fedref", "cosmos", "fedprism"]},
 }
-Raw = dict[str, Any]
+"""The experiment that runs when neither a config nor an override is given."""
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key. Dates stay text, and only true and false are booleans: a column may be called `no`."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if len(set(keys)) < len(keys):
-            twice = next(key for key in keys if keys.count(key) > 1)
-            raise yaml.constructor.ConstructorError(
-                None, None, f"the key {twice!r} is given twice", node.start_mark
-            )
-        return super().construct_mapping(node, deep)
-
-
-_Loader.yaml_implicit_resolvers = {
-    first: [
-        (tag, pattern)
-        for tag, pattern in found
-        if not tag.endswith((":bool", ":timestamp", ":int", ":float"))
-    ]
-    for first, found in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _tag, _pattern in {
-    "bool": "(?i:true|false)",
-    "int": "[-+]?(?:0|[1-9][0-9_]*)",
-    "float": r"[-+]?(?:(?:\d+\.\d*|\.\d+)(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(?i:inf|nan))",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^{_pattern}$"), None)
-
-
-def parse(text: str, where: str) -> Any:
-    try:
-        value = yaml.load(text, _Loader)
-    except RecursionError as error:
-        raise InputError(f"{where} nests deeper than {MAX_DEPTH} levels.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(
-            f"{where} is not valid YAML: {' '.join(str(error).replace('<unicode string>', where).split())}"
-        ) from error
-    pending, seen = [(value, 0)], 0
-    while pending:
-        item, depth = pending.pop()
-        if depth > MAX_DEPTH or (seen := seen + 1) > MAX_VALUES:
-            raise InputError(
-                f"{where} nests deeper than {MAX_DEPTH} levels, or has more than {MAX_VALUES:,} values."
-            )
-        if isinstance(item, dict | list):
-            pending += [
-                (inner, depth + 1) for inner in (item.values() if isinstance(item, dict) else item)
-            ]
-    return value
-
-
-def as_named(spec: Any) -> Raw:
-    """A model or a method in its long form."""
-    return dict(spec) if isinstance(spec, Mapping) else {"name": spec}
-
-
-def put(tree: Raw, key: str, value: Any) -> Raw:
-    """A copy of `tree` with a dotted key set. Sections merge; a model or a method given whole replaces the old one."""
-    first, _, rest = key.partition(".")
-    old = tree.get(first)
-    if first in GRIDS:
-        grid = (
-            {rest: value}
-            if rest
-            else {AUTO: True}
-            if (first, value) == ("tune", AUTO)
-            else value or {}
-        )
-        if not isinstance(grid, Mapping):
-            raise InputError(f"{first} must map keys to lists of values, not {value!r:.80}.")
-        return tree | {first: ((old or {}) if grid else {}) | _dotted(grid)}
-    if first in ("model", "method"):
-        if rest and isinstance(old, list):
-            return tree | {first: [as_named(item) | {rest: value} for item in old]}
-        return tree | {
-            first: ({} if old is None else as_named(old)) | {rest: value} if rest else value
-        }
-    if rest:
-        return tree | {first: put(_section(first, old), rest, value)}
-    if first in TABLES and isinstance(
-        value, Mapping
-    ):  # its keys are users' text, which may hold dots
-        return tree | {first: _section(first, old) | _keyed_by_text(value)}
-    if first == "source" or not isinstance(value, Mapping):
-        short = first in SHORT and value is not None
-        return tree | {first: _section(first, old) | _section(first, value) if short else value}
-    merged = _section(first, old)
-    for inner, item in value.items():
-        merged = put(merged, str(inner), item)
-    return tree | {first: merged}
-
-
-def _keyed_by_text(table: Mapping[Any, Any]) -> Raw:
-    return {
-        "" if key is None else str(key): _keyed_by_text(value)
-        if isinstance(value, Mapping)
-        else value
-        for key, value in table.items()
-    }
-
-
-def _section(name: str, value: Any) -> Raw:
-    """`data: digits` and `partition: iid` are short for the section's main key."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return {SHORT[name]: value} if name in SHORT and value is not None else {}
-
-
-def _dotted(grid: Mapping[str, Any], prefix: str = "") -> Raw:
-    flat: Raw = {}
-    for key, value in grid.items():
-        section = isinstance(value, Mapping) and not value.keys() & {"low", "high"}
-        flat |= _dotted(value, f"{prefix}{key}.") if section else {f"{prefix}{key}": value}
-    return flat
-
-
-def map_paths(key: str, value: Any, change: Any, home: Path | None = None) -> Any:
-    """`value`, which stands at the dotted `key`, with `change(path)` in place of every path in it.
-
-    `hf:NAME` is a path if it looks like one, or is a folder in `home`.
-    """
-    key = key.partition(".")[2] if key.partition(".")[0] in GRIDS else key
-    key = "" if key == "runs" else key
-    if isinstance(value, Mapping) and key != "data.source":
-        return {
-            name: map_paths(f"{key}.{name}".lstrip("."), item, change, home)
-            for name, item in value.items()
-        }
-    if isinstance(value, list):
-        return [map_paths(key, item, change, home) for item in value]
-    if not isinstance(value, str | os.PathLike):
-        return value
-    text = os.fspath(value)
-    if is_uri(text):
-        return text
-    (file, _, name), is_source = text.rpartition(":"), key in ("data", "data.source")
-    if is_named(text) and (is_source or key.startswith(("model", "method"))):
-        name = text.removeprefix(PREFIX)
-        is_folder = name.startswith(("/", ".", "~")) or (home and (home / name).is_dir())
-        return f"{PREFIX}{change(Path(name))}" if is_folder else text
-    if file.endswith(".py") and (is_source or key.startswith(("model", "method"))):
-        return f"{change(Path(file))}:{name}"
-    is_table = key == "time.devices" and text not in profiles.BUILT_IN
-    is_path = (
-        key in ("data.folder", "data.pool", "cluster.file")
-        or is_table
-        or (is_source and text not in source_names())
-    )
-    return str(change(Path(text))) if is_path else text
-
-
-def _anchored(key: str, value: Any, folder: Path) -> Any:
-    return map_paths(key, value, lambda path: os.path.abspath(folder / path.expanduser()), folder)
-
-
-def read(
-    source: str | os.PathLike[str] | Mapping[str, Any] | None,
-    overrides: Sequence[tuple[str, Any]] = (),
-) -> Raw:
-    """The settings that were given, not yet checked, with every path absolute."""
-    given: Any = COMPARISON if source is None and not overrides else source or {}
-    folder, raw = Path.cwd(), dict[str, Any]()
-    if not isinstance(given, Mapping):
-        path = Path(given)
-        if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
-            raise InputError(
-                f"{path} is larger than the {MAX_CONFIG_BYTES:,} bytes that a config may have."
-            )
-        given, folder, raw = (
-            parse(read_text(path)[0], path.name),
-            path.absolute().parent,
-            {"name": path.stem},
-        )
-        if not isinstance(given, dict):
-            raise InputError(
-                f"{path} is not a config: it must hold keys such as data, method and train."
-            )
-    for key, value in given.items():
-        raw = put(raw, str(key), _anchored(str(key), value, folder))
-    cluster = _section("cluster", raw.get("cluster"))
-    if dict(overrides).get("cluster.backend", cluster.get("backend")) == "sites" and cluster.get(
-        "address"
-    ):
-        raw = put(
-            raw, "cluster.address", _anchored("cluster.file", cluster["address"], folder)
-        )  # it is a folder
-    fresh = {key.partition(".")[2] for key, _ in overrides if key.startswith(GRIDS)}
-    kinds = [
-        put({}, key, value).get("partition")
-        for key, value in overrides
-        if key.startswith("partition")
-    ]
-    for kind in (own["kind"] for own in kinds if isinstance(own, dict) and own.get("kind")):
-        unused = idle(
-            settings_of(Partition), {"kind": kind}
-        )  # another kind replaces the file's, with its keys
-        raw["partition"] = {
-            k: v for k, v in _section("partition", raw.get("partition")).items() if k not in unused
-        }
-    for key, value in overrides:
-        for grid in filter(
-            raw.get, GRIDS
-        ):  # a value on the command line wins over the file's list for that key
-            raw[grid] = {
-                name: values for name, values in raw[grid].items() if name != key or name in fresh
-            }
-        if (
-            key == "method"
-            and isinstance(value, str)
-            and "name" not in as_named(raw.get("method", ""))
-        ):
-            key = "method.name"  # its options came first
-        raw = put(raw, key, _anchored(key, value, Path.cwd()))
-    return raw
+# Reading
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[tuple[str, Any]]]:
-    """[CONFIG.yaml] [KEY=VALUE ...]."""
-    path, overrides = None, []
+    """Split a command's `[CONFIG.yaml] [KEY=VALUE ...]` into the path and the parsed overrides."""
+    path = None
+    overrides = []
     for argument in arguments:
         key, equals, text = argument.partition("=")
-        if (
-            equals
-            and re.fullmatch(r"[\w.]+|(data\.re(name|code)|train\.class_weights)\..+", key)
-            and not os.path.isfile(argument)
-        ):
-            overrides.append(
-                (key, text if text in (",", ".") else parse(text, f"The value of {key}"))
-            )
+        if equals and OVERRIDE_KEY.fullmatch(key) and not os.path.isfile(argument):
+            is_decimal_mark = text in (",", ".")  # A lone comma is no valid YAML.
+            overrides.append((key, text if is_decimal_mark else parse(text, f"The value of {key}")))
         elif path is None:
             path = argument
         else:
@@ -271,3 +65,246 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[tuple[st
                 f"Expected KEY=VALUE, not {argument!r}; the config is already {path!r}."
             )
     return path, overrides
+
+
+def read(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None, overrides: Overrides = ()
+) -> Raw:
+    """Return the settings that the user gave, not yet checked, with every path absolute.
+
+    Args:
+        source: A YAML file, or a mapping whose keys may be dotted. A file's paths are taken from
+            its own folder, and all others from the working folder.
+        overrides: Settings that win over those of `source`.
+
+    Raises:
+        InputError: If the file cannot be read as a config.
+    """
+    if source is None and not overrides:
+        source = DEFAULT_COMPARISON
+    source = source or {}
+    raw: Raw = {}
+    if isinstance(source, Mapping):
+        settings = source
+        folder = Path.cwd()
+    else:
+        path = Path(source)
+        settings = _read_file(path)
+        folder = path.absolute().parent
+        raw["name"] = path.stem
+
+    for key, value in settings.items():
+        raw = put(raw, str(key), _with_absolute_paths(str(key), value, folder))
+    raw = _with_absolute_admin_folder(raw, overrides, folder)
+    raw = _without_keys_of_replaced_partition(raw, overrides)
+    return _with_overrides(raw, overrides)
+
+
+def _read_file(path: Path) -> Raw:
+    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{path} is larger than the {MAX_CONFIG_BYTES:,} bytes that a config may have."
+        )
+    settings = parse(read_text(path)[0], path.name)
+    if not isinstance(settings, dict):
+        raise InputError(
+            f"{path} is not a config: it must hold keys such as data, method and train."
+        )
+    return settings
+
+
+def _with_absolute_admin_folder(raw: Raw, overrides: Overrides, folder: Path) -> Raw:
+    """On real sites `cluster.address` is a folder, so make it absolute like any other path."""
+    cluster = _as_section("cluster", raw.get("cluster"))
+    backend = dict(overrides).get("cluster.backend", cluster.get("backend"))
+    if backend != "sites" or not cluster.get("address"):
+        return raw
+    address = _with_absolute_paths("cluster.file", cluster["address"], folder)
+    return put(raw, "cluster.address", address)
+
+
+def _without_keys_of_replaced_partition(raw: Raw, overrides: Overrides) -> Raw:
+    """Where an override names a kind of partition, drop the file's keys that this kind ignores."""
+    for key, value in overrides:
+        if not key.startswith("partition"):
+            continue
+        override = put({}, key, value).get("partition")
+        if isinstance(override, dict) and override.get("kind"):
+            ignored = idle(settings_of(Partition), {"kind": override["kind"]})
+            partition = _as_section("partition", raw.get("partition"))
+            remaining = {name: item for name, item in partition.items() if name not in ignored}
+            raw = raw | {"partition": remaining}
+    return raw
+
+
+def _with_overrides(raw: Raw, overrides: Overrides) -> Raw:
+    varied_by_overrides = {key.partition(".")[2] for key, _ in overrides if key.startswith(GRIDS)}
+    for key, value in overrides:
+        if key not in varied_by_overrides:  # A single value wins over the file's list for that key.
+            raw = _without_grid_key(raw, key)
+        is_methods_name = key == "method" and isinstance(value, str)
+        if is_methods_name and "name" not in as_named(raw.get("method", "")):
+            key = "method.name"  # Its options came first, and must not be replaced.
+        raw = put(raw, key, _with_absolute_paths(key, value, Path.cwd()))
+    return raw
+
+
+def _without_grid_key(raw: Raw, key: str) -> Raw:
+    for grid in GRIDS:
+        if raw.get(grid):
+            raw = raw | {grid: {name: values for name, values in raw[grid].items() if name != key}}
+    return raw
+
+
+# Setting a key
+
+
+def as_named(spec: Any) -> Raw:
+    """Return a model or a method in its long form, `{name: ..., options}`."""
+    return dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+
+
+def put(tree: Raw, key: str, value: Any) -> Raw:
+    """Return a copy of a raw config with a dotted key set.
+
+    Sections merge, whereas a model or a method that is given whole replaces the old one.
+
+    Raises:
+        InputError: If `sweep` or `tune` is set to something that is no grid.
+    """
+    name, _, inner_key = key.partition(".")
+    old = tree.get(name)
+    if name in GRIDS:
+        new = _merged_grid(name, old, inner_key, value)
+    elif name in ("model", "method"):
+        new = _with_option(old, inner_key, value) if inner_key else value
+    elif inner_key:
+        new = put(_as_section(name, old), inner_key, value)
+    else:
+        new = _merged_value(name, old, value)
+    return tree | {name: new}
+
+
+def _merged_grid(name: str, old: Raw | None, inner_key: str, value: Any) -> Raw:
+    """Add keys to `sweep` or `tune`. An empty value clears it."""
+    if inner_key:
+        grid = {inner_key: value}
+    elif (name, value) == ("tune", AUTO):
+        grid = {AUTO: True}
+    elif not value:
+        return {}
+    elif isinstance(value, Mapping):
+        grid = dict(value)
+    else:
+        raise InputError(f"{name} must map keys to lists of values, not {value!r:.80}.")
+    return (old or {}) | _with_dotted_keys(grid)
+
+
+def _with_dotted_keys(grid: Mapping[str, Any], prefix: str = "") -> Raw:
+    """Flatten a grid's nested sections. A mapping with `low` or `high` is a range, and stays."""
+    flat: Raw = {}
+    for key, value in grid.items():
+        if isinstance(value, Mapping) and not value.keys() & {"low", "high"}:
+            flat |= _with_dotted_keys(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _with_option(component: Any, option: str, value: Any) -> Any:
+    """Set an option of a method, of a model, or of each model in a list."""
+    if isinstance(component, list):
+        return [as_named(item) | {option: value} for item in component]
+    if component is None:
+        return {option: value}
+    return as_named(component) | {option: value}
+
+
+def _merged_value(name: str, old: Any, value: Any) -> Any:
+    """Return what a key without a dot holds once `value` is merged into it."""
+    if not isinstance(value, Mapping):
+        if name in MAIN_KEYS and value is not None:
+            return _as_section(name, old) | _as_section(name, value)
+        return value
+    if name in TABLES:  # Its keys are users' text, which may hold dots.
+        return _as_section(name, old) | _keyed_by_text(value)
+    if name == "source":  # This mapping is live data, and no section.
+        return value
+    section = _as_section(name, old)
+    for key, item in value.items():
+        section = put(section, str(key), item)
+    return section
+
+
+def _keyed_by_text(table: Mapping[Any, Any]) -> Raw:
+    """Turn the keys that YAML has read as numbers or as null back into text."""
+    converted = {}
+    for key, value in table.items():
+        text = "" if key is None else str(key)
+        converted[text] = _keyed_by_text(value) if isinstance(value, Mapping) else value
+    return converted
+
+
+def _as_section(name: str, value: Any) -> Raw:
+    """Return a section in its long form, in which `data: digits` is `data: {source: digits}`."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if name in MAIN_KEYS and value is not None:
+        return {MAIN_KEYS[name]: value}
+    return {}
+
+
+# Paths
+
+
+def map_paths(
+    key: str, value: Any, change: Callable[[Path], object], home: Path | None = None
+) -> Any:
+    """Return a copy of a part of a raw config, with every path in it changed.
+
+    Args:
+        key: The dotted key at which `value` stands. It is empty for a whole config.
+        value: The part of the config.
+        change: Is given each path, and returns what takes its place.
+        home: `hf:NAME` counts as a path if it looks like one, or if it is a folder in here.
+    """
+    section, _, inner_key = key.partition(".")
+    if section in GRIDS:  # A grid's values are of the kind of the key that they vary.
+        key = inner_key
+    if key == "runs":  # Each item of a sweep's `runs` is a config in itself.
+        key = ""
+    if isinstance(value, Mapping) and key != "data.source":
+        return {
+            name: map_paths(f"{key}.{name}".lstrip("."), item, change, home)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [map_paths(key, item, change, home) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return _map_path_in_text(key, os.fspath(value), change, home)
+    return value
+
+
+def _map_path_in_text(
+    key: str, text: str, change: Callable[[Path], object], home: Path | None
+) -> str:
+    if is_uri(text):
+        return text
+    is_source = key in ("data", "data.source")
+    if is_source or key.startswith(("model", "method")):
+        if is_named(text):
+            name = text.removeprefix(PREFIX)
+            is_folder = name.startswith(("/", ".", "~")) or (home and (home / name).is_dir())
+            return f"{PREFIX}{change(Path(name))}" if is_folder else text
+        file, _, name = text.rpartition(":")
+        if file.endswith(".py"):
+            return f"{change(Path(file))}:{name}"
+    is_data_file = is_source and text not in source_names()
+    is_table_of_devices = key == "time.devices" and text not in profiles.BUILT_IN
+    if key in PATH_KEYS or is_data_file or is_table_of_devices:
+        return str(change(Path(text)))
+    return text
+
+
+def _with_absolute_paths(key: str, value: Any, folder: Path) -> Any:
+    return map_paths(key, value, lambda path: os.path.abspath(folder / path.expanduser()), folder)

@@ -1,4 +1,4 @@
-"""The sections of a config. The library declares its own."""
+"""The top of a config, and the sections that are the driver's. The library declares the others."""
 
 import re
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from fedkin.data.settings import Data, Partition, Split
 from fedkin_actors.settings import Cluster
 
 SHARED_CHOICE = "With retune=false"
-"""How the notice of that begins."""
+"""How the notice begins which says that the first seed's choice in tuning serves all seeds."""
 
 
 @dataclass(frozen=True)
 class Tracking:
+    """Whether and where runs are logged to MLflow."""
+
     uri: str | None = option(
         None, "null takes MLFLOW_TRACKING_URI, else mlflow.db in the working folder."
     )
@@ -24,6 +26,8 @@ class Tracking:
 
 @dataclass(frozen=True)
 class Search:
+    """How much effort `tune` may spend on its trials."""
+
     trials: int | None = option(
         None,
         "The most trials for each method, from 2. null is the whole grid, or 9 under `tune: auto`.",
@@ -37,6 +41,8 @@ class Search:
 
 @dataclass(frozen=True)
 class Config:
+    """A whole config, once it has been checked."""
+
     name: str = option("demo", "The MLflow experiment. The default --out is results/<name>.")
     label: str | None = option(
         None, "A variant's name in tables and figures; null is made from its settings."
@@ -54,7 +60,8 @@ class Config:
     train: Training = option(Training(), "")
     metric: str | None = option(
         None,
-        "What the report, `tune` and `pick` go by, such as `auroc` or `mae`; null is the task's own.",
+        "What the report, `tune` and `pick` go by, such as `auroc` or `mae`;"
+        " null is the task's own.",
     )
     cluster: Cluster = option(Cluster(), "")
     tracking: Tracking = option(Tracking(), "")
@@ -63,16 +70,19 @@ class Config:
     )
     tune: Any = option(
         None,
-        "Dotted key → list of values or {low, high, log}, chosen on validation rows; or `auto`. Also in `runs`.",
+        "Dotted key → list of values or {low, high, log}, chosen on validation rows; or `auto`."
+        " Also in `runs`.",
     )
     search: Search = option(Search(), "")
     retune: bool = option(
         True,
-        "Every seed chooses for itself. false lets the first choose for all, by rows that others test on.",
+        "Every seed chooses for itself."
+        " false lets the first choose for all, by rows that others test on.",
     )
     baselines: bool = option(
         True,
-        "For the verdict, also train alone with as many passes as any method, and on a table by `ridge`.",
+        "For the verdict, also train alone with as many passes as any method,"
+        " and on a table by `ridge`.",
     )
     privacy: Privacy | None = option(None, "")
     faulty: Faulty | None = option(None, "")
@@ -82,4 +92,5 @@ class Config:
 
 
 def without_password(uri: str) -> str:
+    """Return a URI, or a text that quotes one, with the password left out."""
     return re.sub(r"(?<=://)([^/@:]*):[^/]*@", r"\1@", uri)

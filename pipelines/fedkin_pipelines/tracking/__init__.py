@@ -1,1 +1,1 @@
-"""MLflow."""
+"""Mirrors results to MLflow, in the background. The results folder remains the truth."""

@@ -5,8 +5,9 @@ import json
 import os
 import subprocess
 from collections.abc import Iterable
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fedkin.core.names import slug
 from fedkin.storage.stores import is_uri
@@ -18,79 +19,110 @@ from fedkin_pipelines.tracking.mlflow_sync import Origin, safe_text
 from fedkin_pipelines.verdict.variants import text
 
 
-def _file(part: Component) -> Path | None:
-    if isinstance(part.source, str) and (reference := user_files.split_reference(part.source)):
-        return reference[0]
-    name = getattr(inspect.getmodule(getattr(part.target, "func", part.target)), "__file__", None)
+class RunOrigins:
+    """The origins of an experiment's runs.
+
+    The code is read before anything is trained, since files may be edited meanwhile.
+    """
+
+    def __init__(self, specs: Iterable[RunSpec]) -> None:
+        self._by_code: dict[str | None, Origin] = {}
+        for spec in specs:
+            if spec.code not in self._by_code:
+                self._by_code[spec.code] = _origin_of_code(spec)
+
+    def of(self, run: Summary) -> Origin:
+        """Return the origin of one run, with its data set."""
+        return replace(self._by_code.get(run["code"], Origin()), dataset=_dataset_of(run))
+
+
+def _origin_of_code(spec: RunSpec) -> Origin:
+    """Return the user's code in a run, and the commit of the first repository that is near it."""
+    components = [("method", spec.method)]
+    components += [("model", model) for model in spec.models.values()]
+    code: dict[str, str] = {}
+    folders = []
+    for kind, component in components:
+        if not component.code:  # It is built in.
+            continue
+        code |= _source_texts(kind, component)
+        file = _file_of(component)
+        if file:
+            folders.append(file.parent)
+    for folder in (*folders, Path.cwd()):
+        tags = _commit_tags(folder)
+        if tags:
+            return Origin(tags, code)
+    return Origin({}, code)
+
+
+def _without_partial(target: Any) -> Any:
+    return getattr(target, "func", target)
+
+
+def _file_of(component: Component) -> Path | None:
+    """Return the file that defines a method or a model, if there is one."""
+    if isinstance(component.source, str):
+        reference = user_files.split_reference(component.source)
+        if reference:
+            return reference[0]
+    module = inspect.getmodule(_without_partial(component.target))
+    name = getattr(module, "__file__", None)
     return Path(name) if name and os.path.isfile(name) else None
 
 
-def _code(kind: str, part: Component) -> dict[str, str]:
-    """A file with what it imports of the user's; of a live object, its own lines, where Python has them."""
-    with suppress(OSError, TypeError):
-        if isinstance(part.source, str) and (path := _file(part)):
-            files = user_files.code_of(path).items()
+def _source_texts(kind: str, component: Component) -> dict[str, str]:
+    """Return the source of a method or a model, by the paths that it gets in MLflow.
+
+    A file comes with what it imports of the user's. A live object has only its own lines, where
+    Python knows them.
+    """
+    try:
+        file = _file_of(component) if isinstance(component.source, str) else None
+        if file:
             return {
-                f"{kind}/{place.as_posix()}": file.read_text("utf-8", "replace")
-                for place, file in files
+                f"{kind}/{relative.as_posix()}": path.read_text("utf-8", "replace")
+                for relative, path in user_files.code_of(file).items()
             }
-        return {
-            f"{kind}/{slug(part.name)}.py": inspect.getsource(
-                getattr(part.source, "func", part.source)
-            )
-        }
-    return {}
+        lines = inspect.getsource(_without_partial(component.source))
+        return {f"{kind}/{slug(component.name)}.py": lines}
+    except (OSError, TypeError):
+        return {}
 
 
-def _commit(folder: Path) -> dict[str, str]:
-    def git(*words: str) -> str:
-        return subprocess.run(
-            ["git", *words], cwd=folder, capture_output=True, check=True, timeout=10
-        ).stdout.decode()
+def _commit_tags(folder: Path) -> dict[str, str]:
+    """Return MLflow's tags for the git commit of a folder, or none if it is in no repository."""
 
-    with suppress(OSError, subprocess.SubprocessError):
-        commit, changed = (
-            git("rev-parse", "HEAD"),
-            git("--no-optional-locks", "status", "--porcelain", "-uno"),
-        )
-        return {
-            "mlflow.source.git.commit": commit.strip(),
-            "mlflow.source.git.dirty": str(bool(changed)).lower(),
-        }
-    return {}
+    def git(*arguments: str) -> str:
+        command = ["git", *arguments]
+        ended = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=10)
+        return ended.stdout.decode()
+
+    try:
+        commit = git("rev-parse", "HEAD")
+        changes = git("--no-optional-locks", "status", "--porcelain", "-uno")
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    return {
+        "mlflow.source.git.commit": commit.strip(),
+        "mlflow.source.git.dirty": "true" if changes else "false",
+    }
 
 
-class RunOrigins:
-    """Read before anything is trained, since files may be edited meanwhile."""
-
-    def __init__(self, specs: Iterable[RunSpec]) -> None:
-        self._known: dict[str | None, Origin] = {}
-        for spec in specs:
-            if spec.code not in self._known:
-                parts = [
-                    ("method", spec.method),
-                    *(("model", model) for model in spec.models.values()),
-                ]
-                own = [(kind, part) for kind, part in parts if part.code]
-                folders = [*(path.parent for _, part in own if (path := _file(part))), Path.cwd()]
-                code = {
-                    name: lines for kind, part in own for name, lines in _code(kind, part).items()
-                }
-                self._known[spec.code] = Origin(next(filter(None, map(_commit, folders)), {}), code)
-
-    def of(self, run: Summary) -> Origin:
-        known, source = self._known.get(run["code"], Origin()), run["config"]["data"]["source"]
-        kind = (
-            "local"
-            if os.path.isabs(source)
-            else source.partition(":")[0]
-            if is_uri(source)
-            else "code"
-        )
-        where = {"tags": {"source": source}} if kind == "code" else {"uri": source}
-        name, digest = safe_text(text(source), 500), run["data_digest"][:32]
-        return Origin(
-            known.tags,
-            known.code,
-            {"name": name, "digest": digest, "source_type": kind, "source": json.dumps(where)},
-        )
+def _dataset_of(run: Summary) -> dict[str, str]:
+    """Return the arguments of MLflow's `Dataset` for a run's data."""
+    source = run["config"]["data"]["source"]
+    location: dict[str, Any] = {"uri": source}
+    if os.path.isabs(source):
+        source_type = "local"
+    elif is_uri(source):
+        source_type = source.partition(":")[0]
+    else:
+        source_type = "code"
+        location = {"tags": {"source": source}}
+    return {
+        "name": safe_text(text(source), 500),
+        "digest": run["data_digest"][:32],
+        "source_type": source_type,
+        "source": json.dumps(location),
+    }

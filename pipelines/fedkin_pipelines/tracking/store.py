@@ -1,4 +1,7 @@
-"""MLflow's client behind plain values, so that it can live in a process of its own and leave the driver its core."""
+"""MLflow's client behind plain values, so that it can live in a process of its own.
+
+The driver then keeps its core, and never has to import MLflow.
+"""
 
 import contextlib
 import gc
@@ -18,19 +21,24 @@ from typing import Any, NamedTuple
 
 from fedkin.storage import caches
 
-QUIET = {
+QUIET_SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # `MlflowSync` retries by itself
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # `MlflowSync` retries by itself.
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
+
 Pairs = Iterable[tuple[str, str]]
-_started: list["MlflowProcess"] = []
+MetricPoint = tuple[str, float, int, int]
+"""A metric's name, its value, its timestamp in milliseconds, and its step."""
+
+_started_early: list["MlflowProcess"] = []
 
 
 def import_mlflow() -> Any:
-    for name, value in QUIET.items():
+    """Import and return MLflow, with its telemetry, retries and chatter off."""
+    for name, value in QUIET_SETTINGS.items():
         os.environ.setdefault(name, value)
     import mlflow
 
@@ -39,164 +47,197 @@ def import_mlflow() -> Any:
 
 
 def sqlite_uri(path: Path) -> str:
+    """Return the tracking URI of a SQLite file."""
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
 
-class FoundRun(NamedTuple):
+class MlflowRun(NamedTuple):
+    """A run as MLflow holds it."""
+
     id: str
     tags: dict[str, str]
     params: dict[str, str]
 
 
 class MlflowStore:
+    """The calls of MLflow that fedkin makes. They take and return only values that pickle."""
+
     def __init__(self) -> None:
-        self._mlflow, self._experiment = import_mlflow(), ""
+        self._mlflow = import_mlflow()
         self._client: Any = None
+        self._experiment_id = ""
 
-    def connect(self, uri: str, name: str) -> None:
+    def connect(self, uri: str, experiment_name: str) -> None:
+        """Open the store at `uri`, and find or create the experiment that later calls use."""
         if uri.startswith("sqlite:///"):
-            self._create(uri)
-        self._client = client = self._mlflow.MlflowClient(uri)
-        while (found := client.get_experiment_by_name(name)) and found.lifecycle_stage != "active":
-            name += "+"  # a deleted experiment keeps its name
-        self._experiment = found.experiment_id if found else client.create_experiment(name)
+            self._create_database(uri)
+        self._client = self._mlflow.MlflowClient(uri)
+        experiment = self._client.get_experiment_by_name(experiment_name)
+        while experiment and experiment.lifecycle_stage != "active":
+            experiment_name += "+"  # A deleted experiment keeps its name.
+            experiment = self._client.get_experiment_by_name(experiment_name)
+        if experiment:
+            self._experiment_id = experiment.experiment_id
+        else:
+            self._experiment_id = self._client.create_experiment(experiment_name)
 
-    def _empty(self) -> bytes:
-        """A new SQLite store. It takes seconds of migrations, so the user's cache keeps one."""
-        cache = caches.data()
-        kept = cache.folder / "mlflow" / f"{self._mlflow.__version__}.db"
-        if content := cache.read(kept):
-            return content
-        with tempfile.TemporaryDirectory() as scratch:
-            self._mlflow.MlflowClient(
-                sqlite_uri(path := Path(scratch, "new.db"))
-            ).search_experiments()
-            with contextlib.closing(sqlite3.connect(path)) as database, database:
-                database.execute(
-                    "DELETE FROM experiments"
-                )  # the default one names this folder, and is made anew
-            content = path.read_bytes()
-        cache.write(kept, content)
-        return content
+    def search(self, condition: str, limit: int) -> list[MlflowRun]:
+        """Return up to `limit` runs that meet a condition in MLflow's filter syntax."""
+        runs = self._client.search_runs([self._experiment_id], condition, max_results=limit)
+        return [MlflowRun(run.info.run_id, run.data.tags, run.data.params) for run in runs]
 
-    def _create(self, uri: str) -> None:
-        """MLflow's own creation is safe neither between processes nor against a kill, so it happens aside."""
-        from sqlalchemy.engine import make_url
+    def create(self, tags: dict[str, str]) -> MlflowRun:
+        """Create a run with these tags."""
+        run = self._client.create_run(self._experiment_id, tags=tags)
+        return MlflowRun(run.info.run_id, run.data.tags, {})
 
-        if not (path := Path(str(make_url(uri).database))).exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (part := path.with_name(f".{path.name}.{uuid.uuid4().hex}")).write_bytes(self._empty())
-            try:
-                os.link(part, path)
-            except OSError:
-                if not path.exists():  # a file system without links
-                    part.replace(path)
-            part.unlink(missing_ok=True)
-
-    def search(self, condition: str, most: int) -> list[FoundRun]:
-        found = self._client.search_runs([self._experiment], condition, max_results=most)
-        return [FoundRun(run.info.run_id, run.data.tags, run.data.params) for run in found]
-
-    def create(self, tags: dict[str, str]) -> FoundRun:
-        run = self._client.create_run(self._experiment, tags=tags)
-        return FoundRun(run.info.run_id, run.data.tags, {})
-
-    def reopen(self, run: str) -> set[int]:
-        """Returns the rounds that it has."""
-        self._client.update_run(run, "RUNNING")
-        return {metric.step for metric in self._client.get_metric_history(run, "round")}
+    def reopen(self, run_id: str) -> set[int]:
+        """Mark a run as running again, and return the rounds that it has."""
+        self._client.update_run(run_id, "RUNNING")
+        return {metric.step for metric in self._client.get_metric_history(run_id, "round")}
 
     def log(
-        self,
-        run: str,
-        metrics: Sequence[tuple[str, float, int, int]],
-        params: Pairs = (),
-        tags: Pairs = (),
+        self, run_id: str, metrics: Sequence[MetricPoint] = (), params: Pairs = (), tags: Pairs = ()
     ) -> None:
-        kinds = (
-            self._mlflow.entities.Metric,
-            self._mlflow.entities.Param,
-            self._mlflow.entities.RunTag,
-        )
+        """Add metrics, parameters and tags to a run, in one request."""
+        entities = self._mlflow.entities
         self._client.log_batch(
-            run, *([kind(*x) for x in own] for kind, own in zip(kinds, (metrics, params, tags)))
+            run_id,
+            [entities.Metric(*metric) for metric in metrics],
+            [entities.Param(*param) for param in params],
+            [entities.RunTag(*tag) for tag in tags],
         )
 
-    def log_dataset(self, run: str, dataset: dict[str, str]) -> None:
-        self._client.log_inputs(
-            run, [self._mlflow.entities.DatasetInput(self._mlflow.entities.Dataset(**dataset))]
-        )
+    def log_dataset(self, run_id: str, dataset: dict[str, str]) -> None:
+        """Record a run's data set, given as the arguments of MLflow's `Dataset`."""
+        entities = self._mlflow.entities
+        self._client.log_inputs(run_id, [entities.DatasetInput(entities.Dataset(**dataset))])
 
-    def log_files(self, run: str, contents: dict[str, bytes]) -> None:
+    def log_files(self, run_id: str, contents: dict[str, bytes]) -> None:
+        """Add artifacts to a run, given by their relative paths."""
         with tempfile.TemporaryDirectory() as scratch:
             for name, content in contents.items():
-                (path := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+                path = Path(scratch, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            self._client.log_artifacts(run, scratch)
+            self._client.log_artifacts(run_id, scratch)
 
-    def end(self, run: str, status: str) -> None:
-        self._client.set_terminated(run, status)
+    def end(self, run_id: str, status: str) -> None:
+        """End a run as FINISHED, FAILED or KILLED."""
+        self._client.set_terminated(run_id, status)
+
+    def _create_database(self, uri: str) -> None:
+        """Create a SQLite store aside and move it into place, unless there is one.
+
+        MLflow's own creation is safe neither between processes nor against a kill.
+        """
+        from sqlalchemy.engine import make_url
+
+        path = Path(str(make_url(uri).database))
+        if path.exists():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        draft.write_bytes(self._empty_database())
+        try:
+            os.link(draft, path)  # Unlike a rename, this fails if another process came first.
+        except OSError:
+            if not path.exists():  # The file system has no links.
+                draft.replace(path)
+        draft.unlink(missing_ok=True)
+
+    def _empty_database(self) -> bytes:
+        """Return a new SQLite store. Its migrations take seconds, so the user's cache keeps one."""
+        cache = caches.data()
+        cached_path = cache.folder / "mlflow" / f"{self._mlflow.__version__}.db"
+        content = cache.read(cached_path)
+        if content:
+            return content
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "new.db")
+            self._mlflow.MlflowClient(sqlite_uri(path)).search_experiments()
+            with contextlib.closing(sqlite3.connect(path)) as database, database:
+                # The default experiment names this folder. MLflow will make it anew.
+                database.execute("DELETE FROM experiments")
+            content = path.read_bytes()
+        cache.write(cached_path, content)
+        return content
 
 
 class MlflowProcess:
-    """Stands in for a `MlflowStore` in a child process, which ends with this one."""
+    """Has the methods of an `MlflowStore` that lives in a child process.
+
+    The child ends when this is closed, or when this process ends.
+    """
 
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            code = f"from {__name__} import serve; serve({theirs.fileno()})"
+        parents_end, childs_end = socket.socketpair()
+        with childs_end:
+            code = f"from {__name__} import serve; serve({childs_end.fileno()})"
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[childs_end.fileno()],
                 env={"OMP_NUM_THREADS": "1", **os.environ},
-                start_new_session=True,  # after Ctrl-C it has still to note that the runs were killed
+                start_new_session=True,  # After Ctrl-C it has still to mark the runs as killed.
             )
-        self._connection = Connection(ours.detach())
+        self._connection = Connection(parents_end.detach())
 
-    def __getattr__(self, name: str) -> Any:
-        return partial(self._call, name)
-
-    def _call(self, *message: Any) -> Any:
-        self._connection.send(message)
-        if isinstance(answer := self._connection.recv(), Exception):
-            raise answer
-        return answer
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._call, method)
 
     def close(self) -> None:
+        """End the child."""
         self.process.kill()
         self.process.wait()
 
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        self._connection.send((method, arguments, keywords))
+        answer = self._connection.recv()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
 
 def serve(descriptor: int) -> None:
-    os.nice(5)  # training goes first
+    """Be the child of an `MlflowProcess`, and answer the calls that come through this socket."""
+    os.nice(5)  # Training goes first.
     gc.set_threshold(200_000)
-    connection, store = Connection(descriptor), MlflowStore()
-    with contextlib.suppress(ImportError):
+    connection = Connection(descriptor)
+    store = MlflowStore()
+    with contextlib.suppress(ImportError):  # The first call would have to wait for this import.
         import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
     with contextlib.suppress(EOFError, OSError):
         while True:
-            name, *arguments = connection.recv()
+            method, arguments, keywords = connection.recv()
             try:
-                answer = getattr(store, name)(*arguments)
-            except Exception as error:  # as a plain one, which the driver can read without MLflow
-                answer = RuntimeError(str(error))
-                vars(answer)["error_code"] = getattr(error, "error_code", "")
+                answer = getattr(store, method)(*arguments, **keywords)
+            except Exception as error:
+                answer = _as_plain_error(error)
             connection.send(answer)
     os._exit(0)
 
 
+def _as_plain_error(error: Exception) -> RuntimeError:
+    """Return a copy of an error that the driver can unpickle without importing MLflow."""
+    plain = RuntimeError(str(error))
+    vars(plain)["error_code"] = getattr(error, "error_code", "")
+    return plain
+
+
 def start_early() -> None:
-    """Start one ahead of need. Without that, MLflow is imported by the driver."""
-    if sys.platform == "linux" and not _started:
-        _started.append(MlflowProcess())
+    """Start an `MlflowProcess` before it is needed. Without one, the driver imports MLflow."""
+    if sys.platform == "linux" and not _started_early:
+        _started_early.append(MlflowProcess())
 
 
-def take() -> Any:
-    return _started.pop() if _started else MlflowStore()
+def take() -> MlflowProcess | MlflowStore:
+    """Return the process that was started early, or else a store in this process."""
+    return _started_early.pop() if _started_early else MlflowStore()
 
 
 def close_unused() -> None:
-    while _started:
-        _started.pop().close()
+    """End a process that was started early and never taken."""
+    while _started_early:
+        _started_early.pop().close()

@@ -156,7 +156,7 @@ def test_a_mirror_that_computes_for_longer_than_its_patience_is_not_taken_for_an
         end = time.monotonic() + 1.5 * mlflow_sync.PATIENCE_SECONDS
         while time.monotonic() < end:
             pass
-        entry.sent = entry.version
+        entry.sent_version = entry.version
 
     monkeypatch.setattr(mlflow_sync, "PATIENCE_SECONDS", 1.0)
     monkeypatch.setattr(mlflow_sync.MlflowSync, "_connect", lambda self: object())
