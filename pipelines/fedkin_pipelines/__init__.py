@@ -1,4 +1,7 @@
-"""Experiments from Python: `run` takes a config, and gives `Results`."""
+"""Runs experiments from Python.
+
+`run` takes a config and returns `Results`. `check_method` tests a method of your own.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,11 +11,12 @@ if TYPE_CHECKING:
     from fedkin_pipelines.api.experiments import Results, run
 
 __all__ = ["Results", "check_method", "run"]
-_HOMES = {"run": "experiments", "Results": "experiments", "check_method": "contract"}
+
+_MODULES = {"run": "experiments", "Results": "experiments", "check_method": "contract"}
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that the command line starts without torch."""
-    if name not in _HOMES:
+    """Import a public name on first use, so that the command line starts without torch."""
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.api.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.api.{_MODULES[name]}"), name)

@@ -1,9 +1,11 @@
-"""A command that would find everything cached is answered without planning it, and so without torch.
+"""Answers a command that would find everything cached, without planning it and so without torch.
 
-A finished command leaves a receipt in the user's cache: what it printed, and a stamp of each file read or written.
-The same command line repeats that answer only while all stamps hold. Anything else takes the usual way.
+A finished command leaves a receipt in the user's cache: what it printed, and a stamp of each file
+that it read or wrote. The same command line repeats that answer only while all stamps hold.
+Anything else takes the usual way.
 """
 
+import importlib
 import json
 import os
 import re
@@ -17,75 +19,89 @@ from fedkin.core.errors import InputError
 from fedkin.core.names import OUR_PACKAGES
 from fedkin.storage import caches, files, formats
 
-SETTINGS = re.compile(r"(FEDKIN|MLFLOW)_.*|RAY_ADDRESS|HOME|PYTHONPATH|.*_DIR")
+RELEVANT_VARIABLES = re.compile(r"(FEDKIN|MLFLOW)_.*|RAY_ADDRESS|HOME|PYTHONPATH|.*_DIR")
+"""The environment variables that can change what a command does."""
+UNSTAMPED_NAMES = {"__pycache__", ".lock"}
+RECEIPT_KEYS = ("start", "read", "written", "out", "notes", "printed")
+
 Stamps = dict[str, str]
+"""For each absolute path, a digest that changes whenever anything under the path does."""
 
 
-def _below(path: str, seen: set[tuple[int, int]]) -> Iterator[Any]:
+def stamps(paths: Iterable[str | Path]) -> Stamps:
+    """Return the stamps of some files or folders. That a path is absent counts too."""
+    return {path: _stamp(path) for path in map(os.path.abspath, paths)}
+
+
+def _stamp(path: str) -> str:
+    facts = list(_facts_under(path, visited_folders=set()))
+    return files.digest(ascii(facts).encode())
+
+
+def _facts_under(path: str, visited_folders: set[tuple[int, int]]) -> Iterator[Any]:
+    """Yield what the file system says of a path and all under it. Links may make a circle."""
     try:
-        found = os.stat(path)
+        stat = os.stat(path)
         if not os.path.isdir(path):
-            yield path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
-        elif (found.st_dev, found.st_ino) not in seen:
-            seen.add((found.st_dev, found.st_ino))
+            yield path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+        elif (stat.st_dev, stat.st_ino) not in visited_folders:
+            visited_folders.add((stat.st_dev, stat.st_ino))
             yield path
-            for name in sorted(set(os.listdir(path)) - {"__pycache__", ".lock"}):
-                yield from _below(os.path.join(path, name), seen)
+            for name in sorted(set(os.listdir(path)) - UNSTAMPED_NAMES):
+                yield from _facts_under(os.path.join(path, name), visited_folders)
     except OSError as error:
         yield path, error.errno
 
 
-def stamps(paths: Iterable[str | Path]) -> Stamps:
-    """Of files, or of all that is in folders. That a path is absent counts too."""
-    return {
-        os.path.abspath(x): files.digest(ascii(list(_below(os.path.abspath(x), set()))).encode())
-        for x in paths
-    }
+def _command_key(arguments: Sequence[str], out: str | None, options: tuple[object, ...]) -> str:
+    """Return a name for a command line, in this folder, environment and Python."""
+    variables = sorted(
+        (name, value) for name, value in os.environ.items() if RELEVANT_VARIABLES.fullmatch(name)
+    )
+    command = [list(arguments), out, options, os.getcwd(), variables, sys.executable, sys.version]
+    return files.digest(ascii(command).encode())[:32]
+
+
+def _state_at_start(arguments: Sequence[str]) -> list[Any]:
+    """Return stamps of fedkin's code and the config, and when packages were last installed."""
+    our_code = [next(iter(importlib.import_module(name).__path__)) for name in OUR_PACKAGES]
+    configs = filter(os.path.isfile, arguments)
+    installed_at = [
+        os.stat(folder).st_mtime_ns
+        for folder in sys.path
+        if folder.endswith("-packages") and os.path.isdir(folder)
+    ]
+    return [stamps([*our_code, *configs]), installed_at]
 
 
 class CommandCache:
-    def __init__(self, arguments: Sequence[str], out: str | None, *more: object) -> None:
-        """Made before the command reads anything."""
-        settings = sorted(
-            (name, value) for name, value in os.environ.items() if SETTINGS.fullmatch(name)
-        )
-        line = [list(arguments), out, more, os.getcwd(), settings, sys.executable, sys.version]
+    """The receipt of one command line. It must be made before the command reads anything.
+
+    Args:
+        arguments: The command's config and overrides.
+        out: Its `--out`.
+        *options: Any other options that change what it prints.
+    """
+
+    def __init__(self, arguments: Sequence[str], out: str | None, *options: object) -> None:
         self._cache = caches.receipts()
-        self._path = self._cache.folder / f"{files.digest(ascii(line).encode())[:32]}.json"
-        packages = [next(iter(__import__(name).__path__)) for name in OUR_PACKAGES]
-        installed = [
-            os.stat(folder).st_mtime_ns
-            for folder in sys.path
-            if folder.endswith("-packages") and os.path.isdir(folder)
-        ]
-        self._start = [stamps([*packages, *filter(os.path.isfile, arguments)]), installed]
+        self._path = self._cache.folder / f"{_command_key(arguments, out, options)}.json"
+        self._start = _state_at_start(arguments)
 
     def repeat(self) -> bool:
-        """Answer as the command would, if that is known."""
+        """Print what the command would, if that is known, and return whether it was."""
         if not self._cache.is_intact(self._path):
             return False
         try:
-            kept = files.read_versioned(
-                self._path, formats.RECEIPT, "start", "read", "written", "out", "notes", "printed"
-            )
-            if kept["start"] != self._start or any(
-                stamps(kept[key]) != kept[key] for key in ("read", "written")
-            ):
+            receipt = files.read_versioned(self._path, formats.RECEIPT, *RECEIPT_KEYS)
+            if not self._still_holds(receipt):
                 return False
-            with files.lock(Path(kept["out"], ".lock")).acquire(timeout=0):
-                summary = files.read_versioned(
-                    path := Path(kept["out"], "summary.json"), formats.RESULTS, "runs"
-                )
-                if not all(run["cached"] for run in summary["runs"]):
-                    summary["runs"] = [run | {"cached": True} for run in summary["runs"]]
-                    files.write_versioned(path, formats.RESULTS, summary)
-                    self.keep(
-                        kept["read"], kept["written"], kept["out"], kept["notes"], kept["printed"]
-                    )
+            self._mark_runs_as_cached(receipt)
         except (InputError, OSError):
             return False
-        print(*(f"Note: {note}\n" for note in kept["notes"]), sep="", end="", file=sys.stderr)
-        print(kept["printed"], end="")
+        for note in receipt["notes"]:
+            print(f"Note: {note}", file=sys.stderr)
+        print(receipt["printed"], end="")
         return True
 
     def keep(
@@ -96,17 +112,43 @@ class CommandCache:
         notes: list[str],
         printed: str,
     ) -> None:
-        content = {
+        """Leave a receipt of the finished command.
+
+        Args:
+            read: The stamps of its inputs, as taken before it read them.
+            written: The files and folders that it wrote.
+            out: Its results folder.
+            notes: The notices that it showed.
+            printed: What it wrote to stdout.
+        """
+        receipt = {
+            "format": formats.RECEIPT.version,
             "start": self._start,
             "read": read,
             "written": stamps(written),
             "out": os.path.abspath(out),
+            "notes": notes,
+            "printed": printed,
         }
-        with suppress(Exception):  # without a receipt, the next command is only slower
-            receipt = {
-                "format": formats.RECEIPT.version,
-                **content,
-                "notes": notes,
-                "printed": printed,
-            }
+        with suppress(Exception):  # Without a receipt, the next command is only slower.
             self._cache.write(self._path, json.dumps(receipt).encode())
+
+    def _still_holds(self, receipt: dict[str, Any]) -> bool:
+        return (
+            receipt["start"] == self._start
+            and receipt["read"] == stamps(receipt["read"])
+            and receipt["written"] == stamps(receipt["written"])
+        )
+
+    def _mark_runs_as_cached(self, receipt: dict[str, Any]) -> None:
+        """Change summary.json as the usual way would, and renew the receipt to match."""
+        out = Path(receipt["out"])
+        with files.lock(out / ".lock").acquire(timeout=0):
+            summary = files.read_versioned(out / "summary.json", formats.RESULTS, "runs")
+            if all(run["cached"] for run in summary["runs"]):
+                return
+            summary["runs"] = [run | {"cached": True} for run in summary["runs"]]
+            files.write_versioned(out / "summary.json", formats.RESULTS, summary)
+            self.keep(
+                receipt["read"], receipt["written"], out, receipt["notes"], receipt["printed"]
+            )

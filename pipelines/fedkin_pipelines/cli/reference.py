@@ -1,9 +1,9 @@
-"""Descriptions of methods and config keys, made from the settings' own declarations."""
+"""The texts of `fedkin methods` and `fedkin config`, made from the settings' own declarations."""
 
 import inspect
 import json
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from fedkin import methods, models
@@ -16,115 +16,134 @@ from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning import components
 
-
-def _summary(target: Any) -> str:
-    return (inspect.getdoc(target) or "").partition("\n")[0]
-
-
-def _default(setting: schema.Setting) -> str:
-    if setting.default is schema.REQUIRED:
-        return "(required)"
-    return (
-        setting.default
-        if isinstance(setting.default, str)
-        else json.dumps(schema.plain(setting.default))
-    )
-
-
-def _meaning(setting: schema.Setting) -> str:
-    choices = schema.in_words(setting.kind).removesuffix(" or null")
-    listed = "Literal" in str(setting.kind) and "number" not in choices
-    parts = [setting.about.get("meaning", ""), f"One of: {choices}." * listed]
-    if cases := setting.about.get("when"):
-        told = (
-            " and ".join(f"`{key}` is {_either(able)}" for key, able in case.items())
-            for case in cases
-        )
-        parts.append(f"Only where {', or '.join(told)}.")
-    parts += [f"`tune: auto` tries {_either(grid)}."] if (grid := setting.about.get("tune")) else []
-    return " ".join(filter(None, parts))
-
-
-def _either(values: Iterable[Any]) -> str:
-    *others, last = (x if isinstance(x, str) else json.dumps(schema.plain(x)) for x in values)
-    return f"{', '.join(others)} or {last}" if others else last
+WIDTH = 110
+INDENT = " " * 6
+TABLE_HEADER = "| key | default | meaning |\n|---|---|---|"
+INTRODUCTION = (
+    "# Config reference\n\n"
+    "`fedkin config` prints this page from the settings' declarations."
+    " `KEY=VALUE` on the command line wins over\n"
+    "the file, and the file over these defaults."
+    " There is no drift until a `partition.drift` key is set,\n"
+    "and likewise for the [conditions](conditions.md)"
+    " `privacy`, `faulty`, `aggregate`, `compress` and `time`.\n"
+)
 
 
 def list_methods(task: str | None = None, family: str | None = None) -> str:
+    """Return a line for each method, or only for those that serve a task or are of a family."""
     if task not in (None, *TASKS):
         raise unknown("task", task, TASKS)
     if family not in (None, *FAMILIES):
         raise unknown("family", family, FAMILIES)
     width = max(map(len, methods.names()))
-    traits = {name: traits_of(methods.find(name)) for name in methods.names()}
-    names = [
-        name
-        for name, own in traits.items()
-        if task in (None, *own.tasks) and family in (None, own.family)
-    ]
-    return "\n".join(f"{name:<{width}}  {_summary(methods.find(name))}" for name in names)
-
-
-def describe_method(name: str) -> str:
-    kind = components.method_class(name)[1]
-    traits, settings = traits_of(kind), schema.settings_of(kind)
-    lines = [f"{name}: {_summary(kind)}", *([f"Paper: {traits.paper}"] if traits.paper else [])]
-    lines += [f"Family: {traits.family}"] * bool(traits.family)
-    lines += ["It uses the public pool."] * (traits.min_pool is not None)
-    lines += ["Clients may have different architectures."] * traits.mixed_models
-    lines += [
-        f"Tasks: {', '.join(traits.tasks)}",
-        "",
-        "Options (method.NAME=VALUE):" if settings else "No options.",
-    ]
-    for key, setting in settings.items():
-        lines += [
-            f"  {key} = {_default(setting)}",
-            *textwrap.wrap(_meaning(setting), 110, **INDENT),
-        ]
+    lines = []
+    for name in methods.names():
+        method = methods.find(name)
+        traits = traits_of(method)
+        if task in (None, *traits.tasks) and family in (None, traits.family):
+            lines.append(f"{name:<{width}}  {_summary(method)}")
     return "\n".join(lines)
 
 
-INDENT: Any = {"initial_indent": " " * 6, "subsequent_indent": " " * 6}
+def describe_method(name: str) -> str:
+    """Return what a method declares of itself, and its options."""
+    _, method = components.method_class(name)
+    traits = traits_of(method)
+    lines = [f"{name}: {_summary(method)}"]
+    if traits.paper:
+        lines.append(f"Paper: {traits.paper}")
+    if traits.family:
+        lines.append(f"Family: {traits.family}")
+    if traits.min_pool is not None:
+        lines.append("It uses the public pool.")
+    if traits.mixed_models:
+        lines.append("Clients may have different architectures.")
+    lines.append(f"Tasks: {', '.join(traits.tasks)}\n")
+
+    settings = schema.settings_of(method)
+    lines.append("Options (method.NAME=VALUE):" if settings else "No options.")
+    for key, setting in settings.items():
+        lines.append(f"  {key} = {_default(setting)}")
+        meaning = _meaning(setting)
+        lines += textwrap.wrap(meaning, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)
+    return "\n".join(lines)
+
+
+def markdown() -> str:
+    """Return the page docs/config.md."""
+    lines = [INTRODUCTION, TABLE_HEADER, *_rows(Config), *_model_sections(), *_method_sections()]
+    return "\n".join(lines)
+
+
+def _model_sections() -> Iterator[str]:
+    yield "\n## Models\n\n| name | what it is | options |\n|---|---|---|"
+    for name, factory in models.BUILT_IN.items():
+        settings = schema.settings_of(factory, skip=2)  # The shape and the classes are no options.
+        options = ", ".join(f"`{key}` = {_default(setting)}" for key, setting in settings.items())
+        yield f"| `{name}` | {_summary(factory)} | {options} |"
+    yield "\n### Pretrained models\n\n`hf:ORG/NAME` and `hf:FOLDER` take these.\n"
+    yield TABLE_HEADER
+    yield from _rows(Options, "model.")
+
+
+def _method_sections() -> Iterator[str]:
+    yield "\n## Options of the methods"
+    classes: dict[str, Any] = {name: methods.find(name) for name in methods.built_in()}
+    classes[components.PICK] = Pick
+    for name, method in classes.items():
+        rows = list(_rows(method, "method."))
+        if rows:
+            yield f"\n### {name}\n"
+            yield TABLE_HEADER
+            yield from rows
 
 
 def _rows(target: Callable[..., Any], prefix: str = "") -> Iterator[str]:
+    """Yield a table's row for each setting of a dataclass, and of the sections inside it."""
     for key, setting in schema.settings_of(target).items():
-        if section := schema.section_of(setting.kind):
+        section = schema.section_of(setting.kind)
+        if section:
             yield from _rows(section, f"{prefix}{key}.")
         else:
             yield f"| `{prefix}{key}` | `{_default(setting)}` | {_meaning(setting)} |"
 
 
-def markdown() -> str:
-    """The page docs/config.md."""
-    header = ["| key | default | meaning |", "|---|---|---|"]
-    lines = [
-        "# Config reference",
-        "",
-        "`fedkin config` prints this page from the settings' declarations. `KEY=VALUE` on the command line wins over",
-        "the file, and the file over these defaults. There is no drift until a `partition.drift` key is set,",
-        "and likewise for the [conditions](conditions.md) `privacy`, `faulty`, `aggregate`, `compress` and `time`.",
-        "",
-        *header,
-        *_rows(Config),
-        "\n## Models\n\n| name | what it is | options |\n|---|---|---|",
-    ]
-    for name, factory in models.BUILT_IN.items():
-        options = ", ".join(
-            f"`{key}` = {_default(s)}" for key, s in schema.settings_of(factory, skip=2).items()
-        )
-        lines.append(f"| `{name}` | {_summary(factory)} | {options} |")
-    lines += [
-        "\n### Pretrained models\n\n`hf:ORG/NAME` and `hf:FOLDER` take these.\n",
-        *header,
-        *_rows(Options, "model."),
-    ]
-    lines.append("\n## Options of the methods")
-    for name, kind in {
-        **{name: methods.find(name) for name in methods.built_in()},
-        components.PICK: Pick,
-    }.items():
-        if rows := list(_rows(kind, "method.")):
-            lines += [f"\n### {name}\n", *header, *rows]
-    return "\n".join(lines)
+def _summary(target: Any) -> str:
+    """Return the first line of a docstring."""
+    return (inspect.getdoc(target) or "").partition("\n")[0]
+
+
+def _as_typed(value: Any) -> str:
+    """Return a value as a user would write it in a config."""
+    return value if isinstance(value, str) else json.dumps(schema.plain(value))
+
+
+def _default(setting: schema.Setting) -> str:
+    return "(required)" if setting.default is schema.REQUIRED else _as_typed(setting.default)
+
+
+def _meaning(setting: schema.Setting) -> str:
+    """Return a setting's description, with its choices, when it applies, and what tuning tries."""
+    sentences = []
+    if setting.about.get("meaning"):
+        sentences.append(setting.about["meaning"])
+    choices = schema.in_words(setting.kind).removesuffix(" or null")
+    if "Literal" in str(setting.kind) and "number" not in choices:
+        sentences.append(f"One of: {choices}.")
+    if setting.about.get("when"):
+        cases = ", or ".join(map(_case_in_words, setting.about["when"]))
+        sentences.append(f"Only where {cases}.")
+    if setting.about.get("tune"):
+        sentences.append(f"`tune: auto` tries {_either(setting.about['tune'])}.")
+    return " ".join(sentences)
+
+
+def _case_in_words(case: Mapping[str, Iterable[Any]]) -> str:
+    return " and ".join(f"`{key}` is {_either(values)}" for key, values in case.items())
+
+
+def _either(values: Iterable[Any]) -> str:
+    """Return values in the form "a, b or c"."""
+    *others, last = map(_as_typed, values)
+    return f"{', '.join(others)} or {last}" if others else last

@@ -1,15 +1,21 @@
-"""How a command line ends."""
+"""Turns the way in which a command ends into its exit status."""
 
 import sys
 from collections.abc import Callable
 
 
 def exit_status(program: Callable[..., object], arguments: list[str] | None) -> int:
-    """Run a command line, and give its exit status: 0 done, 1 a run failed, 2 bad input."""
+    """Run a typer program. An error that is meant for users is printed without a traceback.
+
+    Returns:
+        0 if all is done, 1 if a run has failed, and 2 if the input is bad.
+    """
     try:
         program(arguments, prog_name="fedkin")
     except SystemExit as end:
-        return end.code if isinstance(end.code, int) else int(end.code is not None)
+        if isinstance(end.code, int):
+            return end.code
+        return 0 if end.code is None else 1
     except Exception as error:
         from fedkin.core.errors import InputError, RunError
 

@@ -1,1 +1,1 @@
-"""Running elsewhere or later: jobs, schedules, and the check of a cluster file."""
+"""Runs experiments elsewhere or later: as Ray jobs, or on schedules. Also checks cluster files."""

@@ -1,4 +1,8 @@
-"""Experiments on cron expressions. A schedule and its latest firing are JSON files in one folder."""
+"""Runs experiments on cron expressions.
+
+A firing is one execution of a schedule. Each schedule, and the record of its latest firing, is a
+JSON file in one folder, which the service reads again every second.
+"""
 
 import os
 import re
@@ -9,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import platformdirs
@@ -22,9 +26,26 @@ from fedkin.storage.stores import Place, place
 
 TICK_SECONDS = 1.0
 
+Firing = dict[str, Any]
+"""The record of a firing: when it `started`, its `out` folder, its `status` and its `exit`."""
+Say = Callable[[str], None]
+
 
 @dataclass(frozen=True)
 class CronSchedule:
+    """An experiment, and when to run it.
+
+    Attributes:
+        name: The schedule's name.
+        config: The absolute path of the config.
+        cron: The cron expression.
+        timezone: The zone in which the expression is read, such as Europe/Berlin.
+        out: The folder or store in which each firing gets a results folder.
+        workdir: The working folder of each firing.
+        added: When the schedule was added, in ISO format.
+        address: A Ray head's host:port, or its dashboard's URL. With None, the config decides.
+    """
+
     name: str
     config: str
     cron: str
@@ -35,11 +56,15 @@ class CronSchedule:
     address: str | None = None
 
     def after(self, moment: datetime) -> datetime:
-        """The first firing after `moment`. Clock changes follow Debian's cron."""
+        """Return the time of the first firing after `moment`. Clock changes follow Debian's cron.
+
+        Raises:
+            InputError: If the expression or the time zone is not valid.
+        """
         try:
-            times = CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone)))
+            candidates = CronSim(self.cron, moment.astimezone(ZoneInfo(self.timezone)))
             # In the hour that repeats, a time that has passed can come up again.
-            return next(found for found in times if found.timestamp() > moment.timestamp())
+            return next(when for when in candidates if when.timestamp() > moment.timestamp())
         except (CronSimError, StopIteration) as error:
             raise InputError(
                 f"{self.cron!r} is not a cron expression that ever fires: {error}"
@@ -50,153 +75,183 @@ class CronSchedule:
             ) from error
 
     def command(self, out: str) -> list[str]:
-        if self.address and self.address.startswith("http"):
+        """Return the arguments of `fedkin` for one firing, whose results go to `out`."""
+        if not self.address:
+            return ["run", self.config, "--out", out]
+        if self.address.startswith("http"):
             return ["submit", self.config, "--address", self.address, "--fresh", "--out", out]
-        return [
-            "run",
-            self.config,
-            *([f"cluster.address={self.address!r}"] if self.address else []),
-            "--out",
-            out,
-        ]
+        return ["run", self.config, f"cluster.address={self.address!r}", "--out", out]
 
 
 class ScheduleStore:
-    def __init__(self, folder: Path | None = None) -> None:
-        default = (
-            os.environ.get("FEDKIN_SCHEDULES")
-            or platformdirs.user_data_path("fedkin") / "schedules"
-        )
-        self.folder = Path(folder or default).absolute()
+    """The folder of schedules. By default it is FEDKIN_SCHEDULES, or else in the user's data."""
 
-    def _path(self, name: str, kind: str = "schedule.json") -> Path:
-        if not re.fullmatch(r"\w[\w .-]{0,79}", name):
-            raise InputError(
-                f"A schedule's name takes up to 80 letters, digits, spaces, '.', '_' and '-', not {name!r}."
-            )
-        return self.folder / f"{name}.{kind}"
+    def __init__(self, folder: Path | None = None) -> None:
+        default = platformdirs.user_data_path("fedkin") / "schedules"
+        self.folder = Path(folder or os.environ.get("FEDKIN_SCHEDULES") or default).absolute()
 
     def names(self) -> list[str]:
-        return sorted(
-            path.name.removesuffix(".schedule.json") for path in self.folder.glob("*.schedule.json")
-        )
+        """Return the names of all schedules, in order."""
+        paths = self.folder.glob("*.schedule.json")
+        return sorted(path.name.removesuffix(".schedule.json") for path in paths)
 
     def get(self, name: str) -> CronSchedule:
-        if not self._path(name).exists():
-            raise unknown("schedule", name, self.names())
+        """Return a schedule, or raise `InputError` if it is unknown or damaged."""
+        path = self._existing_path(name)
         try:
-            return CronSchedule(
-                **{
-                    k: v
-                    for k, v in files.read_versioned(self._path(name), formats.SCHEDULE).items()
-                    if k != "format"
-                }
-            )
+            fields = files.read_versioned(path, formats.SCHEDULE)
+            return CronSchedule(**{key: value for key, value in fields.items() if key != "format"})
         except TypeError as error:
-            raise InputError(f"{self._path(name)} is damaged.") from error
+            raise InputError(f"{path} is damaged.") from error
 
     def add(self, schedule: CronSchedule) -> None:
+        """Add a schedule, or raise `InputError` if its name is taken or it could not fire."""
         if self._path(schedule.name).exists():
             raise InputError(
                 f"There is a schedule named {schedule.name!r} already. Remove it first."
             )
-        self.lock(schedule.name)  # these three refuse what is in the way of a firing
+        # Each of these four raises an error if something is in the way of a firing.
+        self.lock(schedule.name)
         self.last(schedule.name)
-        files.require_folder(out := place(schedule.out))
-        out.exists()  # a store must answer
+        out = place(schedule.out)
+        files.require_folder(out)
+        out.exists()  # A store must answer.
         files.write_versioned(self._path(schedule.name), formats.SCHEDULE, asdict(schedule))
 
     def remove(self, name: str) -> None:
-        """Its results stay, and a firing that has begun goes on."""
-        if not self._path(name).exists():
-            raise unknown("schedule", name, self.names())
-        self._path(name).unlink()
+        """Remove a schedule. Its results stay, and a firing that has begun goes on."""
+        self._existing_path(name).unlink()
         self._path(name, "last.json").unlink(missing_ok=True)
 
     def lock(self, name: str) -> FileLock:
-        """Held by a firing's own process, so that it outlasts a restart of the service."""
+        """Return the lock that a firing's own process holds, also while the service restarts."""
         return files.lock(self._path(name, "lock"))
 
     def is_firing(self, name: str) -> bool:
+        """Return whether a firing of this schedule is running now."""
         try:
             with self.lock(name).acquire(timeout=0):
                 return False
         except Timeout:
             return True
 
-    def record(self, name: str, firing: dict[str, Any]) -> None:
+    def record(self, name: str, firing: Firing) -> None:
+        """Write a firing's record, both beside its schedule and into its results folder."""
         out = place(firing["out"])
-        if self._path(
-            name
-        ).exists():  # first, so that a store that is down fails one firing, and not each tick
+        # This comes first, so that a store that is down fails one firing, and not each tick.
+        if self._path(name).exists():
             files.write_versioned(self._path(name, "last.json"), formats.SCHEDULE, firing)
-        if isinstance(out, Path) or firing["status"] != "running":
+        if isinstance(out, Path):
             files.write_versioned(out / "firing.json", formats.SCHEDULE, firing)
-        if not isinstance(out, Path) and firing["status"] != "running":
+        elif firing["status"] != "running":
+            files.write_versioned(out / "firing.json", formats.SCHEDULE, firing)
             files.write(out / "log.txt", self.log(name, out).read_bytes())
 
     def log(self, name: str, out: Place) -> Path:
-        """A store gets a copy when the firing ends."""
+        """Return the file that a firing prints to. A store gets a copy when the firing ends."""
         return out / "log.txt" if isinstance(out, Path) else self._path(name, "log.txt")
 
-    def last(self, name: str) -> dict[str, Any] | None:
+    def last(self, name: str) -> Firing | None:
+        """Return the record of a schedule's latest firing, or None if it has never fired."""
         path = self._path(name, "last.json")
         files.require_regular(path)
         return files.read_versioned(path, formats.SCHEDULE, "started") if path.exists() else None
 
     def due(self, name: str) -> datetime:
-        """Firings that were missed, while the service was down or one was still running, become a single one."""
-        schedule, last = self.get(name), self.last(name)
-        return schedule.after(
-            datetime.fromisoformat(max(schedule.added, last["started"] if last else ""))
-        )
+        """Return when a schedule is to fire next, which may be in the past.
+
+        Firings that were missed, while the service was down or one was still running, become a
+        single one.
+        """
+        schedule = self.get(name)
+        last = self.last(name)
+        since = max(schedule.added, last["started"]) if last else schedule.added
+        return schedule.after(datetime.fromisoformat(since))
+
+    def _path(self, name: str, suffix: str = "schedule.json") -> Path:
+        if not re.fullmatch(r"\w[\w .-]{0,79}", name):
+            raise InputError(
+                "A schedule's name takes up to 80 letters, digits, spaces, '.', '_' and '-',"
+                f" not {name!r}."
+            )
+        return self.folder / f"{name}.{suffix}"
+
+    def _existing_path(self, name: str) -> Path:
+        path = self._path(name)
+        if not path.exists():
+            raise unknown("schedule", name, self.names())
+        return path
+
+
+class _RunningFiring(NamedTuple):
+    process: subprocess.Popen[bytes]
+    record: Firing
 
 
 def now() -> datetime:
+    """Return the present time in UTC."""
     return datetime.now(UTC)
 
 
-def serve(store: ScheduleStore, say: Callable[[str], None]) -> None:
-    """Fire schedules until interrupted. A firing is a process of its own, and its failure is only recorded."""
+def conclude(firing: Firing, status: int) -> Firing:
+    """Return a firing's record as it is once the firing has ended with this exit status."""
+    return firing | {"status": "failed" if status else "finished", "exit": status}
+
+
+def serve(store: ScheduleStore, say: Say) -> None:
+    """Fire the schedules until interrupted.
+
+    A firing is a process of its own, and its failure is only recorded.
+
+    Raises:
+        InputError: If another service has this folder.
+    """
     store.folder.mkdir(parents=True, exist_ok=True)
     try:
-        only_service = files.lock(store.folder / "serve.lock.only").acquire(timeout=0)
+        service_lock = files.lock(store.folder / "serve.lock.only").acquire(timeout=0)
     except Timeout as error:
         raise InputError(f"Another `fedkin schedule serve` has {store.folder}.") from error
-    running: dict[str, tuple[subprocess.Popen[bytes], dict[str, Any]]] = {}
-    broken: set[str] = set()
+    running: dict[str, _RunningFiring] = {}
     say(f"Serving {len(store.names())} schedule(s) from {store.folder}.")
-    with only_service:
+    with service_lock:
         try:
-            while True:
-                for name in sorted({*running, *store.names()}):
-                    try:
-                        if name in running:
-                            if running[name][0].poll() is not None:
-                                _finish(store, name, *running.pop(name), say)
-                        elif store.due(name) <= now() and not store.is_firing(name):
-                            running[name] = _launch(store, store.get(name), say)
-                    except (InputError, RunError, OSError) as error:
-                        if str(error) not in broken:
-                            broken.add(str(error))
-                            say(f"{name}: {error}")
-                time.sleep(TICK_SECONDS)
+            _tick_for_ever(store, running, say)
         finally:
-            for process, _ in running.values():
-                process.terminate()
-            for name, (process, firing) in running.items():
-                _finish(store, name, process, firing, say)
+            for firing in running.values():
+                firing.process.terminate()
+            for name, firing in running.items():
+                _finish(store, name, firing, say)
 
 
-def _launch(
-    store: ScheduleStore, schedule: CronSchedule, say: Callable[[str], None]
-) -> tuple[subprocess.Popen[bytes], dict[str, Any]]:
+def _tick_for_ever(store: ScheduleStore, running: dict[str, _RunningFiring], say: Say) -> None:
+    reported_errors: set[str] = set()
+    while True:
+        for name in sorted({*running, *store.names()}):
+            try:
+                _tend(store, name, running, say)
+            except (InputError, RunError, OSError) as error:
+                if str(error) not in reported_errors:
+                    reported_errors.add(str(error))
+                    say(f"{name}: {error}")
+        time.sleep(TICK_SECONDS)
+
+
+def _tend(store: ScheduleStore, name: str, running: dict[str, _RunningFiring], say: Say) -> None:
+    """Record a schedule's firing if it has ended, or start one if it is due."""
+    if name in running:
+        if running[name].process.poll() is not None:
+            _finish(store, name, running.pop(name), say)
+    elif store.due(name) <= now() and not store.is_firing(name):
+        running[name] = _launch(store, store.get(name), say)
+
+
+def _launch(store: ScheduleStore, schedule: CronSchedule, say: Say) -> _RunningFiring:
     started = now()
     out = place(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
-    firing = {"started": started.isoformat(), "out": str(out), "status": "running", "exit": None}
+    record = {"started": started.isoformat(), "out": str(out), "status": "running", "exit": None}
     if isinstance(out, Path):
-        out.mkdir(parents=True)  # a new folder holds nothing to replace
-    store.record(schedule.name, firing)
+        out.mkdir(parents=True)  # The folder must be new, so that nothing in it is replaced.
+    store.record(schedule.name, record)
     arguments = ["schedule", "fire", schedule.name, "--store", str(store.folder)]
     with store.log(schedule.name, out).open("wb") as log:
         process = subprocess.Popen(
@@ -208,27 +263,14 @@ def _launch(
             start_new_session=True,
         )
     say(f"{schedule.name}: started, into {out}")
-    return process, firing
+    return _RunningFiring(process, record)
 
 
-def _finish(
-    store: ScheduleStore,
-    name: str,
-    process: subprocess.Popen[bytes],
-    firing: dict[str, Any],
-    say: Callable[[str], None],
-) -> None:
-    ended = conclude(firing, process.wait())
-    store.record(name, ended)
-    say(
-        f"{name}: {ended['status']}"
-        + (
-            f" with exit status {ended['exit']}; see {store.log(name, place(firing['out']))}"
-            if ended["exit"]
-            else ""
-        )
-    )
-
-
-def conclude(firing: dict[str, Any], status: int) -> dict[str, Any]:
-    return firing | {"status": "failed" if status else "finished", "exit": status}
+def _finish(store: ScheduleStore, name: str, firing: _RunningFiring, say: Say) -> None:
+    record = conclude(firing.record, firing.process.wait())
+    store.record(name, record)
+    message = f"{name}: {record['status']}"
+    if record["exit"]:
+        log = store.log(name, place(record["out"]))
+        message += f" with exit status {record['exit']}; see {log}"
+    say(message)

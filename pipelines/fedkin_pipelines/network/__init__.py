@@ -1,1 +1,1 @@
-"""How bytes reach real sites: NVIDIA FLARE, with its keys, its processes and a job that only relays."""
+"""Carries bytes to real sites over NVIDIA FLARE: its keys, its processes, and a job that relays."""

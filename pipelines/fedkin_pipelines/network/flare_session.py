@@ -1,7 +1,9 @@
-"""The analyst's session with FLARE, as a process of its own.
+"""The analyst's session with FLARE, as a process of its own. `FlareTransport` is the other end.
 
-A session that has lost its server is replaced whole, and its job is ended even when the driver is killed. It imports
-nothing of the library, so it starts quickly.
+As a process, a session that has lost its server can be replaced whole, and its job is ended even
+when the driver is killed. It imports nothing of the library, so it starts quickly.
+
+Here sites go by the names that FLARE knows them by, and orders and answers are base64 text.
 """
 
 import json
@@ -19,149 +21,198 @@ from nvflare.fuel.flare_api import api_spec, flare_api
 
 from fedkin_pipelines.network import relay
 
-LOGIN_SECONDS, POLL_SECONDS, COMMAND_SECONDS, START_SECONDS, RETRY_SECONDS = 10, 3, 15, 90, 60
+LOGIN_SECONDS = 10
+COMMAND_SECONDS = 15
+POLL_SECONDS = 3
+"""How long the server may wait for answers, before it returns those that it has."""
+START_SECONDS = 90
+"""How long a job may take to start at the server and the sites."""
+RETRY_SECONDS = 60
+"""A site at which a job did not start causes no new job for this long."""
 BYTES_A_SECOND = 200_000
 """The slowest line to the server that is still taken as working."""
 
+JOB_IS_STARTING = (api_spec.JobNotRunning, api_spec.NoReply, api_spec.InternalError)
+"""What a job that is still starting answers with."""
+
 
 class FlareSession:
-    def __init__(self, home: Path, analyst: str, driver: Connection) -> None:
-        self.home, self.driver = home, driver
-        self.session = flare_api.new_secure_session(analyst, str(home), timeout=LOGIN_SECONDS)
-        self.job: str | None = None
-        self.members: set[str] = set()
+    """Keeps one relay job running at all the sites that are there, and sends orders through it.
+
+    Args:
+        workspace: The analyst's scratch folder, which holds its keys.
+        analyst: The name to log in with.
+        driver: The connection to the driver. A wait ends early if the driver closes it.
+    """
+
+    def __init__(self, workspace: Path, analyst: str, driver: Connection) -> None:
+        self._workspace = workspace
+        self._driver = driver
+        self._session = flare_api.new_secure_session(analyst, str(workspace), timeout=LOGIN_SECONDS)
+        self._job: str | None = None
+        self._members: set[str] = set()
         """The sites that run the job. One that has restarted never comes back to it."""
-        self._failed: dict[str, float] = {}
-        """When a site was given a job that did not start there."""
+        self._failed_at: dict[str, float] = {}
+        """When each site was given a job that did not start there."""
 
-    def look(self, sites: Collection[str]) -> tuple[set[str], dict[str, set[str]]]:
-        """Those that the server lists; and those that answer now, with their jobs."""
-        self.session.set_timeout(COMMAND_SECONDS)
-        listed = {
-            client.name for client in self.session.get_system_info().client_info
-        }.intersection(sites)
-        jobs: dict[str, set[str]] = {}
-        self.session.unset_timeout()
-        with suppress(api_spec.NoClientsAvailable, api_spec.InvalidTarget, api_spec.NoReply):
-            for row in self.session.get_client_job_status(sorted(listed)) or () if listed else ():
-                if row.get("status") != "no_reply":
-                    jobs.setdefault(row["client_name"], set()).add(row.get("job_id", ""))
-        self.session.set_timeout(COMMAND_SECONDS)
-        return listed, jobs
-
-    def _forget_lost(self, sites: Collection[str]) -> set[str]:
-        """Returns those that answer and lack the job."""
-        listed, jobs = self.look(sites)
-        idle = {site for site, own in jobs.items() if self.job not in own}
-        self.members -= idle | (set(sites) - listed)
-        return idle
-
-    def _submit(self, sites: Collection[str]) -> None:
-        self.end_job()
-        hub = {
-            "server": {"task_request_interval": 0.05},
-            "workflows": [{"id": "hub", "path": f"{relay.__name__}.Hub"}],
-        }
-        door = {
-            "executors": [{"tasks": [relay.TASK], "executor": {"path": f"{relay.__name__}.Door"}}]
-        }
-        for name, content in {
-            "meta.json": {
-                "name": "fedkin",
-                "deploy_map": {"app": ["server", *sorted(sites)]},
-                "min_clients": 1,
-            },
-            "app/config/config_fed_server.json": {"format_version": 2, **hub},
-            "app/config/config_fed_client.json": {"format_version": 2, **door},
-        }.items():
-            (path := self.home / "job" / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(content))
-        self.job, until = (
-            self.session.submit_job(str(self.home / "job")),
-            time.monotonic() + START_SECONDS,
-        )
-        while not self.driver.poll(0.3):
-            try:
-                self.members = set(sites)
-                self.members = set(self._carry(dict.fromkeys(sites, ""), START_SECONDS))
-                self._failed = dict.fromkeys(set(sites) - self.members, time.monotonic())
-                return
-            except (
-                api_spec.JobNotRunning,
-                api_spec.NoReply,
-                api_spec.InternalError,
-            ):  # as a job that is starting does
-                if time.monotonic() > until:
-                    raise
-
-    def _carry(self, orders: dict[str, str], seconds: float) -> dict[str, str]:
-        until, patience = (
-            time.monotonic() + seconds,
-            COMMAND_SECONDS + sum(map(len, orders.values())) / BYTES_A_SECOND,
-        )
-        topic, request, answers = "post", dict[str, Any](orders=orders), dict[str, str]()
-        while True:
-            self.session.set_timeout(patience)
-            request["seconds"] = max(0, min(POLL_SECONDS, until - time.monotonic()))
-            answers |= self.session.do_app_command(self.job, topic, request)["answers"]
-            if (
-                not (missing := orders.keys() - answers.keys())
-                or time.monotonic() >= until
-                or self.driver.poll()
-            ):
-                return answers
-            self._forget_lost(missing)
-            if not (missing := missing & self.members):
-                return answers
-            topic, request = "collect", {"sites": sorted(missing)}
+    def connected(self, sites: list[str]) -> list[str]:
+        """Return those of some sites that answer now."""
+        return sorted(self._jobs_at(self._listed(sites)))
 
     def exchange(
         self, orders: dict[str, str], seconds: float, sites: list[str], doubted: list[str]
     ) -> dict[str, str]:
-        """`doubted` are the sites that did not answer last time."""
-        unsure = orders.keys() & (set(doubted) | (orders.keys() - self.members))
-        resting = {
-            site
-            for site, when in self._failed.items()
-            if self.members and time.monotonic() < when + RETRY_SECONDS
-        }
-        if unsure and self._forget_lost(unsure) - resting and (live := self.look(sites)[1]):
-            self._submit(live)
-        orders = {site: order for site, order in orders.items() if site in self.members}
-        return self._carry(orders, seconds) if orders else {}
+        """Send each site its order, and return the answers that come in time.
 
-    def connected(self, sites: list[str]) -> list[str]:
-        return sorted(self.look(sites)[1])
+        If a site is there and lacks the job, a new job is first started at all sites.
+
+        Args:
+            orders: The order for each site.
+            seconds: How long to wait for the answers.
+            sites: All sites of the consortium.
+            doubted: The sites that did not answer last time.
+        """
+        uncertain = {site for site in orders if site in doubted or site not in self._members}
+        resting = self._resting_sites()
+        if uncertain:
+            without_job = self._drop_lost_members(uncertain)
+            if without_job - resting:
+                self._restart_job(sites)
+        orders = {site: order for site, order in orders.items() if site in self._members}
+        return self._deliver(orders, seconds) if orders else {}
 
     def end_job(self) -> None:
-        job, self.job, self.members = self.job, None, set()
-        with suppress(Exception):  # it may be over, or its server gone
-            self.session.set_timeout(POLL_SECONDS)
+        """Abort the job, if there is one."""
+        job = self._job
+        self._job = None
+        self._members = set()
+        with suppress(Exception):  # It may be over, or its server gone.
+            self._session.set_timeout(POLL_SECONDS)
             if job:
-                self.session.abort_job(job)
-        self.session.set_timeout(COMMAND_SECONDS)
+                self._session.abort_job(job)
+        self._session.set_timeout(COMMAND_SECONDS)
+
+    def _listed(self, sites: Collection[str]) -> set[str]:
+        """Return those of some sites that the server lists. It lists a lost site for a while."""
+        self._session.set_timeout(COMMAND_SECONDS)
+        clients = self._session.get_system_info().client_info
+        return {client.name for client in clients}.intersection(sites)
+
+    def _jobs_at(self, sites: set[str]) -> dict[str, set[str]]:
+        """Return the ids of the jobs at each of these sites that answers now."""
+        jobs: dict[str, set[str]] = {}
+        if not sites:
+            return jobs
+        self._session.unset_timeout()
+        with suppress(api_spec.NoClientsAvailable, api_spec.InvalidTarget, api_spec.NoReply):
+            for row in self._session.get_client_job_status(sorted(sites)) or ():
+                if row.get("status") != "no_reply":
+                    jobs.setdefault(row["client_name"], set()).add(row.get("job_id", ""))
+        self._session.set_timeout(COMMAND_SECONDS)
+        return jobs
+
+    def _drop_lost_members(self, sites: set[str]) -> set[str]:
+        """Forget those of some sites that have left the job, and return those that could rejoin."""
+        listed = self._listed(sites)
+        jobs_by_site = self._jobs_at(listed)
+        without_job = {site for site, jobs in jobs_by_site.items() if self._job not in jobs}
+        self._members -= without_job | (sites - listed)
+        return without_job
+
+    def _resting_sites(self) -> set[str]:
+        """Return the sites at which the job has just failed to start, unless it runs nowhere."""
+        if not self._members:
+            return set()
+        now = time.monotonic()
+        return {site for site, moment in self._failed_at.items() if now < moment + RETRY_SECONDS}
+
+    def _restart_job(self, sites: list[str]) -> None:
+        """Replace the job by one at all the sites that answer, and wait until it has started."""
+        answering = self.connected(sites)
+        if not answering:
+            return
+        self.end_job()
+        folder = self._workspace / "job"
+        _write_job(folder, answering)
+        self._job = self._session.submit_job(str(folder))
+        deadline = time.monotonic() + START_SECONDS
+        while not self._driver.poll(0.3):
+            try:
+                self._members = set(answering)
+                empty_orders = dict.fromkeys(answering, "")  # A site answers one by itself.
+                self._members = set(self._deliver(empty_orders, START_SECONDS))
+                self._failed_at = dict.fromkeys(set(answering) - self._members, time.monotonic())
+                return
+            except JOB_IS_STARTING:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _deliver(self, orders: dict[str, str], seconds: float) -> dict[str, str]:
+        """Post orders, and collect answers until all have come, or none can come any more."""
+        deadline = time.monotonic() + seconds
+        timeout = COMMAND_SECONDS + sum(map(len, orders.values())) / BYTES_A_SECOND
+
+        def ask_hub(topic: str, **request: Any) -> dict[str, str]:
+            self._session.set_timeout(timeout)
+            request["seconds"] = max(0, min(POLL_SECONDS, deadline - time.monotonic()))
+            return self._session.do_app_command(self._job, topic, request)["answers"]
+
+        answers = dict(ask_hub("post", orders=orders))
+        while True:
+            missing = orders.keys() - answers.keys()
+            if not missing or time.monotonic() >= deadline or self._driver.poll():
+                return answers
+            self._drop_lost_members(missing)
+            missing &= self._members
+            if not missing:
+                return answers
+            answers |= ask_hub("collect", sites=sorted(missing))
 
 
-def main(home: str, analyst: str, descriptor: str) -> None:
-    driver, courier = Connection(int(descriptor)), None
+def _write_job(folder: Path, sites: list[str]) -> None:
+    """Write the definition of a job that runs the relay at the server and at these sites."""
+    contents = {
+        "meta.json": {
+            "name": "fedkin",
+            "deploy_map": {"app": ["server", *sorted(sites)]},
+            "min_clients": 1,
+        },
+        "app/config/config_fed_server.json": {
+            "format_version": 2,
+            "server": {"task_request_interval": 0.05},
+            "workflows": [{"id": "hub", "path": f"{relay.__name__}.Hub"}],
+        },
+        "app/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": [relay.TASK], "executor": {"path": f"{relay.__name__}.Door"}}],
+        },
+    }
+    for name, content in contents.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(content))
+
+
+def main(workspace: str, analyst: str, descriptor: str) -> None:
+    """Answer the driver's requests until it closes the connection, or until anything fails."""
+    driver = Connection(int(descriptor))
+    session = None
     try:
-        courier = FlareSession(Path(home), analyst, driver)
+        session = FlareSession(Path(workspace), analyst, driver)
+        actions: dict[str, Any] = {"exchange": session.exchange, "connected": session.connected}
         while True:
             request = json.loads(driver.recv_bytes())
-            serving: Any = {"exchange": courier.exchange, "connected": courier.connected}[
-                request.pop("do")
-            ]
-            driver.send_bytes(json.dumps({"result": serving(**request)}).encode())
+            action = actions[request.pop("do")]
+            driver.send_bytes(json.dumps({"result": action(**request)}).encode())
     except Exception as error:
         with suppress(OSError):
             driver.send_bytes(json.dumps({"error": f"{type(error).__name__}: {error}"}).encode())
     finally:
-        if courier:
-            courier.end_job()
-        shutil.rmtree(
-            home, ignore_errors=True
-        )  # it holds the key, and a killed driver cannot remove it
-        os._exit(0)  # FLARE's threads would keep it alive
+        if session:
+            session.end_job()
+        # The workspace holds the key, and a killed driver cannot remove it.
+        shutil.rmtree(workspace, ignore_errors=True)
+        os._exit(0)  # FLARE's threads would keep the process alive.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The folder that each party of a consortium holds."""
+"""A kit is the folder that each party of a consortium holds, with its keys and its description."""
 
 import importlib.util
 import json
@@ -9,51 +9,70 @@ from typing import Literal
 from fedkin.core.errors import InputError
 from fedkin.storage import files, formats
 
-KIT, KEYS, LOG = "kit.json", "startup", "flare.log"
+# What a kit's folder holds.
+KIT = "kit.json"
+KEYS = "startup"
+LOG = "flare.log"
+
 ANALYST = "analyst@fedkin.invalid"
+"""The analyst's name in FLARE, which must look like an email address."""
+
 Role = Literal["server", "site", "admin"]
-WHOSE = {"server": "the server's", "site": "a site's", "admin": "the analyst's"}
+OWNERS = {"server": "the server's", "site": "a site's", "admin": "the analyst's"}
 
 
 @dataclass(frozen=True)
 class Kit:
+    """What a party's folder says of it.
+
+    Attributes:
+        folder: The folder.
+        role: Which kind of party it is. The analyst's role is `admin`.
+        name: The party's name.
+        server: The server's address, as host:port.
+        sites: In the analyst's kit, each site's name and the one that FLARE knows it by.
+        secret: In a site's kit, what all sites make their masks from.
+    """
+
     folder: Path
     role: Role
     name: str
     server: str
     sites: dict[str, str] = field(default_factory=dict)
-    """The analyst's: each site's name, and the one that FLARE knows it by."""
     secret: str = ""
-    """A site's: what all sites make their masks from."""
 
     def write(self) -> None:
-        about = {key: value for key, value in asdict(self).items() if key != "folder"}
-        files.write_versioned(self.folder / KIT, formats.KIT, about)
+        """Write the description into the folder, for its owner alone to read."""
+        content = asdict(self)
+        del content["folder"]
+        files.write_versioned(self.folder / KIT, formats.KIT, content)
         (self.folder / KIT).chmod(0o600)
 
 
 def read(folder: str | Path, role: Role) -> Kit:
+    """Return the kit in a folder, or raise `InputError` if it holds none of this role."""
     folder = Path(folder).expanduser().absolute()
     if not (folder / KIT).is_file():
         raise InputError(
-            f"{folder} is not {WHOSE[role]} folder from `fedkin sites init`: it has no {KIT}."
+            f"{folder} is not {OWNERS[role]} folder from `fedkin sites init`: it has no {KIT}."
         )
-    about = files.read_versioned(
-        folder / KIT, formats.KIT, "role", "name", "server", "sites", "secret"
-    )
-    if about["role"] != role:
-        raise InputError(
-            f"{folder} is {WHOSE.get(about['role'], 'another')} folder, and {WHOSE[role]} is needed."
-        )
-    return Kit(folder, role, about["name"], about["server"], about["sites"], about["secret"])
+    required = ("role", "name", "server", "sites", "secret")
+    content = files.read_versioned(folder / KIT, formats.KIT, *required)
+    if content["role"] != role:
+        owner = OWNERS.get(content["role"], "another")
+        raise InputError(f"{folder} is {owner} folder, and {OWNERS[role]} is needed.")
+    return Kit(folder, **{key: content[key] for key in required})
 
 
 def require_flare() -> None:
+    """Raise `InputError` unless FLARE is installed."""
     if importlib.util.find_spec("nvflare") is None:
         raise InputError(
-            "Real sites need the `sites` extra: pip install '.[sites]' in a clone, or 'nvflare==2.9.*'"
+            "Real sites need the `sites` extra:"
+            " pip install '.[sites]' in a clone, or 'nvflare==2.9.*'"
         )
 
 
 def write_json(path: Path, **content: object) -> None:
+    """Write one of FLARE's files of settings."""
     files.write(path, json.dumps(content, indent=1))

@@ -1,4 +1,7 @@
-"""The server and a site as processes. Each runs FLARE as its child, which ends when it does."""
+"""The processes of `fedkin sites serve` and `fedkin sites join`.
+
+Each runs FLARE as its child, which ends when it does.
+"""
 
 import ctypes
 import logging.handlers
@@ -21,104 +24,140 @@ from fedkin_pipelines.network import kits, workspace
 from fedkin_pipelines.network.kits import KEYS, LOG, Kit
 
 Say = Callable[[str], None]
-SET_PARENT_DEATH_SIGNAL, RESTART_SECONDS, LOG_BYTES = 1, 3, 20 << 20
+
+PR_SET_PDEATHSIG = 1
+"""The option of Linux's `prctl` that has a process signalled when its parent ends."""
+RESTART_SECONDS = 3
+ORDER_SECONDS = 3
+"""How long the relay, once it has connected, may take to start sending an order."""
+MAX_LOG_BYTES = 20 << 20
+ORDER_SOCKET = "door"
+"""The socket in a site's workspace through which `relay.Door` hands orders over."""
 NEWS = {
     "Server started": "Listening for sites at {}.",
     "Successfully registered client": "Connected to {}.",
-    "CERTIFICATE_VERIFY_FAILED": "{} has a certificate from another `fedkin sites init`, and is refused.",
+    "CERTIFICATE_VERIFY_FAILED": (
+        "{} has a certificate from another `fedkin sites init`, and is refused."
+    ),
 }
+"""What the user is told when FLARE logs one of these texts. `{}` is the server's address."""
 
 
-@contextmanager
-def _started(kit: Kit, home: Path) -> Iterator[subprocess.Popen[str]]:
-    prctl = ctypes.CDLL(None).prctl
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    child = subprocess.Popen(
-        ["bash", str(home / KEYS / "sub_start.sh"), "--once"],
-        cwd=home,
-        env=os.environ
-        | {
-            "PATH": path,
-            "TMPDIR": str(home),
-            "NVFL_WORKSPACE": "",
-            "FEDKIN_DOOR": str(home / "door"),
-        },
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=True,
-        preexec_fn=lambda: prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL),
-    )
-    try:
-        yield child
-    finally:
-        with suppress(psutil.Error):
-            for process in (
-                psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ()
-            ):
-                with suppress(psutil.Error):
-                    process.kill()
-        child.kill()
-        child.wait()
+def serve(kit: Kit, say: Say) -> None:
+    """Run the consortium's server until it is interrupted.
+
+    Raises:
+        InputError: If its port is taken, or another process runs from its kit.
+        RunError: If FLARE ends by itself.
+    """
+    _require_flare_on_linux()
+    with workspace.exclusive(kit) as folder:
+        _require_free_port(int(kit.server.rpartition(":")[2]))
+        with _running_flare(kit, folder, say) as flare:
+            flare.wait()
+    raise RunError(f"FLARE's server has ended. {kit.folder / LOG} says why.")
 
 
-def _follow(kit: Kit, child: subprocess.Popen[str], say: Say) -> None:
-    """Its output goes into the party's log, and the little that matters is said."""
-    log = logging.handlers.RotatingFileHandler(
-        kit.folder / LOG, maxBytes=LOG_BYTES, backupCount=1, encoding="utf-8"
-    )
-    last = None
-    for line in child.stdout or ():
-        log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
-        if (news := next((words for mark, words in NEWS.items() if mark in line), last)) != last:
-            say(str(last := news).format(kit.server))
-    log.close()
+def join(kit: Kit, answer: Callable[[bytes], bytes], max_bytes: int, say: Say) -> None:
+    """Run a site until it is interrupted. FLARE is started again whenever it ends.
+
+    Orders come through a socket in the private workspace, and are answered one at a time.
+
+    Args:
+        kit: The site's kit.
+        answer: Returns the answer to an order.
+        max_bytes: The size of the largest order that is read.
+        say: Shows a line to the user.
+    """
+    _require_flare_on_linux()
+    with (
+        workspace.exclusive(kit) as folder,
+        socket.create_server(str(folder / ORDER_SOCKET), family=socket.AF_UNIX) as listener,
+    ):
+        listener.settimeout(1)
+        say(f"{kit.name!r} dials {kit.server}.")
+        while True:
+            with _running_flare(kit, folder, say) as flare:
+                while flare.poll() is None:
+                    _answer_one_order(listener, answer, max_bytes)
+            say(f"FLARE has ended, and starts again. {kit.folder / LOG} says why.")
+            time.sleep(RESTART_SECONDS)
 
 
-def _run(kit: Kit, home: Path, say: Say, meanwhile: Callable[[], None] | None = None) -> None:
-    """Until FLARE ends."""
-    with _started(kit, home) as child:
-        threading.Thread(target=_follow, args=(kit, child, say), daemon=True).start()
-        while child.poll() is None:
-            meanwhile() if meanwhile else child.wait()
-
-
-def _require_linux() -> None:
+def _require_flare_on_linux() -> None:
     kits.require_flare()
     if sys.platform != "linux":
         raise InputError("The server and the sites run on Linux only.")
 
 
-def serve(kit: Kit, say: Say) -> None:
-    _require_linux()
-    with workspace.held(kit) as home:
-        try:
-            socket.create_server(("", port := int(kit.server.rpartition(":")[2]))).close()
-        except OSError as error:
-            raise InputError(
-                f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
-            ) from error
-        _run(kit, home, say)
-    raise RunError(f"FLARE's server has ended. {kit.folder / LOG} says why.")
+def _require_free_port(port: int) -> None:
+    try:
+        socket.create_server(("", port)).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise InputError(f"Cannot listen on port {port}: {reason}.") from error
 
 
-def join(kit: Kit, answer: Callable[[bytes], bytes], most_bytes: int, say: Say) -> None:
-    """Orders come through a socket in the private scratch folder, and are answered one at a time."""
-    _require_linux()
-    with (
-        workspace.held(kit) as home,
-        socket.create_server(str(home / "door"), family=socket.AF_UNIX) as door,
-    ):
+def _answer_one_order(
+    listener: socket.socket, answer: Callable[[bytes], bytes], max_bytes: int
+) -> None:
+    """Answer an order, if one comes before the listener's timeout."""
+    with suppress(OSError, EOFError):
+        accepted, _ = listener.accept()
+        with Connection(accepted.detach()) as relay:
+            if relay.poll(ORDER_SECONDS):
+                relay.send_bytes(answer(relay.recv_bytes(max_bytes)))
 
-        def take() -> None:
-            with suppress(OSError, EOFError), Connection(door.accept()[0].detach()) as relay:
-                if relay.poll(RESTART_SECONDS):
-                    relay.send_bytes(answer(relay.recv_bytes(most_bytes)))
 
-        door.settimeout(1)
-        say(f"{kit.name!r} dials {kit.server}.")
-        while True:
-            _run(kit, home, say, take)
-            say(f"FLARE has ended, and starts again. {kit.folder / LOG} says why.")
-            time.sleep(RESTART_SECONDS)
+@contextmanager
+def _running_flare(kit: Kit, folder: Path, say: Say) -> Iterator[subprocess.Popen[str]]:
+    """Run a party's FLARE in its workspace, and end it with all its children afterwards."""
+    prctl = ctypes.CDLL(None).prctl
+    search_path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
+    variables = {
+        "PATH": os.pathsep.join(search_path),
+        "TMPDIR": str(folder),
+        "NVFL_WORKSPACE": "",
+        "FEDKIN_DOOR": str(folder / ORDER_SOCKET),
+    }
+    flare = subprocess.Popen(
+        ["bash", str(folder / KEYS / "sub_start.sh"), "--once"],
+        cwd=folder,
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    try:
+        threading.Thread(target=_follow_output, args=(kit, flare, say), daemon=True).start()
+        yield flare
+    finally:
+        _kill_with_children(flare)
+
+
+def _kill_with_children(process: subprocess.Popen[str]) -> None:
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    child.kill()
+    process.kill()
+    process.wait()
+
+
+def _follow_output(kit: Kit, flare: subprocess.Popen[str], say: Say) -> None:
+    """Write FLARE's output to the party's log, and tell the user the little that matters."""
+    log = logging.handlers.RotatingFileHandler(
+        kit.folder / LOG, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8"
+    )
+    last_news = None
+    for line in flare.stdout or ():
+        log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
+        news = next((news for marker, news in NEWS.items() if marker in line), None)
+        if news and news != last_news:
+            say(news.format(kit.server))
+            last_news = news
+    log.close()

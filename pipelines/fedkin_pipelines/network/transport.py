@@ -1,4 +1,7 @@
-"""The driver's end of the courier. It replaces one that has lost the server, so that the study hardly notices."""
+"""The driver's way to real sites, through a child process that holds the session with FLARE.
+
+A session that has lost the server is replaced, so that the study hardly notices.
+"""
 
 import json
 import subprocess
@@ -15,118 +18,149 @@ from fedkin.core.errors import RunError
 from fedkin_pipelines.network import kits, workspace
 from fedkin_pipelines.network.kits import ANALYST, LOG, Kit
 
-PARTING_SECONDS, PAUSE_SECONDS = 10, 1.0
+EXIT_SECONDS = 10
+"""How long the session's process is given to end its job."""
+PAUSE_SECONDS = 1.0
 
 
-class _Broken(Exception):
-    pass
+class _SessionLost(Exception):
+    """The session failed, after the server had been reached at least once."""
 
 
-def _part_with(courier: subprocess.Popen[bytes], line: Connection) -> None:
-    line.close()
+def _end_session(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    connection.close()
     with suppress(subprocess.TimeoutExpired):
-        courier.wait(PARTING_SECONDS)
-    courier.kill()
-    courier.wait()
+        process.wait(EXIT_SECONDS)
+    process.kill()
+    process.wait()
 
 
 class FlareTransport:
+    """Sends orders to real sites, and brings their answers back. It logs in when first used.
+
+    Args:
+        kit: The analyst's kit.
+        deadline: The seconds that sites get to find the server again after it has restarted.
+        wait: The seconds to wait for a server that is gone.
+        say: Shows a line to the user.
+    """
+
     def __init__(self, kit: Kit, deadline: float, wait: float, say: Callable[[str], None]) -> None:
         kits.require_flare()
-        self._kit, self._deadline, self._wait, self._say = kit, deadline, wait, say
         self.sites = list(kit.sites)
-        self._line: Connection | None = None
-        self._stack, self._reached = ExitStack(), False
-        self._answering: dict[str, bool] = {}
-        weakref.finalize(self, self._stack.close)
+        self._kit = kit
+        self._deadline = deadline
+        self._wait = wait
+        self._say = say
+        self._connection: Connection | None = None
+        self._has_reached_server = False
+        self._answered_last_order: dict[str, bool] = {}
+        self._session_resources = ExitStack()
+        weakref.finalize(self, self._session_resources.close)
 
-    def _open(self) -> Connection:
-        home = self._stack.enter_context(workspace.made(self._kit))
-        line, theirs = Pipe()
-        with theirs, (self._kit.folder / LOG).open("w") as log:
-            command = [
-                sys.executable,
-                "-m",
-                f"{__package__}.flare_session",
-                str(home),
-                ANALYST,
-                str(theirs.fileno()),
-            ]
-            quiet: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": log,
-                "stderr": log,
-                "cwd": home,
-            }
-            courier = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], start_new_session=True, **quiet
-            )
-        self._stack.callback(_part_with, courier, line)
-        return line
+    def connected(self) -> list[str]:
+        """Return the names of the sites that answer now."""
+        answering = self._request("connected")
+        return [site for site, flare_name in self._kit.sites.items() if flare_name in answering]
+
+    def exchange(self, orders: Mapping[str, bytes], seconds: float) -> dict[str, bytes]:
+        """Send each site its order, and return the answers that come within `seconds`.
+
+        Raises:
+            RunError: If the server cannot be reached, or stays away for too long.
+        """
+        flare_names = self._kit.sites
+        texts = {flare_names[site]: b64encode(order).decode() for site, order in orders.items()}
+        doubted = [
+            flare_names[site]
+            for site, answered in self._answered_last_order.items()
+            if not answered
+        ]
+        replies = self._exchange_with_retries(orders=texts, seconds=seconds, doubted=doubted)
+        answers = {}
+        for site in orders:
+            has_answered = flare_names[site] in replies
+            self._answered_last_order[site] = has_answered
+            if has_answered:
+                answers[site] = b64decode(replies[flare_names[site]])
+        return answers
 
     def close(self) -> None:
-        self._line = None
-        self._stack.close()
+        """End the session and its job. A later call would open a new one."""
+        self._connection = None
+        self._session_resources.close()
 
-    def _request(self, do: str, **request: Any) -> Any:
-        self._line = line = self._line or self._open()
+    def _exchange_with_retries(self, **request: Any) -> dict[str, str]:
+        give_up_at = None
+        while True:
+            try:
+                if give_up_at is not None or not self._has_reached_server:
+                    self._wait_for_earlier_sites()
+                return self._request("exchange", **request)
+            except _SessionLost as error:
+                if give_up_at is None:
+                    self._say("The session with the server broke off. Connecting again.")
+                    give_up_at = time.monotonic() + self._wait
+                elif time.monotonic() > give_up_at:
+                    self._wait = 0  # The command's other runs need not wait as well.
+                    raise RunError(
+                        f"The server at {self._kit.server} is gone ({error})."
+                        " Run the command again when it is back: it goes on from where it was."
+                    ) from error
+
+    def _wait_for_earlier_sites(self) -> None:
+        """Give the sites that were there before the server's restart time to find it again."""
+        expected = {site for site, answered in self._answered_last_order.items() if answered}
+        give_up_at = None
+        while not expected.issubset(self.connected()):
+            if give_up_at is None:  # The time to log in does not count.
+                give_up_at = time.monotonic() + self._deadline
+            if time.monotonic() > give_up_at:
+                return
+            time.sleep(PAUSE_SECONDS)
+
+    def _request(self, action: str, **arguments: Any) -> Any:
+        """Call a method of the `FlareSession`. A session that fails is closed."""
+        reply = self._ask_session({"do": action, "sites": [*self._kit.sites.values()], **arguments})
+        if "result" in reply:
+            self._has_reached_server = True
+            return reply["result"]
+        self.close()
+        if self._has_reached_server:
+            raise _SessionLost(reply["error"])
+        raise RunError(
+            f"Cannot log in to the server at {self._kit.server}. `fedkin sites serve` must be"
+            " running there, with a folder from the same `fedkin sites init` as"
+            f" {self._kit.folder}. ({reply['error']})"
+        )
+
+    def _ask_session(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self._connection is None:
+            self._connection = self._start_session()
+        connection = self._connection
         try:
-            with suppress(BrokenPipeError):  # its last words are still to be read
-                line.send_bytes(
-                    json.dumps(
-                        {"do": do, "sites": list(self._kit.sites.values()), **request}
-                    ).encode()
-                )
-            reply = json.loads(line.recv_bytes())
+            with suppress(BrokenPipeError):  # A session that has ended may have left its error.
+                connection.send_bytes(json.dumps(request).encode())
+            return json.loads(connection.recv_bytes())
         except (OSError, EOFError):
-            reply = {"error": f"the session has ended; {self._kit.folder / LOG} says why"}
+            return {"error": f"the session has ended; {self._kit.folder / LOG} says why"}
         except BaseException:
             self.close()
             raise
-        if "result" in reply:
-            self._reached = True
-            return reply["result"]
-        self.close()
-        if self._reached:
-            raise _Broken(reply["error"])
-        raise RunError(
-            f"Cannot log in to the server at {self._kit.server}. `fedkin sites serve` must be running there, with a"
-            f" folder from the same `fedkin sites init` as {self._kit.folder}. ({reply['error']})"
-        )
 
-    def connected(self) -> list[str]:
-        found = self._request("connected")
-        return [name for name, known_as in self._kit.sites.items() if known_as in found]
-
-    def exchange(self, orders: Mapping[str, bytes], seconds: float) -> dict[str, bytes]:
-        known_as, until = self._kit.sites, None
-        texts = {known_as[site]: b64encode(order).decode() for site, order in orders.items()}
-        doubted = [known_as[site] for site, answered in self._answering.items() if not answered]
-        while True:
-            try:
-                if until or not self._reached:
-                    self._await_return()
-                found = self._request("exchange", orders=texts, seconds=seconds, doubted=doubted)
-                break
-            except _Broken as error:
-                if until and time.monotonic() > until:
-                    self._wait = 0
-                    raise RunError(
-                        f"The server at {self._kit.server} is gone ({error}). Run the command again when it is back:"
-                        " it goes on from where it was."
-                    ) from error
-                if not until:
-                    self._say("The session with the server broke off. Connecting again.")
-                until = until or time.monotonic() + self._wait
-        self._answering |= {site: known_as[site] in found for site in orders}
-        return {
-            site: b64decode(found[known_as[site]]) for site in orders if known_as[site] in found
-        }
-
-    def _await_return(self) -> None:
-        """After the server's restart, the sites that were there get a deadline to find it again."""
-        expected, until = {site for site, answered in self._answering.items() if answered}, None
-        while not expected.issubset(self.connected()):
-            if time.monotonic() > (until := until or time.monotonic() + self._deadline):
-                break
-            time.sleep(PAUSE_SECONDS)
+    def _start_session(self) -> Connection:
+        folder = self._session_resources.enter_context(workspace.temporary(self._kit))
+        connection, childs_end = Pipe()
+        arguments = [str(folder), ANALYST, str(childs_end.fileno())]
+        with childs_end, (self._kit.folder / LOG).open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.flare_session", *arguments],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[childs_end.fileno()],
+                start_new_session=True,
+            )
+        self._session_resources.callback(_end_session, process, connection)
+        return connection

@@ -1,6 +1,7 @@
-"""The scratch folder in which FLARE runs, and its settings. FLARE's own defaults are unsafe, so they are never used.
+"""The workspace is the scratch folder in which FLARE runs, with a copy of the keys and settings.
 
-A party's rows, policy and results are all outside it, and it is made anew at each start.
+FLARE's own defaults are unsafe, so they are never used. A party's rows, policy and results are all
+outside the workspace, and it is made anew at each start.
 """
 
 import re
@@ -17,94 +18,102 @@ from fedkin.core.errors import InputError
 from fedkin.storage import files
 from fedkin_pipelines.network.kits import KEYS, Kit, write_json
 
-PREFIX, SILENT_SECONDS = "fedkin-flare-", 35
+PREFIX = "fedkin-flare-"
+SILENT_SECONDS = 35
+"""The server drops a site that has sent no heartbeat for this long."""
 REPLY_SECONDS = 3.5
 """The server's wait for a site's status. It must end before the analyst's own, of 5 s."""
 RELAY = "fedkin_pipelines.network.relay"
-RIGHTS = dict.fromkeys(["submit_job", "view", "manage_job", "app_command"], "any") | {
-    "byoc": "none"
+ANALYSTS_RIGHTS = {
+    "submit_job": "any",
+    "view": "any",
+    "manage_job": "any",
+    "app_command": "any",
+    "byoc": "none",  # A job may not bring its own code.
 }
+FILE_STORAGE = "app_common.storages.filesystem_storage.FilesystemStorage"
 
 
-def _part(name: str, path: str, **arguments: Any) -> dict[str, Any]:
-    return {"id": name, "path": f"nvflare.{path}", "args": arguments}
+@contextmanager
+def temporary(kit: Kit) -> Iterator[Path]:
+    """Make a workspace for a party, and remove it afterwards.
+
+    Raises:
+        InputError: If the kit has no keys, or FLARE could not run under TMPDIR.
+    """
+    if not (kit.folder / KEYS).is_dir():
+        raise InputError(f"{kit.folder} has no {KEYS} folder, which holds its keys.")
+    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as folder:
+        if not re.fullmatch(r"[\w./-]{1,95}", folder):
+            raise InputError(
+                f"FLARE cannot run in {folder}. Set TMPDIR to a short path without spaces."
+            )
+        _fill(Path(folder), kit)
+        yield Path(folder)
 
 
-def _of_server(home: Path) -> dict[str, Any]:
-    disk = "app_common.storages.filesystem_storage.FilesystemStorage"
-    snapshots = {
-        "path": f"nvflare.{disk}",
-        "args": {"root_dir": str(home / "snapshots"), "uri_root": "/"},
-    }
-    waits = {"heart_beat_timeout": SILENT_SECONDS, "admin_timeout": REPLY_SECONDS}
-    return {
-        "class_allow_list": [f"{RELAY}.Hub"],
-        "servers": [{"admin_storage": "transfer", "max_num_clients": 100, **waits}],
-        "snapshot_persistor": {
-            "path": "nvflare.app_common.state_persistors.storage_state_persistor.StorageStatePersistor",
-            "args": {"uri_root": "/", "storage": snapshots},
-        },
-        "components": [
-            _part(
-                "job_scheduler",
-                "app_common.job_schedulers.job_scheduler.DefaultJobScheduler",
-                max_jobs=16,
-            ),
-            _part(
-                "job_manager",
-                "apis.impl.job_def_manager.SimpleJobDefManager",
-                uri_root=str(home / "jobs"),
-                job_store_id="job_store",
-            ),
-            _part("job_store", disk),
-            _part(
-                "process_launcher",
-                "app_common.job_launcher.server_process_launcher.ServerProcessJobLauncher",
-            ),
-        ],
-    }
+@contextmanager
+def exclusive(kit: Kit) -> Iterator[Path]:
+    """Make a workspace as `temporary` does, for one process of a party at a time.
+
+    A link in the kit points to the workspace, so that one which a killed process has left behind
+    is removed at the next start.
+
+    Raises:
+        InputError: If another process is running from the kit.
+    """
+    try:
+        lock = files.lock(kit.folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"Another process is running from {kit.folder}.") from error
+    link = kit.folder / ".scratch"
+    with lock, temporary(kit) as folder:
+        _remove_abandoned_workspace(link)
+        link.symlink_to(folder)
+        try:
+            yield folder
+        finally:
+            link.unlink()
 
 
-def _of_site() -> dict[str, Any]:
-    return {
-        "class_allow_list": [f"{RELAY}.Door"],
-        "client": {"retry_timeout": 30, "compression": "Gzip"},
-        "components": [
-            _part(
-                "resource_manager",
-                "app_common.resource_managers.list_resource_manager.ListResourceManager",
-                resources={},
-            ),
-            _part(
-                "resource_consumer",
-                "app_common.resource_consumers.list_resource_consumer.ListResourceConsumer",
-            ),
-            _part(
-                "process_launcher",
-                "app_common.job_launcher.client_process_launcher.ClientProcessJobLauncher",
-            ),
-        ],
-    }
+def _remove_abandoned_workspace(link: Path) -> None:
+    with suppress(OSError):
+        abandoned = link.readlink()
+        if abandoned.name.startswith(PREFIX):
+            shutil.rmtree(abandoned, ignore_errors=True)
+    link.unlink(missing_ok=True)
 
 
-def _fill(home: Path, kit: Kit) -> None:
-    shutil.copytree(kit.folder / KEYS, home / KEYS)
-    (local := home / "local").mkdir()
+def _fill(folder: Path, kit: Kit) -> None:
+    shutil.copytree(kit.folder / KEYS, folder / KEYS)
+    settings = folder / "local"
+    settings.mkdir()
     if kit.role == "admin":
-        write_json(local / "resources.json", format_version=1, admin={"idle_timeout": 86_400.0})
+        write_json(settings / "resources.json", format_version=1, admin={"idle_timeout": 86_400.0})
         return
-    (home / "audit.log").symlink_to(kit.folder / "flare-audit.log")
-    own = _of_server(home) if kit.role == "server" else _of_site()
-    strict = {"class_list_enforcement_mode": "enforce", "allow_log_streaming": False}
-    write_json(local / "resources.json", format_version=2, **strict, **own)
-    write_json(local / "authorization.json", format_version="1.0", permissions={"lead": RIGHTS})
+    (folder / "audit.log").symlink_to(kit.folder / "flare-audit.log")
+    resources = _server_resources(folder) if kit.role == "server" else _site_resources()
     write_json(
-        local / "comm_config.json",
-        internal={"scheme": "shared-file", "resources": {"root_dir": str(home / "ipc")}},
+        settings / "resources.json",
+        format_version=2,
+        class_list_enforcement_mode="enforce",
+        allow_log_streaming=False,
+        **resources,
     )
+    write_json(
+        settings / "authorization.json", format_version="1.0", permissions={"lead": ANALYSTS_RIGHTS}
+    )
+    write_json(
+        settings / "comm_config.json",
+        internal={"scheme": "shared-file", "resources": {"root_dir": str(folder / "ipc")}},
+    )
+    _log_to_stdout(settings)
+
+
+def _log_to_stdout(settings: Path) -> None:
     handler = {"class": "logging.StreamHandler", "formatter": "plain", "stream": "ext://sys.stdout"}
     write_json(
-        local / "log_config.json",
+        settings / "log_config.json",
         version=1,
         disable_existing_loggers=False,
         formatters={"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
@@ -113,33 +122,68 @@ def _fill(home: Path, kit: Kit) -> None:
     )
 
 
-@contextmanager
-def made(kit: Kit) -> Iterator[Path]:
-    if not (kit.folder / KEYS).is_dir():
-        raise InputError(f"{kit.folder} has no {KEYS} folder, which holds its keys.")
-    with tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as home:
-        if not re.fullmatch(r"[\w./-]{1,95}", home):
-            raise InputError(
-                f"FLARE cannot run in {home}. Set TMPDIR to a short path without spaces."
-            )
-        _fill(Path(home), kit)
-        yield Path(home)
+def _component(name: str, path: str, **arguments: Any) -> dict[str, Any]:
+    """Describe one of FLARE's own classes, by its path below `nvflare`."""
+    return {"id": name, "path": f"nvflare.{path}", "args": arguments}
 
 
-@contextmanager
-def held(kit: Kit) -> Iterator[Path]:
-    """For one process of a party at a time. What a killed one left behind is removed."""
-    try:
-        lock = files.lock(kit.folder / ".lock").acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"Another process is running from {kit.folder}.") from error
-    with lock, made(kit) as home:
-        with suppress(OSError):
-            if (old := (kit.folder / ".scratch").readlink()).name.startswith(PREFIX):
-                shutil.rmtree(old, ignore_errors=True)
-        (link := kit.folder / ".scratch").unlink(missing_ok=True)
-        link.symlink_to(home)
-        try:
-            yield home
-        finally:
-            link.unlink()
+def _server_resources(folder: Path) -> dict[str, Any]:
+    server = {
+        "admin_storage": "transfer",
+        "max_num_clients": 100,
+        "heart_beat_timeout": SILENT_SECONDS,
+        "admin_timeout": REPLY_SECONDS,
+    }
+    snapshots = {
+        "path": f"nvflare.{FILE_STORAGE}",
+        "args": {"root_dir": str(folder / "snapshots"), "uri_root": "/"},
+    }
+    persistor = "app_common.state_persistors.storage_state_persistor.StorageStatePersistor"
+    return {
+        "class_allow_list": [f"{RELAY}.Hub"],
+        "servers": [server],
+        "snapshot_persistor": {
+            "path": f"nvflare.{persistor}",
+            "args": {"uri_root": "/", "storage": snapshots},
+        },
+        "components": [
+            _component(
+                "job_scheduler",
+                "app_common.job_schedulers.job_scheduler.DefaultJobScheduler",
+                max_jobs=16,
+            ),
+            _component(
+                "job_manager",
+                "apis.impl.job_def_manager.SimpleJobDefManager",
+                uri_root=str(folder / "jobs"),
+                job_store_id="job_store",
+            ),
+            _component("job_store", FILE_STORAGE),
+            _component(
+                "process_launcher",
+                "app_common.job_launcher.server_process_launcher.ServerProcessJobLauncher",
+            ),
+        ],
+    }
+
+
+def _site_resources() -> dict[str, Any]:
+    return {
+        "class_allow_list": [f"{RELAY}.Door"],
+        "client": {"retry_timeout": 30, "compression": "Gzip"},
+        "components": [
+            _component(
+                "resource_manager",
+                "app_common.resource_managers.list_resource_manager.ListResourceManager",
+                resources={},
+            ),
+            _component(
+                "resource_consumer",
+                "app_common.resource_consumers.list_resource_consumer.ListResourceConsumer",
+            ),
+            _component(
+                "process_launcher",
+                "app_common.job_launcher.client_process_launcher.ClientProcessJobLauncher",
+            ),
+        ],
+    }
