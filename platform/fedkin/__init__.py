@@ -44,30 +44,38 @@ __all__ = [
     "mix",
     "option",
 ]
-_HOMES = {
-    "api.client": "Client Trainer",
-    "api.federation": "Federation Replies",
-    "api.fitting": "Learner",
-    "api.method": "Sizes",
-    "api.predictor": "Blend Predictor",
-    "rounds.messages": "Each",
-    "core.errors": "InputError RunError",
-    "core.options": "option",
-    "core.rows": "Rows",
-    "core.weights": "LayerChoice Weights mix",
-    "engine.requests": "Batch Ops Trained",
-    "exports.export": "Export load_export",
-    "tasks.scores": "Scores",
-    "tasks.task": "Task",
+_MODULE_OF = {
+    "Batch": "fedkin.engine.requests",
+    "Blend": "fedkin.api.predictor",
+    "Client": "fedkin.api.client",
+    "Each": "fedkin.rounds.messages",
+    "Export": "fedkin.exports.export",
+    "Federation": "fedkin.api.federation",
+    "InputError": "fedkin.core.errors",
+    "LayerChoice": "fedkin.core.weights",
+    "Learner": "fedkin.api.fitting",
+    "Ops": "fedkin.engine.requests",
+    "Predictor": "fedkin.api.predictor",
+    "Replies": "fedkin.api.federation",
+    "Rows": "fedkin.core.rows",
+    "RunError": "fedkin.core.errors",
+    "Scores": "fedkin.tasks.scores",
+    "Sizes": "fedkin.api.method",
+    "Task": "fedkin.tasks.task",
+    "Trained": "fedkin.engine.requests",
+    "Trainer": "fedkin.api.client",
+    "Weights": "fedkin.core.weights",
+    "load_export": "fedkin.exports.export",
+    "mix": "fedkin.core.weights",
+    "option": "fedkin.core.options",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that what needs no torch starts without it."""
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Import a public name on its first use, so that what needs no torch starts without it."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

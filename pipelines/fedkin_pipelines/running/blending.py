@@ -10,7 +10,7 @@ import numpy as np
 from fedkin.api.predictor import Blend
 from fedkin.core.errors import RunError
 from fedkin.runtime.outcome import COSTS, HELD_OUT, FinalScores, RunOutcome
-from fedkin.runtime.pick import Pick, Trial
+from fedkin.runtime.pick import Pick, ValidationRows
 from fedkin.storage import packs
 from fedkin.storage.stores import Place
 from fedkin.tasks.scores import ClientMetrics, Scores
@@ -40,7 +40,7 @@ def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> 
         i: np.split(np.stack([x.pop(i) for x in found], -1), [len(labels[i]["validation"])])
         for i in everyone
     }
-    trials = {i: Trial(linked[i][0], labels[i]["validation"]) for i in everyone}
+    trials = {i: ValidationRows(linked[i][0], labels[i]["validation"]) for i in everyone}
     shares, unseen = (
         weigh(task, trials, population.scored) for weigh in (pick.shares, pick.unseen_shares)
     )

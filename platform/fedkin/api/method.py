@@ -1,4 +1,4 @@
-"""What fedkin asks of a method."""
+"""What a method must define, and what it may declare about itself."""
 
 from __future__ import annotations
 
@@ -13,32 +13,45 @@ from fedkin.tasks.scores import Scores
 
 
 class Method(Protocol):
-    """A frozen dataclass whose fields are its hyperparameters. Each of its functions gets a copy of the state.
+    """A federated algorithm: a frozen dataclass whose fields are its hyperparameters.
 
-    It may also have any `Traits` as class attributes, and define:
-    `admit(fed, state) -> state`, which takes the place of `round` for newcomers;
-    `after_rounds(fed, state) -> state`, which runs once after the last round;
-    `modules(sizes) -> {name: nn.Module}`, its own networks, whose weights come from `initial_weights(name)`;
-    `readout(z, ops) -> logits`, the rule of a `Predictor` that has a context;
-    `refuses(task)`, which says why it cannot serve a task with these options.
+    A method keeps nothing on itself. What the server must remember is its state, of which each of
+    its functions gets a copy. What a client must remember goes into `client.state`.
+
+    A method may declare any of the `Traits` as class attributes. It may also define:
+
+    - `admit(fed, state) -> state`, which takes the place of `round` for newcomers.
+    - `after_rounds(fed, state) -> state`, which runs once after the last round.
+    - `modules(sizes) -> {name: nn.Module}`, which builds networks of its own from `Sizes`. Their
+      weights come from `fed.initial_weights(name)`.
+    - `readout(z, ops) -> logits`, which makes the logits of a `Predictor` that has a context.
+    - `refuses(task)`, which says why it cannot serve a task with these options.
     """
 
-    def start(self, fed: Federation) -> Any: ...
+    def start(self, fed: Federation) -> Any:
+        """Return the server's state before the first round, such as `fed.initial_weights()`."""
 
-    def round(self, fed: Federation, state: Any) -> Any: ...
+    def round(self, fed: Federation, state: Any) -> Any:
+        """Run one round of training, and return the server's next state."""
 
-    def evaluate(self, fed: Federation, state: Any) -> Scores: ...
+    def evaluate(self, fed: Federation, state: Any) -> Scores:
+        """Return what `fed.score` gives for the predictors that the clients would have now."""
 
 
 class Sizes(NamedTuple):
-    """What a method's own modules may depend on."""
+    """The sizes on which a method's own modules may depend. It is the argument of `modules`.
+
+    Attributes:
+        features: The width of what the models' heads read, or 0 if they have none in common.
+        classes: The number of the models' outputs.
+        clients: The number of clients.
+        parameters: The number of parameters of the clients' largest model.
+    """
 
     features: int
-    """The width of what the models' heads read; 0 if they have no such width in common."""
     classes: int
     clients: int
     parameters: int
-    """Of the clients' largest model."""
 
 
 FAMILIES = {
@@ -49,50 +62,65 @@ FAMILIES = {
     "architectures": "Mixed architectures",
     "adapters": "LoRA adapters",
 }
+"""The title of each family of methods."""
 
 SERVER_CODE = ("start", "round", "after_rounds", "admit", "evaluate")
+"""The functions of a method that run on the server."""
 
 
 @dataclass(frozen=True)
 class Traits:
+    """What a method may declare about itself, each as a class attribute of the same name.
+
+    Attributes:
+        paper: The paper that the method comes from.
+        family: The key in `FAMILIES` under which the method is listed.
+        role: What the method stands for in the verdict: a client by itself (`alone`), all rows in
+            one place (`pooled`), or joining the federation (`federated`). A method that works
+            alone may send its clients nothing, and every scored client takes part in each of its
+            rounds. A subclass inherits that role only if it leaves the server's code as it is,
+            since new code could send something.
+        reads_features: Whether every model must be one that can be cut before its head, and all
+            at the same width.
+        reads_rounds: Whether the method uses `Federation.rounds`. A longer run then starts afresh,
+            and does not continue a shorter one.
+        slices: Whether the method takes a model apart by its hidden units. That needs plain layers
+            whose outputs are never joined.
+        mixed_models: Whether clients may have different architectures.
+        fixed_model: A built-in model that the method always uses, whatever the config's `model`.
+        adapters: Set if the method needs a pretrained model with LoRA adapters. Beside each
+            adapter, `residual` puts a full matrix, and `personal` a second adapter.
+        min_pool: The fewest public rows that the method can work with, or None if it uses none.
+        min_layers: The fewest layers that a model must have.
+        tasks: The names of the tasks that the method can serve.
+        trains_on_server: Whether the method calls `Federation.run`. The server is then placed
+            beside the clients, and may get a GPU.
+        stages: Names for `start` and for the rounds. They make `start` a cached stage of its own.
+        after_start: The fields on which `start` does not depend.
+        after_training: The fields that `start` and `round` never read. Runs that differ only in
+            those are trained once. It is not inherited, since a subclass may read them.
+    """
+
     paper: str = ""
     family: str = ""
-    """One of `FAMILIES`."""
     role: Role = "federated"
-    """What it stands for in the verdict: a client by itself, all rows in one place, or joining the federation.
-
-    A method that works alone may send its clients nothing, and every scored client takes part in each of its rounds.
-    A subclass inherits that role only if it leaves the server's code as it is, since that could send."""
     reads_features: bool = False
-    """Whether every model must be one that can be cut before its head, and all at one width."""
     reads_rounds: bool = False
-    """Whether it uses `Federation.rounds`. A longer run then starts afresh, and does not continue a shorter one."""
     slices: bool = False
-    """Whether it takes a model apart by its hidden units, which needs plain layers whose outputs are never joined."""
     mixed_models: bool = False
-    """Whether clients may have different architectures."""
     fixed_model: str | None = None
-    """The built-in model that it always uses, whatever the config's `model` is."""
     adapters: Literal["plain", "residual", "personal"] | None = None
-    """That it needs a pretrained model with LoRA; and beside each adapter a full matrix, or a second adapter."""
     min_pool: int | None = None
-    """The fewest public rows that it can work with; None if it uses no pool."""
     min_layers: int = 1
     tasks: tuple[str, ...] = tuple(TASKS)
     trains_on_server: bool = False
-    """Whether it calls `Federation.run`, for which the server is placed beside the clients and may get a GPU."""
     stages: tuple[str, str] | None = None
-    """Names for `start` and for the rounds, which make `start` a cached stage of its own."""
     after_start: tuple[str, ...] = ()
-    """The fields on which `start` does not depend."""
     after_training: tuple[str, ...] = ()
-    """The fields that `start` and `round` never read. Runs that differ only in those are trained once.
-
-    It is not inherited, since a subclass may read them."""
 
 
 def is_built_in(method: object) -> bool:
-    """Say whether a method is one of fedkin's own, and not a user's subclass of one."""
+    """Return whether a method is one of fedkin's own, and not a user's subclass of one."""
     return type(method).__module__.startswith("fedkin.")
 
 
@@ -109,7 +137,9 @@ def traits_of(method: object) -> Traits:
 
 def _server_code_is_declared_alone(kind: type) -> bool:
     """Return whether no class has replaced any of the server's code since one declared the role."""
-    nearest = next(
-        (base for base in kind.__mro__ if vars(base).keys() & {"role", *SERVER_CODE}), kind
-    )
-    return "role" in vars(nearest)
+    for base in kind.__mro__:
+        if "role" in vars(base):
+            return True
+        if vars(base).keys() & SERVER_CODE:
+            return False
+    return False

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,68 +14,100 @@ from fedkin.tasks.classification import Classification
 from fedkin.tasks.task import Task
 
 CLASSES = Classification(())
+"""The task that is assumed where none is given."""
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """One model, or a backbone with an expert that takes over as far as it is sure of itself."""
+    """A client's model, which the function that is passed to `Federation.score` returns.
+
+    Most methods return `Predictor(weights)`. A predictor may also have an expert, which takes over
+    from the backbone in `weights` as far as it is sure of itself.
+
+    Attributes:
+        weights: All tensors of the model.
+        expert: All tensors of a second model, if there is one.
+        temperature: Divides the expert's logits, before its confidence is read from them.
+        cluster: The cluster that the method puts this client in, if it has clusters.
+        context: Unless it is None, the method's `readout(z, ops)` makes the logits from the
+            model's features, and finds this in `ops.context`.
+        method: In a blend of several runs, the name of the method whose readout that is.
+    """
 
     weights: Weights
     expert: Weights | None = None
     temperature: float = 1.0
     cluster: int | None = None
-    """The cluster that the method puts this client in, if it has clusters."""
     context: Any = None
-    """Unless it is None, the method's `readout(z, ops)` makes the logits, and finds this in `ops.context`."""
     method: str = ""
-    """In a blend of several runs, the one whose readout that is."""
 
     shares = (1.0,)
+    """The weight of each of `members`, so that a predictor can be read as a `Blend` of one."""
 
     @property
     def members(self) -> list["Predictor"]:
+        """This predictor alone, so that it can be read as a `Blend` of one."""
         return [self]
 
     @property
     def models(self) -> list[Weights]:
+        """The backbone, and then the expert if there is one."""
         return [self.weights] if self.expert is None else [self.weights, self.expert]
 
     def confidence(self, expert_logits: Tensor, task: Task = CLASSES) -> Tensor:
+        """Return the expert's share of each prediction, from its logits [rows, classes, ...]."""
         return task.confidence(expert_logits / self.temperature)
 
     def probabilities(self, logits: Sequence[Tensor], task: Task = CLASSES) -> Tensor:
-        """Probabilities [rows, classes, ...], or what else the task links to, from the logits of each of `models`."""
+        """Return the predictor's probabilities, or whatever else the task's link gives.
+
+        Args:
+            logits: The logits [rows, classes, ...] of each of `models`.
+            task: The task, whose `link` turns logits into probabilities.
+
+        Returns:
+            The probabilities [rows, classes, ...].
+        """
         if self.expert is None:
             return task.link(logits[0])
-        c = self.confidence(logits[1], task)
-        return c * task.link(logits[1]) + (1 - c) * task.link(logits[0])
+        backbone_logits, expert_logits = logits
+        confidence = self.confidence(expert_logits, task)
+        return confidence * task.link(expert_logits) + (1 - confidence) * task.link(backbone_logits)
 
 
 @dataclass(frozen=True, eq=False)
 class Blend:
-    """A weighted mean of predictors' probabilities."""
+    """A weighted mean of several predictors' probabilities. It can stand wherever one can.
+
+    Attributes:
+        members: The predictors.
+        shares: The weight of each member. They should sum to 1.
+    """
 
     members: list[Predictor]
     shares: list[float]
 
     cluster = None
+    """A blend belongs to no cluster."""
 
     @property
     def models(self) -> list[Weights]:
+        """The models of all members, in their order."""
         return [model for member in self.members for model in member.models]
 
     def probabilities(self, logits: Sequence[Tensor], task: Task = CLASSES) -> Tensor:
+        """Return the weighted mean of the members' probabilities, as `Predictor` describes them."""
         remaining = iter(logits)
-        parts = [
-            member.probabilities([next(remaining) for _ in member.models], task)
-            for member in self.members
-        ]
-        return sum(
-            (share * part for share, part in zip(self.shares[1:], parts[1:])),
-            self.shares[0] * parts[0],
-        )
+        terms = []
+        for member, share in zip(self.members, self.shares):
+            of_member = list(islice(remaining, len(member.models)))
+            terms.append(share * member.probabilities(of_member, task))
+        return sum(terms[1:], start=terms[0])
 
 
 def scored(predictor: Predictor | Blend, logits: Sequence[Tensor], task: Task) -> np.ndarray:
-    """The predictor's probabilities in the form that `task.predictions` takes, which keeps the order of the logits."""
+    """Return a predictor's probabilities in the form that `task.predictions` takes.
+
+    That form keeps the order of the logits, even where the probabilities are rounded to 0 or 1.
+    """
     return task.scored(partial(predictor.probabilities, task=task), logits).numpy()

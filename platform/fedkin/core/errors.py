@@ -3,13 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+MOST_NAMES_LISTED = 60
+
 
 class InputError(ValueError):
-    """A config, file or request that cannot be used. The command line prints it and exits with 2."""
+    """A config, file or request cannot be used. The command line prints it and exits with 2."""
 
 
 class RunError(RuntimeError):
-    """A run that began and cannot go on. The command line prints it and exits with 1."""
+    """A run has begun and cannot go on. The command line prints it and exits with 1."""
 
 
 class WorkerLost(Exception):
@@ -17,11 +19,13 @@ class WorkerLost(Exception):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+    """Return the error for a name that is not among `known`, which suggests the nearest that is."""
     names = list(known)
     near = difflib.get_close_matches(str(name), names, n=1, cutoff=0.5)
     hint = f" Did you mean {near[0]!r}?" if near else ""
-    listed = ", ".join(names[:60]) + (", ..." if len(names) > 60 else "")
+    listed = ", ".join(names[:MOST_NAMES_LISTED])
+    if len(names) > MOST_NAMES_LISTED:
+        listed += ", ..."
     return InputError(f"Unknown {kind} {name!r}.{hint} Known: {listed or 'none'}.")
 
 

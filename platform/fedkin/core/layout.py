@@ -10,46 +10,60 @@ from torch import nn
 from fedkin.core.errors import InputError, unknown
 
 LayerChoice = int | tuple[str, ...]
-"""The last so many layers, or those whose names match these patterns. `type:NAME` takes modules by their class."""
+"""Some layers of a model: the last so many, or those whose names match some patterns.
+
+The pattern `type:NAME` chooses modules by their class.
+"""
 BY_TYPE = "type:"
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A module that owns parameters, with the normalisation that follows it."""
+    """A module that owns parameters, with the normalisation that follows it.
+
+    Attributes:
+        name: The module's name within the model.
+        keys: The names of its tensors.
+        kernels: Those of `keys` that are neither biases nor part of a normalisation.
+        types: For one of `Layout.modules`, the names of its class and of that class's bases, and
+            `norm` if it is a normalisation.
+    """
 
     name: str
     keys: tuple[str, ...]
     kernels: tuple[str, ...]
-    """The keys that are neither biases nor part of a normalisation."""
     types: tuple[str, ...] = ()
-    """For one of `Layout.modules`: its class's name and its bases', and `norm` for a normalisation."""
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """Say whether a pattern names this layer or tensor, or a module that contains it."""
+    """Return whether a pattern names this layer or tensor, or a module that contains it."""
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 
 @cache
 def _types_of_torch() -> frozenset[str]:
     classes = [value for value in vars(nn).values() if isinstance(value, type)]
-    return frozenset(base.__name__.strip("_") for kind in classes for base in kind.__mro__) | {
-        "norm"
-    }
+    names = {base.__name__.strip("_") for kind in classes for base in kind.__mro__}
+    return frozenset({*names, "norm"})
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What weights know of their architecture. Layers are in forward order."""
+    """What weights know of their architecture.
+
+    Attributes:
+        model: The name of the model.
+        layers: Its layers, in the order of the forward pass.
+        buffers: The names of the tensors that are not trained, such as running statistics.
+        unbounded: The buffers that are not finite from the start, such as a mask of -inf.
+        modules: Each module that owns tensors, by itself.
+    """
 
     model: str
     layers: tuple[Layer, ...]
     buffers: frozenset[str]
     unbounded: frozenset[str] = frozenset()
-    """The buffers that are not finite from the start, such as a mask of -inf."""
     modules: tuple[Layer, ...] = ()
-    """Each module that owns tensors, by itself."""
 
     @cached_property
     def keys(self) -> frozenset[str]:
@@ -57,7 +71,7 @@ class Layout:
         return frozenset(key for layer in self.layers for key in layer.keys) | self.buffers
 
     def typed(self, *patterns: str) -> list[Layer]:
-        """Return the modules of some classes. A pattern must match a class of this model or of `torch.nn`."""
+        """Return the modules of some classes. Each must be a class of this model or `torch.nn`."""
         present = {name for module in self.modules for name in module.types}
         wanted: set[str] = set()
         for pattern in patterns:
@@ -69,12 +83,13 @@ class Layout:
         return [module for module in self.modules if not wanted.isdisjoint(module.types)]
 
     def choose(self, choice: LayerChoice | str) -> list[Layer]:
-        """Return the last so many layers, or those that some patterns match. Each pattern must match one."""
+        """Return the last so many layers, or those that some patterns match. Each must match."""
         if isinstance(choice, int):
             self.require_layers(choice)
             return list(self.layers[len(self.layers) - choice :])
+        patterns = [choice] if isinstance(choice, str) else choice
         chosen: set[Layer] = set()
-        for pattern in [choice] if isinstance(choice, str) else choice:
+        for pattern in patterns:
             matching = self._layers_matching(pattern)
             if not matching:
                 raise unknown(
@@ -96,23 +111,26 @@ class Layout:
         A name is that of a tensor, a layer or a module, a pattern for those, or `type:CLASS`.
         `more_keys` are tensors that may be named although they are no part of the model.
         """
+        if isinstance(names, str):
+            names = [names]
         keys: set[str] = set()
-        for name in [names] if isinstance(names, str) else names:
+        for name in names:
             if name in more_keys or name in self.keys:
                 keys.add(name)
-                continue
-            if not isinstance(name, str):
-                raise TypeError(
-                    f"Layers and tensors are chosen by their names, not by {name!r:.60}."
-                )
-            candidates = self.keys.union(more_keys)
-            matching = {key for layer in self._layers_matching(name) for key in layer.keys}
-            matching.update(key for key in candidates if _matches(key, name))
-            if not matching:
-                known = [*(layer.name for layer in self.layers), *sorted(candidates)]
-                raise unknown(f"layer or tensor of {self.model or 'these weights'}", name, known)
-            keys |= matching
+            else:
+                keys |= self._keys_matching(name, more_keys)
         return keys
+
+    def _keys_matching(self, name: object, more_keys: Collection[str]) -> set[str]:
+        if not isinstance(name, str):
+            raise TypeError(f"Layers and tensors are chosen by their names, not by {name!r:.60}.")
+        candidates = self.keys.union(more_keys)
+        matching = {key for layer in self._layers_matching(name) for key in layer.keys}
+        matching.update(key for key in candidates if _matches(key, name))
+        if not matching:
+            known = [*(layer.name for layer in self.layers), *sorted(candidates)]
+            raise unknown(f"layer or tensor of {self.model or 'these weights'}", name, known)
+        return matching
 
     def _layers_matching(self, pattern: str) -> list[Layer]:
         if not pattern.startswith(BY_TYPE):

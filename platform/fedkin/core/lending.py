@@ -1,8 +1,9 @@
-"""Gives a method's code copies of all that it receives, so that nothing it writes can reach anybody else.
+"""Gives a method's code copies of all that it receives, so that what it writes reaches nobody else.
 
-Copying a model for each client would cost as much as a short training, and the engine is faster where it sees that
-clients start from the very same tensors. So `lend` copies a tensor of some `Weights` only when the method's code reads
-it, and `take_back` gives the original again if the copy is unchanged. The method sees what a deep copy would show.
+Copying a model for each client would cost as much as a short training, and the engine is faster
+where it sees that clients start from the very same tensors. So `lend` copies a tensor of some
+`Weights` only when the method's code reads it, and `take_back` gives the original again if the copy
+is unchanged. The method sees what a deep copy would show.
 """
 
 # ruff: noqa: SLF001
@@ -31,7 +32,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """Say whether two tensors have one type, device, shape and content. NaN equals itself."""
+    """Return whether two tensors have one type, device, shape and content. NaN equals itself."""
     if (first.dtype, first.device, first.shape) != (second.dtype, second.device, second.shape):
         return False
     return first.equal(second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
@@ -58,12 +59,18 @@ Book = dict[str, _Loan]
 
 
 class LentWeights(Weights):
-    """Weights whose tensors are copied when they are first read. A selection shares those copies with its whole."""
+    """Weights whose tensors are copied when they are first read.
+
+    A selection, such as `weights.head()`, shares those copies with the weights that it is from.
+
+    Args:
+        source: The originals, which are never written to.
+        books: For each key, the book in which its loan is noted. By default all share a new one.
+    """
 
     __slots__ = ("_books", "_source")
 
     def __init__(self, source: Weights, books: dict[str, Book] | None = None) -> None:
-        """`books` says for each key where its loan is noted. Without it, all go into one new book."""
         self._source = source
         self._books = books
         self.layout = source.layout
@@ -85,7 +92,9 @@ class LentWeights(Weights):
     def current(self) -> Weights:
         """Return the present values without copying any, for fedkin to read at once."""
         copies = {key: loan.copy for key, loan in self._loans().items()}
-        return Weights(self._source._tensors | copies, self.layout) if copies else self._source
+        if not copies:
+            return self._source
+        return Weights(self._source._tensors | copies, self.layout)
 
     def settled(self) -> Weights:
         """Return the present values, as weights that the method's code cannot reach."""
@@ -129,7 +138,7 @@ class LentWeights(Weights):
         return Weights, (self._handed_out(), self.layout)
 
     def _adopt(self, other: Weights) -> Weights:
-        """Plain weights are the method's own, so their tensors count as handed out."""
+        """Lend plain weights too. They are the method's own, so their tensors count as read."""
         if type(other) is not Weights:
             return other
         book = {key: _Loan(None, tensor) for key, tensor in other.items()}
@@ -171,7 +180,7 @@ class LentWeights(Weights):
         return LentWeights(result)
 
     def _newer_buffers(self, others: tuple[Weights | Scalar, ...]) -> Weights:
-        """Return the buffers of the operand whose BatchNorm has seen more batches, if that is another one."""
+        """Return the buffers of another operand, if its BatchNorm has seen more batches."""
         rivals = [self._adopt(other) for other in others if isinstance(other, Weights)]
         buffers = [take_back(rival._select(self.layout.buffers)) for rival in rivals]
         newer = self.current()._newer(buffers)
@@ -179,7 +188,7 @@ class LentWeights(Weights):
 
 
 def _rebuilt(tree: Any, at_leaf: Callable[[Any], Any]) -> Any:
-    """Return a tree of new containers of the same types, with `at_leaf` applied to each leaf that can change."""
+    """Return new containers of the same types, with `at_leaf` applied to each mutable leaf."""
     kind = type(tree)
     if kind is LentWeights or kind is Weights:
         return at_leaf(tree)
@@ -232,15 +241,17 @@ def lend(tree: Any) -> Any:
 
 def take_back(tree: Any) -> Any:
     """Return what a method's code has given, with plain weights in place of lent ones."""
-    if (
-        type(tree) is LentWeights
-    ):  # by far the commonest, and this runs several times for each client
+    # This is by far the commonest case, and the function runs several times for each client.
+    if type(tree) is LentWeights:
         return tree.settled()
     return None if tree is None else _rebuilt(tree, _settled_leaf)
 
 
 def detached(tree: Any) -> Any:
-    """Do as `take_back`, for code that goes on running: weights that it has built itself are copied."""
+    """Do as `take_back`, for code that goes on running.
+
+    Weights that the code has built itself are copied, since it could still write to them.
+    """
     copies: dict[int, Tensor] = {}
 
     def at_leaf(leaf: Any) -> Any:

@@ -16,12 +16,21 @@ from fedkin.core.row_file import RowFile
 
 Kind = Literal["image", "features", "tokens"]
 CPU = torch.device("cpu")
-VOCABULARY = 4096  # the ids that words are hashed to
-MAX_SHIFT_PIXELS, MAX_TURN_DEGREES, FEATURE_NOISE, TOKEN_DROP = 2.0, 10.0, 0.1, 0.1
+VOCABULARY = 4096
+"""The number of ids that words are hashed to."""
+
+# The strength of augmentation.
+MAX_SHIFT_PIXELS = 2.0
+MAX_TURN_DEGREES = 10.0
+FEATURE_NOISE = 0.1
+TOKEN_DROP = 0.1
 
 
 def decode(stored: Tensor, kind: Kind) -> Tensor:
-    """What a model sees of stored rows: byte pixels become [-1, 1], tokens int64 and all else float32."""
+    """Return stored rows as a model sees them.
+
+    Pixels in bytes become floats in [-1, 1], tokens become int64, and all else becomes float32.
+    """
     if kind == "tokens":
         return stored.long()
     if kind == "image" and stored.dtype == torch.uint8:
@@ -31,20 +40,25 @@ def decode(stored: Tensor, kind: Kind) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Every input of a federation, without labels."""
+    """Every input of a federation, without labels.
+
+    Attributes:
+        stored: The rows as they are stored, [rows, ...].
+        kind: What the rows are.
+        turns: The quarter turns of each image, which are applied as it is read, [rows].
+        spread: Each feature's standard deviation in the pool, which scales augmentation.
+        device: The device on which batches are wanted.
+    """
 
     stored: Tensor | RowFile
     kind: Kind
     turns: Tensor | None = None
-    """Quarter turns of each image, applied as it is read."""
     spread: Tensor | None = None
-    """Each feature's standard deviation in the pool, which scales augmentation."""
     device: torch.device = CPU
-    """Where batches are wanted."""
 
     @property
     def home(self) -> torch.device:
-        """Where the rows are, and so where their numbers are wanted."""
+        """The device that holds the rows, and so the one on which their numbers are wanted."""
         return self.stored.device if isinstance(self.stored, Tensor) else CPU
 
     @property
@@ -62,63 +76,74 @@ class Inputs:
         return bool(self.spatial_axes) and targets.dim() == 1 + len(self.spatial_axes)
 
     def to(self, device: torch.device) -> Inputs:
-        """Rows that would crowd the device stay where they are, and cross batch by batch."""
-        stored, device = self.stored, torch.empty(0, device=device).device
+        """Return inputs that give their batches on `device`.
+
+        Rows that would crowd the device stay where they are, and cross batch by batch.
+        """
+        device = torch.empty(0, device=device).device  # this gives `cuda` its index
+        stored = self.stored
         if isinstance(stored, Tensor) and stored.nbytes <= devices.room(device) // 4:
             stored = stored.to(device)
         home = replace(self, stored=stored).home
-        turns, spread = (
-            None if x is None else x.to(place)
-            for x, place in ((self.turns, home), (self.spread, device))
-        )
+        turns = None if self.turns is None else self.turns.to(home)
+        spread = None if self.spread is None else self.spread.to(device)
         return Inputs(stored, self.kind, turns, spread, device)
 
     def take(self, index: Tensor | np.ndarray) -> Tensor:
-        index, stored = torch.as_tensor(index, device=self.home), self.stored
-        x = (
-            stored.index_select(0, index)
-            if isinstance(stored, Tensor)
-            else torch.from_numpy(stored.read(index.numpy()))
-        )
+        """Return the rows with these numbers as a model sees them, [rows, ...], on `device`."""
+        index = torch.as_tensor(index, device=self.home)
+        if isinstance(self.stored, Tensor):
+            x = self.stored.index_select(0, index)
+        else:
+            x = torch.from_numpy(self.stored.read(index.numpy()))
         if self.turns is not None:
             x = turn(x, self.turns[index])
         return decode(x.to(self.device, non_blocking=True), self.kind)
 
     def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """The randomness that `augment` needs for `count` rows."""
+        """Draw the random numbers that `augment` needs for `count` rows."""
         if self.kind == "image":
             return rng.uniform(-1, 1, (count, 3)).astype(np.float32)
         draw = rng.random if self.kind == "tokens" else rng.standard_normal
         return draw((count, *self.stored.shape[1:]), dtype=np.float32)
 
     def augment(self, x: Tensor, noise: np.ndarray, mode: str = "bilinear") -> Tensor:
-        """Images are shifted and turned, features get Gaussian noise, and some tokens become padding."""
-        u = torch.from_numpy(noise).to(x.device, non_blocking=True)
+        """Return a random variation of each row.
+
+        Images are shifted and turned, features get Gaussian noise, and some tokens become padding.
+
+        Args:
+            x: A batch from `take`, [rows, ...].
+            noise: What the method `noise` has drawn for these rows.
+            mode: How the pixels of an image are interpolated.
+        """
+        draws = torch.from_numpy(noise).to(x.device, non_blocking=True)
         if self.kind == "tokens":
-            return x * (u >= TOKEN_DROP)
+            return x * (draws >= TOKEN_DROP)
         if self.kind == "features":
-            return x + FEATURE_NOISE * u * (1.0 if self.spread is None else self.spread)
-        height, width = x.shape[-2:]
-        angle = u[:, 0] * math.radians(MAX_TURN_DEGREES)
-        cos, sin, shift = angle.cos(), angle.sin(), 2 * MAX_SHIFT_PIXELS * u[:, 1:]
-        affine = [
-            cos,
-            -sin * height / width,
-            shift[:, 0] / width,
-            sin * width / height,
-            cos,
-            shift[:, 1] / height,
-        ]
-        grid = F.affine_grid(
-            torch.stack(affine, 1).view(-1, 2, 3), list(x.shape), align_corners=False
-        )
-        return F.grid_sample(x, grid, mode=mode, padding_mode="border", align_corners=False)
+            spread = 1.0 if self.spread is None else self.spread
+            return x + FEATURE_NOISE * draws * spread
+        return _shifted_and_turned(x, draws, mode)
 
     def augment_pair(self, x: Tensor, y: Tensor, noise: np.ndarray) -> tuple[Tensor, Tensor]:
         """Augment labelled rows. Masks move with their images."""
         if self.are_masks(y):
             y = self.augment(y[:, None].float(), noise, "nearest")[:, 0].long()
         return self.augment(x, noise), y
+
+
+def _shifted_and_turned(images: Tensor, draws: Tensor, mode: str) -> Tensor:
+    """Move each image by its three draws from [-1, 1]: an angle, and a shift along each axis."""
+    height, width = images.shape[-2:]
+    angle = draws[:, 0] * math.radians(MAX_TURN_DEGREES)
+    cos = angle.cos()
+    sin = angle.sin()
+    shift = 2 * MAX_SHIFT_PIXELS * draws[:, 1:]
+    first_row = [cos, -sin * height / width, shift[:, 0] / width]
+    second_row = [sin * width / height, cos, shift[:, 1] / height]
+    affine = torch.stack(first_row + second_row, 1).view(-1, 2, 3)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, mode=mode, padding_mode="border", align_corners=False)
 
 
 def turn(images: Tensor, turns: Tensor) -> Tensor:
@@ -132,7 +157,15 @@ def turn(images: Tensor, turns: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Some rows of the federation's inputs, with a target for each if they are labelled."""
+    """Some rows of the federation's inputs, with a target for each if they are labelled.
+
+    It holds only the numbers of the rows, so it is cheap to make and to cut. `rows[positions]`
+    selects by an array or a slice, and `a + b` joins labelled rows.
+
+    Attributes:
+        index: The number of each row among all inputs, [rows].
+        targets: The target of each row, [rows, ...], or None if the rows have no labels.
+    """
 
     index: np.ndarray
     targets: Tensor | None = None
@@ -141,23 +174,26 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, positions: np.ndarray | slice) -> Rows:
-        return Rows(
-            self.index[positions], None if self.targets is None else self.targets[positions]
-        )
+        targets = None if self.targets is None else self.targets[positions]
+        return Rows(self.index[positions], targets)
 
     def __add__(self, other: Rows) -> Rows:
-        return Rows(
-            np.concatenate([self.index, other.index]), torch.cat([self.labels, other.labels])
-        )
+        index = np.concatenate([self.index, other.index])
+        return Rows(index, torch.cat([self.labels, other.labels]))
 
     @property
     def labels(self) -> Tensor:
+        """The target of each row, [rows, ...]. It raises `ValueError` if the rows have none."""
         if self.targets is None:
             raise ValueError("These rows have no labels; give them targets with `labelled`.")
         return self.targets
 
     def labelled(self, targets: Tensor) -> Rows:
-        """The same rows with other targets: class numbers [rows], or probabilities [rows, classes]."""
+        """Return the same rows with other targets.
+
+        Args:
+            targets: Class numbers [rows], or probabilities [rows, classes].
+        """
         if len(targets) != len(self):
             raise ValueError(f"{len(targets)} targets were given for {len(self)} rows.")
         return replace(self, targets=targets)

@@ -1,4 +1,7 @@
-"""Random streams, each named by a key such as (seed, round, client, purpose) and never by a call counter."""
+"""Random streams, each of which is named by a key such as (seed, round, client, purpose).
+
+No stream depends on how many others were drawn before it.
+"""
 
 import hashlib
 import random
@@ -10,12 +13,13 @@ import torch
 
 
 def seed_of(*key: object) -> int:
-    """A 62-bit seed that depends on the key's text alone."""
+    """Return a 62-bit seed that depends on the key's text alone."""
     text = "\x1f".join(map(str, key))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
 
 
 def rng(*key: object) -> np.random.Generator:
+    """Return a generator at the start of the stream that this key names."""
     return np.random.default_rng(seed_of(*key))
 
 
@@ -50,6 +54,7 @@ def torch_generators(device: torch.device | None) -> set[torch.Generator]:
 
 
 def default_generator(device: torch.device | None) -> torch.Generator:
+    """Return the global generator from which torch draws on this device."""
     if device is None or device.type != "cuda":
         return torch.default_generator
     return torch.cuda.default_generators[device.index or 0]

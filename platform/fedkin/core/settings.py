@@ -7,7 +7,7 @@ from fedkin.core.options import option
 
 
 class OptimiserSettings(NamedTuple):
-    """How one call of `train` descends."""
+    """The optimiser of one call of `train`. Its fields mean what those of `Training` do."""
 
     lr: float
     optimizer: str = "sgd"
@@ -24,6 +24,8 @@ class OptimiserSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
+    """The `train` section: the rounds, the clients' optimiser, and the evaluation."""
+
     rounds: int = option(
         20, "Rounds of communication. Raising it continues a finished run.", least=0
     )
@@ -36,7 +38,8 @@ class Training:
     )
     short_batch: Literal["scaled", "full"] = option(
         "scaled",
-        "`scaled` weighs a short batch's loss by its share of a batch; `full` takes its mean, as plain PyTorch does.",
+        "`scaled` weighs a short batch's loss by its share of a batch;"
+        " `full` takes its mean, as plain PyTorch does.",
     )
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option(
@@ -50,7 +53,8 @@ class Training:
     focal: float = option(0.0, "γ of the focal loss; 0 is plain cross-entropy.", least=0)
     class_weights: tuple[float, ...] | dict[str, float] | Literal["balanced"] | None = option(
         None,
-        "A factor on each class's loss: a list, {label: factor}, or `balanced` over all training rows.",
+        "A factor on each class's loss: a list, {label: factor},"
+        " or `balanced` over all training rows.",
         least=0,
     )
     augment: bool = option(
@@ -86,10 +90,10 @@ class Training:
     )
 
     def steps(self, rows: int) -> int:
-        """The batches in an epoch over so many rows."""
-        return (
-            rows // self.batch if self.drop_last and rows >= self.batch else -(-rows // self.batch)
-        )
+        """Return the number of batches in an epoch over so many rows."""
+        if self.drop_last and rows >= self.batch:
+            return rows // self.batch
+        return (rows + self.batch - 1) // self.batch
 
     def step_weights(self, rows: int) -> list[float]:
         """Return the factor on each batch's mean loss, in an epoch over so many rows."""
@@ -99,6 +103,7 @@ class Training:
         return weights
 
     def optimiser(self, round: int = 1) -> OptimiserSettings:
+        """Return the clients' optimiser in a round, with the rate that decay has left by then."""
         lr = self.lr * self.lr_decay ** max(round - 1, 0)
         return OptimiserSettings(
             lr, self.optimizer, self.momentum, self.weight_decay, self.amsgrad, self.clip_norm

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The numbers of two parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
+    """Have torch use so many threads for the length of a block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -21,7 +24,13 @@ def threads(count: int) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it maps each afresh, and page faults then cost as much as a step."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    """Have glibc reuse large blocks of memory.
+
+    By default it maps each one afresh, and the page faults then cost as much as a training step.
+    """
+    if sys.platform != "linux":
+        return
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

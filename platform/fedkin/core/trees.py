@@ -1,4 +1,8 @@
-"""Walks over state and messages: weights, tensors, numbers and strings in dataclasses, lists, tuples and dicts."""
+"""Walks over trees, which is what states and messages are.
+
+A tree is made of dataclasses, lists, tuples and dicts. Its leaves are tensors, numbers and strings,
+and the tensors of `Weights`.
+"""
 
 import cmath
 import dataclasses
@@ -16,18 +20,21 @@ from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
 
 NUMBER_BYTES = 4
+"""The traffic that a plain number counts as."""
 
 
 def is_record(value: object) -> bool:
+    """Return whether a value is an instance of a dataclass."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def fields_of(record: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass instance by name, without copying them."""
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def record_of(kind: type, fields: dict[str, Any]) -> Any:
-    """A dataclass instance with exactly these fields, frozen or not, without running its constructor."""
+    """Return an instance of a dataclass, frozen or not, without running its constructor."""
     record: object = object.__new__(kind)
     for name, value in fields.items():
         object.__setattr__(record, name, value)
@@ -35,11 +42,11 @@ def record_of(kind: type, fields: dict[str, Any]) -> Any:
 
 
 def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
-    """`bounded` leaves out the buffers that need not be finite."""
+    """Yield all leaves but None. `bounded` leaves out the buffers that need not be finite."""
     if isinstance(tree, Weights):
-        yield from (
-            tree.without(tree.layout.unbounded) if bounded and tree.layout.unbounded else tree
-        ).values()
+        if bounded and tree.layout.unbounded:
+            tree = tree.without(tree.layout.unbounded)
+        yield from tree.values()
     elif isinstance(tree, dict):
         yield from leaves(list(tree.values()), bounded)
     elif isinstance(tree, list | tuple):
@@ -52,65 +59,82 @@ def leaves(tree: Any, bounded: bool = False) -> Iterator[Any]:
 
 
 def weights_in(tree: Any) -> Iterator[Weights]:
+    """Yield every `Weights` in a tree."""
     if isinstance(tree, Weights):
         yield tree
-    elif isinstance(tree, dict | list | tuple) or is_record(tree):
-        inner = fields_of(tree) if is_record(tree) else tree
-        for item in inner.values() if isinstance(inner, dict) else inner:
+    elif is_record(tree):
+        yield from weights_in(fields_of(tree))
+    elif isinstance(tree, dict):
+        yield from weights_in(list(tree.values()))
+    elif isinstance(tree, list | tuple):
+        for item in tree:
             yield from weights_in(item)
 
 
 def map_tensors(
     function: Callable[[Tensor], Tensor],
     tree: Any,
-    whole: Callable[[Weights], Weights] | None = None,
+    on_weights: Callable[[Weights], Weights] | None = None,
 ) -> Any:
-    """With `whole`, that takes the `Weights`."""
+    """Return a tree of the same form, with a function applied to each tensor.
+
+    Args:
+        function: Gives the new tensor for each tensor.
+        tree: The tree, which is not changed.
+        on_weights: If it is given, it takes each `Weights` as a whole, in place of `function`.
+    """
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Weights):
-        return (
-            whole(tree)
-            if whole
-            else Weights({key: function(value) for key, value in tree.items()}, tree.layout)
-        )
+        if on_weights:
+            return on_weights(tree)
+        return Weights({key: function(value) for key, value in tree.items()}, tree.layout)
     if isinstance(tree, dict):
-        return {key: map_tensors(function, value, whole) for key, value in tree.items()}
+        return {key: map_tensors(function, value, on_weights) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))(
-            map_tensors(function, item, whole) for item in tree
-        )
-    return (
-        record_of(type(tree), map_tensors(function, fields_of(tree), whole))
-        if is_record(tree)
-        else tree
-    )
+        build = getattr(tree, "_make", type(tree))  # a named tuple is built by `_make`
+        return build(map_tensors(function, item, on_weights) for item in tree)
+    if is_record(tree):
+        return record_of(type(tree), map_tensors(function, fields_of(tree), on_weights))
+    return tree
 
 
 def owned(tree: Any) -> Any:
-    """The tree with tensors that own their memory: a slice would keep its whole stack alive."""
+    """Return the tree with tensors that own their memory. A slice would keep its stack alive."""
+    return map_tensors(_with_own_memory, tree)
 
-    def own(tensor: Tensor) -> Tensor:
-        whole = tensor.untyped_storage().nbytes() == tensor.nbytes and tensor.is_contiguous()
-        return tensor if whole else tensor.clone(memory_format=torch.contiguous_format)
 
-    return map_tensors(own, tree)
+def _with_own_memory(tensor: Tensor) -> Tensor:
+    if tensor.untyped_storage().nbytes() == tensor.nbytes and tensor.is_contiguous():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def nbytes(tree: Any, skip: Container[int] = ()) -> int:
-    """Elements times element size, leaving out the tensors whose `id` is in `skip`. A number takes four bytes."""
+    """Return the bytes that a tree counts as in traffic.
+
+    Args:
+        tree: The tree. A tensor counts as its elements, and a number as `NUMBER_BYTES`.
+        skip: The `id`s of tensors and arrays that are left out.
+
+    Raises:
+        RunError: If the size of a leaf is not known.
+    """
     total = 0
     for leaf in leaves(tree):
         if isinstance(leaf, Tensor | np.ndarray):
-            total += 0 if id(leaf) in skip else leaf.nbytes
-        elif isinstance(leaf, str | bytes):
-            total += len(leaf.encode() if isinstance(leaf, str) else leaf)
+            if id(leaf) not in skip:
+                total += leaf.nbytes
+        elif isinstance(leaf, str):
+            total += len(leaf.encode())
+        elif isinstance(leaf, bytes):
+            total += len(leaf)
         elif isinstance(leaf, set | frozenset | range):
             total += nbytes(list(leaf))
-        elif isinstance(leaf, torch.nn.Module | SimpleNamespace):
-            total += nbytes(
-                leaf.state_dict() if isinstance(leaf, torch.nn.Module) else vars(leaf), skip
-            )
+        elif isinstance(leaf, torch.nn.Module):
+            total += nbytes(leaf.state_dict(), skip)
+        elif isinstance(leaf, SimpleNamespace):
+            total += nbytes(vars(leaf), skip)
         elif isinstance(leaf, Number | np.generic | Enum) or callable(leaf):
             total += NUMBER_BYTES
         else:
@@ -121,15 +145,16 @@ def nbytes(tree: Any, skip: Container[int] = ()) -> int:
 
 
 def is_finite(tree: Any, skip: Container[int] = ()) -> bool:
+    """Return whether a tree is finite throughout, apart from tensors whose `id` is in `skip`."""
     for leaf in leaves(tree, bounded=True):
         if isinstance(leaf, Tensor):
-            # A finite sum proves it in one pass; one that overflows gets the exact test.
-            if (
-                id(leaf) not in skip
-                and not cmath.isfinite(leaf.sum().item())
-                and not leaf.isfinite().all()
-            ):
+            if id(leaf) not in skip and not _is_finite_tensor(leaf):
                 return False
         elif isinstance(leaf, float | np.floating | np.ndarray) and not np.isfinite(leaf).all():
             return False
     return True
+
+
+def _is_finite_tensor(tensor: Tensor) -> bool:
+    # A finite sum proves it in one pass. A sum that overflows gets the exact test.
+    return cmath.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())

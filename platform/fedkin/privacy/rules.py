@@ -123,6 +123,7 @@ class _AnyPrivacy(PrivacyRules):
         raise ConditionRefused(f"privacy.unit={self._conditions.unit}", sealed.TRAINS_BY_SCORES)
 
     def check_upload(self, size: int) -> None:
+        """Refuse any upload, if training was spared its noise because nothing is uploaded."""
         if size and self._conditions.silent:
             raise ConditionRefused(
                 ROW, "its clients begin to send only after they have trained without noise"

@@ -1,4 +1,4 @@
-"""Whether a run was still getting better on its validation rows when it ended."""
+"""Judges whether a run was still getting better on its validation rows when it ended."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,13 +13,21 @@ FEWEST = 4
 STEADY = 0.9
 """A curve that merely wanders seldom has such a correlation with the rounds."""
 LEAST_GAIN = 0.005
-"""Over those evaluations: in points of a score, or as a share of an error or a loss."""
+"""The least gain over those evaluations: in points of a score, or as a share of an error."""
 
 
 def is_still_rising(task: Task, rounds: Sequence[Mapping[str, Any]]) -> bool | None:
-    """Return whether the validation score rose steadily up to the last round, or None if there are too few to say.
+    """Return whether the validation score rose steadily up to the last round.
 
-    On few rows a score moves in jumps, so a steady fall of the loss counts too, unless the score falls or is perfect.
+    On few rows a score moves in jumps. So a steady fall of the loss counts too, unless the score
+    falls or is perfect.
+
+    Args:
+        task: The task, whose headline metric is the score.
+        rounds: The figures of each round.
+
+    Returns:
+        The answer, or None if there are too few evaluations to say.
     """
     names = ("round", f"validation_{task.metric}", "validation_loss")
     points = [
@@ -29,9 +37,8 @@ def is_still_rising(task: Task, rounds: Sequence[Mapping[str, Any]]) -> bool | N
     ]
     if len(points) < FEWEST:
         return None
-    when, scores, losses = np.array(
-        points[-max(FEWEST, round(LAST_SHARE * len(points))) :], float
-    ).T
+    count = max(FEWEST, round(LAST_SHARE * len(points)))
+    when, scores, losses = np.array(points[-count:], float).T
     if task.sign > 0 and scores[-1] >= 1:
         return False
     merits = scores if task.sign > 0 else _falls(scores)

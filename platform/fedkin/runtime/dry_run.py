@@ -87,6 +87,7 @@ class _WatchedHosts(LocalHosts):
         self._watcher = watcher
 
     def ask(self, order: Order[Payload], payloads: Mapping[int, Payload]) -> HostReply:
+        """Serve an order, through the watcher if it has clients run a function."""
         if not isinstance(order, FunctionOrder) or not payloads:
             return super().ask(order, payloads)
         clients: Any = payloads[0]

@@ -1,6 +1,5 @@
-"""The networks that a method declares for itself, built as models of the run."""
+"""Builds the networks that a method declares for itself, as further models of the run."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,36 +13,49 @@ from fedkin.core.seeding import seeded
 from fedkin.inspection.architecture import Architecture
 from fedkin.runtime.setup import RunSetup
 
+SAMPLE_ROWS = 8
 
-def _factory(method: Any, sizes: Sizes, name: str, *_: Any) -> nn.Module:
+
+def added(setup: RunSetup, method_name: str) -> RunSetup:
+    """Return the setup with the networks from its method's `modules` among its models.
+
+    Raises:
+        InputError: If a module has the name of a model.
+    """
+    method: Any = setup.method
+    sizes = Sizes(
+        features=_common_feature_width(setup),
+        classes=setup.task.classes,
+        clients=len(setup.population.names),
+        parameters=len(setup.initial(None, 0).vector()),
+    )
+    models = dict(setup.models)
+    with seeded("modules"):
+        for name, module in method.modules(sizes).items():
+            if name in models:
+                raise InputError(
+                    f"The method {method_name} has a module {name}, and that is a model's name."
+                )
+            factory = partial(_build_module, method, sizes, name)
+            sample = torch.randn(SAMPLE_ROWS, _input_width(module, sizes))
+            models[name] = Architecture(name, factory, sample, sizes.classes, (setup.seed, name))
+    return replace(setup, models=models, sizes=sizes)
+
+
+def _build_module(method: Any, sizes: Sizes, name: str, *_: Any) -> nn.Module:
     return method.modules(sizes)[name]
 
 
-def added(setup: RunSetup, method: str) -> RunSetup:
-    """A module takes rows as wide as the features, unless it or its first layer has other `in_features`."""
-    widths, models = {0}, dict(setup.models)
-    with suppress(InputError):
-        widths = {model.split.width for model in models.values()}
-    parameters = len(setup.initial(None, 0).vector())
-    sizes = Sizes(
-        min(widths) * (len(widths) == 1),
-        setup.task.classes,
-        len(setup.population.names),
-        parameters,
-    )
-    with seeded("modules"):
-        for name, module in setup.method.modules(sizes).items():  # type: ignore[attr-defined]
-            if name in models:
-                raise InputError(
-                    f"The method {method} has a module {name}, and that is a model's name."
-                )
-            width = getattr(
-                module[0] if isinstance(module, nn.Sequential) else module,
-                "in_features",
-                sizes.features,
-            )
-            factory = partial(_factory, setup.method, sizes, name)
-            models[name] = Architecture(
-                name, factory, torch.randn(8, width), sizes.classes, (setup.seed, name)
-            )
-    return replace(setup, models=models, sizes=sizes)
+def _common_feature_width(setup: RunSetup) -> int:
+    """Return the width of what every model's head reads, or 0 if there is no such width."""
+    try:
+        widths = {model.split.width for model in setup.models.values()}
+    except InputError:  # a model cannot be cut before its head
+        return 0
+    return widths.pop() if len(widths) == 1 else 0
+
+
+def _input_width(module: nn.Module, sizes: Sizes) -> int:
+    """Return the `in_features` of a module or of its first layer, or else the features' width."""
+    first = module[0] if isinstance(module, nn.Sequential) else module
+    return getattr(first, "in_features", sizes.features)

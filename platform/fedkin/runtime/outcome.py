@@ -1,4 +1,4 @@
-"""A finished run's figures and tables."""
+"""The figures and tables of a finished run."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ ALWAYS = (
     "fairness",
     "ari",
 )
+"""The figures that every run has, if only as None."""
 HELD_OUT: tuple[Part, ...] = ("validation", "test")
 COSTS = ("bytes_up", "bytes_down", "client_steps", "seconds")
 OF_ALL_ROUNDS = (
@@ -38,25 +39,41 @@ OF_ALL_ROUNDS = (
     "zeta_plus",
     *accounts.OF_ALL_ROUNDS,
 )
+"""The figures that cover the whole run, even where an earlier round's models are reported."""
+CLIENT_SPENDING = ("epsilon", "turns")
+"""The figures of a client that likewise cover the whole run."""
 
 
 def best_round(setup: RunSetup, rows: Sequence[Row]) -> int:
-    """The first that is best on validation rows, or -1. Rounds before a drift were scored on data that is gone."""
-    change = setup.population.change
-    first = change.at if change and change.at <= setup.train.rounds else 0
-    scored = (row for row in rows if row["round"] >= first and "validation_loss" in row)
-    return max(scored, key=lambda row: merit(setup.task, row), default={"round": -1})["round"]
+    """Return the first round that is best on the validation rows, or -1 if none was evaluated.
+
+    Rounds before a drift do not count, since they were scored on data that is gone.
+    """
+    drift = setup.population.change
+    first = drift.at if drift and drift.at <= setup.train.rounds else 0
+    evaluated = [row for row in rows if row["round"] >= first and "validation_loss" in row]
+    if not evaluated:
+        return -1
+    return max(evaluated, key=lambda row: merit(setup.task, row))["round"]
 
 
 class FinalScores(NamedTuple):
-    """The last evaluation of the members, or of the newcomers."""
+    """The last evaluation of the members or of the newcomers, and the round in which it was."""
 
     round: int
     scores: Scores
 
 
 class Predicted(NamedTuple):
-    """One client's predictions on one part, or the shared model's on the common test set."""
+    """One client's predictions on one part, or the shared model's on the common test set.
+
+    Attributes:
+        client: The id of the client, or `EVERYONE` for the shared model.
+        part: The name of the part.
+        rows: The numbers of the rows, [rows].
+        predictions: The task's prediction for each row, [rows, ...].
+        labels: The true label of each row, [rows, ...].
+    """
 
     client: int
     part: str
@@ -67,6 +84,17 @@ class Predicted(NamedTuple):
 
 @dataclass(frozen=True)
 class RunOutcome:
+    """All that a finished run reports.
+
+    Attributes:
+        figures: The figures of the whole run.
+        rounds: The figures of each round.
+        clients: The figures of each scored client, in the order of their ids.
+        layers: The rows of the layer study.
+        notices: What the user is to be told.
+        predicted: The final predictions on held-out rows.
+    """
+
     figures: Row
     rounds: list[Row]
     clients: list[Row]
@@ -84,76 +112,106 @@ class RunOutcome:
         more: Row,
         notices: list[str],
     ) -> RunOutcome:
-        last, population, task = rounds[-1], setup.population, setup.task
-        timed = [row["seconds"] for row in rounds if row["round"] > 1]
-        figures: Row = {
-            "rounds": last["round"],
-            "clients": len(population.names),
-            "rows": sum(len(shares.index) for shares in population.shares.values()),
-            "classes": population.classes,
-            "common_test_rows": len(population.common()),
-            "metric": task.metric,
-            **{name: last.get(name) for name in ALWAYS},
-            **finals[0].scores.figures(task.measures),
-            **{name: last[name] for name in ("forgetting", "class_forgetting") if name in last},
-            **forgetting(
-                [task.sign * row[task.metric] for row in rounds if row.get(task.metric) is not None]
-            ),
-            **{
-                name: sum(row.get(name, 0) for row in rounds)
-                for name in ("bytes_up", "bytes_down", "client_steps")
-            },
-            "seconds": sum(row.get("seconds", 0.0) for row in rounds),
-            "seconds_per_round": statistics.median(timed) if timed else None,
-            "still_rising": convergence.is_still_rising(task, rounds),
-            "trivial": task.trivial(population.truth(population.index(EVERYONE, "train"))).tolist(),
-        }
-        for _, newcomers in finals[1:]:
-            figures |= {
-                f"newcomer_{k}": x
-                for k, x in newcomers.figures(task.measures).items()
-                if k in task.measures
-            }
-        clients = sorted(
-            (row for final in finals for row in _clients(setup, *final)), key=lambda row: row["id"]
-        )
-        predicted = sorted(
-            (part for final in finals for part in _predicted(setup, *final)), key=lambda x: x.client
-        )
-        if (shared := finals[0].scores.shared_predictions) is not None and len(
-            common := population.common_test
-        ):
-            predicted.append(Predicted(EVERYONE, COMMON, common, shared, population.truth(common)))
+        """Build the outcome of a run.
+
+        Args:
+            setup: All that fixes the run.
+            rounds: The figures of each round.
+            finals: The last evaluation of the members, and then that of any newcomers.
+            layers: The rows of the layer study.
+            more: Further figures of the whole run.
+            notices: What the user is to be told.
+        """
+        members, *newcomers = finals
+        figures = _run_figures(setup, rounds, members.scores)
+        for final in newcomers:
+            figures |= _newcomer_figures(setup, final.scores)
+
+        clients = [row for final in finals for row in _client_rows(setup, final)]
+        clients.sort(key=lambda row: row["id"])
+        predicted = [part for final in finals for part in _client_predictions(setup, final)]
+        predicted.sort(key=lambda part: part.client)
+
+        of_shared_model = members.scores.shared_predictions
+        common_rows = setup.population.common_test
+        if of_shared_model is not None and len(common_rows):
+            labels = setup.population.truth(common_rows)
+            predicted.append(Predicted(EVERYONE, COMMON, common_rows, of_shared_model, labels))
         return cls(figures | more, rounds, clients, layers, notices, predicted)
 
     def with_models_of(self, earlier: RunOutcome) -> RunOutcome:
-        """An earlier round's scores and predictions, with the history and the costs of all rounds."""
-        figures = earlier.figures | {
-            name: self.figures[name] for name in OF_ALL_ROUNDS if name in self.figures
-        }
-        spent = [
-            {name: row[name] for name in ("epsilon", "turns") if name in row}
-            for row in self.clients
+        """Return an earlier round's scores and predictions, with the costs of all rounds."""
+        figures = earlier.figures | _only(self.figures, OF_ALL_ROUNDS)
+        clients = [
+            earlier_row | _only(row, CLIENT_SPENDING)
+            for earlier_row, row in zip(earlier.clients, self.clients)
         ]
-        clients = [row | own for row, own in zip(earlier.clients, spent)]
         notices = list(dict.fromkeys([*self.notices, *earlier.notices]))
         return replace(
             self, figures=figures, clients=clients, notices=notices, predicted=earlier.predicted
         )
 
 
-def _predicted(setup: RunSetup, round: int, scores: Scores) -> Iterator[Predicted]:
-    population = setup.population.at(round)
-    for client, marks in scores.marks.items():
-        for part in HELD_OUT if marks.held else ():
-            index = population.index(client, part)
-            yield Predicted(client, part, index, (marks.held or {})[part], population.truth(index))
+def _only(row: Row, names: Sequence[str]) -> Row:
+    return {name: row[name] for name in names if name in row}
 
 
-def _clients(setup: RunSetup, round: int, scores: Scores) -> Iterator[Row]:
-    population, task = setup.population.at(round), setup.task
-    newcomers, clustered = set(population.newcomers), bool(scores.clusters())
-    for client, marks in scores.marks.items():
+def _run_figures(setup: RunSetup, rounds: Sequence[Row], scores: Scores) -> Row:
+    population = setup.population
+    task = setup.task
+    last = rounds[-1]
+    curve = [task.sign * row[task.metric] for row in rounds if row.get(task.metric) is not None]
+    training_labels = population.truth(population.index(EVERYONE, "train"))
+    return {
+        "rounds": last["round"],
+        "clients": len(population.names),
+        "rows": sum(len(shares.index) for shares in population.shares.values()),
+        "classes": population.classes,
+        "common_test_rows": len(population.common()),
+        "metric": task.metric,
+        **{name: last.get(name) for name in ALWAYS},
+        **scores.figures(task.measures),
+        **_only(last, ("forgetting", "class_forgetting")),
+        **forgetting(curve),
+        **_costs(rounds),
+        "still_rising": convergence.is_still_rising(task, rounds),
+        "trivial": task.trivial(training_labels).tolist(),
+    }
+
+
+def _costs(rounds: Sequence[Row]) -> Row:
+    costs: Row = {}
+    for name in ("bytes_up", "bytes_down", "client_steps"):
+        costs[name] = sum(row.get(name, 0) for row in rounds)
+    costs["seconds"] = sum(row.get("seconds", 0.0) for row in rounds)
+    # The first round also pays for tracing and verification.
+    timed = [row["seconds"] for row in rounds if row["round"] > 1]
+    costs["seconds_per_round"] = statistics.median(timed) if timed else None
+    return costs
+
+
+def _newcomer_figures(setup: RunSetup, scores: Scores) -> Row:
+    measures = setup.task.measures
+    figures = scores.figures(measures)
+    return {f"newcomer_{name}": value for name, value in figures.items() if name in measures}
+
+
+def _client_predictions(setup: RunSetup, final: FinalScores) -> Iterator[Predicted]:
+    population = setup.population.at(final.round)
+    for client, metrics in final.scores.marks.items():
+        if not metrics.held:
+            continue
+        for part in HELD_OUT:
+            rows = population.index(client, part)
+            yield Predicted(client, part, rows, metrics.held[part], population.truth(rows))
+
+
+def _client_rows(setup: RunSetup, final: FinalScores) -> Iterator[Row]:
+    population = setup.population.at(final.round)
+    task = setup.task
+    newcomers = set(population.newcomers)
+    has_clusters = bool(final.scores.clusters())
+    for client, metrics in final.scores.marks.items():
         labels = {
             part: population.truth(shares[client]) for part, shares in population.shares.items()
         }
@@ -162,22 +220,22 @@ def _clients(setup: RunSetup, round: int, scores: Scores) -> Iterator[Row]:
             "client": population.names[client],
             "model": setup.model_of(client).name,
         }
-        row |= {f"n_{part}": len(own) for part, own in labels.items()}
-        row |= {name: defined(marks.test.value(name)) for name in task.measures}
-        row |= {
-            f"validation_{name}": defined(marks.validation.value(name))
-            for name in (task.metric, "loss")
-        }
+        row |= {f"n_{part}": len(labels[part]) for part in labels}
+        row |= {name: defined(metrics.test.value(name)) for name in task.measures}
+        for name in (task.metric, "loss"):
+            row[f"validation_{name}"] = defined(metrics.validation.value(name))
         if task.events(labels["train"]) is not None:
-            row |= {f"events_{part}": task.events(own) for part, own in labels.items()}
+            row |= {f"events_{part}": task.events(labels[part]) for part in labels}
         if "sensitivity" in task.measures:
-            row["threshold"] = marks.threshold
-        if clustered:
-            row["cluster"] = marks.cluster
+            row["threshold"] = metrics.threshold
+        if has_clusters:
+            row["cluster"] = metrics.cluster
         if population.groups is not None:
             row["group"] = int(population.groups[client])
         if newcomers:
             row["newcomer"] = client in newcomers
-        if (counts := task.counts(labels["train"])) is not None:
+        counts = task.counts(labels["train"])
+        if counts is not None:
             row["label_counts"] = counts.tolist()
-        yield row | {"trivial": task.trivial(labels["train"]).tolist()}
+        row["trivial"] = task.trivial(labels["train"]).tolist()
+        yield row

@@ -204,7 +204,7 @@ def test_oort_prefers_the_quick_and_power_of_choice_those_with_the_highest_loss(
     assert sum(turns[:4]) > 1.5 * sum(turns[6:]) and min(turns) > 0
     settings = devices | {"time.select": "power-of-choice", "train": {"per_round": 5, "rounds": 1}}
     before = served(settings, {"train.rounds": 0})
-    losses, results = before._losses(list(range(10))), run(settings)
+    losses, results = before._training_losses(list(range(10))), run(settings)
     assert set(np.flatnonzero(results.clients()["turns"])) == set(sorted(losses, key=losses.get)[5:])
     assert results.runs[0]["bytes_down"] == 15 * MODEL_BYTES
 

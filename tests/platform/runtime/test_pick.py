@@ -12,7 +12,7 @@ CLASSES = Classification(("a", "b"))
 
 def trial(chances):
     """Of rows of class 0, to which each method gives these chances."""
-    return pick.Trial(np.stack([chances, 1 - chances], 1), np.zeros(len(chances), int))
+    return pick.ValidationRows(np.stack([chances, 1 - chances], 1), np.zeros(len(chances), int))
 
 
 def test_picks_weights():
@@ -35,4 +35,4 @@ def test_no_row_has_a_say_in_the_blend_that_it_judges():
 def test_another_metric_is_served_by_the_blend_that_does_most_for_it():
     y = np.random.default_rng(0).normal(size=30)
     linked = np.stack([y + 1, y - 1, y + 5], 1)[:, None]
-    assert pick.Pick().shares(Regression(("y",)), {0: pick.Trial(linked, y)}, [0])[0].tolist() == [0.5, 0.5, 0]
+    assert pick.Pick().shares(Regression(("y",)), {0: pick.ValidationRows(linked, y)}, [0])[0].tolist() == [0.5, 0.5, 0]
