@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-all numerics release lint bench
+.PHONY: install run test test-all numerics release lint docs bench
 
 install: .venv/installed
 
@@ -37,6 +37,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, as a web site in site/. Any warning, such as a broken link, fails the build.
+docs: install
+	$(BIN)/mkdocs build --strict
 
 # Flower pins its own Ray, so the peers get an environment of their own.
 .venv-peers/installed: benchmarks/drivers/requirements.txt

@@ -1,5 +1,11 @@
-"""The manual's commands run, and its reference is the schema's."""
+"""The manual's commands run, and its reference is the schema's.
 
+Blocks marked `sh`, `python` or `yaml` are run or checked, in the page's order. One whose first line is a comment with
+a file's name is saved under that name, for the commands that follow. Blocks marked `bash`, `py` or `yml` are left
+alone, since they need a cluster or the reader's own data, or are fragments.
+"""
+
+import importlib
 import re
 import shlex
 import shutil
@@ -16,6 +22,7 @@ from helpers import ROOT, fedkin
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(sh|python|yaml)\n(.*?)```", re.DOTALL)
+FILE_NAME = re.compile(r"# (\S+\.(?:py|yaml))\n")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
@@ -28,6 +35,9 @@ def test_commands(page, monkeypatch):
     rows = (f"{i},{('Cleveland', 'Basel')[i % 2]},{40 + i % 23},{i % 7},{i % 23 // 5}\n" for i in range(80))
     Path("patients.csv").write_text("id,hospital,age,chol,num\n" + "".join(rows))
     for kind, text in BLOCK.findall(page.read_text()):
+        if name := FILE_NAME.match(text):
+            Path(name.group(1)).write_text(text)
+            continue
         if kind == "python":
             exec(text, {})
         elif kind == "yaml":
@@ -40,6 +50,12 @@ def test_commands(page, monkeypatch):
 
 def test_the_reference_is_current():
     assert (ROOT / "docs/config.md").read_text() == fedkin("config").out, "run: fedkin config > docs/config.md"
+
+
+def test_the_api_page_has_every_public_name():
+    shown = re.findall(r"(?m)^::: (\S+)$", (ROOT / "docs/api.md").read_text())
+    packages = map(importlib.import_module, ["fedkin", "fedkin_pipelines"])
+    assert sorted(shown) == sorted(f"{package.__name__}.{name}" for package in packages for name in package.__all__)
 
 
 def test_every_method_is_described_and_every_link_leads_somewhere():
