@@ -1,4 +1,7 @@
-"""From a `Dataset` to a `Population`: the pool first, then the partition, then each client's own split."""
+"""Makes a `Population` of a `Dataset`: the pool first, then the partition, then the splits.
+
+A unit is what is dealt or drawn whole: a row, or all the rows of a group, such as one patient's.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -12,52 +15,67 @@ from fedkin.data import prepared
 from fedkin.data.dataset import Dataset, renumbered
 from fedkin.data.federating import partitions, splits
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
-from fedkin.data.population import ClientRows, DriftEvent, Population
+from fedkin.data.population import ClientRows, DriftEvent, Part, Population
 from fedkin.data.settings import ENOUGH, Data, Partition, Split
 from fedkin.data.tabular import leaks
 from fedkin.data.tabular.preprocessing import People, Preprocessing
 from fedkin.tasks.task import Task
 
 AUTO_POOL = 2000
+"""The most rows that `split.public=auto` sets aside."""
+DEFAULT_ALPHA = {"dirichlet": 0.1, "quantity": 1.0}
 
 
 @dataclass(frozen=True, eq=False)
 class FederatedData:
+    """A data set as it has been dealt to clients, with what was fitted to their training rows."""
+
     population: Population
     preprocessing: Preprocessing
     task: Task
     notices: list[str]
     dataset: Dataset
     origins: np.ndarray
-    """Which row of the data set each of the population's is."""
+    """For each row of the population, which row of the data set it is."""
     rare: dict[str, list[str]]
-    """Classes of too few people for other clients to learn their names, and the clients that have them."""
+    """The classes of too few people for other clients to learn their names, and who has them."""
 
 
-def _dealt_rows(dataset: Dataset, data: Data) -> int:
-    return len(dataset.labels) - (
-        0 if data.merge_test and dataset.clients is None else dataset.own_test
-    )
+@dataclass(frozen=True, eq=False)
+class _SelectedRows:
+    """The rows that take part. The population has those to be dealt, and then a common test set."""
+
+    origins: np.ndarray
+    """For each row of the population, which row of the data set it is."""
+    is_whole: bool
+    """Whether that is every row of the data set, which then needs no copy."""
+    to_deal: np.ndarray
+    """The numbers, from 0, of the rows to be dealt. The arrays below have an entry for each."""
+    owners: np.ndarray | None
+    """Each row's client, if the partition is natural."""
+    units: np.ndarray
+    """Each row's unit, numbered from 0."""
+    preset_parts: np.ndarray
+    """Each row's part in the data's own split, which is `TRAIN` if it has none."""
 
 
 def auto_pool(dataset: Dataset, data: Data) -> int:
-    share = 1 if dataset.parts is None else (dataset.parts == TRAIN).mean()
-    return min(
-        AUTO_POOL,
-        int(share * min(_dealt_rows(dataset, data), data.limit or len(dataset.labels))) // 5,
-    )
+    """Return the size of the pool for `split.public=auto`: a fifth of the rows, up to a limit."""
+    training_share = 1 if dataset.parts is None else (dataset.parts == TRAIN).mean()
+    rows = min(_count_to_deal(dataset, data), data.limit or len(dataset.labels))
+    return min(AUTO_POOL, int(training_share * rows) // 5)
 
 
 def resolve(dataset: Dataset, partition: Partition) -> Partition:
-    """The partition with its defaults for this data filled in."""
-    kind = partition.kind or ("natural" if dataset.clients is not None else "dirichlet")
+    """Return the partition with its defaults for this data filled in."""
+    kind = partition.kind
+    if not kind:
+        kind = "dirichlet" if dataset.clients is None else "natural"
     if kind == "natural" and dataset.clients is None:
         raise InputError(
             "partition.kind is natural, but the data names no clients. Set data.client."
         )
-    return replace(
-        partition, kind=kind, alpha=partition.alpha or {"dirichlet": 0.1, "quantity": 1.0}.get(kind)
-    )
+    return replace(partition, kind=kind, alpha=partition.alpha or DEFAULT_ALPHA.get(kind))
 
 
 def federate(
@@ -69,118 +87,71 @@ def federate(
     scored: int | None = None,
     faults: float = 0.0,
 ) -> FederatedData:
-    """`split.public` must be a count here; `auto` depends on the other runs of a command."""
-    partition, notices = resolve(dataset, partition), list(dataset.notices)
-    notices += leaks.told(dataset.leaks, data)
-    dealt = _dealt_rows(dataset, data)
-    rows = np.arange(dealt)
-    owners = dataset.clients if partition.kind == "natural" else None
-    if owners is not None and partition.sample:
-        rows = rows[
-            np.isin(
-                owners,
-                rng(seed, "clients").permutation(len(dataset.client_names))[: partition.sample],
-            )
-        ]
-    if data.limit and data.limit < len(rows):
-        rows = np.sort(rng(seed, "limit").choice(rows, data.limit, replace=False))
-    kept = np.concatenate([rows, np.arange(dealt, len(dataset.labels))])
-    rows, whole = kept[: len(rows)], len(kept) == len(dataset.labels)
-    owners = owners if owners is None or whole else owners[rows]
+    """Deal a data set to clients, split each client's rows, and fit the preprocessing.
 
-    every = rows if whole else np.arange(len(rows))
-    units = every if dataset.groups is None else renumbered(dataset.groups[rows])[1]
-    given = (
-        np.full(len(rows), TRAIN, np.int8)
-        if dataset.parts is None or data.merge_test
-        else dataset.parts[rows]
-    )
-    if not (given == TRAIN).any():
-        raise InputError("The data's own split has no training row.")
+    Args:
+        dataset: The rows, as they were read.
+        data: The config's `data`.
+        partition: The config's `partition`.
+        split: The config's `split`. Its `public` must be a count here, since `auto` depends on the
+            other runs of a command.
+        seed: The seed of every draw.
+        scored: The most clients that are scored, or None for all.
+        faults: The share of the clients that are faulty.
+
+    Raises:
+        InputError: If the settings cannot be met with these rows.
+    """
+    partition = resolve(dataset, partition)
+    notices = [*dataset.notices, *leaks.told(dataset.leaks, data)]
+    selected = _select_rows(dataset, data, partition, seed)
     if partition.drift and partition.drift.kind == "relabel" and not dataset.task.has_classes:
         raise InputError(
             f"partition.drift.kind=relabel shifts classes, and {dataset.task.name} has none."
         )
 
-    pool = splits.pool(units, given, owners, int(split.public), seed)
-    rest = np.delete(every, pool) if len(pool) else every
-    strata = np.zeros(len(rows), np.int32)
-    strata[rest] = dataset.task.strata(dataset.labels[rows[rest]])
-    strata = splits.commonest(strata, units)
-    common = np.arange(len(rows), len(kept))
-    if owners is None:
-        hands = _dealt(rest, units, given, strata, partition, seed, notices)
-        names = list(map(str, range(partition.clients)))
-    else:
-        held, trained = (
-            np.bincount(owners[own], minlength=owners.max() + 1)
-            for own in (rest, rest[given[rest] == TRAIN])
-        )
-        if len(idle := np.flatnonzero((held > 0) & (trained == 0))):
-            notices.append(
-                f"{len(idle)} client(s), such as {dataset.client_names[idle[0]]!r}, have no training row and take no"
-                " part. Their test rows count only towards the shared model's score."
-            )
-            rest, common = (
-                rest[~np.isin(owners[rest], idle)],
-                np.append(np.flatnonzero(given == TEST), common),
-            )
-        hands = _among(
-            rest, partitions.by_owner(renumbered(owners[rest])[1], int((trained > 0).sum()))
-        )
-        names = [dataset.client_names[i] for i in np.flatnonzero(trained).tolist()]
-    shares = splits.split(hands, units, given, strata, split, seed)
-    del hands, strata
+    # Decide where each row goes.
+    pool = splits.pool(
+        selected.units, selected.preset_parts, selected.owners, int(split.public), seed
+    )
+    names, shares, common = _deal_and_split(
+        dataset, selected, pool, partition, split, seed, notices
+    )
     newcomers = splits.newcomers(names, split.newcomers, seed)
-    if split.test and not split.folds and TEST not in given and VALIDATION in given:
+    members = np.delete(np.arange(len(names)), newcomers)
+    draws_test = bool(split.test) and not split.folds
+    if draws_test and TEST not in selected.preset_parts and VALIDATION in selected.preset_parts:
         notices.append(
-            "The data's own split has no test rows, so split.test of its training rows are held out."
+            "The data's own split has no test rows,"
+            " so split.test of its training rows are held out."
         )
 
-    members = np.delete(np.arange(len(names)), newcomers)
-    training = (
-        holders := shares["train"].of_clients(members) if newcomers else shares["train"]
-    ).index
-    if not isinstance(dataset.inputs, list):
-        stored = dataset.inputs if whole else dataset.inputs[kept]
-        pixels = dataset.kind == "image" and np.dtype(stored.dtype) == np.uint8
-        preprocessing = dataset.read_by or Preprocessing(
-            dataset.kind, list(stored.shape[1:]), pixels
-        )
-    else:
-        people, own = (
-            People(holders.owners(), None if dataset.groups is None else units[training]),
-            kept[training],
-        )
-        preprocessing = Preprocessing.fit(
-            (column[own] for column in dataset.inputs), people, data.tokens
-        )
-        notices += preprocessing.left_out(column[own] for column in dataset.inputs)
-        stored = prepared.encoded(dataset, preprocessing, kept)
-    labels = dataset.labels if whole and not len(pool) else dataset.labels[kept]
-    task, labels[pool] = dataset.task.fitted(labels[training]), 0
-    inputs = Inputs(
-        torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored, dataset.kind
-    )
+    # Fit to the members' training rows alone, and encode every row.
+    training = shares["train"].of_clients(members) if newcomers else shares["train"]
+    preprocessing, inputs = _encode_inputs(dataset, data, selected, training, notices)
+    needs_copy = len(pool) > 0 or not selected.is_whole
+    labels = dataset.labels[selected.origins] if needs_copy else dataset.labels
+    task = dataset.task.fitted(labels[training.index])
+    labels[pool] = 0  # no method may see the pool's labels
     targets = torch.from_numpy(task.targets(labels))
     if inputs.kind == "features" and len(pool):
         inputs = replace(inputs, spread=inputs.take(pool).std(0, correction=0))
 
-    turning = partition.kind == "groups" and partition.by == "rotation"
-    if (turning or (partition.drift and partition.drift.kind == "rotate")) and not _square(inputs):
+    # Make the clients differ as the partition asks.
+    rotates_groups = partition.kind == "groups" and partition.by == "rotation"
+    rotates_later = partition.drift and partition.drift.kind == "rotate"
+    if (rotates_groups or rotates_later) and not _are_square_images(inputs):
         raise InputError("Rotation needs square images.")
     groups = np.arange(len(names)) % partition.groups if partition.kind == "groups" else None
-    if turning and groups is not None:
-        turns = (
-            np.arange(len(kept)) % partition.groups
-        )  # the common test set and the pool mix all turns
-        turns[pool] = np.arange(len(pool)) % partition.groups
-        for part in shares.values():
-            turns[part.index] = part.spread(groups)
+    if rotates_groups and groups is not None:
+        turns = _quarter_turns(len(selected.origins), pool, shares, groups, partition.groups)
         inputs = replace(inputs, turns=torch.from_numpy(turns.astype(np.int8)))
-        targets = turn(targets, torch.from_numpy(turns)) if inputs.are_masks(targets) else targets
-    change, measured = _change(partition, len(names), seed), None if task.has_classes else labels
-    sample, faulty = _scored(members, scored, faults, seed, notices)
+        if inputs.are_masks(targets):
+            targets = turn(targets, torch.from_numpy(turns))
+    drift = _drift_event(partition, len(names), seed)
+
+    measured = None if task.has_classes else labels
+    sample, faulty = _scored_and_faulty(members, scored, faults, seed, notices)
     population = Population(
         inputs,
         targets,
@@ -191,134 +162,280 @@ def federate(
         common,
         newcomers,
         groups,
-        change,
+        drift,
         measured,
         sample,
         faulty,
     )
-    if split.test and not split.folds and (untested := int((shares["test"].sizes == 0).sum())):
-        lack = (
-            "no test row"
-            if TEST in given
-            else "a single row"
-            if dataset.groups is None
-            else "too few groups of rows"
-        )
-        notices.append(f"{untested} client(s) have {lack}: they train, and have no score.")
+    if draws_test:
+        notices += _notices_of_untested_clients(dataset, selected, shares["test"])
     if task.has_flags:
-        known = np.logical_or.reduceat(
-            labels[shares["train"].index] >= 0, shares["train"].bounds[:-1]
-        )
-        notices += [
-            f"{names[own.argmin()]!r} has no training label for {name!r} ({(~own).sum()} such client(s))."
-            " Its scores leave that outcome out, and alone it cannot learn it."
-            for name, own in zip(task.labels, known.T)
-            if not own.all()
-        ]
+        notices += _notices_of_missing_outcomes(task, labels, shares["train"], names)
     return FederatedData(
-        population, preprocessing, task, notices, dataset, kept, _rare_classes(dataset)
+        population, preprocessing, task, notices, dataset, selected.origins, _rare_classes(dataset)
     )
 
 
-def _scored(
-    members: np.ndarray, most: int | None, faults: float, seed: int, notices: list[str]
-) -> tuple[list[int] | None, frozenset[int]]:
-    """The members that are scored, unless that is all; and the faulty ones, which never are."""
-    faulty = (
-        rng(seed, "faulty").permutation(members)[: round(faults * len(members))]
-        if faults
-        else members[:0]
-    )
-    if faults and not 0 < len(faulty) < len(members):
-        raise InputError(
-            f"faulty.fraction={faults:g} makes {len(faulty)} of {len(members)} clients faulty."
+def _count_to_deal(dataset: Dataset, data: Data) -> int:
+    """Return the number of rows before the data set's common test set, unless that is merged."""
+    if data.merge_test and dataset.clients is None:
+        return len(dataset.labels)
+    return len(dataset.labels) - dataset.own_test
+
+
+def _select_rows(dataset: Dataset, data: Data, partition: Partition, seed: int) -> _SelectedRows:
+    """Apply `partition.sample` and `data.limit`."""
+    count = _count_to_deal(dataset, data)
+    rows = np.arange(count)
+    owners = dataset.clients if partition.kind == "natural" else None
+    if owners is not None and partition.sample:
+        sample = rng(seed, "clients").permutation(len(dataset.client_names))[: partition.sample]
+        rows = rows[np.isin(owners, sample)]
+    if data.limit and data.limit < len(rows):
+        rows = np.sort(rng(seed, "limit").choice(rows, data.limit, replace=False))
+    origins = np.concatenate([rows, np.arange(count, len(dataset.labels))])
+    rows = origins[: len(rows)]  # a view, which takes no more memory
+    is_whole = len(origins) == len(dataset.labels)
+    if owners is not None and not is_whole:
+        owners = owners[rows]
+
+    to_deal = rows if is_whole else np.arange(len(rows))
+    units = to_deal if dataset.groups is None else renumbered(dataset.groups[rows])[1]
+    if dataset.parts is None or data.merge_test:
+        preset_parts = np.full(len(rows), TRAIN, np.int8)
+    else:
+        preset_parts = dataset.parts[rows]
+    if not (preset_parts == TRAIN).any():
+        raise InputError("The data's own split has no training row.")
+    return _SelectedRows(origins, is_whole, to_deal, owners, units, preset_parts)
+
+
+def _deal_and_split(
+    dataset: Dataset,
+    selected: _SelectedRows,
+    pool: np.ndarray,
+    partition: Partition,
+    split: Split,
+    seed: int,
+    notices: list[str],
+) -> tuple[list[str], dict[Part, ClientRows], np.ndarray]:
+    """Return the clients' names, their rows in each part, and the rows of the common test set."""
+    rows = np.delete(selected.to_deal, pool) if len(pool) else selected.to_deal
+    strata = np.zeros(len(selected.to_deal), np.int32)
+    strata[rows] = dataset.task.strata(dataset.labels[selected.origins[rows]])
+    strata = splits.commonest(strata, selected.units)
+    common = np.arange(len(selected.to_deal), len(selected.origins))
+
+    if selected.owners is None:
+        client_rows = _generated_clients(rows, selected, strata, partition, seed, notices)
+        names = [str(client) for client in range(partition.clients)]
+    else:
+        client_rows, names, idle = _natural_clients(
+            dataset, rows, selected.owners, selected.preset_parts
         )
-    honest = np.setdiff1d(members, faulty) if faults else members
-    if faults:
-        notices.append(
-            f"{len(faulty):,} of {len(members):,} clients are faulty, and have no score and no predictor."
-        )
-    if most and most < len(honest):
-        notices.append(
-            f"Only {most:,} of {len(honest):,} clients are scored (train.eval_clients). Scores, their intervals and"
-            " the stored predictors are of those alone."
-        )
-        honest = np.sort(rng("scored").permutation(honest)[:most])
-    return honest.tolist() if len(honest) < len(members) else None, frozenset(faulty.tolist())
+        if idle:
+            notices.append(
+                f"{len(idle)} client(s), such as {idle[0]!r}, have no training row and take no"
+                " part. Their test rows count only towards the shared model's score."
+            )
+            common = np.append(np.flatnonzero(selected.preset_parts == TEST), common)
+    shares = splits.split(client_rows, selected.units, selected.preset_parts, strata, split, seed)
+    return names, shares, common
 
 
-def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
-    """A class that is named by its own number tells nothing."""
-    if dataset.clients is None or not dataset.task.has_row_classes:
-        return {}
-    labels = dataset.labels[: len(dataset.clients)]
-    counts = People(dataset.clients, dataset.groups).count(labels, length=len(dataset.label_names))
-    return {
-        name: [
-            dataset.client_names[client] for client in np.unique(dataset.clients[labels == number])
-        ]
-        for number, name in enumerate(dataset.label_names)
-        if counts[number] < ENOUGH and name != str(number)
-    }
+def _natural_clients(
+    dataset: Dataset, rows: np.ndarray, owners: np.ndarray, preset_parts: np.ndarray
+) -> tuple[ClientRows, list[str], list[str]]:
+    """Return the rows and names of the owners that can train, and the names of the others."""
+    count = owners.max() + 1
+    has_rows = np.bincount(owners[rows], minlength=count) > 0
+    can_train = np.bincount(owners[rows[preset_parts[rows] == TRAIN]], minlength=count) > 0
+    idle = np.flatnonzero(has_rows & ~can_train)
+    if len(idle):
+        rows = rows[~np.isin(owners[rows], idle)]
+    _, clients = renumbered(owners[rows])
+    client_rows = _picked_from(rows, partitions.by_owner(clients, int(can_train.sum())))
+    names = [dataset.client_names[owner] for owner in np.flatnonzero(can_train).tolist()]
+    return client_rows, names, [dataset.client_names[owner] for owner in idle.tolist()]
 
 
-def _dealt(
-    rest: np.ndarray,
-    units: np.ndarray,
-    given: np.ndarray,
+def _generated_clients(
+    rows: np.ndarray,
+    selected: _SelectedRows,
     strata: np.ndarray,
     partition: Partition,
     seed: int,
     notices: list[str],
 ) -> ClientRows:
-    """Whole units go to generated clients, each of which needs one to train on."""
-    present, first, unit = rest, rest, rest
-    if (units[1:] <= units[:-1]).any():  # else each row is its own unit, and needs no sort
-        present, places, unit = np.unique(units[rest], return_index=True, return_inverse=True)
-        first = rest[places]
-    try:
-        hands = partitions.deal(strata[present], partition, rng(seed, "partition"), notices)
-    except InputError as error:
-        raise InputError(
-            f"{error}{' Each group of rows counts as one row.' * (len(present) < len(rest))}"
-        ) from error
-    hands = _with_training(hands, given[first] == TRAIN)
-    if len(present) == len(rest):
-        return _among(first, hands)
-    owner = np.zeros(len(present), np.int64)
-    owner[hands.index] = hands.owners()
-    return _among(rest, partitions.by_owner(owner[unit], len(hands)))
-
-
-def _among(rows: np.ndarray, places: ClientRows) -> ClientRows:
-    return ClientRows(rows[places.index], places.bounds)
-
-
-def _with_training(dealt: ClientRows, trains: np.ndarray) -> ClientRows:
-    """A client without a unit that `trains` gets one from the client that has most."""
-    if (counts := dealt.count(trains[dealt.index])).all():
-        return dealt
-    hands = list(dealt)
-    for client in np.flatnonzero(counts == 0):
-        if counts[donor := counts.argmax()] < 2:
-            raise InputError(
-                f"There are too few training rows for {len(hands):,} clients. Lower partition.clients."
-            )
-        spare = hands[donor][trains[hands[donor]]][0]
-        hands[client], hands[donor] = (
-            np.append(hands[client], spare),
-            np.setdiff1d(hands[donor], spare),
+    """Deal the whole units of these rows to generated clients. Each gets one to train on."""
+    if (selected.units[1:] > selected.units[:-1]).all():  # each row is a unit, and needs no sort
+        units = unit_of_row = first_rows = rows
+    else:
+        units, first, unit_of_row = np.unique(
+            selected.units[rows], return_index=True, return_inverse=True
         )
-        counts[[client, donor]] += [1, -1]
-    return ClientRows.of(hands)
+        first_rows = rows[first]
+    has_groups = len(units) < len(rows)
+    try:
+        client_units = partitions.deal(strata[units], partition, rng(seed, "partition"), notices)
+    except InputError as error:
+        hint = " Each group of rows counts as one row." if has_groups else ""
+        raise InputError(f"{error}{hint}") from error
+    client_units = _with_training_units(client_units, selected.preset_parts[first_rows] == TRAIN)
+    if not has_groups:
+        return _picked_from(first_rows, client_units)
+    owner_of_unit = np.zeros(len(units), np.int64)
+    owner_of_unit[client_units.index] = client_units.owners()
+    return _picked_from(rows, partitions.by_owner(owner_of_unit[unit_of_row], len(client_units)))
 
 
-def _square(inputs: Inputs) -> bool:
+def _picked_from(rows: np.ndarray, positions: ClientRows) -> ClientRows:
+    """Turn each client's positions in `rows` into the rows at those positions."""
+    return ClientRows(rows[positions.index], positions.bounds)
+
+
+def _with_training_units(client_units: ClientRows, is_training: np.ndarray) -> ClientRows:
+    """Give each client without a training unit one from the client that has most."""
+    counts = client_units.count(is_training[client_units.index])
+    if counts.all():
+        return client_units
+    units = list(client_units)
+    for client in np.flatnonzero(counts == 0):
+        donor = counts.argmax()
+        if counts[donor] < 2:
+            raise InputError(
+                f"There are too few training rows for {len(units):,} clients."
+                " Lower partition.clients."
+            )
+        spare = units[donor][is_training[units[donor]]][0]
+        units[client] = np.append(units[client], spare)
+        units[donor] = np.setdiff1d(units[donor], spare)
+        counts[client] += 1
+        counts[donor] -= 1
+    return ClientRows.of(units)
+
+
+def _encode_inputs(
+    dataset: Dataset, data: Data, selected: _SelectedRows, training: ClientRows, notices: list[str]
+) -> tuple[Preprocessing, Inputs]:
+    """Return the preprocessing, which for a table is fitted to `training`, and all rows' inputs."""
+    if not isinstance(dataset.inputs, list):
+        stored = dataset.inputs if selected.is_whole else dataset.inputs[selected.origins]
+        are_pixels = dataset.kind == "image" and np.dtype(stored.dtype) == np.uint8
+        preprocessing = dataset.read_by or Preprocessing(
+            dataset.kind, list(stored.shape[1:]), are_pixels
+        )
+    else:
+        groups = None if dataset.groups is None else selected.units[training.index]
+        people = People(training.owners(), groups)
+        rows = selected.origins[training.index]
+        preprocessing = Preprocessing.fit(
+            (column[rows] for column in dataset.inputs), people, data.tokens
+        )
+        notices += preprocessing.left_out(column[rows] for column in dataset.inputs)
+        stored = prepared.encoded(dataset, preprocessing, selected.origins)
+    values = torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored
+    return preprocessing, Inputs(values, dataset.kind)
+
+
+def _are_square_images(inputs: Inputs) -> bool:
     return inputs.kind == "image" and inputs.stored.shape[-1] == inputs.stored.shape[-2]
 
 
-def _change(partition: Partition, clients: int, seed: int) -> DriftEvent | None:
-    if (drift := partition.drift) is None:
+def _quarter_turns(
+    rows: int, pool: np.ndarray, shares: dict[Part, ClientRows], groups: np.ndarray, count: int
+) -> np.ndarray:
+    """Return how often each row is turned, which is the number of its client's group.
+
+    The common test set and the pool mix the turns of all `count` groups.
+    """
+    turns = np.arange(rows) % count
+    turns[pool] = np.arange(len(pool)) % count
+    for part in shares.values():
+        turns[part.index] = part.spread(groups)
+    return turns
+
+
+def _drift_event(partition: Partition, clients: int, seed: int) -> DriftEvent | None:
+    """Draw the clients whose data drifts, if the partition has a drift."""
+    drift = partition.drift
+    if drift is None:
         return None
-    count = max(2 if drift.kind == "swap" else 1, round(drift.fraction * clients))
+    fewest = 2 if drift.kind == "swap" else 1
+    count = max(fewest, round(drift.fraction * clients))
     return DriftEvent(drift.kind, drift.at, rng(seed, "drift").permutation(clients)[:count])
+
+
+def _scored_and_faulty(
+    members: np.ndarray, most: int | None, faults: float, seed: int, notices: list[str]
+) -> tuple[list[int] | None, frozenset[int]]:
+    """Return the members that are scored, or None for all, and the faulty ones, which never are."""
+    scored = members
+    faulty = members[:0]
+    if faults:
+        faulty = rng(seed, "faulty").permutation(members)[: round(faults * len(members))]
+        if not 0 < len(faulty) < len(members):
+            raise InputError(
+                f"faulty.fraction={faults:g} makes {len(faulty)} of {len(members)} clients faulty."
+            )
+        scored = np.setdiff1d(members, faulty)
+        notices.append(
+            f"{len(faulty):,} of {len(members):,} clients are faulty,"
+            " and have no score and no predictor."
+        )
+    if most and most < len(scored):
+        notices.append(
+            f"Only {most:,} of {len(scored):,} clients are scored (train.eval_clients). Scores,"
+            " their intervals and the stored predictors are of those alone."
+        )
+        scored = np.sort(rng("scored").permutation(scored)[:most])
+    sample = scored.tolist() if len(scored) < len(members) else None
+    return sample, frozenset(faulty.tolist())
+
+
+def _notices_of_untested_clients(
+    dataset: Dataset, selected: _SelectedRows, test: ClientRows
+) -> list[str]:
+    untested = int((test.sizes == 0).sum())
+    if not untested:
+        return []
+    if TEST in selected.preset_parts:
+        lack = "no test row"
+    elif dataset.groups is None:
+        lack = "a single row"
+    else:
+        lack = "too few groups of rows"
+    return [f"{untested} client(s) have {lack}: they train, and have no score."]
+
+
+def _notices_of_missing_outcomes(
+    task: Task, labels: np.ndarray, training: ClientRows, names: list[str]
+) -> list[str]:
+    """Return a notice for each of several outcomes that some client has no training label for."""
+    is_known = np.logical_or.reduceat(labels[training.index] >= 0, training.bounds[:-1])
+    notices = []
+    for outcome, client_knows in zip(task.labels, is_known.T):
+        if not client_knows.all():
+            notices.append(
+                f"{names[client_knows.argmin()]!r} has no training label for {outcome!r}"
+                f" ({(~client_knows).sum()} such client(s))."
+                " Its scores leave that outcome out, and alone it cannot learn it."
+            )
+    return notices
+
+
+def _rare_classes(dataset: Dataset) -> dict[str, list[str]]:
+    """Return the classes of too few people, and the clients that have each.
+
+    A class that is named by its own number gives nothing away, and is left out.
+    """
+    if dataset.clients is None or not dataset.task.has_row_classes:
+        return {}
+    labels = dataset.labels[: len(dataset.clients)]
+    counts = People(dataset.clients, dataset.groups).count(labels, length=len(dataset.label_names))
+    rare = {}
+    for number, name in enumerate(dataset.label_names):
+        if counts[number] < ENOUGH and name != str(number):
+            holders = np.unique(dataset.clients[labels == number])
+            rare[name] = [dataset.client_names[client] for client in holders]
+    return rare

@@ -1,4 +1,4 @@
-"""`data.pool`: a public table without labels, in place of rows that are set aside."""
+"""Reads `data.pool`: a public table without labels, in place of rows that are set aside."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +10,14 @@ from fedkin.core.errors import InputError
 from fedkin.data.federating.federate import FederatedData
 from fedkin.data.settings import Data
 from fedkin.data.tabular import containers
+from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tabular.schema import TRAVELS, Schema
 from fedkin.data.tabular.sheets import SheetRequest
 from fedkin.storage import files
 
 
 def digest(file: Path) -> str:
+    """Return the hash of the pool's file."""
     try:
         return files.digest(file.read_bytes())
     except OSError as error:
@@ -23,31 +25,45 @@ def digest(file: Path) -> str:
 
 
 def added(federated: FederatedData, file: Path, data: Data) -> FederatedData:
-    """Its rows come last. They are read as the clients' are, and have no part in the preprocessing."""
-    fitted, population = federated.preprocessing, federated.population
-    if (
-        not fitted.columns
-        or fitted.readers
-        or not isinstance(stored := population.inputs.stored, torch.Tensor)
-    ):
+    """Return the federation with a table's rows appended as its pool.
+
+    They are read as the clients' rows are, and have no part in fitting the preprocessing.
+
+    Args:
+        federated: The federation, without a pool.
+        file: The table.
+        data: The config's `data`.
+
+    Raises:
+        InputError: If the clients' data is not a table in memory.
+    """
+    preprocessing = federated.preprocessing
+    population = federated.population
+    stored = population.inputs.stored
+    if not preprocessing.columns or preprocessing.readers or not isinstance(stored, torch.Tensor):
         raise InputError(
             "data.pool is for tables that fit in memory, and not for a pretrained model's text."
         )
-    schema = Schema.stored(fitted.columns, {key: getattr(data, key) for key in TRAVELS})
-    sheet = containers.read(
-        file, SheetRequest(schema.settings, [field.name for field in schema.fields], only=True)
-    )
-    rows = torch.from_numpy(fitted.encode(schema.read([sheet.recoded(schema.settings)[0]])))
+    rows = _encoded_rows(file, preprocessing, data)
 
-    def blanked(labels: np.ndarray) -> np.ndarray:
+    def with_blanks(labels: np.ndarray) -> np.ndarray:
         return np.concatenate([labels, np.zeros((len(rows), *labels.shape[1:]), labels.dtype)])
 
-    spread = rows.std(0, correction=0) if fitted.kind == "features" else None
+    spread = rows.std(0, correction=0) if preprocessing.kind == "features" else None
     population = replace(
         population,
         inputs=replace(population.inputs, stored=torch.cat([stored, rows]), spread=spread),
-        labels=torch.from_numpy(blanked(population.labels.numpy())),
-        measured=None if population.measured is None else blanked(population.measured),
+        labels=torch.from_numpy(with_blanks(population.labels.numpy())),
+        measured=None if population.measured is None else with_blanks(population.measured),
         pool=len(stored) + np.arange(len(rows)),
     )
     return replace(federated, population=population)
+
+
+def _encoded_rows(file: Path, preprocessing: Preprocessing, data: Data) -> torch.Tensor:
+    """Read the columns that the clients' tables have from a file, and encode them as theirs are."""
+    schema = Schema.stored(preprocessing.columns, {key: getattr(data, key) for key in TRAVELS})
+    names = [field.name for field in schema.fields]
+    sheet = containers.read(file, SheetRequest(schema.settings, names, only=True))
+    recoded = sheet.recoded(schema.settings)[0]
+    return torch.from_numpy(preprocessing.encode(schema.read([recoded])))

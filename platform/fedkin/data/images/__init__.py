@@ -1,10 +1,17 @@
-"""Folders of images: `class/file` or `images` beside `masks`, for each client and part of the split or for all."""
+"""Reads images into rows of bytes, from folders or from a column of a Hugging Face data set.
+
+A folder holds `class/file`, or `images` beside `masks`. It may do so for each client and each part
+of the split, or once for all. Every plane of a file, such as a slice of a volume, becomes a row.
+
+Where a function takes a pretrained `base`, that model's processor sizes the images.
+"""
 
 import hashlib
 import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +28,9 @@ from fedkin.data.images.planes import (
     SUFFIXES,
     Header,
     Size,
-    header,
+    displayed_planes,
     open_image,
-    seen_planes,
+    read_header,
     to_array,
 )
 from fedkin.hub.base import Base, pictures
@@ -31,128 +38,194 @@ from fedkin.storage import memory
 
 __all__ = ["SUFFIXES", "files_in", "read_cells", "read_folder", "read_inputs"]
 
-DEFAULT_SIDE, LARGEST_KEPT = 64, 256
+LARGEST_KEPT = 256
+"""Images that all have one size, with no longer side than this, keep that size."""
+DEFAULT_SIDE = 64
+"""Other images become squares of this side, unless `data.size` gives one."""
 MANY_COPIES = 0.2
+"""The user is told if more than this share of the files are copies of others."""
 
 
-def _sized(image: Image.Image, shape: Sequence[int], seen_by: Base | None) -> np.ndarray:
-    return pictures(seen_by)(image) if seen_by else to_array(image, (shape[1], shape[2]), shape[0])
+class _ImageBlock(NamedTuple):
+    """Some files whose rows one worker decodes into the file of a large data set."""
 
-
-def _shape(headers: Sequence[Header], side: int | None, seen_by: Base | None) -> tuple[int, ...]:
-    if seen_by:
-        return pictures(seen_by).black.shape
-    return max(own.channels for own in headers), *((side, side) if side else _common_size(headers))
-
-
-def read_cells(
-    cells: pa.ChunkedArray, rows: np.ndarray, side: int | None, seen_by: Base | None
-) -> np.ndarray:
-    """Some rows of a column in which each image has its `bytes` or its `path`."""
-
-    def opened(row: int) -> Image.Image:
-        if not (cell := cells[int(row)].as_py()):
-            raise InputError(f"Row {row} of the data set has no image.")
-        return open_image(cell["bytes"]) if cell["bytes"] else seen_planes(Path(cell["path"]))[0]
-
-    shape = _shape(
-        [] if seen_by else [Header([x.size[::-1]], len(x.mode)) for x in map(opened, rows)],
-        side,
-        seen_by,
-    )
-    memory.require(
-        2 * len(rows) * math.prod(shape), f"{len(rows):,} images", "Set a smaller data.size."
-    )
-    return np.stack([_sized(opened(row), shape, seen_by) for row in rows])
-
-
-def _rows(
-    paths: Sequence[Path], counts: Sequence[int], shape: Sequence[int], seen_by: Base | None
-) -> np.ndarray:
-    rows = np.empty((sum(counts), *shape), np.uint8)
-    for path, own in zip(paths, np.split(rows, np.cumsum(counts))):
-        planes = [_sized(plane, shape, seen_by) for plane in seen_planes(path)]
-        if len(planes[0]) not in (1, shape[0]):
-            raise InputError(
-                f"{printable(path)} has {len(planes[0])} channels, where {shape[0]} are needed."
-            )
-        own[:] = planes
-    return rows
-
-
-def read_inputs(
-    paths: Sequence[Path], shape: Sequence[int], seen_by: Base | None = None
-) -> tuple[np.ndarray, list[str]]:
-    """Images for a model with inputs of `shape`, and the file of each row."""
-    counts = [len(header(path).sizes) for path in paths]
-    memory.require(
-        sum(counts) * int(np.prod(shape)), f"{sum(counts):,} images", "Give fewer at a time."
-    )
-    return _rows(paths, counts, shape, seen_by), [
-        printable(path) for path, count in zip(paths, counts) for _ in range(count)
-    ]
-
-
-def _hashes(rows: np.ndarray, counts: Sequence[int]) -> list[bytes]:
-    return [hashlib.sha1(own.data).digest() for own in np.split(rows, np.cumsum(counts)[:-1])]
-
-
-def _write(
-    file: Path,
-    shape: Sequence[int],
-    seen_by: Base | None,
-    task: tuple[int, Sequence[Path], Sequence[int]],
-) -> list[bytes]:
-    place, paths, counts = task
-    prepared.fill(file, place, rows := _rows(paths, counts, shape, seen_by))
-    return _hashes(rows, counts)
+    offset: int
+    """Where their rows begin in that file, in bytes."""
+    paths: Sequence[Path]
+    counts: Sequence[int]
+    """The number of planes in each."""
 
 
 def read_folder(
-    folder: Path, side: int | None, spread: prepared.Spread = map, seen_by: Base | None = None
+    folder: Path, side: int | None, spread: prepared.Spread = map, base: Base | None = None
 ) -> Dataset:
+    """Read a folder of labelled images. A large one is decoded into a file in the cache.
+
+    Args:
+        folder: The folder, whose layout gives the classes or masks, the clients and the split.
+        side: The side to which images are resized, or None to choose a size from theirs.
+        spread: A `map` that may run in other processes, for decoding a large folder.
+        base: The pretrained model that will read the images, if any.
+
+    Raises:
+        InputError: If the layout does not fit, a file cannot be read, or memory is too small.
+    """
     entries = layout.entries(folder)
-    paths, drawn = (
-        [entry.path for entry in entries],
-        [x.label for x in entries if isinstance(x.label, Path)],
-    )
-    cache = prepared.PreparedData(folder, [*paths, *drawn], side, *filter(None, [seen_by]))
+    paths = [entry.path for entry in entries]
+    mask_paths = _mask_paths(entries)
+    cache = prepared.PreparedData(folder, [*paths, *mask_paths], side, *filter(None, [base]))
     if dataset := cache.found():
         return dataset
-    headers = list(map(header, paths))
-    counts, shape = [len(own.sizes) for own in headers], _shape(headers, side, seen_by)
-    channels = shape[0]
-    what, size = (
-        f"The {sum(counts):,} images of {shape[1]}×{shape[2]} in {printable(folder)}",
-        math.prod(shape),
-    )
-    large = sum(counts) * size > prepared.LARGE
+
+    headers = [read_header(path) for path in paths]
+    counts = [len(header.sizes) for header in headers]
+    shape = _row_shape(headers, side, base)
+    channels, height, width = shape
+    total = sum(counts)
+    description = f"The {total:,} images of {height}×{width} in {printable(folder)}"
+    is_large = total * math.prod(shape) > prepared.LARGE
+    bytes_per_pixel = 0 if is_large else channels
+    if mask_paths:
+        bytes_per_pixel += 2
     memory.require(
-        sum(counts) * (channels * (not large) + 2 * bool(drawn)) * size // channels,
-        what,
-        "Set a smaller data.size.",
+        total * height * width * bytes_per_pixel, description, "Set a smaller data.size."
     )
-    if not large:
-        return _labelled(
-            entries, headers, x := _rows(paths, counts, shape, seen_by), _hashes(x, counts)
-        )
+    if not is_large:
+        rows = _decode(paths, counts, shape, base)
+        return _labelled(entries, headers, rows, _hashes(rows, counts))
 
     def make(home: Path) -> Dataset:
-        offset = prepared.create(home / "x.npy", (sum(counts), *shape), np.uint8, what)
-        starts, step = np.cumsum([0, *counts]).tolist(), max(1, BLOCK_BYTES // size // max(counts))
-        tasks = [
-            (offset + starts[i] * size, paths[i : i + step], counts[i : i + step])
-            for i in range(0, len(paths), step)
-        ]
-        tasks = [(place, [path.absolute() for path in own], sizes) for place, own, sizes in tasks]
-        hashes = [
-            found
-            for part in spread(partial(_write, home / "x.npy", shape, seen_by), tasks)
-            for found in part
-        ]
-        return _labelled(entries, headers, RowFile.of(home / "x.npy"), hashes)
+        file = home / "x.npy"
+        offset = prepared.create(file, (total, *shape), np.uint8, description)
+        blocks = _blocks(paths, counts, math.prod(shape), offset)
+        hashes = []
+        for block_hashes in spread(partial(_write_block, file, shape, base), blocks):
+            hashes += block_hashes
+        return _labelled(entries, headers, RowFile.of(file), hashes)
 
     return cache.made(make)
+
+
+def read_cells(
+    cells: pa.ChunkedArray, rows: np.ndarray, side: int | None, base: Base | None
+) -> np.ndarray:
+    """Decode some rows of a column in which each image has its `bytes` or its `path`.
+
+    Args:
+        cells: The column.
+        rows: The positions of the wanted rows.
+        side: The side to which images are resized, or None to choose a size from theirs.
+        base: The pretrained model that will read the images, if any.
+
+    Returns:
+        Bytes, [rows, channels, height, width].
+    """
+
+    def open_cell(row: int) -> Image.Image:
+        cell = cells[int(row)].as_py()
+        if not cell:
+            raise InputError(f"Row {row} of the data set has no image.")
+        if cell["bytes"]:
+            return open_image(cell["bytes"])
+        return displayed_planes(Path(cell["path"]))[0]
+
+    headers = []
+    if not base:
+        headers = [Header([(x.height, x.width)], len(x.mode)) for x in map(open_cell, rows)]
+    shape = _row_shape(headers, side, base)
+    needed = 2 * len(rows) * math.prod(shape)
+    memory.require(needed, f"{len(rows):,} images", "Set a smaller data.size.")
+    return np.stack([_resized(open_cell(row), shape, base) for row in rows])
+
+
+def read_inputs(
+    paths: Sequence[Path], shape: Sequence[int], base: Base | None = None
+) -> tuple[np.ndarray, list[str]]:
+    """Read unlabelled images for a trained model to predict.
+
+    Args:
+        paths: The files.
+        shape: The channels, height and width that the model takes.
+        base: The model's pretrained base, if it has one.
+
+    Returns:
+        Bytes, [rows, *shape], and the name of each row's file.
+    """
+    counts = [len(read_header(path).sizes) for path in paths]
+    total = sum(counts)
+    memory.require(total * int(np.prod(shape)), f"{total:,} images", "Give fewer at a time.")
+    rows = _decode(paths, counts, shape, base)
+    names = [printable(path) for path, count in zip(paths, counts) for _ in range(count)]
+    return rows, names
+
+
+def _row_shape(headers: Sequence[Header], side: int | None, base: Base | None) -> tuple[int, ...]:
+    """Return the channels, height and width that every row will have."""
+    if base:
+        return pictures(base).black.shape
+    channels = max(header.channels for header in headers)
+    height, width = (side, side) if side else _common_size(headers)
+    return channels, height, width
+
+
+def _common_size(headers: Sequence[Header]) -> Size:
+    size, *others = {size for header in headers for size in header.sizes}
+    if others or max(size) > LARGEST_KEPT:
+        return DEFAULT_SIDE, DEFAULT_SIDE
+    return size
+
+
+def _resized(image: Image.Image, shape: Sequence[int], base: Base | None) -> np.ndarray:
+    if base:
+        return pictures(base)(image)
+    return to_array(image, (shape[1], shape[2]), shape[0])
+
+
+def _decode(
+    paths: Sequence[Path], counts: Sequence[int], shape: Sequence[int], base: Base | None
+) -> np.ndarray:
+    """Return all planes of these files as bytes, [planes, *shape]. `counts` has each file's."""
+    rows = np.empty((sum(counts), *shape), np.uint8)
+    for path, file_rows in zip(paths, np.split(rows, np.cumsum(counts))):
+        planes = [_resized(plane, shape, base) for plane in displayed_planes(path)]
+        channels = len(planes[0])
+        if channels not in (1, shape[0]):
+            raise InputError(
+                f"{printable(path)} has {channels} channels, where {shape[0]} are needed."
+            )
+        file_rows[:] = planes
+    return rows
+
+
+def _hashes(rows: np.ndarray, counts: Sequence[int]) -> list[bytes]:
+    """Return a hash of each file's decoded rows."""
+    by_file = np.split(rows, np.cumsum(counts)[:-1])
+    return [hashlib.sha1(file_rows.data).digest() for file_rows in by_file]
+
+
+def _blocks(
+    paths: Sequence[Path], counts: Sequence[int], row_bytes: int, offset: int
+) -> list[_ImageBlock]:
+    """Divide the files into blocks, whose rows follow each other from `offset` on."""
+    first_rows = np.cumsum([0, *counts]).tolist()
+    files_per_block = max(1, BLOCK_BYTES // row_bytes // max(counts))
+    blocks = []
+    for start in range(0, len(paths), files_per_block):
+        end = start + files_per_block
+        absolute = [path.absolute() for path in paths[start:end]]
+        blocks.append(
+            _ImageBlock(offset + first_rows[start] * row_bytes, absolute, counts[start:end])
+        )
+    return blocks
+
+
+def _write_block(
+    file: Path, shape: Sequence[int], base: Base | None, block: _ImageBlock
+) -> list[bytes]:
+    """Decode a block into its place in the file, and return a hash for each of its images."""
+    rows = _decode(block.paths, block.counts, shape, base)
+    prepared.fill(file, block.offset, rows)
+    return _hashes(rows, block.counts)
 
 
 def _labelled(
@@ -161,37 +234,36 @@ def _labelled(
     x: np.ndarray | RowFile,
     hashes: Sequence[bytes],
 ) -> Dataset:
-    paths, drawn = (
-        [entry.path for entry in entries],
-        [x.label for x in entries if isinstance(x.label, Path)],
-    )
-    counts, size, notices = (
-        [len(own.sizes) for own in headers],
-        (x.shape[2], x.shape[3]),
-        list[str](),
-    )
-    files = np.repeat(np.arange(len(paths)), counts)
-    if drawn:
-        found = [mask for own in zip(paths, headers, drawn) for mask in _masks_of(*own, size)]
-        y, names = masks.classes(found, notices)
+    """Give the decoded rows `x` the labels, clients and parts of their files."""
+    paths = [entry.path for entry in entries]
+    mask_paths = _mask_paths(entries)
+    counts = [len(header.sizes) for header in headers]
+    file_of_row = np.repeat(np.arange(len(paths)), counts)
+    notices: list[str] = []
+
+    if mask_paths:
+        planes = []
+        for path, header, mask_path in zip(paths, headers, mask_paths):
+            planes += _read_mask(path, header, mask_path, (x.shape[2], x.shape[3]))
+        y, label_names = masks.classes(planes, notices)
     else:
-        y, names = numbered(np.repeat([str(entry.label) for entry in entries], counts))
-        notices += _doubtful_classes(names)
-    clients, client_names = (
-        numbered(np.array([e.client for e in entries])[files]) if entries[0].client else (None, [])
-    )
-    parts = (
-        None
-        if entries[0].part is None
-        else np.array([entry.part for entry in entries], np.int8)[files]
-    )
-    notices += _copies(paths, hashes)
-    groups = files if max(counts) > 1 else None
+        y, label_names = numbered(np.repeat([str(entry.label) for entry in entries], counts))
+        notices += _notices_of_doubtful_classes(label_names)
+    notices += _notices_of_copies(paths, hashes)
+
+    clients = None
+    client_names: list[str] = []
+    if entries[0].client:
+        clients, client_names = numbered(np.array([entry.client for entry in entries])[file_of_row])
+    parts = None
+    if entries[0].part is not None:
+        parts = np.array([entry.part for entry in entries], np.int8)[file_of_row]
+    groups = file_of_row if max(counts) > 1 else None  # the planes of a file stay together
     return Dataset(
         x,
         "image",
         y,
-        names,
+        label_names,
         clients,
         client_names,
         notices=notices,
@@ -201,32 +273,41 @@ def _labelled(
     )
 
 
-def _common_size(headers: Sequence[Header]) -> Size:
-    first, *others = {size for own in headers for size in own.sizes}
-    return first if not others and max(first) <= LARGEST_KEPT else (DEFAULT_SIDE, DEFAULT_SIDE)
+def _mask_paths(entries: Sequence[layout.ImageEntry]) -> list[Path]:
+    return [entry.label for entry in entries if isinstance(entry.label, Path)]
 
 
-def _masks_of(path: Path, image: Header, mask: Path, size: Size) -> list[masks.Mask]:
-    if (own := header(mask)).sizes != image.sizes:
+def _read_mask(path: Path, header: Header, mask_path: Path, size: Size) -> list[masks.Mask]:
+    """Read the mask of the image at `path`, which has this header, at the size of the rows."""
+    mask_header = read_header(mask_path)
+    if mask_header.sizes != header.sizes:
         raise InputError(f"{printable(path)} and its mask differ in size.")
-    return masks.read(mask, size, own.lossy)
+    return masks.read(mask_path, size, mask_header.lossy)
 
 
-def _doubtful_classes(names: Sequence[str]) -> list[str]:
-    if len(alike := [name for name in names if name.lower() in PARTS]) < 2:
+def _notices_of_doubtful_classes(names: Sequence[str]) -> list[str]:
+    """Return a notice if several classes are named as parts of a split are."""
+    doubtful = [name for name in names if name.lower() in PARTS]
+    if len(doubtful) < 2:
         return []
     return [
-        f"The folders {' and '.join(alike)} are taken as classes, not as the split: they lie where classes do."
+        f"The folders {' and '.join(doubtful)} are taken as classes, not as the split:"
+        " they lie where classes do."
     ]
 
 
-def _copies(paths: Sequence[Path], hashes: Sequence[bytes]) -> list[str]:
-    first: dict[bytes, Path] = {}
-    twins = [(path, first.setdefault(own, path)) for path, own in zip(paths, hashes)]
-    copies = [(path, twin) for path, twin in twins if path != twin]
+def _notices_of_copies(paths: Sequence[Path], hashes: Sequence[bytes]) -> list[str]:
+    """Return a notice if many files decode to the same rows as another."""
+    first_with_hash: dict[bytes, Path] = {}
+    copies = []
+    for path, digest in zip(paths, hashes):
+        original = first_with_hash.setdefault(digest, path)
+        if original != path:
+            copies.append((path, original))
     if len(copies) <= MANY_COPIES * len(paths):
         return []
-    path, twin = map(printable, copies[0])
+    copy, original = copies[0]
     return [
-        f"{len(copies):,} of {len(paths):,} images are read as identical to another, as {path} is to {twin}."
+        f"{len(copies):,} of {len(paths):,} images are read as identical to another,"
+        f" as {printable(copy)} is to {printable(original)}."
     ]

@@ -1,4 +1,4 @@
-"""One file as its planes: a picture, the pages of a TIFF or GIF, or the slices of a volume."""
+"""Reads one file as its planes: a picture, the pages of a TIFF or GIF, or a volume's slices."""
 
 import io
 from collections.abc import Iterator
@@ -16,21 +16,95 @@ from fedkin.storage import memory
 
 VOLUMES = (".nii", ".nii.gz")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", *VOLUMES)
-GREY = ("1", "L", "LA")
+GREY_MODES = ("1", "L", "LA")
+MODES_OF_MODALITIES = ("L", "LA", "RGB", "CMYK")
+"""Pillow's modes with one to four channels, which carry the modalities of a volume."""
+MOST_MODALITIES = len(MODES_OF_MODALITIES)
+SIDEWAYS = (5, 6, 7, 8)
+"""The EXIF orientations under which height and width change places."""
 NEARLY_WHITE = 232
+
 Size = tuple[int, int]
+"""A height and a width."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """What a file says about itself before it is decoded."""
+
     sizes: list[Size]
     """Each plane's height and width."""
     channels: int
     lossy: bool = False
+    """Whether it is compressed with loss."""
+
+
+def read_header(path: Path) -> Header:
+    """Return what a file declares.
+
+    Raises:
+        InputError: If the file cannot be read, or is too large to be decoded.
+    """
+    with _reading(path):
+        header = _volume_header(path) if _is_volume(path) else _picture_header(path)
+    values = header.channels * sum(height * width for height, width in header.sizes)
+    memory.require(4 * values, f"Decoding {printable(path)}", "Save it smaller, or in pieces.")
+    return header
+
+
+def open_image(content: bytes) -> Image.Image:
+    """Decode the content of an image file as a viewer shows it: upright, and in grey or RGB."""
+    with _reading(content), Image.open(io.BytesIO(content)) as file:
+        return _as_displayed(ImageOps.exif_transpose(file))
+
+
+def stored_planes(path: Path) -> list[Image.Image]:
+    """Return a file's planes upright, with their values as they are stored, as masks need."""
+    with _reading(path):
+        if _is_volume(path):
+            slices = _read_volume(path, modalities=1)[0]
+            return [Image.fromarray(plane.round().astype(np.int32)) for plane in slices]
+        with Image.open(path) as file:
+            return [ImageOps.exif_transpose(page) for page in _pages(file)]
+
+
+def displayed_planes(path: Path) -> list[Image.Image]:
+    """Return a file's planes as a viewer shows them, with a byte for each value.
+
+    Up to four modalities become channels. Wider values are stretched to bytes, over one range for
+    all planes of the file.
+    """
+    with _reading(path):
+        if _is_volume(path):
+            modalities = [_stretched(values) for values in _read_volume(path, MOST_MODALITIES)]
+            mode = MODES_OF_MODALITIES[len(modalities) - 1]
+            return [
+                Image.merge(mode, [Image.fromarray(band) for band in bands])
+                for bands in zip(*modalities)
+            ]
+        pages = stored_planes(path)
+        if all(holds_numbers(page) and page.size == pages[0].size for page in pages):
+            values = np.stack([np.asarray(page) for page in pages])
+            return [Image.fromarray(plane) for plane in _stretched(values)]
+        return [_as_displayed(page) for page in pages]
+
+
+def to_array(image: Image.Image, size: Size, channels: int | None = None) -> np.ndarray:
+    """Resize an image to bytes [channels, height, width]. Grey and RGB convert to each other."""
+    if channels in (1, 3) and image.mode in ("L", "RGB"):
+        image = image.convert("L" if channels == 1 else "RGB")
+    bands = [band.resize(size[::-1], Image.Resampling.BILINEAR) for band in image.split()]
+    return np.stack([np.asarray(band) for band in bands])
+
+
+def holds_numbers(image: Image.Image) -> bool:
+    """Say whether an image's pixels are wide integers or floats, and not colours."""
+    return image.mode[0] in "IF"
 
 
 @contextmanager
 def _reading(source: Path | bytes) -> Iterator[None]:
+    """Turn any failure of a decoder into an `InputError` that names the file."""
     try:
         yield
     except InputError:
@@ -44,8 +118,8 @@ def _is_volume(path: Path) -> bool:
     return path.name.lower().endswith(VOLUMES)
 
 
-def _volume(path: Path, modalities: int) -> Any:
-    """Its values, not yet read."""
+def _open_volume(path: Path, modalities: int) -> Any:
+    """Return a volume's array, not yet read, which may have at most so many modalities."""
     try:
         import nibabel
     except ImportError as error:
@@ -53,28 +127,50 @@ def _volume(path: Path, modalities: int) -> Any:
     volume = nibabel.load(path).dataobj  # type: ignore[attr-defined]
     if volume.ndim not in (3, 4) or (volume.ndim == 4 and volume.shape[3] > modalities):
         raise InputError(
-            f"{printable(path)} has shape {volume.shape}; a volume needs three axes and at most four modalities,"
-            " and a mask one."
+            f"{printable(path)} has shape {volume.shape}; a volume needs three axes and at most"
+            " four modalities, and a mask one."
         )
     return volume
 
 
-def _channels(path: Path, modalities: int) -> np.ndarray:
-    """[modalities, slices, height, width]"""
-    volume = np.asanyarray(_volume(path, modalities))
+def _read_volume(path: Path, modalities: int) -> np.ndarray:
+    """Return a volume's values, [modalities, slices, height, width]."""
+    volume = np.asanyarray(_open_volume(path, modalities))
     return np.moveaxis(volume.reshape(*volume.shape[:3], -1), (3, 2), (0, 1))
 
 
+def _volume_header(path: Path) -> Header:
+    shape = [int(length) for length in _open_volume(path, MOST_MODALITIES).shape]
+    height, width, slices = shape[:3]
+    channels = shape[3] if len(shape) == 4 else 1
+    return Header([(height, width)] * slices, channels)
+
+
+def _picture_header(path: Path) -> Header:
+    with Image.open(path) as file:
+        sizes = []
+        channels = 1
+        for page in _pages(file):
+            sizes.append(_upright_size(page))
+            if page.mode not in GREY_MODES and not holds_numbers(page):
+                channels = 3
+        return Header(sizes, channels, _is_lossy(file, path))
+
+
 def _pages(file: Image.Image) -> Iterator[Image.Image]:
-    """Without the previews that cameras and scanners add."""
-    for place, page in enumerate([file] if file.format == "MPO" else ImageSequence.Iterator(file)):
-        if not place or not getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & 1:
+    """Yield a file's pages, without the previews that cameras and scanners add."""
+    pages = [file] if file.format == "MPO" else ImageSequence.Iterator(file)
+    for number, page in enumerate(pages):
+        is_preview = getattr(page, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & 1
+        if number == 0 or not is_preview:
             yield page
 
 
 def _upright_size(page: Image.Image) -> Size:
-    turned = page.format != "TIFF" and page.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    return page.size if turned else (page.height, page.width)  # Pillow gives a TIFF's size upright
+    # Pillow gives a TIFF's size upright already.
+    if page.format != "TIFF" and page.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS:
+        return page.width, page.height
+    return page.height, page.width
 
 
 def _is_lossy(file: Image.Image, path: Path) -> bool:
@@ -83,86 +179,26 @@ def _is_lossy(file: Image.Image, path: Path) -> bool:
     return file.format in ("JPEG", "MPO") or "jpeg" in str(file.info.get("compression"))
 
 
-def header(path: Path) -> Header:
-    """What a file declares. One that is too large to be decoded is refused."""
-    with _reading(path):
-        if _is_volume(path):
-            height, width, slices, channels = (*map(int, _volume(path, 4).shape), 1)[:4]
-            found = Header([(height, width)] * slices, channels)
-        else:
-            with Image.open(path) as file:
-                pages = [
-                    (_upright_size(page), page.mode in GREY or page.mode[0] in "IF")
-                    for page in _pages(file)
-                ]
-                sizes, grey = zip(*pages)
-                found = Header(list(sizes), 1 if all(grey) else 3, _is_lossy(file, path))
-    values = found.channels * sum(height * width for height, width in found.sizes)
-    memory.require(4 * values, f"Decoding {printable(path)}", "Save it smaller, or in pieces.")
-    return found
-
-
-def _bytes_of(values: np.ndarray) -> np.ndarray:
-    """Intensities of any range, stretched to 0..255."""
+def _stretched(values: np.ndarray) -> np.ndarray:
+    """Stretch intensities of any range to bytes from 0 to 255."""
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    return (
-        (255 * (values - values.min()) / max(float(np.ptp(values)), 1e-12)).round().astype(np.uint8)
-    )
+    extent = max(float(np.ptp(values)), 1e-12)
+    return (255 * (values - values.min()) / extent).round().astype(np.uint8)
 
 
-def _laid_on(ground: str, image: Image.Image) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA"))
-
-
-def _as_seen(image: Image.Image) -> Image.Image:
-    """What is transparent lies on white, or on black if nothing would show on white."""
-    if image.mode[0] in "IF":
-        return Image.fromarray(_bytes_of(np.asarray(image)))
-    mode = "L" if image.mode in GREY else "RGB"
+def _as_displayed(image: Image.Image) -> Image.Image:
+    """Convert to grey or RGB. Transparency lies on white, or on black if nothing shows on white."""
+    if holds_numbers(image):
+        return Image.fromarray(_stretched(np.asarray(image)))
+    mode = "L" if image.mode in GREY_MODES else "RGB"
     if not image.has_transparency_data:
         return image.convert(mode)
-    seen = _laid_on("white", image)
-    if np.asarray(seen).min() >= NEARLY_WHITE and np.asarray(image.convert("RGBA"))[..., 3].any():
-        seen = _laid_on("black", image)
-    return seen.convert(mode)
+    opaque = _laid_on("white", image)
+    looks_blank = np.asarray(opaque).min() >= NEARLY_WHITE
+    if looks_blank and np.asarray(image.convert("RGBA"))[..., 3].any():
+        opaque = _laid_on("black", image)
+    return opaque.convert(mode)
 
 
-def open_image(content: bytes) -> Image.Image:
-    with _reading(content), Image.open(io.BytesIO(content)) as file:
-        return _as_seen(ImageOps.exif_transpose(file))
-
-
-def stored_planes(path: Path) -> list[Image.Image]:
-    """Upright, with their values as they are stored."""
-    with _reading(path):
-        if _is_volume(path):
-            return [
-                Image.fromarray(plane.round().astype(np.int32)) for plane in _channels(path, 1)[0]
-            ]
-        with Image.open(path) as file:
-            return [ImageOps.exif_transpose(page) for page in _pages(file)]
-
-
-def seen_planes(path: Path) -> list[Image.Image]:
-    """In bytes. Up to four modalities become channels, and the planes of a file share one range."""
-    with _reading(path):
-        if _is_volume(path):
-            channels = _channels(path, 4)
-            mode = ("L", "LA", "RGB", "CMYK")[len(channels) - 1]
-            return [
-                Image.merge(mode, list(map(Image.fromarray, bands)))
-                for bands in zip(*map(_bytes_of, channels))
-            ]
-        pages = stored_planes(path)
-        if all(page.mode[0] in "IF" and page.size == pages[0].size for page in pages):
-            return list(map(Image.fromarray, _bytes_of(np.stack(list(map(np.asarray, pages))))))
-        return list(map(_as_seen, pages))
-
-
-def to_array(image: Image.Image, size: Size, channels: int | None = None) -> np.ndarray:
-    """[channels, height, width] of bytes."""
-    if channels in (1, 3) and image.mode in ("L", "RGB"):
-        image = image.convert("L" if channels == 1 else "RGB")
-    return np.stack(
-        [np.asarray(band.resize(size[::-1], Image.Resampling.BILINEAR)) for band in image.split()]
-    )
+def _laid_on(background: str, image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))

@@ -1,4 +1,7 @@
-"""The built-in sources: one table of published data sets, and three that need no download of their own."""
+"""The built-in sources of data: the published data sets, and four with no download of their own.
+
+`SOURCES` maps each name that `data.source` accepts to the function that loads it.
+"""
 
 import ast
 import functools
@@ -8,12 +11,11 @@ import re
 import sysconfig
 import zipfile
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tarfile import TarError
-from typing import Any
 
 import numpy as np
 
@@ -22,201 +24,55 @@ from fedkin.core.errors import InputError
 from fedkin.data.dataset import Dataset, from_arrays
 from fedkin.data.settings import Data
 from fedkin.data.sources import download, leaf, readers
+from fedkin.data.sources.catalogue import PUBLISHED, Source
 from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.texts import from_texts
 from fedkin.storage import caches, packs
 from fedkin.storage.files import cache_folder
 from fedkin.user_code.own_code import OwnCode
 
-
-@dataclass(frozen=True)
-class Source:
-    mirrors: tuple[str, ...]
-    """Addresses in the order of trying, with `{}` for a file's name."""
-    files: tuple[str, ...]
-    read: Callable[[readers.Bundle], Dataset]
-    unpacked: tuple[str, ...]
-    """Patterns, one of which matches in a folder that holds the files unpacked."""
-    slow: bool = False
-    """Whether decoding takes long enough for its result to be cached."""
-    pickled: tuple[str, ...] = ()
-    """Patterns of the publisher's other form, which is not read."""
-
-
-IDX = tuple(
-    f"{part}-{what}-ubyte.gz"
-    for part in ("train", "t10k")
-    for what in ("images-idx3", "labels-idx1")
-)
-GARMENTS = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
-)
-TORONTO = "https://www.cs.toronto.edu/~kriz/{}"
-MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets/{}"
-CINIC = "bitstreams/e8e186cc-2688-48f1-aa5a-3fda1a43f8b6"
 SYSTEM = Path("/usr/share/datasets")
+"""Debian's packages of data sets install them here."""
 DECODING = 2
-"""Raised when a slow reader gives another result, so that its cached one is not used."""
-
-
-def _mnist_like(*mirrors: str, names: tuple[str, ...] = ()) -> Source:
-    return Source(
-        mirrors,
-        IDX,
-        partial(readers.idx, prefixes=("train", "t10k"), names=names),
-        ("train-images-*-ubyte",),
-    )
-
-
-def _emnist(split: str) -> Source:
-    read = partial(
-        readers.idx, prefixes=(f"emnist-{split}-train", f"emnist-{split}-test"), transposed=True
-    )
-    return Source(
-        ("https://biometrics.nist.gov/cs_links/EMNIST/{}",),
-        ("gzip.zip",),
-        read,
-        (f"emnist-{split}-train-*",),
-    )
-
-
-PUBLISHED = {
-    "fashion-mnist": _mnist_like(
-        "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion/{}",
-        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/{}",
-        names=GARMENTS,
-    ),
-    "mnist": _mnist_like(
-        "https://ossci-datasets.s3.amazonaws.com/mnist/{}",
-        "https://storage.googleapis.com/cvdf-datasets/mnist/{}",
-    ),
-    "emnist": _emnist("balanced"),
-    **{f"emnist-{split}": _emnist(split) for split in ("byclass", "bymerge", "letters", "digits")},
-    "femnist": Source(
-        ("https://s3.amazonaws.com/nist-srd/SD19/{}",),
-        ("by_class.zip", "by_write.zip"),
-        readers.femnist,
-        ("*.json", "data/*/*.json", "by_write"),
-        slow=True,
-    ),
-    "cifar-10": Source(
-        (TORONTO, "https://storage.googleapis.com/s4tf-hosted-binaries/datasets/CIFAR10/{}"),
-        ("cifar-10-binary.tar.gz",),
-        partial(
-            readers.cifar,
-            train=r"data_batch_\d.bin",
-            test="test_batch.bin",
-            names="batches.meta.txt",
-            label_bytes=1,
-        ),
-        ("test_batch.bin",),
-        pickled=("cifar-10-python.tar.gz", "data_batch_1"),
-    ),
-    "cifar-100": Source(
-        (TORONTO, MINDSPORE),
-        ("cifar-100-binary.tar.gz",),
-        partial(
-            readers.cifar,
-            train="train.bin",
-            test="test.bin",
-            names="fine_label_names.txt",
-            label_bytes=2,
-        ),
-        ("train.bin",),
-        pickled=("cifar-100-python*", "meta"),
-    ),
-    "cinic-10": Source(
-        (
-            f"https://datashare.ed.ac.uk/{CINIC}/download",
-            f"https://datashare.ed.ac.uk/server/api/core/{CINIC}/content",
-        ),
-        ("CINIC-10.tar.gz",),
-        readers.cinic,
-        ("train",),
-        slow=True,
-    ),
-    "svhn": Source(
-        ("http://ufldl.stanford.edu/housenumbers/{}",),
-        ("train_32x32.mat", "test_32x32.mat"),
-        readers.svhn,
-        (),
-    ),
-    "tiny-imagenet": Source(
-        ("https://cs231n.stanford.edu/{}", "http://cs231n.stanford.edu/{}"),
-        ("tiny-imagenet-200.zip",),
-        readers.tiny_imagenet,
-        ("val",),
-        slow=True,
-    ),
-}
-
-
-def _holds(folder: Path, patterns: tuple[str, ...]) -> bool:
-    return any(any(folder.glob(depth + pattern)) for pattern in patterns for depth in ("", "*/"))
-
-
-def _bundle_in(folder: Path, source: Source) -> readers.Bundle | None:
-    if all((folder / name).is_file() for name in source.files):
-        return readers.Bundle(folder, [folder / name for name in source.files])
-    if _holds(folder, source.unpacked):
-        return readers.Bundle(folder, sorted(path for path in folder.rglob("*") if path.is_file()))
-    return None
+"""Raise this when a slow reader gives another result, so that its cached one is not used."""
+READ_ERRORS = (
+    ValueError,
+    OSError,
+    EOFError,
+    KeyError,
+    IndexError,
+    TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+"""What the readers raise on damaged files."""
+DOCUMENTED_PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "unittest")
+"""The classes of `python-docs`."""
 
 
 def published(name: str, settings: Data) -> Dataset:
-    """From `data.folder` or `<NAME>_DIR`, else from Debian's data sets, else from the cache, downloading if need be."""
+    """Load a published data set.
+
+    Its files come from `data.folder` or `<NAME>_DIR`, else from Debian's data sets, else from the
+    cache, into which they are downloaded if need be.
+
+    Args:
+        name: A key of `PUBLISHED`, such as `fashion-mnist`.
+        settings: The config's `data`, of which `folder` and `mirror` are read.
+
+    Raises:
+        InputError: If the files cannot be found, downloaded or read.
+    """
     source = PUBLISHED[name]
-    home = next(
-        other
-        for other, x in PUBLISHED.items()
-        if (x.mirrors, x.files) == (source.mirrors, source.files)
-    )
-    cache = cache_folder() / home
-    given = settings.folder or os.environ.get(f"{home.upper().replace('-', '_')}_DIR")
-    bundle = _bundle_in(Path(given), source) if given else None
-    if settings.folder and not bundle and _holds(Path(settings.folder), source.pickled):
-        raise InputError(
-            f"data.folder {given} holds the Python form of {name}, as torchvision keeps it. That form is pickled, and"
-            f" fedkin unpickles nothing. Put {source.files[0]} there, or leave data.folder out to download it."
-        )
-    if settings.folder and not bundle:
-        raise InputError(
-            f"data.folder {given} does not hold {' and '.join(source.files)}, packed or unpacked."
-        )
-    bundle = bundle or (None if settings.mirror else _bundle_in(SYSTEM / name, source))
+    bundle = _local_bundle(name, settings)
     unchecked = []
     if bundle is None:
-        for file in source.files:
-            checksum = CHECKSUMS.get(f"{home}/{file}")
-            urls = (
-                [f"{settings.mirror.rstrip('/')}/{file}"]
-                if settings.mirror
-                else [url.format(file) for url in source.mirrors]
-            )
-            download.download(urls, cache / file, checksum)
-            unchecked += [] if checksum else [cache / file]
-        bundle = readers.Bundle(cache, [cache / file for file in source.files])
+        bundle = _downloaded_bundle(name, settings)
+        unchecked = [path for path in bundle.paths if not _checksum(name, path.name)]
     try:
-        return _decoded(name, source, bundle) if source.slow else source.read(bundle)
-    except (
-        ValueError,
-        OSError,
-        EOFError,
-        KeyError,
-        IndexError,
-        TarError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+        return _read_through_cache(name, bundle) if source.slow else source.read(bundle)
+    except READ_ERRORS as error:
+        # Without a checksum, a damaged download would otherwise stay in the cache for good.
         for path in unchecked:
             path.unlink()
         removed = " The download was removed; run again to fetch it anew." if unchecked else ""
@@ -227,44 +83,113 @@ def published(name: str, settings: Data) -> Dataset:
 
 
 def places(name: str) -> list[Path]:
-    """Where a source's files may be, besides `data.folder`."""
-    names = {name, name.partition("-")[0], *["fashion-mnist"] * (name == "fashion-masks")}
-    given = (os.environ.get(f"{own.upper().replace('-', '_')}_DIR") for own in names)
-    return [
-        *map(Path, filter(None, given)),
-        *(home / own for own in names for home in (cache_folder(), SYSTEM)),
-    ]
+    """Return the folders in which a source's files may be, besides `data.folder`."""
+    names = {name, name.partition("-")[0]}
+    if name == "fashion-masks":
+        names.add("fashion-mnist")
+    variables = [_folder_from_environment(each) for each in names]
+    folders = [Path(folder) for folder in variables if folder]
+    return folders + [root / each for each in names for root in (cache_folder(), SYSTEM)]
 
 
-def _decoded(name: str, source: Source, bundle: readers.Bundle) -> Dataset:
+def _home(name: str) -> str:
+    """Return the first data set with the same files, whose folder they share, as EMNIST's do."""
+    source = PUBLISHED[name]
+    return next(
+        other_name
+        for other_name, other in PUBLISHED.items()
+        if other.mirrors == source.mirrors and other.files == source.files
+    )
+
+
+def _checksum(name: str, file: str) -> str | None:
+    return CHECKSUMS.get(f"{_home(name)}/{file}")
+
+
+def _folder_from_environment(name: str) -> str | None:
+    return os.environ.get(f"{name.upper().replace('-', '_')}_DIR")
+
+
+def _local_bundle(name: str, settings: Data) -> readers.Bundle | None:
+    """Return the files that the user or the system provides, if there are any."""
+    source = PUBLISHED[name]
+    folder = settings.folder or _folder_from_environment(_home(name))
+    bundle = _bundle_in(Path(folder), source) if folder else None
+    if bundle:
+        return bundle
+    if not settings.folder:
+        return None if settings.mirror else _bundle_in(SYSTEM / name, source)
+    if _holds(Path(settings.folder), source.pickled):
+        raise InputError(
+            f"data.folder {folder} holds the Python form of {name}, as torchvision keeps it. That"
+            f" form is pickled, and fedkin unpickles nothing. Put {source.files[0]} there, or leave"
+            " data.folder out to download it."
+        )
+    raise InputError(
+        f"data.folder {folder} does not hold {' and '.join(source.files)}, packed or unpacked."
+    )
+
+
+def _bundle_in(folder: Path, source: Source) -> readers.Bundle | None:
+    """Return a source's files in a folder, packed or unpacked, or None if they are not there."""
+    if all((folder / name).is_file() for name in source.files):
+        return readers.Bundle(folder, [folder / name for name in source.files])
+    if _holds(folder, source.unpacked):
+        return readers.Bundle(folder, sorted(path for path in folder.rglob("*") if path.is_file()))
+    return None
+
+
+def _holds(folder: Path, patterns: tuple[str, ...]) -> bool:
+    """Say whether a pattern matches in a folder, or in one directly below it."""
+    return any(any(folder.glob(depth + pattern)) for pattern in patterns for depth in ("", "*/"))
+
+
+def _downloaded_bundle(name: str, settings: Data) -> readers.Bundle:
+    """Return a source's files in the cache, after downloading those that are missing."""
+    source = PUBLISHED[name]
+    folder = cache_folder() / _home(name)
+    for file in source.files:
+        if settings.mirror:
+            urls = [f"{settings.mirror.rstrip('/')}/{file}"]
+        else:
+            urls = [url.format(file) for url in source.mirrors]
+        download.download(urls, folder / file, _checksum(name, file))
+    return readers.Bundle(folder, [folder / file for file in source.files])
+
+
+def _read_through_cache(name: str, bundle: readers.Bundle) -> Dataset:
+    """Decode a data set, unless the same code has decoded the same files before."""
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths]
     stamp = packs.digest([DECODING, OwnCode().of_folder("data"), *stamps])
     cache = caches.data()
     path = cache.folder / "decoded" / f"{name}-{stamp[:16]}.safetensors"
     if content := cache.read(path):
         return Dataset(**packs.Unpacker({})(content))
-    dataset = source.read(bundle)
+    dataset = PUBLISHED[name].read(bundle)
     cache.write(path, packs.pack(**trees.fields_of(dataset)))
     return dataset
 
 
 def digits(_: Data) -> Dataset:
-    """scikit-learn's copy of the UCI optical digits: 1,797 images of 8×8."""
-    found = _digits()
-    return from_arrays(found[:, :-1].reshape(-1, 1, 8, 8) / 8 - 1, found[:, -1])
+    """Load scikit-learn's copy of the UCI optical digits: 1,797 images of 8×8."""
+    table = _digits_table()
+    pixels = table[:, :-1].reshape(-1, 1, 8, 8)
+    return from_arrays(pixels / 8 - 1, table[:, -1])
 
 
 @functools.cache
-def _digits() -> Any:
-    """From its file, since importing scikit-learn takes longer than a run."""
-    found = importlib.util.find_spec("sklearn")
-    return np.loadtxt(
-        Path(str(found and found.origin)).parent / "datasets/data/digits.csv.gz", delimiter=","
-    )
+def _digits_table() -> np.ndarray:
+    """Read the digits from their file, since importing scikit-learn takes longer than a run."""
+    spec = importlib.util.find_spec("sklearn")
+    package = Path(str(spec and spec.origin)).parent
+    return np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
 
 
 def fashion_masks(settings: Data) -> Dataset:
-    """Find the garment in a noisy Fashion-MNIST image. The masks are thresholds of the clean image, not drawn."""
+    """Make a task of finding the garment in a noisy Fashion-MNIST image.
+
+    The masks are thresholds of the clean image. Nobody drew them.
+    """
     clean = published("fashion-mnist", settings)
     assert isinstance(clean.inputs, np.ndarray)
     noise = seeding.rng("fashion-masks").integers(0, 128, clean.inputs.shape, np.uint8)
@@ -275,25 +200,30 @@ def fashion_masks(settings: Data) -> Dataset:
 
 
 def python_docs(settings: Data) -> Dataset:
-    """Which package of the running Python's standard library a sentence of a docstring comes from."""
-    sentences: dict[str, str] = {}
-    for package in ("asyncio", "email", "http", "importlib", "logging", "unittest"):
-        for path in sorted((Path(sysconfig.get_path("stdlib")) / package).glob("*.py")):
-            for node in ast.walk(ast.parse(path.read_bytes())):
-                if isinstance(
-                    node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-                ):
-                    for sentence in re.split(
-                        r"(?<=\.)\s", " ".join((ast.get_docstring(node) or "").split())
-                    ):
-                        if sentence.count(" ") >= 5:
-                            sentences.setdefault(sentence.casefold(), package)
-    return from_texts("sentence", list(sentences), list(sentences.values()), settings)
+    """Make a task of telling which package of Python's own library a sentence documents."""
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    package_of: dict[str, str] = {}
+    for package in DOCUMENTED_PACKAGES:
+        for path in sorted((stdlib / package).glob("*.py")):
+            for sentence in _docstring_sentences(path):
+                package_of.setdefault(sentence.casefold(), package)
+    return from_texts("sentence", list(package_of), list(package_of.values()), settings)
+
+
+def _docstring_sentences(path: Path) -> Iterator[str]:
+    """Yield the sentences of six words or more in a module's docstrings."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            continue
+        text = " ".join((ast.get_docstring(node) or "").split())
+        for sentence in re.split(r"(?<=\.)\s", text):
+            if sentence.count(" ") >= 5:
+                yield sentence
 
 
 def shakespeare(settings: Data) -> Dataset:
-    """LEAF's scripts make it from the plays, and publish no file of it."""
-    folder = settings.folder or os.environ.get("SHAKESPEARE_DIR")
+    """Load what LEAF's scripts make from the plays. LEAF publishes no file of it to download."""
+    folder = settings.folder or _folder_from_environment("shakespeare")
     if not folder or not Path(folder).is_dir():
         raise InputError(
             "Set data.folder to LEAF's data/shakespeare/data, after running its preprocess.sh."

@@ -1,4 +1,4 @@
-"""The published files' sums, by their path in the cache, as torchvision and other loaders give them."""
+"""The published files' sums, by their path in the cache, as torchvision and other loaders say."""
 
 CHECKSUMS = {
     "mnist/train-images-idx3-ubyte.gz": "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -12,8 +12,12 @@ CHECKSUMS = {
     "emnist/gzip.zip": "md5:58c8d27c78d21e728a6bc7b3cc06412e",
     "svhn/train_32x32.mat": "md5:e26dedcc434d2e4c54c9b2d4a06d8373",
     "svhn/test_32x32.mat": "md5:eb5a983be6a315427106f1b164d9cef3",
-    "cifar-10/cifar-10-binary.tar.gz": "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
-    "cifar-100/cifar-100-binary.tar.gz": "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
+    "cifar-10/cifar-10-binary.tar.gz": (
+        "sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+    ),
+    "cifar-100/cifar-100-binary.tar.gz": (
+        "sha256:58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
+    ),
     "cinic-10/CINIC-10.tar.gz": "md5:6ee4d0c996905fe93221de577967a372",
     "tiny-imagenet/tiny-imagenet-200.zip": "md5:90528d7ca1a48142e341f4ef8d21d0de",
 }

@@ -1,4 +1,8 @@
-"""The publishers' formats. Each reader picks its files by name, from archives or from an unpacked folder."""
+"""Readers of the publishers' formats.
+
+Each picks its files by name, from archives or from an unpacked folder, and raises `ValueError` if
+they are missing or malformed.
+"""
 
 import gzip
 import hashlib
@@ -19,151 +23,202 @@ from fedkin.data.settings import Data
 from fedkin.data.sources import leaf
 
 CHARACTERS = string.digits + string.ascii_uppercase + string.ascii_lowercase
+"""FEMNIST's classes, in the order of LEAF's numbers."""
+GZIP_MAGIC = b"\x1f\x8b"
+
+Examples = tuple[np.ndarray, np.ndarray]
+"""Images and their labels."""
+MatchedFile = tuple[re.Match[str], bytes]
+"""The match of a pattern in a file's path, and the file's content."""
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """The files of a data set, each of which may be an archive of others."""
+
     root: Path
     paths: Sequence[Path]
 
-    def matching(self, pattern: str) -> Iterator[tuple[re.Match[str], bytes]]:
-        """Every file whose path ends in `pattern`, in no fixed order. Nothing is unpacked to disk."""
+    def matching(self, pattern: str) -> Iterator[MatchedFile]:
+        """Yield every file whose path ends in a regular expression, in no fixed order.
+
+        Nothing is unpacked to disk.
+        """
         wanted = re.compile(rf"(?:^|/){pattern}$")
         for path in self.paths:
             if path.name.endswith(".zip"):
-                with zipfile.ZipFile(path) as archive:
-                    yield from (
-                        (m, archive.read(name))
-                        for name in archive.namelist()
-                        if (m := wanted.search(name))
-                    )
+                yield from _matching_in_zip(path, wanted)
             elif path.name.endswith(".tar.gz"):
-                with tarfile.open(path, "r|gz") as stream:
-                    for member in stream:
-                        if (m := wanted.search(member.name)) and (
-                            file := stream.extractfile(member)
-                        ):
-                            yield m, file.read()
-            elif m := wanted.search(f"{self.root.name}/{path.relative_to(self.root).as_posix()}"):
-                yield m, path.read_bytes()
+                yield from _matching_in_tar(path, wanted)
+            else:
+                match = wanted.search(f"{self.root.name}/{path.relative_to(self.root).as_posix()}")
+                if match:
+                    yield match, path.read_bytes()
 
     def one(self, pattern: str) -> bytes:
+        """Return the content of the first file that matches."""
         for _, content in self.matching(pattern):
             return content
         raise ValueError(f"no file is named like {pattern}")
 
 
-def _with_test(
-    train: Sequence[np.ndarray], test: Sequence[np.ndarray], names: Sequence[str] = ()
-) -> Dataset:
-    x, y = (np.concatenate(parts) for parts in zip(train, test))
-    dataset = from_arrays(x, y, own_test=len(test[1]))
-    return (
-        replace(dataset, label_names=[names[int(n)] for n in dataset.label_names])
-        if names
-        else dataset
-    )
+def _matching_in_zip(path: Path, wanted: re.Pattern[str]) -> Iterator[MatchedFile]:
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            match = wanted.search(name)
+            if match:
+                yield match, archive.read(name)
 
 
-def _idx(content: bytes) -> np.ndarray:
-    raw = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-    if raw[:3] != b"\0\0\x08":
-        raise ValueError("it is not an IDX file of bytes")
-    return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(
-        np.frombuffer(raw, ">u4", raw[3], 4)
-    )
+def _matching_in_tar(path: Path, wanted: re.Pattern[str]) -> Iterator[MatchedFile]:
+    with tarfile.open(path, "r|gz") as stream:
+        for member in stream:
+            match = wanted.search(member.name)
+            file = stream.extractfile(member) if match else None
+            if match and file:
+                yield match, file.read()
+
+
+def _with_test(train: Examples, test: Examples, names: Sequence[str] = ()) -> Dataset:
+    """Join the two parts, with the test rows last. `names` has the name of each class's number."""
+    train_x, train_y = train
+    test_x, test_y = test
+    x = np.concatenate([train_x, test_x])
+    y = np.concatenate([train_y, test_y])
+    dataset = from_arrays(x, y, own_test=len(test_y))
+    if not names:
+        return dataset
+    return replace(dataset, label_names=[names[int(number)] for number in dataset.label_names])
 
 
 def idx(
     bundle: Bundle, prefixes: tuple[str, str], transposed: bool = False, names: Sequence[str] = ()
 ) -> Dataset:
-    def part(prefix: str) -> list[np.ndarray]:
-        x, y = (
-            _idx(bundle.one(rf"{prefix}-{what}-ubyte(\.gz)?"))
-            for what in ("images-idx3", "labels-idx1")
-        )
-        return [x.transpose(0, 2, 1) if transposed else x, y]
+    """Read the IDX files of MNIST and its relatives.
 
-    return _with_test(part(prefixes[0]), part(prefixes[1]), names)
+    Args:
+        bundle: The files.
+        prefixes: How the names of the training files and of the test files begin.
+        transposed: Whether the images are stored column by column, as EMNIST's are.
+        names: The classes' names, if they are not just numbers.
+    """
+
+    def part(prefix: str) -> Examples:
+        x = _idx_array(bundle.one(rf"{prefix}-images-idx3-ubyte(\.gz)?"))
+        y = _idx_array(bundle.one(rf"{prefix}-labels-idx1-ubyte(\.gz)?"))
+        if transposed:
+            x = x.transpose(0, 2, 1)
+        return x, y
+
+    train_prefix, test_prefix = prefixes
+    return _with_test(part(train_prefix), part(test_prefix), names)
+
+
+def _idx_array(content: bytes) -> np.ndarray:
+    raw = gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
+    if not raw.startswith(b"\0\0\x08"):
+        raise ValueError("it is not an IDX file of bytes")
+    axes = raw[3]
+    values = np.frombuffer(raw, np.uint8, offset=4 + 4 * axes)
+    shape = np.frombuffer(raw, ">u4", count=axes, offset=4)
+    return values.reshape(shape)
 
 
 def cifar(bundle: Bundle, train: str, test: str, names: str, label_bytes: int) -> Dataset:
-    """Records of label bytes, the finest last, and then 3×32×32 pixels."""
-    found = {match[1]: content for match, content in bundle.matching(f"({train}|{test}|{names})")}
+    """Read CIFAR's binary records, each of some label bytes and then 3×32×32 pixels.
 
-    def part(pattern: str) -> list[np.ndarray]:
-        raw = b"".join(found[name] for name in sorted(found) if re.fullmatch(pattern, name))
+    Args:
+        bundle: The files.
+        train: A regular expression for the names of the training files.
+        test: The same for the test file.
+        names: The name of the file that lists the classes.
+        label_bytes: The number of labels in a record. The last, which is the finest, is taken.
+    """
+    files = {match[1]: content for match, content in bundle.matching(f"({train}|{test}|{names})")}
+
+    def part(pattern: str) -> Examples:
+        raw = b"".join(files[name] for name in sorted(files) if re.fullmatch(pattern, name))
         if not raw:
             raise ValueError(f"no file is named like {pattern}")
-        records = np.frombuffer(raw, np.uint8).reshape(-1, label_bytes + 3072)
-        return [records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1]]
+        records = np.frombuffer(raw, np.uint8).reshape(-1, label_bytes + 3 * 32 * 32)
+        return records[:, label_bytes:].reshape(-1, 3, 32, 32), records[:, label_bytes - 1]
 
-    return _with_test(part(train), part(test), found.get(names, b"").decode().split())
+    return _with_test(part(train), part(test), files.get(names, b"").decode().split())
 
 
 def svhn(bundle: Bundle) -> Dataset:
-    """MATLAB files with X as [32, 32, 3, rows], and 10 as the label of the digit 0."""
+    """Read SVHN's MATLAB files, with X as [32, 32, 3, rows], and 10 as the label of the digit 0."""
     from scipy.io import loadmat
 
-    def part(name: str) -> list[np.ndarray]:
-        found = loadmat(io.BytesIO(bundle.one(rf"{name}_32x32\.mat")))
-        return [found["X"].transpose(3, 2, 0, 1), found["y"][:, 0] % 10]
+    def part(name: str) -> Examples:
+        arrays = loadmat(io.BytesIO(bundle.one(rf"{name}_32x32\.mat")))
+        return arrays["X"].transpose(3, 2, 0, 1), arrays["y"][:, 0] % 10
 
     return _with_test(part("train"), part("test"))
 
 
-def _pictures(bundle: Bundle, pattern: str, side: int) -> list[np.ndarray]:
-    """Colour images in the order of their names, and what the pattern's group matched in each name."""
-    found = {
-        m[0].lstrip("/"): (to_array(open_image(data), (side, side), 3), m[1])
-        for m, data in bundle.matching(pattern)
-    }
-    if not found:
+def _pictures(bundle: Bundle, pattern: str, side: int) -> Examples:
+    """Return colour images in the order of their paths, and what the pattern's group matched."""
+    pixels = {}
+    labels = {}
+    for match, content in bundle.matching(pattern):
+        path = match[0].lstrip("/")
+        pixels[path] = to_array(open_image(content), (side, side), 3)
+        labels[path] = match[1]
+    if not pixels:
         raise ValueError(f"no file is named like {pattern}")
-    return [np.array(column) for column in zip(*(found[name] for name in sorted(found)))]
+    paths = sorted(pixels)
+    return np.array([pixels[path] for path in paths]), np.array([labels[path] for path in paths])
 
 
 def cinic(bundle: Bundle) -> Dataset:
-    train, test = (
-        _pictures(bundle, rf"{part}/([^/]+)/[^/.][^/]*\.png", 32) for part in ("train", "test")
-    )
+    """Read CINIC-10's folders `train` and `test`, which have a folder for each class."""
+    train = _pictures(bundle, r"train/([^/]+)/[^/.][^/]*\.png", 32)
+    test = _pictures(bundle, r"test/([^/]+)/[^/.][^/]*\.png", 32)
     return _with_test(train, test)
 
 
 def tiny_imagenet(bundle: Bundle) -> Dataset:
-    """Its test images have no published labels, so `val` is the test set."""
-    classes = dict(
-        line.split("\t")[:2]
-        for line in bundle.one(r"val/val_annotations\.txt").decode().splitlines()
-    )
-    x, files = _pictures(bundle, r"val/images/([^/.][^/]*\.JPEG)", 64)
+    """Read Tiny ImageNet. Its test images have no published labels, so `val` is the test set."""
+    annotations = bundle.one(r"val/val_annotations\.txt").decode().splitlines()
+    class_of_file = dict(line.split("\t")[:2] for line in annotations)
+    test_x, test_files = _pictures(bundle, r"val/images/([^/.][^/]*\.JPEG)", 64)
     train = _pictures(bundle, r"train/([^/]+)/images/[^/.][^/]*\.JPEG", 64)
-    return _with_test(train, [x, np.array([classes[name] for name in files])])
+    test_y = np.array([class_of_file[name] for name in test_files])
+    return _with_test(train, (test_x, test_y))
 
 
 def femnist(bundle: Bundle) -> Dataset:
-    """LEAF's JSON, or the two NIST archives that LEAF makes it from, whose equal images join class and writer."""
-    if found := [
-        path for path in bundle.paths if leaf.is_leaf(path) and not path.name.startswith(".")
-    ]:
-        return _characters(leaf.read(bundle.root, found, Data()))
+    """Read FEMNIST from LEAF's JSON, or from the two NIST archives that LEAF makes it from."""
+    files = [path for path in bundle.paths if leaf.is_leaf(path) and not path.name.startswith(".")]
+    if files:
+        return _as_character_images(leaf.read(bundle.root, files, Data()))
+    return _femnist_from_nist(bundle)
+
+
+def _femnist_from_nist(bundle: Bundle) -> Dataset:
+    """Join the archive by class with the one by writer, which hold the same images."""
+    character_of = {}
+    for match, content in bundle.matching(r"by_class/([0-9a-f]{2})/hsf_\d/[^/]+\.png"):
+        character_of[hashlib.sha1(content).digest()] = chr(int(match[1], 16))
     rows = []
-    by_class = bundle.matching(r"by_class/([0-9a-f]{2})/hsf_\d/[^/]+\.png")
-    classes = {
-        hashlib.sha1(content).digest(): chr(int(match[1], 16)) for match, content in by_class
-    }
     for match, content in bundle.matching(r"by_write/hsf_\d/([^/]+)/[^/]+/[^/]+\.png"):
-        if character := classes.get(hashlib.sha1(content).digest()):
-            rows.append((match[1], match[0], to_array(open_image(content), (28, 28), 1), character))
+        character = character_of.get(hashlib.sha1(content).digest())
+        if character:
+            writer = match[1]
+            path = match[0]
+            rows.append((writer, path, to_array(open_image(content), (28, 28), 1), character))
     if not rows:
         raise ValueError(
             "there is neither LEAF's JSON nor an image that is in both by_class and by_write"
         )
-    writers, _, x, y = zip(*sorted(rows, key=lambda row: row[:2]))
+    rows.sort(key=lambda row: row[:2])
+    writers, _, x, y = zip(*rows)
     return from_arrays(np.stack(x), y, writers)
 
 
-def _characters(dataset: Dataset) -> Dataset:
+def _as_character_images(dataset: Dataset) -> Dataset:
+    """Turn LEAF's rows of 784 numbers into images of bytes, and its class numbers into names."""
     x = dataset.inputs
     if not isinstance(x, np.ndarray) or x[0].size != 28 * 28 or x.min() < 0 or x.max() > 1:
         raise ValueError("a row of x is not 784 numbers from 0 to 1")

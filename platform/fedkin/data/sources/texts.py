@@ -11,5 +11,14 @@ from fedkin.data.tabular.columns import Column, Field
 
 
 def from_texts(name: str, texts: Sequence[str], labels: Sequence[Any], settings: Data) -> Dataset:
+    """Make a data set whose one input is a column of text.
+
+    Args:
+        name: The column's name.
+        texts: Each row's text.
+        labels: Each row's class.
+        settings: The config's `data`, whose `tokens` says whether a model reads the text as tokens.
+    """
     column = Column.of_texts(Field(name, "text"), texts, np.arange(len(texts)))
-    return Dataset([column], "tokens" if settings.tokens else "features", *numbered(labels))
+    numbers, class_names = numbered(labels)
+    return Dataset([column], "tokens" if settings.tokens else "features", numbers, class_names)
