@@ -1,1 +1,1 @@
-"""The results folder, and exports from it."""
+"""Writes and reads the results folder, and exports predictors from it."""

@@ -1,4 +1,4 @@
-"""The results folder, which is the truth that MLflow and the report mirror."""
+"""Reads a results folder. That folder is the truth, which MLflow and the report only mirror."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result, read_table
 
 Summary = dict[str, Any]
+"""The content of summary.json, or one run's entry in it."""
 IMPORTANCE = "importance"
 ROLES_BY_NAME = {"local": "alone", "central": "pooled"}
+"""The roles of methods, for summaries that were written before runs had roles."""
 
 
 def _variant(run: Summary) -> tuple[Any, ...]:
@@ -31,88 +33,90 @@ def _add_roles(runs: list[Summary]) -> None:
         if "role" in run:
             continue
         members = [by_id[name]["role"] for name in run.get("blends", ()) if name in by_id]
-        run["role"] = (
-            roles.of_blend(members) if members else ROLES_BY_NAME.get(run["method"], "federated")
-        )
+        if members:
+            run["role"] = roles.of_blend(members)
+        else:
+            run["role"] = ROLES_BY_NAME.get(run["method"], "federated")
 
 
 class ResultsFolder:
-    """A results folder. Tables are pyarrow's; `.to_pandas()` makes DataFrames of them."""
+    """The runs in a results folder, and their tables.
+
+    Tables are pyarrow's, and `.to_pandas()` makes a DataFrame of one. Each method that takes a
+    `run` takes it as `find` does.
+
+    Attributes:
+        folder: The first folder.
+        summary: The content of summary.json.
+        runs: Each run's entry in that file.
+        baselines: The entries of the runs that were added for the verdict, as further ways for a
+            client to work alone.
+    """
 
     def __init__(self, folder: Given, *more: Given) -> None:
-        """With `more` folders, it holds the runs of them all, each once."""
+        """Open a folder. With `more` folders, it holds the runs of them all, each once."""
         self.folder = place(folder)
         self.runs: list[Summary] = []
-        """As in summary.json."""
         self.baselines: list[Summary] = []
-        """The runs that were added for the verdict, as further ways for a client to work alone."""
-        self._places: dict[str, tuple[Summary, Place]] = {}
+        self._runs_by_id: dict[str, Summary] = {}
+        self._run_folders: dict[str, Place] = {}
         self._tables: dict[Place, pa.Table] = {}
-        first, *others = (self._take(place(path)) for path in (folder, *more))
+        first, *others = (self._add_folder(place(path)) for path in (folder, *more))
         self.summary: Summary = first | {"runs": self.runs, "baselines": self.baselines}
         for other in others:
-            self.summary["name"] += f" + {other['name']}" * (other["name"] != first["name"])
+            if other["name"] != first["name"]:
+                self.summary["name"] += f" + {other['name']}"
             for key in ("tuning", "notices"):
-                both = (*self.summary.get(key, ()), *other.get(key, ()))
-                self.summary[key] = list({json.dumps(item): item for item in both}.values())
-
-    def _take(self, folder: Place) -> Summary:
-        if not (folder / SUMMARY).is_file():
-            raise InputError(f"{folder} is not a results folder: it has no {SUMMARY}.")
-        summary, names = read_result(folder / SUMMARY, formats.RESULTS, "runs"), {}
-        _add_roles(summary["runs"])
-        for run in (*summary["runs"], *summary.get("baselines", ())):
-            stored, twin = run["id"], 1
-            while (other := self._places.get(run["id"])) and _variant(other[0]) != _variant(run):
-                run["id"] = names[stored] = f"{stored}v{(twin := twin + 1)}"
-            if not other:
-                (self.baselines if run.get("baseline") else self.runs).append(run)
-                self._places[run["id"]] = run, folder / "runs" / stored
-            elif other[0]["status"] != "finished":
-                other[0].update(run)
-                self._places[run["id"]] = other[0], folder / "runs" / stored
-        for trial in summary.get("tuning", ()) if names else ():
-            trial["run"] = names.get(trial.get("run"), trial.get("run"))
-        return summary
+                self.summary[key] = _distinct([*self.summary.get(key, ()), *other.get(key, ())])
 
     @property
     def failed(self) -> list[Summary]:
+        """The runs and baselines that did not finish."""
         return [run for run in (*self.runs, *self.baselines) if run["status"] != "finished"]
 
     @property
     def ok(self) -> bool:
+        """Whether every run finished."""
         return not self.failed
 
     def find(self, run: str | None = None) -> Summary:
-        """A run by its id, the start of its id, or its method's or baseline's name. With one run, None will do."""
-        if run in self._places:
-            return self._places[run][0]
-        found = [other for other in self.runs if run in (other["id"], other["method"], None)]
-        found = found or [other for other in self.runs if other["id"].startswith(str(run))]
-        found = found or [other for other in self.baselines if other["baseline"] == run]
-        if not found:
-            raise unknown("run", run, (other["id"] for other in self.runs))
-        if len(found) > 1:
-            raise InputError(f"Name one run of these: {', '.join(other['id'] for other in found)}.")
-        return found[0]
+        """Return a run's entry in the summary.
+
+        Args:
+            run: Its id, the start of its id, or its method's or baseline's name. If there is only
+                one run, None will do.
+
+        Raises:
+            InputError: No run matches, or several do.
+        """
+        if run in self._runs_by_id:
+            return self._runs_by_id[run]
+        matches = (
+            [entry for entry in self.runs if run in (entry["id"], entry["method"], None)]
+            or [entry for entry in self.runs if entry["id"].startswith(str(run))]
+            or [entry for entry in self.baselines if entry["baseline"] == run]
+        )
+        if not matches:
+            raise unknown("run", run, (entry["id"] for entry in self.runs))
+        if len(matches) > 1:
+            ids = ", ".join(entry["id"] for entry in matches)
+            raise InputError(f"Name one run of these: {ids}.")
+        return matches[0]
 
     def path(self, run: str | None, table: str) -> Place:
-        return self._places[self.find(run)["id"]][1] / f"{table}.parquet"
-
-    def _read(self, run: str | None, name: str) -> pa.Table:
-        path = self.path(run, name)
-        if path not in self._tables:
-            self._tables[path] = read_table(path)
-        return self._tables[path]
+        """Return the path of one of a run's Parquet files, given its name without the suffix."""
+        return self._run_folders[self.find(run)["id"]] / f"{table}.parquet"
 
     def rounds(self, run: str | None = None) -> pa.Table:
+        """Return a run's figures, with a row for each round."""
         return self._read(run, "rounds")
 
     def clients(self, run: str | None = None) -> pa.Table:
+        """Return a run's final figures, with a row for each client."""
         return self._read(run, "clients")
 
     def predictions(self, run: str | None = None) -> pa.Table:
-        """A row for each held-out row."""
+        """Return a run's predictions, with a row for each held-out row."""
         if "sites" in self.find(run):
             raise InputError(
                 "This run was on real sites. Each has its predictions in its own results folder."
@@ -120,5 +124,58 @@ class ResultsFolder:
         return read_table(self.path(run, "predictions"))
 
     def layers(self, run: str | None = None) -> pa.Table:
-        """The layer study, if `train.layer_study` asked for it."""
+        """Return a run's layer study, if `train.layer_study` asked for one."""
         return self._read(run, "layers")
+
+    def _read(self, run: str | None, name: str) -> pa.Table:
+        path = self.path(run, name)
+        if path not in self._tables:
+            self._tables[path] = read_table(path)
+        return self._tables[path]
+
+    def _add_folder(self, folder: Place) -> Summary:
+        """Add the runs of one folder, and return its summary."""
+        if not (folder / SUMMARY).is_file():
+            raise InputError(f"{folder} is not a results folder: it has no {SUMMARY}.")
+        summary = read_result(folder / SUMMARY, formats.RESULTS, "runs")
+        _add_roles(summary["runs"])
+        new_ids = {}
+        for run in (*summary["runs"], *summary.get("baselines", ())):
+            stored_id = run["id"]
+            run["id"] = self._id_of_variant(run)
+            if run["id"] != stored_id:
+                new_ids[stored_id] = run["id"]
+            self._add_run(run, folder / "runs" / stored_id)
+        if new_ids:
+            for trial in summary.get("tuning", ()):
+                trial["run"] = new_ids.get(trial.get("run"), trial.get("run"))
+        return summary
+
+    def _id_of_variant(self, run: Summary) -> str:
+        """Return a run's id, with `v2`, `v3` and so on added if it is another variant's already."""
+        run_id = run["id"]
+        number = 1
+        while run_id in self._runs_by_id and _variant(self._runs_by_id[run_id]) != _variant(run):
+            number += 1
+            run_id = f"{run['id']}v{number}"
+        return run_id
+
+    def _add_run(self, run: Summary, folder: Place) -> None:
+        """Add a run. If it is known already, it takes the place only of one that failed."""
+        known = self._runs_by_id.get(run["id"])
+        if known and known["status"] == "finished":
+            return
+        self._run_folders[run["id"]] = folder
+        if known:
+            known.update(run)
+            return
+        self._runs_by_id[run["id"]] = run
+        if run.get("baseline"):
+            self.baselines.append(run)
+        else:
+            self.runs.append(run)
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    """Return JSON values in order, each once."""
+    return list({json.dumps(item): item for item in items}.values())

@@ -1,4 +1,4 @@
-"""predictions.parquet: a row for each held-out row, from which every figure of a run can be computed again."""
+"""Reads predictions.parquet, from whose held-out rows every figure of a run can be recomputed."""
 
 from typing import NamedTuple
 
@@ -10,25 +10,34 @@ from fedkin.tasks.task import Task
 
 
 class Predictions(NamedTuple):
-    """The rows of one part, in the file's order."""
+    """The rows of one part of the data, in the file's order."""
 
     rows: np.ndarray
+    """Each row's number in the source."""
     clients: np.ndarray
-    """Places in clients.parquet, and -1 in the common test set."""
+    """Each row's client by its position in clients.parquet, or -1 in the common test set."""
     units: np.ndarray
-    """Rows with one number, such as a patient's, are not independent."""
+    """Each row's group. Rows with one number, such as a patient's, are not independent."""
     predictions: np.ndarray
     labels: np.ndarray
 
 
 def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Predictions:
+    """Return the held-out rows of one part.
+
+    Args:
+        table: The content of predictions.parquet.
+        task: The run's task, which knows the columns of its predictions and labels.
+        clients: The column `client` of clients.parquet.
+        part: The part's name in the column `part`, such as `test`.
+    """
     table = table.filter(pc.equal(table["part"], part))
-    places = pc.index_in(table["client"], clients).fill_null(-1).to_numpy()
+    positions = pc.index_in(table["client"], clients).fill_null(-1).to_numpy()
     columns = {
         name: table[name].to_numpy()
         for name in table.column_names
         if name not in ("client", "part")
     }
-    return Predictions(
-        columns["row"], places, columns.get("group", columns["row"]), *task.parsed(columns)
-    )
+    rows = columns["row"]
+    predictions, labels = task.parsed(columns)
+    return Predictions(rows, positions, columns.get("group", rows), predictions, labels)

@@ -1,4 +1,4 @@
-"""One run's folder: writing it, and finding it again as a cached run."""
+"""Writes one run's folder, and finds it again as a cached run."""
 
 from __future__ import annotations
 
@@ -28,32 +28,29 @@ REVISION = "revision.txt"
 ROUND_COLUMNS = ("round", "accuracy", "loss", "bytes_up", "bytes_down", "seconds")
 CLIENT_COLUMNS = ("client", "n_train", "n_test", "accuracy", "macro_f1")
 FIGURES = (
-    *(
-        "rounds",
-        "clients",
-        "rows",
-        "classes",
-        "accuracy",
-        "mean_accuracy",
-        "worst_accuracy",
-        "macro_f1",
-    ),
-    *(
-        "global_accuracy",
-        "bytes_up",
-        "bytes_down",
-        "seconds",
-        "seconds_per_round",
-        "engine",
-        "actors",
-        "digest",
-    ),
+    "rounds",
+    "clients",
+    "rows",
+    "classes",
+    "accuracy",
+    "mean_accuracy",
+    "worst_accuracy",
+    "macro_f1",
+    "global_accuracy",
+    "bytes_up",
+    "bytes_down",
+    "seconds",
+    "seconds_per_round",
+    "engine",
+    "actors",
+    "digest",
     *accounts.FIGURES,
 )
+"""The figures that every run has in the summary, if only as nulls."""
 
 
 def describe(spec: RunSpec) -> Summary:
-    """What is known of a run before it has run."""
+    """Return a run's entry for the summary as it is before the run, which is that of a failure."""
     return {
         "id": spec.id,
         "method": spec.method.name,
@@ -76,50 +73,42 @@ def describe(spec: RunSpec) -> Summary:
 
 
 def variant(spec: RunSpec) -> Summary:
-    """What may differ where one run serves several variants, as a trial of each."""
-    made = {"swept": spec.swept, "tuned": spec.tuned, "grid": spec.grid, "idle": list(spec.idle)}
-    return schema.plain(made) | {"baseline": spec.baseline, "config": spec.resolved()}
+    """Return what may differ in the summary where one run is a trial of several variants."""
+    origin = {"swept": spec.swept, "tuned": spec.tuned, "grid": spec.grid, "idle": list(spec.idle)}
+    return schema.plain(origin) | {"baseline": spec.baseline, "config": spec.resolved()}
 
 
 def write_config(folder: Place, spec: RunSpec) -> None:
+    """Write the config that repeats a run. For a blend, it is a sweep that has the members too."""
     config = spec.resolved()
     if spec.members:
-        varied = [
+        members = [
             {key: member.resolved()[key] for key in ("label", "model", "method", "train")}
             for member in spec.members
         ]
-        config["sweep"] = {"runs": [*varied, {key: config.pop(key) for key in ("label", "method")}]}
+        blend = {key: config.pop(key) for key in ("label", "method")}
+        config["sweep"] = {"runs": [*members, blend]}
     files.write(folder / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
 
-def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
-    dataset, sizes = spec.federated.dataset, [len(part.rows) for part in parts]
-    index, predictions, labels = map(
-        np.concatenate, zip(*((x.rows, x.predictions, x.labels) for x in parts))
-    )
-    rows, names = spec.federated.origins[index], spec.setup.population.names
-    owners = np.repeat(np.arange(len(parts)), sizes)
-    columns = {
-        "row": rows if dataset.origins is None else dataset.origins[rows],
-        "client": pa.array(
-            [None if x.client == EVERYONE else names[x.client] for x in parts], pa.string()
-        ).take(owners),
-        "part": pa.array([part.part for part in parts]).take(owners),
-    }
-    if dataset.groups is not None:  # the source's own test set may have none
-        groups = np.append(
-            dataset.groups,
-            dataset.groups.max() + 1 + np.arange(len(dataset.labels) - len(dataset.groups)),
-        )
-        columns["group"] = groups[rows]
-    return pa.table(columns | spec.setup.task.columns(predictions, labels))
-
-
 def write_run(folder: Place, spec: RunSpec, outcome: RunOutcome) -> Summary:
+    """Write a finished run's tables and figures, and return its entry for the summary."""
+    tables = _tables(spec, outcome)
+    for name, table in tables.items():
+        write_table(folder / f"{name}.parquet", table)
+    figures = outcome.figures | {"notices": [*spec.notices, *outcome.notices]}
+    if spec.opened_files:
+        figures["opened_files"] = dict(spec.opened_files)
+    # This file comes last, since it marks the run as finished.
+    files.write_versioned(folder / RESULT, formats.RESULTS, figures | {"tables": list(tables)})
+    return describe(spec) | figures | {"status": "finished"}
+
+
+def _tables(spec: RunSpec, outcome: RunOutcome) -> dict[str, pa.Table]:
+    rounds = outcome.rounds
     stages = getattr(spec.setup.method, "stages", None)
-    rounds = [
-        row | ({"stage": stages[row["round"] > 0]} if stages else {}) for row in outcome.rounds
-    ]
+    if stages:  # the names of round 0, and of all later rounds
+        rounds = [row | {"stage": stages[1] if row["round"] > 0 else stages[0]} for row in rounds]
     clients = [
         {name: value for name, value in row.items() if name != "id"} for row in outcome.clients
     ]
@@ -127,22 +116,37 @@ def write_run(folder: Place, spec: RunSpec, outcome: RunOutcome) -> Summary:
         "rounds": table_of(rounds, ROUND_COLUMNS),
         "clients": table_of(clients, CLIENT_COLUMNS),
     }
-    if "sites" not in outcome.figures:  # real ones keep their predictions
+    if "sites" not in outcome.figures:  # real sites keep their predictions to themselves
         tables["predictions"] = _predictions(spec, outcome.predicted)
     if outcome.layers:
         tables["layers"] = table_of(outcome.layers)
-    for name, table in tables.items():
-        write_table(folder / f"{name}.parquet", table)
-    figures = outcome.figures | {"notices": [*spec.notices, *outcome.notices]}
-    if spec.opened_files:
-        figures["opened_files"] = dict(spec.opened_files)
-    # Last: it marks the run as finished.
-    files.write_versioned(folder / RESULT, formats.RESULTS, figures | {"tables": list(tables)})
-    return describe(spec) | figures | {"status": "finished"}
+    return tables
+
+
+def _predictions(spec: RunSpec, parts: Sequence[Predicted]) -> pa.Table:
+    """Return the table with a row for each held-out row of each client."""
+    dataset = spec.federated.dataset
+    names = spec.setup.population.names
+    rows = spec.federated.origins[np.concatenate([part.rows for part in parts])]
+    predictions = np.concatenate([part.predictions for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
+    clients = [None if part.client == EVERYONE else names[part.client] for part in parts]
+    part_of_row = np.repeat(np.arange(len(parts)), [len(part.rows) for part in parts])
+    columns = {
+        "row": rows if dataset.origins is None else dataset.origins[rows],
+        "client": pa.array(clients, pa.string()).take(part_of_row),
+        "part": pa.array([part.part for part in parts]).take(part_of_row),
+    }
+    if dataset.groups is not None:
+        # The source's own test set may have no groups, so each of its rows becomes one.
+        ungrouped = len(dataset.labels) - len(dataset.groups)
+        new_groups = dataset.groups.max() + 1 + np.arange(ungrouped)
+        columns["group"] = np.append(dataset.groups, new_groups)[rows]
+    return pa.table(columns | spec.setup.task.columns(predictions, labels))
 
 
 def retire_outdated(folder: Place) -> None:
-    """Take a stored result out of use if a file that its run read has changed. The run's next result replaces it."""
+    """Take a stored result out of use if a file that its run read has changed."""
     try:
         figures = files.read_versioned(folder / RESULT, formats.RESULTS)
     except files.Unreadable:
@@ -161,7 +165,10 @@ def revision(folder: Place) -> str | None:
 
 
 def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
-    """The run, if all of its files are whole. Else they are made again, from the newest checkpoint that is."""
+    """Return a stored run's entry for the summary, if its files are whole and up to date.
+
+    Otherwise this gives None, and the run is made again from its newest whole checkpoint.
+    """
     try:
         figures = files.read_versioned(
             folder / RESULT, formats.RESULTS, "rounds", "digest", "notices"
@@ -172,9 +179,8 @@ def cached_run(folder: Place, spec: RunSpec) -> Summary | None:
             predictors.Predictors(folder).check()
     except files.Unreadable:
         return None
-    if figures.get("unscored_sites") or Checkpoints(folder / "checkpoint").is_damaged(
-        spec.config.train.rounds
-    ):
+    checkpoints = Checkpoints(folder / "checkpoint")
+    if figures.get("unscored_sites") or checkpoints.is_damaged(spec.config.train.rounds):
         return None
     if first_changed(figures.get("opened_files", {})):
         return None

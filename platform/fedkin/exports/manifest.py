@@ -37,7 +37,7 @@ def serialise(
     """
     import safetensors.torch  # `import fedkin` needs only torch
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for position, weights in enumerate(predictor.models):
         whole_model = constants.get(weights.layout.model, {}) | dict(weights)
         tensors |= {f"{position}/{key}": value for key, value in whole_model.items()}

@@ -4,11 +4,11 @@ from typing import Protocol
 
 from fedkin.runtime.outcome import RunOutcome
 from fedkin.runtime.server import Progress
-from fedkin.storage.checkpoints import Saved
+from fedkin.storage.checkpoints import Checkpointable
 from fedkin.user_code.opened_files import Digests
 
 
-class RunHandle(Saved, Protocol):
+class RunHandle(Checkpointable, Protocol):
     """A `Server` in this process, or a proxy for one in an actor.
 
     The driver calls `begin` or `restore`, then `advance` until the last round, then `conclude`.

@@ -1,1 +1,1 @@
-"""What is written to disk: atomic files, their formats, packs of tensors and checkpoints."""
+"""What fedkin keeps on disk or in an object store: atomic files, packs, checkpoints and caches."""

@@ -1,6 +1,8 @@
-"""The user's caches. An entry is used only while its files are as they were written, and the oldest make room.
+"""The user's caches of data, kernels and finished commands.
 
-An entry is a file or a folder. Its seal lists the files that fedkin wrote, and only those are ever removed.
+An entry is a file or a folder. Its *seal* lists the files that fedkin wrote, and only those are
+ever removed. An entry is used only while its files are as they were written, and the least recently
+used entries make room for new ones.
 """
 
 import json
@@ -21,27 +23,44 @@ RECEIPT_BYTES = 4 << 20
 ALWAYS_READ_BYTES = 64 << 20
 """A larger entry is read through only where a file's times say that it was touched."""
 
-_held: dict[Path, IO[bytes]] = {}
+_open_locks: dict[Path, IO[bytes]] = {}
 
 
-class _File(NamedTuple):
+class _Stamp(NamedTuple):
+    """A file's size and times. `touched` is its ctime, which every write changes."""
+
     size: int
     modified: int
     touched: int
+
+
+class _SealedFile(NamedTuple):
+    """A file as it was when its entry was sealed."""
+
+    stamp: _Stamp
     digest: str
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def _stamp(path: Path) -> _Stamp | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _last_use(seal: Path) -> int:
+    stamp = _stamp(seal)
+    return stamp.modified if stamp else 0
+
+
+def _total_size(sealed: Iterable[_SealedFile]) -> int:
+    return sum(file.stamp.size for file in sealed)
 
 
 def _try_lock(file: IO[bytes], exclusive: bool) -> bool:
-    """Say whether nobody else holds this lock. Windows needs none, since it does not remove a file that is open."""
-    if sys.platform == "win32":
+    """Take a lock on a file, and say whether that worked. Only a shared lock is waited for."""
+    if sys.platform == "win32":  # it needs no lock, since it does not remove a file that is open
         return True
     import fcntl
 
@@ -55,7 +74,7 @@ def _try_lock(file: IO[bytes], exclusive: bool) -> bool:
 
 
 class Cache:
-    """A folder of entries with one cap on their size. Where it cannot be written, it simply holds nothing."""
+    """A folder of entries with one cap on their size. If it cannot be written, it holds nothing."""
 
     def __init__(self, folder: Path, most_bytes: float) -> None:
         self.folder = folder.absolute()
@@ -85,83 +104,83 @@ class Cache:
         return bool(listed) and len(self.intact_files(entry)) == len(listed)
 
     def intact_files(self, entry: Path) -> set[Path]:
-        """Return those of an entry's files that are as they were sealed. That counts as a use of it."""
+        """Return the entry's files that are as they were sealed. That counts as a use of it."""
         listed = self._listed(self._seal_of(entry))
         with suppress(OSError):
             os.utime(self._seal_of(entry))
-        is_large = sum(file.size for file in listed.values()) > ALWAYS_READ_BYTES
-        untouched = {path for path, file in listed.items() if is_large and _stamp(path) == file[:3]}
+        trusts_times = _total_size(listed.values()) > ALWAYS_READ_BYTES
         return {
             path
             for path, file in listed.items()
-            if path in untouched or digest_of(path) == file.digest
+            if (trusts_times and _stamp(path) == file.stamp) or digest_of(path) == file.digest
         }
 
     def seal(self, entry: Path) -> None:
-        """Record an entry that fedkin has just written, and drop the least recently used ones beyond the cap."""
+        """Record an entry that fedkin has just written, and drop old ones beyond the cap."""
         entry = entry.absolute()
         seal = self._seal_of(entry)
         before = self._listed(seal)
         listed = {}
-        for path in (path for path in (entry, *entry.rglob("*")) if path.is_file()):
-            stamp = _stamp(path)
-            is_known = entry.is_dir() and path in before and before[path][:3] == stamp
-            if stamp is not None:
-                digest = before[path].digest if is_known else digest_of(path)
-                listed[os.path.relpath(path, self.folder)] = _File(*stamp, digest)
+        for path in (entry, *entry.rglob("*")):
+            stamp = _stamp(path) if path.is_file() else None
+            if stamp is None:
+                continue
+            is_unchanged = entry.is_dir() and path in before and before[path].stamp == stamp
+            digest = before[path].digest if is_unchanged else digest_of(path)
+            listed[os.path.relpath(path, self.folder)] = [*stamp, digest]
         with suppress(InputError, RunError, OSError):
             files.write(seal, json.dumps({"format": formats.SEAL.version, "files": listed}))
             self._trim(spared=seal)
 
     def hold(self, entry: Path) -> None:
-        """Keep an entry from being dropped while this process lives, since it reads the files as it goes."""
+        """Keep an entry from being dropped while this process, which goes on reading it, lives."""
         lock = self._seal_of(entry).with_suffix(".lock")
         with suppress(OSError):
-            if lock not in _held:
+            if lock not in _open_locks:
                 lock.parent.mkdir(parents=True, exist_ok=True)
-                _held[lock] = lock.open("ab")
-                _try_lock(_held[lock], exclusive=False)
+                _open_locks[lock] = lock.open("ab")
+                _try_lock(_open_locks[lock], exclusive=False)
 
     def _seal_of(self, entry: Path) -> Path:
         name = files.digest(os.fsencode(os.path.relpath(entry, self.folder)))
         return self._seals / f"{name[:32]}.json"
 
-    def _listed(self, seal: Path) -> dict[Path, _File]:
-        """Return what a seal lists within this cache, or nothing if the seal is missing or damaged."""
+    def _listed(self, seal: Path) -> dict[Path, _SealedFile]:
+        """Return what a seal lists within this cache, or nothing if it is missing or damaged."""
         try:
             listed = files.read_versioned(seal, formats.SEAL, "files")["files"]
             return {
-                self.folder / name: _File(int(size), int(modified), int(touched), digest)
-                for name, (size, modified, touched, digest) in listed.items()
+                self.folder / name: _SealedFile(_Stamp(*map(int, stamp)), digest)
+                for name, (*stamp, digest) in listed.items()
                 if not os.path.isabs(name) and ".." not in Path(name).parts
             }
         except (InputError, TypeError, ValueError, AttributeError):
             return {}
 
     def _trim(self, spared: Path) -> None:
-        seals = sorted(self._seals.glob("*.json"), key=lambda seal: (_stamp(seal) or (0, 0, 0))[1])
+        """Drop the least recently used entries until the cache is within its cap."""
+        seals = sorted(self._seals.glob("*.json"), key=_last_use)
         contents = {seal: self._listed(seal) for seal in seals}
-        sizes = {
-            seal: sum(file.size for file in listed.values()) for seal, listed in contents.items()
-        }
+        sizes = {seal: _total_size(listed.values()) for seal, listed in contents.items()}
         if sum(sizes.values()) <= self._most_bytes:
             return
         for seal, listed in contents.items():  # the user may have removed some
-            sizes[seal] = sum(file.size for path, file in listed.items() if path.exists())
+            sizes[seal] = _total_size(file for path, file in listed.items() if path.exists())
         for seal in seals:
             if sum(sizes.values()) <= self._most_bytes:
                 break
             if seal != spared and self._drop(seal, contents[seal]):
                 del sizes[seal]
 
-    def _drop(self, seal: Path, listed: dict[Path, _File]) -> bool:
-        """Remove an entry, unless a process holds it. A file that somebody has replaced is theirs, and stays."""
+    def _drop(self, seal: Path, listed: dict[Path, _SealedFile]) -> bool:
+        """Remove an entry, unless a process holds it. A file that somebody has replaced stays."""
         lock = seal.with_suffix(".lock")
         with lock.open("ab") as file:
             if not _try_lock(file, exclusive=True):
                 return False
-            for path, facts in listed.items():
-                if (_stamp(path) or ())[:2] == facts[:2]:
+            for path, (sealed, _) in listed.items():
+                now = _stamp(path)
+                if now and now.size == sealed.size and now.modified == sealed.modified:
                     path.unlink(missing_ok=True)
             self._remove_empty_folders(listed)
             seal.unlink(missing_ok=True)
@@ -179,13 +198,13 @@ class Cache:
 
 def data() -> Cache:
     """Return the cache of downloads, decoded and prepared data, and copies of stores."""
-    given = os.environ.get("FEDKIN_CACHE_GB") or DATA_GB
+    setting = os.environ.get("FEDKIN_CACHE_GB") or DATA_GB
     try:
-        gigabytes = float(given)
+        gigabytes = float(setting)
     except ValueError:
         gigabytes = -1
     if not gigabytes >= 0:
-        raise InputError(f"FEDKIN_CACHE_GB must be a number of gigabytes, not {given!r}.")
+        raise InputError(f"FEDKIN_CACHE_GB must be a number of gigabytes, not {setting!r}.")
     return Cache(files.cache_folder(), gigabytes * 1e9)
 
 

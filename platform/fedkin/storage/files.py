@@ -1,4 +1,4 @@
-"""Writes that leave either the old file or the whole new one."""
+"""Writes files so that either the old or the whole new one is there, and reads fedkin's JSON."""
 
 import hashlib
 import json
@@ -18,25 +18,31 @@ from fedkin.storage.stores import Place, StorePath
 
 
 class Unreadable(InputError):
-    """A file that is missing, damaged or somebody else's, unlike one of a later format."""
+    """A file is missing, damaged or somebody else's. One of a later format does not raise this."""
 
 
 def cache_folder() -> Path:
-    if given := os.environ.get("FEDKIN_CACHE"):
-        return Path(given)
+    """Return the root of the user's caches, which `FEDKIN_CACHE` can move."""
+    chosen = os.environ.get("FEDKIN_CACHE")
+    if chosen:
+        return Path(chosen)
     import platformdirs  # training alone needs only torch
 
     return platformdirs.user_cache_path("fedkin")
 
 
 def digest(content: bytes) -> str:
+    """Return the SHA-256 of some bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
 def require_room(folder: Path, size: int, what: str) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+    """Refuse to put `what`, which has `size` bytes, into a cache's folder that lacks the room."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise InputError(
-            f"{what} needs {size / 1e9:,.1f} GB in {folder}, and {free / 1e9:,.1f} is free. FEDKIN_CACHE moves it."
+            f"{what} needs {size / 1e9:,.1f} GB in {folder}, and {free / 1e9:,.1f} is free."
+            " FEDKIN_CACHE moves it."
         )
 
 
@@ -56,21 +62,23 @@ def require_folder(path: Place) -> None:
 def require_regular(path: Place) -> None:
     """Refuse a path at which a new file would replace a link, a pipe, a device or a folder."""
     require_folder(path.parent)
-    if (
-        isinstance(path, Path)
-        and os.path.lexists(path)
-        and (path.is_symlink() or not path.is_file())
-    ):
-        kind = (
-            "a link" if path.is_symlink() else "a folder" if path.is_dir() else "a pipe or a device"
-        )
-        raise InputError(
-            f"{path} is {kind}, which fedkin never replaces. Move it, or choose another place."
-        )
+    if not isinstance(path, Path) or not os.path.lexists(path):
+        return
+    if path.is_symlink():
+        kind = "a link"
+    elif path.is_file():
+        return
+    elif path.is_dir():
+        kind = "a folder"
+    else:
+        kind = "a pipe or a device"
+    raise InputError(
+        f"{path} is {kind}, which fedkin never replaces. Move it, or choose another place."
+    )
 
 
 def lock(path: Path) -> FileLock:
-    """Locking empties a file, so one with content is somebody else's."""
+    """Return a lock on a file. Locking empties the file, so one that has content is refused."""
     require_regular(path)
     if path.exists() and path.stat().st_size:
         raise InputError(
@@ -80,6 +88,12 @@ def lock(path: Path) -> FileLock:
 
 
 def write(path: Place, content: bytes | str) -> None:
+    """Write a file atomically, and make any folders above it.
+
+    Raises:
+        InputError: Something other than a regular file is in its place.
+        RunError: The write failed. Any earlier file of this name is unchanged.
+    """
     content = content.encode() if isinstance(content, str) else content
     if isinstance(path, StorePath):
         path.write_bytes(content)
@@ -103,40 +117,44 @@ def write(path: Place, content: bytes | str) -> None:
 
 
 def duplicate(source: Place, target: Place) -> None:
-    """A link where there can be one, so that either may be removed."""
+    """Copy a file, by a hard link where there can be one. Either may be removed afterwards."""
     if isinstance(source, Path) and isinstance(target, Path):
         with suppress(OSError):
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)
-            return os.link(source, target)
+            os.link(source, target)
+            return
     if (
         isinstance(source, StorePath)
         and isinstance(target, StorePath)
         and source.store.fs.type_name == "s3"
     ):
-        return source.copy_to(target)
+        source.copy_to(target)
+        return
     write(target, source.read_bytes())
 
 
 def write_versioned(path: Place, format: Format, content: dict[str, Any]) -> None:
-    write(
-        path,
-        json.dumps(
-            {"format": format.version, **content}, indent=1, ensure_ascii=False, allow_nan=False
-        ),
-    )
+    """Write a JSON object atomically, with its format's version as the first key."""
+    versioned = {"format": format.version, **content}
+    write(path, json.dumps(versioned, indent=1, ensure_ascii=False, allow_nan=False))
 
 
 def read_versioned(path: Place, format: Format, *keys: str) -> dict[str, Any]:
-    """A JSON object that fedkin wrote, in a format that this version reads, and with these keys."""
+    """Read a JSON object that `write_versioned` wrote, in this or an earlier version of a format.
+
+    Raises:
+        Unreadable: The file is missing or damaged, or lacks one of `keys`.
+        InputError: It has a later version.
+    """
     try:
         content = json.loads(path.read_bytes())
-        found = operator.index(content["format"])
+        version = operator.index(content["format"])
     except OSError as error:
         raise Unreadable(f"Cannot read {path}: {error.strerror or 'it is missing'}.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise Unreadable(f"{path} is damaged, or is not fedkin's.") from error
-    format.check(found, str(path))
+    format.check(version, str(path))
     if not content.keys() >= set(keys):
         raise Unreadable(f"{path} is damaged, or is not fedkin's.")
     return content

@@ -1,4 +1,7 @@
-"""The version of each kind of file. Every earlier version of a kind keeps opening; tests/formats holds samples."""
+"""The version of each kind of file that fedkin writes.
+
+Every earlier version of a kind keeps opening, and tests/formats holds samples of them.
+"""
 
 from typing import NamedTuple
 
@@ -6,30 +9,36 @@ from fedkin.core.errors import InputError
 
 
 class Format(NamedTuple):
+    """One kind of file, with the version in which this release writes it."""
+
     version: int
 
-    def check(self, found: object, what: str) -> None:
-        if found not in range(1, self.version + 1):
+    def check(self, version: object, what: str) -> None:
+        """Raise `InputError` unless this release reads `version`. `what` names the file."""
+        if version not in range(1, self.version + 1):
             raise InputError(
-                f"{what} has format {found!r}, and this fedkin reads format {self.version}. Upgrade fedkin."
+                f"{what} has format {version!r}, and this fedkin reads format {self.version}."
+                " Upgrade fedkin."
             )
 
 
 PACK = Format(1)
 CHECKPOINT = Format(1)
 EXPORT = Format(2)
-"""2 added the task; dates, units, limits and unused columns in the preprocessing; and more of how files are read."""
+"""Version 2 has the task, more settings for reading files, and in the preprocessing also dates,
+units, limits and unused columns.
+"""
 RESULTS = Format(1)
 PREDICTORS = Format(2)
-"""2 holds what export format 2 needs."""
+"""Version 2 holds what an export of version 2 needs."""
 VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)
 RECEIPT = Format(1)
 SEAL = Format(1)
-"""Of the record of a cache's entry."""
+"""The record of the files in a cache's entry."""
 WIRE = Format(1)
-"""Of the messages between a driver and real sites."""
+"""The messages between a driver and real sites."""
 KIT = Format(1)
 POLICY = Format(1)
 AUDIT = Format(1)

@@ -1,4 +1,8 @@
-"""Trees as safetensors with their structure in JSON. Reading one never imports or runs anything."""
+"""Stores trees of state as *packs*: safetensors files that hold the trees' structure as JSON.
+
+A tree is made of `Weights`, tensors, arrays, numbers and strings, in dataclasses, named tuples,
+lists, tuples and dicts. Reading a pack never imports or runs anything.
+"""
 
 import hashlib
 import json
@@ -16,10 +20,11 @@ from fedkin.core.weights import Weights
 from fedkin.storage import formats, records
 
 PACK_BYTES = 32 << 20
+"""The size beyond which a pack of clients' trees counts as full."""
 
 
 class Hashed(NamedTuple):
-    """In a digest, it stands for an array whose bytes have this SHA-256."""
+    """Stands, in a tree that is given to `digest`, for an array whose bytes have this SHA-256."""
 
     dtype: str
     shape: Sequence[int]
@@ -30,11 +35,21 @@ class Hashed(NamedTuple):
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
+    """Return the bytes of a tensor on the CPU. They are copied only if it is not contiguous."""
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
-    """`homes` says where each record's class is from. A digest leaves that out."""
+    """Return a tree's structure as JSON values.
+
+    Args:
+        tree: The tree.
+        name: Returns the text that stands for a tensor, and stores the tensor if need be.
+        homes: Whether to note where each record's class is from. A digest leaves that out.
+
+    Raises:
+        RunError: The tree holds something of another type.
+    """
     if isinstance(tree, np.generic):
         tree = tree.item()
     if tree is None or isinstance(tree, bool | int | float | str):
@@ -46,96 +61,104 @@ def encode(tree: Any, name: Callable[[Tensor], str], homes: bool = True) -> Any:
     if isinstance(tree, Hashed):
         return {"array": str(tree)}
     if isinstance(tree, Weights):
-        return {
-            "weights": {key: name(value) for key, value in tree.items()},
-            "model": tree.layout.model,
-        }
+        names = {key: name(value) for key, value in tree.items()}
+        return {"weights": names, "model": tree.layout.model}
     if isinstance(tree, dict):
-        return {
-            "dict": [
-                [encode(key, name, homes), encode(value, name, homes)]
-                for key, value in tree.items()
-            ]
-        }
+        pairs = [[encode(part, name, homes) for part in pair] for pair in tree.items()]
+        return {"dict": pairs}
     if trees.is_record(tree) or hasattr(tree, "_asdict"):
-        fields = trees.fields_of(tree) if trees.is_record(tree) else tree._asdict()
-        record = {
-            "record": type(tree).__name__,
-            "fields": {k: encode(x, name, homes) for k, x in fields.items()},
-        }
-        return record | {"home": records.home_of(type(tree))} if homes else record
+        return _encode_record(tree, name, homes)
     if isinstance(tree, list | tuple):
-        return {
-            "list" if isinstance(tree, list) else "tuple": [
-                encode(item, name, homes) for item in tree
-            ]
-        }
+        kind = "list" if isinstance(tree, list) else "tuple"
+        return {kind: [encode(item, name, homes) for item in tree]}
     raise RunError(
         f"State cannot hold a {type(tree).__name__}: use Weights, tensors, numbers and strings,"
         " in dataclasses, lists and dicts."
     )
 
 
+def _encode_record(record: Any, name: Callable[[Tensor], str], homes: bool) -> dict[str, Any]:
+    fields = trees.fields_of(record) if trees.is_record(record) else record._asdict()
+    node = {
+        "record": type(record).__name__,
+        "fields": {key: encode(value, name, homes) for key, value in fields.items()},
+    }
+    if homes:
+        node["home"] = records.home_of(type(record))
+    return node
+
+
 def digest(tree: Any) -> str:
-    """SHA-256 of a tree's values and shape."""
+    """Return the SHA-256 of a tree's values and structure."""
 
     def name(tensor: Tensor) -> str:
         return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
 
-    return hashlib.sha256(
-        json.dumps(encode(tree, name, homes=False), sort_keys=True).encode()
-    ).hexdigest()
+    structure = json.dumps(encode(tree, name, homes=False), sort_keys=True)
+    return hashlib.sha256(structure.encode()).hexdigest()
 
 
 class Packer:
-    """Gathers named trees into one pack. A tensor that several of them share is stored once."""
+    """Gathers named trees into one pack. A tensor that several of them share is stored once.
+
+    Attributes:
+        entries: The structure of each tree that has been added, by its key.
+        nbytes: The size of their tensors.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, Any] = {}
         self.nbytes = 0
-        self._tensors: dict[int, tuple[str, Tensor]] = {}
+        self._named_by_id: dict[int, tuple[str, Tensor]] = {}
 
     def add(self, key: object, tree: Any) -> None:
+        """Add a tree under `str(key)`. Its tensors are not copied before `pack` is called."""
         self.entries[str(key)] = encode(tree, self._name)
 
-    def _name(self, tensor: Tensor) -> str:
-        if id(tensor) not in self._tensors:
-            self._tensors[id(tensor)] = str(len(self._tensors)), tensor
-            self.nbytes += tensor.nbytes
-        return self._tensors[id(tensor)][0]
-
     def pack(self) -> bytes:
+        """Return the content of the pack."""
         import safetensors.torch  # training alone needs only torch
 
         tensors = {
-            k: v.detach().clone(memory_format=torch.contiguous_format)
-            for k, v in self._tensors.values()
+            name: tensor.detach().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self._named_by_id.values()
         }
         # The structure is a tensor because safetensors caps the size of its header.
         structure = json.dumps({"format": formats.PACK.version, "entries": self.entries}).encode()
         tensors["structure"] = torch.frombuffer(bytearray(structure), dtype=torch.uint8)
         return safetensors.torch.save(tensors)
 
+    def _name(self, tensor: Tensor) -> str:
+        if id(tensor) not in self._named_by_id:
+            self._named_by_id[id(tensor)] = (str(len(self._named_by_id)), tensor)
+            self.nbytes += tensor.nbytes
+        name, _ = self._named_by_id[id(tensor)]
+        return name
+
 
 class Shelf:
     """Packs clients' trees as they come, and hands each full pack to `store` with the ids in it."""
 
     def __init__(self, store: Callable[[bytes, list[int]], None]) -> None:
-        self._store, self._packer = store, Packer()
+        self._store = store
+        self._packer = Packer()
 
     def add(self, client: int, tree: Any) -> None:
+        """Add one client's tree, and hand the pack over if that fills it."""
         self._packer.add(client, tree)
         # One tree alone never fills a pack: the next may share all of its tensors.
         if self._packer.nbytes > PACK_BYTES and len(self._packer.entries) > 1:
             self.flush()
 
     def flush(self) -> None:
+        """Hand over the trees that are still waiting, if there are any."""
         if self._packer.entries:
             self._store(self._packer.pack(), list(map(int, self._packer.entries)))
             self._packer = Packer()
 
 
 def pack(**entries: Any) -> bytes:
+    """Return a pack with these named trees."""
     packer = Packer()
     for key, tree in entries.items():
         packer.add(key, tree)
@@ -143,10 +166,17 @@ def pack(**entries: Any) -> bytes:
 
 
 class Unpacker:
-    """Reads packs, given the classes of the records that they may hold. Weights without a layout know no layers."""
+    """Reads packs. Calling it with a pack's content returns the pack's trees by their keys."""
 
     def __init__(self, layouts: Mapping[str, Layout], kinds: Sequence[type] = ()) -> None:
-        self.layouts, self.kinds = layouts, kinds
+        """Say what the packs may hold.
+
+        Args:
+            layouts: Each model's layout, by its name. Weights of any other model know no layers.
+            kinds: The classes of the dataclasses and named tuples that may occur.
+        """
+        self.layouts = layouts
+        self.kinds = kinds
 
     def __call__(self, data: bytes) -> dict[str, Any]:
         import safetensors.torch
@@ -157,16 +187,15 @@ class Unpacker:
         return {key: self.decode(node, tensors) for key, node in structure["entries"].items()}
 
     def decode(self, node: Any, tensors: dict[str, Tensor]) -> Any:
+        """Return the tree whose structure `encode` gave as `node`, with `tensors` by name."""
         match node:
             case {"tensor": name}:
                 return tensors[name]
             case {"array": name}:
                 return tensors[name].numpy()
             case {"weights": names, "model": model}:
-                return Weights(
-                    {key: tensors[name] for key, name in names.items()},
-                    self.layouts.get(model) or Layout(model, (), frozenset()),
-                )
+                layout = self.layouts.get(model) or Layout(model, (), frozenset())
+                return Weights({key: tensors[name] for key, name in names.items()}, layout)
             case {"dict": pairs}:
                 return {
                     self.decode(key, tensors): self.decode(value, tensors) for key, value in pairs

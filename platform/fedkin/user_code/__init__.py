@@ -1,1 +1,1 @@
-"""Loads users' code, keeps it from touching what is not its own, and finds what its results depend on."""
+"""Loads users' code, keeps it to its own state, and finds what its results depend on."""

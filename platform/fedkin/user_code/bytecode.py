@@ -1,4 +1,4 @@
-"""What a function's code names, its inner functions included."""
+"""Reads from a function's bytecode which names it uses and how, its inner functions included."""
 
 import dis
 import functools
@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from types import CodeType
 
 READS = ("LOAD_GLOBAL", "LOAD_NAME")
+"""The operations that read a global."""
 WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+"""The operations that change a global."""
+OUTER_READS = (*READS, "LOAD_DEREF")
+"""The operations that read a global or a variable of a closure."""
+ATTRIBUTE_READS = ("LOAD_METHOD", "LOAD_ATTR")
+ADDING_METHODS = ("append", "extend", "add")
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -17,7 +23,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
             yield from _with_inner(inner)
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
+def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [
         step
         for part in _with_inner(code)
@@ -28,51 +34,55 @@ def _steps(code: CodeType) -> list[dis.Instruction]:
 
 @functools.cache
 def names(code: CodeType) -> frozenset[str]:
-    """Globals and attributes."""
+    """Return the names of all globals and attributes that the code uses."""
     return frozenset(name for part in _with_inner(code) for name in part.co_names)
 
 
 @functools.cache
 def operands(code: CodeType, *operations: str) -> frozenset[str]:
-    """The names or texts that these operations take."""
+    """Return the names or texts that these operations take in the code."""
     return frozenset(
         step.argval
-        for step in _steps(code)
+        for step in _instructions(code)
         if step.opname in operations and isinstance(step.argval, str)
     )
 
 
 @functools.cache
 def imports(code: CodeType) -> list[str]:
-    """The modules that it may import. A relative one begins with its dots."""
-    found, steps = [], _steps(code)
+    """Return the modules that the code may import. A relative name begins with its dots."""
+    modules = []
+    steps = _instructions(code)
+    # An import is three steps: load its level, load the members that it takes, and import.
     for level, members, step in zip(steps, steps[1:], steps[2:]):
-        if step.opname == "IMPORT_NAME":
-            module = "." * level.argval + step.argval
-            found += [
-                module,
-                *(f"{module}{'.' * bool(step.argval)}{name}" for name in members.argval or ()),
-            ]
-    return found
+        if step.opname != "IMPORT_NAME":
+            continue
+        module = "." * level.argval + step.argval
+        prefix = f"{module}." if step.argval else module
+        modules.append(module)
+        modules += [prefix + member for member in members.argval or ()]
+    return modules
 
 
 @functools.cache
 def looked_at(code: CodeType) -> frozenset[str]:
-    """The variables from outside that it reads, other than to record something: `seen[key] = value`, `calls += 1`."""
-    steps = _steps(code)
+    """Return the outer variables that the code reads for more than to record something in them.
+
+    `seen[key] = value` and `calls += 1` only record.
+    """
+    steps = _instructions(code)
     return frozenset(
         step.argval
-        for place, step in enumerate(steps)
-        if step.opname in (*READS, "LOAD_DEREF")
-        and not _only_records(step.argval, steps[place + 1 :])
+        for position, step in enumerate(steps)
+        if step.opname in OUTER_READS and not _only_records(step.argval, steps[position + 1 :])
     )
 
 
 def _only_records(name: str, following: list[dis.Instruction]) -> bool:
-    """Say whether the steps after a variable's load only compute a value, and then store it in that variable."""
+    """Say whether the steps after a variable's load only compute a value and store it there."""
     above = 0  # the values on the stack that lie over the variable
     for step, after in itertools.pairwise(following):
-        if above == 0 and step.opname in ("LOAD_METHOD", "LOAD_ATTR", "COPY"):
+        if above == 0 and step.opname in (*ATTRIBUTE_READS, "COPY"):
             return False
         above += dis.stack_effect(step.opcode, step.arg)
         if above <= 0:
@@ -85,14 +95,14 @@ def _only_records(name: str, following: list[dis.Instruction]) -> bool:
 
 @functools.cache
 def only_added_to(code: CodeType) -> frozenset[str]:
-    """The variables from outside whose every use is a call of `append`, `extend` or `add`."""
-    uses: dict[str, bool] = {}
-    for step, following in itertools.pairwise(_steps(code)):
-        if step.opname in (*READS, "LOAD_DEREF"):
-            adds = following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval in (
-                "append",
-                "extend",
-                "add",
-            )
-            uses[step.argval] = adds and uses.get(step.argval, True)
-    return frozenset(name for name, adds in uses.items() if adds)
+    """Return the outer variables whose every use is a call of `append`, `extend` or `add`."""
+    added_to = set()
+    used_otherwise = set()
+    for step, after in itertools.pairwise(_instructions(code)):
+        if step.opname not in OUTER_READS:
+            continue
+        if after.opname in ATTRIBUTE_READS and after.argval in ADDING_METHODS:
+            added_to.add(step.argval)
+        else:
+            used_otherwise.add(step.argval)
+    return frozenset(added_to - used_otherwise)

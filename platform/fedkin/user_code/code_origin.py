@@ -10,33 +10,41 @@ from fedkin.core.names import OUR_PACKAGES
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
-    return (
-        *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},
-        site.getusersitepackages(),
-    )
+def _installation_folders() -> tuple[str, ...]:
+    folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
+    return (*folders, site.getusersitepackages())
 
 
 def is_installed(file: str) -> bool:
     """Say whether an absolute path lies in Python's own library or in an installed package."""
-    return file.startswith(_installed()) or "-packages" in file
+    return file.startswith(_installation_folders()) or "-packages" in file
 
 
 def is_users(module: object, fileless: bool = False) -> bool:
-    """Whether a module, or a function's globals, is a user's own file or notebook, not fedkin or something installed.
+    """Say whether code is a user's own file or notebook, and neither fedkin's nor installed.
 
-    `fileless` also takes code that has no module here, as a user's has when it arrives in a message.
+    Args:
+        module: A module, or a function's globals.
+        fileless: Whether to count code that has no module in this process, as a user's code has
+            none when it arrives in a message.
     """
-    about = module if isinstance(module, dict) else getattr(module, "__dict__", {})
-    name, file = str(about.get("__name__")), about.get("__file__")
-    if file is None:  # a folder without __init__.py has none
-        file = next((f"{folder}/__init__.py" for folder in about.get("__path__") or ()), None)
+    namespace = module if isinstance(module, dict) else getattr(module, "__dict__", {})
+    name = str(namespace.get("__name__"))
+    file = namespace.get("__file__")
+    if file is None:  # a package without __init__.py has only its folders
+        file = next((f"{folder}/__init__.py" for folder in namespace.get("__path__") or ()), None)
     if name == "__main__" or (fileless and name not in sys.modules):
         return True
-    if (
-        name.partition(".")[0] in OUR_PACKAGES
-        or not isinstance(file, str)
-        or not Path(file).is_absolute()
-    ):
+    if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str):
         return False
-    return file.endswith(".py") and not is_installed(file)
+    return Path(file).is_absolute() and file.endswith(".py") and not is_installed(file)
+
+
+def is_users_class(kind: type) -> bool:
+    """Say whether a user has written a class, even if it arrived in a message."""
+    return is_users(sys.modules.get(kind.__module__), fileless=True)
+
+
+def is_users_folder(folder: Path) -> bool:
+    """Say whether the modules in a folder, given by its absolute path, would be a user's own."""
+    return is_users({"__file__": str(folder / "module.py")})

@@ -1,4 +1,4 @@
-"""Lets coroutines take turns in one thread, each with the global settings that it would have alone."""
+"""Lets coroutines take turns in one thread, each with the global state that it would have alone."""
 
 import random
 from collections.abc import Coroutine, Generator, Iterator
@@ -15,7 +15,7 @@ Job = Coroutine[Any, Any, Any]
 
 @contextmanager
 def usual_torch_modes() -> Iterator[None]:
-    """Run a block as a new process would, whatever modes its caller has set, and keep the block's modes inside it."""
+    """Run a block in the modes of a new process, and give the caller its own modes back after."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
@@ -26,14 +26,18 @@ def usual_torch_modes() -> Iterator[None]:
 
 
 def as_if_alone(work: Job, key: tuple[object, ...], device: torch.device) -> Job:
-    """Run a coroutine with global generators that are seeded by `key`, and with torch's modes kept to itself.
+    """Wrap a coroutine so that it has the global generators and torch's modes to itself.
 
     The generators are left changed, so the caller puts them back once all coroutines have ended.
+
+    Args:
+        work: The coroutine, not yet started.
+        key: What its generators are seeded from.
+        device: The device whose generator and autocast mode are switched too.
     """
     steps = _closing(work, key, device)
-    next(
-        steps
-    )  # from here on, closing it closes `work`, even if another client's error means that it never begins
+    # From here on, closing it closes `work`, even if another client's error means it never begins.
+    next(steps)
     return cast(Job, steps)
 
 
@@ -47,6 +51,7 @@ def _closing(work: Job, key: tuple[object, ...], device: torch.device) -> Genera
 
 
 def _stepped(work: Job, key: tuple[object, ...], device: torch.device) -> Generator[Any, Any, Any]:
+    """Pass on each of a coroutine's requests, and restore its global state before it goes on."""
     seeding.seed_globals(*key, device=device)
     generators = seeding.torch_generators(device)
     with_grad = True
@@ -59,7 +64,7 @@ def _stepped(work: Job, key: tuple[object, ...], device: torch.device) -> Genera
                 return end.value
             with_grad = torch.is_grad_enabled()
 
-        # Saving NumPy's and Python's states is slow, so each stream goes on from a seed that it draws itself.
+        # Saving NumPy's and Python's states is slow, so each goes on from a seed that it draws.
         torch_states = {generator: generator.get_state() for generator in generators}
         numpy_seed = int(np.random.random() * 2**32)
         python_seed = random.getrandbits(64)

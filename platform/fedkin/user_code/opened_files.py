@@ -1,7 +1,7 @@
-"""Records the files that users' code reads as it runs, so that a result is reused only while they are as they were.
+"""Records the files that users' code reads, so that a result is reused only until one changes.
 
-Python's audit hooks report each `open` and each listing of a folder. They do not see a compiled library that opens a
-file by itself, nor a mere test of whether a file exists.
+Python's audit hooks report each `open` and each listing of a folder. They do not see a compiled
+library that opens a file by itself, nor a mere test of whether a file exists.
 """
 
 import functools
@@ -25,11 +25,8 @@ ABSENT = "absent"
 UNSTEADY = "changed while it was in use"
 EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
-READERS_OF_CODE = (
-    "importlib",
-    "linecache",
-    "zipimport",
-)  # code counts by what it does, and not by its text
+READERS_OF_CODE = ("importlib", "linecache", "zipimport")
+"""What these packages open is not recorded, since code counts by what it does, not by its text."""
 SETTLED_SECONDS = 2
 """A younger file may change again without a change to its times."""
 
@@ -43,7 +40,7 @@ def _hash_file(path: str) -> str:
 
 
 @functools.lru_cache(1 << 16)
-def _hash_settled_file(path: str, *_stamp: int) -> str:
+def _hash_settled_file(path: str, *_identity_and_times: int) -> str:
     return _hash_file(path)
 
 
@@ -79,21 +76,22 @@ def merge(known: Digests, more: Mapping[str, str]) -> None:
 
 
 def read_by(source: str) -> Digests:
-    """Return the files that the code in one source file has read in this process. The caller may clear them."""
+    """Return what the code in one source file has read in this process. The caller may clear it."""
     return _read_by[os.path.abspath(source)]
 
 
 class Recorder:
-    """The files that users' code has read while this was listening."""
+    """Collects the files that users' code reads while it is listening."""
 
     def __init__(self, packages: Collection[str] = ()) -> None:
-        """`packages` are installed ones whose code counts as the user's."""
+        """Count the code of the installed `packages` as the user's too."""
         self.packages = packages
         self._digests: Digests = {}
         self._written: set[str] = set()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Record what is read within a block, by any thread."""
         _install_hook()
         _recorders.append(self)
         try:
@@ -102,21 +100,24 @@ class Recorder:
             _recorders.remove(self)
 
     def take(self) -> Digests:
-        """Return what has been read since the last time."""
+        """Return what has been read since the last call, and forget it."""
         digests = self._digests
         self._digests = {}
         return digests
 
     def note(self, path: str, flags: int, caller: FrameType) -> None:
-        """Record a file, unless the code has made it or only writes to it."""
+        """Record a file that is being opened, unless the code has made it or only writes to it.
+
+        Args:
+            path: The path under which it is opened.
+            flags: The flags of `os.open`.
+            caller: The frame that opens it.
+        """
         sources = self._sources(caller)
         absolute = os.path.abspath(path)
-        if (
-            not sources
-            or absolute in self._written
-            or is_installed(absolute)
-            or absolute.startswith(SYSTEM_FOLDERS)
-        ):
+        if not sources or absolute in self._written:
+            return
+        if is_installed(absolute) or absolute.startswith(SYSTEM_FOLDERS):
             return
         if flags & (os.O_TRUNC | os.O_EXCL):
             self._written.add(absolute)
@@ -134,13 +135,10 @@ class Recorder:
             package = module.partition(".")[0]
             if package in OUR_PACKAGES:
                 return sources
+            reads_code = package in READERS_OF_CODE and not module.startswith("importlib.resources")
             if package in self.packages or is_users(frame.f_globals, fileless=True):
                 sources.add(frame.f_code.co_filename)
-            elif (
-                package in READERS_OF_CODE
-                and not sources
-                and not module.startswith("importlib.resources")
-            ):
+            elif reads_code and not sources:
                 break
             frame = frame.f_back
         return set()
@@ -150,10 +148,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in EVENTS or not _recorders:
         return
     path = "." if arguments[0] is None else arguments[0]
-    if not isinstance(
-        path, str | bytes | os.PathLike
-    ):  # a descriptor, whose file was seen when it was opened
-        return
+    if not isinstance(path, str | bytes | os.PathLike):
+        return  # it is a descriptor, whose file was seen when it was opened
     flags = arguments[2] if event == "open" else os.O_RDONLY
     for recorder in list(_recorders):
         recorder.note(os.fsdecode(path), flags, sys._getframe(1))  # noqa: SLF001
@@ -161,6 +157,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    """A hook cannot be removed and slows Python a little, so a process gets it only once users' code runs there."""
+    """Install the audit hook, once users' code first runs in this process.
+
+    A hook cannot be removed and slows Python a little, so no other process gets it.
+    """
     is_installed("")  # its first call opens files itself
     sys.addaudithook(_on_event)

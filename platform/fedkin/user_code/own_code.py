@@ -1,4 +1,4 @@
-"""Names fedkin's own code where it is not a release's, as in a clone that someone edits.
+"""Gives fedkin's own code a name where it is not a release's, as in a clone that someone edits.
 
 `make release` runs this file, which records the present code as released.
 """
@@ -34,11 +34,13 @@ def _folder_of(package: str) -> Path | None:
 
 
 def _all_sources() -> dict[str, Path]:
-    """Return every file that can bear on a run's numbers, by a name that is the same in every installation."""
+    """Return every file that can bear on a run's numbers, by a name that installations share."""
     sources = _sources(LIBRARY, "fedkin")
-    if actors := _folder_of("fedkin_actors"):
+    actors = _folder_of("fedkin_actors")
+    if actors:
         sources |= _sources(actors, "fedkin_actors")
-    if driver := _folder_of("fedkin_pipelines"):
+    driver = _folder_of("fedkin_pipelines")
+    if driver:
         for part in PARTS_OF_THE_DRIVER:
             sources |= _sources(driver / part, f"fedkin_pipelines/{part}")
     return sources
@@ -54,7 +56,7 @@ def _were_edited_since_import(files: Iterable[Path]) -> bool:
 
 
 class OwnCode:
-    """fedkin's files as they are when this is made."""
+    """fedkin's source files, as they are when this object is made. A release's code has no name."""
 
     def __init__(self) -> None:
         self._sources = _all_sources()
@@ -64,29 +66,27 @@ class OwnCode:
         self.is_released = not self.is_stale and _digest(self._sources) == released
 
     def of_files(self) -> str | None:
-        """Return a name for all of the files, by which two installations can be compared. A release has none."""
+        """Return a name for all of the files, by which two installations can be compared."""
         return None if self.is_released else _digest(self._sources)
 
     def of_folder(self, folder: str) -> str | None:
         """Return a name for the code that this process runs from one of the library's folders."""
-        return self._name(
-            {
-                name: file
-                for name, file in self._sources.items()
-                if name.startswith(f"fedkin/{folder}/")
-            }
-        )
+        prefix = f"fedkin/{folder}/"
+        inside = {name: file for name, file in self._sources.items() if name.startswith(prefix)}
+        return self._name(inside)
 
     def of_method(self, module: str) -> str | None:
-        """Return a name for the code that runs a method. An edit to one built-in method leaves the others' alone."""
+        """Return a name for the code that runs the method in a module.
+
+        An edit to one built-in method leaves the names of the others as they were.
+        """
         if self.is_released or not module.startswith("fedkin.methods."):
             return self._name(self._sources)
         methods = LIBRARY / "methods"
         used = imports.within(methods / f"{module.rpartition('.')[2]}.py", "fedkin.methods")
         unused = {file for file in methods.glob("*.py") if file not in used}
-        return self._name(
-            {name: file for name, file in self._sources.items() if file not in unused}
-        )
+        needed = {name: file for name, file in self._sources.items() if file not in unused}
+        return self._name(needed)
 
     def _name(self, sources: dict[str, Path]) -> str | None:
         if self.is_released:

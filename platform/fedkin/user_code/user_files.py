@@ -1,4 +1,4 @@
-"""Users' own models and methods, named as `file.py:name`."""
+"""Loads users' own models and methods, which a config names as `file.py:name`."""
 
 import sys
 from collections.abc import Iterable
@@ -7,10 +7,15 @@ from typing import Any
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.user_code import imports, user_modules
-from fedkin.user_code.code_origin import is_users
+from fedkin.user_code.code_origin import is_users, is_users_folder
 
 
 def split_reference(text: str) -> tuple[Path, str] | None:
+    """Return the file and the name in `file.py:name`, or None if the text names no file.
+
+    Raises:
+        InputError: It names a file, but nothing in that file.
+    """
     file, _, name = text.rpartition(":")
     if text.endswith(".py"):
         raise InputError(f"{text} names a file, but not what to take from it: write {text}:name.")
@@ -18,32 +23,44 @@ def split_reference(text: str) -> tuple[Path, str] | None:
 
 
 def load(path: Path, name: str) -> Any:
-    """Take a name from a user's file, as that file and its helpers are now."""
-    names = vars(user_modules.current(path))
-    if name not in names:
-        raise unknown(
-            f"name in {path.name}", name, (key for key in names if not key.startswith("_"))
-        )
-    return names[name]
+    """Return what a user's file calls `name`, as that file and its helpers are now.
+
+    Raises:
+        InputError: The file cannot be run, or has no such name.
+    """
+    namespace = vars(user_modules.current(path))
+    if name not in namespace:
+        public_names = (key for key in namespace if not key.startswith("_"))
+        raise unknown(f"name in {path.name}", name, public_names)
+    return namespace[name]
 
 
 def files_of(path: Path) -> list[Path]:
-    """All that a job may need: a user's file, and the files beside or below it that it or this process imports."""
-    modules = [
-        module
-        for name, module in list(sys.modules.items())
-        if name != "__main__" and is_users(module)
-    ]
-    loaded = {Path(file) for module in modules if (file := vars(module).get("__file__"))}
-    near = (file for file in loaded if file.is_relative_to(path.parent) and file.is_file())
-    return sorted({*imports.closure(path).values(), *near})
+    """Return all that a submitted job may need of a user's file.
+
+    That is the file, and the files beside or below it that it or this process has imported.
+    """
+    needed = set(imports.closure(path).values())
+    for name, module in list(sys.modules.items()):
+        if name == "__main__" or not is_users(module) or not vars(module).get("__file__"):
+            continue
+        file = Path(vars(module)["__file__"])
+        if file.is_relative_to(path.parent) and file.is_file():
+            needed.add(file)
+    return sorted(needed)
 
 
 def code_of(path: Path, words: Iterable[str] = ()) -> dict[Path, Path]:
-    """A user's file and only what it imports, also from a project's root above it, by their places in one folder."""
-    above = [
-        folder for entry in sys.path if (folder := Path(entry).resolve()) in path.resolve().parents
-    ]
-    return imports.closure(
-        path, [folder for folder in above if is_users({"__file__": f"{folder}/_.py"})], words
-    )
+    """Return a user's file and only what it imports, also from a project's root above it.
+
+    Args:
+        path: The file.
+        words: Texts that it is given at run time, and that may name modules.
+
+    Returns:
+        Each file, by the relative path under which one folder could hold them all.
+    """
+    import_path = [Path(entry).resolve() for entry in sys.path]
+    parents = path.resolve().parents
+    roots = [folder for folder in import_path if folder in parents and is_users_folder(folder)]
+    return imports.closure(path, roots, words)
