@@ -1,1 +1,5 @@
-"""Runs many clients' training and prediction at once: eagerly, one by one, or stacked into one computation."""
+"""The engine runs many clients' training and prediction.
+
+The eager path serves one client at a time in plain PyTorch. The stacked path serves many as one
+computation, and must give the same results. `runner.Engine` chooses between them.
+"""

@@ -1,5 +1,6 @@
-"""One client's batches and random draws, the same on either path of the engine."""
+"""One client's batches and random draws, which are the same on either path of the engine."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,69 +12,96 @@ from fedkin.engine.workspace import Workspace
 
 
 def epoch_lengths(count: int, settings: Training, batch_norm: bool) -> list[int]:
-    """The length of each batch in an epoch over `count` rows."""
-    batch, steps = min(settings.batch, count), settings.steps(count)
-    lengths = [batch] * (steps - 1) + [min(batch, count - (steps - 1) * batch)]
-    if lengths[-1] == 1 < batch and batch_norm:
-        # One row has no batch statistics, and a whole step on it with running ones can wreck the model.
-        lengths[-2:] = batch + 1 - (batch + 1) // 2, (batch + 1) // 2
+    """Return the length of each batch in an epoch over `count` rows.
+
+    Under BatchNorm, an epoch that would end on a single row shares its last two batches evenly.
+    One row has no batch statistics, and a whole step on it with the running ones can wreck a model.
+    """
+    batch_size = min(settings.batch, count)
+    full_batches = settings.steps(count) - 1
+    last = min(batch_size, count - full_batches * batch_size)
+    lengths = [batch_size] * full_batches + [last]
+    if batch_norm and last == 1 and batch_size > 1:
+        shared_rows = batch_size + 1
+        lengths[-2:] = [shared_rows - shared_rows // 2, shared_rows // 2]
     return lengths
 
 
 def has_batch_norm(request: Train, space: Workspace) -> bool:
-    return any(
-        space.models[request.carry[place].layout.model].batch_norm for place in request.parts
-    )
+    """Say whether any model that a request trains has BatchNorm."""
+    models = (request.carry[part].layout.model for part in request.parts)
+    return any(space.models[model].batch_norm for model in models)
+
+
+def real_rows(lengths: Sequence[int], batch_size: int) -> np.ndarray:
+    """Return a mask [batches, batch_size] that is false where a short batch is padded."""
+    return np.arange(batch_size) < np.array(lengths)[:, None]
+
+
+def _shuffled_batches(request: Train, lengths: list[int], batch_size: int) -> np.ndarray:
+    """Return the positions [steps, batch_size] of the rows of all epochs, padded with zeros."""
+    used = sum(lengths)
+    only_last_is_short = len(lengths) < 2 or lengths[-2] == batch_size
+    real = slice(used) if only_last_is_short else real_rows(lengths, batch_size).ravel()
+    order = np.zeros((len(request.epochs), len(lengths) * batch_size), np.int64)
+    for index, epoch in enumerate(request.epochs):
+        permutation = rng(*request.stream, "order", epoch).permutation(len(request.rows))
+        order[index, real] = permutation[:used]
+    return order.reshape(-1, batch_size)
 
 
 class BatchOrder:
-    """`order[step, :lengths[step]]` are the positions in the request's rows of that step's batch.
+    """The batch of every step in one call of `train`.
 
-    The rest of a short batch repeats one of the client's own rows, and must be masked.
-    The sum of a batch's losses is divided by `divisors[step]`. Under `train.short_batch=scaled` that is the length of
-    a whole batch, so that every row of an epoch has the same weight.
+    Attributes:
+        order: Positions in the request's rows, [steps, batch size]. The batch of a step is
+            `order[step, :lengths[step]]`. The rest of a short batch repeats one of the client's
+            rows, and must be masked.
+        lengths: The number of real rows in each step.
+        divisors: The number by which each step's summed loss is divided. Under
+            `train.short_batch=scaled` it is the length of a whole batch, so that every row of an
+            epoch has the same weight.
     """
 
     def __init__(self, request: Train, space: Workspace) -> None:
         self.request = request
         count = len(request.rows)
+        batch_size = min(space.settings.batch, count)
         lengths = epoch_lengths(count, space.settings, has_batch_norm(request, space))
-        batch, used, self._per_epoch = min(space.settings.batch, count), sum(lengths), len(lengths)
-        order = np.zeros((len(request.epochs), self._per_epoch * batch), np.int64)
-        gapless = len(lengths) < 2 or lengths[-2] == batch
-        real = slice(used) if gapless else (np.arange(batch) < np.array(lengths)[:, None]).ravel()
-        for place, epoch in enumerate(request.epochs):
-            order[place, real] = rng(*request.stream, "order", epoch).permutation(count)[:used]
-        self.order, self.lengths = order.reshape(-1, batch), lengths * len(order)
-        if steps := request.only_steps:
-            self.order, self.lengths = (
-                self.order[list(steps)],
-                [self.lengths[step] for step in steps],
-            )
-        self.divisors = (
-            [batch] * len(self.lengths) if space.settings.short_batch == "scaled" else self.lengths
-        )
+        self._steps_per_epoch = len(lengths)
+
+        self.order = _shuffled_batches(request, lengths, batch_size)
+        self.lengths = lengths * len(request.epochs)
+        if request.only_steps:
+            self.order = self.order[list(request.only_steps)]
+            self.lengths = [self.lengths[step] for step in request.only_steps]
+
+        if space.settings.short_batch == "scaled":
+            self.divisors = [batch_size] * len(self.lengths)
+        else:
+            self.divisors = self.lengths
 
     def positions(self) -> np.ndarray:
-        """Of all its batches end to end, without padding."""
+        """Return the positions of all batches' rows end to end, without padding."""
         if sum(self.lengths) == self.order.size:
             return self.order.ravel()
-        return self.order[np.arange(self.order.shape[1]) < np.array(self.lengths)[:, None]]
+        return self.order[real_rows(self.lengths, self.order.shape[1])]
 
     def seed(self, step: int) -> int:
-        """For the model's own randomness, such as dropout."""
-        epoch, within = divmod(step, self._per_epoch)
-        return seed_of(*self.request.stream, "model", self.request.epochs[epoch], within)
+        """Return a step's seed for the model's own randomness, such as dropout."""
+        epoch, step_in_epoch = divmod(step, self._steps_per_epoch)
+        return seed_of(*self.request.stream, "model", self.request.epochs[epoch], step_in_epoch)
 
     @cached_property
-    def noise(self) -> np.random.Generator:
+    def augmentation_rng(self) -> np.random.Generator:
+        """The generator from which this client's augmentations are drawn."""
         return rng(*self.request.stream, "noise", self.request.epochs.start)
 
     @cached_property
-    def _draws(self) -> np.random.Generator:
+    def _draw_rng(self) -> np.random.Generator:
         return rng(*self.request.stream, "draws", self.request.epochs.start)
 
     def draw(self, count: int) -> np.ndarray:
-        """Positions of another batch, in the extra rows if there are any."""
+        """Return the positions of another random batch, in the extra rows if there are any."""
         available = len(self.request.extra or self.request.rows)
-        return self._draws.choice(available, count, replace=count > available)
+        return self._draw_rng.choice(available, count, replace=count > available)

@@ -1,6 +1,9 @@
-"""One client at a time in plain PyTorch: the oracle for the stacked path, and the home of what cannot be stacked."""
+"""The eager path, which serves one client at a time in plain PyTorch.
 
-from collections.abc import Callable, Iterable, Iterator
+It is the oracle that the stacked path must match, and it serves whatever cannot be stacked.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,217 +14,247 @@ from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
+from fedkin.engine.client_ops import ClientOps, terms_of
 from fedkin.engine.context import require_keys, require_known
-from fedkin.engine.one_client import OneClient, terms_of
-from fedkin.engine.optimiser import LocalOptimiser
+from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.readout import Reader
-from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, name_in
+from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, qualified_name
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection.handling import load, set_mode, tensors_of
 from fedkin.inspection.head_split import View
 
 
 def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:
+    """Return the answer to one request."""
     if isinstance(request, Train):
         with seeded(*request.stream, "globals", request.epochs.start, device=space.device):
-            return _Training(space, request).run()
-    with seeded("eval", device=space.device):  # for a model that is random even then
+            return _EagerTraining(space, request).run()
+    with seeded("eval", device=space.device):  # A model may be random even in eval mode.
         if isinstance(request, Read):
             return _read(space, request)
-        module = space.module(request.weights)
         if isinstance(request, Inspect):
-            with space.without_cudnn():
-                return request.function(
-                    module, *(space.inputs.take(rows.index) for rows in request.rows)
-                )
-        chunks = torch.from_numpy(request.rows.index.copy()).split(space.task.prediction_batch)
-        function = space.models[request.model].function(request.view, module)
-        with torch.no_grad():
-            return torch.cat([function(space.inputs.take(chunk)) for chunk in chunks]).cpu()
+            return _inspect(space, request)
+        return _predict(space, request)
+
+
+def _predict(space: Workspace, request: Predict) -> Tensor:
+    module = space.module(request.weights)
+    network = space.models[request.model].function(request.view, module)
+    chunks = torch.from_numpy(request.rows.index.copy()).split(space.task.prediction_batch)
+    with torch.no_grad():
+        return torch.cat([network(space.inputs.take(chunk)) for chunk in chunks]).cpu()
+
+
+def _inspect(space: Workspace, request: Inspect) -> Any:
+    module = space.module(request.weights)
+    with space.without_cudnn():
+        inputs = [space.inputs.take(rows.index) for rows in request.rows]
+        return request.function(module, *inputs)
 
 
 def _read(space: Workspace, request: Read) -> Tensor:
-    def applied(place: int, weights: Weights, view: View) -> Callable[[Tensor], Tensor]:
+    def build(index: int, weights: Weights, view: View) -> Callable[[Tensor], Tensor]:
         require_keys(weights, view)
-        return space.models[weights.layout.model].function(view, space.module(weights, place))
+        return space.models[weights.layout.model].function(view, space.module(weights, index))
 
-    ops, chunks = (
-        Reader(request.weights, request.context, applied),
-        request.features.split(space.task.prediction_batch),
-    )
+    ops = Reader(request.weights, request.context, build)
+    chunks = request.features.split(space.task.prediction_batch)
     with torch.no_grad(), space.on_device():
-        logits = torch.cat([request.readout(z.to(space.device), ops) for z in chunks]).float().cpu()
-        few = chunks[0][:4].to(space.device)
-        among, alone = (request.readout(z, ops)[0] for z in (few, few[:1].repeat(len(few), 1)))
-    if not torch.allclose(among, alone, 1e-3, 1e-3, equal_nan=True):
+        outputs = [request.readout(chunk.to(space.device), ops) for chunk in chunks]
+        logits = torch.cat(outputs).float().cpu()
+        # The first row is read again, among a few others and among copies of itself.
+        sample = chunks[0][:4].to(space.device)
+        among_others = request.readout(sample, ops)[0]
+        among_copies = request.readout(sample[:1].repeat(len(sample), 1), ops)[0]
+
+    if not torch.allclose(among_others, among_copies, 1e-3, 1e-3, equal_nan=True):
         raise TypeError("A readout must give a row the same logits, whatever rows are beside it.")
-    if logits.shape != (wanted := (len(request.features), space.task.classes)):
-        raise TypeError(f"A readout must give logits of shape {wanted}, not {tuple(logits.shape)}.")
+    shape = (len(request.features), space.task.classes)
+    if logits.shape != shape:
+        raise TypeError(f"A readout must give logits of shape {shape}, not {tuple(logits.shape)}.")
     request.context.require_unchanged()
     return logits
 
 
 @contextmanager
-def _frozen(module: nn.Module, wanted: bool) -> Iterator[None]:
-    learned = [value for value in module.parameters() if value.requires_grad] if wanted else []
+def _frozen(module: nn.Module, freeze: bool) -> Iterator[None]:
+    """If `freeze` is set, keep a module's parameters from taking a gradient."""
+    parameters = [value for value in module.parameters() if value.requires_grad] if freeze else []
     try:
-        for value in learned:
-            value.requires_grad_(False)
+        for parameter in parameters:
+            parameter.requires_grad_(False)
         yield
     finally:
-        for value in learned:
-            value.requires_grad_()
+        for parameter in parameters:
+            parameter.requires_grad_()
 
 
-class _Training(OneClient):
+class _EagerTraining(ClientOps):
     """One call of `train`. It is also the `Ops` that a custom loss or step receives."""
 
     def __init__(self, space: Workspace, request: Train) -> None:
         super().__init__(space, request, BatchOrder(request, space))
-        self.modules = {
-            place: space.module(request.networks[place], place, True) for place in self.parts
+        self._modules = {
+            index: space.module(request.networks[index], index, training=True)
+            for index in self.parts
         }
-        self.module, self.layout = self.modules[0], request.carry[0].layout
-        self.losses: list[Tensor] = []
-        self.batch: Batch
-        self.recorded = False
-        self.batch_share = 1.0
-        """The factor on the mean loss of the batch in hand, which is below 1 if that is short."""
+        self._layout = request.carry[0].layout
+        self._losses: list[Tensor] = []
+        """For each step, every term of the loss for every row: [terms, rows]."""
+        self._batch: Batch
+        self._batch_is_recorded = False
+        self._batch_share = 1.0
+        """The factor on the current batch's mean loss, which is below 1 if the batch is short."""
 
     def run(self) -> Trained:
-        carry, ends = self._custom_steps() if self.request.step else self._optimise(), []
-        for place, part in enumerate(carry):
-            own = tensors_of(
-                self.modules[place if place in self.parts else 0]
-            )  # anew: a pass may replace a buffer
-            buffers = {key: own[key] for key in part if key in part.layout.buffers}
-            tensors = {
-                key: value.detach().to("cpu", copy=True)
-                for key, value in (dict(part) | buffers).items()
-            }
-            ends.append(Weights(tensors, part.layout))
-        terms = tuple(torch.cat(self.losses, 1).mean(1).tolist()) if self.losses else ()
-        return Trained(tuple(ends), terms, trees.is_finite([terms, ends]))
+        """Take every step, and return the result on the CPU."""
+        carry = self._take_custom_steps() if self.request.step else self._take_optimiser_steps()
+        final = tuple(self._final_weights(index, part) for index, part in enumerate(carry))
+        terms = tuple(torch.cat(self._losses, 1).mean(1).tolist()) if self._losses else ()
+        return Trained(final, terms, trees.is_finite([terms, final]))
 
-    def _batches(self) -> Iterable[Batch]:
-        single = None
-        for step, (positions, length) in enumerate(zip(self.schedule.order, self.schedule.lengths)):
-            if single != (length == 1):
-                single = length == 1
-                for place in self.parts:
-                    set_mode(self.modules[place], True, single_row=single)
-            default_generator(self.space.device).manual_seed(self.schedule.seed(step))
-            self.batch, self.length, self.recorded = (
-                self.take(self.request.rows, positions[:length]),
-                length,
-                False,
-            )
-            self.batch_share = length / self.schedule.divisors[step]
-            yield self.batch
+    def _final_weights(self, index: int, part: Weights) -> Weights:
+        """Copy a part to the CPU, with the buffers that its module has now."""
+        module = self._modules[index if index in self.parts else 0]
+        current = tensors_of(module)  # They are read anew, since a pass may replace a buffer.
+        tensors = dict(part) | {key: current[key] for key in part if key in part.layout.buffers}
+        copies = {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
+        return Weights(copies, part.layout)
 
-    def _terms(self, batch: Batch) -> Tensor:
-        """Each term of the loss for each row: [terms, rows]."""
+    def _batches(self) -> Iterator[Batch]:
+        """Yield each step's batch, with the modules' mode and the random seed set for it."""
+        order = self.batch_order
+        was_single_row = None
+        for step, length in enumerate(order.lengths):
+            is_single_row = length == 1
+            if is_single_row != was_single_row:
+                was_single_row = is_single_row
+                for index in self.parts:
+                    set_mode(self._modules[index], True, single_row=is_single_row)
+            default_generator(self.space.device).manual_seed(order.seed(step))
+            self._batch = self.take(self.request.rows, order.order[step, :length])
+            self.batch_length = length
+            self._batch_is_recorded = False
+            self._batch_share = length / order.divisors[step]
+            yield self._batch
+
+    def _loss_terms(self, batch: Batch) -> Tensor:
+        """Return each term of the loss for each row: [terms, rows]."""
         if self.request.loss is None:
             return self.criterion(self.forward(batch.x), batch.y)[None]
         with self.space.on_device():
             return torch.stack(terms_of(self.request.loss(batch, self), batch))
 
     def _objective(self, terms: Tensor) -> Tensor:
-        """What the step descends on, from each term of the loss for each row."""
-        return terms.sum(0).mean() * self.batch_share
+        """Return the scalar that a step descends on."""
+        return terms.sum(0).mean() * self._batch_share
 
-    def _optimise(self) -> tuple[Weights, ...]:
-        request, names = self.request, set(self.request.trained)
-        models = [
-            {name: tensors[key] for key in part if (name := name_in(place, key)) in names}
-            for place, (part, tensors) in enumerate(
-                zip(request.carry, map(tensors_of, self.modules.values()))
-            )
-        ]
-        trained = {name: value for own in models for name, value in own.items()}
-        # A loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
-        inputs = list(trained.values()) if request.frozen and not request.loss else None
-        anchors = {
-            name: value.to(self.space.device)
-            for name, value in request.anchors.items()
-            if name in trained
-        }
-        descent = LocalOptimiser(
-            [list(own.values()) for own in models], self.space.optimiser(request)
+    def _trained_parameters(self, index: int) -> dict[str, Tensor]:
+        """Return the parameters of one part's module that the optimiser moves."""
+        trained = set(self.request.trained)
+        tensors = tensors_of(self._modules[index])
+        names = {key: qualified_name(index, key) for key in self.request.carry[index]}
+        return {name: tensors[key] for key, name in names.items() if name in trained}
+
+    def _current_weights(self, index: int) -> Weights:
+        start = self.request.carry[index]
+        tensors = tensors_of(self._modules[index])
+        return Weights({key: tensors[key] for key in start}, start.layout)
+
+    def _take_optimiser_steps(self) -> tuple[Weights, ...]:
+        request = self.request
+        optimiser = LocalOptimiser(
+            [self._trained_parameters(index) for index in self.parts],
+            self.space.optimiser(request),
+            ProximalTerm.of(request, self.space.device),
         )
+        # Naming the inputs spares the gradients of frozen layers. It is done only then, since a
+        # loss may hold parameters of its own, and a reentrant checkpoint allows no list of inputs.
+        inputs = None
+        if request.frozen and not request.loss:
+            inputs = list(optimiser.parameters.values())
+
         for batch in self._batches():
-            descent.zero_grad()
-            terms = self._terms(batch)
+            optimiser.zero_grad()
+            terms = self._loss_terms(batch)
             self._objective(terms).backward(inputs=inputs)
-            for name, anchor in anchors.items():
-                if (gradient := trained[name].grad) is not None:
-                    gradient.add_(trained[name].detach() - anchor, alpha=request.mu)
-            descent.step()
-            self.losses.append(terms.detach())
-        for module in self.modules.values():
-            module.zero_grad()
-        ends = zip(request.carry, map(tensors_of, self.modules.values()))
-        return tuple(
-            Weights({key: tensors[key] for key in part}, part.layout) for part, tensors in ends
-        )
+            optimiser.step()
+            self._losses.append(terms.detach())
 
-    def _custom_steps(self) -> tuple[Weights, ...]:
-        request, single = self.request, isinstance(self.request.start, Weights)
-        parts = trees.map_tensors(
+        for module in self._modules.values():
+            module.zero_grad()
+        return tuple(self._current_weights(index) for index in self.parts)
+
+    def _take_custom_steps(self) -> tuple[Weights, ...]:
+        request = self.request
+        assert request.step
+        is_single = isinstance(request.start, Weights)
+        carry = trees.map_tensors(
             lambda value: value.to(self.space.device, copy=True), request.carry
         )
-        moved = parts[0].parameters()
-        descent = (
-            LocalOptimiser([list(moved.values())], self.space.optimiser(request))
-            if request.descends
-            else None
-        )
-        assert request.step
+        optimiser = None
+        if request.descends:
+            optimiser = LocalOptimiser([carry[0].parameters()], self.space.optimiser(request))
+
         for batch in self._batches():
             with self.space.on_device():
-                result = request.step(parts[0] if single else parts, batch, self)
-            if descent:
-                result = result.current() if isinstance(result, Weights) else result
-                require_known(result, self.layout, "the gradient")
-                for key, value in moved.items():
-                    value.grad = result[key].to(value, copy=True) if key in result else None
-                descent.step()
+                result = request.step(carry[0] if is_single else carry, batch, self)
+            if optimiser:
+                self._descend(optimiser, result)
             else:
-                parts = (result,) if single else tuple(result)
-        return parts
+                carry = (result,) if is_single else tuple(result)
+        return carry
 
-    def _apply(self, place: int, view: View, x: Tensor) -> Tensor:
-        weights = self.request.networks[place]
-        if place:
+    def _descend(self, optimiser: LocalOptimiser, gradient: Any) -> None:
+        """Take the optimiser's step along a gradient that the method's own code gave."""
+        if isinstance(gradient, Weights):
+            gradient = gradient.current()
+        require_known(gradient, self._layout, "the gradient")
+        for key, parameter in optimiser.parameters.items():
+            parameter.grad = gradient[key].to(parameter, copy=True) if key in gradient else None
+        optimiser.step()
+
+    def _apply(self, index: int, view: View, x: Tensor) -> Tensor:
+        weights = self.request.networks[index]
+        if index:
             require_keys(weights, view)
-        if place not in self.modules:
-            self.modules[place] = self.space.module(weights, place)
-        module = self.modules[place]
+        if index not in self._modules:
+            self._modules[index] = self.space.module(weights, index)
+        module = self._modules[index]
         # Frozen weights take no gradient, but pass one on to their input.
         with (
             self.space.model_pass(),
             self.space.plain_dropout(),
-            _frozen(module, place not in self.parts),
+            _frozen(module, index not in self.parts),
         ):
             return self.space.models[weights.layout.model].function(view, module)(x).float()
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        """Only the first gradient on a step's own batch moves the running statistics and counts in the mean loss."""
+        """Return the gradient of a batch's mean loss, as `Ops.grad` describes.
+
+        Only the first gradient on a step's own batch moves the running statistics, and counts in
+        the mean loss.
+        """
         if self.request.step is None:
             return super().grad(weights, batch, fixed)
-        counts = batch is self.batch and not self.recorded
-        wanted = weights.current().parameters()
-        whole = self.request.networks[0]
-        tensors = load(
-            self.module, (whole if fixed is None else whole | fixed.current()).parameters() | wanted
-        )
-        kept = {} if counts else {key: tensors[key].clone() for key in self.layout.buffers}
-        terms = self._terms(batch)
-        leaves = [tensors[key] for key in wanted]
+        counts = batch is self._batch and not self._batch_is_recorded
+        module = self._modules[0]
+        parameters = weights.current().parameters()
+        whole_model = self.request.networks[0]
+        if fixed is not None:
+            whole_model = whole_model | fixed.current()
+        tensors = load(module, whole_model.parameters() | parameters)
+        saved_buffers = {}
+        if not counts:
+            saved_buffers = {key: tensors[key].clone() for key in self._layout.buffers}
+
+        terms = self._loss_terms(batch)
+        leaves = [tensors[key] for key in parameters]
         gradients = torch.autograd.grad(self._objective(terms), leaves, materialize_grads=True)
+
         if counts:
-            self.recorded = True
-            self.losses.append(terms.detach())
-        elif kept:
-            load(self.module, kept)
-        return weights | Weights(dict(zip(wanted, gradients)), self.layout)
+            self._batch_is_recorded = True
+            self._losses.append(terms.detach())
+        elif saved_buffers:
+            load(module, saved_buffers)
+        return weights | Weights(dict(zip(parameters, gradients)), self._layout)

@@ -1,4 +1,4 @@
-"""Why a request leaves a stacked path."""
+"""The reasons for which a request leaves a stacked path."""
 
 import textwrap
 
@@ -6,26 +6,40 @@ import torch
 
 
 class Unstackable(Exception):
-    """Says why something must run on the eager path."""
+    """Something must run on the eager path. The message is a clause that says why."""
 
 
 class UnverifiedStack(Unstackable):
-    """The request itself may be at fault. The eager path will tell."""
+    """A stack failed, but the request itself may be at fault. The eager path will tell."""
+
+
+class MissingTorchInternals(Unstackable):
+    """This version of torch lacks a private name, so no model can take a fast path."""
+
+    @property
+    def notice(self) -> str:
+        """The sentence for the user. It names no model, so that it is shown only once."""
+        return f"The stacked engine is off, so training is slower: {self}."
 
 
 class NotRowWise(BaseException):
-    """A custom loss or step wants what only one client's batch has. A method's `except Exception` lets it pass."""
+    """A custom loss or step wants something that only one client's own batch has.
+
+    This is not an `Exception`, so that an `except Exception` in a method's code lets it pass.
+    """
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """torch's allocator for the CPU raises a plain `RuntimeError`."""
-    said = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("allocate memory", "out of memory")
-    )
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """Say whether an error means that memory ran out."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # torch's allocator for the CPU raises a plain `RuntimeError`, so only the text can tell.
+    phrases = ("allocate memory", "out of memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def first_line(error: BaseException) -> str:
-    return textwrap.shorten(
-        f"{type(error).__name__}: {error}".splitlines()[0].partition(". ")[0], 160, placeholder=" …"
-    )
+    """Return an error's type and first sentence, shortened to fit into a notice."""
+    line = f"{type(error).__name__}: {error}".splitlines()[0]
+    sentence = line.partition(". ")[0]
+    return textwrap.shorten(sentence, 160, placeholder=" …")

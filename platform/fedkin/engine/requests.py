@@ -1,4 +1,4 @@
-"""What a coroutine may await, and what it gets back."""
+"""The requests that a client's coroutine may await, and what it gets back."""
 
 from __future__ import annotations
 
@@ -19,194 +19,257 @@ from fedkin.inspection.head_split import View
 
 
 class Batch(NamedTuple):
+    """The inputs `x` and the targets `y` of some rows, which lie along the first axis of both."""
+
     x: Tensor
     y: Tensor
 
 
 class Ops(Protocol):
-    """What a custom `loss` or `step` may do. It is written for one client, and sees that client's real batch alone."""
+    """What a custom `loss` or `step` may do.
+
+    Such a function is written for one client, and sees only the real rows of that client's batch.
+    """
 
     @property
     def lr(self) -> float:
-        """The rate of this training."""
+        """The learning rate of this call of `train`."""
 
     @property
     def context(self) -> Any:
-        """The constants that were passed as `context`."""
+        """The constants that were passed to `train` as `context`."""
 
     @property
     def parts(self) -> range:
-        """Stands for each of the `Weights` that are trained together, as the `of` of a pass."""
+        """A handle for each of the `Weights` that are trained together, to be passed as `of`."""
 
     def forward(self, x: Tensor, of: Network = 0) -> Tensor:
-        """In a `loss`: the output of the model in training, of another part, or of frozen `Weights` in eval mode."""
+        """Apply a network, in a `loss`.
+
+        Args:
+            x: The inputs, [rows, ...].
+            of: One of `parts`, or `Weights` out of `context`. Those are frozen, and run in eval
+                mode. The default is the model in training.
+
+        Returns:
+            The network's output, which for a classifier is the logits [rows, classes].
+        """
 
     def features(self, x: Tensor, of: Network = 0) -> Tensor:
-        """Likewise, what its last layer reads: [rows, width]."""
+        """Apply all of a network but its last layer, in a `loss`.
+
+        Args:
+            x: The inputs, [rows, ...].
+            of: The network, as for `forward`.
+
+        Returns:
+            The features that the last layer reads, [rows, width].
+        """
 
     def head(self, z: Tensor, of: Network = 0) -> Tensor:
-        """Likewise, the logits for features. `of` needs only its last layer."""
+        """Apply a network's last layer, in a `loss`.
+
+        Args:
+            z: The features, [rows, width].
+            of: The network, as for `forward`. It needs only the tensors of its last layer.
+
+        Returns:
+            The logits, [rows, classes].
+        """
 
     def criterion(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """The task's loss of each row."""
+        """Return the task's loss of each row, [rows]."""
 
     def link(self, logits: Tensor) -> Tensor:
-        """The task's prediction from logits: probabilities, or a standardised measurement."""
+        """Return the task's prediction from logits: probabilities, or a standardised value."""
 
     def augment(self, x: Tensor) -> Tensor:
-        """A random variation of each row."""
+        """Return a random variation of each row."""
 
     def draw(self) -> Batch:
-        """Another random batch of the same length, from `extra` if that was given."""
+        """Return another random batch of the same length, from `extra` if that was given."""
 
     def grad(self, weights: Weights, batch: Batch, fixed: Weights | None = None) -> Weights:
-        """In a `step` or `gradient`: the mean loss's gradient, which `train.short_batch` scales in a short step.
+        """Take the gradient of a batch's mean loss, in a `step` or a `gradient`.
 
-        `fixed` supplies the layers that `weights` lacks.
+        Args:
+            weights: The point at which the gradient is taken.
+            batch: The step's own batch, or one from `draw`.
+            fixed: The layers that `weights` lacks. They take no gradient.
+
+        Returns:
+            The gradient of each parameter in `weights`. In a step on a short batch it is scaled
+            as `train.short_batch` says.
         """
 
 
 Loss = Callable[[Batch, Ops], Tensor | tuple[Tensor | float, ...]]
+"""A custom loss. It gives one term or several, each a scalar or a value for each row."""
+
 Step = Callable[[Any, Batch, Ops], Any]
+"""A custom step. It takes the weights that are carried from step to step, and gives the next."""
 
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of one call of `train`."""
+
     carry: tuple[Weights, ...]
+    """The final value of each `Weights` that training started from."""
     terms: tuple[float, ...]
-    """The mean over all rows seen of each term of the loss."""
+    """Each term of the loss, averaged over all the rows that were seen."""
     finite: bool = True
-    """Whether the weights and the loss are. `train` raises an error if not."""
+    """Whether the weights and the loss are finite. `train` raises an error if they are not."""
 
     @property
     def weights(self) -> Weights:
+        """The trained weights, or the first of them if several were trained together."""
         return self.carry[0]
 
     @property
     def loss(self) -> float:
+        """The mean training loss, which is the sum of `terms`."""
         return sum(self.terms)
 
 
 class DpSgdSettings(NamedTuple):
-    """DP-SGD's C and z."""
+    """DP-SGD's clipping norm C and noise multiplier z."""
 
     clip: float
     noise: float
 
 
 class Request:
+    """A piece of work that a coroutine awaits, and that the engine answers."""
+
     def __await__(self) -> Generator[Any, Any, Any]:
         return (yield self)
 
     def kind(self) -> Hashable:
-        """Requests of one kind can be served by one computation."""
+        """Return a key that is equal for requests that one computation can serve."""
         raise NotImplementedError
 
 
 @dataclass(eq=False)
 class Train(Request):
+    """A request to train one client. Its answer is a `Trained`."""
+
     start: Weights | tuple[Weights, ...]
     rows: Rows
     stream: tuple[object, ...]
-    """The key of all its randomness."""
+    """The key from which all its randomness is derived."""
     epochs: range
     mu: float = 0.0
+    """The weight of the proximal term, which pulls towards `anchor`."""
     anchor: Weights | None = None
     frozen: frozenset[str] = frozenset()
     loss: Loss | None = None
     step: Step | None = None
     extra: Rows | None = None
+    """The rows from which `ops.draw` takes its batches, in place of `rows`."""
     only_steps: tuple[int, ...] | None = None
-    """In a sample for verification, the steps that are taken."""
+    """The only steps that are taken, if this request is a sample for verification."""
     context: Context = field(default_factory=Context)
     optimiser: OptimiserSettings | None = None
+    """The optimiser, where it is not the run's."""
     descends: bool = False
-    """Whether what `step` gives is a gradient for the optimiser, and not the next weights."""
+    """Whether `step` gives a gradient for the optimiser, and not the next weights."""
     private: DpSgdSettings | None = None
     people: np.ndarray | None = None
-    """Under DP-SGD, a number for the person of each row, unless each row is one."""
+    """Under DP-SGD, the number of each row's person. Without it, each row is a person."""
 
     verb = "trains"
 
     @property
     def carry(self) -> tuple[Weights, ...]:
+        """The weights that training starts from, always as a tuple."""
         return (self.start,) if isinstance(self.start, Weights) else self.start
 
     @property
     def model(self) -> str:
+        """The name of the first part's model."""
         return self.carry[0].layout.model
-
-    @cached_property
-    def networks(self) -> list[Any]:
-        """By their places. A step's parts together are the model."""
-        model = self.carry[0]
-        for part in self.carry[1:] if self.step else ():
-            model = part | model if part.layout.model == self.model else model
-        return [*([model] if self.step else self.carry), *self.context.leaves]
 
     @property
     def parts(self) -> range:
+        """The indices of the trained networks. What a step carries counts as one network."""
         return range(1 if self.step else len(self.carry))
+
+    @cached_property
+    def networks(self) -> list[Any]:
+        """Everything that a network's index can name: the parts, and then the context's leaves."""
+        if not self.step:
+            return [*self.carry, *self.context.leaves]
+        whole_model = self.carry[0]
+        for part in self.carry[1:]:
+            if part.layout.model == self.model:
+                whole_model = part | whole_model
+        return [whole_model, *self.context.leaves]
 
     @property
     def trained(self) -> list[str]:
-        """The parameters that the optimiser moves, by `name_in`."""
+        """The `qualified_name` of each parameter that the optimiser moves."""
         names = (
-            name_in(place, key)
-            for place, part in enumerate(self.carry)
+            qualified_name(index, key)
+            for index, part in enumerate(self.carry)
             for key in part.parameters()
         )
         return [name for name in names if name not in self.frozen]
 
     @property
     def anchors(self) -> dict[str, Tensor]:
-        """For the first part of the anchor's model, by `name_in`."""
+        """The anchor's tensors by `qualified_name`, in the first part with the anchor's model."""
         if not self.anchor:
             return {}
-        place = next(
-            (
-                i
-                for i, part in enumerate(self.carry)
-                if part.layout.model == self.anchor.layout.model
-            ),
-            0,
-        )
-        return {name_in(place, key): value for key, value in self.anchor.items()}
+        models = [part.layout.model for part in self.carry]
+        anchored_model = self.anchor.layout.model
+        index = models.index(anchored_model) if anchored_model in models else 0
+        return {qualified_name(index, key): value for key, value in self.anchor.items()}
 
     def kind(self) -> Hashable:
-        return self.subject(), self.mu, self.step, self.optimiser, self.private
+        """Return a key that is equal for requests that one computation can serve."""
+        return self.signature(), self.mu, self.step, self.optimiser, self.private
 
-    def subject(self) -> Hashable:
-        """Its kind, less the numbers that may change from call to call. This is what is verified."""
-        keys = (
-            tuple((x.layout.model, frozenset(x)) for x in self.carry)
-            if self.step or self.carry[1:]
-            else None
-        )
-        targets = [
+    def signature(self) -> Hashable:
+        """Return its kind, less the numbers that may change from call to call.
+
+        A stacked path is verified once for each signature.
+        """
+        carried_keys = None
+        if self.step or len(self.carry) > 1:
+            carried_keys = tuple((part.layout.model, frozenset(part)) for part in self.carry)
+        optimiser_without_lr = self.optimiser[1:] if self.optimiser else ()
+        code = (_code_of(self.loss), _code_of(self.step), self.descends, self.context.form)
+        target_types = [
             (rows.labels.dtype, rows.labels.shape[1:])
             for rows in (self.rows, self.extra)
             if rows is not None
         ]
-        code = _code_of(self.loss), _code_of(self.step), self.descends, self.context.form
         return (
             "train",
             self.model,
-            keys,
+            carried_keys,
             frozenset(self.anchors),
             self.frozen,
-            (self.optimiser or ())[1:],
+            optimiser_without_lr,
             code,
-            *targets,
+            *target_types,
         )
 
 
-def name_in(place: int, key: str) -> str:
-    """A tensor's name among those of all parts."""
-    return f"{place}/{key}" if place else key
+def qualified_name(part: int, key: str) -> str:
+    """Return a tensor's name among those of all the parts that are trained together."""
+    return f"{part}/{key}" if part else key
+
+
+def part_of(name: str) -> int:
+    """Return the index of the part that a `qualified_name` belongs to."""
+    prefix, separator, _ = name.partition("/")
+    return int(prefix) if separator and prefix.isdecimal() else 0
 
 
 def _code_of(function: Any) -> Any:
+    """Return what all closures and partial applications of one function have in common."""
     if isinstance(function, partial):
         return _code_of(function.func)
     return getattr(function, "__code__", type(function))
@@ -214,7 +277,7 @@ def _code_of(function: Any) -> Any:
 
 @dataclass(eq=False)
 class Predict(Request):
-    """Logits, or features, in eval mode."""
+    """A request for the logits or the features of some rows, in eval mode."""
 
     weights: Weights
     rows: Rows
@@ -224,29 +287,35 @@ class Predict(Request):
 
     @property
     def model(self) -> str:
+        """The name of the weights' model."""
         return self.weights.layout.model
 
     def kind(self) -> Hashable:
+        """Return a key that is equal for requests that one computation can serve."""
         return "predict", self.model, self.view
 
-    subject = kind
+    signature = kind
 
 
 @dataclass(eq=False)
 class Inspect(Request):
-    """Whatever `function(module, inputs)` makes of a plain module in eval mode, and of each of `rows`."""
+    """A request for the result of `function(module, *inputs)`.
+
+    The module is a plain one in eval mode, and there is one tensor of inputs for each of `rows`.
+    """
 
     weights: Weights
     rows: tuple[Rows, ...]
     function: Callable[..., Any]
 
     def kind(self) -> Hashable:
+        """Return the key that all such requests share. They are always served eagerly."""
         return "inspect"
 
 
 @dataclass(eq=False)
 class Read(Request):
-    """The logits that a method's readout makes of features."""
+    """A request for the logits that a method's readout makes of features [rows, width]."""
 
     weights: Weights
     features: Tensor
@@ -254,4 +323,5 @@ class Read(Request):
     context: Context
 
     def kind(self) -> Hashable:
+        """Return the key that all such requests share. They are always served eagerly."""
         return "read"

@@ -1,4 +1,4 @@
-"""What both paths of the engine work with."""
+"""The models, inputs and settings that both paths of the engine work with."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fedkin.core import trees
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import OptimiserSettings, Training
 from fedkin.core.weights import Weights
+from fedkin.engine.device_policy import has_torch_internals
 from fedkin.engine.requests import Train
 from fedkin.inspection.architecture import Architecture
 from fedkin.inspection.handling import load, set_mode
@@ -34,23 +34,35 @@ class Workspace:
 
     @property
     def device(self) -> torch.device:
+        """The device on which the engine computes."""
         return self.inputs.device
 
-    def module(self, weights: Weights, place: int = 0, training: bool = False) -> nn.Module:
-        """A scratch copy of a model with these weights in it. The next user of that `place` overwrites it."""
+    def module(self, weights: Weights, index: int = 0, training: bool = False) -> nn.Module:
+        """Return a scratch copy of a model with these weights in it.
+
+        Args:
+            weights: The weights, whose layout names the model.
+            index: Which copy to use. The next call for the same model and index overwrites it.
+            training: Whether the caller will set the mode. Otherwise it is eval mode.
+        """
         name = weights.layout.model
-        if (name, place) not in self._modules or not self.models[name].reusable:
-            self._modules[name, place] = self.models[name].copy().to(self.device)
-        load(module := self._modules[name, place], weights)
+        if (name, index) not in self._modules or not self.models[name].reusable:
+            self._modules[name, index] = self.models[name].copy().to(self.device)
+        module = self._modules[name, index]
+        load(module, weights)
         if not training:
             set_mode(module, False)
         return module
 
     def optimiser(self, request: Train) -> OptimiserSettings:
+        """Return a request's own optimiser settings, or else the run's."""
         return request.optimiser or self.settings.optimiser()
 
     def repeatable(self) -> AbstractContextManager[None]:
-        """Left to itself, cuDNN rounds float32 to TF32 and may add in another order each time."""
+        """Return a context in which cuDNN gives the same bits each time.
+
+        Left to itself, it rounds float32 to TF32, and may add in another order in every call.
+        """
         if self.device.type != "cuda":
             return nullcontext()
         return torch.backends.cudnn.flags(
@@ -59,71 +71,68 @@ class Workspace:
 
     @contextmanager
     def plain_dropout(self) -> Iterator[None]:
-        """CUDA's fused dropout and attention draw masks that no stack can draw again."""
-        with ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-                stack.enter_context(UnfusedDropout())
+        """Avoid CUDA's fused dropout and attention, whose masks no stack could draw again."""
+        with ExitStack() as contexts:
+            # Without torch's internals there are no stacks to agree with.
+            if self.device.type == "cuda" and has_torch_internals():
+                from fedkin.engine.torch_internals import UnfusedDropout
+
+                contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
+                contexts.enter_context(UnfusedDropout())
             yield
 
     def without_cudnn(self) -> AbstractContextManager[None]:
-        """Its recurrent layers have no backward pass in eval mode."""
-        return (
-            torch.backends.cudnn.flags(enabled=False)
-            if self.device.type == "cuda"
-            else nullcontext()
-        )
+        """Return a context without cuDNN, whose recurrent layers have no gradient in eval mode."""
+        if self.device.type != "cuda":
+            return nullcontext()
+        return torch.backends.cudnn.flags(enabled=False)
 
     @contextmanager
     def model_pass(self) -> Iterator[None]:
-        """In the run's precision, and out of the reach of `on_device`."""
-        lower = self.settings.precision == "bfloat16"
-        with (
-            torch._C.DisableTorchFunction() if self._mixed_devices else nullcontext(),
-            torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
-            if lower
-            else nullcontext(),
-        ):
+        """Run a model in the run's precision, and without the cost of `on_device`."""
+        with self._outside_on_device(), self._autocast():
             yield
 
     def on_device(self) -> AbstractContextManager[Any]:
-        """For a method's loss or step, which may close over tensors that lie anywhere."""
-        return _OnDevice(self.device) if self._mixed_devices else nullcontext()
+        """Return a context for a method's loss or step, whose tensors may lie on any device."""
+        return _OnDevice(self.device) if self._has_several_devices else nullcontext()
+
+    def _outside_on_device(self) -> AbstractContextManager[Any]:
+        if self._has_several_devices and has_torch_internals():
+            from fedkin.engine.torch_internals import without_torch_functions
+
+            return without_torch_functions()
+        return nullcontext()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.settings.precision != "bfloat16":
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     @cached_property
-    def _mixed_devices(self) -> bool:
+    def _has_several_devices(self) -> bool:
         return self.device.type != "cpu" or torch.cuda.is_available()
 
 
-class UnfusedDropout(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is torch.ops.aten.native_dropout.default
-            and args[2] is not False
-            and 0 < args[1] < 1
-        ):
-            kept = torch.empty_like(args[0]).bernoulli_(1 - args[1])
-            return args[0] * (kept / (1 - args[1])), kept.bool()
-        return func(*args, **(kwargs or {}))
-
-
 class _OnDevice(TorchFunctionMode):
-    """Where tensors from several devices meet, they go to this one, or to that of a tensor that is written to."""
+    """Where tensors from several devices meet in an operation, moves them all to one device.
+
+    That is this mode's device, or the device of a tensor that the operation writes to.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        devices = [
-            value.device for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)
-        ]
+        leaves = trees.leaves((args, kwargs))
+        devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
         if len(set(devices)) > 1:
-            name = getattr(func, "__name__", "")
-            device = (
-                devices[0]
-                if name == "__setitem__" or (name.endswith("_") and "__" not in name)
-                else self.device
-            )
-            args, kwargs = tree_map_only(Tensor, lambda value: value.to(device), (args, kwargs))
+            device = devices[0] if _writes_in_place(func) else self.device
+            args, kwargs = trees.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+def _writes_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and "__" not in name)

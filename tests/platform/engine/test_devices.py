@@ -10,9 +10,9 @@ import torch
 from fedkin import models
 from fedkin.core import devices
 from fedkin.core.seeding import seeded
+from fedkin.engine import device_policy
 from fedkin.engine.runner import Engine
-from fedkin.engine.stacked import sizing
-from fedkin.engine.workspace import UnfusedDropout
+from fedkin.engine.torch_internals import UnfusedDropout
 from fedkin_pipelines import Results
 from helpers import ON_ANY_MODEL, ROOT, TINY, finish, keys, run, spawn, vector
 from zoo import (
@@ -36,7 +36,7 @@ GPU = {"cluster.gpus_per_actor": 1}
 def stack_for(way, device, sizes):
     options = dict(WAYS[way])
     engine = Engine(workspace(IMAGE, normed, "stacked", device, **options.pop("train", {})))
-    return stack_of(engine, requests(engine.space, sizes, **options), apart=way == "batch-wide loss")
+    return stack_of(engine, requests(engine.space, sizes, **options), loss_per_client=way == "batch-wide loss")
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -50,7 +50,7 @@ def test_a_step_never_reads_from_the_device(way):
 
 def test_rows_that_would_crowd_the_device_cross_batch_by_batch(monkeypatch):
     monkeypatch.setattr(devices, "STAND_IN_BYTES", 1000)
-    monkeypatch.setattr(sizing, "room", lambda _: 1 << 30)
+    monkeypatch.setattr(device_policy, "room", lambda _: 1 << 30)
     stack = stack_for(next(iter(WAYS)), "meta", RAGGED)
     stack.train()
     inputs = workspace(IMAGE, normed, "stacked", "meta").inputs
@@ -65,7 +65,7 @@ def test_stacks_and_waves_follow_the_actors_share_of_the_card(monkeypatch):
     for share in (1 / 16, 1 / 4):
         devices.take_share(share)
         assert (devices.room(card) + devices.CONTEXT_BYTES) / share <= 80 << 30
-        found.append((sizing.width_for(200 << 20, card), sizing.wave_for(45 << 20, card)))
+        found.append((device_policy.stack_width(200 << 20, card), device_policy.wave_size(45 << 20, card)))
     assert found == [(9, 17), (39, 73)]
 
 
@@ -132,7 +132,7 @@ def test_no_step_waits_for_cuda(way):
         stack.train()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(end.loss > 0 for _, end in stack.results())
+    assert all(end.loss > 0 for end in stack.results())
 
 
 @cuda

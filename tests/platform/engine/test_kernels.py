@@ -34,7 +34,7 @@ def test_the_fused_forward_pass_has_torchs_values_and_nans(outputs, window, clie
     torch.manual_seed(0)
     x, weight = rules.to_maps(torch.randn(clients, 2, 11, 11, 14)), torch.randn(clients, outputs, 11, 3, 3)
     x[0, 0, 4, 5] = torch.nan
-    given = rules.Pass([2] * clients, 2), x, weight, torch.randn(clients, outputs), [1, 1], [1, 0], [1, 1], 1
+    given = rules.StackStep([2] * clients, 2), x, weight, torch.randn(clients, outputs), [1, 1], [1, 0], [1, 1], 1
     expected = nn.functional.max_pool2d(rules.convolution(torch.conv2d, 3)(*given), window)
     found = rules.pooled_convolution(*given, pool=(window, [], [0], [1], False), shape=expected.shape[2:])
     torch.testing.assert_close(found, expected, equal_nan=True, rtol=1e-4, atol=1e-4)
@@ -101,7 +101,7 @@ def test_attention_has_torchs_values_and_gradients_even_where_nothing_may_be_see
     torch.manual_seed(0)
     shapes = (2, 3, 4, 2, 5), (2, 19, 4, 2, 5), (2, 19, 4, 2, 33)
     given = [(3 * torch.randn(shape)).movedim(1, 3).requires_grad_() for shape in shapes]
-    found = rules.attention(rules.Pass([4, 4], 4), *given, hidden, 0.0, False, None, False, row_axis=None)
+    found = rules.attention(rules.StackStep([4, 4], 4), *given, hidden, 0.0, False, None, False, row_axis=None)
     mask = hidden if hidden is None else hidden.view(2, 1, 1, *hidden.shape[-2:])
     expected, slope = F.scaled_dot_product_attention(*given, mask), torch.randn_like(found)
     both = [(y, *torch.autograd.grad(y, given, slope)) for y in (found, expected)]
@@ -131,7 +131,7 @@ def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monke
     monkeypatch.setattr(masks, "FEW_ELEMENTS", 0)
     for name in ("transformer", "clamped batch norm", "lstm", "minimal filtering"):
         assert_engines_agree(*ZOO[name])
-    monkeypatch.setattr(spectral, "LEAST_GAIN", 0)
+    monkeypatch.setattr(spectral, "MIN_GAIN", 0)
     assert_engines_agree((16, 5, 7), lambda: seq(nn.Conv2d(16, 64, (3, 5), padding=(1, 2)), nn.Tanh()), (9, 4))
     every = {"conv_pool_forward", "conv_pool_backward", "low_rank", "dots", "accumulate", "products", "chain"}
     every |= {"layer_norm", "attention", "masks", "batch_norm", "recurrence", "winograd"}

@@ -24,7 +24,7 @@ FORMULAS = {
 
 
 def operands(kind, rearranged):
-    generator, rows = torch.Generator().manual_seed(0), lazy_weights.LARGE // 12 + 1
+    generator, rows = torch.Generator().manual_seed(0), lazy_weights.LARGE_TENSOR // 12 + 1
     for number in range(5):
         matrix = torch.randn(3, rows, 5, generator=generator)
         matrix = matrix.mT.contiguous().mT if number in rearranged else matrix

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fedkin.engine.compile.nodes import name_of
 from fedkin.engine.compile.recording import record
-from fedkin.engine.compile.tracing import name_of
 from fedkin.engine.refusals import Unstackable
 
 FIRST_ROUNDS = """

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from fedkin import models
 from fedkin.core.weights import mix
-from fedkin.engine.kernels.dense import LowRank, Table
+from fedkin.engine import device_policy
+from fedkin.engine.kernels.dense import EmbeddingTable, LowRank
 from fedkin.engine.runner import Engine
-from fedkin.engine.stacked import sizing, training
 from fedkin.engine.stacked.results import SlotSum
 from zoo import (
     CLASSES,
@@ -70,7 +70,7 @@ def test_any_shape_and_ragged_clients(sizes, batch, channels, stride):
 def test_low_rank_layers(sizes):
     engine = Engine(workspace((100,), wide, "stacked"))
     stack = stack_of(engine, requests(engine.space, sizes))
-    assert sum(isinstance(dense, LowRank) for dense in stack.dense.values()) == 2 or max(sizes) <= 4
+    assert sum(isinstance(dense, LowRank) for dense in stack.fused.values()) == 2 or max(sizes) <= 4
     assert_engines_agree((100,), wide, sizes)
 
 
@@ -91,7 +91,7 @@ def test_a_large_table_is_updated_where_it_was_read(way):
         return seq(Net(lambda ids, table: table(ids) * table(ids + 1), nn.Embedding(2000, 4, padding_idx=0)))
 
     engine = Engine(workspace("tokens", build, "stacked"))
-    assert Table in map(type, stack_of(engine, requests(engine.space, RAGGED)).dense.values())
+    assert EmbeddingTable in map(type, stack_of(engine, requests(engine.space, RAGGED)).fused.values())
     assert_engines_agree("tokens", build, **WAYS[way])
 
 
@@ -136,17 +136,17 @@ def test_the_eager_path_is_a_plain_loop():
 
 @pytest.mark.parametrize("name", ["clamped batch norm", "dropout", "lstm", "large dense"])
 def test_a_heavy_model_takes_short_batches_without_padding(name, monkeypatch):
-    monkeypatch.setattr(sizing, "CPU_BUDGET", 1)
-    monkeypatch.setattr(training, "MANY_ACTIVATIONS", 0)
+    monkeypatch.setattr(device_policy, "CPU_BUDGET", 1)
+    monkeypatch.setattr(device_policy, "MANY_ACTIVATIONS", 0)
     engine = Engine(workspace(*ZOO[name], "stacked"))
-    assert stack_of(engine, requests(engine.space, [7])).recipe.trims
+    assert stack_of(engine, requests(engine.space, [7])).recipe.trims_short_batches
     assert_engines_agree(*ZOO[name], (13, 1, 7))
 
 
 @pytest.mark.parametrize("compiler", ["cc", ""])
 def test_a_large_model_of_convolutions_is_stacked_where_there_are_kernels(compiler, monkeypatch):
     monkeypatch.setenv("FEDKIN_CC", compiler)
-    monkeypatch.setattr(training, "LARGE_MODEL", 1000)
+    monkeypatch.setattr(device_policy, "LARGE_MODEL", 1000)
     engine = Engine(workspace(*ZOO["minimal filtering"], "auto"))
     answers(engine, requests(engine.space, [5, 2]))
     assert engine.used == {"stacked" if shutil.which(compiler) else "eager"}

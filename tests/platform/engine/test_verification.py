@@ -142,7 +142,7 @@ def unsummed(self, factors):
 BROKEN = {
     "fused update": (skinny_product, "descend", overshooting, {}),
     "proximal term": (dense.Dense, "descend", pulling_nowhere, {"mu": 0.1, "anchor": lambda model: model.initial}),
-    "low rank": (dense, "_products", forgetting_updates, {}),
+    "low rank": (dense, "_low_rank_product", forgetting_updates, {}),
     "sum inside the stack": (dense.LowRank, "weighted_sum", unsummed, {}),
 }
 

@@ -1,1 +1,1 @@
-"""From a module to a plan that runs a stack of clients: screen, trace and rewrite."""
+"""Turns a module into a plan that runs a stack of clients: it is screened, traced and rewritten."""

@@ -3,330 +3,317 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from enum import Enum
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from fedkin.engine.compile import chains, rules
-from fedkin.engine.compile.mapping import Mapped, Operand
-from fedkin.engine.compile.tracing import (
+from fedkin.engine.compile import chains, patterns, rules
+from fedkin.engine.compile.nodes import (
     ATTENTION,
     DROPOUTS,
     RECURRENT,
+    argument_values,
     arguments_of,
-    drawn_shape,
+    aten,
     is_counter,
+    is_float32,
+    mask_shape,
     name_of,
     shape_of,
+    tags_of,
     takes_statistics,
 )
+from fedkin.engine.compile.rules import StackStep
+from fedkin.engine.compile.vectorised import Operand, VectorisedOperation
 from fedkin.engine.refusals import Unstackable
+from fedkin.engine.torch_internals import UNSAFE_VIEW, is_aten_operation
 
-Form = Enum("Form", "SHARED ROWS MAPS")
-"""SHARED is one value for all clients. For the others, see `rules`."""
-
+# fmt: off
 ACTIVATIONS = {
-    "relu",
-    "relu6",
-    "leaky_relu",
-    "elu",
-    "selu",
-    "celu",
-    "gelu",
-    "silu",
-    "mish",
-    "softplus",
-    "hardtanh",
+    "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus",
+    "hardtanh", "hardswish", "hardsigmoid", "log_sigmoid", "sigmoid", "tanh",
 }
-ACTIVATIONS |= {"hardswish", "hardsigmoid", "log_sigmoid", "sigmoid", "tanh"}
-POOLS = {
-    f"{kind}{dims}d": dims
+# fmt: on
+
+# The operations on feature maps, each with its number of spatial axes.
+CONVOLUTIONS = {f"conv{kind}{axes}d": axes for kind in ("", "_transpose") for axes in (1, 2, 3)}
+RESAMPLINGS = {
+    f"{kind}{axes}d": axes
     for kind in ("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool")
-    for dims in (1, 2, 3)
+    for axes in (1, 2, 3)
 } | {"upsample_nearest2d": 2, "upsample_bilinear2d": 2}
-MANY_ENTRIES = (
-    1024  # from which a table's whole gradient costs more than finding those that a batch has
-)
-UNSTACKED_OPTIONS = ("sparse", "sparse_grad", "scale_grad_by_freq", "enable_gqa")
-CONVOLUTIONS = {f"conv{kind}{dims}d": dims for kind in ("", "_transpose") for dims in (1, 2, 3)}
 
-
-def _only_pooled(node: fx.Node) -> fx.Node | None:
-    """The max-pooling that is all that uses a convolution of images, if it leaves well under half of the positions."""
-    if (
-        node.target != torch.ops.aten.conv2d.default
-        or len(node.users) != 1
-        or len(shape_of(node)) != 4
-    ):
-        return None
-    (pool,) = node.users
-    return (
-        pool
-        if name_of(pool) == "max_pool2d"
-        and 3 * math.prod(shape_of(pool)) <= math.prod(shape_of(node))
-        else None
-    )
-
-
-def _only_clamped(node: fx.Node) -> tuple[float, float] | None:
-    """The limits of the activation that is all that uses a value, if it only clamps."""
-    (user, *others), limits = node.users or [node], {"relu": (0, math.inf), "relu6": (0, 6)}
-    if name_of(user) == "hardtanh":
-        limits["hardtanh"] = arguments_of(user)["min_val"], arguments_of(user)["max_val"]
-    return None if others else limits.get(name_of(user))
-
-
-def _produced(node: fx.Node) -> int:
-    """A recurrent layer keeps its gates and states, at every level. A view takes no memory."""
-    if node.target in RECURRENT:
-        return 6 * arguments_of(node)["num_layers"] * node.meta["val"][0].numel()
-    return 0 if getattr(node.target, "is_view", False) else math.prod(shape_of(node))
-
-
-def _mask_of(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape, strides = shape_of(node), node.all_input_nodes[0].meta["val"].stride()
-    if name_of(node) == "dropout":
-        return shape, tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-    return (*shape[:2], *[1] * (len(shape) - 2)), tuple(range(len(shape)))
+UNSUPPORTED_OPTIONS = ("sparse", "sparse_grad", "scale_grad_by_freq", "enable_gqa")
 
 
 class Plan:
-    """One architecture, mode and batch size. Call it with a `Pass`, inputs and weights, all in ROWS form."""
+    """The program for a stack of one architecture, in one mode and for one batch size.
+
+    Args:
+        traced: The graph of one client's pass, from `trace`.
+        batch: The number of rows that it was traced on.
+        mask_axes: For each dropout mask, the axis that counts the rows.
+
+    Attributes:
+        keys: The names of the model's tensors.
+        used: Those of them that the pass reads.
+        dense_rows: For each matrix that only dense layers use, the number of rows that one
+            client's step multiplies it with.
+        embeddings: The large matrices whose only use is to look entries up.
+        convolution_weights: The tensors that 2D convolutions read.
+        is_random: Whether the pass draws dropout masks.
+        activations: The number of elements that one client's forward pass produces.
+        chain_layers: The layers for the chain kernel, or none if the model is not a plain chain.
+    """
 
     def __init__(self, traced: fx.GraphModule, batch: int, mask_axes: list[int | None]) -> None:
-        """`mask_axes` has, for each dropout mask, the axis that counts rows."""
-        nodes = list(traced.graph.nodes)
-        placeholders = {
-            node.meta["key"]: node for node in traced.graph.find_nodes(op="placeholder")[1:]
+        graph = traced.graph
+        weights = {node.meta["key"]: node for node in graph.find_nodes(op="placeholder")[1:]}
+        self.batch = batch
+        self.keys = list(weights)
+        self.used = {key for key, node in weights.items() if node.users}
+        dense_rows = {key: patterns.dense_rows(node) for key, node in weights.items()}
+        self.dense_rows = {key: rows for key, rows in dense_rows.items() if rows}
+        self.embeddings = {key for key in weights if patterns.is_large_embedding(weights[key])}
+        self.convolution_weights = {
+            key for key, node in weights.items() if patterns.is_convolution_weight(node)
         }
-        self.keys, self.batch, self.random = list(placeholders), batch, bool(mask_axes)
-        self.used = {key for key, node in placeholders.items() if node.users}
-        self._row_axis = dict(zip(filter(drawn_shape, nodes), mask_axes))
-        self.dense = {
-            key: uses for key, node in placeholders.items() if (uses := _dense_rows(node))
-        }
-        """For each matrix that only dense layers use, the rows that one step multiplies it with."""
-        self.tables = {key for key, node in placeholders.items() if _is_table(node)}
-        self.kernels = {
-            key
-            for key, node in placeholders.items()
-            if any(name_of(x) == "conv2d" for x in node.users)
-        }
-        self.activations = sum(_produced(node) for node in nodes if node.op == "call_function")
-        """Elements that one client's forward pass produces."""
-        self.links = chains.links_of(traced.graph)
+        self.is_random = bool(mask_axes)
+        self.activations = sum(map(_elements_produced, graph.nodes))
+        self.chain_layers = chains.chain_layers(graph)
+        self._program = fx.GraphModule(traced, _Translator(graph, mask_axes).translate()).forward
 
-        self._graph = fx.Graph()
-        self._step = self._graph.placeholder("step")
-        self._values: dict[fx.Node, dict[Form, fx.Node]] = {}
-        self._absorbed: set[fx.Node] = set()  # done by the rule of the operation before
-        for node in nodes:
-            self._translate(node)
-        self._program = fx.GraphModule(traced, self._graph).forward
-        del self._values, self._row_axis, self._absorbed
-
-    def __call__(self, step: rules.Pass, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
+    def __call__(self, step: StackStep, x: Tensor, weights: Mapping[str, Any]) -> Tensor:
+        """Return the outputs [clients, batch, ...] for inputs and weights in the ROWS form."""
         return self._program(
             step, x, *(weights[key] if key in self.used else None for key in self.keys)
         )
 
-    def _form(self, node: fx.Node) -> Form:
+
+def _elements_produced(node: fx.Node) -> int:
+    if node.op != "call_function" or getattr(node.target, "is_view", False):
+        return 0
+    if node.target in RECURRENT:  # It keeps its gates and states, at every level.
+        return 6 * arguments_of(node)["num_layers"] * node.meta["val"][0].numel()
+    return math.prod(shape_of(node))
+
+
+class StackedForm(Enum):
+    """How a value of the stacked program lies. `rules` describes ROWS and MAPS."""
+
+    SHARED = auto()
+    """One value for all clients."""
+    ROWS = auto()
+    MAPS = auto()
+
+
+SHARED = StackedForm.SHARED
+ROWS = StackedForm.ROWS
+MAPS = StackedForm.MAPS
+
+
+class _StackedValue(NamedTuple):
+    form: StackedForm
+    node: fx.Node
+
+
+class _Translator:
+    """Builds the stacked program's graph, choosing a rule for each node of one client's graph."""
+
+    def __init__(self, source: fx.Graph, mask_axes: list[int | None]) -> None:
+        self._source = source
+        self._mask_axes = dict(zip(filter(mask_shape, source.nodes), mask_axes))
+        self._graph = fx.Graph()
+        self._step = self._graph.placeholder("step")
+        self._values: dict[fx.Node, dict[StackedForm, fx.Node]] = {}
+        """For each source node, its stacked value in each form. The first is the one computed."""
+        self._fused: set[fx.Node] = set()
+        """The source nodes whose work is done by the rule of the operation before them."""
+
+    def translate(self) -> fx.Graph:
+        """Return the graph, whose placeholders are the step and then those of the source."""
+        for node in self._source.nodes:
+            if node.op == "placeholder":
+                self._values[node] = {ROWS: self._graph.placeholder(node.name)}
+            elif node.op == "get_attr":
+                self._values[node] = {SHARED: self._graph.node_copy(node)}
+            elif node.op == "output":
+                self._graph.output(self._in_form(node.args[0], ROWS))
+            else:
+                value = self._operation(node)
+                self._values[node] = {value.form: value.node}
+        return self._graph
+
+    def _operation(self, node: fx.Node) -> _StackedValue:
+        name = name_of(node)
+        forms = [self._form_of(source) for source in node.all_input_nodes]
+        if node in self._fused:
+            return self._first_input(node, MAPS)
+        if node.target is operator.getitem:
+            return self._unchanged(node, forms[0])
+        if not is_aten_operation(node.target):
+            raise Unstackable(f"it calls {name}")
+        if name in DROPOUTS:
+            return self._dropout(node, forms[0])
+        for option in UNSUPPORTED_OPTIONS:
+            if arguments_of(node).get(option):
+                raise Unstackable(f"it uses {name} with {option}")
+
+        # These may draw masks or take statistics, so they need their rules even on shared values.
+        if name == ATTENTION:
+            return self._by_rule(rules.attention, node, ROWS, row_axis=self._mask_axes.get(node))
+        if node.target in RECURRENT:
+            row_axis = self._mask_axes.get(node)
+            return self._by_rule(rules.recurrent, node, ROWS, cell=name, row_axis=row_axis)
+        if takes_statistics(node):
+            return self._training_batch_norm(node)
+
+        if all(form is SHARED for form in forms):
+            return self._unchanged(node, SHARED)
+        if is_counter(node):
+            return self._by_rule(rules.count_batch, node, ROWS)
+        if SHARED in forms:
+            return self._vectorised(node)
+        return self._specialised(node, forms) or self._vectorised(node)
+
+    def _dropout(self, node: fx.Node, form: StackedForm) -> _StackedValue:
+        if node not in self._mask_axes:  # It is switched off.
+            return self._first_input(node, form)
+        x = self._in_form(node.all_input_nodes[0], ROWS)
+        options = {"row_axis": self._mask_axes[node], "layout": _mask_layout(node)}
+        result = self._emit(rules.dropout, self._step, x, node.args[1], **options)
+        return _StackedValue(ROWS, result)
+
+    def _training_batch_norm(self, node: fx.Node) -> _StackedValue:
+        limits = patterns.sole_clamp(node)
+        if not limits:
+            return self._by_rule(rules.batch_norm, node, MAPS)
+        self._fused.update(node.users)
+        return self._by_rule(rules.batch_norm, node, MAPS, limits=limits)
+
+    def _specialised(self, node: fx.Node, forms: list[StackedForm]) -> _StackedValue | None:
+        """Translate an operation on stacked values by a rule of its own, if it has one."""
+        name = name_of(node)
+        sources = node.all_input_nodes
+        if name in ACTIVATIONS or torch.Tag.pointwise in tags_of(node):
+            if any(shape_of(source) != shape_of(sources[0]) for source in sources):
+                return None
+            return self._unchanged(node, MAPS if MAPS in forms else ROWS)
+        if name == "embedding":
+            return self._by_rule(rules.embedding, node, ROWS)
+        if not all(map(is_float32, sources)):
+            return None
+        return self._on_maps(node, forms) or self._on_rows(node)
+
+    def _on_maps(self, node: fx.Node, forms: list[StackedForm]) -> _StackedValue | None:
+        name = name_of(node)
+        spatial_axes = len(shape_of(node.all_input_nodes[0])) - 2
+        pool = patterns.sole_pool(node)
+        if pool:
+            self._fused.add(pool)
+            options = {"pool": argument_values(pool)[1:], "shape": shape_of(pool)[2:]}
+            return self._by_rule(rules.pooled_convolution, node, MAPS, **options)
+        if RESAMPLINGS.get(name) == spatial_axes:
+            return self._unchanged(node, MAPS)
+        if CONVOLUTIONS.get(name) == spatial_axes:
+            operation: Any = node.target
+            option_names = list(arguments_of(node))[3:]  # They follow the input, weight and bias.
+            rule = rules.convolution(operation, option_names.index("groups"))
+            return self._by_rule(rule, node, MAPS)
+        if name == "batch_norm":
+            return self._by_rule(rules.batch_norm, node, MAPS)
+        if name == "group_norm":
+            return self._by_rule(rules.group_norm, node, MAPS)
+        if name == "cat" and MAPS in forms and arguments_of(node)["dim"] == 1:
+            return self._by_rule(rules.concatenate_channels, node, MAPS)
+        return None
+
+    def _on_rows(self, node: fx.Node) -> _StackedValue | None:
+        if name_of(node) == "layer_norm" and None not in argument_values(node):
+            return self._by_rule(rules.layer_norm, node, ROWS)
+        if patterns.is_dense_layer(node):
+            return self._by_rule(rules.linear, node, ROWS)
+        if node.target == aten.flatten.using_ints and shape_of(node.all_input_nodes[0]):
+            return self._by_rule(rules.flatten, node, ROWS)
+        return None
+
+    def _vectorised(self, node: fx.Node) -> _StackedValue:
+        """Translate an operation that has no rule into one that runs under vmap."""
+        # Stacked values are strided as no single client's are, so a view may have to copy.
+        is_view = name_of(node) in ("view", UNSAFE_VIEW)
+        target = aten.reshape.default if is_view else node.target
+        sources = node.all_input_nodes
+
+        def operand(source: fx.Node) -> Any:
+            return Operand(sources.index(source))
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+        forms = [SHARED if self._form_of(source) is SHARED else ROWS for source in sources]
+        operation = VectorisedOperation(target, args, kwargs, [form is ROWS for form in forms])
+        operands = [self._in_form(source, form) for source, form in zip(sources, forms)]
+        return _StackedValue(ROWS, self._emit(operation, self._step, *operands))
+
+    def _by_rule(
+        self, rule: Callable[..., Any], node: fx.Node, form: StackedForm, **options: Any
+    ) -> _StackedValue:
+        """Apply a rule to a node's first argument in `form`, and to the others in ROWS."""
+        first, *others = argument_values(node)
+        arguments = [self._in_form(first, form), *self._in_form(others, ROWS)]
+        return _StackedValue(form, self._emit(rule, self._step, *arguments, **options))
+
+    def _unchanged(self, node: fx.Node, form: StackedForm) -> _StackedValue:
+        """Apply the node's own operation, to values in `form`."""
+        copy = self._graph.node_copy(node, lambda source: self._in_form(source, form))
+        return _StackedValue(form, copy)
+
+    def _first_input(self, node: fx.Node, form: StackedForm) -> _StackedValue:
+        """Skip a node, by passing its first input on."""
+        return _StackedValue(form, self._in_form(node.all_input_nodes[0], form))
+
+    def _form_of(self, node: fx.Node) -> StackedForm:
         return next(iter(self._values[node]))
 
-    def _as(self, value: Any, form: Form) -> Any:
-        """`value` with its nodes replaced by their stacked counterparts in `form`, converted once."""
+    def _in_form(self, argument: Any, form: StackedForm) -> Any:
+        """Return an argument with each source node replaced by its stacked value in `form`."""
+        return fx.map_arg(argument, lambda node: self._converted(node, form))
 
-        def convert(node: fx.Node) -> fx.Node:
-            known = self._values[node]
-            if form not in known:
-                if Form.ROWS not in known:
-                    source = known.get(Form.MAPS) or known[Form.SHARED]
-                    known[Form.ROWS] = self._emit(
-                        _unmap if Form.MAPS in known else _spread, self._step, source
-                    )
-                if form is Form.MAPS:
-                    known[form] = self._emit(rules.to_maps, known[Form.ROWS])
-            return known[form]
-
-        return fx.map_arg(value, convert)
+    def _converted(self, node: fx.Node, form: StackedForm) -> fx.Node:
+        """Return a node's stacked value in `form`. Each conversion is emitted only once."""
+        values = self._values[node]
+        if form in values:
+            return values[form]
+        if ROWS not in values and MAPS in values:
+            values[ROWS] = self._emit(_maps_to_rows, self._step, values[MAPS])
+        elif ROWS not in values:
+            values[ROWS] = self._emit(_shared_to_rows, self._step, values[SHARED])
+        if form is MAPS:
+            values[MAPS] = self._emit(rules.to_maps, values[ROWS])
+        return values[form]
 
     def _emit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        # fx generates code that calls its target by name, so the target must be a plain function.
         def operation(*values: Any, **options: Any) -> Any:
             return function(*values, **options)
 
         return self._graph.call_function(operation, args, kwargs)
 
-    def _translate(self, node: fx.Node) -> None:
-        if node.op == "placeholder":
-            self._values[node] = {Form.ROWS: self._graph.placeholder(node.name)}
-        elif node.op == "output":
-            self._graph.output(self._as(node.args[0], Form.ROWS))
-        elif node.op == "get_attr":
-            self._values[node] = {Form.SHARED: self._graph.node_copy(node)}
-        else:
-            form, result = self._operation(node)
-            self._values[node] = {form: result}
 
-    def _rule(
-        self, rule: Callable[..., Any], node: fx.Node, form: Form, **options: Any
-    ) -> tuple[Form, fx.Node]:
-        """Apply a rule to the first argument in `form` and the others in ROWS."""
-        first, *rest = arguments_of(node).values()
-        return form, self._emit(
-            rule, self._step, self._as(first, form), *self._as(rest, Form.ROWS), **options
-        )
-
-    def _unchanged(self, node: fx.Node, form: Form) -> tuple[Form, fx.Node]:
-        """Apply the operation itself, to values in `form`."""
-        return form, self._graph.node_copy(node, lambda source: self._as(source, form))
-
-    def _operation(self, node: fx.Node) -> tuple[Form, fx.Node]:
-        name, sources = name_of(node), node.all_input_nodes
-        forms = [self._form(source) for source in sources]
-        if node in self._absorbed:
-            return Form.MAPS, self._as(sources[0], Form.MAPS)
-        if node.target is operator.getitem:
-            return self._unchanged(node, forms[0])
-        if not isinstance(node.target, torch._ops.OpOverload):
-            raise Unstackable(f"it calls {name}")
-        if name in DROPOUTS:
-            if node not in self._row_axis:
-                return forms[0], self._as(sources[0], forms[0])
-            options = {"row_axis": self._row_axis[node], "mask": _mask_of(node)}
-            x = self._as(sources[0], Form.ROWS)
-            return Form.ROWS, self._emit(rules.dropout, self._step, x, node.args[1], **options)
-        if option := next(
-            (option for option in UNSTACKED_OPTIONS if arguments_of(node).get(option)), None
-        ):
-            raise Unstackable(f"it uses {name} with {option}")
-        if name == ATTENTION:
-            return self._rule(rules.attention, node, Form.ROWS, row_axis=self._row_axis.get(node))
-        if node.target in RECURRENT:
-            return self._rule(
-                rules.recurrent, node, Form.ROWS, cell=name, row_axis=self._row_axis.get(node)
-            )
-        if takes_statistics(node):
-            limits = _only_clamped(node)
-            self._absorbed.update(node.users if limits else ())
-            return self._rule(
-                rules.batch_norm, node, Form.MAPS, **({"limits": limits} if limits else {})
-            )
-        if set(forms) <= {Form.SHARED}:
-            return self._unchanged(node, Form.SHARED)
-        if is_counter(node):
-            return self._rule(rules.count_batch, node, Form.ROWS)
-        if Form.SHARED not in forms and (found := self._specialised(node, forms)):
-            return found
-        return Form.ROWS, self._vectorised(node)
-
-    def _specialised(self, node: fx.Node, forms: list[Form]) -> tuple[Form, fx.Node] | None:
-        name, shape, sources = (
-            name_of(node),
-            shape_of(node.all_input_nodes[0]),
-            node.all_input_nodes,
-        )
-        assert isinstance(node.target, torch._ops.OpOverload)
-        if name in ACTIVATIONS or torch.Tag.pointwise in node.target.tags:
-            if all(shape_of(source) == shape for source in sources):
-                return self._unchanged(node, Form.MAPS if Form.MAPS in forms else Form.ROWS)
-        elif name == "embedding":
-            return self._rule(rules.embedding, node, Form.ROWS)
-        elif not all(map(_is_float32, sources)):
-            return None
-        elif pool := _only_pooled(node):
-            self._absorbed.add(pool)
-            options = {"pool": tuple(arguments_of(pool).values())[1:], "shape": shape_of(pool)[2:]}
-            return self._rule(rules.pooled_convolution, node, Form.MAPS, **options)
-        elif name in POOLS and len(shape) == POOLS[name] + 2:
-            return self._unchanged(node, Form.MAPS)
-        elif name in CONVOLUTIONS and len(shape) == CONVOLUTIONS[name] + 2:
-            groups_at = [item.name for item in node.target._schema.arguments].index("groups") - 3
-            return self._rule(rules.convolution(node.target, groups_at), node, Form.MAPS)
-        elif name == "batch_norm":
-            return self._rule(rules.batch_norm, node, Form.MAPS)
-        elif name == "group_norm":
-            return self._rule(rules.group_norm, node, Form.MAPS)
-        elif name == "layer_norm" and None not in arguments_of(node).values():
-            return self._rule(rules.layer_norm, node, Form.ROWS)
-        elif name == "cat" and Form.MAPS in forms and arguments_of(node)["dim"] == 1:
-            return self._rule(rules.concatenate_channels, node, Form.MAPS)
-        elif _is_dense(node):
-            return self._rule(rules.linear, node, Form.ROWS)
-        elif node.target == torch.ops.aten.flatten.using_ints and shape:
-            return self._rule(rules.flatten, node, Form.ROWS)
-        return None
-
-    def _vectorised(self, node: fx.Node) -> fx.Node:
-        # Stacked values are strided as no single client's are, so a view may have to copy.
-        target: Any = (
-            torch.ops.aten.reshape.default
-            if name_of(node) in ("view", "_unsafe_view")
-            else node.target
-        )
-        sources = node.all_input_nodes
-        forms = [
-            Form.SHARED if self._form(source) is Form.SHARED else Form.ROWS for source in sources
-        ]
-        template = fx.map_arg(
-            (node.args, node.kwargs), lambda source: Operand(sources.index(source))
-        )  # type: ignore
-        mapped = Mapped(target, template, [form is Form.ROWS for form in forms])
-        return self._emit(mapped, self._step, *map(self._as, sources, forms))
+def _mask_layout(node: fx.Node) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shape of a dropout's mask, and its axes from the outermost in memory inwards."""
+    shape = shape_of(node)
+    axes = range(len(shape))
+    if name_of(node) == "dropout":
+        strides = node.all_input_nodes[0].meta["val"].stride()
+        return shape, tuple(sorted(axes, key=lambda axis: -strides[axis]))
+    one_for_each_channel = (*shape[:2], *[1] * (len(shape) - 2))
+    return one_for_each_channel, tuple(axes)
 
 
-def _spread(step: rules.Pass, shared: Tensor) -> Tensor:
+def _shared_to_rows(step: StackStep, shared: Tensor) -> Tensor:
     return shared.expand(step.width, *shared.shape)
 
 
-def _unmap(step: rules.Pass, maps: Tensor) -> Tensor:
+def _maps_to_rows(step: StackStep, maps: Tensor) -> Tensor:
     return rules.to_rows(maps, step.width)
-
-
-def _is_float32(node: fx.Node) -> bool:
-    return getattr(node.meta.get("val"), "dtype", None) == torch.float32
-
-
-def _is_dense(node: fx.Node) -> bool:
-    """A float32 matrix, with one bias for each output or none."""
-    if name_of(node) != "linear" or not all(map(_is_float32, node.all_input_nodes)):
-        return False
-    _, weight, bias = arguments_of(node).values()
-    return len(shape_of(weight)) == 2 and (bias is None or shape_of(bias) == shape_of(weight)[:1])
-
-
-def _dense_rows(weight: fx.Node) -> int:
-    def by_rule(user: fx.Node) -> bool:
-        only_as_matrix = user.args[1:2] == (weight,) and user.args.count(weight) == 1
-        return _is_dense(user) and only_as_matrix and all(map(_per_client, user.all_input_nodes))
-
-    if not all(map(by_rule, weight.users)):
-        return 0
-    return sum(math.prod(shape_of(user)[:-1]) for user in weight.users)
-
-
-def _is_table(weight: fx.Node) -> bool:
-    """Whether a large matrix is only looked up in."""
-    looked_up = all(
-        name_of(user) == "embedding" and _per_client(user.all_input_nodes[1])
-        for user in weight.users
-    )
-    return (
-        looked_up
-        and _is_float32(weight)
-        and bool(weight.users)
-        and shape_of(weight)[0] >= MANY_ENTRIES
-    )
-
-
-def _per_client(node: fx.Node) -> bool:
-    """Whether a value depends on the input or the weights, and so differs between clients."""
-    pending, seen = [node], {node}
-    while pending:
-        node = pending.pop()
-        if node.op == "placeholder":
-            return True
-        pending += [source for source in node.all_input_nodes if source not in seen]
-        seen.update(node.all_input_nodes)
-    return False

@@ -1,8 +1,14 @@
 """How each ATen operation runs on a stack of clients.
 
-A stacked value has one of two forms. ROWS is [clients, *one client's shape]. MAPS is [rows, clients × channels, ...]
-in channels-last memory, where a convolution of all clients is one grouped convolution. A rule takes the `Pass` and the
-operation's own arguments. What has no rule here runs under `torch.vmap`.
+A stacked value has one of two forms:
+
+- ROWS is [clients, *one client's shape].
+- MAPS is [rows, clients × channels, ...] in channels-last memory. In this form, the convolutions of
+  all clients are one grouped convolution.
+
+A rule takes the `StackStep`, and then the operation's own arguments in ATen's order. Its first
+tensor and its result have the form that its docstring names, and all other tensors are in ROWS.
+An operation that has no rule here runs under vmap.
 """
 
 import math
@@ -19,30 +25,39 @@ from torch.nn import functional as F
 from fedkin.engine.kernels import conv_pool, masks, patches, recurrence, spectral, winograd
 from fedkin.engine.kernels.attention import attend
 from fedkin.engine.kernels.batch_norm import UNLIMITED, normalise
-from fedkin.engine.kernels.dense import Dense, OwnProduct, product
-from fedkin.engine.kernels.layer_norm import layer_norm as own_layer_norm
+from fedkin.engine.kernels.dense import Dense, PerClientProduct, product
+from fedkin.engine.kernels.layer_norm import stacked_layer_norm
+from fedkin.engine.torch_internals import safe_softmax
+
+CONV2D = torch.ops.aten.conv2d.default
 
 
 @dataclass
-class Pass:
-    """The clients of one step: how many of its `batch` rows are real for each, and each one's random stream."""
+class StackStep:
+    """The clients that take part in one step of a stack."""
 
     lengths: Sequence[int]
+    """The number of each client's rows that are real. The rest are padding."""
     batch: int
+    """The number of rows that each client has, with the padding."""
     generators: list[torch.Generator] = field(default_factory=list)
+    """Each client's generator for its dropout masks."""
 
     @property
     def width(self) -> int:
+        """The number of clients."""
         return len(self.lengths)
 
 
 def to_maps(x: Tensor) -> Tensor:
+    """Convert a value [clients, rows, channels, ...] from ROWS to MAPS."""
     if x.dim() == 3:
         return x.transpose(0, 1).flatten(1)
     return x.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
 
 
 def to_rows(x: Tensor, width: int) -> Tensor:
+    """Convert a value of `width` clients from MAPS to ROWS."""
     return x.unflatten(1, (width, -1)).transpose(0, 1)
 
 
@@ -50,60 +65,122 @@ def _flat(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.flatten()
 
 
-def linear(step: Pass, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -> Tensor:
-    rows = (x if x.dim() == 3 else x.reshape(step.width, -1, x.shape[-1])).contiguous()
+# Dense layers and embeddings
+
+
+def linear(step: StackStep, x: Tensor, weight: Tensor | Dense, bias: Tensor | None) -> Tensor:
+    """Apply each client's dense layer, in ROWS."""
+    rows = x if x.dim() == 3 else x.reshape(step.width, -1, x.shape[-1])
+    rows = rows.contiguous()
     if isinstance(weight, Dense):
         y = weight(rows, bias)
     elif step.width == 1 and not torch.is_grad_enabled():
-        y = product(rows, weight[0]) if bias is None else product(rows, weight[0]).add_(bias)
+        y = product(rows, weight[0])
+        if bias is not None:
+            y.add_(bias)
     else:
-        y = OwnProduct.apply(rows, weight)
-        y = y if bias is None else y.add_(bias.unsqueeze(1))
+        y = PerClientProduct.apply(rows, weight)
+        if bias is not None:
+            y.add_(bias.unsqueeze(1))
     return y if x.dim() == 3 else y.view(*x.shape[:-1], -1)
 
 
-def _by_products(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
-    """A conv2d as matrix products, where the sizes say that this is faster."""
-    _, padding, _, groups = options
-    if spectral.pays(x, weight, *options):
-        return spectral.convolution(x, weight, bias, padding)
-    if side := winograd.best_side(x, weight, *options):
-        return winograd.convolution(x, weight, bias, padding, side)
-    return (
-        patches.convolution(x, weight, bias, *options[:3])
-        if patches.pays(x, weight, groups)
-        else None
-    )
+def flatten(_step: StackStep, x: Tensor, start: int, end: int) -> Tensor:
+    """Flatten some of each client's axes, in ROWS."""
+    return x.flatten(_behind_clients(start), _behind_clients(end))
 
 
-def convolution(operation: Callable[..., Tensor], groups_at: int) -> Callable[..., Tensor]:
-    def rule(step: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        if (
-            operation == torch.ops.aten.conv2d.default
-            and (y := _by_products(x, weight, bias, *rest)) is not None
-        ):
-            return y
-        options = list(rest)
-        options[groups_at] *= step.width
+def _behind_clients(axis: int) -> int:
+    return axis + 1 if axis >= 0 else axis
+
+
+def embedding(
+    step: StackStep, weight: Tensor | Dense, ids: Tensor, padding: int, _scale: bool, _sparse: bool
+) -> Tensor:
+    """Look ids up in each client's embedding, in ROWS."""
+    entries = (weight.weight if isinstance(weight, Dense) else weight).shape[1]
+    clients = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1))
+    # An id that is out of range must fail, and not read the next client's table.
+    in_range = (ids >= 0) & (ids < entries)
+    positions = torch.where(in_range, ids + clients * entries, -1)
+    if isinstance(weight, Dense):
+        y = weight(positions, None)
+    else:
+        y = F.embedding(positions, weight.flatten(0, 1))
+    if padding < 0:
+        return y
+    return torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
+
+
+# Convolutions
+
+
+def convolution(operation: Callable[..., Tensor], groups_index: int) -> Callable[..., Tensor]:
+    """Return the rule for one kind of convolution, in MAPS.
+
+    Args:
+        operation: The ATen convolution.
+        groups_index: The index of `groups` among the options that follow its bias.
+    """
+
+    def rule(
+        step: StackStep, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+    ) -> Tensor:
+        if operation == CONV2D:
+            y = _conv2d_by_products(x, weight, bias, *options)
+            if y is not None:
+                return y
+        grouped_options = list(options)
+        grouped_options[groups_index] *= step.width
         weight = weight.flatten(0, 1)
-        if x.dim() == 4 and x.shape[1] == 1:
-            weight = weight.to(
-                memory_format=torch.channels_last
-            )  # one channel leaves the layout ambiguous
-        return operation(x, weight, _flat(bias), *options)
+        if x.dim() == 4 and x.shape[1] == 1:  # One channel leaves the layout ambiguous.
+            weight = weight.to(memory_format=torch.channels_last)
+        return operation(x, weight, _flat(bias), *grouped_options)
 
     return rule
 
 
+def _conv2d_by_products(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor | None:
+    """Return a conv2d computed as matrix products, or None if the sizes say that it is slower."""
+    stride, padding, dilation, groups = options
+    if spectral.pays(x, weight, *options):
+        return spectral.convolution(x, weight, bias, padding)
+    side = winograd.best_side(x, weight, *options)
+    if side:
+        return winograd.convolution(x, weight, bias, padding, side)
+    if patches.pays(x, weight, groups):
+        return patches.convolution(x, weight, bias, stride, padding, dilation)
+    return None
+
+
 def pooled_convolution(
-    step: Pass, *given: Any, pool: Sequence[Any], shape: Sequence[int]
+    step: StackStep, *arguments: Any, pool: Sequence[Any], shape: Sequence[int]
 ) -> Tensor:
-    alone = partial(convolution(torch.ops.aten.conv2d.default, 3), step, *given)
-    return conv_pool.pooled_convolution(alone, *given, pool=pool, shape=shape)
+    """Apply a conv2d together with the max-pooling that follows it, in MAPS.
+
+    Args:
+        step: The stack's step.
+        *arguments: The arguments of conv2d.
+        pool: The options of max_pool2d.
+        shape: The height and width of the pooled maps.
+    """
+    convolve = partial(convolution(CONV2D, groups_index=3), step, *arguments)
+    return conv_pool.pooled_convolution(convolve, *arguments, pool=pool, shape=shape)
+
+
+def concatenate_channels(step: StackStep, parts: list[Tensor], _dim: int) -> Tensor:
+    """Join each client's channels of several values, all in MAPS."""
+    by_client = [part.movedim(1, -1).unflatten(-1, (step.width, -1)) for part in parts]
+    return torch.cat(by_client, -1).flatten(-2).movedim(-1, 1)
+
+
+# Normalisation
 
 
 def batch_norm(
-    step: Pass,
+    step: StackStep,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -116,52 +193,59 @@ def batch_norm(
     *,
     limits: tuple[float, float] = UNLIMITED,
 ) -> Tensor:
-    """`limits` are those of a ReLU or another clamp that follows."""
-    tensors = list(map(_flat, (running_mean, running_var, weight, bias)))
-    y = normalise(x, tensors, step.lengths, eps, momentum, limits) if training else None
-    if y is not None:
-        return y
-    y = _batch_norm(step, x, tensors, training, momentum, eps)
-    return (
-        y
-        if limits == UNLIMITED
-        else y.relu()
-        if limits == (0, math.inf)
-        else F.hardtanh(y, *limits)
-    )
+    """Apply BatchNorm in MAPS, and then the ReLU or other clamp that has these `limits`."""
+    tensors = (_flat(running_mean), _flat(running_var), _flat(weight), _flat(bias))
+    if training:
+        y = normalise(x, tensors, step.lengths, eps, momentum, limits)
+        if y is not None:
+            return y
 
-
-def _batch_norm(
-    step: Pass, x: Tensor, tensors: list[Tensor | None], training: bool, momentum: float, eps: float
-) -> Tensor:
-    """Masked rows stay out of the statistics. A client with one row uses its running statistics instead."""
     if not training or min(step.lengths) == step.batch > 1:
-        return F.batch_norm(
-            x, tensors[0], tensors[1], tensors[2], tensors[3], training, momentum, eps
-        )
-    runs = [
-        (length, len(list(same)) * x.shape[1] // step.width)
-        for length, same in groupby(step.lengths)
-    ]
-    parts, start = [], 0
-    for (length, channels), maps in zip(runs, x.split([channels for _, channels in runs], 1)):
-        mean, var, scale, shift = (
-            None if whole is None else whole[start : start + channels] for whole in tensors
+        y = F.batch_norm(x, *tensors, training, momentum, eps)
+    else:
+        y = _ragged_batch_norm(step, x, tensors, momentum, eps)
+
+    if limits == UNLIMITED:
+        return y
+    if limits == (0, math.inf):
+        return y.relu()
+    return F.hardtanh(y, *limits)
+
+
+def _ragged_batch_norm(
+    step: StackStep, x: Tensor, tensors: Sequence[Tensor | None], momentum: float, eps: float
+) -> Tensor:
+    """Apply BatchNorm in training, once for each run of clients with equally many real rows.
+
+    Padding stays out of the statistics. A client with one row uses its running statistics instead.
+    """
+    lengths = []
+    channels = []
+    for length, clients in groupby(step.lengths):
+        lengths.append(length)
+        channels.append(len(list(clients)) * x.shape[1] // step.width)
+
+    parts = []
+    start = 0
+    for length, maps in zip(lengths, x.split(channels, 1)):
+        end = start + maps.shape[1]
+        mean, variance, weight, bias = (
+            None if tensor is None else tensor[start:end] for tensor in tensors
         )
         real = maps[:length].movedim(1, -1).contiguous().movedim(-1, 1)
-        y = F.batch_norm(
-            real, mean, var, scale, shift, length > 1 or mean is None, momentum, eps
-        ).movedim(1, -1)
-        parts.append(
-            y
-            if length == len(x)
-            else torch.cat([y, y[:1].detach().expand(len(x) - length, *y.shape[1:])])
-        )
-        start += channels
-    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).movedim(-1, 1)
+        by_batch = length > 1 or mean is None
+        y = F.batch_norm(real, mean, variance, weight, bias, by_batch, momentum, eps).movedim(1, -1)
+        if length != len(x):
+            padding = y[:1].detach().expand(len(x) - length, *y.shape[1:])
+            y = torch.cat([y, padding])
+        parts.append(y)
+        start = end
+    joined = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+    return joined.movedim(-1, 1)
 
 
-def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor:
+def count_batch(step: StackStep, counter: Tensor, amount: int, _alpha: int) -> Tensor:
+    """Count a batch in BatchNorm's counter, in place. A batch of one row does not count."""
     for slot, length in enumerate(step.lengths):
         if length == 1:
             counter[slot].sub_(amount)
@@ -169,68 +253,69 @@ def count_batch(step: Pass, counter: Tensor, amount: int, _alpha: int) -> Tensor
 
 
 def group_norm(
-    step: Pass, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
+    step: StackStep, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
 ) -> Tensor:
+    """Apply each client's GroupNorm, in MAPS."""
     return F.group_norm(x.contiguous(), groups * step.width, _flat(weight), _flat(bias), eps)
 
 
 def layer_norm(
-    _step: Pass, x: Tensor, _shape: Any, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
+    _step: StackStep, x: Tensor, _shape: Any, weight: Tensor, bias: Tensor, eps: float, _cudnn: bool
 ) -> Tensor:
-    return own_layer_norm(x, weight, bias, eps)
+    """Apply each client's LayerNorm, in ROWS."""
+    return stacked_layer_norm(x, weight, bias, eps)
 
 
-def concatenate_channels(step: Pass, parts: list[Tensor], _dim: int) -> Tensor:
-    apart = [part.movedim(1, -1).unflatten(-1, (step.width, -1)) for part in parts]
-    return torch.cat(apart, -1).flatten(-2).movedim(-1, 1)
-
-
-def flatten(_step: Pass, x: Tensor, start: int, end: int) -> Tensor:
-    return x.flatten(start + (start >= 0), end + (end >= 0))
-
-
-def embedding(
-    step: Pass, weight: Tensor | Dense, ids: Tensor, padding: int, _scale: bool, _sparse: bool
-) -> Tensor:
-    entries = (weight.weight if isinstance(weight, Dense) else weight).shape[1]
-    offsets = torch.arange(step.width, device=ids.device).view(-1, *[1] * (ids.dim() - 1)) * entries
-    known = (ids >= 0) & (
-        ids < entries
-    )  # any other must fail, and not read the next client's table
-    places = torch.where(known, ids + offsets, -1)
-    y = (
-        weight(places, None)
-        if isinstance(weight, Dense)
-        else F.embedding(places, weight.flatten(0, 1))
-    )
-    return y if padding < 0 else torch.where((ids == padding).unsqueeze(-1), y.detach(), y)
-
-
-def _noise(
-    step: Pass, like: Tensor, shape: Sequence[int], order: Sequence[int], p: float, axis: int | None
-) -> Tensor:
-    """Each client draws from its own generator, for its real rows alone, as it would on the eager path."""
-    noise = torch.empty_permuted(
-        (len(like), *shape), (0, *(i + 1 for i in order)), device=like.device, dtype=like.dtype
-    )
-    for mine, length, generator in zip(
-        noise if shape else noise[:, None], step.lengths, step.generators[: len(like)], strict=True
-    ):
-        real = len(mine) if axis is None else shape[axis] // step.batch * length
-        masks.fill(mine, 1 - p, generator, axis or 0, real)
-    return noise
+# Dropout, and the layers that contain it
 
 
 def dropout(
-    step: Pass, x: Tensor, p: float, *, row_axis: int | None, mask: tuple[Any, Any] | None = None
+    step: StackStep,
+    x: Tensor,
+    p: float,
+    *,
+    row_axis: int | None,
+    layout: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> Tensor:
-    """torch fills a mask in memory order, so `mask` gives its shape and the order of its axes in memory."""
-    shape, order = mask or (x.shape[1:], range(x.dim() - 1))
-    return x * _noise(step, x, shape, order, p, row_axis)
+    """Apply dropout in ROWS, with the masks that each client would draw on the eager path.
+
+    Args:
+        step: The stack's step, which has the clients' generators.
+        x: The values.
+        p: The probability that a value is dropped.
+        row_axis: The axis of one client's mask that counts the rows, if it has one.
+        layout: The shape of one client's mask, and the order of its axes in memory, which is the
+            order in which torch fills it. By default it is contiguous, and shaped like the values.
+    """
+    shape, order = layout or (x.shape[1:], range(x.dim() - 1))
+    return x * _dropout_masks(step, x, shape, order, p, row_axis)
+
+
+def _dropout_masks(
+    step: StackStep,
+    like: Tensor,
+    shape: Sequence[int],
+    order: Sequence[int],
+    p: float,
+    row_axis: int | None,
+) -> Tensor:
+    """Return scaled masks [clients, *shape]. Each client draws only for its real rows."""
+    width = len(like)
+    stacked_order = (0, *(axis + 1 for axis in order))
+    stacked = torch.empty_permuted(
+        (width, *shape), stacked_order, device=like.device, dtype=like.dtype
+    )
+    by_client = stacked if shape else stacked[:, None]
+    for mask, length, generator in zip(
+        by_client, step.lengths, step.generators[:width], strict=True
+    ):
+        real = len(mask) if row_axis is None else shape[row_axis] // step.batch * length
+        masks.fill(mask, 1 - p, generator, row_axis or 0, real)
+    return stacked
 
 
 def attention(
-    step: Pass,
+    step: StackStep,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -242,55 +327,95 @@ def attention(
     *,
     row_axis: int | None,
 ) -> Tensor:
-    shape, scale = (
-        (*query.shape[1:-1], key.shape[-2]),
-        query.shape[-1] ** -0.5 if scale is None else scale,
-    )
+    """Apply scaled dot-product attention, in ROWS. `row_axis` is that of its dropout mask."""
+    scores_shape = (*query.shape[1:-1], key.shape[-2])
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
     if causal:
-        mask = torch.ones(1, *shape[-2:], dtype=torch.bool, device=query.device).tril()
+        mask = torch.ones(1, *scores_shape[-2:], dtype=torch.bool, device=query.device).tril()
     if mask is not None:
-        mask = mask.reshape(len(mask), *[1] * (query.dim() - mask.dim()), *mask.shape[1:])
-        mask = (
-            torch.where(mask, 0, -torch.inf).to(query.dtype) if mask.dtype == torch.bool else mask
-        )
-    noise = _noise(step, query, shape, range(len(shape)), p, row_axis) if p else None
-    if (y := attend(query, key, value, mask, noise, scale)) is not None:
+        mask = _additive_mask(mask, query)
+    dropout_mask = None
+    if p:
+        order = range(len(scores_shape))
+        dropout_mask = _dropout_masks(step, query, scores_shape, order, p, row_axis)
+
+    y = attend(query, key, value, mask, dropout_mask, scale)
+    if y is not None:
         return y
+
     scores = query * scale @ key.mT
-    shares = torch.ops.aten._safe_softmax(scores if mask is None else scores + mask, -1)
-    return (shares if noise is None else shares * noise) @ value
+    if mask is not None:
+        scores = scores + mask
+    probabilities = safe_softmax(scores, -1)
+    if dropout_mask is not None:
+        probabilities = probabilities * dropout_mask
+    return probabilities @ value
+
+
+def _additive_mask(mask: Tensor, query: Tensor) -> Tensor:
+    """Return an attention mask as numbers to add to the scores, with as many axes as they have."""
+    missing_axes = [1] * (query.dim() - mask.dim())
+    mask = mask.reshape(len(mask), *missing_axes, *mask.shape[1:])
+    if mask.dtype == torch.bool:
+        return torch.where(mask, 0, -torch.inf).to(query.dtype)
+    return mask
 
 
 def recurrent(
-    step: Pass,
+    step: StackStep,
     x: Tensor,
-    start: Tensor | list[Tensor],
+    initial: Tensor | list[Tensor],
     weights: list[Tensor],
-    biased: bool,
+    has_biases: bool,
     depth: int,
     p: float,
     training: bool,
-    both_ways: bool,
+    bidirectional: bool,
     batch_first: bool,
     *,
     cell: str,
     row_axis: int | None,
 ) -> tuple[Tensor, ...]:
-    starts, ways, ends = [start] if isinstance(start, Tensor) else start, 1 + both_ways, []
-    x, count = x.transpose(1, 2) if batch_first else x, len(weights) // (depth * ways)
+    """Apply an LSTM, a GRU or a plain RNN in ROWS, and return its outputs and its final states.
+
+    `cell` is the operation's name, and `row_axis` is that of the dropout masks between its levels.
+    """
+    initial_states = [initial] if isinstance(initial, Tensor) else initial
+    directions = 2 if bidirectional else 1
+    layers = _recurrent_layers(weights, depth * directions, has_biases)
+    if batch_first:
+        x = x.transpose(1, 2)
+
+    final_states = []
     for level in range(depth):
-        x, outputs = dropout(step, x, p, row_axis=row_axis) if level and training and p else x, []
-        for way, place in enumerate(range(level * ways, (level + 1) * ways)):
-            own: list[Any] = weights[place * count : (place + 1) * count]
-            layer = recurrence.RecurrentLayer(
-                *(own if biased else [*own[:2], None, None, *own[2:]])
-            )
-            y, end = recurrence.run(
-                cell, x.flip(1) if way else x, [state[:, place] for state in starts], layer
-            )
-            outputs.append(y.flip(1) if way else y)
-            ends.append(end)
-        x = torch.cat(outputs, -1) if both_ways else outputs[0]
-    return x.transpose(1, 2) if batch_first else x, *(
-        torch.stack(states, 1) for states in zip(*ends)
-    )
+        if level > 0 and training and p:
+            x = dropout(step, x, p, row_axis=row_axis)
+        outputs = []
+        for direction in range(directions):
+            index = level * directions + direction
+            is_reversed = direction == 1
+            sequence = x.flip(1) if is_reversed else x
+            states = [state[:, index] for state in initial_states]
+            y, final = recurrence.run(cell, sequence, states, layers[index])
+            outputs.append(y.flip(1) if is_reversed else y)
+            final_states.append(final)
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+
+    if batch_first:
+        x = x.transpose(1, 2)
+    return x, *(torch.stack(states, 1) for states in zip(*final_states))
+
+
+def _recurrent_layers(
+    weights: list[Tensor], count: int, has_biases: bool
+) -> list[recurrence.RecurrentLayer]:
+    """Split torch's flat list of weights into those of each level and direction."""
+    size = len(weights) // count
+    layers = []
+    for start in range(0, len(weights), size):
+        tensors: list[Any] = weights[start : start + size]
+        if not has_biases:
+            tensors[2:2] = [None, None]
+        layers.append(recurrence.RecurrentLayer(*tensors))
+    return layers

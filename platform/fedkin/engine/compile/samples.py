@@ -1,4 +1,4 @@
-"""Rows and weights for trials of a model."""
+"""Rows and weights with which a model is tried out."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,20 @@ from fedkin.core.weights import Weights
 from fedkin.inspection.architecture import Architecture
 
 
-def rows_of(model: Architecture, count: int, first: int = 0) -> Tensor:
+def example_rows(model: Architecture, count: int, first: int = 0) -> Tensor:
+    """Return `count` of a model's example rows from `first` on, repeating them if need be."""
     return model.example[torch.arange(first, first + count) % len(model.example)]
 
 
-def shaken(weights: Weights, amount: float = 0.1) -> Weights:
-    """Other weights near these, with no parameter at zero, where it would hide all that it multiplies."""
+def perturbed(weights: Weights, amount: float = 0.1) -> Weights:
+    """Return other weights near these, always the same ones.
+
+    No parameter stays at zero, where it would hide everything that it multiplies.
+    """
     generator = torch.Generator().manual_seed(0)
 
-    def shake(value: Tensor) -> Tensor:
-        return value + amount * torch.where(value == 0, 1, value) * torch.randn(
-            value.shape, generator=generator
-        )
+    def perturb(value: Tensor) -> Tensor:
+        scale = amount * torch.where(value == 0, 1, value)
+        return value + scale * torch.randn(value.shape, generator=generator)
 
-    return weights.map(shake)
+    return weights.map(perturb)

@@ -1,4 +1,7 @@
-"""What a forward pass does, call by call. Transcripts at two batch lengths show whether the length matters."""
+"""What a forward pass does, call by call.
+
+The transcripts at two batch lengths show whether the length matters to the pass.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -8,160 +11,161 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fedkin.engine.compile.tracing import name_of
+from fedkin.engine.compile.nodes import name_of
 from fedkin.engine.refusals import Unstackable
+from fedkin.engine.torch_internals import SET_GRAD_ENABLED, UNSAFE_VIEW
 from fedkin.inspection.handling import tensors_of
 
-SIZES = {"shape", "size", "__len__", "numel", "nelement", "stride", "nbytes"}
-PROPERTIES = {
-    "dim",
-    "ndim",
-    "ndimension",
-    "dtype",
-    "device",
-    "layout",
-    "type",
-    "element_size",
-    "get_device",
+SIZE_QUERIES = {"shape", "size", "__len__", "numel", "nelement", "stride", "nbytes"}
+
+# fmt: off
+PROPERTY_QUERIES = {
+    "dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size", "get_device",
+    "requires_grad", "is_floating_point", "is_complex", "is_contiguous", "is_nested", "is_sparse",
+    "is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_quantized", "result_type", "__hash__",
 }
-PROPERTIES |= {
-    "requires_grad",
-    "is_floating_point",
-    "is_complex",
-    "is_contiguous",
-    "is_nested",
-    "is_sparse",
+SHAPING = {
+    "view", UNSAFE_VIEW, "reshape", "unflatten", "expand", "broadcast_to", "repeat", "tile",
+    "zeros", "ones", "new_zeros", "new_ones",
 }
-PROPERTIES |= {
-    "is_cuda",
-    "is_cpu",
-    "is_meta",
-    "is_mps",
-    "is_xpu",
-    "is_quantized",
-    "result_type",
-    "__hash__",
-}
-EFFECTS = {"__setitem__", "_set_grad_enabled"}
-ESCAPES = {
+"""The calls whose arguments are sizes, which may grow with the number of rows."""
+# fmt: on
+
+HARMLESS = SIZE_QUERIES | PROPERTY_QUERIES | {"__setitem__", SET_GRAD_ENABLED}
+"""The calls that give no tensor, but take no tensor's values out of torch either."""
+
+ESCAPE_REASONS = {
     "__bool__": "it branches on a tensor's value",
     "register_hook": "it has a hook on a gradient",
     "data": "it uses a tensor's .data, which a trace does not follow",
 }
-SHAPING = {
-    "view",
-    "_unsafe_view",
-    "reshape",
-    "unflatten",
-    "expand",
-    "broadcast_to",
-    "repeat",
-    "tile",
-}
-SHAPING |= {"zeros", "ones", "new_zeros", "new_ones"}
+
+
+class TranscriptEntry(NamedTuple):
+    """One call with its arguments in a flat list. A tensor appears as the name of its origin."""
+
+    name: str
+    arguments: list[Any]
 
 
 class Transcript(NamedTuple):
+    """The calls of one pass over a batch of `rows` rows."""
+
     rows: int
-    calls: list[tuple[str, list[Any]]]
-    """Each call's name and arguments. A tensor appears as the name of its origin."""
+    calls: list[TranscriptEntry]
 
     @property
     def reads_sizes(self) -> bool:
-        return any(name in SIZES for name, _ in self.calls)
+        """Whether the pass looked at the size of any tensor."""
+        return any(call.name in SIZE_QUERIES for call in self.calls)
 
     def matches(self, other: "Transcript") -> bool:
-        """Whether both do the same, but for shapes that grow with the rows."""
+        """Say whether both make the same calls, but for sizes that grow with the rows."""
 
-        def same(name: str, a: Any, b: Any) -> bool:
-            return bool(a == b) or (
-                name in SHAPING and type(a) is type(b) is int and a * other.rows == b * self.rows
-            )
+        def same_argument(name: str, a: Any, b: Any) -> bool:
+            if a == b:
+                return True
+            are_sizes = name in SHAPING and type(a) is int and type(b) is int
+            return are_sizes and a * other.rows == b * self.rows
 
-        return len(self.calls) == len(other.calls) and all(
-            name == theirs and len(a) == len(b) and all(same(name, *pair) for pair in zip(a, b))
-            for (name, a), (theirs, b) in zip(self.calls, other.calls)
-        )
+        def same_call(a: TranscriptEntry, b: TranscriptEntry) -> bool:
+            if a.name != b.name or len(a.arguments) != len(b.arguments):
+                return False
+            return all(same_argument(a.name, *pair) for pair in zip(a.arguments, b.arguments))
 
-
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | slice):
-        value = (
-            list(value.items())
-            if isinstance(value, dict)
-            else (value.start, value.stop, value.step)
-        )
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _flat(item)
-    else:
-        yield (
-            value.tobytes() if isinstance(value, np.ndarray) else "nan" if _is_nan(value) else value
-        )
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and value != value
-
-
-class _CallRecorder(TorchFunctionMode):
-    def __init__(self, known: dict[str, Tensor]) -> None:
-        super().__init__()
-        self.origins: dict[int, tuple[str, Tensor]] = {
-            id(value): (key, value) for key, value in known.items()
-        }
-        self.calls: list[tuple[str, list[Any]]] = []
-        self.escapes: list[str] = []
-
-    def _origin(self, value: Tensor) -> str:
-        return self.origins.setdefault(id(value), (f"tensor {len(self.origins)}", value))[0]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, result = getattr(func, "__name__", str(func)), func(*args, **(kwargs or {}))
-        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-        given = [self._origin(x) if isinstance(x, Tensor) else x for x in _flat((args, kwargs))]
-        made = [self._origin(x) for x in _flat(result) if isinstance(x, Tensor)]
-        self.calls.append((name, given))
-        if name in ("data", "grad") or not (
-            made or name in SIZES or name in PROPERTIES or name in EFFECTS
-        ):
-            self.escapes.append(name)
-        return result
+        return len(self.calls) == len(other.calls) and all(map(same_call, self.calls, other.calls))
 
 
 def of_pass(module: nn.Module, x: Tensor, training: bool) -> Transcript:
-    """Raises `Unstackable` if the pass does anything that a trace would miss."""
-    with (
-        torch.set_grad_enabled(training),
-        _CallRecorder(tensors_of(module) | {"input": x}) as recorder,
-    ):
+    """Run a module on a batch, and return the transcript of its calls to torch.
+
+    Raises:
+        Unstackable: If the pass does anything that a trace would miss.
+    """
+    recorder = _CallRecorder(tensors_of(module) | {"input": x})
+    with torch.set_grad_enabled(training), recorder:
         logits = module(x)
     if recorder.escapes:
-        how = recorder.escapes[0]
-        raise Unstackable(
-            ESCAPES.get(how, f"it calls {how.strip('_')}, which a trace does not follow")
-        )
-    if own := own_backward([logits]):
-        raise Unstackable(f"it has a backward pass of its own ({own})")
+        name = recorder.escapes[0]
+        unfollowed = f"it calls {name.strip('_')}, which a trace does not follow"
+        raise Unstackable(ESCAPE_REASONS.get(name, unfollowed))
+    function = custom_backward([logits])
+    if function:
+        raise Unstackable(f"it has a backward pass of its own ({function})")
     return Transcript(len(x), recorder.calls)
 
 
-def own_backward(results: Iterable[Tensor], stop: Iterable[Any] = ()) -> str | None:
-    """The name of a custom `autograd.Function` on the way to some results, from the nodes in `stop` on."""
+def of_graph(graph: fx.Graph, rows: int) -> Transcript:
+    """Return the transcript of a graph that was traced on `rows` rows."""
+    calls = []
+    for node in graph.nodes:
+        arguments = _flatten((node.args, node.kwargs))
+        comparable = [value.name if isinstance(value, fx.Node) else value for value in arguments]
+        calls.append(TranscriptEntry(name_of(node), comparable))
+    return Transcript(rows, calls)
+
+
+def custom_backward(results: Iterable[Tensor], stop: Iterable[Any] = ()) -> str | None:
+    """Return the name of a custom `autograd.Function` that some results depend on, if any.
+
+    The search goes back through autograd's graph, as far as the nodes in `stop`.
+    """
     pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None, *stop}
+    visited = {None, *stop}
     while pending:
-        if (step := pending.pop()) not in seen:
-            if isinstance(step, torch.autograd.function.BackwardCFunction):
-                return type(step).__name__
-            seen.add(step)
-            pending += [source for source, _ in step.next_functions]
+        node = pending.pop()
+        if node in visited:
+            continue
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return type(node).__name__
+        visited.add(node)
+        pending += [source for source, _ in node.next_functions]
     return None
 
 
-def of_graph(graph: fx.Graph, rows: int) -> Transcript:
-    calls = [(name_of(node), _flat((node.args, node.kwargs))) for node in graph.nodes]
-    return Transcript(
-        rows,
-        [(name, [x.name if isinstance(x, fx.Node) else x for x in given]) for name, given in calls],
-    )
+def _flatten(value: Any) -> Iterator[Any]:
+    """Yield the items of nested arguments, in a form that `==` can compare."""
+    if isinstance(value, dict):
+        yield from _flatten(list(value.items()))
+    elif isinstance(value, slice):
+        yield from _flatten((value.start, value.stop, value.step))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _flatten(item)
+    elif isinstance(value, np.ndarray):
+        yield value.tobytes()
+    elif isinstance(value, float) and value != value:
+        yield "nan"
+    else:
+        yield value
+
+
+class _CallRecorder(TorchFunctionMode):
+    """Writes down each call to torch, and the names of those that a trace would not follow."""
+
+    def __init__(self, named_tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._origins = {id(value): (key, value) for key, value in named_tensors.items()}
+        """Each tensor's name by its `id`. The tensor is kept too, so that no `id` is used again."""
+        self.calls: list[TranscriptEntry] = []
+        self.escapes: list[str] = []
+
+    def _origin(self, value: Tensor) -> str:
+        if id(value) not in self._origins:
+            self._origins[id(value)] = (f"tensor {len(self._origins)}", value)
+        return self._origins[id(value)][0]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", str(func))
+        if name in ("__get__", "__set__"):  # It is a property.
+            name = func.__self__.__name__
+        arguments = [
+            self._origin(value) if isinstance(value, Tensor) else value
+            for value in _flatten((args, kwargs))
+        ]
+        outputs = [self._origin(value) for value in _flatten(result) if isinstance(value, Tensor)]
+        self.calls.append(TranscriptEntry(name, arguments))
+        if name in ("data", "grad") or not (outputs or name in HARMLESS):
+            self.escapes.append(name)
+        return result

@@ -1,4 +1,4 @@
-"""The gradient of each row or person, and their clipped sum."""
+"""The gradient of each row or person, and the sum of those gradients after clipping."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,121 +12,166 @@ from torch.nn import functional as F
 from fedkin.core import trees
 from fedkin.engine.requests import Batch
 
-Loss = Callable[[Batch], Tensor]
+RowLoss = Callable[[Batch], Tensor]
+"""A function that runs the model on a batch, and gives the loss of each row."""
 
 
 class Outer(NamedTuple):
-    """A dense layer's gradient for each row, which is never formed."""
+    """A dense layer's gradient for each row, kept as the two factors of an outer product."""
 
-    slopes: Tensor
+    output_gradients: Tensor
+    """[rows, outputs]"""
     inputs: Tensor
+    """[rows, inputs]"""
 
 
 Gradients = dict[str, Tensor | Outer]
-"""[rows, ...] for each parameter."""
+"""Each parameter's gradient for each row, [rows, *the parameter's shape]."""
+
+
+class _LayerCall(NamedTuple):
+    layer: nn.Module
+    x: Tensor
+    output: Tensor
 
 
 def row_by_row(
-    module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch
+    module: nn.Module, parameters: dict[str, Tensor], loss: RowLoss, batch: Batch
 ) -> tuple[Gradients, Tensor]:
-    losses, found = [], []
+    """Return each row's gradients and loss, from one pass for each row.
+
+    This is the oracle for `by_layer`, and takes the same arguments.
+    """
+    losses = []
+    gradients_by_row = []
     for x, y in zip(batch.x.split(1), batch.y.split(1)):
-        losses.append(loss(Batch(x, y)))
-        found.append(
-            torch.autograd.grad(losses[-1].sum(), list(wanted.values()), materialize_grads=True)
-        )
-    return dict(zip(wanted, map(torch.stack, zip(*found)))), torch.cat(losses).detach()
+        row_loss = loss(Batch(x, y))
+        losses.append(row_loss)
+        gradients_by_row.append(_gradients_of(row_loss.sum(), parameters))
+    stacked = [torch.stack(gradients) for gradients in zip(*gradients_by_row)]
+    return dict(zip(parameters, stacked)), torch.cat(losses).detach()
 
 
 def of_person(
-    wanted: dict[str, Tensor], loss: Loss, batches: list[Batch]
+    parameters: dict[str, Tensor], loss: RowLoss, batches: list[Batch]
 ) -> tuple[Gradients, Tensor]:
-    """Return the gradient of the mean loss over all of one person's rows, as that of a single row."""
+    """Return the gradients of the mean loss over all of one person's rows, and each row's loss.
+
+    The gradients are shaped as those of a single row, [1, ...].
+    """
     count = sum(len(batch.x) for batch in batches)
-    totals = [torch.zeros_like(value) for value in wanted.values()]
+    totals = [torch.zeros_like(value) for value in parameters.values()]
     losses = []
     for batch in batches:
-        losses.append(loss(batch))
-        gradients = torch.autograd.grad(
-            losses[-1].sum() / count, list(wanted.values()), materialize_grads=True
-        )
-        for total, gradient in zip(totals, gradients):
+        batch_losses = loss(batch)
+        losses.append(batch_losses)
+        for total, gradient in zip(totals, _gradients_of(batch_losses.sum() / count, parameters)):
             total += gradient
-    return {key: total[None] for key, total in zip(wanted, totals)}, torch.cat(losses).detach()
+    return {key: total[None] for key, total in zip(parameters, totals)}, torch.cat(losses).detach()
 
 
-def _of_layer(layer: Any, x: Tensor, slopes: Tensor) -> Gradients:
-    if type(layer) is nn.Linear and x.dim() == 2:
-        return {"weight": Outer(slopes, x), "bias": slopes}
-    if type(layer) is nn.Conv2d and (layer.groups, layer.padding_mode, type(layer.padding)) == (
-        1,
-        "zeros",
-        tuple,
-    ):
-        patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)  # type: ignore[arg-type]
-        return {
-            "weight": (slopes.flatten(2) @ patches.mT).view(-1, *layer.weight.shape),
-            "bias": slopes.sum((2, 3)),
-        }
-
-    def product(own: dict[str, Tensor], row: Tensor, slope: Tensor) -> Tensor:
-        return (torch.func.functional_call(layer, own, row[None]) * slope).sum()
-
-    own = {name: value.detach() for name, value in layer.named_parameters(recurse=False)}
-    return torch.vmap(torch.func.grad(product), (None, 0, 0))(own, x, slopes)
+def _gradients_of(loss: Tensor, parameters: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
 
 
 def by_layer(
-    module: nn.Module, wanted: dict[str, Tensor], loss: Loss, batch: Batch
+    module: nn.Module, parameters: dict[str, Tensor], loss: RowLoss, batch: Batch
 ) -> tuple[Gradients, Tensor]:
-    calls: dict[str, tuple[nn.Module, Tensor, Tensor]] = {}
+    """Return each row's gradients and loss, from one pass over the whole batch.
+
+    Args:
+        module: The model, which must keep rows apart.
+        parameters: Those of its parameters that take a gradient, by name.
+        loss: The function that runs the model.
+        batch: The rows.
+
+    Raises:
+        ValueError: If a layer is not applied exactly once, to one entry for each row.
+    """
+    calls: dict[str, _LayerCall] = {}
 
     def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if name in calls or len(inputs) != 1:
             raise ValueError("a layer is applied twice, or to several inputs")
         if len(inputs[0]) != len(batch.x):
             raise ValueError("a layer's input does not have one entry for each row")
-        calls[name] = layer, inputs[0].detach(), output
-        return output.clone()  # the next layer may work in place
+        calls[name] = _LayerCall(layer, inputs[0].detach(), output)
+        return output.clone()  # The next layer may work in place.
 
     with ExitStack() as hooks:
-        for name in {key.rpartition(".")[0] for key in wanted}:
-            hooks.enter_context(
-                module.get_submodule(name).register_forward_hook(partial(record, name))
-            )
+        for name in {key.rpartition(".")[0] for key in parameters}:
+            layer = module.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
         losses = loss(batch)
-    slopes, found = (
-        torch.autograd.grad(losses.sum(), [output for *_, output in calls.values()]),
-        Gradients(),
-    )
-    for (name, (layer, x, _)), slope in zip(calls.items(), slopes):
-        found |= {
-            f"{name}.{key}".lstrip("."): value for key, value in _of_layer(layer, x, slope).items()
+
+    output_gradients = torch.autograd.grad(losses.sum(), [call.output for call in calls.values()])
+    gradients: Gradients = {}
+    for (name, call), output_gradient in zip(calls.items(), output_gradients):
+        for key, value in _layer_gradients(call.layer, call.x, output_gradient).items():
+            gradients[f"{name}.{key}".lstrip(".")] = value
+    return {key: gradients[key] for key in parameters}, losses.detach()
+
+
+def _layer_gradients(layer: Any, x: Tensor, output_gradients: Tensor) -> Gradients:
+    """Return each row's gradients for one layer, from its input and the gradient at its output."""
+    if type(layer) is nn.Linear and x.dim() == 2:
+        return {"weight": Outer(output_gradients, x), "bias": output_gradients}
+    if _is_plain_convolution(layer):
+        patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+        return {
+            "weight": (output_gradients.flatten(2) @ patches.mT).view(-1, *layer.weight.shape),
+            "bias": output_gradients.sum((2, 3)),
         }
-    return {key: found[key] for key in wanted}, losses.detach()
+
+    def inner_product(weights: dict[str, Tensor], row: Tensor, output_gradient: Tensor) -> Tensor:
+        return (torch.func.functional_call(layer, weights, row[None]) * output_gradient).sum()
+
+    weights = {name: value.detach() for name, value in layer.named_parameters(recurse=False)}
+    for_each_row = torch.vmap(torch.func.grad(inner_product), in_dims=(None, 0, 0))
+    return for_each_row(weights, x, output_gradients)
+
+
+def _is_plain_convolution(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and layer.groups == 1
+        and layer.padding_mode == "zeros"
+        and type(layer.padding) is tuple
+    )
 
 
 def formed(gradients: Gradients) -> dict[str, Tensor]:
-    return {
-        k: x.slopes[:, :, None] * x.inputs[:, None] if isinstance(x, Outer) else x
-        for k, x in gradients.items()
-    }
+    """Return the gradients with every outer product multiplied out."""
+    tensors = {}
+    for key, gradient in gradients.items():
+        if isinstance(gradient, Outer):
+            tensors[key] = gradient.output_gradients[:, :, None] * gradient.inputs[:, None]
+        else:
+            tensors[key] = gradient
+    return tensors
 
 
-def _squares(own: Tensor | Outer) -> Tensor:
-    if isinstance(own, Outer):
-        return _squares(own.slopes) * _squares(own.inputs)
-    return torch.linalg.vecdot(flat := own.reshape(len(own), -1), flat)
+def _squared_norms(gradient: Tensor | Outer) -> Tensor:
+    if isinstance(gradient, Outer):
+        return _squared_norms(gradient.output_gradients) * _squared_norms(gradient.inputs)
+    flat = gradient.reshape(len(gradient), -1)
+    return torch.linalg.vecdot(flat, flat)
 
 
 def add_clipped(gradients: Gradients, clip: float, sums: dict[str, Tensor]) -> None:
-    """A row whose gradient is not finite adds nothing."""
-    norms = torch.stack(list(map(_squares, gradients.values()))).sum(0).sqrt()
+    """Clip each row's whole gradient to the norm `clip`, and add it to `sums` in place.
+
+    A row whose gradient is not finite adds nothing.
+    """
+    norms = torch.stack([_squared_norms(value) for value in gradients.values()]).sum(0).sqrt()
     factors = clip / norms.clamp_min(clip)
-    if not (fine := norms.isfinite()).all():
-        factors, gradients = factors[fine], trees.map_tensors(lambda value: value[fine], gradients)
-    for key, own in gradients.items():
-        if isinstance(own, Outer):
-            sums[key].addmm_(own.slopes.T * factors.to(own.slopes), own.inputs)
+    finite = norms.isfinite()
+    if not finite.all():
+        factors = factors[finite]
+        gradients = trees.map_tensors(lambda value: value[finite], gradients)
+    for key, gradient in gradients.items():
+        if isinstance(gradient, Outer):
+            output_gradients, inputs = gradient
+            sums[key].addmm_(output_gradients.T * factors.to(output_gradients), inputs)
         else:
-            sums[key] += torch.tensordot(factors.to(own), own, 1)
+            sums[key] += torch.tensordot(factors.to(gradient), gradient, 1)

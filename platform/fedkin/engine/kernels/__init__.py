@@ -1,1 +1,5 @@
-"""Hand-written operations. Each C file lies beside its caller, which has a twin of it in torch."""
+"""Hand-written operations for stacks.
+
+Each C file lies beside its caller, which can compute the same in torch where no kernel serves.
+`compile/rules.py` describes the two forms of a stacked value, ROWS and MAPS.
+"""

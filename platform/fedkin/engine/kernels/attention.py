@@ -1,4 +1,7 @@
-"""Attention over short sequences, whose many small products and sweeps cost torch more than their arithmetic."""
+"""Attention over short sequences.
+
+Its many small products and sweeps cost torch more in overhead than in arithmetic.
+"""
 
 import functools
 from typing import Any
@@ -8,7 +11,8 @@ from torch import Tensor
 
 from fedkin.engine.kernels import native
 
-MOST_SCORES = 1 << 16  # of one head
+MAX_SCORES = 1 << 16
+"""The most scores that one head may have for the kernel to serve."""
 
 
 def attend(
@@ -16,58 +20,90 @@ def attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    noise: Tensor | None,
+    dropout_mask: Tensor | None,
     scale: float,
 ) -> Tensor | None:
-    """`mask` is added to the scores, and `noise` multiplies their softmax. None where torch must serve."""
-    alike = (
-        query.shape[:-2] == key.shape[:-2] == value.shape[:-2] and key.shape[-2] == value.shape[-2]
-    )
-    if (
-        not alike
-        or query.shape[-2] * key.shape[-2] > MOST_SCORES
-        or (mask is not None and mask.requires_grad)
-    ):
+    """Compute (softmax(scale·query·keyᵀ + mask) ∘ dropout_mask)·value in a kernel.
+
+    Args:
+        query: [..., queries, width]
+        key: [..., keys, width]
+        value: [..., keys, outputs]
+        mask: Numbers that are added to the scores, and that broadcast to [..., queries, keys].
+        dropout_mask: Factors on the probabilities, [..., queries, keys].
+        scale: The factor on the scores.
+
+    Returns:
+        [..., queries, outputs], or None where torch must serve.
+    """
+    queries, width = query.shape[-2:]
+    keys = key.shape[-2]
+    same_heads = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    if not same_heads or keys != value.shape[-2] or queries * keys > MAX_SCORES:
         return None
-    sizes = {
-        "QUERIES": query.shape[-2],
-        "KEYS": key.shape[-2],
-        "WIDTH": query.shape[-1],
-        "OUTPUTS": value.shape[-1],
-    }
-    kernel = native.kernel("attention", [query, key, value, mask, noise], **sizes)
-    mask = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
-    return _Attention.apply(query, key, value, mask, noise, scale, kernel) if kernel else None
+    if mask is not None and mask.requires_grad:
+        return None
+    sizes = {"QUERIES": queries, "KEYS": keys, "WIDTH": width, "OUTPUTS": value.shape[-1]}
+    kernel = native.kernel("attention", [query, key, value, mask, dropout_mask], **sizes)
+    if kernel is None:
+        return None
+    if mask is not None:
+        mask = mask.expand(*query.shape[:-1], keys)
+    return _Attention.apply(query, key, value, mask, dropout_mask, scale, kernel)
 
 
 @functools.lru_cache(64)
-def _tables(heads: torch.Size, *strides: tuple[int, ...]) -> tuple[native.Indices, native.Indices]:
-    """Where each head begins in each operand, and how far apart its rows are."""
-    places, steps = torch.ones(heads).nonzero(), torch.tensor(strides).T
-    return native.Indices(places @ steps[:-2].contiguous()), native.Indices(steps[-2].contiguous())
+def _layouts(heads: torch.Size, *strides: tuple[int, ...]) -> tuple[native.Indices, native.Indices]:
+    """Return where each head begins in each operand, and how far apart each operand's rows are."""
+    head_indices = torch.ones(heads).nonzero()
+    strides_by_axis = torch.tensor(strides).T
+    starts = head_indices @ strides_by_axis[:-2].contiguous()
+    return native.Indices(starts), native.Indices(strides_by_axis[-2].contiguous())
 
 
-def _operands(*given: Any) -> list[Any]:
-    lined = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in given]
-    strides = [(0,) * given[0].dim() if x is None else x.stride() for x in lined]
-    return [
-        *(None if x is None else native.Strided(x) for x in lined),
-        *_tables(given[0].shape[:-2], *strides),
-    ]
+def _with_layouts(query: Tensor, *others: Tensor | None) -> list[native.Argument]:
+    """Return the kernel's first arguments: its five strided operands, and then their layouts."""
+    arguments: list[native.Argument] = []
+    strides = []
+    for operand in (query, *others):
+        if operand is None:
+            arguments.append(None)
+            strides.append((0,) * query.dim())
+            continue
+        if operand.stride(-1) != 1:
+            operand = operand.contiguous()
+        arguments.append(native.Strided(operand))
+        strides.append(operand.stride())
+    return [*arguments, *_layouts(query.shape[:-2], *strides)]
 
 
 class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *given: Any) -> Tensor:
-        (mask, noise, scale, ctx.kernel), (keys, outputs) = given, value.shape[-2:]
-        shares, out = (query.new_empty(*query.shape[:-1], size) for size in (keys, outputs))
-        ctx.rest = query.new_tensor([scale]), noise, shares, query.shape[:-2].numel()
-        ctx.kernel(*_operands(query, key, value, mask, None), *ctx.rest, out, None, None)
-        ctx.save_for_backward(query, key, value)
-        return out
+    """The kernel computes the output, or the gradients if it is given that of the output."""
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [x.new_empty(x.shape) for x in ctx.saved_tensors]
-        ctx.kernel(*_operands(*ctx.saved_tensors, None, slope), *ctx.rest, *gradients)
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        dropout_mask: Tensor | None,
+        scale: float,
+        kernel: native.Kernel,
+    ) -> Tensor:
+        keys, outputs = value.shape[-2:]
+        probabilities = query.new_empty(*query.shape[:-1], keys)
+        y = query.new_empty(*query.shape[:-1], outputs)
+        heads = query.shape[:-2].numel()
+        ctx.kernel = kernel
+        ctx.common = (query.new_tensor([scale]), dropout_mask, probabilities, heads)
+        kernel(*_with_layouts(query, key, value, mask, None), *ctx.common, y, None, None)
+        ctx.save_for_backward(query, key, value)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        gradients = [x.new_empty(x.shape) for x in (query, key, value)]
+        ctx.kernel(*_with_layouts(query, key, value, None, grad_y), *ctx.common, *gradients)
         return *gradients, None, None, None, None

@@ -1,4 +1,7 @@
-"""Whole steps of a small network in one call, with one model at a time in the cache. Its twin is the stack."""
+"""Whole steps of a small network in one call of a kernel, with one model at a time in the cache.
+
+Where the kernel cannot serve, an ordinary stack computes the same.
+"""
 
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -13,207 +16,267 @@ from torch import Tensor
 
 from fedkin.core.rows import Inputs, decode
 from fedkin.engine.kernels import native
-from fedkin.engine.kernels.conv_pool import Geometry
+from fedkin.engine.kernels.conv_pool import ConvPoolGeometry
+from fedkin.engine.optimiser import FusedSgd
 from fedkin.engine.refusals import UnverifiedStack
 
-Kind = IntEnum("Kind", "DENSE POOLED FLATTEN", start=0)
-MOST_ROWS = 256  # in a step; BLAS is faster on more
-INPUT_FLOATS = 1 << 16  # that torch decodes for one call, which fit beside the weights in the cache
+MAX_ROWS = 256
+"""The most rows in a step. On more, BLAS is faster."""
+
+INPUT_FLOATS = 1 << 16
+"""The floats that torch decodes for one call. So many fit beside the weights in the cache."""
+
 PREDICTED_ROWS = 40
+"""The rows in one step of a prediction."""
+
+# The fields of the structs `Tensor` and `Step` in chain.c.
+CURRENT, NEXT, ANCHOR = range(3)
+MODEL, LENGTH, IS_LAST, DIVISOR = range(4)
+
+_Copies = dict[int, tuple[int, Tensor]]
+"""By a tensor's `id`, a version of it that lies as the kernel wants, with that one's address."""
+
+
+class LayerKind(IntEnum):
+    """The kinds of layer that chain.c knows, with its numbers for them."""
+
+    DENSE = 0
+    POOLED = 1
+    FLATTEN = 2
 
 
 class ChainLayer(NamedTuple):
-    kind: Kind
+    """One layer of a chain. `inputs` and `outputs` are the shapes of one row."""
+
+    kind: LayerKind
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     tensors: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The key and shape of its weight, and of its bias if it has one."""
     relu: bool = False
-    geometry: Geometry | None = None
+    geometry: ConvPoolGeometry | None = None
+
+
+class ChainResult(NamedTuple):
+    """What training in the chain kernel gives."""
+
+    tensors: dict[str, Tensor]
+    """The trained tensors, [models, ...]."""
+    losses: np.ndarray
+    """The loss of each row, in the order in which they were given."""
+    finite: np.ndarray
+    """For each model, whether its weights are finite."""
 
 
 class Chain:
-    """The tables that `chain.c` reads. Make one with `Chain.of`."""
+    """A plain chain of layers, as the tables that chain.c reads. Make one with `Chain.of`."""
 
     def __init__(
         self,
-        links: Sequence[ChainLayer],
+        layers: Sequence[ChainLayer],
         trained: Container[str],
         kernel: native.Kernel,
-        table: Tensor,
+        layer_table: Tensor,
     ) -> None:
-        self.links, self._kernel, self._table = links, kernel, table
-        self._places = {
-            key: 2 * i + j
-            for i, link in enumerate(links)
-            for j, (key, _) in enumerate(link.tensors)
+        self._layers = layers
+        self._kernel = kernel
+        self._layer_table = layer_table
+        self._indices = {
+            key: 2 * depth + position
+            for depth, layer in enumerate(layers)
+            for position, (key, _) in enumerate(layer.tensors)
         }
-        self._shapes = {key: shape for link in links for key, shape in link.tensors}
+        """Each tensor's index among a model's, where every layer has room for two."""
+        self._shapes = {key: shape for layer in layers for key, shape in layer.tensors}
         self.trained = [key for key in self._shapes if key in trained]
 
     @classmethod
-    def of(cls, links: Sequence[ChainLayer], trained: Container[str] = ()) -> "Chain | None":
-        """None where a kernel is missing."""
+    def of(cls, layers: Sequence[ChainLayer], trained: Container[str] = ()) -> "Chain | None":
+        """Return the chain, or None if there are no layers or a kernel is missing.
+
+        Args:
+            layers: The layers, from the input to the logits.
+            trained: The keys of the tensors that are trained. There are none for predictions.
+        """
         rows = []
-        for link in links:
-            passes = (
-                [link.geometry.forward(), *([link.geometry.backward()] if trained else [])]
-                if link.geometry
-                else []
-            )
-            if not all(passes):
+        for layer in layers:
+            row = _describe_layer(layer, trained)
+            if row is None:
                 return None
-            pairs = (
-                [prod(shape) for _, shape in link.tensors],
-                [key in trained for key, _ in link.tensors],
-                [kernel.address for kernel in passes if kernel],
-            )
-            head = link.kind, prod(link.inputs), prod(link.outputs), link.inputs[0], link.relu
-            rows.append([*head, *(value for pair in pairs for value in [*pair, 0, 0][:2])])
-        kernel = native.kernel("chain", []) if links else None
-        return (
-            cls(links, trained, kernel, torch.from_numpy(np.array(rows, np.int64)))
-            if kernel
-            else None
-        )
+            rows.append(row)
+        kernel = native.kernel("chain", []) if layers else None
+        if kernel is None:
+            return None
+        return cls(layers, trained, kernel, torch.from_numpy(np.array(rows, np.int64)))
 
     def predict(
         self, models: Sequence[Mapping[str, Tensor]], inputs: Inputs, rows: Sequence[np.ndarray]
     ) -> Tensor:
-        """Each model's outputs for its rows, end to end."""
-        tensors, held = (
-            np.zeros((len(models), 2 * len(self.links), 3), np.int64),
-            dict[int, tuple[int, Tensor]](),
-        )
-        for key, place in self._places.items():
-            tensors[:, place, 0] = self._addresses(key, models, held)
+        """Return each model's outputs for its own row numbers in `rows`, end to end."""
+        copies: _Copies = {}
+        addresses = self._address_table(models, copies)
         steps = [
-            (model, min(PREDICTED_ROWS, len(own) - start), 0, 0)
-            for model, own in enumerate(rows)
-            for start in range(0, len(own), PREDICTED_ROWS)
+            (model, min(PREDICTED_ROWS, len(model_rows) - start), 0, 0)
+            for model, model_rows in enumerate(rows)
+            for start in range(0, len(model_rows), PREDICTED_ROWS)
         ]
-        out = torch.empty(sum(map(len, rows)), *self.links[-1].outputs)
-        for given, part in self._calls(tensors, np.array(steps), inputs, np.concatenate(rows)):
-            self._kernel(*given, None, None, out[part], None)
-        return out
+        logits = torch.empty(sum(map(len, rows)), *self._layers[-1].outputs)
+        calls = self._calls(addresses, np.array(steps), inputs, np.concatenate(rows))
+        for arguments, part in calls:
+            self._kernel(*arguments, None, None, logits[part], None)
+        return logits
 
     def train(
         self,
         starts: Sequence[Mapping[str, Tensor]],
         anchors: Sequence[Mapping[str, Tensor]],
-        rates: tuple[float, float, float],
+        sgd: FusedSgd,
         inputs: Inputs,
         rows: np.ndarray,
         labels: np.ndarray,
         lengths: Sequence[Sequence[int]],
         divisors: np.ndarray,
-    ) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
-        """The trained tensors [models, ...], each row's loss, and which models are finite.
+    ) -> ChainResult:
+        """Train several models by plain SGD on cross-entropy, one after another.
 
-        The rows of all models' batches lie end to end. A step adds rates · (gradient, −weight, anchor − weight).
-        The gradient is that of the sum of the batch's losses, over the step's entry of `divisors`.
+        Args:
+            starts: Each model's weights, which are not changed.
+            anchors: Each model's anchor for the proximal term, or none at all.
+            sgd: The factors of a step.
+            inputs: The inputs of all rows.
+            rows: The row numbers of all models' batches, end to end.
+            labels: The class of each of those rows.
+            lengths: For each model, the length of each of its batches.
+            divisors: For each batch, the number by which its summed loss is divided.
         """
-        count, ends = len(starts), {}
-        tensors, held = (
-            np.zeros((count, 2 * len(self.links), 3), np.int64),
-            dict[int, tuple[int, Tensor]](),
-        )
-        for key, place in self._places.items():
-            tensors[:, place, 0] = self._addresses(key, starts, held)
-            if key in self.trained:
-                first, *rest = self._shapes[key]
-                end = torch.empty(count, first, *rest[1:], *rest[:1])
-                tensors[:, place, 1] = end.data_ptr() + np.arange(count) * (end.nbytes // count)
-                tensors[:, place, 2] = (
-                    self._addresses(key, anchors, held) if anchors and key in anchors[0] else 0
-                )
-                ends[key] = end.movedim(-1, 2) if rest[1:] else end
-        steps, last = (
-            np.zeros((sum(map(len, lengths)), 4), np.int64),
-            np.cumsum(list(map(len, lengths))) - 1,
-        )
-        steps[:, 0], steps[:, 1] = (
-            np.repeat(range(count), list(map(len, lengths))),
-            np.concatenate(lengths),
-        )
-        steps[last, 2] = True
-        steps[:, 3] = divisors
-        targets, factors = torch.from_numpy(labels), torch.tensor(rates)
-        losses, checks = torch.empty(len(rows)), torch.zeros(count)
-        for given, part in self._calls(tensors, steps, inputs, rows):
-            self._kernel(*given, native.Indices(targets[part]), factors, losses[part], checks)
-        return ends, losses.numpy(), checks.numpy() == 0
+        copies: _Copies = {}
+        addresses = self._address_table(starts, copies)
+        tensors = {}
+        for key in self.trained:
+            index = self._indices[key]
+            tensors[key], addresses[:, index, NEXT] = _allocate(len(starts), self._shapes[key])
+            if anchors and key in anchors[0]:
+                addresses[:, index, ANCHOR] = self._addresses(key, anchors, copies)
+
+        targets = torch.from_numpy(labels)
+        factors = torch.tensor((-sgd.lr, sgd.decay, sgd.pull))
+        losses = torch.empty(len(rows))
+        checks = torch.zeros(len(starts))  # The kernel leaves a zero for each finite model.
+        for arguments, part in self._calls(addresses, _step_table(lengths, divisors), inputs, rows):
+            self._kernel(*arguments, native.Indices(targets[part]), factors, losses[part], checks)
+        return ChainResult(tensors, losses.numpy(), checks.numpy() == 0)
+
+    def _address_table(self, models: Sequence[Mapping[str, Tensor]], copies: _Copies) -> np.ndarray:
+        """Return a struct `Tensor` for each tensor of each model, with only CURRENT filled in."""
+        table = np.zeros((len(models), 2 * len(self._layers), 3), np.int64)
+        for key, index in self._indices.items():
+            table[:, index, CURRENT] = self._addresses(key, models, copies)
+        return table
 
     def _addresses(
-        self, key: str, models: Sequence[Mapping[str, Tensor]], held: dict[int, tuple[int, Tensor]]
+        self, key: str, models: Sequence[Mapping[str, Tensor]], copies: _Copies
     ) -> list[int]:
-        """`held` keeps alive the copies that lie as the kernels want them."""
-        values, shape = [model[key] for model in models], self._shapes[key]
-        for value in {id(value): value for value in values}.values():
-            if value.shape != shape or not value.is_cpu:
+        """Return the address of one tensor in each model. It is valid while `copies` lives."""
+        tensors = [model[key] for model in models]
+        shape = self._shapes[key]
+        for tensor in {id(tensor): tensor for tensor in tensors}.values():
+            if tensor.shape != shape or not tensor.is_cpu:
                 raise UnverifiedStack(
-                    f"it is given {key} with shape {tuple(value.shape)} on {value.device}"
+                    f"it is given {key} with shape {tuple(tensor.shape)} on {tensor.device}"
                 )
-            if id(value) not in held:
-                laid = (value.movedim(1, -1) if len(shape) > 2 else value).contiguous()
-                held[id(value)] = native.address_of(laid), laid
-        return [held[id(value)][0] for value in values]
+            if id(tensor) not in copies:
+                channels_last = tensor.movedim(1, -1) if len(shape) > 2 else tensor
+                copy = channels_last.contiguous()
+                copies[id(tensor)] = (native.address_of(copy), copy)
+        return [copies[id(tensor)][0] for tensor in tensors]
 
     def _calls(
-        self, tensors: np.ndarray, steps: np.ndarray, inputs: Inputs, rows: np.ndarray
+        self, addresses: np.ndarray, steps: np.ndarray, inputs: Inputs, rows: np.ndarray
     ) -> Iterator[tuple[tuple[native.Argument, ...], slice]]:
-        """The kernel's first arguments and the places of their rows: of all, where it can read them as they lie."""
-        first, stored, bounds = (
-            self.links[0],
-            inputs.stored,
-            np.concatenate([[0], steps[:, 1].cumsum()]),
-        )
-        if (
-            prod(stored.shape[1:]) != prod(first.inputs)
-            or not 0 <= rows.min() <= rows.max() < stored.shape[0]
-        ):
+        """Yield the first arguments of each call of the kernel, and the part of `rows` it covers.
+
+        One call covers all rows if the kernel can read the inputs as they are stored. Otherwise
+        torch decodes them, a few steps at a time.
+        """
+        stored = inputs.stored
+        row_size = prod(self._layers[0].inputs)
+        if prod(stored.shape[1:]) != row_size or rows.min() < 0 or rows.max() >= stored.shape[0]:
             raise UnverifiedStack("it is given rows that the inputs lack")
-        model = (
-            native.Indices(self._table),
-            len(self.links),
-            native.Indices(torch.from_numpy(tensors)),
+        models = (
+            native.Indices(self._layer_table),
+            len(self._layers),
+            native.Indices(torch.from_numpy(addresses)),
         )
-        index, table = torch.from_numpy(rows.astype(np.int64, copy=False)), torch.from_numpy(steps)
-        plain = (
-            isinstance(stored, Tensor)
-            and stored.is_cpu
-            and stored.is_contiguous()
-            and inputs.turns is None
-        )
-        if plain and isinstance(stored, Tensor) and stored.dtype in (torch.uint8, torch.float32):
-            given = (
-                stored.data_ptr(),
-                _decoded(inputs.kind) if stored.dtype == torch.uint8 else None,
-            )
-            yield (
-                (*model, native.Indices(table), len(steps), *given, native.Indices(index)),
-                slice(None),
-            )
+        index = torch.from_numpy(rows.astype(np.int64, copy=False))
+        step_table = torch.from_numpy(steps)
+
+        if isinstance(stored, Tensor) and _is_readable(stored) and inputs.turns is None:
+            byte_values = _byte_values(inputs.kind) if stored.dtype == torch.uint8 else None
+            data = (stored.data_ptr(), byte_values, native.Indices(index))
+            yield (*models, native.Indices(step_table), len(steps), *data), slice(None)
             return
-        groups = bounds[:-1] // max(1, INPUT_FLOATS // prod(first.inputs))
-        for start, end in pairwise(
-            [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(steps)]
-        ):
-            x = inputs.take(index[part := slice(int(bounds[start]), int(bounds[end]))]).contiguous()
-            yield (
-                (
-                    *model,
-                    native.Indices(table[start:end]),
-                    end - start,
-                    x,
-                    None,
-                    native.Indices(torch.arange(len(x))),
-                ),
-                part,
-            )
+
+        first_rows = np.concatenate([[0], steps[:, LENGTH].cumsum()])
+        call_of_step = first_rows[:-1] // max(1, INPUT_FLOATS // row_size)
+        first_steps = (np.flatnonzero(np.diff(call_of_step)) + 1).tolist()
+        for start, end in pairwise([0, *first_steps, len(steps)]):
+            part = slice(int(first_rows[start]), int(first_rows[end]))
+            x = inputs.take(index[part]).contiguous()
+            decoded = (x, None, native.Indices(torch.arange(len(x))))
+            yield (*models, native.Indices(step_table[start:end]), end - start, *decoded), part
+
+
+def _describe_layer(layer: ChainLayer, trained: Container[str]) -> list[int] | None:
+    """Return the fields of chain.c's struct `Layer`, or None if a kernel for it is missing."""
+    kernels = []
+    if layer.geometry:
+        kernels.append(layer.geometry.forward_kernel())
+        if trained:
+            kernels.append(layer.geometry.backward_kernel())
+    if not all(kernels):
+        return None
+    return [
+        layer.kind,
+        prod(layer.inputs),
+        prod(layer.outputs),
+        layer.inputs[0],
+        layer.relu,
+        *_padded_pair([prod(shape) for _, shape in layer.tensors]),
+        *_padded_pair([key in trained for key, _ in layer.tensors]),
+        *_padded_pair([kernel.address for kernel in kernels if kernel]),
+    ]
+
+
+def _padded_pair(values: list[Any]) -> list[int]:
+    return [*values, 0, 0][:2]
+
+
+def _allocate(count: int, shape: tuple[int, ...]) -> tuple[Tensor, np.ndarray]:
+    """Return a new tensor [count, *shape] in channels-last memory, and each item's address."""
+    if len(shape) > 2:
+        outputs, inputs, *window = shape
+        tensor = torch.empty(count, outputs, *window, inputs).movedim(-1, 2)
+    else:
+        tensor = torch.empty(count, *shape)
+    return tensor, tensor.data_ptr() + np.arange(count) * (tensor.nbytes // count)
+
+
+def _step_table(lengths: Sequence[Sequence[int]], divisors: np.ndarray) -> np.ndarray:
+    """Return a struct `Step` for each step of each model."""
+    counts = [len(model_lengths) for model_lengths in lengths]
+    steps = np.zeros((sum(counts), 4), np.int64)
+    steps[:, MODEL] = np.repeat(range(len(lengths)), counts)
+    steps[:, LENGTH] = np.concatenate(lengths)
+    steps[np.cumsum(counts) - 1, IS_LAST] = True
+    steps[:, DIVISOR] = divisors
+    return steps
+
+
+def _is_readable(stored: Tensor) -> bool:
+    return stored.is_cpu and stored.is_contiguous() and stored.dtype in (torch.uint8, torch.float32)
 
 
 @functools.cache
-def _decoded(kind: Any) -> Tensor:
-    """What each byte stands for."""
+def _byte_values(kind: Any) -> Tensor:
+    """Return the float that each stored byte stands for."""
     return decode(torch.arange(256).byte(), kind)

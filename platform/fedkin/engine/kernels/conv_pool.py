@@ -1,4 +1,7 @@
-"""A convolution followed by max-pooling, as one forward pass, and a backward pass over the positions that won."""
+"""A convolution followed by max-pooling.
+
+The forward pass does both at once, and the backward pass visits only the positions that won.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,48 +13,61 @@ from torch import Tensor
 from fedkin.engine.kernels import native
 
 aten = torch.ops.aten
-MOST_WEIGHTS = (
-    1 << 16
-)  # of one client's kernel; beyond it the sums leave the cache, and the dense pass is faster
-LARGEST_WINDOW = 16
+
+MAX_WEIGHTS = 1 << 16
+"""The size of one client's weight beyond which the sums leave the cache, and torch is faster."""
+
+MAX_WINDOW = 16
+"""The most positions in a pooling window that fit in the registers."""
 
 
-class Geometry(NamedTuple):
+class ConvPoolGeometry(NamedTuple):
+    """The sizes for which the two kernels are compiled."""
+
     image: Sequence[int]
+    """The input's height and width."""
     weight: Sequence[int]
-    """One client's shape."""
+    """The shape of one client's weight."""
     options: Sequence[Any]
-    """conv2d's, from the stride on."""
+    """The stride, padding, dilation and groups of conv2d."""
     pool: Sequence[Any]
-    """max_pool2d's."""
+    """The options of max_pool2d."""
     pooled: Sequence[int]
+    """The result's height and width."""
 
-    def forward(self, *operands: Tensor | None) -> native.Kernel | None:
+    def forward_kernel(self, *operands: Tensor | None) -> native.Kernel | None:
+        """Return the kernel for the forward pass, or None where torch must serve."""
         window = _plain_window(*self.pool)
-        return window and self._kernel("conv_pool_forward", operands, WH=window[0], WW=window[1])
+        if window is None:
+            return None
+        return self._kernel("conv_pool_forward", operands, WH=window[0], WW=window[1])
 
-    def backward(self, *operands: Tensor | None) -> native.Kernel | None:
+    def backward_kernel(self, *operands: Tensor | None) -> native.Kernel | None:
+        """Return the kernel for the backward pass, or None where torch must serve."""
         return self._kernel("conv_pool_backward", operands, P=math.prod(self.pooled))
 
     def _kernel(
-        self, name: str, operands: Sequence[Tensor | None], **more: int
+        self, name: str, operands: Sequence[Tensor | None], **other_sizes: int
     ) -> native.Kernel | None:
-        (stride, padding, dilation, groups), (outputs, inputs, rows, columns) = (
-            self.options,
-            self.weight,
-        )
-        if math.prod(self.weight) > MOST_WEIGHTS or set(dilation) != {1} or groups != 1:
+        stride, padding, dilation, groups = self.options
+        outputs, inputs, window_height, window_width = self.weight
+        if math.prod(self.weight) > MAX_WEIGHTS or set(dilation) != {1} or groups != 1:
             return None
-        sizes = {
-            "H": self.image[0],
-            "W": self.image[1],
-            "CI": inputs,
-            "KH": rows,
-            "KW": columns,
-            "CO": outputs,
-        }
-        sizes |= {"SH": stride[0], "SW": stride[-1], "PH": padding[0], "PW": padding[-1]}
-        return native.kernel(name, operands, **sizes, **more)
+        return native.kernel(
+            name,
+            operands,
+            H=self.image[0],
+            W=self.image[1],
+            CI=inputs,
+            KH=window_height,
+            KW=window_width,
+            CO=outputs,
+            SH=stride[0],
+            SW=stride[-1],
+            PH=padding[0],
+            PW=padding[-1],
+            **other_sizes,
+        )
 
 
 def pooled_convolution(
@@ -63,36 +79,48 @@ def pooled_convolution(
     pool: Sequence[Any],
     shape: Sequence[int],
 ) -> Tensor:
-    """The pooling leaves images of `shape`. `convolve` gives the convolution alone, where no kernel serves."""
-    geometry = Geometry(x.shape[2:], weight.shape[1:], options, pool, shape)
-    learns = torch.is_grad_enabled() and any(
-        part is not None and part.requires_grad for part in (x, weight, bias)
+    """Return the max-pooled conv2d of a stack, in MAPS.
+
+    Args:
+        convolve: A function that gives the convolution alone, for where no kernel serves.
+        x: The input, in MAPS.
+        weight: [clients, out, in, height, width]
+        bias: [clients, out]
+        *options: The stride, padding, dilation and groups of conv2d.
+        pool: The options of max_pool2d.
+        shape: The result's height and width.
+    """
+    geometry = ConvPoolGeometry(x.shape[2:], weight.shape[1:], options, pool, shape)
+    forward = geometry.forward_kernel(x, weight, bias)
+    needs_gradient = torch.is_grad_enabled() and any(
+        operand is not None and operand.requires_grad for operand in (x, weight, bias)
     )
-    forward, backward = (
-        geometry.forward(x, weight, bias),
-        geometry.backward(x, weight, bias) if learns else None,
-    )
-    if forward and not learns:
-        return _forward(forward, x, weight, bias, shape, False)[0]
+    if forward and not needs_gradient:
+        pooled, _ = _forward(forward, x, weight, bias, shape, with_winners=False)
+        return pooled
+
+    backward = geometry.backward_kernel(x, weight, bias) if needs_gradient else None
     if backward is None:
         return aten.max_pool2d(convolve(), *pool)
     with torch.no_grad():
         if forward:
-            pooled, winners = _forward(forward, x, weight, bias, shape, True)
+            pooled, winners = _forward(forward, x, weight, bias, shape, with_winners=True)
         else:
             pooled, winners = aten.max_pool2d_with_indices(convolve(), *pool)
-    return _Backward.apply(x, weight, bias, (pooled, winners, backward))
+    return _ConvPoolBackward.apply(x, weight, bias, (pooled, winners, backward))
 
 
 def _plain_window(
-    size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+    size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> tuple[int, int] | None:
-    """The size of windows that lie side by side, if they fit in the registers."""
-    window, apart = (size[0], size[-1]), stride or size
-    plain = (
-        window == (apart[0], apart[-1]) and not any(padding) and set(dilation) == {1} and not ceil
-    )
-    return window if plain and math.prod(window) <= LARGEST_WINDOW else None
+    """Return the size of pooling windows that lie side by side, if they fit in the registers."""
+    window = (size[0], size[-1])
+    stride = stride or size
+    if window != (stride[0], stride[-1]) or math.prod(window) > MAX_WINDOW:
+        return None
+    if any(padding) or set(dilation) != {1} or ceil_mode:
+        return None
+    return window
 
 
 def _forward(
@@ -101,37 +129,51 @@ def _forward(
     weight: Tensor,
     bias: Tensor | None,
     shape: Sequence[int],
-    winners: bool,
+    with_winners: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    """Return the pooled maps and, if they are wanted, the position that won each window."""
     pooled = x.new_empty(len(x), *shape, len(weight) * weight.shape[1])
-    won = torch.empty_like(pooled, dtype=torch.int64) if winners else None
-    given = (
+    winners = torch.empty_like(pooled, dtype=torch.int64) if with_winners else None
+    kernel(
         x.movedim(1, -1).contiguous(),
         weight.movedim(2, -1).contiguous(),
         None if bias is None else bias.contiguous(),
+        pooled,
+        native.Indices(winners),
+        len(x),
+        len(weight),
     )
-    kernel(*given, pooled, native.Indices(won), len(x), len(weight))
-    return pooled.movedim(-1, 1), None if won is None else won.movedim(-1, 1)
+    return pooled.movedim(-1, 1), None if winners is None else winners.movedim(-1, 1)
 
 
-class _Backward(torch.autograd.Function):
+class _ConvPoolBackward(torch.autograd.Function):
+    """Attaches the kernel's backward pass to a result that has already been computed."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, computed: tuple[Any, ...]
     ) -> Tensor:
+        # These come in a tuple, so that autograd does not take the result for one of the inputs.
         pooled, ctx.winners, ctx.kernel = computed
         ctx.save_for_backward(x, weight)
         return pooled
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        x, slope, winners = (maps.movedim(1, -1).contiguous() for maps in (x, slope, ctx.winners))
+        needs_x, _, needs_bias, _ = ctx.needs_input_grad
+        x = x.movedim(1, -1).contiguous()
         weight = weight.movedim(2, -1).contiguous()
-        dx = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
-        dweight, dbias = x.new_empty(weight.shape), x.new_empty(weight.shape[:2])
-        ctx.kernel(
-            x, weight, slope, native.Indices(winners), dx, dweight, dbias, len(x), len(weight)
+        grad_y = grad_y.movedim(1, -1).contiguous()
+        winners = native.Indices(ctx.winners.movedim(1, -1).contiguous())
+
+        grad_x = x.new_empty(x.shape) if needs_x else None
+        grad_weight = x.new_empty(weight.shape)
+        grad_bias = x.new_empty(weight.shape[:2])
+        ctx.kernel(x, weight, grad_y, winners, grad_x, grad_weight, grad_bias, len(x), len(weight))
+        return (
+            None if grad_x is None else grad_x.movedim(-1, 1),
+            grad_weight.movedim(-1, 2),
+            grad_bias if needs_bias else None,
+            None,
         )
-        below = None if dx is None else dx.movedim(-1, 1)
-        return below, dweight.movedim(-1, 2), dbias if ctx.needs_input_grad[2] else None, None

@@ -1,4 +1,4 @@
-"""One elementwise formula over a few tensors, in one sweep."""
+"""One elementwise formula over a few tensors, computed in one sweep over memory."""
 
 from typing import Any
 
@@ -7,26 +7,33 @@ from torch import Tensor
 
 from fedkin.engine.kernels import native
 
-MOST_ARRAYS = 4
+MAX_ARRAYS = 4
 
 
-def _arrangement(x: Tensor) -> tuple[Any, ...]:
+def _memory_layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.dtype, [stride for stride, size in zip(x.stride(), x.shape) if size > 1]
 
 
-def sweep(text: str, arrays: list[Tensor], numbers: list[float]) -> Tensor | None:
-    """`text` is C over `X(0)`, `X(1)`, … and `c[0]`, `c[1]`, …. None unless all arrays lie alike in memory."""
-    out = torch.empty_like(arrays[0])
-    wanted = _arrangement(out)
-    if len(arrays) > MOST_ARRAYS or any(_arrangement(x) != wanted for x in arrays):
+def sweep(formula: str, arrays: list[Tensor], numbers: list[float]) -> Tensor | None:
+    """Evaluate a formula for each element.
+
+    Args:
+        formula: An expression in C, where `X(i)` is an element of `arrays[i]` and `c[i]` is
+            `numbers[i]`.
+        arrays: The tensors.
+        numbers: The constants.
+
+    Returns:
+        A new tensor, or None where torch must serve, as when the arrays lie differently in memory.
+    """
+    result = torch.empty_like(arrays[0])
+    layout = _memory_layout(result)
+    if len(arrays) > MAX_ARRAYS or any(_memory_layout(x) != layout for x in arrays):
         return None
-    if kernel := native.kernel("formula", arrays, FORMULA=text):
-        kernel(
-            native.Strided(out),
-            out.numel(),
-            out.new_tensor(numbers),
-            *map(native.Strided, arrays),
-            *[None] * (MOST_ARRAYS - len(arrays)),
-        )
-        return out
-    return None
+    kernel = native.kernel("formula", arrays, FORMULA=formula)
+    if kernel is None:
+        return None
+    operands = [native.Strided(x) for x in arrays]
+    unused = [None] * (MAX_ARRAYS - len(arrays))
+    kernel(native.Strided(result), result.numel(), result.new_tensor(numbers), *operands, *unused)
+    return result

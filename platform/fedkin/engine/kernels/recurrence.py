@@ -1,4 +1,4 @@
-"""One direction of a recurrent layer for a stack of clients. Sequences are [clients, steps, rows, width]."""
+"""One direction of a recurrent layer for a stack. A sequence is [clients, steps, rows, width]."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,152 +9,187 @@ from torch import Tensor
 from fedkin.engine.kernels import native
 
 States = Sequence[Tensor]
-"""The output, and for an LSTM also the cell: [clients, rows, width]."""
+"""The hidden state, and for an LSTM also the cell state. Each is [clients, rows, width]."""
 
 
 class RecurrentLayer(NamedTuple):
-    """Each with a first axis of clients, in torch's order."""
+    """The weights of one level and direction in torch's order, each [clients, ...]."""
 
-    of_input: Tensor
-    of_state: Tensor
+    input_weight: Tensor
+    hidden_weight: Tensor
     input_bias: Tensor | None = None
-    state_bias: Tensor | None = None
+    hidden_bias: Tensor | None = None
     projection: Tensor | None = None
 
 
-def _lstm(given: Tensor, own: Tensor, states: States) -> States:
-    admit, keep, fresh, out = (given + own).chunk(4, -1)
-    cell = keep.sigmoid() * states[1] + admit.sigmoid() * fresh.tanh()
-    return out.sigmoid() * cell.tanh(), cell
+def _lstm_cell(from_input: Tensor, from_hidden: Tensor, states: States) -> States:
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * states[1] + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
-def _gru(given: Tensor, own: Tensor, states: States) -> States:
-    (reset, keep, fresh), mine = given.chunk(3, -1), own.chunk(3, -1)
-    fresh = (fresh + (reset + mine[0]).sigmoid() * mine[2]).tanh()
-    return (fresh + (keep + mine[1]).sigmoid() * (states[0] - fresh),)
+def _gru_cell(from_input: Tensor, from_hidden: Tensor, states: States) -> States:
+    input_reset, input_update, input_candidate = from_input.chunk(3, -1)
+    hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, -1)
+    reset = (input_reset + hidden_reset).sigmoid()
+    candidate = (input_candidate + reset * hidden_candidate).tanh()
+    update = (input_update + hidden_update).sigmoid()
+    return (candidate + update * (states[0] - candidate),)
 
 
 CELLS: dict[str, Callable[[Tensor, Tensor, States], States]] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda given, own, _: ((given + own).tanh(),),
-    "rnn_relu": lambda given, own, _: ((given + own).relu(),),
+    "lstm": _lstm_cell,
+    "gru": _gru_cell,
+    "rnn_tanh": lambda from_input, from_hidden, _: ((from_input + from_hidden).tanh(),),
+    "rnn_relu": lambda from_input, from_hidden, _: ((from_input + from_hidden).relu(),),
 }
 GATES = {"lstm": 4, "gru": 3}
-
-
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return (
-        torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
-    )
+"""The cells that the kernel knows, each with its number of gates."""
 
 
 def run(cell: str, x: Tensor, states: States, layer: RecurrentLayer) -> tuple[Tensor, States]:
-    """The output at every step, and the last states."""
+    """Run a layer over sequences.
+
+    Args:
+        cell: The kind of layer, as a key of `CELLS`.
+        x: The inputs, [clients, steps, rows, in].
+        states: The states before the first step.
+        layer: Each client's weights.
+
+    Returns:
+        The outputs [clients, steps, rows, width], and the states after the last step.
+    """
     if cell in GATES and layer.projection is None:
-        operands, tall = [x, *states, *layer], 10 if x.shape[2] % 10 == 0 else 5
-        sizes = {"GATES": GATES[cell], "H": layer.of_state.shape[2], "TALL": tall}
-        kernels = [
-            native.kernel("recurrence", operands, BACKWARD=i, **sizes)
-            for i in range(1 + torch.is_grad_enabled())
-        ]
+        kernels = _kernels(cell, x, states, layer)
         if all(kernels):
-            y, last = _Recurrence.apply(kernels, x, *layer[:4], *states)
-            return y, (y[:, -1], last)[: len(states)]
-    if (
-        cell == "lstm" and layer.projection is None and x.is_cpu
-    ):  # torch has a fused one, for one client at a time
-        own = [value for value in layer if value is not None]
-        options = layer.input_bias is not None, 1, 0.0, torch.is_grad_enabled(), False, False
-        found = [
-            torch.lstm(rows, (h[None], c[None]), mine, *options)
-            for rows, h, c, *mine in zip(x, *states, *own)
-        ]
-        y, *ends = map(torch.stack, zip(*found))
-        return y, [end[:, 0] for end in ends]
+            y, last_cell = _Recurrence.apply(kernels, x, *layer[:4], *states)
+            return y, (y[:, -1], last_cell)[: len(states)]
+    if cell == "lstm" and layer.projection is None and x.is_cpu:
+        return _lstm_client_by_client(x, states, layer)
+    return _step_by_step(cell, x, states, layer)
+
+
+def _kernels(
+    cell: str, x: Tensor, states: States, layer: RecurrentLayer
+) -> list[native.Kernel | None]:
+    """Return the kernel for the forward pass, and that for the backward one if it is needed."""
+    operands = [x, *states, *layer]
+    tile_rows = 10 if x.shape[2] % 10 == 0 else 5
+    sizes = {"GATES": GATES[cell], "H": layer.hidden_weight.shape[2], "TALL": tile_rows}
+    kernels = [native.kernel("recurrence", operands, BACKWARD=0, **sizes)]
+    if torch.is_grad_enabled():
+        kernels.append(native.kernel("recurrence", operands, BACKWARD=1, **sizes))
+    return kernels
+
+
+def _lstm_client_by_client(
+    x: Tensor, states: States, layer: RecurrentLayer
+) -> tuple[Tensor, States]:
+    """Use torch's fused LSTM, which takes one client at a time."""
+    weights = [tensor for tensor in layer if tensor is not None]
+    results = [
+        torch.lstm(
+            sequence,
+            (hidden[None], cell[None]),
+            client_weights,
+            has_biases=layer.input_bias is not None,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=False,
+            batch_first=False,
+        )
+        for sequence, hidden, cell, *client_weights in zip(x, *states, *weights)
+    ]
+    y, *final_states = map(torch.stack, zip(*results))
+    return y, [state[:, 0] for state in final_states]
+
+
+def _step_by_step(
+    cell: str, x: Tensor, states: States, layer: RecurrentLayer
+) -> tuple[Tensor, States]:
+    from_inputs = _affine(x.flatten(1, 2), layer.input_weight, layer.input_bias)
     outputs = []
-    for given in (
-        _affine(x.flatten(1, 2), layer.of_input, layer.input_bias)
-        .unflatten(1, x.shape[1:3])
-        .unbind(1)
-    ):
-        states = CELLS[cell](given, _affine(states[0], layer.of_state, layer.state_bias), states)
+    for from_input in from_inputs.unflatten(1, x.shape[1:3]).unbind(1):
+        from_hidden = _affine(states[0], layer.hidden_weight, layer.hidden_bias)
+        states = CELLS[cell](from_input, from_hidden, states)
         if layer.projection is not None:
-            states = _affine(states[0], layer.projection, None), *states[1:]
+            states = [_affine(states[0], layer.projection, None), *states[1:]]
         outputs.append(states[0])
     return torch.stack(outputs, 1), states
 
 
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return torch.bmm(x, weight.mT)
+    return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
+
+
 class _Recurrence(torch.autograd.Function):
-    """All that does not wait for the step before is a few large products, outside the kernel."""
+    """An LSTM or a GRU, whose kernel does only what must wait for the step before.
+
+    All the rest is a few large products in torch. recurrence.c describes the arrays.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, kernels: list[native.Kernel], x: Tensor, *given: Any
+        ctx: Any,
+        kernels: list[native.Kernel],
+        x: Tensor,
+        input_weight: Tensor,
+        hidden_weight: Tensor,
+        input_bias: Tensor | None,
+        hidden_bias: Tensor | None,
+        *states: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        (of_input, of_state, input_bias, state_bias, *states), (clients, steps, rows, _) = (
-            given,
-            x.shape,
-        )
-        x, of_state = x.flatten(1, 2), of_state.contiguous()
-        gates = torch.bmm(x, of_input.mT)
-        h, c = (x.new_empty(clients, steps + 1, rows, of_state.shape[2]) for _ in range(2))
-        h[:, 0], c[:, 0] = states[0], states[-1]
+        clients, steps, rows, _ = x.shape
+        x = x.flatten(1, 2)
+        hidden_weight = hidden_weight.contiguous()
+        gates = torch.bmm(x, input_weight.mT)
+        hidden = x.new_empty(clients, steps + 1, rows, hidden_weight.shape[2])
+        cell = torch.empty_like(hidden)
+        hidden[:, 0] = states[0]
+        cell[:, 0] = states[-1]
         biases = [
-            x.new_zeros(of_state.shape[:2]) if bias is None else bias
-            for bias in (input_bias, state_bias)
+            x.new_zeros(hidden_weight.shape[:2]) if bias is None else bias
+            for bias in (input_bias, hidden_bias)
         ]
-        kernels[0](
-            gates,
-            h,
-            c,
-            of_state,
-            torch.stack(biases, 1),
-            clients,
-            steps,
-            rows,
-            None,
-            None,
-            None,
-            None,
-        )
-        ctx.kernel, ctx.lstm, ctx.held = kernels[-1], len(states) == 2, (gates, h, c)
-        ctx.save_for_backward(x, of_input, of_state)
-        return h[:, 1:], c[:, -1]
+        arrays = (gates, hidden, cell, hidden_weight, torch.stack(biases, 1))
+        kernels[0](*arrays, clients, steps, rows, None, None, None, None)
+
+        ctx.kernel = kernels[-1]
+        ctx.is_lstm = len(states) == 2
+        ctx.activations = (gates, hidden, cell)
+        ctx.save_for_backward(x, input_weight, hidden_weight)
+        return hidden[:, 1:], cell[:, -1]
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor, of_cell: Tensor) -> tuple[Tensor | None, ...]:
-        (x, of_input, of_state), (gates, h, c), wanted = (
-            ctx.saved_tensors,
-            ctx.held,
-            ctx.needs_input_grad[1:],
-        )
-        (clients, steps, rows, _), of_given = slope.shape, torch.empty_like(gates)
-        of_own, biases = (
-            of_given if ctx.lstm else torch.empty_like(gates),
-            x.new_zeros(clients, 2, gates.shape[2]),
-        )
-        states = torch.stack([of_cell, of_cell], 1).contiguous()
-        ctx.kernel(
-            gates,
-            h,
-            c,
-            of_state,
-            biases,
-            clients,
-            steps,
-            rows,
-            slope.contiguous(),
-            states,
-            of_given,
-            of_own,
-        )
-        return (
-            None,
-            torch.bmm(of_given, of_input).unflatten(1, (steps, rows)) if wanted[0] else None,
-            torch.bmm(of_given.mT, x) if wanted[1] else None,
-            torch.bmm(of_own.mT, h[:, :-1].flatten(1, 2)) if wanted[2] else None,
-            biases[:, 0] if wanted[3] else None,
-            biases[:, 0 if ctx.lstm else 1].clone() if wanted[4] else None,
-            *(states.unbind(1) if ctx.lstm else [states.sum(1)]),
-        )
+    def backward(ctx: Any, grad_y: Tensor, grad_cell: Tensor) -> tuple[Tensor | None, ...]:
+        x, input_weight, hidden_weight = ctx.saved_tensors
+        gates, hidden, cell = ctx.activations
+        clients, steps, rows, _ = grad_y.shape
+
+        # An LSTM adds the gates' two parts, so that they have the same gradient.
+        grad_from_input = torch.empty_like(gates)
+        grad_from_hidden = grad_from_input if ctx.is_lstm else torch.empty_like(gates)
+        grad_biases = x.new_zeros(clients, 2, gates.shape[2])
+        grad_states = torch.stack([grad_cell, grad_cell], 1).contiguous()
+        arrays = (gates, hidden, cell, hidden_weight, grad_biases)
+        gradients = (grad_y.contiguous(), grad_states, grad_from_input, grad_from_hidden)
+        ctx.kernel(*arrays, clients, steps, rows, *gradients)
+
+        needs = ctx.needs_input_grad
+        result: list[Tensor | None] = [None] * 6  # They are in the order of `forward`'s arguments.
+        if needs[1]:
+            result[1] = torch.bmm(grad_from_input, input_weight).unflatten(1, (steps, rows))
+        if needs[2]:
+            result[2] = torch.bmm(grad_from_input.mT, x)
+        if needs[3]:
+            result[3] = torch.bmm(grad_from_hidden.mT, hidden[:, :-1].flatten(1, 2))
+        if needs[4]:
+            result[4] = grad_biases[:, 0]
+        if needs[5]:
+            result[5] = grad_biases[:, 0 if ctx.is_lstm else 1].clone()
+        if ctx.is_lstm:
+            return *result, *grad_states.unbind(1)
+        return *result, grad_states.sum(1)

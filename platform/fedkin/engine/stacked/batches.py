@@ -9,119 +9,146 @@ from torch import Tensor
 from fedkin.core.rows import Rows
 from fedkin.core.seeding import default_generator
 from fedkin.engine.batch_order import BatchOrder
-from fedkin.engine.compile.rules import Pass
+from fedkin.engine.compile.rules import StackStep
 from fedkin.engine.refusals import UnverifiedStack
 from fedkin.engine.requests import Batch, Train
 from fedkin.engine.workspace import Workspace
 
 
-class _Joined:
-    """Several clients' rows end to end, where the inputs are."""
+class _JoinedRows:
+    """Several clients' rows end to end, on the device that holds the inputs."""
 
-    def __init__(self, parts: Sequence[Rows], device: torch.device) -> None:
-        self.starts = np.cumsum([0, *map(len, parts[:-1])])
-        self.index = torch.from_numpy(np.concatenate([part.index for part in parts])).to(device)
-        self.targets = torch.cat([part.labels for part in parts]).to(device)
+    def __init__(self, clients: Sequence[Rows], device: torch.device) -> None:
+        self.starts = np.cumsum([0, *map(len, clients[:-1])])
+        self.index = torch.from_numpy(np.concatenate([rows.index for rows in clients])).to(device)
+        self.targets = torch.cat([rows.labels for rows in clients]).to(device)
 
 
 class StackBatches:
-    """Requests come longest first, so the clients still training are always the first so many.
+    """Iterates over a stack's batches, and keeps their losses.
 
-    A batch is [clients × batch, ...]: client after client, each padded to `size` rows.
+    A batch is [clients × size, ...]: client after client, each padded to `size` rows.
+
+    Args:
+        space: The engine's workspace.
+        size: The number of rows for each client, with the padding.
+        requests: The clients' requests, the longest first. So those that are still training are
+            always the first ones, and the stack narrows as the others finish.
+        with_generators: Whether each client needs a generator, such as for dropout.
+
+    Attributes:
+        step: The clients that take part in the current step.
+        batch: The current batch.
+        row_weights: Each of its rows' weight in its client's loss, which is 0 for padding.
     """
 
+    step: StackStep
+    batch: Batch
+    row_weights: Tensor
+
     def __init__(
-        self, space: Workspace, size: int, requests: Sequence[Train], random: bool
+        self, space: Workspace, size: int, requests: Sequence[Train], with_generators: bool
     ) -> None:
-        self.space, self.size, self.requests = space, size, requests
-        self.schedules = [BatchOrder(request, space) for request in requests]
-        self._rows = _Joined([request.rows for request in requests], space.inputs.home)
-        self._extra: _Joined | None = None
-        steps = len(self.schedules[0].lengths)
-        order = np.zeros((steps, len(requests), size), np.int64)
-        self._lengths = np.zeros((steps, len(requests)), np.int64)
-        divisors = np.ones((steps, len(requests)), np.int64)
-        for slot, schedule in enumerate(self.schedules):
-            order[: len(schedule.order), slot, : schedule.order.shape[1]] = schedule.order
-            self._lengths[: len(schedule.lengths), slot] = schedule.lengths
-            divisors[: len(schedule.lengths), slot] = schedule.divisors
-        self._order = (
-            torch.from_numpy(order + self._rows.starts[:, None]).flatten(1).to(space.inputs.home)
-        )
-        self._real = np.arange(size) < self._lengths[..., None]
-        shares = self._real / divisors[..., None]
-        self._shares = torch.from_numpy(shares.astype(np.float32)).flatten(1).to(space.device)
-        self._generators = [
-            torch.Generator(default_generator(space.device).device) for _ in requests if random
-        ]
+        self.space = space
+        self.size = size
+        self.requests = requests
+        self.batch_orders = [BatchOrder(request, space) for request in requests]
+        self._rows = _JoinedRows([request.rows for request in requests], space.inputs.home)
+        self._extra_rows: _JoinedRows | None = None
+
+        positions, self._lengths, divisors = _side_by_side(self.batch_orders, size)
+        positions = positions + self._rows.starts[:, None]
+        self._positions = torch.from_numpy(positions).flatten(1).to(space.inputs.home)
+        self._is_real = np.arange(size) < self._lengths[..., None]
+        row_weights = (self._is_real / divisors[..., None]).astype(np.float32)
+        self._row_weights = torch.from_numpy(row_weights).flatten(1).to(space.device)
+
+        self._generators = []
+        if with_generators:
+            device = default_generator(space.device).device
+            self._generators = [torch.Generator(device) for _ in requests]
         self._losses: Tensor | None = None
-        self._number = 0
-        self.step: Pass
-        self.batch: Batch
-        self.shares: Tensor
-        """Each row's weight in its client's loss; 0 for padding."""
+        """Every row's loss, [terms, steps, clients × size]."""
+        self._step_number = 0
 
     def __iter__(self) -> Iterator[Batch]:
-        for number, lengths in enumerate(self._lengths.tolist()):
-            active = [length for length in lengths if length]
-            for generator, schedule in zip(self._generators[: len(active)], self.schedules):
-                generator.manual_seed(schedule.seed(number))
-            self._number, self.step = number, Pass(active, self.size, self._generators)
-            count = len(active) * self.size
-            self.shares = self._shares[number, :count]
-            self.batch = self._take(self._rows, self._order[number, :count])
+        for number, all_lengths in enumerate(self._lengths.tolist()):
+            lengths = [length for length in all_lengths if length]
+            for generator, order in zip(self._generators[: len(lengths)], self.batch_orders):
+                generator.manual_seed(order.seed(number))
+            self._step_number = number
+            self.step = StackStep(lengths, self.size, self._generators)
+            rows = len(lengths) * self.size
+            self.row_weights = self._row_weights[number, :rows]
+            self.batch = self._take(self._rows, self._positions[number, :rows])
             yield self.batch
 
-    def _take(self, rows: _Joined, positions: Tensor) -> Batch:
-        x, y = (
-            self.space.inputs.take(rows.index.index_select(0, positions)),
-            rows.targets.index_select(0, positions),
-        )
-        y = y.to(self.space.device, non_blocking=True)
-        return (
-            Batch(*self.space.inputs.augment_pair(x, y, self.noise()))
-            if self.space.settings.augment
-            else Batch(x, y)
-        )
-
-    def _padded(self, parts: list[np.ndarray]) -> np.ndarray:
-        padded = np.zeros((len(parts), self.size, *parts[0].shape[1:]), parts[0].dtype)
-        for mine, part in zip(padded, parts):
-            mine[: len(part)] = part
-        return padded
-
-    def noise(self) -> np.ndarray:
-        parts = [
-            self.space.inputs.noise(s.noise, length)
-            for s, length in zip(self.schedules, self.step.lengths)
+    def augmentation_noise(self) -> np.ndarray:
+        """Draw the noise for augmenting one batch, each client's from its own stream."""
+        noises = [
+            self.space.inputs.noise(order.augmentation_rng, length)
+            for order, length in zip(self.batch_orders, self.step.lengths)
         ]
-        return np.concatenate(self._padded(parts))
+        return np.concatenate(self._padded(noises))
 
     def draw(self) -> Batch:
-        if self._extra is None:
-            self._extra = _Joined(
-                [request.extra or request.rows for request in self.requests], self.space.inputs.home
-            )
-        drawn = self._padded(
-            [schedule.draw(length) for schedule, length in zip(self.schedules, self.step.lengths)]
-        )
-        positions = torch.from_numpy(drawn + self._extra.starts[: len(drawn), None]).flatten()
-        return self._take(self._extra, positions.to(self.space.inputs.home, non_blocking=True))
+        """Return another batch like the current one, as each client's `ops.draw` would give it."""
+        home = self.space.inputs.home
+        if self._extra_rows is None:
+            extra = [request.extra or request.rows for request in self.requests]
+            self._extra_rows = _JoinedRows(extra, home)
+        drawn = [order.draw(length) for order, length in zip(self.batch_orders, self.step.lengths)]
+        positions = self._padded(drawn) + self._extra_rows.starts[: len(drawn), None]
+        flat_positions = torch.from_numpy(positions).flatten().to(home, non_blocking=True)
+        return self._take(self._extra_rows, flat_positions)
 
     def record(self, terms: Sequence[Tensor]) -> None:
-        """Keep this step's loss of each row, on the device."""
+        """Keep each term of the current step's loss for each row, without leaving the device."""
         if self._losses is None:
-            self._losses = self._shares.new_zeros(len(terms), *self._shares.shape)
+            self._losses = self._row_weights.new_zeros(len(terms), *self._row_weights.shape)
         if len(terms) != len(self._losses):
             raise UnverifiedStack("its loss does not have the same terms in every step")
-        for position, term in enumerate(terms):
-            self._losses[position, self._number, : len(term)] = term.detach()
+        for index, term in enumerate(terms):
+            self._losses[index, self._step_number, : len(term)] = term.detach()
 
     def mean_losses(self) -> list[tuple[float, ...]]:
+        """Return for each client the mean of each recorded term over its real rows."""
         if self._losses is None:
             return [()] * len(self.requests)
-        losses = np.where(self._real, self._losses.cpu().numpy().reshape(-1, *self._real.shape), 0)
-        return [
-            tuple(terms)
-            for terms in (losses.sum((1, 3), np.float64) / self._lengths.sum(0)).T.tolist()
-        ]
+        losses = self._losses.cpu().numpy().reshape(-1, *self._is_real.shape)
+        sums = np.where(self._is_real, losses, 0).sum((1, 3), np.float64)
+        means = sums / self._lengths.sum(0)
+        return [tuple(terms) for terms in means.T.tolist()]
+
+    def _take(self, rows: _JoinedRows, positions: Tensor) -> Batch:
+        x = self.space.inputs.take(rows.index.index_select(0, positions))
+        y = rows.targets.index_select(0, positions).to(self.space.device, non_blocking=True)
+        if self.space.settings.augment:
+            x, y = self.space.inputs.augment_pair(x, y, self.augmentation_noise())
+        return Batch(x, y)
+
+    def _padded(self, arrays: list[np.ndarray]) -> np.ndarray:
+        """Return [clients, size, ...], with each client's array followed by zeros."""
+        padded = np.zeros((len(arrays), self.size, *arrays[0].shape[1:]), arrays[0].dtype)
+        for slot, array in enumerate(arrays):
+            padded[slot, : len(array)] = array
+        return padded
+
+
+def _side_by_side(
+    orders: Sequence[BatchOrder], size: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return all clients' positions [steps, clients, size], lengths and divisors [steps, clients].
+
+    A client that has finished has batches of length 0.
+    """
+    steps = len(orders[0].lengths)
+    positions = np.zeros((steps, len(orders), size), np.int64)
+    lengths = np.zeros((steps, len(orders)), np.int64)
+    divisors = np.ones((steps, len(orders)), np.int64)
+    for slot, order in enumerate(orders):
+        client_steps, batch_size = order.order.shape
+        positions[:client_steps, slot, :batch_size] = order.order
+        lengths[:client_steps, slot] = order.lengths
+        divisors[:client_steps, slot] = order.divisors
+    return positions, lengths, divisors

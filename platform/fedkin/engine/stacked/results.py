@@ -3,97 +3,117 @@
 Weights that are merely sent are summed where they lie, as one product for the whole stack.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fedkin.core.devices import to_cpu
 from fedkin.core.weights import WeightedSum, Weights
-from fedkin.engine.kernels.dense import LowRank
+
+if TYPE_CHECKING:  # Every run imports this module, so it must not need torch's internals.
+    from fedkin.engine.kernels.dense import LowRank
+
+
+def sum_each_client(stacked: Tensor) -> Tensor:
+    """Return the sum of each client's elements, [clients]."""
+    return stacked.sum(tuple(range(1, stacked.dim()))) if stacked.dim() > 1 else stacked
 
 
 class StackResult:
+    """The trained weights of all clients of one stack.
+
+    Args:
+        starts: The weights that each client started from.
+        tensors: The tensors that training changed, each [clients, ...].
+        low_rank: The changed matrices that are kept in low-rank form instead.
+
+    Attributes:
+        nbytes: The size of one client's weights.
+        is_complete: Whether every tensor is among the changed ones.
+    """
+
     def __init__(
         self, starts: Sequence[Weights], tensors: dict[str, Tensor], low_rank: dict[str, LowRank]
     ) -> None:
-        """`tensors` [clients, ...] and `low_rank` hold all that training changed."""
-        self.starts, self.tensors, self.low_rank = starts, tensors, low_rank
+        self.starts = starts
+        self.tensors = tensors
+        self.low_rank = low_rank
         self.nbytes = sum(value.nbytes for value in starts[0].values())
-        self.whole = len(tensors) + len(low_rank) == len(starts[0])
+        self.is_complete = len(tensors) + len(low_rank) == len(starts[0])
 
     def surely_finite(self) -> list[bool]:
-        """False only calls for a closer look: a sum or a bound may overflow where no element does."""
-        bounded = [
-            value
-            for key, value in self.tensors.items()
-            if key not in self.starts[0].layout.unbounded
-        ]
-        sums = [
-            value.sum(tuple(range(1, value.dim()))) if value.dim() > 1 else value
-            for value in bounded
-        ]
-        return (
-            torch.stack(sums + [matrix.bounds() for matrix in self.low_rank.values()])
-            .isfinite()
-            .all(0)
-            .tolist()
-        )
+        """Say for each client whether its weights are known to be finite.
+
+        False only calls for a closer look, since a sum may overflow where no element does.
+        """
+        unbounded = self.starts[0].layout.unbounded
+        sums = [sum_each_client(x) for key, x in self.tensors.items() if key not in unbounded]
+        bounds = [matrix.bounds() for matrix in self.low_rank.values()]
+        return torch.stack(sums + bounds).isfinite().all(0).tolist()
 
     @cached_property
     def _on_cpu(self) -> dict[str, Tensor]:
         return to_cpu(self.tensors)
 
-    def of(self, slot: int) -> dict[str, Tensor]:
-        own = {key: value[slot] for key, value in self._on_cpu.items()}
-        return (
-            dict(self.starts[slot].items())
-            | own
-            | {key: matrix.of(slot) for key, matrix in self.low_rank.items()}
-        )
+    def tensors_of(self, slot: int) -> dict[str, Tensor]:
+        """Return all of one client's tensors, on the CPU. They may be slices of the stack."""
+        tensors = dict(self.starts[slot].items())
+        tensors |= {key: value[slot] for key, value in self._on_cpu.items()}
+        tensors |= {key: matrix.matrix_of(slot) for key, matrix in self.low_rank.items()}
+        return tensors
 
     def weighted_sum(self, shares: Mapping[int, float]) -> dict[str, tuple[Tensor, Tensor | None]]:
-        """Each tensor's sum; and for a buffer that these clients have alike, the buffer itself."""
+        """Sum some clients' weights, as `WeightedSum` would.
+
+        Args:
+            shares: The weight of each client that takes part, by its slot.
+
+        Returns:
+            For each tensor its weighted sum, on the CPU. Beside that is the tensor itself if it is
+            a buffer in which these clients agree, and otherwise None.
+        """
         factors = torch.tensor([shares.get(slot, 0.0) for slot in range(len(self.starts))])
-        sums, alike = (
-            {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()},
-            {},
-        )
-        buffers = to_cpu(
-            {
-                key: value
-                for key, value in self.tensors.items()
-                if key in self.starts[0].layout.buffers
-            }
-        )
-        for key, value in buffers.items():
-            value, own = value[sorted(shares)], factors[sorted(shares)]
-            alike[key] = value[0] if (value == value[0]).all() else None
-            sums[key] = (
-                torch.tensordot(own.to(value), value, 1)
-                if value.is_floating_point()
-                else value.amax(0)
-            )
-        rest = {key: value for key, value in self.tensors.items() if key not in buffers}
-        factors = factors.to(next(iter(rest.values()), factors).device)
-        sums |= to_cpu(
-            {key: torch.tensordot(factors.to(value), value, 1) for key, value in rest.items()}
-        )
-        return {key: (sums[key], alike.get(key)) for key in self.starts[0]}
+        sums = {key: matrix.weighted_sum(factors) for key, matrix in self.low_rank.items()}
+
+        buffer_keys = self.starts[0].layout.buffers
+        buffers = to_cpu({key: x for key, x in self.tensors.items() if key in buffer_keys})
+        slots = sorted(shares)
+        agreed = {}
+        for key, stacked in buffers.items():
+            values = stacked[slots]
+            if (values == values[0]).all():
+                agreed[key] = values[0]
+            if values.is_floating_point():
+                sums[key] = torch.tensordot(factors[slots].to(values), values, 1)
+            else:
+                sums[key] = values.amax(0)
+
+        parameters = {key: x for key, x in self.tensors.items() if key not in buffer_keys}
+        if parameters:
+            factors = factors.to(next(iter(parameters.values())).device)
+        sums |= to_cpu({key: torch.tensordot(factors.to(x), x, 1) for key, x in parameters.items()})
+        return {key: (sums[key], agreed.get(key)) for key in self.starts[0]}
 
 
 class Slot(Weights):
+    """One client's trained weights, which stay in their stack until a tensor is first read."""
+
     __slots__ = ("ends", "slot")
 
     def __init__(self, ends: StackResult, slot: int) -> None:
-        self.ends, self.slot, self.layout = ends, slot, ends.starts[slot].layout
+        self.ends = ends
+        self.slot = slot
+        self.layout = ends.starts[slot].layout
 
     def __getattr__(self, name: str) -> Any:
         if name != "_tensors":
             raise AttributeError(name)
-        self._tensors = self.ends.of(self.slot)
+        self._tensors = self.ends.tensors_of(self.slot)
         return self._tensors
 
     def _with(self, tensors: dict[str, Tensor]) -> Weights:
@@ -101,21 +121,30 @@ class Slot(Weights):
 
 
 class SlotSum(WeightedSum):
-    """A weighted sum that gathers the slots of one stack, and adds them together. `settle` it before it is read."""
+    """A weighted sum that collects the slots of one stack, and adds them all at once.
 
-    _ends: StackResult | None = None
+    Call `settle` before the sum is read.
+    """
+
+    _pending_stack: StackResult | None = None
+    _pending_shares: dict[int, float]
 
     def add(self, weights: Weights, share: float) -> None:
-        if not (isinstance(weights, Slot) and weights.ends.whole and share > 0):
+        """Add `weights`, with `share` as their weight in the mean."""
+        if not (isinstance(weights, Slot) and weights.ends.is_complete and share > 0):
             super().add(weights, share)
             return
-        if weights.ends is not self._ends:
+        if weights.ends is not self._pending_stack:
             self.settle()
-            self._ends, self._waiting = weights.ends, dict[int, float]()
-        self._waiting[weights.slot] = self._waiting.get(weights.slot, 0.0) + share
+            self._pending_stack = weights.ends
+            self._pending_shares = {}
+        self._pending_shares[weights.slot] = self._pending_shares.get(weights.slot, 0.0) + share
 
     def settle(self) -> None:
-        if self._ends is not None:
-            for key, (total, alike) in self._ends.weighted_sum(self._waiting).items():
-                self._add(key, total, 1.0, sum(self._waiting.values()), alike)
-            self._ends = None
+        """Add the slots that have been collected so far."""
+        if self._pending_stack is None:
+            return
+        share = sum(self._pending_shares.values())
+        for key, (total, agreed) in self._pending_stack.weighted_sum(self._pending_shares).items():
+            self._add(key, total, 1.0, share, agreed)
+        self._pending_stack = None

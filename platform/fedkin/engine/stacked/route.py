@@ -1,12 +1,15 @@
+"""The choice among the forms of the stacked path."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Route:
-    """Which of the stacked paths to take."""
+    """How far some requests have stepped down from the fastest form of stack."""
 
     fast: bool = True
-    """With fused updates and kernels."""
-    apart: bool = False
-    """With a custom loss run once for each client."""
-    widest: int = 1 << 30
+    """Whether fused updates and kernels may be used."""
+    loss_per_client: bool = False
+    """Whether a custom loss runs once for each client, and not once for the whole stack."""
+    max_width: int = 1 << 30
+    """The most clients in one stack."""

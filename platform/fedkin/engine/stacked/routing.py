@@ -1,4 +1,4 @@
-"""Takes requests down the fastest stacked path that has matched the eager one, and steps down when it must."""
+"""Takes requests down the fastest stacked path that has matched the eager one."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -16,68 +16,90 @@ from fedkin.engine.workspace import Workspace
 
 
 class Router:
+    """Chooses and verifies the stacked path for each group of requests.
+
+    Only a sample's verdict and a lack of memory are remembered from call to call. Everything else
+    is decided anew, so that a resumed run takes the same paths.
+
+    Args:
+        space: The engine's workspace.
+        say: The function that shows a notice to the user.
+    """
+
     def __init__(self, space: Workspace, say: Callable[[str], None]) -> None:
-        self.space, self.planner, self._say = space, Planner(space), say
-        self._routes: dict[Hashable, Route] = {}
-        self._verdicts: dict[Hashable, str | None] = {}
+        self.space = space
+        self.planner = Planner(space)
+        self._say = say
+        self._narrowed_routes: dict[Hashable, Route] = {}
+        """The route for each signature whose stacks have run out of memory."""
+        self._mismatches: dict[Hashable, str | None] = {}
+        """For each form of stack that has been verified, how it went wrong, or None."""
 
     def path(self, requests: Sequence[Any], route: Route) -> StackedPath:
-        if (model := self.space.models[requests[0].model]).rows_apart:
+        """Return the path for requests of one kind on this route, without verifying it."""
+        model = self.space.models[requests[0].model]
+        if model.rows_apart:
             return SharedBasePath(self.space, requests, route)
         if model.recalled:
             raise Unstackable("each row passes its frozen front only once, which saves more")
-        return (TrainingPath if isinstance(requests[0], Train) else PredictionPath)(
-            self.planner, requests, route
-        )
+        if isinstance(requests[0], Train):
+            return TrainingPath(self.planner, requests, route)
+        return PredictionPath(self.planner, requests, route)
 
     def serve(self, requests: Sequence[Train | Predict]) -> Iterator[tuple[Any, Any]]:
-        """Answers to requests of one kind. `Unstackable` leaves those that have none yet to the eager path.
+        """Yield each of some requests of one kind with its answer, stepping down where need be.
 
-        Only a sample's verdict and a lack of memory are carried to later calls. All else is decided for each, so that
-        a resumed run takes the same paths.
+        Raises:
+            Unstackable: If the requests that have no answer yet must go to the eager path.
         """
-        first, pending = requests[0], dict.fromkeys(requests)
-        subject = first.subject()
-        route = self._routes.get(subject, Route())
+        first = requests[0]
+        signature = first.signature()
+        pending = dict.fromkeys(requests)
+        route = self._narrowed_routes.get(signature, Route())
+        mismatch = None
         while pending:
             width = 1
             try:
                 path = self.path(list(pending), route)
                 width = path.width
-                self._verify(path, (subject, route.fast, path.traits()))
+                self._verify_once(path, (signature, route.fast, path.traits()))
                 for request, answer in path.serve(path.requests):
                     del pending[request]
                     yield request, answer
             except NotRowWise as cause:
-                if route.apart or not getattr(first, "loss", None):
+                if route.loss_per_client or not getattr(first, "loss", None):
                     raise Unstackable(f"its step needs one client's batch, for {cause}") from None
-                route = replace(route, apart=True)
+                route = replace(route, loss_per_client=True)
             except Mismatch as reason:
                 if not route.fast:
                     raise
-                route, mismatch = replace(route, fast=False), reason
+                route = replace(route, fast=False)
+                mismatch = reason
             except Exception as error:
                 if not out_of_memory(error):
                     raise
                 if width == 1:
                     raise UnverifiedStack("a stack of it does not fit in memory") from None
-                route = replace(route, widest=width // 2)
-                self._routes[subject] = Route(widest=route.widest)
-        if not route.fast:
+                route = replace(route, max_width=width // 2)
+                self._narrowed_routes[signature] = Route(max_width=route.max_width)
+
+        if mismatch:
             self._say(
-                f"{first.model} {first.verb} on the plain stacked path, without fused updates or kernels: {mismatch}."
+                f"{first.model} {first.verb} on the plain stacked path,"
+                f" without fused updates or kernels: {mismatch}."
             )
-        if subject in self._routes:
+        if signature in self._narrowed_routes:
             self._say(
-                f"{first.model} {first.verb} in stacks of {route.widest} or fewer: wider ones ran out of memory."
+                f"{first.model} {first.verb} in stacks of {route.max_width} or fewer:"
+                " wider ones ran out of memory."
             )
 
-    def _verify(self, path: StackedPath, key: Hashable) -> None:
-        if key not in self._verdicts:
+    def _verify_once(self, path: StackedPath, form: Hashable) -> None:
+        if form not in self._mismatches:
             try:
                 verify(self.space, path)
-                self._verdicts[key] = None
+                self._mismatches[form] = None
             except Mismatch as reason:
-                self._verdicts[key] = str(reason)
-        if self._verdicts[key]:
-            raise Mismatch(self._verdicts[key])
+                self._mismatches[form] = str(reason)
+        if self._mismatches[form]:
+            raise Mismatch(self._mismatches[form])

@@ -1,7 +1,8 @@
 """The stacked path for a frozen base with a few trained layers, such as LoRA's.
 
-All clients' rows of a step are sorted by length, and pass the base in groups that need little padding. A trained layer
-applies to each row its own client's weights. Each client keeps torch's own optimiser.
+All clients' rows of a step are sorted by length, and pass the base in groups that need little
+padding. A trained layer applies to each row its own client's weights. Each client has a
+`LocalOptimiser`, as on the eager path.
 """
 
 import math
@@ -18,119 +19,134 @@ from torch.nn import functional as F
 from fedkin.core import trees
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
-from fedkin.engine.compile.samples import shaken
-from fedkin.engine.one_client import OneClient
-from fedkin.engine.optimiser import LocalOptimiser
+from fedkin.engine.client_ops import ClientOps
+from fedkin.engine.compile.samples import perturbed
+from fedkin.engine.device_policy import SHARED_BASE_VALUES, SHARED_BASE_WIDTH
+from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.refusals import Unstackable
-from fedkin.engine.requests import Predict, Train, Trained
+from fedkin.engine.requests import Batch, Predict, Train, Trained
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection import front
 from fedkin.inspection.handling import set_mode
 
-WIDTH, VALUES_AT_ONCE = 32, 1 << 24
-LARGE_MATRIX = 1 << 15  # from which a copy for each row costs more than a loop over the clients
+LARGE_MATRIX = 1 << 15
+"""The size of a matrix from which a copy for each row costs more than a loop over the clients."""
 
 
-class _Shared:
-    """A copy of a model whose layers take their weights from `tensors`, for each row by `owners`."""
+class _SharedModule:
+    """A copy of a model whose trained layers give each row the weights of its own client.
+
+    Attributes:
+        tensors: The trained layers' tensors, each [clients, ...], or [1, ...] where all clients
+            have the very same one.
+        owners: The slot of the client of each row in the next pass.
+    """
 
     def __init__(self, space: Workspace, name: str, training: bool) -> None:
         self.model = space.models[name]
         self.module = self.model.copy().to(space.device)
         set_mode(self.module, training)
-        for layer in self.model.layout.modules:
-            own = self.module.get_submodule(layer.name)
-            own.forward = partial(self._apply, layer.name, own)
+        for entry in self.model.layout.modules:
+            layer = self.module.get_submodule(entry.name)
+            layer.forward = partial(self._forward, entry.name, layer)
         self.tensors: dict[str, Tensor] = {}
-        """[clients, ...], or [1, ...] where all have the very same."""
         self.owners = torch.zeros(0)
 
     def load(self, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> None:
-        columns = {key: [own[key] for own in models] for key in models[0]}
-        self.tensors = {
-            key: (own[0][None] if all(x is own[0] for x in own) else torch.stack(own)).to(device)
-            for key, own in columns.items()
-        }
+        """Put these clients' weights into `tensors`."""
+        self.tensors = {}
+        for key, first in models[0].items():
+            column = [model[key] for model in models]
+            is_shared = all(tensor is first for tensor in column)
+            stacked = first[None] if is_shared else torch.stack(column)
+            self.tensors[key] = stacked.to(device)
 
     def groups(self, x: Tensor) -> Iterator[Tensor]:
-        return iter([torch.arange(len(x))]) if self.model.recalled else front.alike(self.module, x)
+        """Return the positions in `x` of each group of rows that should pass the base together."""
+        if self.model.recalled:  # The rows are looked up, so their lengths do not matter.
+            return iter([torch.arange(len(x))])
+        return front.alike(self.module, x)
 
-    def _apply(self, name: str, layer: Any, x: Tensor) -> Tensor:
-        weight, bias, rows = (
-            self.tensors[f"{name}.weight"],
-            self.tensors.get(f"{name}.bias"),
-            len(x),
-        )
-        if rows != len(self.owners):
+    def _forward(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
+        weight = self.tensors[f"{name}.weight"]
+        bias = self.tensors.get(f"{name}.bias")
+        if len(x) != len(self.owners):
             raise Unstackable(
                 f"its layer {name} is given something else than one entry for each row"
             )
         if isinstance(layer, nn.Conv2d):
-            convolve = partial(F.conv2d, stride=layer.stride, padding=layer.padding)
-            if len(weight) == 1:
-                return convolve(x, weight[0])
-            y = convolve(
-                x.flatten(0, 1)[None],
-                weight.index_select(0, self.owners).flatten(0, 1),
-                groups=rows,
-            )
-            return y.view(rows, -1, *y.shape[2:])
-        if len(weight) == 1:
-            y = F.linear(x, weight[0])
-        elif x.dim() == 2 and weight[0].numel() > LARGE_MATRIX:
-            y = x.new_zeros(rows, weight.shape[1])
-            for owner in self.owners.unique().tolist():
-                y[self.owners == owner] = F.linear(x[self.owners == owner], weight[owner]).to(
-                    y.dtype
-                )
-        else:
-            y = (x.reshape(rows, -1, x.shape[-1]) @ weight.index_select(0, self.owners).mT).view(
-                *x.shape[:-1], -1
-            )
+            return self._convolve(layer, x, weight)
+        y = self._multiply(x, weight)
         if bias is None:
             return y
-        return y + (bias if len(bias) == 1 else bias.index_select(0, self.owners)).view(
-            -1, *[1] * (y.dim() - 2), y.shape[-1]
-        )
+        if len(bias) > 1:
+            bias = bias.index_select(0, self.owners)
+        middle_axes = [1] * (y.dim() - 2)
+        return y + bias.view(-1, *middle_axes, y.shape[-1])
+
+    def _convolve(self, layer: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
+        convolve = partial(F.conv2d, stride=layer.stride, padding=layer.padding)
+        if len(weight) == 1:
+            return convolve(x, weight[0])
+        # Each row becomes one group of a single grouped convolution.
+        weight_by_row = weight.index_select(0, self.owners).flatten(0, 1)
+        y = convolve(x.flatten(0, 1)[None], weight_by_row, groups=len(x))
+        return y.view(len(x), -1, *y.shape[2:])
+
+    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        if len(weight) == 1:
+            return F.linear(x, weight[0])
+        if x.dim() == 2 and weight[0].numel() > LARGE_MATRIX:
+            y = x.new_zeros(len(x), weight.shape[1])
+            for owner in self.owners.unique().tolist():
+                is_owned = self.owners == owner
+                y[is_owned] = F.linear(x[is_owned], weight[owner]).to(y.dtype)
+            return y
+        y = x.reshape(len(x), -1, x.shape[-1]) @ weight.index_select(0, self.owners).mT
+        return y.view(*x.shape[:-1], -1)
 
 
-class _Learner:
-    """One client's side of a stack."""
+class _AdapterClient:
+    """One client's batches, trained parameters and optimiser."""
 
     def __init__(self, space: Workspace, request: Train) -> None:
-        self.request, self.client = request, OneClient(space, request, BatchOrder(request, space))
-        start = request.carry[0]
-        self.own = {
-            key: start[key].to(space.device, copy=True).requires_grad_() for key in request.trained
+        self.order = BatchOrder(request, space)
+        self._ops = ClientOps(space, request, self.order)
+        self._start = request.carry[0]
+        self.parameters = {
+            key: self._start[key].to(space.device, copy=True).requires_grad_()
+            for key in request.trained
         }
-        self.tensors = dict(start) | self.own
-        self.anchors = {
-            key: value.to(space.device) for key, value in request.anchors.items() if key in self.own
-        }
-        self.descent, self.loss = (
-            LocalOptimiser([list(self.own.values())], space.optimiser(request)),
-            0.0,
+        self.tensors = dict(self._start) | self.parameters
+        self._optimiser = LocalOptimiser(
+            [self.parameters], space.optimiser(request), ProximalTerm.of(request, space.device)
         )
+        self._total_loss = 0.0
 
-    def step(self, gradients: Mapping[str, Tensor]) -> None:
-        for key, value in self.own.items():
-            value.grad = gradients[key]
-            if key in self.anchors:
-                value.grad = value.grad.add(
-                    value.detach() - self.anchors[key], alpha=self.request.mu
-                )
-        self.descent.step()
+    def batch(self, step: int) -> Batch:
+        """Return the real rows of one step."""
+        positions = self.order.order[step, : self.order.lengths[step]]
+        return self._ops.take(self._ops.request.rows, positions)
+
+    def descend(self, gradients: Mapping[str, Tensor], summed_loss: float) -> None:
+        """Take one step of the optimiser, which may change `gradients`."""
+        for key, parameter in self.parameters.items():
+            parameter.grad = gradients[key]
+        self._optimiser.step()
+        self._total_loss += summed_loss
 
     def result(self) -> Trained:
-        start, terms = self.request.carry[0], (self.loss / sum(self.client.schedule.lengths),)
-        end = start | Weights(
-            {key: value.detach().cpu() for key, value in self.own.items()}, start.layout
-        )
-        return Trained((end,), terms, trees.is_finite([terms, end]))
+        """Return the trained weights on the CPU, with the mean loss."""
+        trained = {key: value.detach().cpu() for key, value in self.parameters.items()}
+        weights = self._start | Weights(trained, self._start.layout)
+        terms = (self._total_loss / sum(self.order.lengths),)
+        return Trained((weights,), terms, trees.is_finite([terms, weights]))
 
 
 class SharedBasePath:
+    """The `StackedPath` for training and predicting with a model that has a pretrained base."""
+
     def __init__(self, space: Workspace, requests: Sequence[Any], route: Route) -> None:
         first = requests[0]
         if isinstance(first, Train) and (first.loss or first.step):
@@ -139,93 +155,95 @@ class SharedBasePath:
             )
         if isinstance(first, Train) and not space.task.by_row:
             raise Unstackable(f"the loss of {space.task.name} needs each client's batch by itself")
-        self.space, self.requests, self.width = (
-            space,
-            requests,
-            min(WIDTH, route.widest, len(requests)),
-        )
+        self._space = space
+        self._row_size = math.prod(space.inputs.stored.shape[1:])
+        self.requests = requests
+        self.width = min(SHARED_BASE_WIDTH, route.max_width, len(requests))
 
     def traits(self) -> Hashable:
+        """Return all that sends requests of one kind through other code."""
         return self.width > 1
 
     def sample(self) -> list[Any]:
-        """Two clients with a few rows each, and weights of which none is zero."""
-        few = [
-            replace(request, rows=request.rows[: 2 + place])
-            for place, request in enumerate(self.requests[:2])
-        ]
-        if isinstance(few[0], Predict):
-            return [replace(request, weights=shaken(request.weights)) for request in few]
-        return [
-            replace(request, start=shaken(request.carry[0]), epochs=range(2)) for request in few
-        ]
+        """Return two clients with a few rows each, and weights of which none is zero."""
+        sample = []
+        for request, count in zip(self.requests, (2, 3)):
+            rows = request.rows[:count]
+            if isinstance(request, Predict):
+                sample.append(replace(request, rows=rows, weights=perturbed(request.weights)))
+            else:
+                start = perturbed(request.carry[0])
+                sample.append(replace(request, rows=rows, start=start, epochs=range(2)))
+        return sample
 
     def serve(self, requests: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        """Yield each request with its answer, one stack after another."""
         training = isinstance(requests[0], Train)
-        shared, part = _Shared(self.space, requests[0].model, training), list[Any]()
-        size = max(
-            math.prod(shared.model.output_shape), math.prod(self.space.inputs.stored.shape[1:])
-        )
+        shared = _SharedModule(self._space, requests[0].model, training)
+        values_per_row = max(math.prod(shared.model.output_shape), self._row_size)
+        stack = []
         for request in requests:
-            part.append(request)
-            held = size * sum(len(own.rows) for own in part)
-            if (
-                request is requests[-1]
-                or len(part) == self.width
-                or (not training and held > VALUES_AT_ONCE)
-            ):
-                yield from zip(
-                    part, self._train(shared, part) if training else self._predict(shared, part)
-                )
-                part = []
+            stack.append(request)
+            values = values_per_row * sum(len(member.rows) for member in stack)
+            is_full = len(stack) == self.width or (not training and values > SHARED_BASE_VALUES)
+            if is_full or request is requests[-1]:
+                answers = self._train(shared, stack) if training else self._predict(shared, stack)
+                yield from zip(stack, answers)
+                stack = []
 
-    def _predict(self, shared: _Shared, requests: Sequence[Predict]) -> Sequence[Tensor]:
-        space, sizes = self.space, [len(request.rows) for request in requests]
-        shared.load([request.weights for request in requests], space.device)
-        index = torch.from_numpy(np.concatenate([request.rows.index for request in requests]))
+    def _predict(self, shared: _SharedModule, requests: Sequence[Predict]) -> Sequence[Tensor]:
+        space = self._space
+        view = requests[0].view
+        sizes = [len(request.rows) for request in requests]
+        rows = torch.from_numpy(np.concatenate([request.rows.index for request in requests]))
         owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-        function = shared.model.function(requests[0].view, shared.module)
-        found = torch.empty(len(index), *shared.model.view(requests[0].view).output_shape)
-        with torch.no_grad():
-            for block in torch.arange(len(index)).split(
-                max(1, VALUES_AT_ONCE // math.prod(space.inputs.stored.shape[1:]))
-            ):
-                for group in shared.groups(x := space.inputs.take(index[block])):
-                    shared.owners = owners[block[group]].to(space.device)
-                    found[block[group]] = function(x[group]).cpu()
-        return found.split(sizes)
+        shared.load([request.weights for request in requests], space.device)
+        network = shared.model.function(view, shared.module)
 
-    def _train(self, shared: _Shared, requests: Sequence[Train]) -> list[Trained]:
-        space, step = self.space, 0
-        learners = [_Learner(space, request) for request in requests]
-        while active := [own for own in learners if step < len(own.client.schedule.lengths)]:
-            lengths = [own.client.schedule.lengths[step] for own in active]
-            batches = [
-                x.client.take(x.request.rows, x.client.schedule.order[step, :n])
-                for x, n in zip(active, lengths)
-            ]
-            x, y = (torch.cat(column) for column in zip(*batches))
-            sizes = torch.tensor(lengths, device=space.device)
-            divisors = torch.tensor(
-                [own.client.schedule.divisors[step] for own in active], device=space.device
-            )
-            owners, losses = (
-                torch.arange(len(active), device=space.device).repeat_interleave(sizes),
-                sizes * 0.0,
-            )
-            with torch.no_grad():
-                shared.load([own.tensors for own in active], space.device)
-            leaves = {key: shared.tensors[key].detach().requires_grad_() for key in active[0].own}
-            shared.tensors |= leaves
-            for group in shared.groups(x):
-                shared.owners = owners[group]
-                with space.model_pass():
-                    logits = shared.module(x[group])
-                each = space.task.criterion(logits.float(), y[group])
-                (each / divisors[shared.owners]).sum().backward()
-                losses.index_add_(0, shared.owners, each.detach())
-            for place, (own, loss) in enumerate(zip(active, losses.tolist())):
-                own.step({key: leaf.grad[place] for key, leaf in leaves.items()})  # type: ignore[index]
-                own.loss += loss
-            step += 1
-        return [own.result() for own in learners]
+        outputs = torch.empty(len(rows), *shared.model.view(view).output_shape)
+        rows_at_once = max(1, SHARED_BASE_VALUES // self._row_size)
+        with torch.no_grad():
+            for block in torch.arange(len(rows)).split(rows_at_once):
+                x = space.inputs.take(rows[block])
+                for group in shared.groups(x):
+                    shared.owners = owners[block[group]].to(space.device)
+                    outputs[block[group]] = network(x[group]).cpu()
+        return outputs.split(sizes)
+
+    def _train(self, shared: _SharedModule, requests: Sequence[Train]) -> list[Trained]:
+        clients = [_AdapterClient(self._space, request) for request in requests]
+        for step in range(max(len(client.order.lengths) for client in clients)):
+            active = [client for client in clients if step < len(client.order.lengths)]
+            gradients, losses = self._gradients(shared, active, step)
+            for slot, (client, loss) in enumerate(zip(active, losses)):
+                client.descend({key: value[slot] for key, value in gradients.items()}, loss)
+        return [client.result() for client in clients]
+
+    def _gradients(
+        self, shared: _SharedModule, clients: Sequence[_AdapterClient], step: int
+    ) -> tuple[dict[str, Any], list[float]]:
+        """Return one step's gradients, each [clients, ...], and each client's summed loss."""
+        space = self._space
+        device = space.device
+        batches = [client.batch(step) for client in clients]
+        x = torch.cat([batch.x for batch in batches])
+        y = torch.cat([batch.y for batch in batches])
+        lengths = torch.tensor([client.order.lengths[step] for client in clients], device=device)
+        divisors = torch.tensor([client.order.divisors[step] for client in clients], device=device)
+        owners = torch.arange(len(clients), device=device).repeat_interleave(lengths)
+
+        with torch.no_grad():
+            shared.load([client.tensors for client in clients], device)
+        trained = clients[0].parameters
+        leaves = {key: shared.tensors[key].detach().requires_grad_() for key in trained}
+        shared.tensors |= leaves
+
+        summed_losses = torch.zeros(len(clients), device=device)
+        for group in shared.groups(x):
+            shared.owners = owners[group]
+            with space.model_pass():
+                logits = shared.module(x[group])
+            losses = space.task.criterion(logits.float(), y[group])
+            (losses / divisors[shared.owners]).sum().backward()
+            summed_losses.index_add_(0, shared.owners, losses.detach())
+        return {key: leaf.grad for key, leaf in leaves.items()}, summed_losses.tolist()

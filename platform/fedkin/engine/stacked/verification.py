@@ -19,109 +19,133 @@ from fedkin.user_code.snapshot import Snapshot
 
 
 class Precision(NamedTuple):
+    """How closely two paths must agree in one floating-point format."""
+
     tolerance: float
-    """As a share of a tensor's own update, or of the logits."""
+    """The gap that is allowed, as a share of a tensor's own update or of the logits."""
     nudge: float
-    """Some roundings' worth, as a share of a weight."""
+    """A few roundings' worth, as a share of a weight."""
 
 
 PRECISIONS = {"float32": Precision(2e-3, 1e-6), "bfloat16": Precision(5e-2, 4e-3)}
-STORED = 3e-7  # the share of a value itself that storing it in float32 may cost
-CANCELLED = 1e-4  # what is left where sums cancel, as in a bias before BatchNorm, as a share of a typical change
-NUDGES, NOISES = 3, 4
+
+STORAGE_ERROR = 3e-7
+"""The share of a value that storing it in float32 may cost."""
+
+CANCELLATION_ERROR = 1e-4
+"""What is left where sums cancel, as in a bias before BatchNorm, as a share of a typical change."""
+
+NUDGES = 3
+"""How often the eager path is tried with nudged weights, each time by three times as much."""
+
+NOISE_FACTOR = 4
+"""How many times the gap that a nudge opens is allowed between the two paths."""
+
+HUGE = 1e30
+"""The number that stands for NaN and infinity, so that they can be subtracted."""
 
 
 class StackedPath(Protocol):
     """A way to serve some requests of one kind as stacks."""
 
     width: int
+    """The most clients in one stack."""
 
     @property
-    def requests(self) -> Sequence[Any]: ...
+    def requests(self) -> Sequence[Any]:
+        """The requests, in the order in which they are best served."""
 
-    def traits(self) -> Hashable: ...
+    def traits(self) -> Hashable:
+        """Return all that sends requests of one kind through other code. Each value is verified."""
 
-    def sample(self) -> Sequence[Any]: ...
+    def sample(self) -> Sequence[Any]:
+        """Return a few small requests that reach all the code that the real ones will."""
 
-    def serve(self, requests: Sequence[Any]) -> Iterator[tuple[Any, Any]]: ...
+    def serve(self, requests: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+        """Yield each of `requests` with its answer. They are the path's own, or its sample."""
 
 
 class Mismatch(Unstackable):
-    pass
+    """A stacked path gave other values than the eager one."""
 
 
 class Effect(NamedTuple):
+    """What a request did to one tensor, or the loss or logits that it gave."""
+
     change: Tensor
     rounding: float
     """The gap that rounding explains, even where the true change is nothing."""
 
 
-Effects = dict[tuple[object, ...], Effect]
+Effects = dict[tuple[object, str], Effect]
+"""Effects by whose they are, and by a name for them that a message can show."""
 
 
-def _effect(value: Tensor, before: Tensor | float) -> Effect:
-    value = value.double().nan_to_num(1e30, 1e30, -1e30)
-    before = before.double().nan_to_num(1e30, 1e30, -1e30) if isinstance(before, Tensor) else before
-    return Effect(value - before, STORED * float(value.where(value.abs() < 1e30, 0).norm()))
+def verify(space: Workspace, path: StackedPath) -> None:
+    """Check that a path gives the eager one's updates, buffers, losses and logits on its sample.
 
+    Any state that a method's loss or step changes is put back.
 
-def effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> Effects:
-    """What each request did, with a name for it last. Updates are also summed, as those that are sent are."""
-    found: Effects = {}
+    Raises:
+        Mismatch: If the paths disagree.
+        UnverifiedStack: If the sample fails or diverges on the eager path.
+    """
+    sample = path.sample()
+    trainings = [request for request in sample if isinstance(request, Train)]
+    state = Snapshot(code for request in trainings for code in (request.loss, request.step))
+    precision = PRECISIONS[space.settings.precision if trainings else "float32"]
+    try:
+        actual = _effects_of(sample, [answer for _, answer in path.serve(sample)])
+        state.restore()
+        expected = _eager_effects(space, sample)
+        errors = _gaps(actual, expected)
+        allowed = {
+            name: precision.tolerance * float(effect.change.norm()) + effect.rounding
+            for name, effect in expected.items()
+        }
+        noise = dict.fromkeys(expected, 0.0)
+        wrong = _beyond(errors, allowed, noise)
 
-    def add(place: object, end: Weights, start: Weights) -> None:
-        for keys in (list(end.parameters()), [key for key in end if key in end.layout.buffers]):
-            own = {key: _effect(end[key], start.get(key, 0.0)) for key in keys}
-            typical = statistics.fmean(
-                [float(x.change.square().mean().sqrt().nan_to_num()) for x in own.values()] or [0]
-            )
-            for key, (change, rounding) in own.items():
-                found[place, key] = Effect(
-                    change, rounding + CANCELLED * typical * change.numel() ** 0.5
-                )
-
-    for place, (request, answer) in enumerate(zip(requests, answers)):
-        if isinstance(request, Predict):
-            found[place, "the logits"] = _effect(answer, 0.0)
-            continue
-        found[place, "the loss"] = _effect(torch.tensor(answer.terms), 0.0)
-        for part, (end, start) in enumerate(zip(answer.carry, request.carry)):
-            add((place, part), end, start)
-    if trained := [request.carry[0] for request in requests if isinstance(request, Train)]:
-        add("sum", _mean([answer.weights for answer in answers]), _mean(trained))
-    return found
-
-
-def _mean(models: Sequence[Weights]) -> Weights:
-    total = SlotSum(models[0].layout)
-    for share, model in enumerate(models, 1):
-        total.add(model, share)
-    total.settle()
-    return total.mean()
-
-
-def gaps(found: Effects, expected: Effects) -> dict[Any, float]:
-    return {
-        name: float((found[name].change - effect.change).norm()) if name in found else float("inf")
-        for name, effect in expected.items()
-    }
-
-
-def _nudged(request: Train | Predict, amount: float, generator: torch.Generator) -> Train | Predict:
-    def nudge(weights: Weights) -> Weights:
-        return weights.map(
-            lambda value: value * (1 + amount * torch.randn(value.shape, generator=generator))
+        # Rounding is magnified by a ReLU at its corner, by BatchNorm on a few rows, and by Adam on
+        # a gradient that is only rounding. So a gap is allowed if the eager path opens a similar
+        # one to itself when its weights are nudged.
+        for attempt in range(NUDGES):
+            if not wrong:
+                break
+            state.restore()
+            nudged = _nudged(sample, precision.nudge * 3**attempt, seed=attempt)
+            for name, gap in _gaps(_eager_effects(space, nudged), expected).items():
+                noise[name] = max(gap, noise[name])
+            wrong = _beyond(errors, allowed, noise)
+    finally:
+        state.restore()
+    if wrong:
+        raise Mismatch(
+            f"on a sample, stacking it gave other values than plain PyTorch for {wrong[0]}"
         )
 
-    if isinstance(request, Predict):
-        return replace(request, weights=nudge(request.weights))
-    start = request.start
-    return replace(
-        request, start=nudge(start) if isinstance(start, Weights) else tuple(map(nudge, start))
-    )
+
+def _beyond(
+    errors: dict[Any, float], allowed: dict[Any, float], noise: dict[Any, float]
+) -> list[str]:
+    """Return the names of the effects whose error is too large, or is NaN."""
+    return [
+        key[1]
+        for key, error in errors.items()
+        if not error <= allowed[key] + NOISE_FACTOR * noise[key]
+    ]
 
 
-def _eagerly(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
+def _gaps(actual: Effects, expected: Effects) -> dict[Any, float]:
+    """Return the distance to each expected effect, which is infinite for one that is missing."""
+    gaps = dict.fromkeys(expected, float("inf"))
+    for key, effect in expected.items():
+        if key in actual:
+            gaps[key] = float((actual[key].change - effect.change).norm())
+    return gaps
+
+
+def _eager_effects(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
     try:
         answers = [eager.serve(space, request) for request in requests]
     except Exception as error:
@@ -130,50 +154,74 @@ def _eagerly(space: Workspace, requests: Sequence[Train | Predict]) -> Effects:
         raise UnverifiedStack(f"a sample of it fails ({first_line(error)})") from error
     if isinstance(requests[0], Train) and not trees.is_finite(answers):
         raise UnverifiedStack("a sample of it diverges")
-    return effects_of(requests, answers)
+    return _effects_of(requests, answers)
 
 
-def verify(space: Workspace, path: StackedPath) -> None:
-    """Raise `Mismatch` unless the path gives the eager one's updates, buffers, losses and logits. Nothing changes."""
-    sample = path.sample()
-    state = Snapshot(
-        code
-        for request in sample
-        if isinstance(request, Train)
-        for code in (request.loss, request.step)
-    )
-    precision = PRECISIONS[space.settings.precision if isinstance(sample[0], Train) else "float32"]
-    try:
-        found = effects_of(sample, [answer for _, answer in path.serve(sample)])
-        state.restore()
-        expected = _eagerly(space, sample)
-        errors, noise = gaps(found, expected), dict.fromkeys(expected, 0.0)
-        allowed = {
-            k: precision.tolerance * float(e.change.norm()) + e.rounding
-            for k, e in expected.items()
-        }
-        # A ReLU at its corner, BatchNorm on a few rows, or Adam on a gradient that is only rounding, each magnifies
-        # rounding. A gap is allowed if the eager path opens one like it to itself when its weights are nudged.
-        for attempt in range(NUDGES + 1):
-            wrong = [
-                name
-                for name, error in errors.items()
-                if not error <= allowed[name] + NOISES * noise[name]
-            ]
-            if not wrong:
-                return
-            if attempt < NUDGES:
-                state.restore()
-                generator = torch.Generator().manual_seed(attempt)
-                nudged = [
-                    _nudged(request, precision.nudge * 3**attempt, generator) for request in sample
-                ]
-                noise = {
-                    k: max(gap, noise[k])
-                    for k, gap in gaps(_eagerly(space, nudged), expected).items()
-                }
-    finally:
-        state.restore()
-    raise Mismatch(
-        f"on a sample, stacking it gave other values than plain PyTorch for {wrong[0][-1]}"
-    )
+def _effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> Effects:
+    """Return what each request did. The updates are also summed, as those that are sent will be."""
+    effects: Effects = {}
+    for client, (request, answer) in enumerate(zip(requests, answers)):
+        if isinstance(request, Predict):
+            effects[client, "the logits"] = _effect(answer)
+            continue
+        effects[client, "the loss"] = _effect(torch.tensor(answer.terms))
+        for part, (end, start) in enumerate(zip(answer.carry, request.carry)):
+            effects |= _weight_effects((client, part), end, start)
+
+    starts = [request.carry[0] for request in requests if isinstance(request, Train)]
+    if starts:
+        ends = [answer.weights for answer in answers]
+        effects |= _weight_effects("sum", _uneven_mean(ends), _uneven_mean(starts))
+    return effects
+
+
+def _weight_effects(owner: object, end: Weights, start: Weights) -> Effects:
+    effects: Effects = {}
+    parameters = list(end.parameters())
+    buffers = [key for key in end if key in end.layout.buffers]
+    for keys in (parameters, buffers):
+        by_key = {key: _effect(end[key], start.get(key)) for key in keys}
+        sizes = [float(x.change.square().mean().sqrt().nan_to_num()) for x in by_key.values()]
+        typical_change = statistics.fmean(sizes or [0])
+        for key, (change, rounding) in by_key.items():
+            cancellation = CANCELLATION_ERROR * typical_change * change.numel() ** 0.5
+            effects[owner, key] = Effect(change, rounding + cancellation)
+    return effects
+
+
+def _effect(after: Tensor, before: Tensor | None = None) -> Effect:
+    after = _comparable(after)
+    change = after if before is None else after - _comparable(before)
+    size = float(after.where(after.abs() < HUGE, 0).norm())
+    return Effect(change, STORAGE_ERROR * size)
+
+
+def _comparable(value: Tensor) -> Tensor:
+    return value.double().nan_to_num(HUGE, HUGE, -HUGE)
+
+
+def _uneven_mean(models: Sequence[Weights]) -> Weights:
+    """Return the mean with the shares 1, 2, 3, ..., which would show clients that were swapped."""
+    total = SlotSum(models[0].layout)
+    for share, model in enumerate(models, 1):
+        total.add(model, share)
+    total.settle()
+    return total.mean()
+
+
+def _nudged(requests: Sequence[Train | Predict], amount: float, seed: int) -> list[Train | Predict]:
+    """Return the requests with each weight changed at random, by about this share of itself."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(value: Tensor) -> Tensor:
+        return value * (1 + amount * torch.randn(value.shape, generator=generator))
+
+    nudged: list[Train | Predict] = []
+    for request in requests:
+        if isinstance(request, Predict):
+            nudged.append(replace(request, weights=request.weights.map(nudge)))
+        elif isinstance(request.start, Weights):
+            nudged.append(replace(request, start=request.start.map(nudge)))
+        else:
+            nudged.append(replace(request, start=tuple(part.map(nudge) for part in request.start)))
+    return nudged

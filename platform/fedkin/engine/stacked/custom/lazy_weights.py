@@ -1,4 +1,7 @@
-"""Arithmetic on many clients' weights. It waits until a result is needed, so that a whole formula is one sweep."""
+"""Arithmetic on many clients' weights.
+
+It waits until a result is needed, so that a whole formula takes one sweep over memory.
+"""
 
 from __future__ import annotations
 
@@ -13,104 +16,111 @@ from fedkin.core.weights import Scalar, Weights, add_each, divide_each, multiply
 from fedkin.engine.kernels.formula import sweep
 from fedkin.engine.refusals import NotRowWise, Unstackable, first_line, out_of_memory
 from fedkin.engine.stacked.custom.row_wise import RowWise, guarded, unguarded
+from fedkin.engine.stacked.results import sum_each_client
+from fedkin.engine.torch_internals import FOREACH
 
-SIGNS = {add_each: "+", subtract_each: "-", multiply_each: "*", divide_each: "/"}
-FUSED: dict[str, Callable[..., Any]] = {
-    "+": torch._foreach_add,
-    "-": torch._foreach_sub,
-    "*": torch._foreach_mul,
-    "/": torch._foreach_div,
-}
-"""The same operations, as one launch on a GPU for all tensors."""
-MOST_OPERATIONS = 8
-LARGE = 1 << 15  # elements from which a tensor's sweeps cost more than a call of the kernel
+SYMBOLS = {add_each: "+", subtract_each: "-", multiply_each: "*", divide_each: "/"}
+
+MAX_OPERATIONS = 8
+"""The size of a formula from which it is evaluated before it becomes part of another."""
+
+LARGE_TENSOR = 1 << 15
+"""The size of a tensor from which several sweeps cost more than a call of the kernel."""
 
 
-class Operation(NamedTuple):
-    function: Callable[..., Any]
+class DeferredOperation(NamedTuple):
+    """Arithmetic that has not been carried out yet."""
+
+    symbol: str
     left: Formula
     right: Formula
     size: int
+    """The number of operations, with those in its operands."""
 
 
-Formula = Operation | dict[str, Tensor] | float
+Formula = DeferredOperation | dict[str, Tensor] | float
 
 
 class StackedWeights(Weights):
-    """Many clients' weights, as a custom step sees them. What would mix clients sends the step to the eager path."""
+    """Many clients' weights, as a custom step sees them.
+
+    Anything that would mix the clients sends the step to the eager path.
+
+    Args:
+        tensors: The tensors, each [width, ...], or the formula that will give them.
+        layout: One client's layout.
+        width: The number of clients.
+        device: The device of the tensors.
+    """
 
     __slots__ = ("_device", "_formula", "_width")
 
     def __init__(
         self,
-        tensors: dict[str, Tensor] | Operation,
+        tensors: dict[str, Tensor] | DeferredOperation,
         layout: Layout,
         width: int,
         device: torch.device,
     ) -> None:
-        self._formula, self.layout, self._width, self._device = tensors, layout, width, device
+        self._formula = tensors
+        self.layout = layout
+        self._width = width
+        self._device = device
 
-    def _with(self, tensors: dict[str, Tensor] | Operation) -> StackedWeights:
-        return StackedWeights(tensors, self.layout, self._width, self._device)
-
-    def adopt(self, other: Weights) -> StackedWeights:
-        """Weights that the step closes over are the same for every client."""
-        if isinstance(other, StackedWeights):
-            return other
-        return StackedWeights(
-            {key: self._spread(x) for key, x in other.items()},
-            other.layout,
-            self._width,
-            self._device,
-        )
-
-    def _spread(self, x: Tensor) -> Tensor:
-        if not isinstance(x, RowWise):
-            return x.to(self._device).expand(self._width, *x.shape)
-        if (own := unguarded(x)).shape != (self._width,):
-            raise NotRowWise("weights that are made from a batch's rows")
-        return own
-
-    _adopt = adopt
+    # What the engine calls
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """[clients, ...], for the engine alone."""
+        """The tensors, each [width, ...]. A method's code must not read them."""
         return self._tensors
 
     def evaluated(self) -> StackedWeights:
+        """Return these weights with their arithmetic carried out."""
         return self._with(self._tensors)
+
+    def narrow(self, width: int) -> StackedWeights:
+        """Return views of the first `width` clients' weights."""
+        tensors = {key: value[:width] for key, value in self._tensors.items()}
+        return StackedWeights(tensors, self.layout, width, self._device)
+
+    def adopt(self, other: Weights) -> StackedWeights:
+        """Return other weights as stacked ones. Plain weights are the same for every client."""
+        if isinstance(other, StackedWeights):
+            return other
+        tensors = {key: self._for_each_client(value) for key, value in other.items()}
+        return StackedWeights(tensors, other.layout, self._width, self._device)
+
+    def as_operand(self) -> Formula:
+        """Return what stands for these weights in a larger formula."""
+        return self._formula if _size(self._formula) < MAX_OPERATIONS else self._tensors
+
+    # What `Weights` and a method's code call
 
     @property
     def _tensors(self) -> dict[str, Tensor]:  # type: ignore[override]
-        if isinstance(self._formula, Operation):
+        if isinstance(self._formula, DeferredOperation):
             self._formula = _evaluate(self._formula, self.layout.buffers)
         return self._formula
 
     def __getitem__(self, key: str = "") -> Any:
-        """A number for each client can be treated as a row for each."""
+        """Give out only a number for each client, which can be treated as one row for each."""
         if key in self._tensors and self._tensors[key].dim() == 1:
             return guarded(self._tensors[key])
         raise Unstackable("its step looks at whole tensors or their norm")
 
-    values = items = __getitem__
+    values = items = __getitem__  # Without a key, it always refuses.
+    _adopt = adopt
+
+    def _with(self, tensors: dict[str, Tensor] | DeferredOperation) -> StackedWeights:
+        return StackedWeights(tensors, self.layout, self._width, self._device)
 
     def _total(self) -> Tensor:
-        own = [x for key, x in self._tensors.items() if key not in self.layout.buffers]
-        return guarded(
-            torch.stack([x.sum(tuple(range(1, x.dim()))) if x.dim() > 1 else x for x in own]).sum(0)
-        )
+        buffers = self.layout.buffers
+        sums = [sum_each_client(x) for key, x in self._tensors.items() if key not in buffers]
+        return guarded(torch.stack(sums).sum(0))
 
     def _newer(self, others: Any) -> dict[str, Tensor]:
-        return {}  # the stack keeps the buffers
-
-    def _like(self, x: Weights | Scalar) -> Weights | Scalar:
-        if not isinstance(x, RowWise):
-            return self.adopt(x) if isinstance(x, Weights) else x
-        own = self._spread(x)
-        return self._with(
-            {k: own.view(-1, *[1] * (v.dim() - 1)).expand_as(v) for k, v in self._tensors.items()}
-        )
+        return {}  # The stack keeps the buffers.
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
         try:
@@ -122,38 +132,76 @@ class StackedWeights(Weights):
                 f"torch cannot batch a function in its step ({first_line(error)})"
             ) from error
 
-    def operand(self) -> Formula:
-        return self._formula if _size(self._formula) < MOST_OPERATIONS else self._tensors
-
-    def narrow(self, width: int) -> StackedWeights:
-        return StackedWeights(
-            {key: value[:width] for key, value in self._tensors.items()},
-            self.layout,
-            width,
-            self._device,
-        )
-
     def _update(self, operation: Callable[..., Any], *others: Weights | Scalar) -> Weights:
-        others = tuple(map(self._like, others))
-        if operation not in SIGNS:
+        others = tuple(map(self._stacked_operand, others))
+        if operation not in SYMBOLS:
             return super()._update(operation, *others)
-        left, right = _operand(self), _operand(*others)
-        return self._with(Operation(operation, left, right, 1 + _size(left) + _size(right)))
+        (other,) = others
+        left = self.as_operand()
+        right = _formula_of(other)
+        size = 1 + _size(left) + _size(right)
+        return self._with(DeferredOperation(SYMBOLS[operation], left, right, size))
+
+    def _stacked_operand(self, operand: Weights | Scalar) -> Weights | Scalar:
+        """Return a plain number as it is, and anything else as stacked weights."""
+        if isinstance(operand, Weights):
+            return self.adopt(operand)
+        if not isinstance(operand, RowWise):
+            return operand
+        numbers = self._for_each_client(operand)
+        tensors = {}
+        for key, value in self._tensors.items():
+            other_axes = [1] * (value.dim() - 1)
+            tensors[key] = numbers.view(-1, *other_axes).expand_as(value)
+        return self._with(tensors)
+
+    def _for_each_client(self, x: Tensor) -> Tensor:
+        """Return a tensor with a first axis of clients."""
+        if not isinstance(x, RowWise):
+            return x.to(self._device).expand(self._width, *x.shape)
+        numbers = unguarded(x)
+        if numbers.shape != (self._width,):
+            raise NotRowWise("weights that are made from a batch's rows")
+        return numbers
 
 
 def _size(formula: Formula) -> int:
-    return formula.size if isinstance(formula, Operation) else 0
+    return formula.size if isinstance(formula, DeferredOperation) else 0
 
 
-def _operand(value: Weights | Scalar) -> Formula:
-    return value.operand() if isinstance(value, StackedWeights) else float(value)  # type: ignore[arg-type]
+def _formula_of(value: Any) -> Formula:
+    return value.as_operand() if isinstance(value, StackedWeights) else float(value)
 
 
-def _spell(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list[float]) -> str:
-    """The formula in C. Its operands are collected in the order of their first use."""
-    if isinstance(formula, Operation):
-        left, right = _spell(formula.left, arrays, numbers), _spell(formula.right, arrays, numbers)
-        return f"({left}{SIGNS[formula.function]}{right})"
+def _evaluate(formula: DeferredOperation, buffers: frozenset[str]) -> dict[str, Tensor]:
+    """Carry a formula out. The result has the keys and the buffers of its leftmost operand."""
+    arrays: dict[int, dict[str, Tensor]] = {}
+    numbers: list[float] = []
+    expression = _in_c(formula, arrays, numbers)
+    result = dict(next(iter(arrays.values())))
+
+    remaining = []
+    for key, value in result.items():
+        if key in buffers:
+            continue
+        swept = None
+        if formula.size > 1 and value.numel() >= LARGE_TENSOR:
+            swept = sweep(expression, [tensors[key] for tensors in arrays.values()], numbers)
+        if swept is None:
+            remaining.append(key)
+        else:
+            result[key] = swept
+    if remaining:
+        result.update(zip(remaining, _stepwise(formula, remaining)))
+    return result
+
+
+def _in_c(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list[float]) -> str:
+    """Return a formula as `sweep` reads it, and collect its operands in the order of first use."""
+    if isinstance(formula, DeferredOperation):
+        left = _in_c(formula.left, arrays, numbers)
+        right = _in_c(formula.right, arrays, numbers)
+        return f"({left}{formula.symbol}{right})"
     if isinstance(formula, dict):
         arrays[id(formula)] = formula
         return f"X({list(arrays).index(id(formula))})"
@@ -162,24 +210,11 @@ def _spell(formula: Formula, arrays: dict[int, dict[str, Tensor]], numbers: list
 
 
 def _stepwise(formula: Formula, keys: list[str]) -> Any:
-    if isinstance(formula, Operation):
-        return FUSED[SIGNS[formula.function]](
-            _stepwise(formula.left, keys), _stepwise(formula.right, keys)
-        )
-    return [formula[key] for key in keys] if isinstance(formula, dict) else formula
-
-
-def _evaluate(formula: Operation, buffers: frozenset[str]) -> dict[str, Tensor]:
-    arrays: dict[int, dict[str, Tensor]] = {}
-    numbers: list[float] = []
-    text = _spell(formula, arrays, numbers)
-    result, rest = dict(next(iter(arrays.values()))), []
-    for key, value in result.items():
-        if key in buffers:
-            continue
-        pays = formula.size > 1 and value.numel() >= LARGE
-        if pays and (fused := sweep(text, [x[key] for x in arrays.values()], numbers)) is not None:
-            result[key] = fused
-        else:
-            rest.append(key)
-    return result | dict(zip(rest, _stepwise(formula, rest))) if rest else result
+    """Evaluate a formula for some tensors in torch, one operation at a time."""
+    if isinstance(formula, DeferredOperation):
+        left = _stepwise(formula.left, keys)
+        right = _stepwise(formula.right, keys)
+        return FOREACH[formula.symbol](left, right)
+    if isinstance(formula, dict):
+        return [formula[key] for key in keys]
+    return formula

@@ -1,6 +1,6 @@
-"""A custom loss that runs once for each client, on its real rows, while the model's passes are stacked.
+"""A custom loss that runs once for each client, on its real rows, while the passes are stacked.
 
-Each client's loss is a greenlet, which pauses in each pass until all of them have got there.
+Each client's loss is a greenlet. It pauses in each pass until all of them have got there.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,147 +11,222 @@ import torch
 from torch import Tensor
 
 from fedkin.core.seeding import default_generator
-from fedkin.engine.one_client import OneClient, terms_of
+from fedkin.engine.batch_order import real_rows
+from fedkin.engine.client_ops import ClientOps, terms_of
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.requests import Batch, Train
 from fedkin.engine.stacked.batches import StackBatches
+from fedkin.engine.stacked.stacking import round_up
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection.architecture import Architecture
 from fedkin.inspection.head_split import View
 
 
-class Target(NamedTuple):
-    """What a pass applies."""
+class PassTarget(NamedTuple):
+    """What a pass applies: one view of the network with this index."""
 
-    place: int
+    network: int
     view: View
 
     def model(self, space: Workspace, request: Train) -> Architecture:
-        return space.models[request.networks[self.place].layout.model].view(self.view)
+        """Return the architecture of that view."""
+        return space.models[request.networks[self.network].layout.model].view(self.view)
 
-    def takes(self, space: Workspace, request: Train, x: Tensor) -> bool:
-        """A gradient may pass through features, but not through the model's input."""
-        like, of_rows = self.model(space, request).example, not self.place and self.view != "head"
-        return (x.shape[1:], x.dtype) == (like.shape[1:], like.dtype) and not (
-            of_rows and x.requires_grad
-        )
+    def accepts(self, space: Workspace, request: Train, x: Tensor) -> bool:
+        """Say whether a plan can take this input.
+
+        A gradient may pass through features, but not through the input of the model in training.
+        """
+        example = self.model(space, request).example
+        if x.shape[1:] != example.shape[1:] or x.dtype != example.dtype:
+            return False
+        is_model_input = self.network == 0 and self.view != "head"
+        return not (is_model_input and x.requires_grad)
 
 
-Forward = Callable[[Target, Tensor, Sequence[int]], Tensor]
-"""From padded inputs [clients, rows, ...] and each client's real rows, to outputs."""
+PaddedForward = Callable[[PassTarget, Tensor, Sequence[int]], Tensor]
+"""A function from a target, inputs [clients, rows, ...] and each client's length, to outputs."""
 
 
-class Reach:
-    """For each network of a step, the clients whose loss has given it a gradient."""
+class GradientReach:
+    """Notes for each network of a step which clients' losses have given it a gradient."""
 
     def __init__(self) -> None:
-        self.width, self.slots = 0, dict[Target, set[int]]()
+        self._width = 0
+        self._slots: dict[PassTarget, set[int]] = {}
 
-    def watch(self, target: Target, outputs: Sequence[Tensor]) -> None:
-        self.width, reached = len(outputs), self.slots.setdefault(target, set())
+    def watch(self, target: PassTarget, outputs: Sequence[Tensor]) -> None:
+        """Watch each client's output of one pass."""
+        self._width = len(outputs)
+        reached = self._slots.setdefault(target, set())
         for slot, output in enumerate(outputs):
             output.register_hook(lambda _, slot=slot: reached.add(slot))
 
-    def uneven(self) -> bool:
-        found, self.slots = self.slots, {}
-        return any(0 < len(reached) < self.width for reached in found.values())
+    def any_reached(self) -> bool:
+        """Say whether any gradient has arrived in this step."""
+        return any(self._slots.values())
+
+    def was_uneven(self) -> bool:
+        """Say whether some network was reached by only some clients, and begin the next step."""
+        uneven = any(0 < len(reached) < self._width for reached in self._slots.values())
+        self._slots = {}
+        return uneven
 
 
-class _Pausing(OneClient):
-    """One client's loss on one batch. It has the grad mode and the random stream that it would have alone."""
+class _PausingLoss(ClientOps):
+    """One client's loss on one batch, with the grad mode and the generator it would have alone.
 
-    def start(self, batch: Batch, generator: torch.Generator) -> None:
-        self.length, self._generator, self.with_grad = len(batch.y), generator, True
+    Attributes:
+        task: The greenlet in which the loss runs.
+        grad_enabled: Its grad mode at the point where it has paused.
+        yielded: The target and the input of the pass that it waits for, or at the end its terms.
+    """
+
+    yielded: Any
+
+    def prepare(self, batch: Batch, generator: torch.Generator) -> None:
+        """Make the greenlet, which starts at the first `resume`."""
         try:
             from greenlet import getcurrent, greenlet
-        except ImportError:  # training alone needs only torch
+        except ImportError:  # Training alone needs only torch.
             raise Unstackable("its loss needs the package greenlet") from None
-        self._stack, self.task = (
-            getcurrent(),
-            greenlet(lambda _: terms_of(self.request.loss(batch, self), batch)),
-        )  # type: ignore[misc]
+        loss: Any = self.request.loss
+        self.batch_length = len(batch.y)
+        self.grad_enabled = True
+        self._generator = generator
+        self._scheduler = getcurrent()
+        self.task = greenlet(lambda _: terms_of(loss(batch, self), batch))
 
-    def resume(self, logits: Tensor | None) -> Any:
-        """The target and input of its next pass, or its terms."""
-        shared = default_generator(self.space.device)
-        shared.set_state(self._generator.get_state())
-        with torch.set_grad_enabled(self.with_grad):
-            found = self.task.switch(logits)
-            self.with_grad = torch.is_grad_enabled()
-        self._generator.set_state(shared.get_state())
-        return found
+    def resume(self, output: Tensor | None) -> None:
+        """Give the loss the output that it waits for, and run it to its next pass or its end."""
+        global_generator = default_generator(self.space.device)
+        global_generator.set_state(self._generator.get_state())
+        with torch.set_grad_enabled(self.grad_enabled):
+            self.yielded = self.task.switch(output)
+            self.grad_enabled = torch.is_grad_enabled()
+        self._generator.set_state(global_generator.get_state())
 
-    def _apply(self, place: int, view: View, x: Tensor) -> Tensor:
+    def waits_for(self) -> tuple[bool, PassTarget] | None:
+        """Return the grad mode and the target of its next pass, or None if it has ended."""
+        if self.task.dead:
+            return None
+        target, _ = self.yielded
+        return self.grad_enabled, target
+
+    def abandon(self) -> None:
+        """End the loss now if it is paused.
+
+        It may be inside a context, which would otherwise change the grad mode when it is collected.
+        """
+        if self.task:
+            with torch.enable_grad():
+                self.task.throw()
+
+    def _apply(self, index: int, view: View, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu"):
             raise Unstackable("its loss sets its own precision")
-        return self._stack.switch((Target(place, view), x))
+        return self._scheduler.switch((PassTarget(index, view), x))
 
 
-def _padding(lengths: Sequence[int], batch: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For rows laid end to end: the row for each place in a padded stack, and the place of each row."""
-    real, starts = (
-        np.arange(batch) < np.array(lengths)[:, None],
-        np.cumsum([0, *lengths[:-1]])[:, None],
-    )
-    rows = torch.from_numpy(starts + np.arange(batch) * real).flatten()
-    return rows.to(device, non_blocking=True), torch.from_numpy(np.flatnonzero(real)).to(
-        device, non_blocking=True
-    )
-
-
-def _pass(
-    feed: StackBatches, forward: Forward, target: Target, inputs: Sequence[Tensor]
+def terms(
+    batches: StackBatches, forward: PaddedForward, batch: Batch, reach: GradientReach
 ) -> list[Tensor]:
-    lengths, space, first = list(map(len, inputs)), feed.space, feed.requests[0]
-    if not all(lengths) or not all(target.takes(space, first, x) for x in inputs):
-        raise Unstackable(
-            "its loss takes a gradient through the model's input, or gives it another shape than the rows'"
-        )
-    normalises = target.place in first.parts and target.model(space, first).batch_norm
-    if normalises and any((a == 1) != (b == 1) for a, b in zip(lengths, feed.step.lengths)):
-        raise Unstackable("its loss changes the number of rows that BatchNorm sees, to or from one")
-    batch = -(-max(lengths) // feed.step.batch) * feed.step.batch
-    rows, places = _padding(lengths, batch, space.device)
-    logits = forward(
-        target, torch.cat(tuple(inputs)).index_select(0, rows).unflatten(0, (-1, batch)), lengths
-    )
-    return [own.clone() for own in logits.index_select(0, places).split(lengths)]
+    """Run each client's loss on its own rows of a stack's batch.
 
+    Args:
+        batches: The stack's batches, at the current step.
+        forward: The function that applies a network to the whole stack.
+        batch: The padded batch.
+        reach: Where it is noted which passes a gradient reaches.
 
-def terms(feed: StackBatches, forward: Forward, batch: Batch, reach: Reach) -> list[Tensor]:
-    """Each term of the loss for each place in the stack's padded `batch`."""
-    step, shared = feed.step, default_generator(feed.space.device)
-    turns = [
-        _Pausing(feed.space, *client) for client in zip(feed.requests[: step.width], feed.schedules)
-    ]
-    for slot, (turn, length) in enumerate(zip(turns, step.lengths)):
-        own = slice(slot * step.batch, slot * step.batch + length)
-        turn.start(Batch(batch.x[own], batch.y[own]), step.generators[slot])
-    state = shared.get_state()
+    Returns:
+        Each term of the loss, for each row of the padded batch.
+
+    Raises:
+        Unstackable: If the clients' losses do not keep in step.
+    """
+    step = batches.step
+    losses = []
+    for slot, length in enumerate(step.lengths):
+        loss = _PausingLoss(batches.space, batches.requests[slot], batches.batch_orders[slot])
+        real = slice(slot * step.batch, slot * step.batch + length)
+        loss.prepare(Batch(batch.x[real], batch.y[real]), step.generators[slot])
+        losses.append(loss)
+
+    global_generator = default_generator(batches.space.device)
+    generator_state = global_generator.get_state()
     try:
-        found = [turn.resume(None) for turn in turns]
-        while not all(turn.task.dead for turn in turns):
-            if (
-                len({turn.task.dead or (turn.with_grad, own[0]) for turn, own in zip(turns, found)})
-                > 1
-            ):
-                raise Unstackable(
-                    "its loss does not run the model in the same way for every client"
-                )
-            with torch.set_grad_enabled(turns[0].with_grad):
-                logits = _pass(feed, forward, found[0][0], [x for _, x in found])
-            if logits[0].requires_grad:
-                reach.watch(found[0][0], logits)
-            found = list(map(_Pausing.resume, turns, logits))
-        if any(reach.slots.values()):
-            raise Unstackable("its loss takes a gradient through a pass")
+        _run_in_step(losses, batches, forward, reach)
     finally:
-        for turn in turns:
-            if turn.task:  # paused, perhaps inside a context that would restore the grad mode when it is collected
-                with torch.enable_grad():
-                    turn.task.throw()
-        shared.set_state(state)
-    if len(set(map(len, found))) > 1:
+        for loss in losses:
+            loss.abandon()
+        global_generator.set_state(generator_state)
+
+    terms_by_client = [loss.yielded for loss in losses]
+    if len(set(map(len, terms_by_client))) > 1:
         raise Unstackable("its loss does not have the same terms for every client")
-    rows, _ = _padding(step.lengths, step.batch, batch.y.device)
-    return [torch.cat(term).index_select(0, rows) for term in zip(*found)]
+    to_padded, _ = _padding_indices(step.lengths, step.batch, batch.y.device)
+    return [torch.cat(term).index_select(0, to_padded) for term in zip(*terms_by_client)]
+
+
+def _run_in_step(
+    losses: list[_PausingLoss], batches: StackBatches, forward: PaddedForward, reach: GradientReach
+) -> None:
+    """Run all losses to their ends, and make each of their passes once for the whole stack."""
+    for loss in losses:
+        loss.resume(None)
+    while True:
+        next_passes = {loss.waits_for() for loss in losses}
+        if len(next_passes) > 1:
+            raise Unstackable("its loss does not run the model in the same way for every client")
+        (next_pass,) = next_passes
+        if next_pass is None:
+            break
+        grad_enabled, target = next_pass
+        inputs = [x for _, x in (loss.yielded for loss in losses)]
+        with torch.set_grad_enabled(grad_enabled):
+            outputs = _stacked_pass(batches, forward, target, inputs)
+        if outputs[0].requires_grad:
+            reach.watch(target, outputs)
+        for loss, output in zip(losses, outputs):
+            loss.resume(output)
+    if reach.any_reached():
+        raise Unstackable("its loss takes a gradient through a pass")
+
+
+def _stacked_pass(
+    batches: StackBatches, forward: PaddedForward, target: PassTarget, inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return the output of one network for each client's input."""
+    space = batches.space
+    first = batches.requests[0]
+    lengths = [len(x) for x in inputs]
+    if not all(lengths) or not all(target.accepts(space, first, x) for x in inputs):
+        raise Unstackable(
+            "its loss takes a gradient through the model's input,"
+            " or gives it another shape than the rows'"
+        )
+    takes_statistics = target.network in first.parts and target.model(space, first).batch_norm
+    pairs = zip(lengths, batches.step.lengths)
+    if takes_statistics and any((length == 1) != (usual == 1) for length, usual in pairs):
+        raise Unstackable("its loss changes the number of rows that BatchNorm sees, to or from one")
+
+    size = round_up(max(lengths), batches.step.batch)
+    to_padded, to_real = _padding_indices(lengths, size, space.device)
+    padded = torch.cat(tuple(inputs)).index_select(0, to_padded).unflatten(0, (-1, size))
+    outputs = forward(target, padded, lengths).index_select(0, to_real)
+    return [output.clone() for output in outputs.split(lengths)]
+
+
+def _padding_indices(
+    lengths: Sequence[int], size: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Return the indices that pad each client's rows to `size`, and those that undo it.
+
+    The rows lie end to end, and a client is padded with its first row.
+    """
+    is_real = real_rows(lengths, size)
+    starts = np.cumsum([0, *lengths[:-1]])[:, None]
+    to_padded = torch.from_numpy(starts + np.arange(size) * is_real).flatten()
+    to_real = torch.from_numpy(np.flatnonzero(is_real))
+    return to_padded.to(device, non_blocking=True), to_real.to(device, non_blocking=True)

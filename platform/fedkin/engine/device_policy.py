@@ -1,0 +1,146 @@
+"""The engine's budgets, the widths of its stacks, and which of its paths may serve.
+
+Every rule here follows from sizes, settings and the device alone. A choice made by timing would
+change a run's bits from one day to the next.
+"""
+
+import functools
+import importlib
+
+import torch
+
+from fedkin.core.devices import room
+from fedkin.core.settings import Training
+from fedkin.engine.refusals import MissingTorchInternals, Unstackable, first_line
+from fedkin.inspection.architecture import Architecture
+
+# The bytes that one step of a stack may touch, and the most clients in a stack. A CPU's stack
+# should stay in the cache, and a GPU's should fill the card.
+CPU_BUDGET = 18 << 20
+CPU_WIDTH = 64
+GPU_SHARE = 0.4
+GPU_WIDTH = 512
+
+# The bytes of models, and the number of clients, in one wave of coroutines.
+CPU_WAVE_BYTES = 128 << 20
+GPU_WAVE_BYTES = 4 << 30
+WAVE_CLIENTS = 512
+
+# The most clients that share a pretrained base, and the most values that they predict at once.
+SHARED_BASE_WIDTH = 32
+SHARED_BASE_VALUES = 1 << 24
+
+# The only two batch sizes for which predictions are traced.
+SMALL_PREDICTION_BATCH = 16
+LARGE_PREDICTION_BATCH = 128
+
+LARGE_MODEL = 6 << 20
+"""The bytes from which one client's model keeps a core busy by itself."""
+
+MANY_ACTIVATIONS = 1 << 20
+"""The elements in a pass from which padding costs more than tracing each length of batch."""
+
+LOW_RANK_ROWS = 128
+"""The rows in a step below which one shared product is no faster than one for each client."""
+
+
+def stack_width(bytes_per_client: int, device: torch.device) -> int:
+    """Return how many clients belong in one stack, if a step touches so many bytes for each."""
+    if device.type == "cpu":
+        budget = CPU_BUDGET
+        max_width = CPU_WIDTH
+    else:
+        budget = int(GPU_SHARE * room(device))
+        max_width = GPU_WIDTH
+    return max(1, min(max_width, budget // max(bytes_per_client, 1)))
+
+
+def wave_size(model_bytes: int, device: torch.device) -> int:
+    """Return how many clients' coroutines may be alive at once.
+
+    No stack is wider than a wave. The results of a wave wait in the CPU's memory.
+    """
+    if device.type == "cpu":
+        budget = CPU_WAVE_BYTES
+    else:
+        budget = min(GPU_WAVE_BYTES, max(CPU_WAVE_BYTES, room(device) // 6))
+    return max(2, min(WAVE_CLIENTS, budget // model_bytes))
+
+
+def prediction_batch(median_rows: int) -> int:
+    """Return the batch size for predicting with models that typically have so many rows each."""
+    if median_rows >= LARGE_PREDICTION_BATCH:
+        return LARGE_PREDICTION_BATCH
+    return SMALL_PREDICTION_BATCH
+
+
+def require_gain_from_stacking(
+    model: Architecture, settings: Training, device: torch.device, with_kernels: bool
+) -> None:
+    """Raise `Unstackable` where `train.engine=auto` would train a model faster eagerly.
+
+    That is so for a large model on a CPU, unless it is mostly convolutions and the C kernels serve.
+    """
+    if model.nbytes <= LARGE_MODEL or device.type != "cpu" or settings.engine != "auto":
+        return
+    convolution_bytes = sum(value.nbytes for value in model.initial.values() if value.dim() == 4)
+    is_convolutional = 2 * convolution_bytes > model.nbytes
+    if not (is_convolutional and with_kernels and settings.precision == "float32"):
+        raise Unstackable("it is too large for a CPU to gain from stacking")
+
+
+def allows_chain_training(settings: Training, device: torch.device) -> bool:
+    """Say whether clients may take all their steps inside the chain kernel."""
+    return device.type == "cpu" and settings.precision == "float32" and not settings.augment
+
+
+def allows_chain_prediction(device: torch.device) -> bool:
+    """Say whether the chain kernel may predict."""
+    return device.type == "cpu"
+
+
+def allows_low_rank(settings: Training, device: torch.device) -> bool:
+    """Say whether a matrix may be kept as a shared start plus each client's low-rank update."""
+    return device.type == "cpu" and settings.precision == "float32"
+
+
+def low_rank_pays(rows_per_step: int) -> bool:
+    """Say whether a stack has enough rows in a step for low-rank matrices to be faster."""
+    return rows_per_step >= LOW_RANK_ROWS
+
+
+def allows_fused_embeddings(device: torch.device) -> bool:
+    """Say whether an embedding may be updated only where it was read.
+
+    Finding those entries would make each step wait for a GPU.
+    """
+    return device.type == "cpu"
+
+
+def trims_short_batches(width: int, activations: int) -> bool:
+    """Say whether a short batch gets a plan for its own length, in place of padding."""
+    return width == 1 and activations > MANY_ACTIVATIONS
+
+
+@functools.cache
+def _missing_torch_internal() -> str | None:
+    """Import `torch_internals`, and describe the error if that fails."""
+    try:
+        importlib.import_module("fedkin.engine.torch_internals")
+    except (ImportError, AttributeError) as error:
+        return first_line(error)
+    return None
+
+
+def has_torch_internals() -> bool:
+    """Say whether this torch has all the private names that the fast paths use."""
+    return _missing_torch_internal() is None
+
+
+def require_torch_internals() -> None:
+    """Raise `MissingTorchInternals` unless the modules of the fast paths can be imported."""
+    if not has_torch_internals():
+        raise MissingTorchInternals(
+            f"torch {torch.__version__} lacks a private name that fedkin uses"
+            f" ({_missing_torch_internal()})"
+        )
