@@ -20,6 +20,7 @@ from zoo import FLAT, IMAGE, RAGGED, WAYS, Net, answers, assert_engines_agree, r
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 CHAINED = {"decay", "proximal", "frozen body", "frozen head", "full batch", "short batches dropped"}
+CHAINED |= {"short batches at full weight"}
 
 
 def dense():
