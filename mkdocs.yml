@@ -51,6 +51,7 @@ plugins:
               warn_missing_types: false
             filters: ["!^_"]
             heading_level: 3
+            line_length: 90
             members_order: source
             separate_signature: true
             show_root_heading: true
