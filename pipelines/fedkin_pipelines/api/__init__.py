@@ -1,1 +1,1 @@
-"""What `fedkin_pipelines` offers to Python."""
+"""What `fedkin_pipelines` offers to Python: `run`, `Results` and `check_method`."""

@@ -1,7 +1,8 @@
-"""The commands. Each imports what it needs, so that help is quick."""
+"""The commands of `fedkin`. Their docstrings are their help.
 
-import contextlib
-import re
+Each imports what it needs when it is called, so that help is quick.
+"""
+
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -15,16 +16,16 @@ from fedkin_pipelines.cli.site_commands import app as sites_app
 if TYPE_CHECKING:
     from fedkin.storage.stores import Place
     from fedkin_pipelines.planning.experiment import Experiment
-    from fedkin_pipelines.results.folder import ResultsFolder
 
-PLAIN: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+PLAIN_HELP: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
-    help="Personalised federated learning on Ray: which method is best for each client, and at what cost?",
+    help="Personalised federated learning on Ray:"
+    " which method is best for each client, and at what cost?",
     add_completion=False,
     pretty_exceptions_enable=False,
-    **PLAIN,
+    **PLAIN_HELP,
 )
-cluster_app = typer.Typer(help="Check a cluster file.", **PLAIN)
+cluster_app = typer.Typer(help="Check a cluster file.", **PLAIN_HELP)
 app.add_typer(cluster_app, name="cluster")
 app.add_typer(schedule_app, name="schedule")
 app.add_typer(sites_app, name="sites")
@@ -37,8 +38,8 @@ Out = Annotated[
     typer.Option(metavar="DIR", help="A folder or s3:// URI; results/<name> by default."),
 ]
 Format = StrEnum("Format", "text markdown latex csv")
-Decimal = Literal[".", ","]
-Dates = Literal["day-first", "month-first"]
+DecimalMark = Literal[".", ","]
+DateOrder = Literal["day-first", "month-first"]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -66,33 +67,35 @@ def _note(text: str) -> None:
 
 
 def _place(text: str) -> "Place":
+    """Return the folder, file or store's path that an argument names."""
     from fedkin.storage import stores
 
     return stores.place(text)
 
 
 def _local(text: str) -> Path:
+    """Return what an argument names as a path on this machine, fetched if it is in a store."""
     from fedkin.storage import mirror
 
     return mirror.local(_place(text))
 
 
-def _plan(arguments: list[str] | None) -> tuple[dict[str, Any], "Experiment"]:
-    from fedkin_pipelines import backends
+def _results_place(out: str | None, experiment: "Experiment") -> "Place":
+    from fedkin_pipelines.running import command
+
+    return _place(out) if out else command.default_out(experiment.config.name)
+
+
+def _read_config(arguments: list[str] | None) -> dict[str, Any]:
     from fedkin_pipelines.config import loading
 
-    raw = loading.read(*loading.split_arguments(arguments or []))
-    return raw, backends.plan(raw)
+    return loading.read(*loading.split_arguments(arguments or []))
 
 
-def _shown(results: "ResultsFolder", experiment: "Experiment") -> str:
-    from fedkin_pipelines.report.tables import summary_tables
-    from fedkin_pipelines.tracking.tracker import how_to_open
+def _plan(raw: dict[str, Any]) -> "Experiment":
+    from fedkin_pipelines import backends
 
-    text = summary_tables.render(results, "text")
-    text += f"\n\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}\n"
-    tracking = experiment.config.tracking
-    return text + (f"MLflow:  {how_to_open(tracking)}\n" if tracking.enabled else "")
+    return backends.plan(raw)
 
 
 @app.command()
@@ -104,68 +107,30 @@ def run(
     ] = False,
     table: Annotated[bool, typer.Option(hidden=True)] = True,
 ) -> None:
-    """Run an experiment, or finish what is missing of it. Without arguments: six methods on digits."""
-    from fedkin_actors.fast_start import fork_server
-    from fedkin_pipelines.cli import command_cache
-    from fedkin_pipelines.tracking import store
-
-    receipt = command_cache.CommandCache(arguments or [], out, table)
-    if not dry_run and receipt.repeat():
-        return
-    if not dry_run and "torch" not in sys.modules:  # a wrong guess only costs time
-        for helper, unless in ((store, "enabled"), (fork_server, "backend|address")):
-            if not re.search(unless, str(arguments)):
-                helper.start_early()
-    try:
-        from fedkin_pipelines import backends
-        from fedkin_pipelines.config import loading
-        from fedkin_pipelines.planning import input_files
+    """Run an experiment, or finish what is missing of it.
+    Without arguments: six methods on digits.
+    """
+    if dry_run:
         from fedkin_pipelines.running import command
-        from fedkin_pipelines.tracking.tracker import files_of
 
-        raw = loading.read(*loading.split_arguments(arguments or []))
-        read, experiment = command_cache.stamps(input_files.paths_in(raw)), backends.plan(raw)
-        if dry_run:
-            print(
-                command.dry_run(
-                    experiment, _place(out) if out else command.default_out(experiment.config.name)
-                )
-            )
-            return
-        with contextlib.redirect_stdout(
-            sys.stderr
-        ):  # Ray prints its notices, and actors' output, to stdout
-            results = command.execute(experiment, out)
-    finally:
-        fork_server.close_unused()
-        store.close_unused()
-    print(printed := _shown(results, experiment) if table else "", end="")
-    tracked = files_of(experiment.config.tracking, results.summary)
-    if (
-        results.ok
-        and isinstance(results.folder, Path)
-        and tracked is not None
-        and input_files.are_all_known(experiment)
-    ):
-        notes = [
-            *experiment.notices,
-            *(x for own in (*results.runs, results.summary) for x in own["notices"]),
-        ]
-        receipt.keep(
-            read, [results.folder, *tracked], results.folder, list(dict.fromkeys(notes)), printed
-        )
-    raise typer.Exit(0 if results.ok else 1)
+        experiment = _plan(_read_config(arguments))
+        print(command.dry_run(experiment, _results_place(out, experiment)))
+    else:
+        from fedkin_pipelines.cli import run_command
+
+        raise typer.Exit(run_command.run(arguments or [], out, table))
 
 
 @app.command()
 def data(arguments: Arguments = None) -> None:
-    """Show what is understood of the data: each column's kind, and each client's rows. Nothing is trained."""
+    """Show what is understood of the data: each column's kind, and each client's rows.
+    Nothing is trained.
+    """
     from fedkin_pipelines import backends
-    from fedkin_pipelines.config import loading
     from fedkin_pipelines.planning import spec_maker
     from fedkin_pipelines.report.tables import data_view
 
-    raw = loading.read(*loading.split_arguments(arguments or []))
+    raw = _read_config(arguments)
     for dataset, federated in spec_maker.federations(raw, backends.choose(raw)):
         print(data_view.render(dataset, federated), end="\n\n", flush=True)
         for notice in federated.notices:
@@ -183,8 +148,10 @@ def methods(
     """List the methods, or show one method's options and paper."""
     from fedkin_pipelines.cli import reference
 
-    print(reference.describe_method(name) if name else reference.list_methods(task, family))
-    if not name:
+    if name:
+        print(reference.describe_method(name))
+    else:
+        print(reference.list_methods(task, family))
         print("\nIn a sweep, `pick` blends the other methods for each client.", file=sys.stderr)
 
 
@@ -207,18 +174,14 @@ def report(
         str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")
     ] = None,
 ) -> None:
-    """Print the comparison of one folder or of several. One folder's report.html and verdict.json are rewritten."""
+    """Print the comparison of one folder or of several.
+    One folder's report.html and verdict.json are rewritten.
+    """
     from fedkin_pipelines.report import command
 
-    print(
-        command.report(
-            list(map(_place, folders)),
-            format.value,
-            by or [],
-            _place(figures) if figures else None,
-            _note,
-        )
-    )
+    places = [_place(folder) for folder in folders]
+    figure_folder = _place(figures) if figures else None
+    print(command.report(places, format.value, by or [], figure_folder, _note))
 
 
 @app.command()
@@ -241,13 +204,12 @@ def export(
     from fedkin_pipelines import serving
     from fedkin_pipelines.results import exporting
 
-    for name, target in exporting.export(_place(folder), run, client, _place(to), onnx).items():
-        print(
-            name,
-            target,
-            *([serving.log_model(_local(str(target)), tracking_uri)] if mlflow else []),
-            sep="\t",
-        )
+    targets = exporting.export(_place(folder), run, client, _place(to), onnx)
+    for name, target in targets.items():
+        columns = [name, str(target)]
+        if mlflow:
+            columns.append(serving.log_model(_local(str(target)), tracking_uri))
+        print("\t".join(columns))
 
 
 @app.command()
@@ -262,28 +224,33 @@ def predict(
         list[str] | None, typer.Option(help="An input column to copy to the output. Repeatable.")
     ] = None,
     decimal: Annotated[
-        Decimal | None, typer.Option(help="As data.decimal, in place of training's.")
+        DecimalMark | None, typer.Option(help="As data.decimal, in place of training's.")
     ] = None,
-    dates: Annotated[Dates | None, typer.Option(help="As data.dates, likewise.")] = None,
+    dates: Annotated[DateOrder | None, typer.Option(help="As data.dates, likewise.")] = None,
     encoding: Annotated[str | None, typer.Option(help="As data.encoding, likewise.")] = None,
     sheet: Annotated[str | None, typer.Option(help="As data.sheet, likewise.")] = None,
 ) -> None:
     """Apply an export to a table, to images or to an .npz file."""
     from fedkin_pipelines.results import predicting
 
-    if not isinstance(
-        file := None if to in (None, "-", "/dev/stdout") else _place(str(to)), Path | None
-    ):
-        raise typer.BadParameter(
-            "predictions go to a file of this machine, or to stdout.", param_hint="--to"
-        )
+    file = _prediction_file(to)
     spelling = {"decimal": decimal, "dates": dates, "encoding": encoding, "sheet": sheet}
     count = predicting.predict(_local(folder), _local(source), file, keep or (), **spelling)
     if file:
-        print(
-            f"{count:,} predictions are in {file}",
-            file=sys.stdout if file.is_file() else sys.stderr,
+        stream = sys.stdout if file.is_file() else sys.stderr  # A pipe may lead to stdout itself.
+        print(f"{count:,} predictions are in {file}", file=stream)
+
+
+def _prediction_file(to: str | None) -> Path | None:
+    """Return the file that `--to` names, or None for stdout."""
+    if to is None or to in ("-", "/dev/stdout"):
+        return None
+    file = _place(to)
+    if not isinstance(file, Path):
+        raise typer.BadParameter(
+            "predictions go to a file of this machine, or to stdout.", param_hint="--to"
         )
+    return file
 
 
 @app.command()
@@ -298,22 +265,20 @@ def submit(
     ] = False,
 ) -> None:
     """Run an experiment as a Ray job, and bring its results back."""
-    from fedkin_pipelines.deploy import submit as jobs
+    from fedkin_pipelines.cli.run_command import results_text
+    from fedkin_pipelines.deploy.submit import submit as submit_job
     from fedkin_pipelines.running import command
 
-    raw, experiment = _plan(arguments)
-    folder = _place(out) if out else command.default_out(experiment.config.name)
+    def show_log(text: str) -> None:
+        print(text, end="", file=sys.stderr)
+
+    raw = _read_config(arguments)
+    experiment = _plan(raw)
+    folder = _results_place(out, experiment)
     with command.sigterm_interrupts():
-        status, results = jobs.submit(
-            raw,
-            experiment,
-            address,
-            folder,
-            fresh,
-            lambda text: print(text, end="", file=sys.stderr),
-        )
+        status, results = submit_job(raw, experiment, address, folder, fresh, show_log)
     if results:
-        print(_shown(results, experiment), end="")
+        print(results_text(results, experiment), end="")
     raise typer.Exit(status)
 
 
@@ -323,10 +288,12 @@ def check(
         list[str] | None, typer.Argument(metavar="[cluster.yaml] [CONFIG.yaml] [KEY=VALUE]...")
     ] = None,
 ) -> None:
-    """Check a launcher's file, a Kubernetes manifest or a Dockerfile offline, and say whether an experiment fits."""
+    """Check a launcher's file, a Kubernetes manifest or a Dockerfile offline,
+    and say whether an experiment fits.
+    """
     from fedkin_pipelines.deploy import cluster_check
 
-    file, rest = cluster_check.split_arguments(arguments or [])
+    file, experiment_arguments = cluster_check.split_arguments(arguments or [])
     print(cluster_check.describe(file, _note))
-    if rest:
-        print(cluster_check.fit(file, _plan(rest)[1]))
+    if experiment_arguments:
+        print(cluster_check.fit(file, _plan(_read_config(experiment_arguments))))

@@ -1,20 +1,24 @@
-"""`fedkin schedule`."""
+"""The commands under `fedkin schedule`. Their docstrings are their help."""
 
+import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedkin_pipelines.cli.status import exit_status
 
+if TYPE_CHECKING:
+    from fedkin_pipelines.deploy.schedules import ScheduleStore
+
 app = typer.Typer(
     help="Run experiments on cron expressions.", no_args_is_help=True, rich_markup_mode=None
 )
-Folder = Annotated[
+StoreOption = Annotated[
     Path | None, typer.Option("--store", help="Where schedules are kept; or set FEDKIN_SCHEDULES.")
 ]
-TIME = "%Y-%m-%d %H:%M %Z"
+TIME_FORMAT = "%Y-%m-%d %H:%M %Z"
 
 
 @app.command()
@@ -33,7 +37,7 @@ def add(
     out: Annotated[
         str | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")
     ] = None,
-    store: Folder = None,
+    store: StoreOption = None,
 ) -> None:
     """Add a schedule. Its config and data are read anew at each firing."""
     import tzlocal
@@ -43,64 +47,71 @@ def add(
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.deploy import schedules
 
-    zone, folder = (
-        timezone or tzlocal.get_localzone_name() or "UTC",
-        place(out or Path("results") / name).absolute(),
-    )
-    paths = (str(folder), str(Path.cwd()))
     schedule = schedules.CronSchedule(
-        name, str(config.absolute()), cron, zone, *paths, schedules.now().isoformat(), address
+        name=name,
+        config=str(config.absolute()),
+        cron=cron,
+        timezone=timezone or tzlocal.get_localzone_name() or "UTC",
+        out=str(place(out or Path("results") / name).absolute()),
+        workdir=str(Path.cwd()),
+        added=schedules.now().isoformat(),
+        address=address,
     )
     first = schedule.after(schedules.now())
-    backends.plan(loading.read(config))
+    backends.plan(loading.read(config))  # A bad config is refused now, not at the first firing.
     schedules.ScheduleStore(store).add(schedule)
-    print(f"{name} first fires at {first:{TIME}}, if `fedkin schedule serve` is running.")
+    print(f"{name} first fires at {first:{TIME_FORMAT}}, if `fedkin schedule serve` is running.")
 
 
 @app.command("list")
-def list_(store: Folder = None) -> None:
+def list_(store: StoreOption = None) -> None:
     """Show each schedule's next time and last result."""
     from fedkin.core.errors import InputError
-    from fedkin_pipelines.deploy import schedules
+    from fedkin_pipelines.deploy.schedules import ScheduleStore
 
-    kept = schedules.ScheduleStore(store)
-    for name in kept.names():
+    schedule_store = ScheduleStore(store)
+    names = schedule_store.names()
+    for name in names:
         try:
-            schedule, last, due = kept.get(name), kept.last(name), kept.due(name)
+            print(name, *_columns(schedule_store, name), sep="\t")
         except InputError as error:
             print(name, error, sep="\t")
-            continue
-        status = last and (
-            "interrupted"
-            if last["status"] == "running" and not kept.is_firing(name)
-            else last["status"]
-        )
-        upcoming = f"next {due:{TIME}}" + " (overdue)" * (due < schedules.now())
-        print(
-            name,
-            schedule.cron,
-            schedule.timezone,
-            upcoming,
-            f"last {status}: {last['out']}" if last else "never fired",
-            sep="\t",
-        )
-    if not kept.names():
-        print(f"There are no schedules in {kept.folder}.", file=sys.stderr)
+    if not names:
+        print(f"There are no schedules in {schedule_store.folder}.", file=sys.stderr)
+
+
+def _columns(store: "ScheduleStore", name: str) -> list[str]:
+    from fedkin_pipelines.deploy.schedules import now
+
+    schedule = store.get(name)
+    due = store.due(name)
+    upcoming = f"next {due:{TIME_FORMAT}}"
+    if due < now():
+        upcoming += " (overdue)"
+    return [schedule.cron, schedule.timezone, upcoming, _last_result(store, name)]
+
+
+def _last_result(store: "ScheduleStore", name: str) -> str:
+    firing = store.last(name)
+    if not firing:
+        return "never fired"
+    status = firing["status"]
+    if status == "running" and not store.is_firing(name):
+        status = "interrupted"
+    return f"last {status}: {firing['out']}"
 
 
 @app.command()
-def remove(name: str, store: Folder = None) -> None:
+def remove(name: str, store: StoreOption = None) -> None:
     """Remove a schedule. Its results stay."""
-    from fedkin_pipelines.deploy import schedules
+    from fedkin_pipelines.deploy.schedules import ScheduleStore
 
-    schedules.ScheduleStore(store).remove(name)
+    ScheduleStore(store).remove(name)
 
 
 @app.command()
-def serve(store: Folder = None) -> None:
+def serve(store: StoreOption = None) -> None:
     """Fire the schedules until stopped."""
-    import contextlib
-
     from fedkin_pipelines.deploy import schedules
     from fedkin_pipelines.running import command
 
@@ -109,14 +120,15 @@ def serve(store: Folder = None) -> None:
 
 
 @app.command(hidden=True)
-def fire(context: typer.Context, name: str, store: Folder = None) -> None:
-    """The process of one firing. It records its own end, since the service may be gone by then."""
+def fire(context: typer.Context, name: str, store: StoreOption = None) -> None:
+    """Be the process of one firing. It records its own end, since the service may be gone."""
     from fedkin_pipelines.deploy import schedules
 
-    kept = schedules.ScheduleStore(store)
-    with kept.lock(name):
-        firing = kept.last(name)
+    schedule_store = schedules.ScheduleStore(store)
+    with schedule_store.lock(name):
+        firing = schedule_store.last(name)
         assert firing
-        status = exit_status(context.find_root().command, kept.get(name).command(firing["out"]))
-        kept.record(name, schedules.conclude(firing, status))
+        arguments = schedule_store.get(name).command(firing["out"])
+        status = exit_status(context.find_root().command, arguments)
+        schedule_store.record(name, schedules.conclude(firing, status))
     raise typer.Exit(status)

@@ -1,8 +1,9 @@
-"""`fedkin sites`."""
+"""The commands under `fedkin sites`. Their docstrings are their help."""
 
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -17,14 +18,14 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR")]
 
 
 def _say(text: str) -> None:
-    print("".join(x if x.isprintable() else " " for x in text), file=sys.stderr, flush=True)
+    """Print a line. It may quote another party, so control characters become spaces."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    print(printable, file=sys.stderr, flush=True)
 
 
 @contextmanager
 def _until_stopped() -> Iterator[None]:
-    """Ctrl-C and SIGTERM are the ordinary ways to end a server or a site."""
-    import signal
-
+    """End quietly on Ctrl-C and SIGTERM, which are the ordinary ways to end a server or a site."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         yield
@@ -56,7 +57,9 @@ def init(
 
 @app.command()
 def serve(folder: Folder) -> None:
-    """Run the server from its folder. It listens on one port, and only to holders of this consortium's keys."""
+    """Run the server from its folder.
+    It listens on one port, and only to holders of this consortium's keys.
+    """
     from fedkin_pipelines.network import kits, launcher
 
     with _until_stopped():
@@ -76,24 +79,31 @@ def join(
 
     with _until_stopped():
         kit = kits.read(folder, "site")
-        kits.require_flare()
+        kits.require_flare()  # Bad input is refused before the slow imports below.
         from fedkin.sites.protocol import wire
         from fedkin_pipelines.site_agent.agent import SiteAgent
 
-        launcher.join(kit, SiteAgent(kit, data, pool, _say).answer, wire.MOST_BYTES, _say)
+        agent = SiteAgent(kit, data, pool, _say)
+        launcher.join(kit, agent.answer, wire.MOST_BYTES, _say)
 
 
 @app.command()
 def status(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Show which sites are connected. It looks for the analyst's folder in DIR, or else in this one and below."""
+    """Show which sites are connected.
+    It looks for the analyst's folder in DIR, or else in this one and below.
+    """
     from fedkin_pipelines.network import kits, transport
 
-    found = [*folder.glob(f"admin/{kits.KIT}")] or [*folder.glob(f"*/admin/{kits.KIT}")]
-    kit = kits.read(found[0].parent if len(found) == 1 else folder, "admin")
-    way = transport.FlareTransport(kit, 0, 0, _say)
-    try:
-        connected = way.connected()
-    finally:
-        way.close()
+    kit = kits.read(_analysts_folder(folder), "admin")
+    with closing(transport.FlareTransport(kit, 0, 0, _say)) as flare:
+        connected = flare.connected()
     for name in kit.sites:
         print(name, "connected" if name in connected else "absent", sep="\t")
+
+
+def _analysts_folder(folder: Path) -> Path:
+    """Return the only analyst's folder up to two levels below `folder`, or else `folder` itself."""
+    from fedkin_pipelines.network.kits import KIT
+
+    candidates = list(folder.glob(f"admin/{KIT}")) or list(folder.glob(f"*/admin/{KIT}"))
+    return candidates[0].parent if len(candidates) == 1 else folder

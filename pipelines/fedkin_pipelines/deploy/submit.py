@@ -1,19 +1,17 @@
-"""Sends an experiment through Ray's Jobs API. Its results come back the same way, or through a store."""
+"""Sends an experiment to a cluster as a Ray job, and brings its results back.
 
-import base64
-import hashlib
+They come back through the Jobs API, unless the job writes them to an object store itself.
+"""
+
 import io
 import json
 import os
-import shlex
 import shutil
 import sys
 import tempfile
-import time
-import uuid
 import zipfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,190 +23,28 @@ from fedkin.data import folders
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
 from fedkin.user_code import user_files
-from fedkin_actors import startup
 from fedkin_actors.ray_environment import environment
 from fedkin_pipelines.config import loading, schema
-from fedkin_pipelines.deploy.archive import MARK
+from fedkin_pipelines.deploy.job_client import JobClient
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.results import ownership
-from fedkin_pipelines.results.folder import ResultsFolder
+from fedkin_pipelines.results.folder import ResultsFolder, Summary
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result
 from fedkin_pipelines.running import command
 
-POLL_SECONDS, SILENT_SECONDS, MAX_UPLOAD_BYTES = 0.5, 10, 100 << 20
-ENTRY_BYTES = 200  # of a file in the archive, beside its name and content
+MAX_UPLOAD_BYTES = 100 << 20
+"""The most that Ray takes as a job's working folder."""
+ENTRY_BYTES = 200
+"""What a file adds to Ray's archive of that folder, beside its name and its content."""
+CONFIG_BYTES = 64 << 10
+"""The room that is left in that archive for the config."""
+STATUSES_WITH_RESULTS = (0, 1)
+"""A job that exits with 1 has a failed run, and may still have results of the others."""
 
-
-def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> dict[str, str]:
-    """Copy what the config names into `folder`, beside a config that names the copies. Returns where each came from."""
-    if not experiment.backend.is_simulation:
-        raise InputError("A study on real sites is no Ray job. Use `fedkin run`.")
-    origins, sizes = dict[str, str](), dict[Path, int]()
-
-    def copy(path: Path) -> str:
-        home = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
-        origins[home.name] = str(path.parent)
-        near = user_files.files_of(path) if path.suffix == ".py" else []
-        inside = folders.visible_files(path, ("",)) if path.is_dir() else [path]
-        sizes.update(
-            {
-                file: file.stat().st_size + ENTRY_BYTES + 2 * len(str(file))
-                for file in (*inside, *near)
-            }
-        )
-        if (total := sum(sizes.values()) + loading.MAX_CONFIG_BYTES // 16) > MAX_UPLOAD_BYTES:
-            raise InputError(
-                f"With {path} the job has {total / 2**20:,.1f} MiB, and Ray takes {MAX_UPLOAD_BYTES >> 20} MiB."
-                " Put the data in a store and give its URI as data.source, or copy it to the head and run there."
-            )
-        for file in (*inside, *near):
-            target = folder / home / file.relative_to(path.parent)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
-        return (home / path.name).as_posix()
-
-    sent = loading.put(loading.map_paths("", raw, copy), "cluster.address", "auto")
-    if not str(experiment.config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")).startswith(
-        "http"
-    ):
-        sent = loading.put(
-            sent, "tracking.enabled", False
-        )  # the results are logged here once they are back
-    elif not experiment.config.tracking.uri:
-        sent = loading.put(sent, "tracking.uri", os.environ["MLFLOW_TRACKING_URI"])
-    (folder / "config.yaml").write_text(
-        yaml.safe_dump(schema.plain({"name": experiment.config.name} | sent), sort_keys=False)
-    )
-    return origins
-
-
-class Jobs:
-    def __init__(self, address: str) -> None:
-        if not address.startswith(("http://", "https://")):
-            raise InputError(
-                f"--address must be the URL of Ray's dashboard, such as http://127.0.0.1:8265, not {address}."
-            )
-        startup.require_listener(address, 443 if address.startswith("https") else 80)
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
-            os.environ.setdefault("RAY_AUTH_MODE", "token")
-        from ray.job_submission import JobSubmissionClient
-
-        try:
-            with environment(
-                RAY_ADDRESS=address, RAY_API_SERVER_ADDRESS=address
-            ):  # else they win over it
-                self.client = JobSubmissionClient(address)
-            self.client.list_jobs()
-        except Exception as error:
-            raise InputError(f"Ray at {address} refuses the connection: {error}") from error
-
-    def run(
-        self, arguments: list[str], show: Callable[[str], None] | None = None, **options: Any
-    ) -> tuple[int, str]:
-        """Run `fedkin_pipelines.remote` on the head, and return its exit status and its log."""
-        entrypoint, shown = shlex.join(["python", "-m", "fedkin_pipelines.remote", *arguments]), 0
-        job = self.client.submit_job(
-            entrypoint=entrypoint, submission_id=f"fedkin-{uuid.uuid4().hex[:12]}", **options
-        )
-        answered = time.monotonic()
-        try:
-            while True:
-                try:
-                    info = self.client.get_job_info(job)
-                    log = self.client.get_job_logs(job) if show or info.status.is_terminal() else ""
-                except OSError as error:
-                    if time.monotonic() - answered > SILENT_SECONDS:
-                        raise OSError(f"{error}. If its head lives, it goes on as {job}") from error
-                    time.sleep(POLL_SECONDS)
-                    continue
-                answered = time.monotonic()
-                if show:
-                    show(log[shown:])
-                    shown = max(shown, len(log))
-                if info.status.is_terminal():
-                    if info.driver_exit_code is None and show:
-                        show(f"{info.message}\n")
-                    return 1 if info.driver_exit_code is None else info.driver_exit_code, log
-                time.sleep(POLL_SECONDS)
-        except (KeyboardInterrupt, SystemExit):
-            self.client.stop_job(job)
-            raise
-
-    def fetch(self, name: str) -> bytes:
-        """The API has no download, so the archive comes in pieces through the logs of short jobs."""
-        archive, total = b"", 1
-        while len(archive) < total:
-            status, log = self.run(["send", name, str(len(archive))])
-            lines = [line.removeprefix(MARK) for line in log.splitlines() if line.startswith(MARK)]
-            if status or not lines:
-                raise RunError(
-                    f"The results are on the head, but could not be fetched: {log[-500:]}"
-                )
-            about = json.loads(lines[0])
-            archive, total = archive + base64.b64decode("".join(lines[1:])), about["size"]
-        if hashlib.sha256(archive).hexdigest() != about["sha256"]:
-            raise RunError(
-                "The results were damaged on the way. Submit again; finished runs are not repeated."
-            )
-        return archive
-
-
-def _at_home(value: Any, origins: dict[str, str]) -> Any:
-    """A config with the paths of this machine in place of the job's."""
-
-    def original(path: Path) -> Path:
-        at = next((i for i, part in enumerate(path.parts) if part in origins), None)
-        return path if at is None else Path(origins[path.parts[at]], *path.parts[at + 1 :])
-
-    return loading.map_paths("", value, original)
-
-
-def _through_logs(jobs: Jobs, name: str, out: Path) -> Any:
-    """Puts the job's files into `out`, and returns its summary."""
-    archive = zipfile.ZipFile(io.BytesIO(jobs.fetch(name)))
-    if SUMMARY not in archive.namelist():
-        return None
-    ownership.check(out)  # again, for a job can take days
-    for member in archive.namelist():
-        if not (out / member).resolve().is_relative_to(out.resolve()):
-            raise RunError(f"The job sent a file outside its results: {member}")
-        if member != SUMMARY:
-            files.write(out / member, archive.read(member))
-    return json.loads(archive.read(SUMMARY))
-
-
-def _adopted(
-    experiment: Experiment, out: Place, summary: Any, origins: dict[str, str]
-) -> ResultsFolder:
-    if {run["data_digest"] for run in summary["runs"]} - {
-        spec.data_key for spec in experiment.specs
-    }:
-        print(
-            "Note: the job has read other data than data.source gives on this machine.",
-            file=sys.stderr,
-        )
-    own = {
-        "cluster.address": experiment.config.cluster.address,
-        "tracking": experiment.specs[0].resolved()["tracking"],
-    }
-
-    def localised(found: Any) -> Any:
-        for key, value in own.items():
-            found = loading.put(found, key, value)
-        return _at_home(found, origins)
-
-    for name in {
-        run["id"] for run in (*summary["runs"], *summary["baselines"], *summary["tuning"])
-    }:
-        if (path := out / "runs" / name / "config.yaml").exists():
-            config = localised(yaml.safe_load(path.read_bytes()))
-            files.write(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-    for run in (*summary["runs"], *summary["baselines"]):
-        run["config"] = localised(run["config"])
-    return command.adopt(experiment, out, summary)
+Origins = dict[str, str]
+"""For each folder of inputs in a job, the folder on this machine that it was copied from."""
 
 
 def submit(
@@ -219,45 +55,212 @@ def submit(
     fresh: bool,
     show: Callable[[str], None],
 ) -> tuple[int, ResultsFolder | None]:
-    """The job's exit status, and its results if it has any. A store is written by the job itself, which claims it."""
-    with ExitStack() as stack:
-        if isinstance(out, Path):
-            stack.enter_context(command.locked(out))
-            key = fingerprint.hash_of(str(out.absolute()), "")
-            name = f"{slug(experiment.config.name)}-{key[:10]}"
-        else:
-            ownership.check(out)
-            if fresh and (out / "runs").exists():
-                raise InputError(
-                    f"{out} has runs, from which a job always resumes. For --fresh, choose another --out."
-                )
-            name, before = str(out), (out / SUMMARY).info().mtime_ns
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        origins, jobs = bundle(raw, experiment, Path(scratch)), Jobs(address)
-        try:
-            with environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
-                status, _ = jobs.run(
-                    ["run", name, *["fresh"] * fresh], show, runtime_env={"working_dir": scratch}
-                )
-            summary = (
-                _through_logs(jobs, name, out)
-                if status in (0, 1) and isinstance(out, Path)
-                else None
+    """Run an experiment as a Ray job, and wait for it.
+
+    Args:
+        raw: The config as the user gave it.
+        experiment: The experiment that was planned from it here.
+        address: The URL of Ray's dashboard.
+        out: Where the results go. A store is written by the job itself, which claims it.
+        fresh: Whether to start anew, and not from what the head has kept.
+        show: Is given each new part of the job's log.
+
+    Returns:
+        The job's exit status, and its results if it has any.
+
+    Raises:
+        InputError: If the job cannot be sent.
+        RunError: If the job is lost from sight, or its results do not arrive.
+    """
+    submission = _Submission(raw, experiment, address, fresh, show)
+    if isinstance(out, Path):
+        status, results = submission.into_folder(out)
+    else:
+        status, results = submission.into_store(out)
+    if results is None:
+        return status or 1, None
+    return status, results
+
+
+def bundle(raw: loading.Raw, experiment: Experiment, folder: Path) -> Origins:
+    """Copy all that a config names into `folder`, beside a config that names the copies.
+
+    Returns:
+        Where the copies came from.
+
+    Raises:
+        InputError: If the experiment cannot be a job, or is too large for Ray.
+    """
+    if not experiment.backend.is_simulation:
+        raise InputError("A study on real sites is no Ray job. Use `fedkin run`.")
+    copier = _InputCopier(folder)
+    config = loading.map_paths("", raw, copier.copy)
+    config = loading.put(config, "cluster.address", "auto")
+    config = _with_tracking_for_job(config, experiment.config.tracking.uri)
+    content = schema.plain({"name": experiment.config.name} | config)
+    (folder / "config.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+    return copier.origins
+
+
+class _InputCopier:
+    """Copies a job's inputs into its working folder, and keeps their size under Ray's limit."""
+
+    def __init__(self, folder: Path) -> None:
+        self.origins: Origins = {}
+        self._folder = folder
+        self._sizes: dict[Path, int] = {}
+
+    def copy(self, path: Path) -> str:
+        """Copy a file or a folder, and return the path that the job knows it by."""
+        subfolder = Path(f"inputs-{fingerprint.hash_of(str(path.parent))[:8]}")
+        self.origins[subfolder.name] = str(path.parent)
+        inputs = list(folders.visible_files(path, ("",))) if path.is_dir() else [path]
+        if path.suffix == ".py":  # It comes with what it imports of the user's.
+            inputs += user_files.files_of(path)
+        self._make_room(path, inputs)
+        for file in inputs:
+            target = self._folder / subfolder / file.relative_to(path.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+        return (subfolder / path.name).as_posix()
+
+    def _make_room(self, path: Path, inputs: list[Path]) -> None:
+        for file in inputs:  # A zip archive holds each name twice.
+            self._sizes[file] = file.stat().st_size + ENTRY_BYTES + 2 * len(str(file))
+        total = sum(self._sizes.values()) + CONFIG_BYTES
+        if total > MAX_UPLOAD_BYTES:
+            raise InputError(
+                f"With {path} the job has {total / 2**20:,.1f} MiB, and Ray takes"
+                f" {MAX_UPLOAD_BYTES >> 20} MiB. Put the data in a store and give its URI as"
+                " data.source, or copy it to the head and run there."
             )
+
+
+def _with_tracking_for_job(config: loading.Raw, uri_setting: str | None) -> loading.Raw:
+    """Let the job log to an MLflow server. Without one, runs are logged here once they are back."""
+    uri = uri_setting or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if uri.startswith("http"):
+        return loading.put(config, "tracking.uri", uri)
+    return loading.put(config, "tracking.enabled", False)
+
+
+class _Submission:
+    """One experiment on its way to a cluster and back. The arguments are those of `submit`."""
+
+    def __init__(
+        self,
+        raw: loading.Raw,
+        experiment: Experiment,
+        address: str,
+        fresh: bool,
+        show: Callable[[str], None],
+    ) -> None:
+        self._raw = raw
+        self._experiment = experiment
+        self._address = address
+        self._fresh = fresh
+        self._show = show
+        self._origins: Origins = {}
+
+    def into_folder(self, out: Path) -> tuple[int, ResultsFolder | None]:
+        """Run the job with a results folder on the head, and copy that into `out`."""
+        with command.locked(out):
+            key = fingerprint.hash_of(str(out.absolute()), "")
+            name = f"{slug(self._experiment.config.name)}-{key[:10]}"
+            client, status = self._run_job(name)
+            if status not in STATUSES_WITH_RESULTS:
+                return status, None
+            with self._reporting_a_lost_job():
+                summary = _unpack_results(client.fetch(name), out)
+            if not summary:
+                return status, None
+            return status, self._adopt(out, summary)
+
+    def into_store(self, out: StorePath) -> tuple[int, ResultsFolder | None]:
+        """Run the job so that it writes to `out` itself, and see that it has."""
+        ownership.check(out)
+        if self._fresh and (out / "runs").exists():
+            raise InputError(
+                f"{out} has runs, from which a job always resumes."
+                " For --fresh, choose another --out."
+            )
+        last_written = (out / SUMMARY).info().mtime_ns
+        _, status = self._run_job(str(out))
+        if status not in STATUSES_WITH_RESULTS:
+            return status, None
+        if (out / SUMMARY).info().mtime_ns == last_written:
+            if status == 0:
+                raise RunError(
+                    f"The job has finished, but {out} has nothing new."
+                    " Does the head reach another store?"
+                )
+            return status, None
+        with command.locked(out):
+            summary = read_result(out / SUMMARY, formats.RESULTS, "runs")
+            return status, self._adopt(out, summary)
+
+    def _run_job(self, name: str) -> tuple[JobClient, int]:
+        """Send the job with its inputs, and return the connection and the job's exit status."""
+        arguments = ["run", name]
+        if self._fresh:
+            arguments.append("fresh")
+        with tempfile.TemporaryDirectory() as folder:
+            self._origins = bundle(self._raw, self._experiment, Path(folder))
+            client = JobClient(self._address)
+            with self._reporting_a_lost_job(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+                status, _ = client.run(arguments, self._show, runtime_env={"working_dir": folder})
+        return client, status
+
+    @contextmanager
+    def _reporting_a_lost_job(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, RuntimeError) as error:
             raise RunError(
-                f"The job on {address} was lost from sight: {error}. Submit again to resume it."
+                f"The job on {self._address} was lost from sight: {error}."
+                " Submit again to resume it."
             ) from error
-        if isinstance(out, StorePath) and status in (0, 1):
-            if (out / SUMMARY).info().mtime_ns != before:
-                stack.enter_context(command.locked(out))
-                summary = read_result(out / SUMMARY, formats.RESULTS, "runs")
-            elif status == 0:
-                raise RunError(
-                    f"The job has finished, but {out} has nothing new. Does the head reach another store?"
-                )
-        return (
-            (status, _adopted(experiment, out, summary, origins))
-            if summary
-            else (status or 1, None)
-        )
+
+    def _adopt(self, out: Place, summary: Summary) -> ResultsFolder:
+        """Make the job's results read as if the experiment had run on this machine."""
+        data_here = {spec.data_key for spec in self._experiment.specs}
+        if any(run["data_digest"] not in data_here for run in summary["runs"]):
+            print(
+                "Note: the job has read other data than data.source gives on this machine.",
+                file=sys.stderr,
+            )
+        runs = [*summary["runs"], *summary["baselines"]]
+        for run_id in {run["id"] for run in (*runs, *summary["tuning"])}:
+            path = out / "runs" / run_id / "config.yaml"
+            if path.exists():
+                config = self._as_on_this_machine(yaml.safe_load(path.read_bytes()))
+                files.write(path, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        for run in runs:
+            run["config"] = self._as_on_this_machine(run["config"])
+        return command.adopt(self._experiment, out, summary)
+
+    def _as_on_this_machine(self, config: loading.Raw) -> Any:
+        """Undo in a run's config what `bundle` changed for the job."""
+        config = loading.put(config, "cluster.address", self._experiment.config.cluster.address)
+        config = loading.put(config, "tracking", self._experiment.specs[0].resolved()["tracking"])
+        return loading.map_paths("", config, self._original_path)
+
+    def _original_path(self, path: Path) -> Path:
+        for index, part in enumerate(path.parts):
+            if part in self._origins:
+                return Path(self._origins[part], *path.parts[index + 1 :])
+        return path
+
+
+def _unpack_results(content: bytes, out: Path) -> Summary | None:
+    """Write a job's files into `out`, except for its summary, which is returned if it has one."""
+    zipped = zipfile.ZipFile(io.BytesIO(content))
+    if SUMMARY not in zipped.namelist():
+        return None
+    ownership.check(out)  # This was checked before the job, but a job can take days.
+    for member in zipped.namelist():
+        if not (out / member).resolve().is_relative_to(out.resolve()):
+            raise RunError(f"The job sent a file outside its results: {member}")
+        if member != SUMMARY:
+            files.write(out / member, zipped.read(member))
+    return json.loads(zipped.read(SUMMARY))
