@@ -1,4 +1,8 @@
-"""The files of a user's folder, and what their paths say about the split."""
+"""The files in a user's folder, and what their paths say about clients and the split.
+
+A path is handled as its *steps*, the names of its folders and of its file. The keys of nested
+mappings, and the names of Hugging Face's splits, are read in the same way.
+"""
 
 import os
 import re
@@ -11,52 +15,106 @@ from fedkin.core.errors import InputError
 from fedkin.core.names import fold
 from fedkin.storage.files import cache_folder
 
-TRAIN, VALIDATION, TEST = range(3)
+TRAIN = 0
+VALIDATION = 1
+TEST = 2
 VALIDATION_WORDS = ("val", "valid", "validation", "dev", "eval")
-PARTS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
-PARTS |= dict.fromkeys(VALIDATION_WORDS, VALIDATION)
-PARTS |= dict.fromkeys(("holdout", "heldout"), TEST)
-OUR_FOLDERS = (
-    *((x, "runs") for x in (".lock", "summary.json", "tracking.json")),
+PARTS = {
+    "train": TRAIN,
+    "training": TRAIN,
+    "test": TEST,
+    "testing": TEST,
+    **dict.fromkeys(VALIDATION_WORDS, VALIDATION),
+    "holdout": TEST,
+    "heldout": TEST,
+}
+"""The part of the split that each word stands for."""
+PART_WORD = f"(?P<part>{'|'.join(PARTS)})"
+PART_PATTERNS = (
+    rf"{PART_WORD}(?:[-_. ]?(?:set|data))?(?P<rest>)",  # train, train_set
+    rf"(?P<rest>.+)[-_. ]{PART_WORD}",  # bonn_train
+    rf"{PART_WORD}[-_. ](?P<rest>.+)",  # train_bonn
+    rf"(?P<rest>.+)[-_. ]{PART_WORD}(?P<more>[-_. ].+)",  # bonn_train_2024
+    rf"{PART_WORD}(?P<rest>\d+)",  # train1
+    rf"(?P<rest>.*(?-i:[a-z\d]))(?-i:(?=[A-Z])){PART_WORD}(?:set|data)?",  # BonnTrain
+)
+"""The ways in which a step can name a part, the surest first."""
+
+OUTPUT_MARKERS = (
+    (".lock", "runs"),
+    ("summary.json", "runs"),
+    ("tracking.json", "runs"),
     ("export.json", "weights.safetensors"),
 )
-"""What a folder of results, or an export, holds."""
+"""A folder that has both entries of one of these pairs holds fedkin's results, or an export."""
 CODE = (".py", ".pyc", ".ipynb", ".r", ".rmd", ".do", ".sps", ".sas", ".sas7bcat", ".sh")
 CODE_AND_NOTES = (*CODE, ".yaml", ".yml", ".toml", ".ini", ".md", ".rst", ".log")
 NOTES = re.compile(
-    r"(read[-_ ]?me[^.]*|licen[cs]e|citation|changelog|notes?|requirements|codebook|(data[-_ ]?)?dictionary)"
-    r"(\.(txt|pdf|docx?|html))?|thumbs\.db|mlflow\.db.*|_success|(_common)?_metadata",
+    r"(read[-_ ]?me[^.]*|licen[cs]e|citation|changelog|notes?|requirements|codebook"
+    r"|(data[-_ ]?)?dictionary)(\.(txt|pdf|docx?|html))?"
+    r"|thumbs\.db|mlflow\.db.*|_success|(_common)?_metadata",
     re.IGNORECASE,
 )
 """The names of documents, and of what tools leave beside data."""
 SHARD = re.compile(r"part[-.]\d.*|[0-9a-f]{32}(-\d+)?|data_\d+|\d{8}")
+"""The names that tools give to the files into which they cut one table."""
 Steps = tuple[str, ...]
 
 
 def printable(name: str | PurePath) -> str:
-    """With escapes for the bytes of a file's name that are not UTF-8."""
+    """Return a file's name with escapes for any bytes that are not UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Without the hidden and lock files that systems and editors leave behind, and without fedkin's own output."""
-    found = []
+    """List the files at any depth in a folder whose names end in one of the suffixes, in order.
+
+    The hidden and lock files that systems and editors leave behind are passed over, and so is
+    fedkin's own output.
+    """
+    paths = []
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "~$", "__MACOSX")) or _is_ours(path):
+        if path.name.startswith((".", "~$", "__MACOSX")) or _is_output(path):
             continue
-        if path.is_dir() and not folder.resolve().is_relative_to(path.resolve()):
-            found += visible_files(path, suffixes)
+        if path.is_dir() and not _leads_back(path, folder):
+            paths += visible_files(path, suffixes)
         elif path.name.lower().endswith(suffixes):
-            found.append(path)
-    return found
+            paths.append(path)
+    return paths
+
+
+def _leads_back(path: Path, folder: Path) -> bool:
+    """Return whether an entry of a folder is a link to that folder, or to one above it."""
+    return folder.resolve().is_relative_to(path.resolve())
+
+
+def _is_output(path: Path) -> bool:
+    """Return whether a path holds results, an export, fedkin's cache or MLflow's files."""
+    if _has_output_markers(path):
+        return True
+    if path.name == "runs" and _has_output_markers(path.parent):
+        return True
+    is_cache = path.is_dir() and path.resolve() == cache_folder().resolve()
+    return is_cache or path.name in ("mlruns", "mlartifacts")
+
+
+def _has_output_markers(folder: Path) -> bool:
+    return any(all((folder / name).exists() for name in pair) for pair in OUTPUT_MARKERS)
 
 
 def data_files(
     folder: Path, suffixes: tuple[str, ...], what: str, beside: tuple[str, ...] = ()
 ) -> list[Path]:
-    """The files that are `what` by their `suffixes`. Any other that may hold a site's data stops the command.
+    """List a folder's data files, and make sure that no site's data would be left out.
 
-    Code, configs and notes are passed over, and so are the files that end in one of `beside`.
+    Args:
+        folder: The folder. Code, configs and notes in it are passed over.
+        suffixes: The endings of the names of data files.
+        what: What such a file is called in a message, for example "a table".
+        beside: The endings of further files to pass over.
+
+    Raises:
+        InputError: If the folder has any other file.
     """
     paths = []
     for path in visible_files(folder, ("",)):
@@ -65,95 +123,118 @@ def data_files(
             continue
         if not name.endswith(suffixes):
             raise InputError(
-                f"{printable(path)} is not {what} that fedkin reads, and would be left out. Save it as"
-                f" {' or '.join(suffixes[:2])}, or move it out of the folder if it is not data."
+                f"{printable(path)} is not {what} that fedkin reads, and would be left out. Save it"
+                f" as {' or '.join(suffixes[:2])}, or move it out of the folder if it is not data."
             )
         paths.append(path)
     return paths
 
 
-def _is_ours(path: Path) -> bool:
-    for folder, inside in ((path, True), (path.parent, path.name == "runs")):
-        if inside and any(all((folder / name).exists() for name in names) for names in OUR_FOLDERS):
-            return True
-    is_cache = path.is_dir() and path.resolve() == cache_folder().resolve()
-    return is_cache or path.name in ("mlruns", "mlartifacts")
-
-
 def without_parts(paths: Sequence[PurePath | Steps]) -> tuple[list[Steps], np.ndarray | None]:
-    """The steps of each relative path less the one that names a part of the split, and those parts, if there are any.
+    """Separate some relative paths from the parts of the split that they name.
 
-    A step names a part if it is `train`, `val` or `test`, or has one as a word, as `bonn_test_2024` does. The paths
-    are a split only if some are for training and some are not, and then each must name its part. A level that
-    is a split by itself goes first, so that `val/train` can be the training rows of a client called Val.
+    A step names a part if it is `train`, `val` or `test`, or has one of those as a word, as
+    `bonn_test_2024` does. The paths are a split only if some are for training and some are not.
+
+    Returns:
+        The steps of each path without the name of its part, and each path's part. If the paths
+        are no split, their steps are whole and the parts are None.
+
+    Raises:
+        InputError: If the paths are a split, and one of them names no part.
     """
     routes = [path.parts if isinstance(path, PurePath) else path for path in paths]
-    for place, level in enumerate(zip(*routes)):
+    # A level that is a split by itself goes first, so that `val/train` can be the training rows
+    # of a client called Val.
+    for depth, level in enumerate(zip(*routes)):
         if are_parts(level):
-            parts = np.array([PARTS[step.lower()] for step in level], np.int8)
-            return [steps[:place] + steps[place + 1 :] for steps in routes], parts
-    split = [_without_part(steps) for steps in routes]
-    if not _is_split([part for _, part in split]):
+            rests = [steps[:depth] + steps[depth + 1 :] for steps in routes]
+            return rests, np.array([PARTS[step.lower()] for step in level], np.int8)
+    separated = [_without_part(steps) for steps in routes]
+    parts = [part for _, part in separated]
+    if not _is_split(parts):
         return routes, None
-    for steps, (_, part) in zip(routes, split):
-        if part is None:
-            path = printable("/".join(steps))
-            raise InputError(
-                f"{path} lies beside data named train and test or val, and is in none of them. Move it."
-            )
-    return [steps for steps, _ in split], np.array([part for _, part in split], np.int8)
+    if None in parts:
+        path = printable("/".join(routes[parts.index(None)]))
+        raise InputError(
+            f"{path} lies beside data named train and test or val, and is in none of them. Move it."
+        )
+    return [rest for rest, _ in separated], np.array(parts, np.int8)
 
 
 def clients_and_parts(
     routes: Sequence[Steps], notices: list[str]
 ) -> tuple[list[str] | None, np.ndarray | None]:
-    """What the names of some pieces of data say: each piece's client, and its part of the split."""
+    """Read what the names of some pieces of data say about them.
+
+    Args:
+        routes: The steps that lead to each piece.
+        notices: The list to which notices for the user are added.
+
+    Returns:
+        The name of each piece's client, and its part of the split. The names are None if the
+        pieces differ only in their part, and the parts are None if the pieces are no split.
+
+    Raises:
+        InputError: If a piece is named as test data, and would be trained on.
+    """
     rests, parts = without_parts(routes)
     clients = ["/".join(_without_shard(steps)) for steps in rests]
-    if parts is not None:
-        spelling: dict[str, str] = {}
-        clients = [spelling.setdefault(fold(name), name) for name in clients]
-        return clients if len(spelling) > 1 else None, parts
+    if parts is None:
+        _check_lone_parts(routes, notices)
+        return clients, None
+    first_spellings: dict[str, str] = {}
+    clients = [first_spellings.setdefault(fold(name), name) for name in clients]
+    return clients if len(first_spellings) > 1 else None, parts
+
+
+def _check_lone_parts(routes: Sequence[Steps], notices: list[str]) -> None:
+    """Look at pieces that are no split, for one that is named like a part all the same."""
+    named_like_parts = []
     for steps in routes:
         path = printable("/".join(steps))
-        is_held_out = any(PARTS.get(step.lower()) == TEST for step in steps)
-        if is_held_out and len(set(routes)) > 1:
+        is_test = any(PARTS.get(step.lower()) == TEST for step in steps)
+        if is_test and len(set(routes)) > 1:
             raise InputError(
-                f"{path!r} is named as test data, and would be trained on, since nothing beside it is named train."
-                " Name the training data too, as in bonn_train and bonn_test, or rename it if it is a client."
+                f"{path!r} is named as test data, and would be trained on, since nothing beside it"
+                " is named train. Name the training data too, as in bonn_train and bonn_test, or"
+                " rename it if it is a client."
             )
-        if any(map(named_part, steps)) and not any(
-            "is taken as a client" in notice for notice in notices
-        ):
-            notices.append(
-                f"{path!r} is taken as a client. A split needs data named both train and test."
-            )
-    return clients, None
+        if any(map(named_part, steps)):
+            named_like_parts.append(path)
+    if named_like_parts:
+        notices.append(
+            f"{named_like_parts[0]!r} is taken as a client."
+            " A split needs data named both train and test."
+        )
 
 
 def _without_shard(steps: Steps) -> Steps:
-    """Spark and Arrow write one client's rows as several files, in a folder such as `site=bonn`."""
-    is_partition = len(steps) > 1 and "=" in steps[-2] and SHARD.fullmatch(steps[-1])
-    return steps[:-1] if is_partition else steps
+    """Drop the name of a shard, of which Spark writes several in a folder such as `site=bonn`."""
+    is_shard = len(steps) > 1 and "=" in steps[-2] and SHARD.fullmatch(steps[-1])
+    return steps[:-1] if is_shard else steps
 
 
 def are_parts(names: Collection[str]) -> bool:
-    """Whether some names are `train` and `test` or their like, and nothing else."""
+    """Return whether some names are `train` and `test` or their like, and nothing else."""
     parts = [PARTS.get(name.lower()) for name in names]
     return None not in parts and _is_split(parts)
 
 
 def torn(groups: np.ndarray | None, parts: np.ndarray | None) -> np.ndarray:
-    """Whether each row is in another part than the last row of its group."""
+    """Return whether each row is in another part than the last row of its group.
+
+    Without groups or without parts, the result is empty.
+    """
     if groups is None or parts is None:
         return np.zeros(0, bool)
-    side = np.zeros(groups.max() + 1, parts.dtype)
-    side[groups] = parts
-    return side[groups] != parts
+    last_part = np.zeros(groups.max() + 1, parts.dtype)
+    last_part[groups] = parts
+    return last_part[groups] != parts
 
 
 def named_part(step: str) -> tuple[str, int] | None:
-    """The rest of a name that names a part, and that part."""
+    """Return the rest of a name and the part that it names, as ("bonn", TEST), or None."""
     rest, part = _without_part((step,))
     return None if part is None else ("".join(rest), part)
 
@@ -162,24 +243,14 @@ def _is_split(parts: Sequence[int | None]) -> bool:
     return TRAIN in parts and (VALIDATION in parts or TEST in parts)
 
 
-def _without_part(steps: tuple[str, ...]) -> tuple[tuple[str, ...], int | None]:
-    words = "|".join(PARTS)
-    patterns = (
-        rf"(?P<part>{words})(?:[-_. ]?(?:set|data))?(?P<rest>)",
-        rf"(?P<rest>.+)[-_. ](?P<part>{words})",
-    )
-    inside = rf"(?P<rest>.+)[-_. ](?P<part>{words})(?P<more>[-_. ].+)"
-    numbered = rf"(?P<part>{words})(?P<rest>\d+)"
-    camel_case = rf"(?P<rest>.*(?-i:[a-z\d]))(?-i:(?=[A-Z]))(?P<part>{words})(?:set|data)?"
-    for pattern in (
-        *patterns,
-        rf"(?P<part>{words})[-_. ](?P<rest>.+)",
-        inside,
-        numbered,
-        camel_case,
-    ):
-        for place, step in enumerate(steps):
-            if found := re.fullmatch(pattern, step, re.IGNORECASE):
-                rest = (found["rest"] + found.groupdict().get("more", ""),) if found["rest"] else ()
-                return (*steps[:place], *rest, *steps[place + 1 :]), PARTS[found["part"].lower()]
+def _without_part(steps: Steps) -> tuple[Steps, int | None]:
+    """Take the surest name of a part out of a path. A step that is nothing else goes with it."""
+    for pattern in PART_PATTERNS:
+        for depth, step in enumerate(steps):
+            match = re.fullmatch(pattern, step, re.IGNORECASE)
+            if not match:
+                continue
+            rest = match["rest"] + match.groupdict().get("more", "")
+            replacement = (rest,) if rest else ()
+            return steps[:depth] + replacement + steps[depth + 1 :], PARTS[match["part"].lower()]
     return steps, None

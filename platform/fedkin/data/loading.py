@@ -1,9 +1,10 @@
-"""Whatever `data.source` is, as a `Dataset`."""
+"""The entry to all readers: `load` turns whatever `data.source` is into a `Dataset`."""
 
 import functools
 from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.seeding import seeded
@@ -17,77 +18,107 @@ from fedkin.storage import mirror, stores
 from fedkin.user_code import tracebacks, user_files
 
 ENTRY_POINTS = "fedkin.sources"
+"""The group of entry points under which an installed package can register a source."""
+DEFAULT_SPLIT = Split()
 
 
 @functools.cache
 def source_names() -> list[str]:
+    """Return the names of the built-in sources, and then those of the installed ones."""
     return [*SOURCES, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
 def load(
-    settings: Data, split: Split = Split(), spread: Spread = map, seen_by: Base | None = None
-) -> Dataset:  # noqa: B008
-    """Image files are sized as the pretrained model `seen_by` has them."""
-    with seeded("source"):  # all seeds of a study deal the same rows
-        dataset = _load(settings, split, spread, seen_by)
+    settings: Data, split: Split = DEFAULT_SPLIT, spread: Spread = map, seen_by: Base | None = None
+) -> Dataset:
+    """Read the data that a config names.
+
+    Args:
+        settings: The config's `data` section.
+        split: Its `split` section, which may name columns or arrays of the data.
+        spread: A function like `map`, through which large data is prepared in parallel.
+        seen_by: The pretrained model for which image files are to be sized, if any.
+
+    Raises:
+        InputError: If the data cannot be read, or does not fit the settings.
+    """
+    with seeded("source"):  # All seeds of a study deal the same rows.
+        dataset = _read(settings, split, spread, seen_by)
+    _check_split(dataset, split)
+    if settings.learns not in (None, dataset.task.name):
+        raise InputError(
+            f"data.source has labels for {dataset.task.name}."
+            f" Tables and arrays serve {settings.learns}."
+        )
+    return _with_outcome(dataset, settings)
+
+
+def _check_split(dataset: Dataset, split: Split) -> None:
     if dataset.split_by != (split.by, split.column):
         key = "split.by" if split.by else "split.column"
         raise InputError(
-            f"{key} names a column of a table, or an array beside x and y, and data.source has neither."
-            " Folders named train, val and test are the split by themselves."
+            f"{key} names a column of a table, or an array beside x and y, and data.source has"
+            " neither. Folders named train, val and test are the split by themselves."
         )
-    if folders.are_parts(dataset.client_names[:10]):
+    first_clients = dataset.client_names[:10]
+    if folders.are_parts(first_clients):
         raise InputError(
-            f"The clients are named {' and '.join(dataset.client_names[:10])}, so their test rows would be trained on."
-            " Name their column or array in split.column, or give the data as {'train': ..., 'test': ...}."
+            f"The clients are named {' and '.join(first_clients)}, so their test rows would be"
+            " trained on. Name their column or array in split.column, or give the data as"
+            " {'train': ..., 'test': ...}."
         )
-    if settings.learns not in (None, dataset.task.name):
-        raise InputError(
-            f"data.source has labels for {dataset.task.name}. Tables and arrays serve {settings.learns}."
-        )
+
+
+def _with_outcome(dataset: Dataset, settings: Data) -> Dataset:
+    """Choose which of two classes is the outcome, and refuse a `data.positive` that has no use."""
     if dataset.task.has_row_classes and len(dataset.label_names) == 2:
-        return replace(
-            dataset,
-            positive=labels.positive(settings.positive, dataset.labels, dataset.label_names),
-        )
-    if settings.positive is not None and not (settings.time and isinstance(dataset.inputs, list)):
+        positive = labels.positive(settings.positive, dataset.labels, dataset.label_names)
+        return replace(dataset, positive=positive)
+    is_table_of_events = settings.time and isinstance(dataset.inputs, list)
+    if settings.positive is not None and not is_table_of_events:
         raise InputError(
-            "data.positive is for a label with two classes, or for a table's events. data.recode can merge classes."
+            "data.positive is for a label with two classes, or for a table's events."
+            " data.recode can merge classes."
         )
     return dataset
 
 
-def _load(settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:
+def _read(settings: Data, split: Split, spread: Spread, seen_by: Base | None) -> Dataset:
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
     if is_named(source):
         return hugging_face.load(source, settings, split, seen_by)
-    if isinstance(source, str) and (reference := user_files.split_reference(source)):
-        source = user_files.load(*reference)
-    elif isinstance(source, str) and source in entry_points(group=ENTRY_POINTS).names:
-        source = entry_points(group=ENTRY_POINTS)[source].load()
-    if callable(source):
-        try:
-            source = source()
-        except Exception as error:
-            raise InputError(
-                f"data.source {settings.source} fails: {tracebacks.describe(error)}"
-            ) from error
+    source = _from_user_code(source)
     if isinstance(source, str | Path):
-        return _from_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
+        return _read_path(mirror.local(stores.place(source)), settings, split, spread, seen_by)
     return objects.load(source, settings, split, seen_by)
 
 
-def _from_path(
+def _from_user_code(source: Any) -> Any:
+    """Resolve `file.py:name` or an installed source, and call it if it is a function.
+
+    Any other source is returned as it is.
+    """
+    target = source
+    if isinstance(source, str):
+        reference = user_files.split_reference(source)
+        if reference:
+            target = user_files.load(*reference)
+        elif source in entry_points(group=ENTRY_POINTS).names:
+            target = entry_points(group=ENTRY_POINTS)[source].load()
+    if not callable(target):
+        return target
+    try:
+        return target()
+    except Exception as error:
+        raise InputError(f"data.source {source} fails: {tracebacks.describe(error)}") from error
+
+
+def _read_path(
     path: Path, settings: Data, split: Split, spread: Spread, seen_by: Base | None
 ) -> Dataset:
-    if not path.exists():
-        if path.suffix:
-            raise InputError(f"data.source {path} does not exist.")
-        raise InputError(
-            f"{unknown('data.source', path.name, source_names())} Nor is there a file or folder {path}."
-        )
+    _require_path(path)
     if hugging_face.is_saved(path):
         return hugging_face.load(str(path.absolute()), settings, split, seen_by)
     if leaf.claims(path, settings):
@@ -102,3 +133,12 @@ def _from_path(
     elif settings.label is None and folders.visible_files(path, images.SUFFIXES):
         return images.read_folder(path, settings.size, spread, seen_by)
     return large_tables.load(path, settings, split, spread) or tables.load(path, settings, split)
+
+
+def _require_path(path: Path) -> None:
+    if path.exists():
+        return
+    if path.suffix:
+        raise InputError(f"data.source {path} does not exist.")
+    misspelt = unknown("data.source", path.name, source_names())
+    raise InputError(f"{misspelt} Nor is there a file or folder {path}.")

@@ -1,4 +1,8 @@
-"""Data that is given from Python: tables, arrays and Datasets, alone or named by client and by part of the split."""
+"""Reads data that is given as Python objects: tables, arrays, and torch or Hugging Face data sets.
+
+They may come alone, or as *pieces* in nested mappings whose keys name clients and parts of the
+split, as the folders and files of data on disk do.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,9 +21,21 @@ from fedkin.data.tabular import containers
 from fedkin.hub.base import Base
 
 Keys = tuple[Any, ...]
+"""The keys that lead to a piece through nested mappings."""
 
 
 def load(source: Any, settings: Data, split: Split, seen_by: Base | None) -> Dataset:
+    """Make a data set of Python objects.
+
+    Args:
+        source: The value of `data.source`, or what the user's function returned.
+        settings: The config's `data` section.
+        split: Its `split` section.
+        seen_by: The pretrained model for which images are to be sized, if any.
+
+    Raises:
+        InputError: If the source is in no form that fedkin takes.
+    """
     if containers.is_table(source):
         return tables.load(source, settings, split)
     if hugging_face.is_dataset(source):
@@ -28,34 +44,20 @@ def load(source: Any, settings: Data, split: Split, seen_by: Base | None) -> Dat
         return arrays.from_named(source, "The mapping of arrays", settings, split)
     pieces = dict(_pieces(source, (), settings))
     if not pieces or () in pieces:
-        return _from_arrays(_arrays(source), settings)
-    names = {keys: tuple(map(str, keys)) for keys in pieces}
-    if all(map(hugging_face.is_dataset, pieces.values())):
-        splits = {"/".join(names[keys]): piece for keys, piece in pieces.items()}
-        return hugging_face.from_splits(splits, settings, split, seen_by)
-    notices: list[str] = []
-    clients, parts = folders.clients_and_parts(list(names.values()), notices)
-    if all(map(containers.is_table, pieces.values())):
-        dataset = tables.load(tables.Tables(list(pieces.values()), clients, parts), settings, split)
-    else:
-        dataset = _joined(pieces, clients, parts, settings)
-    return replace(dataset, notices=[*notices, *dataset.notices])
+        return _from_arrays(_as_arrays(source), settings)
+    return _from_pieces(pieces, settings, split, seen_by)
 
 
 def _pieces(source: Any, keys: Keys, settings: Data) -> Iterator[tuple[Keys, Any]]:
-    """Each set of labelled rows, with the keys that lead to it. A pair of sets is `train` and `test`."""
+    """Yield each set of labelled rows with its keys. A pair of sets is `train` and `test`."""
     if isinstance(source, Mapping) and not (keys and arrays.are_named(source)):
         for key, piece in source.items():
             yield from _pieces(piece, (*keys, key), settings)
-    elif (
-        isinstance(source, tuple | list)
-        and source
-        and all(_is_labelled(piece, settings) for piece in source)
-    ):
+    elif _is_list_of_sets(source, settings):
         if len(source) != 2:
             raise InputError(
-                f"The data has {len(source)} sets of rows without names. Give a mapping, whose keys are the clients,"
-                " or train, validation and test."
+                f"The data has {len(source)} sets of rows without names. Give a mapping, whose keys"
+                " are the clients, or train, validation and test."
             )
         yield (*keys, "train"), source[0]
         yield (*keys, "test"), source[1]
@@ -63,79 +65,117 @@ def _pieces(source: Any, keys: Keys, settings: Data) -> Iterator[tuple[Keys, Any
         yield keys, source
 
 
+def _is_list_of_sets(source: Any, settings: Data) -> bool:
+    if not isinstance(source, tuple | list) or not source:
+        return False
+    return all(_is_labelled(piece, settings) for piece in source)
+
+
 def _is_labelled(piece: Any, settings: Data) -> bool:
-    """Whether it has both inputs and labels, as neither half of `(x, y)` does."""
+    """Return whether an object has both inputs and labels, as neither half of `(x, y)` does."""
     if containers.is_table(piece):
         header = {fold(str(name)) for name in getattr(piece, "column_names", piece.columns)}
         if settings.task_type.predicts_tokens:
             return fold(settings.text or "") in header
         return len(header) > 1 and any(fold(name) in header for name in settings.labels)
-    is_pair = (
-        isinstance(piece, tuple)
-        and len(piece) == 2
-        and all(getattr(half, "ndim", 0) for half in piece)
-    )
-    return is_pair or isinstance(piece, torch.utils.data.Dataset) or hugging_face.is_dataset(piece)
+    is_pair = isinstance(piece, tuple) and len(piece) == 2
+    if is_pair and all(getattr(half, "ndim", 0) for half in piece):
+        return True
+    return isinstance(piece, torch.utils.data.Dataset) or hugging_face.is_dataset(piece)
 
 
-def _joined(
+def _title(keys: Keys) -> str:
+    return "/".join(map(str, keys))
+
+
+def _from_pieces(
+    pieces: Mapping[Keys, Any], settings: Data, split: Split, seen_by: Base | None
+) -> Dataset:
+    if all(map(hugging_face.is_dataset, pieces.values())):
+        splits = {_title(keys): piece for keys, piece in pieces.items()}
+        return hugging_face.from_splits(splits, settings, split, seen_by)
+    notices: list[str] = []
+    clients, parts = folders.clients_and_parts([tuple(map(str, keys)) for keys in pieces], notices)
+    if all(map(containers.is_table, pieces.values())):
+        dataset = tables.load(tables.Tables(list(pieces.values()), clients, parts), settings, split)
+    else:
+        dataset = _joined_arrays(pieces, clients, parts, settings)
+    return replace(dataset, notices=[*notices, *dataset.notices])
+
+
+def _joined_arrays(
     pieces: Mapping[Keys, Any], clients: list[str] | None, parts: np.ndarray | None, settings: Data
 ) -> Dataset:
-    each = [_arrays(piece) for piece in pieces.values()]
-    sizes = [len(piece[1]) for piece in each]
-    for keys, piece in zip(pieces, each):
-        name = "/".join(map(str, keys))
-        if len(set(map(len, piece))) > 1:
-            raise InputError(
-                f"The data of {name!r} has {len(piece[0])} inputs but {len(piece[1])} labels."
-            )
-        if [array.shape[1:] for array in piece] != [array.shape[1:] for array in each[0]]:
-            raise InputError(f"The rows of {name!r} have other shapes than those before them.")
-    x, y, *named = map(np.concatenate, zip(*each))
-    if named and clients:
-        raise InputError(
-            "The data names its clients twice: by the mapping's keys, and by an array beside x and y."
-        )
+    """Put the pieces end to end. `clients` and `parts` have one entry for each piece."""
+    as_arrays = {keys: _as_arrays(piece) for keys, piece in pieces.items()}
+    _check_shapes(as_arrays)
+    sizes = [len(piece[1]) for piece in as_arrays.values()]
+    joined = [np.concatenate(column) for column in zip(*as_arrays.values())]
     if clients:
-        are_numbers = all(name.isdecimal() and str(int(name)) == name for name in clients)
-        has_number_keys = any(not isinstance(key, str) for keys in pieces for key in keys)
-        named = [
-            np.repeat(
-                list(map(int, clients)) if are_numbers and has_number_keys else clients, sizes
+        if len(joined) > 2:
+            raise InputError(
+                "The data names its clients twice: by the mapping's keys, and by an array beside x"
+                " and y."
             )
-        ]
-    dataset = _from_arrays([x, y, *named], settings)
+        joined.append(np.repeat(_sortable_names(clients, pieces), sizes))
+    dataset = _from_arrays(joined, settings)
     return replace(dataset, parts=None if parts is None else np.repeat(parts, sizes))
 
 
-def _from_arrays(given: Sequence[np.ndarray], settings: Data) -> Dataset:
-    clients = given[2] if len(given) > 2 else None
-    return from_arrays(given[0], given[1], clients, **arrays.how_of(settings))
-
-
-def _arrays(source: Any) -> tuple[np.ndarray, ...]:
-    """The inputs, the labels and perhaps the clients."""
-    if isinstance(source, torch.utils.data.Dataset):
-        return _stacked(source)
-    if isinstance(source, Mapping) and source.keys() == {"x", "y"}:
-        source = source["x"], source["y"]
-    is_pair = isinstance(source, tuple | list) and len(source) == 2
-    if is_pair or (isinstance(source, tuple) and len(source) == 3):
-        try:
-            return tuple(np.atleast_1d(np.asarray(array)) for array in source)
-        except ValueError as error:
+def _check_shapes(pieces: Mapping[Keys, tuple[np.ndarray, ...]]) -> None:
+    first = next(iter(pieces.values()))
+    for keys, piece in pieces.items():
+        if len(set(map(len, piece))) > 1:
             raise InputError(
-                f"The inputs and the labels must each be an array of rows of one shape: {error}"
-            ) from error
-    raise InputError(
-        f"data.source cannot be {source!r:.60}. It takes a name, a path, a DataFrame, (x, y), (x, y, clients),"
-        " a torch Dataset, or a mapping to those from clients' names or from train, validation and test."
-    )
+                f"The data of {_title(keys)!r} has {len(piece[0])} inputs but {len(piece[1])}"
+                " labels."
+            )
+        if [array.shape[1:] for array in piece] != [array.shape[1:] for array in first]:
+            raise InputError(
+                f"The rows of {_title(keys)!r} have other shapes than those before them."
+            )
 
 
-def _stacked(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
-    is_indexed = not isinstance(dataset, torch.utils.data.IterableDataset)
-    items = [dataset[row] for row in range(len(dataset))] if is_indexed else list(dataset)
+def _sortable_names(clients: list[str], pieces: Mapping[Keys, Any]) -> list[Any]:
+    """Turn names back into numbers if the keys were numbers, so that client 10 follows 9."""
+    are_numbers = all(name.isdecimal() and str(int(name)) == name for name in clients)
+    has_number_keys = any(not isinstance(key, str) for keys in pieces for key in keys)
+    return list(map(int, clients)) if are_numbers and has_number_keys else clients
+
+
+def _from_arrays(columns: Sequence[np.ndarray], settings: Data) -> Dataset:
+    clients = columns[2] if len(columns) > 2 else None
+    return from_arrays(columns[0], columns[1], clients, **arrays.options_of(settings))
+
+
+def _as_arrays(source: Any) -> tuple[np.ndarray, ...]:
+    """Return one piece's inputs, its labels and perhaps its clients."""
+    if isinstance(source, torch.utils.data.Dataset):
+        return _stacked_items(source)
+    if isinstance(source, Mapping) and source.keys() == {"x", "y"}:
+        source = (source["x"], source["y"])
+    is_pair = isinstance(source, tuple | list) and len(source) == 2
+    is_triple = isinstance(source, tuple) and len(source) == 3
+    if not is_pair and not is_triple:
+        raise InputError(
+            f"data.source cannot be {source!r:.60}. It takes a name, a path, a DataFrame, (x, y),"
+            " (x, y, clients), a torch Dataset, or a mapping to those from clients' names or from"
+            " train, validation and test."
+        )
+    try:
+        return tuple(np.atleast_1d(np.asarray(array)) for array in source)
+    except ValueError as error:
+        raise InputError(
+            f"The inputs and the labels must each be an array of rows of one shape: {error}"
+        ) from error
+
+
+def _stacked_items(dataset: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return all inputs and all labels of a torch data set."""
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        items = list(dataset)
+    else:
+        items = [dataset[row] for row in range(len(dataset))]
     try:
         x, y = (np.stack([np.asarray(value) for value in column]) for column in zip(*items))
     except ValueError as error:

@@ -1,4 +1,8 @@
-"""Texts that are overlapping windows of a longer one. Split at random, they would put the test text in training."""
+"""Texts that are overlapping windows of a longer text.
+
+Split at random, such rows would put the test text into training. So each row is linked to the row
+that continues it, the links are followed into *chains*, and a chain's rows are kept together.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -14,24 +18,36 @@ from fedkin.data.settings import Data
 from fedkin.data.tabular.columns import Column
 
 LEAST_OVERLAP = 20
-"""In characters. A window's end is the next one's start."""
+"""At least so many characters at a window's end must be the start of the next window."""
 LONGEST_OVERLAP = 4000
 SAMPLED_TEXTS = 100
 WINDOW_SHARE = 0.1
 """The share of the texts that must overlap another for the data to count as windows."""
-BLOCKS = 20
+MOST_STRETCHES = 20
+"""A chain whose rows have labels of their own is cut into at most so many groups."""
 NONE = -1
 
 
-class Links(NamedTuple):
-    """For each row, the row that goes on with its text, and at which of its characters that one starts."""
+class WindowLinks(NamedTuple):
+    """How each row's text goes on.
+
+    Attributes:
+        following: The row that continues each row's text, or `NONE`.
+        offsets: The place in each row's text at which that row's text starts.
+    """
 
     following: np.ndarray
     offsets: np.ndarray
 
 
 def kept_together(dataset: Dataset, settings: Data) -> Dataset:
-    """The data set in a form in which no split can put the same piece of text on both sides."""
+    """Return the data set in a form in which no split can put one piece of text on both sides.
+
+    Data without overlapping texts is returned as it is.
+
+    Raises:
+        InputError: If the data's own split already has the same text on both sides.
+    """
     columns = dataset.inputs if isinstance(dataset.inputs, list) else []
     column = next((column for column in columns if column.field.kind == "text"), None)
     if column is None or not _are_windows(column.names):
@@ -40,72 +56,80 @@ def kept_together(dataset: Dataset, settings: Data) -> Dataset:
     if dataset.clients is not None and dataset.task.predicts_tokens:
         links = _within(links, dataset.clients)
     if dataset.parts is not None and not settings.merge_test:
-        if (
-            not dataset.sliding
-        ):  # LEAF's windows share their context, but never the character to predict.
+        # LEAF's sliding windows share their context, but never the character to predict.
+        if not dataset.sliding:
             _check_parts(links, dataset.parts, column.name)
         links = _within(links, dataset.parts)
     if dataset.groups is not None:  # split.by already says which rows belong together.
         return dataset
+
     chains = _chains(links)
-    said = f"The texts in {column.name!r} are overlapping windows."
+    finding = f"The texts in {column.name!r} are overlapping windows."
     if dataset.task.predicts_tokens and not dataset.sliding:
-        joined = _without_overlap(dataset, column, links, chains)
-        notice = f"{said} They are joined into {len(joined.labels):,} texts, so that no character is predicted twice."
-        return replace(joined, notices=[*dataset.notices, notice])
-    notice = f"{said} Neighbours stay on one side of the split."
-    return replace(
-        dataset, groups=_groups(dataset, column, links, chains), notices=[*dataset.notices, notice]
-    )
+        dataset = _without_overlap(dataset, column, links, chains)
+        notice = (
+            f"{finding} They are joined into {len(dataset.labels):,} texts, so that no character"
+            " is predicted twice."
+        )
+    else:
+        dataset = replace(dataset, groups=_groups(dataset, column, links, chains))
+        notice = f"{finding} Neighbours stay on one side of the split."
+    return replace(dataset, notices=[*dataset.notices, notice])
 
 
 def _continues(text: str, offset: int, other: str) -> bool:
-    """Whether `other` starts at that offset and goes beyond the text. One that repeats itself would fit anywhere."""
-    extends = len(other) > len(text) - offset and other.startswith(text[offset:])
-    return extends and other.find(other[:LEAST_OVERLAP], 1, 2 * LEAST_OVERLAP) < 0
+    """Return whether `other` starts at an offset in the text, and goes on beyond its end."""
+    if len(other) <= len(text) - offset or not other.startswith(text[offset:]):
+        return False
+    # A text that repeats itself would fit anywhere, so it does not count.
+    return other.find(other[:LEAST_OVERLAP], 1, 2 * LEAST_OVERLAP) < 0
 
 
-def _successor(text: str, texts: Sequence[str]) -> tuple[int, int]:
-    """Which of the sorted `texts` overlaps the end of this one furthest, and from which offset."""
+def _successor(text: str, sorted_texts: Sequence[str]) -> tuple[int, int]:
+    """Return the place of the text that overlaps this one's end furthest, and its offset."""
     for offset in range(max(1, len(text) - LONGEST_OVERLAP), len(text) - LEAST_OVERLAP + 1):
-        place = bisect_left(texts, text[offset:] + "\0")
-        if place < len(texts) and _continues(text, offset, texts[place]):
+        place = bisect_left(sorted_texts, text[offset:] + "\0")
+        if place < len(sorted_texts) and _continues(text, offset, sorted_texts[place]):
             return place, offset
     return NONE, 0
 
 
-def _are_windows(texts: Sequence[str]) -> bool:
-    sample = texts[:: max(1, len(texts) // SAMPLED_TEXTS)]
-    overlapping = sum(_successor(text, texts)[0] != NONE for text in sample)
+def _are_windows(sorted_texts: Sequence[str]) -> bool:
+    sample = sorted_texts[:: max(1, len(sorted_texts) // SAMPLED_TEXTS)]
+    overlapping = sum(_successor(text, sorted_texts)[0] != NONE for text in sample)
     return overlapping >= max(3, WINDOW_SHARE * len(sample))
 
 
 def _offset(text: str, other: str) -> int:
-    """Where in the text `other` starts, or 0 if it does not go on with it."""
+    """Return where in the text `other` starts, or 0 if it does not continue the text."""
     offset = text.find(other[:LEAST_OVERLAP], 1)
-    return (
-        offset if 0 < offset <= len(text) - LEAST_OVERLAP and _continues(text, offset, other) else 0
-    )
+    if 0 < offset <= len(text) - LEAST_OVERLAP and _continues(text, offset, other):
+        return offset
+    return 0
 
 
 def _are_in_order(texts: Sequence[str], sorted_texts: Sequence[str]) -> bool:
-    """Whether a window that overlaps the one in the row before is also the first to follow it."""
-    rows = range(0, len(texts) - 1, max(1, len(texts) // SAMPLED_TEXTS))
-    offsets = {row: offset for row in rows if (offset := _offset(texts[row], texts[row + 1]))}
-    return len(offsets) >= 3 and all(
-        _successor(texts[row], sorted_texts)[1] == offsets[row] for row in offsets
-    )
+    """Return whether, in a sample, a window that overlaps the row before is also its successor."""
+    overlapping = 0
+    for row in range(0, len(texts) - 1, max(1, len(texts) // SAMPLED_TEXTS)):
+        offset = _offset(texts[row], texts[row + 1])
+        if not offset:
+            continue
+        if _successor(texts[row], sorted_texts)[1] != offset:
+            return False
+        overlapping += 1
+    return overlapping >= 3
 
 
-def _links(column: Column) -> Links:
-    """Windows are mostly saved in order, which spares the search among all texts."""
+def _links(column: Column) -> WindowLinks:
+    """Link each row to its successor. Windows are mostly saved in order, which spares a search."""
     texts = [column.names[code] for code in column.values]
     in_order = _are_in_order(texts, column.names)
     row_of = np.zeros(len(column.names), np.int64)
     row_of[column.values] = np.arange(len(texts))
-    links = Links(np.full(len(texts), NONE), np.zeros(len(texts), np.int64))
-    for row, (text, after) in enumerate(zip(texts, [*texts[1:], ""])):
-        offset = _offset(text, after) if in_order else 0
+    links = WindowLinks(np.full(len(texts), NONE), np.zeros(len(texts), np.int64))
+    for row, (text, next_text) in enumerate(zip(texts, [*texts[1:], ""])):
+        offset = _offset(text, next_text) if in_order else 0
         if offset:
             links.following[row] = row + 1
         else:
@@ -115,25 +139,25 @@ def _links(column: Column) -> Links:
     return links
 
 
-def _within(links: Links, sides: np.ndarray) -> Links:
-    """Without the links from one side to another."""
-    return links._replace(
-        following=np.where(sides[links.following] == sides, links.following, NONE)
-    )
+def _within(links: WindowLinks, sides: np.ndarray) -> WindowLinks:
+    """Cut the links between rows that are on different sides, such as two clients."""
+    stays = sides[links.following] == sides
+    return links._replace(following=np.where(stays, links.following, NONE))
 
 
-def _check_parts(links: Links, parts: np.ndarray, name: str) -> None:
-    """A text that is cut once has one link across the cut. Windows that were dealt at random have many."""
-    crossing = (links.following != NONE) & (parts != TRAIN) & (parts[links.following] == TRAIN)
-    if crossing.sum() > max(2, 0.2 * np.count_nonzero(parts != TRAIN)):
+def _check_parts(links: WindowLinks, parts: np.ndarray, name: str) -> None:
+    """Refuse a split with many links across it. A text that was cut once has only one."""
+    is_held_out = parts != TRAIN
+    crosses = (links.following != NONE) & is_held_out & (parts[links.following] == TRAIN)
+    if crosses.sum() > max(2, 0.2 * np.count_nonzero(is_held_out)):
         raise InputError(
-            f"The texts in {name!r} are overlapping windows, and {crossing.sum():,} held-out ones overlap a training"
-            " row. data.merge_test=true splits afresh, and keeps them apart."
+            f"The texts in {name!r} are overlapping windows, and {crosses.sum():,} held-out ones"
+            " overlap a training row. data.merge_test=true splits afresh, and keeps them apart."
         )
 
 
-def _chains(links: Links) -> list[list[int]]:
-    """Each row once, in runs that follow one text."""
+def _chains(links: WindowLinks) -> list[list[int]]:
+    """Follow the links into runs of rows. Each row is in exactly one."""
     following = links.following.tolist()
     is_first = np.ones(len(following), bool)
     is_first[links.following[links.following != NONE]] = False
@@ -150,44 +174,68 @@ def _chains(links: Links) -> list[list[int]]:
     return chains
 
 
-def _groups(dataset: Dataset, column: Column, links: Links, chains: list[list[int]]) -> np.ndarray:
-    """A text with one label is one group. One whose windows have their own labels is cut into long stretches."""
+def _groups(
+    dataset: Dataset, column: Column, links: WindowLinks, chains: list[list[int]]
+) -> np.ndarray:
+    """Return a group for each row.
+
+    A text with one label is one group. A text whose windows have labels of their own is cut into
+    long stretches.
+    """
     groups = np.full(len(dataset.labels), NONE)
-    count = 0
-    for chain in chains:
+    for number, chain in enumerate(chains):
+        first_group = number * (MOST_STRETCHES + 1)
+        runs_into = links.following[chain[-1]]
         if dataset.sliding or (dataset.labels[chain] != dataset.labels[chain[0]]).any():
             starts = links.offsets[chain].cumsum() - links.offsets[chain]
-            stretch = max(len(column.names[column.values[chain[0]]]), (starts[-1] + 1) / BLOCKS)
-            groups[chain] = count + starts // stretch
-        elif (joins := links.following[chain[-1]]) != NONE and groups[joins] != NONE:
-            groups[chain] = groups[joins]
+            window = len(column.names[column.values[chain[0]]])
+            stretch = max(window, (starts[-1] + 1) / MOST_STRETCHES)
+            groups[chain] = first_group + starts // stretch
+        elif runs_into != NONE and groups[runs_into] != NONE:
+            groups[chain] = groups[runs_into]
         else:
-            groups[chain] = count
-        count += BLOCKS + 1
+            groups[chain] = first_group
     return np.unique(groups, return_inverse=True)[1]
 
 
 def _without_overlap(
-    dataset: Dataset, column: Column, links: Links, chains: list[list[int]]
+    dataset: Dataset, column: Column, links: WindowLinks, chains: list[list[int]]
 ) -> Dataset:
-    """Each text is joined, and cut into pieces of about a window. A piece ends with the next one's first letter."""
+    """Join the windows of each text, and cut it again into pieces that do not overlap."""
     pieces: dict[int, str] = {}
     for chain in chains:
-        first, piece = chain[0], ""
-        for row in chain:
-            text = column.names[column.values[row]]
-            if len(piece) >= len(text):
-                pieces[first] = piece + text[0]
-                first, piece = row, ""
-            is_end = links.following[row] == NONE
-            piece += text if is_end else text[: links.offsets[row] + (row == chain[-1])]
-        pieces[first] = piece
+        pieces |= _pieces(chain, column, links)
     rows = np.array(sorted(pieces))
+    texts = Column.of_texts(column.field, [pieces[row] for row in rows], np.arange(len(rows)))
     return replace(
         dataset,
-        inputs=[Column.of_texts(column.field, [pieces[row] for row in rows], np.arange(len(rows)))],
+        inputs=[texts],
         labels=dataset.labels[rows],
         clients=None if dataset.clients is None else dataset.clients[rows],
         parts=None if dataset.parts is None else dataset.parts[rows],
         origins=rows if dataset.origins is None else dataset.origins[rows],
     )
+
+
+def _pieces(chain: list[int], column: Column, links: WindowLinks) -> dict[int, str]:
+    """Cut a chain's text into pieces of about a window, by the row at which each starts.
+
+    A piece ends with the first letter of the next, so that this letter is predicted too.
+    """
+    pieces = {}
+    first_row = chain[0]
+    piece = ""
+    for row in chain:
+        text = column.names[column.values[row]]
+        if len(piece) >= len(text):
+            pieces[first_row] = piece + text[0]
+            first_row = row
+            piece = ""
+        if links.following[row] == NONE:
+            piece += text
+        elif row == chain[-1]:  # The text goes on in another chain.
+            piece += text[: links.offsets[row] + 1]
+        else:
+            piece += text[: links.offsets[row]]
+    pieces[first_row] = piece
+    return pieces

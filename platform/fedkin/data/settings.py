@@ -6,17 +6,24 @@ from typing import Any, Literal
 from fedkin.core.names import fold
 from fedkin.core.options import option
 from fedkin.tasks import TASKS
+from fedkin.tasks.classification import Classification
+from fedkin.tasks.multilabel import MultiLabel
+from fedkin.tasks.survival import Survival
 from fedkin.tasks.task import Task
 
 ENOUGH = 5
-"""Nothing that travels stems from fewer people than this."""
+"""No statistic or category that clients share, or that an export holds, stems from fewer people."""
 USUAL_VALIDATION = 0.15
 GENERATED = {"kind": ["iid", "dirichlet", "pathological", "quantity", "groups"]}
+"""The partitions that make up clients, as `option` takes a condition."""
 UNEVEN = {"kind": ["dirichlet", "quantity"]}
+"""The partitions that draw their clients' sizes at random."""
 
 
 @dataclass(frozen=True)
 class Data:
+    """Where the data is, how it is read, and what is to be learned from it."""
+
     source: Any = option(
         "digits",
         "A built-in name; a file or folder, relative to the config file; hf:NAME; or file.py:name.",
@@ -84,58 +91,70 @@ class Data:
     )
     trust: tuple[str, ...] = option(
         (),
-        "Columns to take as they are, although they look like the outcome, the split, or a code for missing.",
+        "Columns to take as they are, although they look like the outcome, the split,"
+        " or a code for missing.",
     )
 
-    def trusts(self, column: str) -> bool:
-        return fold(column) in map(fold, self.trust)
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return (
-            ()
-            if self.label is None
-            else (self.label,)
-            if isinstance(self.label, str)
-            else self.label
-        )
-
-    @property
-    def learns(self) -> str | None:
-        """The task, as far as the config says."""
-        return self.task or (
-            "survival" if self.time else "multilabel" if len(self.labels) > 1 else None
-        )
-
-    @property
-    def task_type(self) -> type[Task]:
-        """The class of that task, for its declarations. It is classification by default."""
-        return TASKS[self.learns or "classification"]
-
     def __post_init__(self) -> None:
-        if self.time and not self.task_type.has_times:
-            raise ValueError(f"time is for survival, and task is {self.task}")
-        if len(self.labels) > 1 and not self.task_type.has_flags:
-            raise ValueError(f"{self.learns} takes one label; a list is for multilabel")
-        if self.labels and self.task_type.predicts_tokens:
-            raise ValueError("next-token takes no label; text names the column to learn from")
-        if self.positive is not None and not self.task_type.takes_positive:
-            raise ValueError(f"positive is not for {self.learns}")
+        self._check_task()
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError as error:
             raise ValueError(
                 f"{self.encoding!r} is no encoding; cp1250, gbk and shift_jis are some"
             ) from error
-        for column, values in (self.recode or {}).items():
-            if not all(isinstance(new, str | int | float | None) for new in values.values()):
+        for column, changes in (self.recode or {}).items():
+            if not all(isinstance(new, str | int | float | None) for new in changes.values()):
                 raise ValueError(
                     f"recode.{column} must map each old value to one new value, or to null"
                 )
 
+    def _check_task(self) -> None:
+        """Refuse the keys that the task has no use for."""
+        task = self.task_type
+        if self.time and not task.has_times:
+            raise ValueError(f"time is for survival, and task is {self.task}")
+        if len(self.labels) > 1 and not task.has_flags:
+            raise ValueError(f"{self.learns} takes one label; a list is for multilabel")
+        if self.labels and task.predicts_tokens:
+            raise ValueError("next-token takes no label; text names the column to learn from")
+        if self.positive is not None and not task.takes_positive:
+            raise ValueError(f"positive is not for {self.learns}")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the label columns: none, one or several."""
+        if self.label is None:
+            return ()
+        return (self.label,) if isinstance(self.label, str) else self.label
+
+    @property
+    def learns(self) -> str | None:
+        """The name of the task, if the config states or implies it."""
+        if self.task:
+            return self.task
+        if self.time:
+            return Survival.name
+        return MultiLabel.name if len(self.labels) > 1 else None
+
+    @property
+    def task_type(self) -> type[Task]:
+        """The class of that task, for its declarations. It is classification by default."""
+        return TASKS[self.learns or Classification.name]
+
+    def trusts(self, column: str) -> bool:
+        """Return whether `trust` names the column."""
+        return fold(column) in map(fold, self.trust)
+
+    def is_categorical(self, column: str) -> bool:
+        """Return whether `categorical` names the column."""
+        return fold(column) in map(fold, self.categorical)
+
 
 @dataclass(frozen=True)
 class Drift:
+    """A change to some clients' data in the course of a run."""
+
     kind: Literal["rotate", "relabel", "swap"] = option(
         "swap", "Turn images, shift labels, or pass data round."
     )
@@ -145,6 +164,8 @@ class Drift:
 
 @dataclass(frozen=True)
 class Partition:
+    """How the rows are dealt to clients."""
+
     kind: Literal["iid", "dirichlet", "pathological", "quantity", "groups", "natural"] | None = (
         option(None, "null is `natural` if the data names its clients, else `dirichlet`.")
     )
@@ -186,6 +207,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Split:
+    """Which of each client's rows are for training, for validation and for testing."""
+
     test: float = option(
         0.25,
         "Of each client's rows; 0 leaves only the source's own test set.",
@@ -195,7 +218,8 @@ class Split:
     )
     validation: float | None = option(
         None,
-        "Of each client's rows. All selection uses these. null is 0.15 if the data names its clients, else 0.",
+        "Of each client's rows. All selection uses these."
+        " null is 0.15 if the data names its clients, else 0.",
         least=0,
         below=1,
     )
@@ -223,16 +247,20 @@ class Split:
     def __post_init__(self) -> None:
         if self.fold is not None and self.fold >= (self.folds or 0):
             raise ValueError("fold must be below folds")
-        if self._tested + (self.validation or 0) >= 1:
+        if self._test_share + (self.validation or 0) >= 1:
             raise ValueError("test and validation together must leave rows to train on")
 
     @property
-    def _tested(self) -> float:
+    def _test_share(self) -> float:
         return 1 / self.folds if self.folds else self.test
 
     def with_validation(self, names_clients: bool) -> "Split":
-        """Return the split with its share of validation rows settled. By default they take at most half of the rest."""
+        """Return the split with its share of validation rows settled.
+
+        By default only data that names its clients has validation rows, and they take at most
+        half of what the test rows leave.
+        """
         if self.validation is not None:
             return self
-        share = min(USUAL_VALIDATION, (1 - self._tested) / 2) if names_clients else 0.0
+        share = min(USUAL_VALIDATION, (1 - self._test_share) / 2) if names_clients else 0.0
         return replace(self, validation=share)

@@ -1,4 +1,8 @@
-"""A data set's text column as rows of token ids: one for each text, or for `next-token` as many as a text needs."""
+"""Replaces a table's inputs by token ids of its text column.
+
+`tokenised` makes one row of each text, for a pretrained model that classifies it. `windows` makes
+as many rows as a text needs, for a model that predicts the next token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -13,73 +17,142 @@ from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.data.tokens import Characters, Reader, Tokenizer
 from fedkin.storage import packs
-from fedkin.tasks.next_token import NO_TARGET
+from fedkin.tasks.next_token import NO_TARGET, NextToken
 
-CHARACTERS = 80
+DEFAULT_WINDOW = 80
+SHORTEST_ROW = 16
+"""Rows are padded to this many tokens even if every text is shorter, unless the window is."""
 
 
-def _column(dataset: Dataset, who: str) -> tuple[Column, list[str]]:
-    columns = dataset.inputs if isinstance(dataset.inputs, list) else []
-    if not (texts := [column for column in columns if column.field.kind == "text"]):
-        raise InputError(
-            f"{who} needs text: a table, with data.text set to the column that has it."
+def tokenised(dataset: Dataset, readers: Sequence[Tokenizer], length: int) -> Dataset:
+    """Make one row of token ids of each text.
+
+    The data set keeps its digest, so that it is dealt and compared just as the same table is for
+    other models.
+
+    Args:
+        dataset: A table with a text column.
+        readers: The tokenizer of each pretrained model in the run.
+        length: The most tokens to read of each text.
+
+    Raises:
+        InputError: If the data set has no text column.
+    """
+    notices = list(dataset.notices)
+    column = _text_column(dataset, "A pretrained model of text", notices)
+    length = min(length, *(reader.longest for reader in readers))
+    x = tokens.encode(readers, column.names, length)[column.values]
+    full_rows = int(x[..., -1].reshape(len(x), -1).any(1).sum())
+    if full_rows:
+        notices.append(
+            f"{full_rows:,} of {len(x):,} texts fill the {length} tokens that are read of each"
+            " (model.length)."
         )
-    others = ", ".join(repr(column.name) for column in columns if column is not texts[0])[:300]
-    return texts[0], [
-        *dataset.notices,
-        *[f"{who} reads only {texts[0].name!r}, and not {others}."] * bool(others),
-    ]
+    return replace(
+        dataset,
+        inputs=x,
+        kind="tokens",
+        notices=notices,
+        read_by=_preprocessing(column, readers, x, ends=False),
+        known_digest=dataset.digest,
+    )
+
+
+def windows(dataset: Dataset, reader: Reader | None, length: int | None) -> Dataset:
+    """Cut each text into rows, in which every token but the text's first is a target once.
+
+    The rows of one text are a group, and so stay on one side of the split. Where the texts are
+    LEAF's sliding windows and are read by characters, only the last of each is a target.
+
+    Args:
+        dataset: A table with a text column.
+        reader: A pretrained model's tokenizer, or None to read characters.
+        length: The most tokens in a row, or None for `DEFAULT_WINDOW`.
+
+    Raises:
+        InputError: If the data set has no text column, or no text has two tokens.
+    """
+    notices = list(dataset.notices)
+    column = _text_column(dataset, NextToken.name, notices)
+    reader = reader or Characters.of(column.names, ENOUGH)
+    length = min(length or DEFAULT_WINDOW, reader.longest)
+    last_only = dataset.sliding and isinstance(reader, Characters)
+
+    rows = np.arange(len(column.values))
+    if dataset.sliding and not last_only:
+        rows = _without_overlap([column.names[code] for code in column.values])
+    pieces_of = [_cut(ids, length, last_only) for ids in reader.tokens(column.names)]
+    counts = np.array(list(map(len, pieces_of)))[column.values[rows]]
+    _check_counts(counts, column, notices)
+    pieces = [piece for code in column.values[rows] for piece in pieces_of[code]]
+    x, y = _inputs_and_targets(pieces, reader, length, last_only)
+
+    sources = np.repeat(rows, counts)  # The old row that each new one comes from.
+    groups = _take(dataset.groups, sources)
+    if groups is None and counts.max() > 1:
+        groups = sources
+    dataset = replace(
+        dataset,
+        inputs=x,
+        kind="tokens",
+        labels=y,
+        clients=_take(dataset.clients, sources),
+        groups=groups,
+        parts=_take(dataset.parts, sources),
+        vocabulary=reader.size,
+        notices=notices,
+        read_by=_preprocessing(column, [reader], x, ends=True),
+        origins=sources if dataset.origins is None else dataset.origins[sources],
+        known_digest=None,
+    )
+    return replace(dataset, known_digest=packs.digest([dataset.digest, reader.size]))
+
+
+def _text_column(dataset: Dataset, user: str, notices: list[str]) -> Column:
+    """Return the text column, with a notice that its `user` reads none of the others."""
+    columns = dataset.inputs if isinstance(dataset.inputs, list) else []
+    text = next((column for column in columns if column.field.kind == "text"), None)
+    if text is None:
+        raise InputError(
+            f"{user} needs text: a table, with data.text set to the column that has it."
+        )
+    others = ", ".join(repr(column.name) for column in columns if column is not text)[:300]
+    if others:
+        notices.append(f"{user} reads only {text.name!r}, and not {others}.")
+    return text
 
 
 def _preprocessing(
     column: Column, readers: Sequence[Reader], x: np.ndarray, ends: bool
 ) -> Preprocessing:
     return Preprocessing(
-        "tokens", list(x.shape[1:]), False, [asdict(column.field)], list(map(asdict, readers)), ends
-    )
-
-
-def tokenised(dataset: Dataset, readers: Sequence[Tokenizer], length: int) -> Dataset:
-    """It keeps its digest, so that it is dealt and compared as the same table is for other models."""
-    column, notices = _column(dataset, "A pretrained model of text")
-    length = min(length, *(reader.longest for reader in readers))
-    x = tokens.encode(readers, column.names, length)[column.values]
-    if full := int(x[..., -1].reshape(len(x), -1).any(1).sum()):
-        notices.append(
-            f"{full:,} of {len(x):,} texts fill the {length} tokens that are read of each (model.length)."
-        )
-    how = _preprocessing(column, readers, x, False)
-    return replace(
-        dataset, inputs=x, kind="tokens", notices=notices, read_by=how, known_digest=dataset.digest
+        "tokens",
+        list(x.shape[1:]),
+        columns=[asdict(column.field)],
+        readers=list(map(asdict, readers)),
+        ends=ends,
     )
 
 
 def _without_overlap(texts: Sequence[str]) -> np.ndarray:
-    """Of windows that move on by a character, as LEAF's do, those that share no predicted character."""
-    kept, moved = [0], 0
+    """Of windows that move on by one character, choose those that share no predicted character."""
+    chosen = [0]
     for place in range(1, len(texts)):
-        moved += 1
-        if texts[place][:-1] != texts[place - 1][1:] or moved >= len(texts[place]) - 1:
-            kept.append(place)
-            moved = 0
-    return np.array(kept)
+        continues = texts[place][:-1] == texts[place - 1][1:]
+        if not continues or place - chosen[-1] >= len(texts[place]) - 1:
+            chosen.append(place)
+    return np.array(chosen)
 
 
-def windows(dataset: Dataset, reader: Reader | None, length: int | None) -> Dataset:
-    """Each token but a text's first is a target once. A text's rows are a group, and so stay on one side."""
-    column, notices = _column(dataset, "next-token")
-    reader = reader or Characters.of(column.names, ENOUGH)
-    length = min(length or CHARACTERS, reader.longest if isinstance(reader, Tokenizer) else 1 << 20)
-    rows, ids = np.arange(len(column.values)), reader.tokens(column.names)
-    last_only = dataset.sliding and isinstance(reader, Characters)
-    if dataset.sliding and not last_only:
-        rows = _without_overlap([column.names[code] for code in column.values])
+def _cut(ids: list[int], length: int, last_only: bool) -> list[list[int]]:
+    """Cut a text into pieces of up to `length` + 1 tokens. Each ends with the next one's first."""
     if last_only:
-        ids = [own[-length - 1 :] for own in ids]
-    pieces = [
-        [own[start : start + length + 1] for start in range(0, len(own) - 1, length)] for own in ids
-    ]
-    counts = np.array(list(map(len, pieces)))[column.values[rows]]
+        ids = ids[-length - 1 :]
+    return [ids[start : start + length + 1] for start in range(0, len(ids) - 1, length)]
+
+
+def _check_counts(counts: np.ndarray, column: Column, notices: list[str]) -> None:
+    """Tell the user of the texts that gave no piece."""
     if not counts.any():
         raise InputError(
             f"No text in {column.name!r} has two tokens, so there is nothing to predict."
@@ -88,28 +161,22 @@ def windows(dataset: Dataset, reader: Reader | None, length: int | None) -> Data
         notices.append(
             f"{(counts == 0).sum():,} text(s) have fewer than two tokens, and are left out."
         )
-    cut = [piece for code in column.values[rows] for piece in pieces[code]]
-    rows, width = np.repeat(rows, counts), max(map(len, cut)) - 1
-    width = width if last_only else max(width, min(length, 16))
-    x = tokens.padded([piece[:-1] for piece in cut], width, reader.shift)
-    targets = [
-        [NO_TARGET] * (len(piece) - 2) + piece[-1:] if last_only else piece[1:] for piece in cut
-    ]
-    y, how = tokens.padded(targets, width, 0, NO_TARGET), _preprocessing(column, [reader], x, True)
-    own = {name: getattr(dataset, name) for name in ("clients", "groups", "parts")}
-    sides = {name: None if values is None else values[rows] for name, values in own.items()}
-    if sides["groups"] is None and counts.max() > 1:
-        sides["groups"] = rows
-    found = replace(
-        dataset,
-        **sides,  # type: ignore[arg-type]
-        inputs=x,
-        kind="tokens",
-        labels=y,
-        vocabulary=reader.size,
-        notices=notices,
-        read_by=how,
-        origins=rows if dataset.origins is None else dataset.origins[rows],
-        known_digest=None,
-    )
-    return replace(found, known_digest=packs.digest([found.digest, reader.size]))
+
+
+def _inputs_and_targets(
+    pieces: Sequence[list[int]], reader: Reader, length: int, last_only: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each piece without its last token, and without its first. Both are [pieces, width]."""
+    width = max(map(len, pieces)) - 1
+    if last_only:
+        targets = [[NO_TARGET] * (len(piece) - 2) + piece[-1:] for piece in pieces]
+    else:
+        targets = [piece[1:] for piece in pieces]
+        width = max(width, min(length, SHORTEST_ROW))
+    x = tokens.padded([piece[:-1] for piece in pieces], width, reader.shift)
+    y = tokens.padded(targets, width, 0, NO_TARGET)
+    return x, y
+
+
+def _take(values: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[rows]

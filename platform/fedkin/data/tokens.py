@@ -1,4 +1,8 @@
-"""Text as token ids: by characters, or by a pretrained model's own tokenizer. In a row, 0 is padding."""
+"""Turns texts into rows of token ids, by characters or by a pretrained model's tokenizer.
+
+In a row, 0 is always padding. A reader whose own token 0 means something else has a `shift` of 1,
+which is added to all its tokens.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,109 +15,136 @@ from fedkin.hub import base as hub
 from fedkin.hub.base import Base
 from fedkin.storage import memory
 
-PADDING, UNKNOWN = "", "\ufffd"
+PADDING = ""
+UNKNOWN = "\ufffd"
 TEXTS_AT_ONCE = 4096
+NO_LIMIT = 1 << 20
+"""The longest row that a reader without a limit of its own takes."""
 
 
 @dataclass(frozen=True)
 class Characters:
+    """A reader for which each character is a token. 0 is padding, and 1 an unknown character."""
+
     alphabet: str
+
     shift = 0
-    """What a row adds to a token's number."""
+    longest = NO_LIMIT
 
     @classmethod
     def of(cls, texts: Sequence[str], fewest: int) -> "Characters":
-        """All of ASCII that occurs, and other characters that occur so many times."""
-        counts = Counter[str]()
+        """Take each ASCII character that occurs, and each other that occurs `fewest` times."""
+        counts: Counter[str] = Counter()
         for text in texts:
             counts.update(text)
-        return cls(
-            "".join(
-                sorted(
-                    x
-                    for x, count in counts.items()
-                    if (count >= fewest or x.isascii()) and x != UNKNOWN
-                )
-            )
-        )
+        alphabet = [
+            character
+            for character, count in counts.items()
+            if (count >= fewest or character.isascii()) and character != UNKNOWN
+        ]
+        return cls("".join(sorted(alphabet)))
 
     @property
     def size(self) -> int:
+        """The number of different tokens."""
         return len(self.alphabet) + 2
 
     def names(self) -> list[str]:
+        """Return the text of each token."""
         return [PADDING, UNKNOWN, *self.alphabet]
 
     def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
-        number = {character: place for place, character in enumerate(self.alphabet, 2)}
-        return [[number.get(character, 1) for character in text[:most]] for text in texts]
+        """Return the tokens of each text, or only the first `most` of them."""
+        token_of = {character: token for token, character in enumerate(self.alphabet, 2)}
+        return [[token_of.get(character, 1) for character in text[:most]] for text in texts]
 
 
 @dataclass(frozen=True)
 class Tokenizer(Base):
+    """A reader that uses the tokenizer of a pretrained model."""
+
     shift = 1
 
     @property
-    def _own(self) -> Any:
+    def _tokenizer(self) -> Any:
         return hub.tokenizer(Base(self.name, self.revision))
 
     @property
+    def _config(self) -> Any:
+        return self.load("AutoConfig").get_text_config()
+
+    @property
     def size(self) -> int:
-        return self.load("AutoConfig").get_text_config().vocab_size
+        """The number of different tokens."""
+        return self._config.vocab_size
 
     @property
     def longest(self) -> int:
-        """The most tokens that the model takes."""
-        config = self.load("AutoConfig").get_text_config()
-        return min(
-            self._own.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20
-        )
+        """The most tokens that the model takes in one row."""
+        positions = getattr(self._config, "max_position_embeddings", None) or NO_LIMIT
+        return min(self._tokenizer.model_max_length, positions)
 
     def names(self) -> list[str]:
-        return self._own.batch_decode([[token] for token in range(self.size)])
+        """Return the text of each token."""
+        return self._tokenizer.batch_decode([[token] for token in range(self.size)])
 
     def tokens(self, texts: Sequence[str], most: int | None = None) -> list[list[int]]:
-        parts = (
-            list(texts[start : start + TEXTS_AT_ONCE])
-            for start in range(0, len(texts), TEXTS_AT_ONCE)
-        )
-        return [
-            ids
-            for part in parts
-            for ids in self._own(part, truncation=bool(most), max_length=most)["input_ids"]
-        ]
+        """Return the tokens of each text, which is cut short if it has more than `most`."""
+        rows = []
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            batch = list(texts[start : start + TEXTS_AT_ONCE])
+            rows += self._tokenizer(batch, truncation=bool(most), max_length=most)["input_ids"]
+        return rows
 
 
 Reader = Characters | Tokenizer
 
 
 def stored(described: Mapping[str, Any]) -> Reader:
+    """Rebuild a reader from its fields, as an export holds them."""
     return Characters(**described) if "alphabet" in described else Tokenizer(**described)
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, shift: int, padding: int = 0) -> np.ndarray:
+    """Put rows of tokens into one array, [rows, width].
+
+    Args:
+        rows: The tokens of each row, of which none has more than `width`.
+        width: The length of a row in the result.
+        shift: What is added to each token.
+        padding: What fills the end of a short row.
+    """
     memory.require(
         4 * len(rows) * width,
         f"{len(rows):,} rows of {width:,} tokens",
         "Set a smaller data.tokens.",
     )
-    found = np.full((len(rows), width), padding - shift, np.int32)
-    for row, ids in zip(found, rows):
-        row[: len(ids)] = ids
-    return found + shift
+    ids = np.full((len(rows), width), padding - shift, np.int32)
+    for row, row_tokens in zip(ids, rows):
+        row[: len(row_tokens)] = row_tokens
+    return ids + shift
 
 
 def encode(
     readers: Sequence[Reader | None], texts: Sequence[str], width: int, ends: bool = False
 ) -> np.ndarray:
-    """[texts, width], or [texts, readers, width] for several. A long text gives its start, or if it `ends` its end."""
+    """Turn texts into a model's inputs.
 
-    def of(reader: Reader | None) -> np.ndarray:
-        if reader is None:
-            return np.zeros((len(texts), width), np.int32)
-        rows = (
-            [ids[-width:] for ids in reader.tokens(texts)] if ends else reader.tokens(texts, width)
-        )
-        return padded(rows, width, reader.shift)
+    Args:
+        readers: One reader for each tokenizer among a run's models. None gives only padding.
+        texts: The texts.
+        width: The number of tokens in a row.
+        ends: Whether a longer text gives its end, and not its start.
 
-    return of(readers[0]) if len(readers) == 1 else np.stack(list(map(of, readers)), 1)
+    Returns:
+        The ids, [texts, width], or [texts, readers, width] if there are several readers.
+    """
+    by_reader = [_encode_with(reader, texts, width, ends) for reader in readers]
+    return by_reader[0] if len(readers) == 1 else np.stack(by_reader, 1)
+
+
+def _encode_with(reader: Reader | None, texts: Sequence[str], width: int, ends: bool) -> np.ndarray:
+    if reader is None:
+        return np.zeros((len(texts), width), np.int32)
+    rows = [row[-width:] for row in reader.tokens(texts)] if ends else reader.tokens(texts, width)
+    return padded(rows, width, reader.shift)

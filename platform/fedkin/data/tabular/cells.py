@@ -1,10 +1,10 @@
-"""One column of one file, as it was saved."""
+"""`Cells`: one column of one file as it was saved, before its kind is known."""
 
 from __future__ import annotations
 
 import datetime
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,86 +18,91 @@ from fedkin.data.tabular import readings
 from fedkin.data.tabular.readings import Reading
 
 STRAIGHT = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----")
-"""Undoes what a word processor does to quotes and dashes."""
-MARKED = r"^[-+−]?\d*([.,'’ ]\d+)+$"
+"""A table for `str.translate` that undoes what a word processor does to quotes and dashes."""
+MARKED_NUMBER = r"^[-+−]?\d*([.,'’ ]\d+)+$"
+"""The pattern of a number with a decimal mark or a thousands mark."""
 
 
-def whole(text: str, marks: str = ".") -> str:
-    """`2.0` is the code `2`, as pandas writes it in a column with gaps."""
+def without_zero_decimals(text: str, marks: str = ".") -> str:
+    """Turn `2.0` into `2`, since pandas writes codes that way in a column with gaps.
+
+    Args:
+        text: A cell's text. Any other than such a number is returned as it is.
+        marks: The characters that may be the decimal mark.
+    """
     for mark in marks:
-        digits, _, rest = text.partition(mark)
-        if digits.removeprefix("-").isdigit() and rest and not rest.strip("0"):
+        digits, _, decimals = text.partition(mark)
+        if digits.removeprefix("-").isdigit() and decimals and not decimals.strip("0"):
             return digits
     return text
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Each row is in `text` or in `typed`, or is null in both. Typed cells become text only to be names."""
+    """One column's cells. Each row is in `text` or in `typed`, or is null in both.
+
+    Typed cells become text only where they are to serve as names.
+    """
 
     name: str
     text: pa.ChunkedArray | None
+    """The cells that the file holds as text."""
     typed: pa.ChunkedArray | None = None
-    """Numbers, or dates."""
+    """The cells that the file holds as numbers, or those that it holds as dates."""
     declared: bool = False
-    """Whether the file lists the values that the column can have, so that each of them is meant as it is spelled."""
+    """Whether the file lists the column's possible values, so that each is meant as spelled."""
 
     @classmethod
     def of(cls, name: str, values: Any) -> Cells:
-        """From an Arrow array, or from Python's values of any kinds. Raises Arrow's errors."""
+        """Make a column from an Arrow array, or from a sequence of Python values of any types.
+
+        Raises:
+            pyarrow.ArrowException: If the values are not plain ones, as lists are not.
+        """
         if not isinstance(values, pa.Array | pa.ChunkedArray):
             return cls._of_mixed(name, values)
         array = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
         declared = pa.types.is_dictionary(array.type)
-        array = array.cast(array.type.value_type) if declared else array
-        if (
-            _is_number(array.type)
-            or pa.types.is_timestamp(array.type)
-            or pa.types.is_date(array.type)
-        ):
+        if declared:
+            array = array.cast(array.type.value_type)
+        if _is_number_type(array.type) or _is_date_type(array.type):
             return cls(name, None, array)
         return cls(name, array.cast(pa.string()), declared=declared)
 
     @classmethod
     def _of_mixed(cls, name: str, values: Sequence[Any]) -> Cells:
-        def is_number(value: Any) -> bool:
-            return isinstance(value, float | np.number) or (
-                type(value) is int and abs(value) < 1 << 63
-            )
-
-        def is_date(value: Any) -> bool:
-            return type(value) is datetime.datetime and not value.microsecond and not value.tzinfo
-
-        is_typed = is_number if any(map(is_number, values)) else is_date
+        """Keep the numbers typed, or if there are none the dates, and make text of the rest."""
+        has_numbers = any(map(_is_number, values))
+        is_typed = _is_number if has_numbers else _is_date
         typed = [value if is_typed(value) else None for value in values]
         text = [None if value is None or is_typed(value) else str(value) for value in values]
         if all(value is None for value in typed):
             return cls(name, pa.chunked_array([text], pa.string()))
-        fractions = any(isinstance(value, float | np.floating) for value in typed)
-        kind = (
-            pa.timestamp("s") if is_typed is is_date else pa.float64() if fractions else pa.int64()
-        )
-        typed = [None if value is None else float(value) for value in typed] if fractions else typed
+        if not has_numbers:
+            arrow_type = pa.timestamp("s")
+        elif any(isinstance(value, float | np.floating) for value in typed):
+            arrow_type = pa.float64()
+            typed = [None if value is None else float(value) for value in typed]
+        else:
+            arrow_type = pa.int64()
         return cls(
             name,
             pa.chunked_array([text], pa.string()) if any(text) else None,
-            pa.chunked_array([typed], kind),
+            pa.chunked_array([typed], arrow_type),
         )
 
     def __getitem__(self, rows: np.ndarray) -> Cells:
-        text, typed = (
-            None if part is None else part.filter(rows) for part in (self.text, self.typed)
-        )
+        """Return the cells of the rows that a mask chooses."""
+        text = None if self.text is None else self.text.filter(rows)
+        typed = None if self.typed is None else self.typed.filter(rows)
         return replace(self, text=text, typed=typed)
 
     def as_saved(self) -> pa.ChunkedArray:
+        """Return the cells in one array, which is typed if all of them are."""
         return self.typed if self.text is None else self.as_text()
 
     def as_text(self) -> pa.ChunkedArray:
+        """Return every cell as text, with "" for a missing one."""
         typed = self.typed
         if typed is not None and pa.types.is_floating(typed.type):
             typed = pc.if_else(pc.is_nan(typed), None, typed)
@@ -106,122 +111,182 @@ class Cells:
 
     @property
     def has_values(self) -> bool:
-        def some(part: pa.ChunkedArray, rows: int) -> bool:
-            head = part[:rows]
-            filled = (
-                pc.match_substring_regex(head, r"\S")
-                if part is self.text
-                else pc.invert(pc.is_null(head, nan_is_null=True))
-            )
-            return bool(pc.any(filled).as_py())
-
-        return any(
-            some(part, rows)
-            for part in (self.text, self.typed)
-            if part is not None
-            for rows in (64, len(part))
-        )
+        """Whether any cell holds more than white space."""
+        return _any_cell(self.text, _has_text) or _any_cell(self.typed, _has_typed_value)
 
     @cached_property
     def spellings(self) -> tuple[list[str], np.ndarray]:
-        """The different texts, and which of them each row has."""
-        if (
-            self.text is None
-            and pa.types.is_integer((typed := self.as_saved()).type)
-            and not typed.null_count
-        ):
-            numbers, codes = _distinct(typed)
-            return list(map(str, numbers.to_pylist())), codes
+        """The different texts, with their spaces tidied, and the place among them of each row's."""
+        if self.text is None:
+            typed = self.as_saved()
+            if pa.types.is_integer(typed.type) and not typed.null_count:
+                numbers, codes = _distinct(typed)
+                return list(map(str, numbers.to_pylist())), codes
         texts, codes = _distinct(self.as_text())
         return [tidy(text) for text in texts.to_pylist()], codes
 
     @property
     def texts(self) -> tuple[list[str], np.ndarray]:
-        """As `spellings`, with their case and spaces. How a system saves line ends and accents makes no difference."""
-        texts, codes = _distinct(self.as_text())
-        return [
-            unicodedata.normalize("NFC", text).replace("\r\n", "\n") for text in texts.to_pylist()
-        ], codes
+        """The same as `spellings` for free text, which keeps its spaces.
+
+        How a system saves line ends and accents makes no difference.
+        """
+        saved, codes = _distinct(self.as_text())
+        texts = [unicodedata.normalize("NFC", text) for text in saved.to_pylist()]
+        return [text.replace("\r\n", "\n") for text in texts], codes
 
     @cached_property
     def numbers(self) -> Reading:
-        if self.typed is None and (quick := readings.bare_numbers(self.text)):
-            return quick
-        return self._reading(
-            readings.numbers, self.typed is not None and _is_number(self.typed.type), self.typed
-        )
+        """The cells read as numbers."""
+        if self.typed is None:
+            return readings.bare_numbers(self.text) or self._reading(readings.numbers, None)
+        return self._reading(readings.numbers, self.typed if self._has_typed_numbers else None)
 
     @cached_property
     def dates(self) -> Reading:
-        if self.typed is None or _is_number(self.typed.type):
-            return self._reading(readings.dates, False, None)
-        microseconds = (
-            self.typed.cast(pa.timestamp("us"), safe=False)
-            .cast(pa.int64())
-            .cast(pa.float64(), safe=False)
-        )
-        return self._reading(
-            readings.dates, True, pc.divide(microseconds, readings.MICROSECONDS_A_DAY)
-        )
+        """The cells read as days since 1970."""
+        if self.typed is None or self._has_typed_numbers:
+            return self._reading(readings.dates, None)
+        stamps = self.typed.cast(pa.timestamp("us"), safe=False)
+        microseconds = stamps.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return self._reading(readings.dates, pc.divide(microseconds, readings.MICROSECONDS_A_DAY))
 
-    def _reading(self, read: Any, fits: bool, typed: Any) -> Reading:
-        """`fits` says that the typed cells are of the kind that `read` reads; `typed` then has their values."""
-        found = None
-        if self.typed is not None:
-            values = readings.floats(typed) if fits else np.full(len(self.typed), np.nan)
-            filled = (
-                ~np.isnan(values) if fits else ~pc.is_null(self.typed, nan_is_null=True).to_numpy()
-            )
-            found = Reading({"": values}, filled)
+    @property
+    def _has_typed_numbers(self) -> bool:
+        return self.typed is not None and _is_number_type(self.typed.type)
+
+    def _reading(self, parse: Callable[[pa.Array], Reading], typed_values: Any) -> Reading:
+        """Parse the text cells, and put the typed cells among them.
+
+        Args:
+            parse: The parser of texts.
+            typed_values: The values of the typed cells, or None if those are not of the kind
+                that `parse` reads. They then count as filled and unreadable.
+        """
+        typed = self._typed_reading(typed_values)
         if self.text is None:
-            assert found
-            return found
+            assert typed
+            return typed
         texts, codes = _distinct(self.text.fill_null(""))
-        return read(texts)[codes].beside(found) if found else read(texts)[codes]
+        reading = parse(texts)[codes]
+        return reading.with_typed(typed) if typed else reading
 
-    def _as_numbers(self, wanted: Mapping[float, str]) -> list[str | None]:
-        """For each spelling with a decimal or thousands mark, which of the `wanted` it means."""
-        spelled, style = pa.array(self.spellings[0], pa.string()), self.numbers.style
-        read = readings.numbers(
-            pc.if_else(pc.match_substring_regex(spelled, MARKED), spelled, "")
-        ).values
-        styles = [read[style].tolist()] if style else [values.tolist() for values in read.values()]
-        return [next((wanted[x] for x in values if x in wanted), None) for values in zip(*styles)]
+    def _typed_reading(self, typed_values: Any) -> Reading | None:
+        if self.typed is None:
+            return None
+        if typed_values is None:
+            values = np.full(len(self.typed), np.nan)
+            filled = ~pc.is_null(self.typed, nan_is_null=True).to_numpy()
+        else:
+            values = readings.floats(typed_values)
+            filled = ~np.isnan(values)
+        return Reading({"": values}, filled)
 
     def recoded(self, changes: Mapping[str, Any], are_codes: bool) -> tuple[Cells, set[str]]:
-        """With new values for old ones, and which of the old ones were there. Among codes, `2.1` is not `2.10`."""
-        texts, codes = self.spellings
-        old_of = {fold(old): old for old in changes}
-        numbers = {
-            float(old): old
-            for old in changes
-            if NUMBER.fullmatch(old) and not (are_codes and "." in old)
+        """Replace values as `data.recode` says.
+
+        Args:
+            changes: The new value for each old one. None makes a cell missing.
+            are_codes: Whether numbers in this column are codes, among which `2.1` is not `2.10`.
+
+        Returns:
+            The new cells, and those of the old values that occurred.
+        """
+        codes = self.spellings[1]
+        matches = self._matching_keys(changes, are_codes)
+        is_changed = np.array([key is not None for key in matches], bool)[codes]
+        new = Cells._of_mixed(self.name, [None if key is None else changes[key] for key in matches])
+        text = None if new.text is None else new.text.take(codes)
+        typed = None if new.typed is None else new.typed.take(codes)
+        if typed is not None and self.typed is not None and not self._has_typed_numbers:
+            # One typed array cannot hold both the new numbers and the old dates.
+            text = Cells(self.name, text, typed).as_text()
+            typed = None
+        cells = replace(
+            self,
+            text=_merged(is_changed, text, self.text),
+            typed=_merged(is_changed, typed, self.typed),
+        )
+        return cells, {key for key in matches if key is not None}
+
+    def _matching_keys(self, changes: Mapping[str, Any], are_codes: bool) -> list[str | None]:
+        """Return the key of `changes` that each of the `spellings` means, or None.
+
+        The same spelling goes first, then the same once folded, and then the same number.
+        """
+        texts = self.spellings[0]
+        key_of_number = {
+            float(key): key
+            for key in changes
+            if NUMBER.fullmatch(key) and not (are_codes and "." in key)
         }
-        alike = self._as_numbers(numbers) if numbers else [None] * len(texts)
-        old_of = {fold(whole(old)): old for old in numbers.values()} | old_of
-        olds = [
-            text if text in changes else old_of.get(fold(text), old)
-            for text, old in zip(texts, alike)
+        key_of_folded = {fold(without_zero_decimals(key)): key for key in key_of_number.values()}
+        key_of_folded |= {fold(key): key for key in changes}
+        by_number = self._keys_by_number(key_of_number) if key_of_number else [None] * len(texts)
+        return [
+            text if text in changes else key_of_folded.get(fold(text), number_key)
+            for text, number_key in zip(texts, by_number)
         ]
-        changed = np.array([old is not None for old in olds], bool)[codes]
-        new = Cells._of_mixed(self.name, [None if old is None else changes[old] for old in olds])
-        text, typed = (None if part is None else part.take(codes) for part in (new.text, new.typed))
-        if typed is not None and self.typed is not None and not _is_number(self.typed.type):
-            text, typed = Cells(self.name, text, typed).as_text(), None
-        merged = [_merged(changed, *parts) for parts in ((text, self.text), (typed, self.typed))]
-        return replace(self, text=merged[0], typed=merged[1]), {
-            old for old in olds if old is not None
-        }
+
+    def _keys_by_number(self, key_of_number: Mapping[float, str]) -> list[str | None]:
+        """Return the key for the number that each spelling with a mark in it means, or None."""
+        texts = pa.array(self.spellings[0], pa.string())
+        marked = pc.if_else(pc.match_substring_regex(texts, MARKED_NUMBER), texts, "")
+        by_style = readings.numbers(marked).values
+        styles = [self.numbers.style] if self.numbers.style else list(by_style)
+        keys = []
+        for meanings in zip(*(by_style[style].tolist() for style in styles)):
+            matches = (key_of_number[number] for number in meanings if number in key_of_number)
+            keys.append(next(matches, None))
+        return keys
 
 
-def _merged(changed: np.ndarray, new: Any, old: Any) -> Any:
+def _is_number_type(arrow_type: pa.DataType) -> bool:
+    return (
+        pa.types.is_integer(arrow_type)
+        or pa.types.is_floating(arrow_type)
+        or pa.types.is_decimal(arrow_type)
+    )
+
+
+def _is_date_type(arrow_type: pa.DataType) -> bool:
+    return pa.types.is_timestamp(arrow_type) or pa.types.is_date(arrow_type)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float | np.number) or (type(value) is int and abs(value) < 1 << 63)
+
+
+def _is_date(value: Any) -> bool:
+    return type(value) is datetime.datetime and not value.microsecond and not value.tzinfo
+
+
+def _has_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, r"\S")
+
+
+def _has_typed_value(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.invert(pc.is_null(cells, nan_is_null=True))
+
+
+def _any_cell(cells: pa.ChunkedArray | None, test: Callable[[Any], Any]) -> bool:
+    """Return whether any cell passes a test. The first few mostly settle that, so they go first."""
+    if cells is None:
+        return False
+    return any(pc.any(test(part)).as_py() for part in (cells[:64], cells))
+
+
+def _merged(is_changed: np.ndarray, new: Any, old: Any) -> Any:
+    """Take the new cells in the changed rows and the old ones elsewhere. Either may be None."""
     if new is None and old is None:
         return None
     if new is not None and old is not None and new.type != old.type:
-        new, old = (part.cast(pa.float64(), safe=False) for part in (new, old))
-    return pc.if_else(changed, new, old)
+        new = new.cast(pa.float64(), safe=False)
+        old = old.cast(pa.float64(), safe=False)
+    return pc.if_else(is_changed, new, old)
 
 
-def _distinct(texts: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    encoded = pc.dictionary_encode(texts).combine_chunks()
+def _distinct(values: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """Return the different values, and the place among them of each row's."""
+    encoded = pc.dictionary_encode(values).combine_chunks()
     return encoded.dictionary, encoded.indices.to_numpy()

@@ -1,4 +1,8 @@
-"""CSV and its like."""
+"""Reads a `Sheet` from CSV and its like, with every cell as text.
+
+Arrow reads a regular file quickly. Any other goes to Python's `csv`, which is slower, but is more
+tolerant and knows which line is at fault.
+"""
 
 import csv
 import io
@@ -7,6 +11,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,74 +21,107 @@ from fedkin.core.errors import InputError
 from fedkin.data import file_types
 from fedkin.data.tabular.sheets import HEADER_WITHIN, Sheet, SheetRequest
 
+SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
+"""The separator of a file with one column. No text has it, so no line is split."""
+
+
+class _CsvLayout(NamedTuple):
+    """How a file is laid out.
+
+    Attributes:
+        separator: The character between cells.
+        header: The names of the columns.
+        lines_above: How many lines the header and any title take.
+        start: The place in the text at which the first row starts.
+    """
+
+    separator: str
+    header: list[str]
+    lines_above: int
+    start: int
 
 
 def read(path: Path, request: SheetRequest) -> Sheet:
-    file, (text, encoding) = path.name, file_types.read_text(path, request.settings.encoding)
+    """Read a file of delimited text, whose encoding, separator and header are found out.
+
+    Raises:
+        InputError: If it is no such file, or a line does not fit the header.
+    """
+    file = path.name
+    text, encoding = file_types.read_text(path, request.settings.encoding)
     notices = []
     if encoding == "cp1252" and not request.settings.encoding:
         notices.append(
-            f"{file} is not Unicode, and is read as Western European. For another script set data.encoding."
+            f"{file} is not Unicode, and is read as Western European."
+            " For another script set data.encoding."
         )
     if re.match(r'\s*(\[\s*)*\{\s*"', text):
         raise InputError(f"{path} is JSON, not a table.")
-    first = [line[0] for line in itertools.islice(re.finditer(r".*\n?", text), HEADER_WITHIN)]
-    mark, header, above = _header("".join(first), request)
-    start = sum(map(len, first[:above]))
-    if not header or not re.compile(r"\S").search(text, start):
+    layout = _find_layout(text, request)
+    if not layout.header or not re.compile(r"\S").search(text, layout.start):
         raise InputError(f"{file} has no rows under its header.")
-    places = list(request.chosen(header, file))
-    if table := _quickly(text, _utf8(text, path), start, mark, len(header), places):
-        arrays, lines = table.columns, above + 1 + np.arange(len(table))
+
+    places = list(request.chosen(layout.header, file))
+    table = _read_with_arrow(text, path, layout, places)
+    if table:
+        arrays = table.columns
+        lines = layout.lines_above + 1 + np.arange(len(table))
     else:
-        records = list(_records(text[start:].rstrip("\n"), mark, len(header), file, above, notices))
-        lines = np.array([line for line, _ in records], np.int64)
+        records = list(_records(text, layout, file, notices))
         arrays = [pa.array([row[place] for _, row in records], pa.string()) for place in places]
-    return request.sheet(file, header, arrays, lines, notices=notices, semicolons=mark == ";")
-
-
-def _reader(text: str, mark: str, strict: bool = False) -> "csv._reader":  # type: ignore[name-defined]
-    csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
-    return csv.reader(
-        io.StringIO(text), delimiter=mark, skipinitialspace=mark != "\t", strict=strict
+        lines = np.array([line for line, _ in records], np.int64)
+    return request.sheet(
+        file, layout.header, arrays, lines, notices=notices, semicolons=layout.separator == ";"
     )
 
 
-def _header(start: str, request: SheetRequest) -> tuple[str, list[str], int]:
-    """The separator, the names, and how many lines they and any title take."""
-    tried = []
-    for mark in ",;\t|":
-        reader = _reader(start, mark)
+def _csv_reader(text: str, separator: str, strict: bool = False) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+    return csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t", strict=strict
+    )
+
+
+def _find_layout(text: str, request: SheetRequest) -> _CsvLayout:
+    """Try each separator on the first lines, and take the one that gives the best header."""
+    lines = [line[0] for line in itertools.islice(re.finditer(r".*\n?", text), HEADER_WITHIN)]
+    candidates = []
+    for separator in SEPARATORS:
+        reader = _csv_reader("".join(lines), separator)
         rows = [(row, reader.line_num) for row in reader] or [([], 0)]
-        rank = request.header_in([row for row, _ in rows])
-        header, above = rows[-rank[2]]
-        tried.append((rank, mark if len(header) > 1 else NO_SEPARATOR, header, above))
-    return max(tried, key=lambda found: found[0])[1:]
+        guess = request.header_in([row for row, _ in rows])
+        header, lines_above = rows[guess.position]
+        start = sum(map(len, lines[:lines_above]))
+        layout = _CsvLayout(
+            separator if len(header) > 1 else NO_SEPARATOR, header, lines_above, start
+        )
+        candidates.append((guess.rank(), layout))
+    _, best = max(candidates, key=lambda candidate: candidate[0])
+    return best
 
 
 def _utf8(text: str, path: Path) -> pa.Buffer:
-    """Without a copy, if the file holds just that."""
+    """Return the text in UTF-8, without a copy if the file holds exactly that."""
     if text.isascii() and len(text) == path.stat().st_size and not file_types.is_compressed(path):
         with pa.memory_map(os.fsencode(path)) as file:
             return file.read_buffer()
     return pa.py_buffer(text.encode())
 
 
-def _quickly(
-    text: str, raw: pa.Buffer, start: int, mark: str, width: int, places: list[int]
+def _read_with_arrow(
+    text: str, path: Path, layout: _CsvLayout, places: list[int]
 ) -> pa.Table | None:
-    """Arrow reads a file in which every line is one whole row."""
-    if text.find('"', start) >= 0 and (
-        text.find(f'{mark} "', start) >= 0 or text.count('"', start) % 2
-    ):
+    """Read the columns at some places, or return None unless every line is one whole row."""
+    if _has_irregular_quotes(text, layout):
         return None
-    names = [str(place) for place in range(width)]
+    names = [str(place) for place in range(len(layout.header))]
+    body = _utf8(text, path).slice(len(text[: layout.start].encode()))
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(raw.slice(len(text[:start].encode()))),
+            pa.BufferReader(body),
             pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 22),
-            pyarrow.csv.ParseOptions(delimiter=mark),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 include_columns=[names[place] for place in places],
@@ -92,39 +130,62 @@ def _quickly(
         )
     except pa.ArrowInvalid:
         return None
-    end = len(text) - len(text[-100:]) + len(text[-100:].rstrip("\n"))
-    return table if len(table) == text.count("\n", start, end) + 1 else None
+    tail = text[-100:]  # Stripping the whole text would copy it.
+    end = len(text) - len(tail) + len(tail.rstrip("\n"))
+    line_count = text.count("\n", layout.start, end) + 1
+    return table if len(table) == line_count else None
+
+
+def _has_irregular_quotes(text: str, layout: _CsvLayout) -> bool:
+    """Return whether a quote has no partner, or follows a separator and a space."""
+    if text.find('"', layout.start) < 0:
+        return False
+    if text.find(f'{layout.separator} "', layout.start) >= 0:
+        return True
+    return text.count('"', layout.start) % 2 == 1
 
 
 def _records(
-    body: str, mark: str, width: int, file: str, above: int, notices: list[str]
+    text: str, layout: _CsvLayout, file: str, notices: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Slower, more tolerant, and knows which line is at fault. A line with nothing on it is no row of a wide table."""
-    reader, lines, done = _reader(body, mark), body.split("\n"), 0
+    """Yield each row's line number and its cells. An empty line is a row only of a lone column."""
+    body = text[layout.start :].rstrip("\n")
+    width = len(layout.header)
+    lines = body.split("\n")
+    reader = _csv_reader(body, layout.separator)
+    lines_read = 0
     for row in reader:
-        line, own, done = above + done + 1, lines[done : reader.line_num], reader.line_num
-        if len(own) > 1:
-            _check_quotes(own, mark, width, f"{file}, line {line},", notices)
-        filled = any(cell.strip() for cell in row)
-        if filled and (len(row) < width or any(cell.strip() for cell in row[width:])):
+        number = layout.lines_above + lines_read + 1
+        row_lines = lines[lines_read : reader.line_num]
+        lines_read = reader.line_num
+        if len(row_lines) > 1:
+            _check_quotes(row_lines, layout.separator, width, f"{file}, line {number},", notices)
+        is_filled = any(cell.strip() for cell in row)
+        if is_filled and (len(row) < width or any(cell.strip() for cell in row[width:])):
             raise InputError(
-                f"{file}, line {line}, has {len(row)} cell(s) where the header has {width}: {mark.join(row)[:80]!r}."
-                " Remove notes from the table, and quote cells that hold the separator."
+                f"{file}, line {number}, has {len(row)} cell(s) where the header has {width}:"
+                f" {layout.separator.join(row)[:80]!r}. Remove notes from the table, and quote"
+                " cells that hold the separator."
             )
         if len(row) > 1 or width == 1:
-            yield line, row + [""] * (width - len(row))
+            yield number, row + [""] * (width - len(row))
 
 
-def _check_quotes(lines: list[str], mark: str, width: int, where: str, notices: list[str]) -> None:
-    """A row of several lines may be several rows between two stray quotes."""
+def _check_quotes(
+    lines: list[str], separator: str, width: int, where: str, notices: list[str]
+) -> None:
+    """Check a row that takes several lines, which may be several rows between two stray quotes."""
     doubt = f"{where} opens a quote that takes in the next {len(lines) - 1:,} line(s)."
     remedy = 'If the quote is part of the text, put the cell in quotes and double it: """as new".'
+    text = "\n".join(lines).replace(f'" {separator}', f'"{separator}').rstrip()
     try:
-        list(_reader("\n".join(lines).replace(f'" {mark}', f'"{mark}').rstrip(), mark, strict=True))
+        list(_csv_reader(text, separator, strict=True))
     except csv.Error as error:
         raise InputError(f"{doubt} It is never properly closed. {remedy}") from error
-    if width > 1 and all(line.count(mark) == width - 1 for line in lines):
-        if mark in "\t|" or len(lines) >= 10:
-            raise InputError(f"{doubt} They look like rows. {remedy}")
-        if not any("opens a quote" in notice for notice in notices):
-            notices.append(f"{doubt} They look like rows, and are read as one cell. {remedy}")
+    look_like_rows = width > 1 and all(line.count(separator) == width - 1 for line in lines)
+    if not look_like_rows:
+        return
+    if separator in "\t|" or len(lines) >= 10:
+        raise InputError(f"{doubt} They look like rows. {remedy}")
+    if not any("opens a quote" in notice for notice in notices):
+        notices.append(f"{doubt} They look like rows, and are read as one cell. {remedy}")

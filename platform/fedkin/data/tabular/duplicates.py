@@ -1,4 +1,7 @@
-"""Files that repeat another's rows, as a second download or the pooled table beside the sites' own does."""
+"""The check for files that repeat another file's rows.
+
+A second download does that, and so does a pooled table that lies beside the sites' own.
+"""
 
 from collections.abc import Sequence
 
@@ -10,34 +13,54 @@ from fedkin.data.tabular.columns import Column
 
 FEWEST_ROWS = 50
 NEARLY_ALL = 0.9
-MIXER = np.uint64(0x9E3779B97F4A7C15)
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def refuse_repeated_files(
     columns: Sequence[Column], file_of: np.ndarray, names: Sequence[str]
 ) -> None:
-    """Such rows would be both trained on and tested. Only files whose own rows differ from each other can tell."""
+    """Refuse a file whose rows are nearly all in another, as they would be trained on and tested.
+
+    Only files with many rows that differ from each other are compared, since others may share
+    their rows by chance.
+
+    Args:
+        columns: The columns of all files, end to end.
+        file_of: The number of each row's file.
+        names: The files' names, for the message.
+
+    Raises:
+        InputError: If there is such a file.
+    """
     if len(names) < 2:
         return
-    distinct, kinds = np.unique(_hashes(columns), return_inverse=True)
-    shape = len(names), len(distinct)
-    holds = scipy.sparse.csr_array((np.ones(len(kinds), bool), (file_of, kinds)), shape).astype(
-        np.int64
-    )
-    sizes = holds.sum(1)
-    telling = np.flatnonzero((sizes >= FEWEST_ROWS) & (sizes >= NEARLY_ALL * np.bincount(file_of)))
-    shared = (holds[telling] @ holds[telling].T).tocoo()
-    for first, second, count in zip(telling[shared.row], telling[shared.col], shared.data):
+    contents = _contents(columns, file_of, len(names))
+    sizes = contents.sum(1)
+    is_varied = (sizes >= FEWEST_ROWS) & (sizes >= NEARLY_ALL * np.bincount(file_of))
+    compared = np.flatnonzero(is_varied)
+    shared = (contents[compared] @ contents[compared].T).tocoo()
+    for first, second, count in zip(compared[shared.row], compared[shared.col], shared.data):
         if first != second and count >= NEARLY_ALL * sizes[first]:
             raise InputError(
-                f"{count:,} of the {sizes[first]:,} different rows of {names[first]} are also in {names[second]}, so"
-                " test rows would be trained on. Remove one of them, or name the column of the person in split.by."
+                f"{count:,} of the {sizes[first]:,} different rows of {names[first]} are also in"
+                f" {names[second]}, so test rows would be trained on. Remove one of them, or name"
+                " the column of the person in split.by."
             )
 
 
-def _hashes(columns: Sequence[Column]) -> np.ndarray:
+def _contents(
+    columns: Sequence[Column], file_of: np.ndarray, files: int
+) -> "scipy.sparse.csr_array":
+    """Return a matrix [files, different rows], which is 1 where a file has a row."""
+    distinct, row_ids = np.unique(_row_hashes(columns), return_inverse=True)
+    entries = (np.ones(len(row_ids), bool), (file_of, row_ids))
+    return scipy.sparse.csr_array(entries, (files, len(distinct))).astype(np.int64)
+
+
+def _row_hashes(columns: Sequence[Column]) -> np.ndarray:
     hashes = np.zeros(len(columns[0].values), np.uint64)
     for column in columns:
-        hashes = (hashes ^ (column.values + 0.0).view(np.uint64)) * MIXER
+        bits = (column.values + 0.0).view(np.uint64)
+        hashes = (hashes ^ bits) * HASH_MULTIPLIER
         hashes ^= hashes >> np.uint64(32)
     return hashes

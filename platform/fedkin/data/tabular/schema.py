@@ -1,115 +1,166 @@
-"""Each column's kind and parsing. Training decides them once, and `fedkin data`, the export and `predict` follow."""
+"""`Schema`, which parses a table's cells once the kind of each column is known.
+
+Training decides the schema once, and `fedkin data`, the export and `predict` all follow it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedkin.core.errors import InputError, unknown
 from fedkin.core.names import fold
-from fedkin.data.settings import ENOUGH, Data
-from fedkin.data.tabular.cells import STRAIGHT, Cells, whole
+from fedkin.data.settings import Data
+from fedkin.data.tabular.cells import STRAIGHT, without_zero_decimals
 from fedkin.data.tabular.columns import Column, Field
-from fedkin.data.tabular.readings import MISSING, WORDS, Reading
+from fedkin.data.tabular.readings import MAYBE_FINDINGS, MISSING, Reading
 from fedkin.data.tabular.sheets import Sheet
 
-MAX_CATEGORIES, FEW, MOSTLY, FLOAT32 = 2_000, 20, 0.8, 3.4e38
+LARGEST_FLOAT32 = 3.4e38
 TRAVELS = ("decimal", "dates", "encoding", "sheet", "channels", "rename", "recode", "categorical")
-"""The settings that an export keeps."""
-STYLES = {
-    "number": ("decimal", "could have a decimal mark or a thousands mark", "',' or '.'"),
-    "date": ("dates", "could have the day first or the month", "day-first or month-first"),
+"""The keys of the `data` section that an export keeps, so that it reads files as training did."""
+
+
+class StyleSetting(NamedTuple):
+    """The key of the `data` section that settles a style, and the words that ask for it."""
+
+    key: str
+    doubt: str
+    choices: str
+
+
+STYLE_SETTINGS = {
+    "number": StyleSetting(
+        "decimal", "could have a decimal mark or a thousands mark", "',' or '.'"
+    ),
+    "date": StyleSetting(
+        "dates", "could have the day first or the month", "day-first or month-first"
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The columns to read from a table, and the settings by which they are read."""
+
     fields: Sequence[Field]
     settings: Data
 
     @classmethod
     def stored(cls, columns: Sequence[Mapping[str, Any]], reading: Mapping[str, Any]) -> Schema:
-        """As an export holds it."""
-        keys, old = (
-            [field.name for field in dataclasses.fields(Field)],
-            dict[str, Any](straight=False),
-        )
-        return cls(
-            [
-                Field(**old | {key: column[key] for key in keys if key in column})
-                for column in columns
-            ],
-            Data(**reading),
-        )
+        """Rebuild a schema from an export.
 
-    def unless(self, given: Mapping[str, Any]) -> Schema:
-        """With settings that hold in place of training's answers."""
-        if odd := given.keys() - set(TRAVELS):
-            raise unknown("setting", min(odd), TRAVELS)
-        given = {key: value for key, value in given.items() if value is not None}
-        kinds = [kind for kind, (key, *_) in STYLES.items() if key in given]
+        Args:
+            columns: `Preprocessing.columns`, which has each column's field and statistics.
+            reading: The exported keys of the `data` section.
+        """
+        return cls([_stored_field(column) for column in columns], Data(**reading))
+
+    def unless(self, overrides: Mapping[str, Any]) -> Schema:
+        """Return the schema with some settings replaced, for a file that is saved in another way.
+
+        Args:
+            overrides: Keys of the `data` section. One that is None changes nothing.
+
+        Raises:
+            InputError: If a key is not one that an export keeps, or its value is wrong.
+        """
+        unknown_keys = overrides.keys() - set(TRAVELS)
+        if unknown_keys:
+            raise unknown("setting", min(unknown_keys), TRAVELS)
+        overrides = {key: value for key, value in overrides.items() if value is not None}
+        restyled = [kind for kind, setting in STYLE_SETTINGS.items() if setting.key in overrides]
         fields = [
-            replace(field, style=None) if field.kind in kinds else field for field in self.fields
+            replace(field, style=None) if field.kind in restyled else field for field in self.fields
         ]
         try:
-            return Schema(fields, replace(self.settings, **given))
+            return Schema(fields, replace(self.settings, **overrides))
         except ValueError as error:
             raise InputError(f"{error}.") from error
 
     def read(self, sheets: Sequence[Sheet]) -> list[Column]:
-        """The sheets' rows, end to end."""
-        parts = list(zip(*map(self._read, sheets)))
-        for field, columns in zip(self.fields, parts):
+        """Parse a column for each field, with the sheets' rows end to end.
+
+        Notices are added to the sheets.
+
+        Raises:
+            InputError: If a cell does not fit its column, or its style is in doubt.
+        """
+        by_field = list(zip(*map(self._read_sheet, sheets)))
+        for field, columns in zip(self.fields, by_field):
             if field.kind == "number":
                 _check_percents(sheets, columns)
-        return list(map(Column.joined, parts))
+        return list(map(Column.joined, by_field))
 
-    def _read(self, sheet: Sheet) -> list[Column]:
-        styles = self._styles(sheet, "number") | self._styles(sheet, "date")
-        marks = {styles[field.name] for field in self.fields if field.kind == "number"} | {
-            self.settings.decimal
-        }
-        return [
-            _measured(sheet, field, styles[field.name])
-            if field.numeric
-            else _named(sheet, field, "," in marks)
-            for field in self.fields
-        ]
+    def _read_sheet(self, sheet: Sheet) -> list[Column]:
+        number_styles = self._styles(sheet, "number")
+        styles = number_styles | self._styles(sheet, "date")
+        has_decimal_commas = "," in (*number_styles.values(), self.settings.decimal)
+        columns = []
+        for field in self.fields:
+            if field.numeric:
+                columns.append(_numeric_column(sheet, field, styles[field.name]))
+            elif field.kind == "text":
+                columns.append(Column.of_texts(field, *sheet.column(field.name).texts))
+            else:
+                columns.append(_category_column(sheet, field, has_decimal_commas))
+        return columns
 
     def _styles(self, sheet: Sheet, kind: str) -> dict[str, str | None]:
-        """A column's own cells settle its style; else training's, unless the file is seen to be in another."""
-        key, doubt, choices = STYLES[kind]
-        found = {field: _reading(sheet, field) for field in self.fields if field.kind == kind}
-        seen, given = (
-            {reading.style for reading in found.values()} - {None},
-            getattr(self.settings, key),
+        """Choose the style of each column of one kind in one file, by the column's name.
+
+        A column's own cells settle its style if they can. Otherwise it has the style that it had
+        in training, unless the file's other columns show that this file is saved in another.
+        """
+        readings = {field: _reading(sheet, field) for field in self.fields if field.kind == kind}
+        evident = {reading.style for reading in readings.values()} - {None}
+        file_style = evident.pop() if len(evident) == 1 else None
+        is_as_trained = all(
+            reading.style in (None, field.style) for field, reading in readings.items()
         )
-        as_trained = all(reading.style in (None, field.style) for field, reading in found.items())
-        of_file, styles = min(seen, key=str) if len(seen) == 1 else None, {}
-        for field, reading in found.items():
-            cells, style = sheet.column(field.name), reading.style
-            if style is None:
-                style = (field.style if as_trained else None) or of_file or field.style or given
-                if (open_rows := reading.ambiguous()).any() and style is None:
-                    dots = not sheet.semicolons and "," not in "".join(
-                        cells[open_rows].spellings[0]
-                    )
-                    if kind == "date" or not dots:
-                        sheet.refuse(cells, open_rows, f"{doubt}. Set data.{key} to {choices}.")
-                    style = "."
-                elif open_rows.any() and given not in (None, style):
-                    sheet.notices.append(
-                        f"{sheet.where(cells, open_rows)} is read with {style!r}, as the file's other columns are,"
-                        f" although data.{key} is {given!r}."
-                    )
-            styles[field.name] = style
+        styles = {}
+        for field, reading in readings.items():
+            if reading.style is not None:
+                styles[field.name] = reading.style
+            elif is_as_trained:
+                styles[field.name] = self._open_style(sheet, field, field.style or file_style)
+            else:
+                styles[field.name] = self._open_style(sheet, field, file_style or field.style)
         return styles
+
+    def _open_style(self, sheet: Sheet, field: Field, likely: str | None) -> str | None:
+        """Choose the style of a column whose cells leave it open, given any that seems likely."""
+        setting = STYLE_SETTINGS[field.kind]
+        configured = getattr(self.settings, setting.key)
+        style = likely or configured
+        ambiguous = _reading(sheet, field).ambiguous()
+        if not ambiguous.any():
+            return style
+        cells = sheet.column(field.name)
+        if style is None:
+            has_commas = "," in "".join(cells[ambiguous].spellings[0])
+            if field.kind == "date" or sheet.semicolons or has_commas:
+                why = f"{setting.doubt}. Set data.{setting.key} to {setting.choices}."
+                sheet.refuse(cells, ambiguous, why)
+            return "."
+        if configured not in (None, style):
+            sheet.notices.append(
+                f"{sheet.where(cells, ambiguous)} is read with {style!r}, as the file's other"
+                f" columns are, although data.{setting.key} is {configured!r}."
+            )
+        return style
+
+
+def _stored_field(column: Mapping[str, Any]) -> Field:
+    values: dict[str, Any] = {"straight": False}  # Exports of format 1 lack it.
+    for field in dataclasses.fields(Field):
+        if field.name in column:
+            values[field.name] = column[field.name]
+    return Field(**values)
 
 
 def _reading(sheet: Sheet, field: Field) -> Reading:
@@ -117,144 +168,84 @@ def _reading(sheet: Sheet, field: Field) -> Reading:
     return cells.dates if field.kind == "date" else cells.numbers
 
 
-def _measured(sheet: Sheet, field: Field, style: str | None) -> Column:
+def _numeric_column(sheet: Sheet, field: Field, style: str | None) -> Column:
     reading = _reading(sheet, field)
-    values = reading.values.get(style or "", next(iter(reading.values.values())))
-    fine = -FLOAT32 < values.min(initial=0) <= values.max(initial=0) < FLOAT32
-    wrong = np.zeros(len(values), bool) if fine else reading.filled & ~(np.abs(values) < FLOAT32)
-    if reading.units is not None:
-        wrong |= (reading.units != "") & (reading.units != field.unit)
-    if reading.limits is not None and not field.limits:
-        wrong |= reading.limits != 0
-    like = (
-        "a date"
-        if field.kind == "date"
-        else f"a finite number{f' of {field.unit}' * bool(field.unit)}"
-    )
-    remedy = "Correct the cell or give it a value in data.recode, or name the column in data.categorical or data.drop."
+    in_any_style = next(iter(reading.values.values()))
+    values = reading.values.get(style or "", in_any_style)
     sheet.refuse(
-        sheet.column(field.name), wrong, f"is not {like} like the rest of the column. {remedy}"
+        sheet.column(field.name),
+        _misfits(reading, values, field),
+        f"is not {_expected(field)} like the rest of the column. Correct the cell or give it a"
+        " value in data.recode, or name the column in data.categorical or data.drop.",
     )
     if reading.short_years:
         sheet.notices.append(
             f"Column {field.name!r} has years of two digits, which are taken as 1969 to 2068."
         )
-    limits = np.zeros(len(values), np.int8) if reading.limits is None else reading.limits
-    return Column(replace(field, style=style), values, (), limits if field.limits else None)
+    limits = None
+    if field.limits:
+        limits = np.zeros(len(values), np.int8) if reading.limits is None else reading.limits
+    return Column(replace(field, style=style), values, (), limits)
+
+
+def _misfits(reading: Reading, values: np.ndarray, field: Field) -> np.ndarray:
+    """Return whether each cell is unreadable or too large, or has a stray unit or limit."""
+    if -LARGEST_FLOAT32 < values.min(initial=0) <= values.max(initial=0) < LARGEST_FLOAT32:
+        is_wrong = np.zeros(len(values), bool)
+    else:
+        is_wrong = reading.filled & ~(np.abs(values) < LARGEST_FLOAT32)
+    if reading.units is not None:
+        is_wrong |= (reading.units != "") & (reading.units != field.unit)
+    if reading.limits is not None and not field.limits:
+        is_wrong |= reading.limits != 0
+    return is_wrong
+
+
+def _expected(field: Field) -> str:
+    if field.kind == "date":
+        return "a date"
+    return f"a finite number of {field.unit}" if field.unit else "a finite number"
 
 
 def _check_percents(sheets: Sequence[Sheet], columns: Sequence[Column]) -> None:
-    """`45%` is 0.45, so a bare `45` beside it is in doubt."""
-    marked = [_reading(sheet, column.field).percents for sheet, column in zip(sheets, columns)]
-    if tops := [
-        abs(column.values[rows]).max() for column, rows in zip(columns, marked) if np.any(rows)
-    ]:
-        why = "has no % sign, while other cells have one, and 45% is read as 0.45. Write the column in one way."
-        for sheet, column in zip(sheets, columns):
-            sheet.refuse(
-                sheet.column(column.name), abs(column.values) > 2 * (max(tops) or 0.5), why
-            )
+    """Refuse a bare `45` in a column that has `45%` in any file, since that is read as 0.45."""
+    largest_percents = []
+    for sheet, column in zip(sheets, columns):
+        has_percent = _reading(sheet, column.field).percents
+        if has_percent is not None and has_percent.any():
+            largest_percents.append(abs(column.values[has_percent]).max())
+    if not largest_percents:
+        return
+    limit = 2 * (max(largest_percents) or 0.5)
+    for sheet, column in zip(sheets, columns):
+        sheet.refuse(
+            sheet.column(column.name),
+            abs(column.values) > limit,
+            "has no % sign, while other cells have one, and 45% is read as 0.45."
+            " Write the column in one way.",
+        )
 
 
-def _named(sheet: Sheet, field: Field, commas: bool) -> Column:
-    if field.kind == "text":
-        return Column.of_texts(field, *sheet.column(field.name).texts)
+def _category_column(sheet: Sheet, field: Field, has_decimal_commas: bool) -> Column:
     saved, codes = sheet.column(field.name).spellings
-    texts = [
-        "" if text.lower() in MISSING else whole(text, "," if commas else ".") for text in saved
-    ]
-    for old, new in zip(saved, texts):
-        if old != new and (new or old.lower() in WORDS) and new in saved:
-            sheet.notices.append(
-                f"In column {field.name!r}, {old!r} and {repr(new) if new else 'an empty cell'} are taken as one"
-                " category. If they differ, name the column in data.categorical and give one a name in data.recode."
-            )
-            break
-    texts = [text.translate(STRAIGHT) for text in texts] if field.straight else texts
+    mark = "," if has_decimal_commas else "."
+    texts = ["" if text.lower() in MISSING else without_zero_decimals(text, mark) for text in saved]
+    _note_merged_categories(sheet, field, saved, texts)
+    if field.straight:
+        texts = [text.translate(STRAIGHT) for text in texts]
     return Column.of_texts(field, list(map(fold, texts)), codes)
 
 
-def field_of(parts: Sequence[Cells], notices: list[str]) -> Field:
-    """The kind of a column, from its cells in every file."""
-    name = parts[0].name
-    if all(cells.numbers.plain for cells in parts):
-        return Field(name, "category" if _are_codes(parts) else "number")
-    filled = sum(cells.dates.filled.sum() for cells in parts)
-    if sum(cells.dates.readable.sum() for cells in parts) >= MOSTLY * filled:
-        return Field(name, "date")
-    pooled = _pooled(parts)
-    reading, (texts, codes) = pooled.numbers, pooled.spellings
-
-    def different(rows: np.ndarray) -> int:
-        return len(np.unique(codes[rows]))
-
-    units = np.full(len(codes), "", object) if reading.units is None else reading.units
-    limits = np.zeros(len(codes), bool) if reading.limits is None else reading.limits != 0
-    written = set(units[reading.readable]) - {""}
-    unit = min(written) if len(written) == 1 and different(units != "") > FEW else ""
-    fits = reading.readable & ((units == "") | (units == unit))
-    digits = pc.match_substring_regex(pa.array(texts), r"^\PL{0,4}\pN").to_numpy(
-        zero_copy_only=False
-    )
-    numbers, words = fits & digits[codes], reading.filled & ~fits
-    few = different(numbers) <= min(FEW, numbers.sum() // 2)
-    mostly = numbers.sum() >= MOSTLY * filled or different(numbers) >= MOSTLY * different(
-        reading.filled
-    )
-    if (numbers & ~limits).any() and (not words.any() or (mostly and not few)):
-        if (bounds := limits & numbers).any():
-            notices.append(
-                f"Column {name!r} has {bounds.sum():,} cell(s) like {texts[codes[bounds.argmax()]][:40]!r}."
-                " Each is read as its number, with a flag. data.recode can give them another value."
+def _note_merged_categories(
+    sheet: Sheet, field: Field, saved: Sequence[str], cleaned: Sequence[str]
+) -> None:
+    """Give a notice of the first spelling that became another which the column has too."""
+    for old, new in zip(saved, cleaned):
+        may_differ = bool(new) or old.lower() in MAYBE_FINDINGS
+        if old != new and may_differ and new in saved:
+            other = repr(new) if new else "an empty cell"
+            sheet.notices.append(
+                f"In column {field.name!r}, {old!r} and {other} are taken as one category. If they"
+                " differ, name the column in data.categorical and give one a name in data.recode."
             )
-        return Field(
-            name, "number", None, unit, bool(bounds.any())
-        )  # reading it names any word's cell
-    if (count := len({fold(text) for text in texts})) > MAX_CATEGORIES:
-        raise InputError(
-            f"Column {name!r} has {count:,} different values; the limit for categories is {MAX_CATEGORIES:,}."
-            " Name it in data.drop, in split.by if it is a patient's id, or in data.text if it is free text."
-        )
-    if words.any() and (numbers.sum() > words.sum() or digits.sum() > max(FEW, count // 2)):
-        notices.append(
-            f"Column {name!r} is taken as {count} categories, since cells such as {texts[codes[words.argmax()]][:40]!r}"
-            " are not numbers. data.categorical confirms it, and data.recode can give such cells a value."
-        )
-    _check_case(name, texts, codes)
-    return Field(name, "category")
-
-
-def _check_case(name: str, texts: Sequence[str], codes: np.ndarray) -> None:
-    """Categories ignore case. Where nothing else sets them apart, as in `AA`, `Aa` and `aa`, all would be lost."""
-    counts = np.bincount(codes, minlength=len(texts))
-    common = sorted(
-        {
-            text
-            for text, count in zip(texts, counts)
-            if count >= ENOUGH and text.lower() not in MISSING
-        }
-    )
-    if len(common) > 1 and len({text.lower() for text in common}) == 1:
-        raise InputError(
-            f"Column {name!r} has {', '.join(map(repr, common))}, which differ only in case and would be one category."
-            " Give them names of their own in data.recode, or name the column in data.drop."
-        )
-
-
-def _pooled(parts: Sequence[Cells]) -> Cells:
-    return Cells(
-        parts[0].name,
-        pa.chunked_array([chunk for cells in parts for chunk in cells.as_text().chunks]),
-    )
-
-
-def _are_codes(parts: Sequence[Cells]) -> bool:
-    """Whole numbers whose spelling a number would lose: `007`, or more digits than a float has."""
-    texts = [cells.text for cells in parts if cells.text is not None]
-    if any(cells.numbers.style for cells in parts):
-        return False
-    coded = any(
-        pc.any(pc.match_substring_regex(text.unique(), r"^\s*(0\d+|\d{16,})\s*$")).as_py()
-        for text in texts
-    )
-    return coded and len(_pooled(parts).spellings[0]) <= MAX_CATEGORIES
+            return

@@ -1,11 +1,11 @@
-"""One file's table: which of its columns are read, under which names, and where each row stands."""
+"""`Sheet`, one file's table as it was saved, and `SheetRequest`, which says what to read of it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,9 @@ from fedkin.core.names import fold, tidy
 from fedkin.data.settings import Data
 from fedkin.data.tabular.cells import Cells
 
-MAX_COLUMNS, HEADER_WITHIN = 20_000, 100
+MAX_COLUMNS = 20_000
+HEADER_WITHIN = 100
+"""The header is looked for in so many rows at the top of a file, since a title may precede it."""
 
 
 class MissingColumn(InputError):
@@ -29,14 +31,19 @@ class MissingColumn(InputError):
 
 @dataclass(frozen=True)
 class Sheet:
+    """The columns that were read from one file, and where each row stands in it."""
+
     file: str
+    """The file's name in messages."""
     columns: dict[str, Cells]
-    """Those that were read, by folded name."""
+    """The columns that were read, by their folded names after `data.rename`."""
     lines: np.ndarray
+    """Each row's number as the user sees it in the file."""
     header: list[str]
-    """Every column's name in the file."""
+    """The name of every column in the file, read or not."""
     notices: list[str] = field(default_factory=list)
     semicolons: bool = False
+    """Whether semicolons separate its cells, which suggests decimal commas."""
     has_nulls: bool = False
     """Whether its format has a missing value of its own, and so needs no word for one."""
 
@@ -44,68 +51,91 @@ class Sheet:
         return len(self.lines)
 
     def __getitem__(self, rows: np.ndarray) -> Sheet:
-        return replace(
-            self,
-            columns={key: cells[rows] for key, cells in self.columns.items()},
-            lines=self.lines[rows],
-        )
+        """Return the sheet with only the rows that a mask chooses."""
+        columns = {key: cells[rows] for key, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[rows])
 
     def column(self, name: str) -> Cells:
+        """Return the cells of a column, whatever the case of its name.
+
+        Raises:
+            MissingColumn: If there is no such column.
+        """
         if fold(name) not in self.columns:
             error = unknown(f"column of {self.file}", name, filter(None, self.header))
             raise MissingColumn(f"{error} data.rename gives a column another name.", name)
         return self.columns[fold(name)]
 
     def where(self, cells: Cells, rows: np.ndarray) -> str:
-        """The place of the first of some rows."""
+        """Name the file, row and column of the first cell that the mask `rows` chooses."""
         return f"{self.file}, row {self.lines[rows.argmax()]}, column {cells.name!r}"
 
     @staticmethod
     def text(cells: Cells, rows: np.ndarray) -> str:
-        return cells[np.arange(len(rows)) == rows.argmax()].spellings[0][0][:80]
+        """Return the start of the text of the first cell that the mask `rows` chooses."""
+        is_first = np.arange(len(rows)) == rows.argmax()
+        texts, _ = cells[is_first].spellings
+        return texts[0][:80]
 
     def refuse(self, cells: Cells, rows: np.ndarray, why: str) -> None:
-        """Raise for the first of some rows, if there is one."""
+        """Raise an `InputError` that quotes the first cell in the mask `rows`, if it has any."""
         if rows.any():
             raise InputError(f"{self.where(cells, rows)}: {self.text(cells, rows)!r} {why}")
 
     def recoded(self, settings: Data) -> tuple[Sheet, set[tuple[str, str]]]:
-        """After `data.recode`, and the columns and old values that it found."""
-        columns, found = dict(self.columns), set[tuple[str, str]]()
+        """Apply `data.recode`.
+
+        Returns:
+            The new sheet, and each pair of a column and an old value that occurred in it.
+        """
+        columns = dict(self.columns)
+        matches: set[tuple[str, str]] = set()
         for name, changes in (settings.recode or {}).items():
-            if fold(name) in columns:
-                are_codes = fold(name) in map(fold, settings.categorical)
-                columns[fold(name)], olds = columns[fold(name)].recoded(changes, are_codes)
-                found |= {(name, old) for old in olds}
-        return replace(self, columns=columns), found
+            key = fold(name)
+            if key in columns:
+                columns[key], olds = columns[key].recoded(changes, settings.is_categorical(name))
+                matches |= {(name, old) for old in olds}
+        return replace(self, columns=columns), matches
 
     def blank(self) -> np.ndarray:
-        rows = np.ones(len(self), bool)
+        """Return whether each row is empty in every column."""
+        is_blank = np.ones(len(self), bool)
         for cells in self.columns.values():
-            if rows.any():
-                rows[rows] = pc.equal(pc.utf8_trim_whitespace(cells[rows].as_text()), "").to_numpy()
-        return rows
+            if is_blank.any():
+                texts = pc.utf8_trim_whitespace(cells[is_blank].as_text())
+                is_blank[is_blank] = pc.equal(texts, "").to_numpy()
+        return is_blank
+
+
+class HeaderGuess(NamedTuple):
+    """How well one row would serve as a file's header.
+
+    Attributes:
+        matches: How many of the needed names it has.
+        width: The number of its last cell that is not empty.
+        position: Its place among the file's rows, from 0.
+    """
+
+    matches: int
+    width: int
+    position: int
+
+    def rank(self) -> tuple[int, int, int]:
+        """Return the key by which the best guess is the greatest. Of equals, the first row wins."""
+        return self.matches, self.width, -self.position
 
 
 @dataclass(frozen=True)
 class SheetRequest:
-    """What is wanted of a file."""
+    """Which columns are wanted of a file. The reader of every format takes one."""
 
     settings: Data
     needed: Collection[str]
-    """Names by which its header is known."""
+    """The columns that the file must have. Its header is recognised by them."""
     only: bool = False
-    """Whether to read just those, as `predict` does."""
+    """Whether to read only the needed columns, as `predict` does."""
     inputs: Collection[str] | None = None
-    """The folded names of the other columns to read, unless that is all."""
-
-    def wants(self, name: str) -> bool:
-        other = (
-            not self.only
-            and fold(name) not in self._dropped
-            and (self.inputs is None or fold(name) in self.inputs)
-        )
-        return (other or fold(name) in self._needed) and not name.startswith("__index_level_")
+    """The folded names of the other columns to read, or None for all."""
 
     @cached_property
     def _dropped(self) -> set[str]:
@@ -120,26 +150,39 @@ class SheetRequest:
         return set(map(fold, self.needed))
 
     def name(self, saved: str) -> str:
+        """Return the name by which the config knows a column, from its name in the file."""
         return self._renamed.get(fold(saved), tidy(saved))
 
-    def header_in(self, rows: Sequence[Sequence[Any]]) -> tuple[int, int, int]:
-        """The first row with the most needed names and the furthest cell: those two, and its position negated."""
-        ranked = [(0, 0, 0)]
+    def wants(self, name: str) -> bool:
+        """Return whether the column of this name is to be read."""
+        if name.startswith("__index_level_"):  # That is an index that pandas has saved.
+            return False
+        key = fold(name)
+        if key in self._needed:
+            return True
+        if self.only or key in self._dropped:
+            return False
+        return self.inputs is None or key in self.inputs
+
+    def header_in(self, rows: Sequence[Sequence[Any]]) -> HeaderGuess:
+        """Find the header among a file's first rows: the widest with the most needed names."""
+        guesses = [HeaderGuess(0, 0, 0)]
         for position, row in enumerate(rows):
             names = ["" if cell is None else fold(self.name(str(cell))) for cell in row]
-            width = max((place + 1 for place, name in enumerate(names) if name), default=0)
-            ranked.append((len(self._needed.intersection(names)), width, -position))
-        return max(ranked)
+            width = max((number for number, name in enumerate(names, 1) if name), default=0)
+            guesses.append(HeaderGuess(len(self._needed.intersection(names)), width, position))
+        return max(guesses, key=HeaderGuess.rank)
 
     def chosen(self, header: Sequence[str], file: str) -> dict[int, str]:
-        """The columns to read, by position."""
+        """Return the names of the columns to read, by their places in the header.
+
+        Raises:
+            InputError: If the file has too many columns.
+        """
         if len(header) > MAX_COLUMNS:
             raise InputError(f"{file} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-        return {
-            place: name
-            for place, name in enumerate(map(self.name, _named(header)))
-            if self.wants(name)
-        }
+        names = map(self.name, _named(header))
+        return {place: name for place, name in enumerate(names) if self.wants(name)}
 
     def sheet(
         self,
@@ -147,39 +190,67 @@ class SheetRequest:
         header: Sequence[str],
         arrays: Iterable[Any],
         lines: np.ndarray,
-        **more: Any,
+        **details: Any,
     ) -> Sheet:
-        """From the values of the `chosen` columns."""
+        """Assemble and check a sheet. Rows that repeat the header are left out.
+
+        Args:
+            file: The file's name in messages.
+            header: The name of every column in the file.
+            arrays: The values of each `chosen` column, as `Cells.of` takes them.
+            lines: Each row's number in the file.
+            **details: Further fields of the `Sheet`.
+
+        Raises:
+            InputError: If the file lacks a needed column, has one twice, or has no rows.
+        """
+        columns = self._columns(file, header, arrays)
+        sheet = Sheet(file, columns, lines, _named(header), **details)
+        for name in self.needed:
+            sheet.column(name)
+        is_header = _repeats_header(sheet, header, self.chosen(header, file))
+        if is_header.all() or not len(lines):
+            raise InputError(f"{file} has no rows under its header.")
+        if not is_header.any():
+            return sheet
+        if self.only:
+            sheet.notices.append(
+                f"{file} repeats its header in row {lines[is_header][0]}, which is not counted as"
+                " a row."
+            )
+        return sheet[~is_header]
+
+    def _columns(self, file: str, header: Sequence[str], arrays: Iterable[Any]) -> dict[str, Cells]:
+        """Make the cells of each chosen column, but for those with neither a name nor a value."""
         columns: dict[str, Cells] = {}
         for (place, name), values in zip(self.chosen(header, file).items(), arrays):
             try:
                 cells = Cells.of(name, values)
             except pa.ArrowException as error:
                 raise InputError(
-                    f"Column {name!r} of {file} holds {values.type}, which is not a plain value. Name it in data.drop."
+                    f"Column {name!r} of {file} holds {values.type}, which is not a plain value."
+                    " Name it in data.drop."
                 ) from error
             if fold(name) in columns:
                 raise InputError(f"{file} has two columns named {name!r}.")
             if tidy(header[place]) or self.only or cells.has_values:
                 columns[fold(name)] = cells
-        sheet = Sheet(file, columns, lines, _named(header), **more)
-        for name in self.needed:
-            sheet.column(name)
-        again = np.full(len(lines), len(columns) > 1)
-        for place, name in self.chosen(header, file).items():
-            if again.any() and fold(name) in columns:
-                text = columns[fold(name)].text
-                again &= (
-                    text is not None and pc.equal(text, header[place]).fill_null(False).to_numpy()
-                )
-        if again.all() or not len(lines):
-            raise InputError(f"{file} has no rows under its header.")
-        if again.any() and self.only:
-            sheet.notices.append(
-                f"{file} repeats its header in row {lines[again][0]}, which is not counted as a row."
-            )
-        return sheet[~again] if again.any() else sheet
+        return columns
+
+
+def _repeats_header(sheet: Sheet, header: Sequence[str], chosen: Mapping[int, str]) -> np.ndarray:
+    """Return whether each row is the header again. With one column, that cannot be told."""
+    is_header = np.full(len(sheet), len(sheet.columns) > 1)
+    for place, name in chosen.items():
+        if not is_header.any() or fold(name) not in sheet.columns:
+            continue
+        text = sheet.columns[fold(name)].text
+        if text is None:
+            return np.zeros(len(sheet), bool)
+        is_header &= pc.equal(text, header[place]).fill_null(False).to_numpy()
+    return is_header
 
 
 def _named(header: Sequence[str]) -> list[str]:
-    return [tidy(name) or f"column {place + 1}" for place, name in enumerate(header)]
+    """Tidy the names in a header, and name each nameless column by its number."""
+    return [tidy(name) or f"column {number}" for number, name in enumerate(header, 1)]

@@ -1,4 +1,7 @@
-"""A look over a table, for columns that seem a mistake and for sites that seem to mean different things."""
+"""A look over a table's inputs for columns that seem to be there by mistake.
+
+Those are the data's own split, ids of rows or of people, and codes for a missing value.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,152 +13,127 @@ from fedkin.data import folders, sentinels
 from fedkin.data.settings import Data
 from fedkin.data.tabular.columns import Column
 
-HEAD, SITES, SITE_ROWS, CODES = 4096, 200, 2000, 6
+SAMPLED_ROWS = 4096
 PERSON = r"patient|subject|participant|person|individual|customer|user|device|pat|pt|subj|member"
 PERSON_ID = re.compile(
     rf"(({PERSON})[ _.-]?(id|no|nr|nbr|num|number|code|key)?|mrn|pid|usubjid)", re.IGNORECASE
 )
+"""The names of columns that identify a person."""
 ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
+"""The names of columns that identify anything."""
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
 
 
 class Unfit(InputError):
-    """A column cannot serve in its role. The message quotes no cell, so a real site may pass it on."""
+    """A column cannot serve in its role.
+
+    The message quotes no cell, so a real site may pass it on to the coordinator.
+    """
 
 
 def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
-    """A column that says train and test is the data's own split. As an input, its test rows would be trained on."""
+    """Refuse an input that says train and test, since its test rows would be trained on.
+
+    Raises:
+        Unfit: If there is such a column, and the config neither trusts it nor splits afresh.
+    """
+    if settings.merge_test:
+        return
     for column in columns:
-        is_split = column.field.kind == "category" and folders.are_parts(
-            [name for name in column.names if name]
-        )
-        if is_split and not settings.merge_test and not settings.trusts(column.name):
+        if column.field.kind != "category" or settings.trusts(column.name):
+            continue
+        if folders.are_parts([name for name in column.names if name]):
             raise Unfit(
-                f"Column {column.name!r} says which rows are for training and which are held out. Name it in"
-                " split.column, or in data.drop to split afresh. data.trust takes it as an input."
+                f"Column {column.name!r} says which rows are for training and which are held out."
+                " Name it in split.column, or in data.drop to split afresh. data.trust takes it as"
+                " an input."
             )
 
 
 def suspicions(
     columns: Sequence[Column], settings: Data, groups: np.ndarray | None
 ) -> Iterator[str]:
-    for name in filter(PERSON_ID.fullmatch, settings.drop if groups is None else ()):
-        yield f"Column {name!r} is dropped. If its values repeat, {LEAK}; name it in split.by instead."
+    """Yield a notice for each column that looks like an id, or has a code for a missing value.
+
+    Args:
+        columns: The inputs.
+        settings: The config's `data` section.
+        groups: Each row's person, if `split.by` names a column.
+    """
+    if groups is None:
+        for name in filter(PERSON_ID.fullmatch, settings.drop):
+            yield (
+                f"Column {name!r} is dropped. If its values repeat, {LEAK};"
+                " name it in split.by instead."
+            )
     for column in columns:
-        if (
-            len(column.values) >= 10
-            and column.field.kind != "text"
-            and not settings.trusts(column.name)
-        ):
-            yield from _like_an_id(column, columns, groups)
-            yield from _with_sentinel(column)
+        if len(column.values) < 10 or column.field.kind == "text" or settings.trusts(column.name):
+            continue
+        yield from _id_notices(column, columns, groups)
+        yield from _sentinel_notices(column)
 
 
-def _like_an_id(
+def _id_notices(
     column: Column, columns: Sequence[Column], groups: np.ndarray | None
 ) -> Iterator[str]:
-    head = column.values[:HEAD][column.known[:HEAD]]
     is_category = column.field.kind == "category"
-    if not is_category and not (column.field.kind == "number" and (head == head.round()).all()):
+    if not is_category and not _has_whole_numbers(column):
         return
     distinct, codes = np.unique(column.values, return_inverse=True)
     if len(distinct) == len(codes):
         if is_category or np.ptp(distinct) < 4 * len(codes) or ANY_ID.fullmatch(column.name):
             yield f"Column {column.name!r} looks like a row id. If it is one, name it in data.drop."
-    elif groups is None and _is_person(column, codes, columns):
-        yield f"Column {column.name!r} looks like a repeated id. If it is one, {LEAK}; name it in split.by."
-
-
-def _with_sentinel(column: Column) -> Iterator[str]:
-    if column.field.kind == "number" and (code := sentinels.among(column.values)) is not None:
+    elif groups is None and _identifies_people(column, codes, columns):
         yield (
-            f"Column {column.name!r} has {code}, far from its other values, and it is read as a number. If it stands"
-            f" for missing, set data.recode: {{{column.name}: {{{code}: null}}}}."
+            f"Column {column.name!r} looks like a repeated id. If it is one, {LEAK};"
+            " name it in split.by."
         )
 
 
-def _is_person(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> bool:
-    """By its name, or since each of its many values has one age, or one value of some such varied column."""
+def _has_whole_numbers(column: Column) -> bool:
+    if column.field.kind != "number":
+        return False
+    head = column[:SAMPLED_ROWS]
+    values = head.values[head.known]
+    return bool((values == values.round()).all())
+
+
+def _sentinel_notices(column: Column) -> Iterator[str]:
+    if column.field.kind != "number":
+        return
+    code = sentinels.among(column.values)
+    if code is not None:
+        yield (
+            f"Column {column.name!r} has {code}, far from its other values, and it is read as a"
+            " number. If it stands for missing, set"
+            f" data.recode: {{{column.name}: {{{code}: null}}}}."
+        )
+
+
+def _identifies_people(column: Column, codes: np.ndarray, columns: Sequence[Column]) -> bool:
+    """Return whether a column with repeated values seems to be a person's id.
+
+    Its name may say so. Or each of its many values goes with one value of a varied column, as a
+    person has one age.
+    """
     count = codes.max() + 1
     if count >= 10 and ANY_ID.fullmatch(column.name):
         return True
     if count < 20 or not 1.2 <= len(codes) / count <= 100:
         return False
-    order = codes.argsort(kind="stable")[:HEAD]
-    same = codes[order][1:] == codes[order][:-1]
+    order = codes.argsort(kind="stable")[:SAMPLED_ROWS]
+    repeats_id = codes[order][1:] == codes[order][:-1]
+    if repeats_id.sum() < 20:
+        return False
+    sampled_ids = (~repeats_id).sum() + 1
     for other in columns[:50]:
-        values = np.nan_to_num(other.values[order])
-        steady = same.sum() >= 20 and (values[1:] == values[:-1])[same].mean() >= 0.98
-        varied = np.unique(values, return_counts=True)[1]
-        if steady and other is not column and len(varied) >= 15 and varied.max() < len(values) / 2:
-            return len(varied) < (~same).sum() + 1 or column.field.kind == "category"
-    return False
-
-
-def disagreements(
-    columns: Sequence[Column], clients: np.ndarray, names: Sequence[str]
-) -> Iterator[str]:
-    """At most one for each column, from a sample of the rows of the largest clients."""
-    sizes, order = (
-        np.bincount(clients),
-        clients.astype(np.min_scalar_type(len(names))).argsort(kind="stable"),
-    )
-    ends = sizes.cumsum()
-    largest = [site for site in (-sizes).argsort(kind="stable")[:SITES] if sizes[site] >= 10]
-    rows = {
-        names[i]: order[ends[i] - sizes[i] : ends[i] : -(-sizes[i] // SITE_ROWS)] for i in largest
-    }
-    for column in columns:
-        samples = {name: (part := column[own]).values[part.known] for name, own in rows.items()}
-        samples = {name: values for name, values in samples.items() if len(values) >= 10}
-        if len(samples) < 2 or column.field.kind in ("text", "date"):
+        if other is column:
             continue
-        count = len(np.unique(np.concatenate([values[:200] for values in samples.values()])))
-        found = _other_scale(column, samples) if column.field.numeric and count > CODES else None
-        if count <= (CODES if column.field.numeric else 50):
-            found = _other_codes(column, samples)
-        if found:
-            yield f"The sites disagree in column {column.name!r}: {found}"
-
-
-def _other_scale(column: Column, samples: dict[str, np.ndarray]) -> str | None:
-    """The middle halves lie apart, and one median is twice the other or more."""
-    quartiles = {
-        name: np.sort(values)[len(values) * np.arange(1, 4) // 4]
-        for name, values in samples.items()
-    }
-    usual = min(
-        quartiles,
-        key=lambda name: sum(abs(quartiles[name][1] - other[1]) for other in quartiles.values()),
-    )
-    for name, own in quartiles.items():
-        low, high = sorted([own, quartiles[usual]], key=lambda found: found[1])
-        small, large = sorted([abs(low[1]), abs(high[1])])
-        if low[2] < high[0] and large >= 2 * small and large >= np.ptp(low) + np.ptp(high):
-            return (
-                f"its median is {column.show(own[1])} at {name!r} and {column.show(quartiles[usual][1])} at {usual!r}."
-                " If the units differ, convert a site's file. If a value stands for missing, data.recode makes it null."
-            )
-    return None
-
-
-def _other_codes(column: Column, samples: dict[str, np.ndarray]) -> str | None:
-    """Each of two sites often has a value that the other never has."""
-
-    def own(mine: np.ndarray, theirs: np.ndarray) -> str:
-        values, counts = np.unique(mine[~np.isin(mine, theirs)], return_counts=True)
-        telling = (counts >= 3) & (
-            (1 - counts / len(mine)) ** len(theirs) < 0.01
-        )  # its absence is no accident
-        return ", ".join(map(column.show, values[telling][:5]))
-
-    (first, usual), *others = samples.items()
-    if all(np.ptp(values) == 0 for values in samples.values()):
-        return None  # it describes the site
-    for name, values in others:
-        if (mine := own(values, usual)) and (theirs := own(usual, values)):
-            return (
-                f"{name!r} has {mine} and never {theirs}, and {first!r} the reverse. If they are spellings of the same"
-                f" things, set data.recode: {{{column.name}: {{old: new}}}}."
-            )
-    return None
+        values = np.nan_to_num(other.values[order])
+        is_fixed_by_id = (values[1:] == values[:-1])[repeats_id].mean() >= 0.98
+        counts = np.unique(values, return_counts=True)[1]
+        is_varied = len(counts) >= 15 and counts.max() < len(values) / 2
+        if is_fixed_by_id and is_varied:
+            # Two numbers that match one to one are more likely one quantity in two forms.
+            return len(counts) < sampled_ids or column.field.kind == "category"
+    return False

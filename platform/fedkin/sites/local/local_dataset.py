@@ -12,9 +12,10 @@ from fedkin.data.population import ClientRows, Part
 from fedkin.data.settings import ENOUGH, Data, Split
 from fedkin.data.tables import roles_of
 from fedkin.data.tabular import containers, leaks, names, outcomes, survey
+from fedkin.data.tabular.column_kinds import field_of
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import People
-from fedkin.data.tabular.schema import Schema, field_of
+from fedkin.data.tabular.schema import Schema
 from fedkin.data.tabular.sheets import MissingColumn, SheetRequest
 from fedkin.sites.protocol import placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Member, Survey
