@@ -214,7 +214,7 @@ def test_state_is_read_only_while_scoring():
             client.state["seen"] = 1
             return Predictor(shared)
 
-    assert "does not support item assignment" in run(TINY, {"method": Writes}).runs[0]["error"]
+    assert "cannot change while a client is scored" in run(TINY, {"method": Writes}).runs[0]["error"]
 
 
 def test_personal_and_shared_models_are_scored_apart():
