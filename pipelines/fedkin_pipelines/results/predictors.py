@@ -11,7 +11,7 @@ from typing import Any
 
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.names import fold
-from fedkin.data.tabular.schema import TRAVELS
+from fedkin.data.tabular.schema import EXPORTED_KEYS
 from fedkin.exports.manifest import Recipe
 from fedkin.inspection.model import Model
 from fedkin.storage import files, formats, mirror, packs
@@ -134,7 +134,7 @@ class PredictorWriter:
 
 def _reading(spec: RunSpec) -> dict[str, Any]:
     """Return the settings by which training's files were read, as far as they bear on inputs."""
-    reading = {key: getattr(spec.config.data, key) for key in TRAVELS}
+    reading = {key: getattr(spec.config.data, key) for key in EXPORTED_KEYS}
     inputs = {fold(column["name"]) for column in spec.federated.preprocessing.columns}
     rename = {old: new for old, new in (reading["rename"] or {}).items() if fold(new) in inputs}
     recode = {

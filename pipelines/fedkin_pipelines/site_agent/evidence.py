@@ -40,7 +40,7 @@ def keep_predictions(
     rows = run.rows
     test = rows.parts["test"]
     people = test if rows.groups is None else rows.groups[test]
-    outputs = (metrics.held or {})["test"]
+    outputs = (metrics.predictions or {})["test"]
     predictions = Predictions(test, np.zeros_like(test), people, outputs, rows.labels[test])
     pack = packs.pack(
         held=list(predictions),

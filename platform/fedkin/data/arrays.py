@@ -95,7 +95,8 @@ def read_folder(folder: Path, settings: Data, split: Split) -> Dataset:
     if not is_large:
         return read()
     options = (replace(settings, limit=None), split.by, split.column)
-    return prepared.PreparedData(folder, list(paths.values()), *options).made(lambda _: read())
+    cache = prepared.PreparedData(folder, list(paths.values()), *options)
+    return cache.cached_or_prepared(lambda _: read())
 
 
 def _read_npy(path: Path, on_disk: bool) -> np.ndarray | RowFile:

@@ -57,7 +57,7 @@ def load(source: Path, settings: Data, split: Split, spread: prepared.Spread) ->
         return _joined(list(spread(read_group, groups)), source)
 
     options = (replace(settings, limit=None), split.by, split.column)
-    return prepared.PreparedData(source, paths, *options).made(prepare)
+    return prepared.PreparedData(source, paths, *options).cached_or_prepared(prepare)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class PreparedData:
         self._entry = self._cache.folder / "prepared" / _hashed_name(root.absolute(), options)
         self._folder = self._entry / version
 
-    def found(self) -> Dataset | None:
+    def cached(self) -> Dataset | None:
         """Return the prepared data set, or None if there is no good and current copy."""
         if not self._folder.exists():
             return None
@@ -77,7 +77,7 @@ class PreparedData:
             return self._with_mapped_columns(dataset)
         return None
 
-    def made(self, prepare: Callable[[Path], Dataset]) -> Dataset:
+    def cached_or_prepared(self, prepare: Callable[[Path], Dataset]) -> Dataset:
         """Return the prepared data set, and prepare it first if need be.
 
         Args:
@@ -86,7 +86,7 @@ class PreparedData:
         """
         self._entry.parent.mkdir(parents=True, exist_ok=True)
         with files.lock(self._entry.with_suffix(".lock")):
-            dataset = self.found()
+            dataset = self.cached()
             if dataset:
                 return dataset
             shutil.rmtree(self._entry, ignore_errors=True)

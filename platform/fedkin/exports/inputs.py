@@ -60,7 +60,7 @@ def prepare(
     if preprocessing.columns:
         if len(preprocessing.columns) == 1 and _is_list_of_texts(inputs):
             inputs = pa.table({preprocessing.columns[0]["name"]: inputs})
-        schema = Schema.stored(preprocessing.columns, reading).unless(overrides)
+        schema = Schema.stored(preprocessing.columns, reading).overridden(overrides)
         return _encode_table(inputs, preprocessing, schema, keep)
     if keep:
         raise InputError("--keep names columns of a table, and this predictor takes none.")
@@ -153,7 +153,7 @@ def _unusual_rows(
             f"{blank.sum():,} row(s) have no value to predict from,"
             f" such as row {sheet.lines[blank][0]}."
         )
-    for column, unusual, what in preprocessing.strangers(columns):
+    for column, unusual, what in preprocessing.unusual_rows(columns):
         rows = unusual & ~blank
         if rows.any():
             cells = sheet.column(column.name)

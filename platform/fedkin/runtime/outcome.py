@@ -199,11 +199,11 @@ def _newcomer_figures(setup: RunSetup, scores: Scores) -> Row:
 def _client_predictions(setup: RunSetup, final: FinalScores) -> Iterator[Predicted]:
     population = setup.population.at(final.round)
     for client, metrics in final.scores.marks.items():
-        if not metrics.held:
+        if not metrics.predictions:
             continue
         for part in HELD_OUT:
             rows = population.index(client, part)
-            yield Predicted(client, part, rows, metrics.held[part], population.truth(rows))
+            yield Predicted(client, part, rows, metrics.predictions[part], population.truth(rows))
 
 
 def _client_rows(setup: RunSetup, final: FinalScores) -> Iterator[Row]:

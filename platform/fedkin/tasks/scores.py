@@ -36,7 +36,7 @@ class ClientMetrics(NamedTuple):
         by_class: What `Task.by_class` gives for the test rows.
         cluster: The cluster in which the method has put the client, if any.
         threshold: The risk above which a row is flagged, if the validation rows chose one.
-        held: The predictions for the test and validation rows, in a final evaluation.
+        predictions: The predictions for the test and validation rows, in a final evaluation.
     """
 
     test: MetricTotals
@@ -45,7 +45,7 @@ class ClientMetrics(NamedTuple):
     by_class: np.ndarray
     cluster: int | None
     threshold: float | None = None
-    held: PredictionsByPart | None = None
+    predictions: PredictionsByPart | None = None
 
     @classmethod
     def of(

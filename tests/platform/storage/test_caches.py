@@ -65,13 +65,13 @@ def test_prepared_rows_with_one_wrong_bit_are_made_again():
         return Dataset(RowFile.of(folder / "rows.npy"), "features", np.arange(8) % 2, ["no", "yes"])
 
     entry = prepared.PreparedData(Path(), [])
-    path = Path(entry.made(make).inputs.path)
-    assert entry.found()
+    path = Path(entry.cached_or_prepared(make).inputs.path)
+    assert entry.cached()
     times = path.stat().st_atime_ns, path.stat().st_mtime_ns
     flip_last_byte(path)
     os.utime(path, ns=times)
-    assert entry.found() is None
-    assert (entry.made(make).inputs.read(np.arange(8)) == rows).all()
+    assert entry.cached() is None
+    assert (entry.cached_or_prepared(make).inputs.read(np.arange(8)) == rows).all()
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")

@@ -103,7 +103,7 @@ def federate(
         InputError: If the settings cannot be met with these rows.
     """
     partition = resolve(dataset, partition)
-    notices = [*dataset.notices, *leaks.told(dataset.leaks, data)]
+    notices = [*dataset.notices, *leaks.check_leaks(dataset.leaks, data)]
     selected = _select_rows(dataset, data, partition, seed)
     if partition.drift and partition.drift.kind == "relabel" and not dataset.task.has_classes:
         raise InputError(

@@ -11,7 +11,7 @@ from fedkin.data.federating.federate import FederatedData
 from fedkin.data.settings import Data
 from fedkin.data.tabular import containers
 from fedkin.data.tabular.preprocessing import Preprocessing
-from fedkin.data.tabular.schema import TRAVELS, Schema
+from fedkin.data.tabular.schema import EXPORTED_KEYS, Schema
 from fedkin.data.tabular.sheets import SheetRequest
 from fedkin.storage import files
 
@@ -62,7 +62,9 @@ def added(federated: FederatedData, file: Path, data: Data) -> FederatedData:
 
 def _encoded_rows(file: Path, preprocessing: Preprocessing, data: Data) -> torch.Tensor:
     """Read the columns that the clients' tables have from a file, and encode them as theirs are."""
-    schema = Schema.stored(preprocessing.columns, {key: getattr(data, key) for key in TRAVELS})
+    schema = Schema.stored(
+        preprocessing.columns, {key: getattr(data, key) for key in EXPORTED_KEYS}
+    )
     names = [field.name for field in schema.fields]
     sheet = containers.read(file, SheetRequest(schema.settings, names, only=True))
     recoded = sheet.recoded(schema.settings)[0]

@@ -74,7 +74,7 @@ def read_folder(
     paths = [entry.path for entry in entries]
     mask_paths = _mask_paths(entries)
     cache = prepared.PreparedData(folder, [*paths, *mask_paths], side, *filter(None, [base]))
-    if dataset := cache.found():
+    if dataset := cache.cached():
         return dataset
 
     headers = [read_header(path) for path in paths]
@@ -103,7 +103,7 @@ def read_folder(
             hashes += block_hashes
         return _labelled(entries, headers, RowFile.of(file), hashes)
 
-    return cache.made(make)
+    return cache.cached_or_prepared(make)
 
 
 def read_cells(

@@ -15,7 +15,7 @@ import numpy as np
 from fedkin.core.seeding import rng
 from fedkin.data.settings import ENOUGH, Data
 from fedkin.data.tabular.columns import Column
-from fedkin.data.tabular.survey import Unfit
+from fedkin.data.tabular.survey import UnfitColumn
 from fedkin.tasks.task import Task
 
 MOST_CELLS = 5_000_000
@@ -49,11 +49,11 @@ class Leak(NamedTuple):
     is_copy: bool = False
 
 
-def told(leaks: Sequence[Leak], settings: Data) -> list[str]:
+def check_leaks(leaks: Sequence[Leak], settings: Data) -> list[str]:
     """Return a notice that names the leaks which the config does not trust, if there are any.
 
     Raises:
-        Unfit: If one of them is a copy of the outcome.
+        UnfitColumn: If one of them is a copy of the outcome.
     """
     leaks = [leak for leak in leaks if not settings.trusts(leak.column)]
     if not leaks:
@@ -67,7 +67,7 @@ def told(leaks: Sequence[Leak], settings: Data) -> list[str]:
         " Name such a column in data.drop, or in data.trust if it is known before the outcome is."
     )
     if copies:
-        raise Unfit(message)
+        raise UnfitColumn(message)
     return [message]
 
 

@@ -21,7 +21,7 @@ from fedkin.data.tabular.column_kinds import field_of
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import MAYBE_FINDINGS, MISSING
 from fedkin.data.tabular.sheets import Sheet
-from fedkin.data.tabular.survey import Unfit
+from fedkin.data.tabular.survey import UnfitColumn
 from fedkin.tasks.next_token import NEXT
 
 NO_LABEL = MISSING - MAYBE_FINDINGS
@@ -361,7 +361,7 @@ def _refuse_name_of_no_event(label: str, settings: Data) -> None:
         with_spaces = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
         words = re.findall(r"[^\W\d_]+", with_spaces)
         if NO_EVENT.search(" ".join(words).lower()):
-            raise Unfit(
+            raise UnfitColumn(
                 f"By its name, column {name!r} may mark the rows without the event. Set"
                 " data.positive to the value that is the event: 0 if 1 means censored or alive,"
                 " and else 1."

@@ -173,7 +173,7 @@ class Preprocessing:
                     " which is no input."
                 )
 
-    def strangers(self, columns: Sequence[Column]) -> Iterator[tuple[Column, np.ndarray, str]]:
+    def unusual_rows(self, columns: Sequence[Column]) -> Iterator[tuple[Column, np.ndarray, str]]:
         """Find the rows that are unlike the training rows.
 
         Yields:

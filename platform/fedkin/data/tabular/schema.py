@@ -21,7 +21,16 @@ from fedkin.data.tabular.readings import MAYBE_FINDINGS, MISSING, Reading
 from fedkin.data.tabular.sheets import Sheet
 
 LARGEST_FLOAT32 = 3.4e38
-TRAVELS = ("decimal", "dates", "encoding", "sheet", "channels", "rename", "recode", "categorical")
+EXPORTED_KEYS = (
+    "decimal",
+    "dates",
+    "encoding",
+    "sheet",
+    "channels",
+    "rename",
+    "recode",
+    "categorical",
+)
 """The keys of the `data` section that an export keeps, so that it reads files as training did."""
 
 
@@ -60,7 +69,7 @@ class Schema:
         """
         return cls([_stored_field(column) for column in columns], Data(**reading))
 
-    def unless(self, overrides: Mapping[str, Any]) -> Schema:
+    def overridden(self, overrides: Mapping[str, Any]) -> Schema:
         """Return the schema with some settings replaced, for a file that is saved in another way.
 
         Args:
@@ -69,9 +78,9 @@ class Schema:
         Raises:
             InputError: If a key is not one that an export keeps, or its value is wrong.
         """
-        unknown_keys = overrides.keys() - set(TRAVELS)
+        unknown_keys = overrides.keys() - set(EXPORTED_KEYS)
         if unknown_keys:
-            raise unknown("setting", min(unknown_keys), TRAVELS)
+            raise unknown("setting", min(unknown_keys), EXPORTED_KEYS)
         overrides = {key: value for key, value in overrides.items() if value is not None}
         restyled = [kind for kind, setting in STYLE_SETTINGS.items() if setting.key in overrides]
         fields = [

@@ -24,7 +24,7 @@ ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
 
 
-class Unfit(InputError):
+class UnfitColumn(InputError):
     """A column cannot serve in its role.
 
     The message quotes no cell, so a real site may pass it on to the coordinator.
@@ -35,7 +35,7 @@ def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
     """Refuse an input that says train and test, since its test rows would be trained on.
 
     Raises:
-        Unfit: If there is such a column, and the config neither trusts it nor splits afresh.
+        UnfitColumn: If there is such a column, and the config neither trusts it nor splits afresh.
     """
     if settings.merge_test:
         return
@@ -43,7 +43,7 @@ def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:
         if column.field.kind != "category" or settings.trusts(column.name):
             continue
         if folders.are_parts([name for name in column.names if name]):
-            raise Unfit(
+            raise UnfitColumn(
                 f"Column {column.name!r} says which rows are for training and which are held out."
                 " Name it in split.column, or in data.drop to split afresh. data.trust takes it as"
                 " an input."

@@ -108,7 +108,7 @@ class LocalDataset:
                 [self._sheet], self._data, measured, self.notices, self._people.clients
             )
             self.notices += [*self._sheet.notices, *self._screen(inputs, split)]
-        except survey.Unfit as error:
+        except survey.UnfitColumn as error:
             reason = f"its file does not fit the config. {error}"
             raise SiteRefusal(reason.removesuffix(".")) from error
 
@@ -119,7 +119,7 @@ class LocalDataset:
             survey.refuse_unused_split(inputs, data)
         leaking = leaks.find_leaks(inputs, data.task_type, self._outcome.labels, self._groups)
         return [
-            *leaks.told(leaking, data),
+            *leaks.check_leaks(leaking, data),
             *survey.suspicions(inputs, replace(data, drop=()), self._groups),
         ]
 
