@@ -15,6 +15,7 @@ import torch
 from fedkin import InputError, load_export
 from fedkin.api.method import traits_of
 from fedkin.core import trees
+from fedkin.core.conditions import ConditionNotTaken
 from fedkin.storage.checkpoints import Checkpoints
 from fedkin.storage.stores import Place
 from fedkin_pipelines import backends
@@ -305,8 +306,10 @@ class Contract:
             try:
                 self._run(BRIEF | settings)
                 taken.append(name)
+            except ConditionNotTaken:
+                continue
             except InputError as error:
-                _require(" cannot take " in str(error), f"Under {name}: {error}")
+                raise AssertionError(f"Under {name}: {error}") from error
         return taken
 
     def every_option_matters(self) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from fedkin.core.conditions import SECTIONS, Conditions
+from fedkin.core.conditions import SECTIONS, ConditionNotTaken, Conditions
 from fedkin.core.errors import InputError
 from fedkin.data.population import EVERYONE
 from fedkin.participation import profiles, sampling
@@ -40,7 +40,7 @@ def with_conditions(spec: RunSpec, memo: Memo) -> RunSpec:
     conditions = _for_population(conditions, spec, memo)
     setup = replace(spec.setup, conditions=conditions)
     for objection in condition_checks.objections(setup):
-        raise InputError(f"{objection}.")
+        raise ConditionNotTaken(f"{objection}.")
 
     run_dry = partial(rehearse, setup, spec.method.name, spec.last_named_round)
     dry_run = memo.get(_dry_run_key(spec, conditions), run_dry)

@@ -10,7 +10,7 @@ from fedkin.core.options import option
 from fedkin.data.file_types import read_text
 from fedkin.data.settings import ENOUGH
 from fedkin.storage import formats
-from fedkin_pipelines.config import loading, schema
+from fedkin_pipelines.config import schema, yaml_parsing
 
 FILE = "policy.yaml"
 DEFAULT_METHODS = (
@@ -73,7 +73,7 @@ def read(folder: Path) -> Policy:
     path = folder / FILE
     if not path.is_file():
         raise InputError(f"{path} is missing, and a site serves nothing without it.")
-    raw = loading.parse(read_text(path)[0], str(path))
+    raw = yaml_parsing.parse(read_text(path)[0], str(path))
     try:
         policy: Policy = schema.build(Policy, raw, "policy")
         _require_installed_methods(policy)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedkin.core.errors import RunError
+from fedkin.core.errors import InputError, RunError
 from fedkin.core.options import option
 
 SECTIONS = ("privacy", "faulty", "aggregate", "compress", "time")
@@ -14,6 +14,10 @@ SECTIONS = ("privacy", "faulty", "aggregate", "compress", "time")
 SYNC = {"mode": ["sync"]}
 CLIENT = {"unit": ["client"]}
 ROBUST = {"rule": ["median", "trimmed", "krum", "multi-krum", "geomedian", "clipped"]}
+
+
+class ConditionNotTaken(InputError):
+    """A run is refused before training, because it does not go with one of its conditions."""
 
 
 class ConditionRefused(RunError):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedkin.core.conditions import ConditionRefused, Conditions, Cost, Time
+from fedkin.core.conditions import ConditionNotTaken, ConditionRefused, Conditions, Cost, Time
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.settings import Training
 from fedkin.core.threads import threads
@@ -220,7 +220,7 @@ def _as_input_error(error: RunError, name: str) -> InputError:
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ConditionRefused):
-            return InputError(f"The method {name} {cause}.")
+            return ConditionNotTaken(f"The method {name} {cause}.")
         cause = cause.__cause__
     return InputError(
         f"The method {name} fails in a rehearsal of its conditions on a few rows. {error}"
@@ -232,12 +232,14 @@ def _require_an_effect(
 ) -> None:
     """Refuse a condition that would do nothing to what the method's clients send."""
     if conditions.gathered_for and not has_averaged:
-        raise InputError(
+        raise ConditionNotTaken(
             f"The method {name} cannot take {conditions.gathered_for}: it takes no mean of weights."
         )
     compresses = any(done.compressed for of_round in work for done in of_round.values())
     if conditions.compress and not compresses:
-        raise InputError(f"The method {name} cannot take compress: its clients send no weights.")
+        raise ConditionNotTaken(
+            f"The method {name} cannot take compress: its clients send no weights."
+        )
 
 
 def _most_private_epochs(setup: RunSetup, work: RoundWork) -> float:
