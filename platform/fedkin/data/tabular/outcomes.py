@@ -122,7 +122,7 @@ def _lost_clients(before: Sequence[Sheet], after: Sequence[Sheet], column: str) 
 
 def _clients(sheets: Sequence[Sheet], column: str) -> dict[str, str]:
     """Return the names of the clients that have a row, by their folded names."""
-    clients = {}
+    clients: dict[str, str] = {}
     for sheet in sheets:
         texts, codes = sheet.column(column).spellings
         clients |= {fold(texts[code]): texts[code] for code in np.unique(codes) if texts[code]}

@@ -131,7 +131,7 @@ class Schema:
         is_as_trained = all(
             reading.style in (None, field.style) for field, reading in readings.items()
         )
-        styles = {}
+        styles: dict[str, str | None] = {}
         for field, reading in readings.items():
             if reading.style is not None:
                 styles[field.name] = reading.style
