@@ -17,7 +17,7 @@ from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.client_ops import ClientOps, terms_of
 from fedkin.engine.context import require_keys, require_known
 from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
-from fedkin.engine.readout import Reader
+from fedkin.engine.readout import ReadoutOps
 from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, qualified_name
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection.handling import load, set_mode, tensors_of
@@ -57,7 +57,7 @@ def _read(space: Workspace, request: Read) -> Tensor:
         require_keys(weights, view)
         return space.models[weights.layout.model].function(view, space.module(weights, index))
 
-    ops = Reader(request.weights, request.context, build)
+    ops = ReadoutOps(request.weights, request.context, build)
     chunks = request.features.split(space.task.prediction_batch)
     with torch.no_grad(), space.on_device():
         outputs = [request.readout(chunk.to(space.device), ops) for chunk in chunks]

@@ -16,7 +16,7 @@ NetworkBuilder = Callable[[int, Weights, View], Callable[[Tensor], Tensor]]
 """Given a network's index, its weights and a view, it returns the function to apply."""
 
 
-class Reader(NetworkOps):
+class ReadoutOps(NetworkOps):
     """The `Ops` of a readout. Its only part is the predictor's model."""
 
     parts = range(1)

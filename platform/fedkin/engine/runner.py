@@ -139,7 +139,7 @@ class Engine:
 
     def _serve(self, group: _Group) -> Iterator[_Answer]:
         """Answer requests of one kind. Whatever the stacked path leaves runs eagerly."""
-        first = next(iter(group))
+        first = _first_request(group)
         if isinstance(first, Train) and first.step and not first.descends:
             self._say_what_a_step_ignores(first.step, self.space.optimiser(first))
 
@@ -167,7 +167,7 @@ class Engine:
         Returns:
             The error to raise if the eager path can serve the remaining requests, or None.
         """
-        first = next(iter(group))
+        first = _first_request(group)
         try:
             for request, answer in self.router.serve(list(group)):
                 if isinstance(request, Train):
@@ -219,6 +219,10 @@ class Engine:
             function = getattr(step, "func", step)  # The step may be a `partial`.
             name = getattr(function, "__qualname__", "The method's step")
             self.say(f"{name} replaces the optimiser, so it trains without {', '.join(ignored)}.")
+
+
+def _first_request(group: _Group) -> Any:
+    return next(iter(group.keys()))
 
 
 def _first_owner(group: _Group) -> Any:

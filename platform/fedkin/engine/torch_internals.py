@@ -85,7 +85,7 @@ def has_backward_hooks(module: nn.Module) -> bool:
 # The dispatcher
 
 _AUTOGRAD_KEYS = (
-    torch._C.DispatchKey.AutogradFunctionality,  # type: ignore[attr-defined]
+    torch._C.DispatchKey.AutogradFunctionality,
     torch._C.DispatchKey.ADInplaceOrView,
 )
 _included_keys = torch._C._dispatch_tls_local_include_set

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fedkin.core.weights import Weights
 from fedkin.engine.context import Context
-from fedkin.engine.readout import Reader
+from fedkin.engine.readout import ReadoutOps
 from fedkin.inspection.head_split import View
 
 
@@ -34,7 +34,7 @@ class WithReadout(nn.Module):
         self.applied = nn.ModuleDict()
         self._readout = method.readout
         self._build = build
-        self._operations = Reader(weights, context, self._network)
+        self._operations = ReadoutOps(weights, context, self._network)
 
     def _network(self, position: int, weights: Weights, view: View) -> nn.Module:
         name = f"{view} {position}"

@@ -153,7 +153,7 @@ class ClientCall:
         """
         if isinstance(value, Slot) and not self._uploaded:
             # `train` has checked these weights, and a look at them would take them off their stack.
-            return value.ends.nbytes
+            return value.stack_result.nbytes
         already_uploaded: set[int] = set()
         already_checked: set[int] = set()
         if _tensor_ids(value):

@@ -132,7 +132,7 @@ def test_each_rows_gradient_and_their_clipped_sum_are_opacuss(way):
     found, _ = way(module, wanted, lambda b: nn.functional.cross_entropy(module(b.x), b.y, reduction="none"), batch)
     nn.functional.cross_entropy(opacus.GradSampleModule(theirs)(batch.x), batch.y).backward()
     for key, value in theirs.named_parameters():
-        assert torch.allclose(private.formed(found)[key], value.grad_sample, atol=1e-5), key
+        assert torch.allclose(private.multiplied_out(found)[key], value.grad_sample, atol=1e-5), key
     optimizer = torch.optim.SGD(theirs.parameters(), 1)
     opacus.optimizers.DPOptimizer(optimizer, noise_multiplier=0, max_grad_norm=4, expected_batch_size=1).pre_step()
     private.add_clipped(found, 4, sums := {key: torch.zeros_like(value) for key, value in wanted.items()})
@@ -141,5 +141,5 @@ def test_each_rows_gradient_and_their_clipped_sum_are_opacuss(way):
 
 def test_a_row_whose_gradient_is_not_finite_adds_nothing():
     slopes, sums = torch.tensor([[3.0], [math.nan]]), {"w": torch.zeros(1, 1), "b": torch.zeros(1)}
-    private.add_clipped({"w": private.Outer(slopes, torch.tensor([[4 / 3], [1.0]])), "b": slopes}, 1, sums)
+    private.add_clipped({"w": private.OuterProduct(slopes, torch.tensor([[4 / 3], [1.0]])), "b": slopes}, 1, sums)
     assert (sums["w"].item(), sums["b"].item()) == pytest.approx((0.8, 0.6))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedkin.core.seeding import seeded
 from fedkin.engine.compile.samples import perturbed
 from fedkin.engine.compile.screening import Screening
-from fedkin.engine.dp_sgd.gradients import by_layer, formed, row_by_row
+from fedkin.engine.dp_sgd.gradients import by_layer, multiplied_out, row_by_row
 from fedkin.engine.refusals import Unstackable, first_line
 from fedkin.engine.requests import Batch
 from fedkin.inspection.architecture import Architecture
@@ -83,7 +83,7 @@ def _require_agreement(model: Architecture, trained: list[str]) -> None:
         x = _synthetic_rows(model.example, count)
         batched, _ = by_layer(module, parameters, loss, Batch(x, x))
         expected, _ = row_by_row(module, parameters, loss, Batch(x, x))
-        if not _are_close(formed(batched), formed(expected)):
+        if not _are_close(multiplied_out(batched), multiplied_out(expected)):
             raise Unstackable("its layers hide the rows' gradients")
 
 

@@ -16,7 +16,7 @@ RowLoss = Callable[[Batch], Tensor]
 """A function that runs the model on a batch, and gives the loss of each row."""
 
 
-class Outer(NamedTuple):
+class OuterProduct(NamedTuple):
     """A dense layer's gradient for each row, kept as the two factors of an outer product."""
 
     output_gradients: Tensor
@@ -25,7 +25,7 @@ class Outer(NamedTuple):
     """[rows, inputs]"""
 
 
-Gradients = dict[str, Tensor | Outer]
+Gradients = dict[str, Tensor | OuterProduct]
 """Each parameter's gradient for each row, [rows, *the parameter's shape]."""
 
 
@@ -115,7 +115,7 @@ def by_layer(
 def _layer_gradients(layer: Any, x: Tensor, output_gradients: Tensor) -> Gradients:
     """Return each row's gradients for one layer, from its input and the gradient at its output."""
     if type(layer) is nn.Linear and x.dim() == 2:
-        return {"weight": Outer(output_gradients, x), "bias": output_gradients}
+        return {"weight": OuterProduct(output_gradients, x), "bias": output_gradients}
     if _is_plain_convolution(layer):
         patches = F.unfold(x, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
         return {
@@ -140,19 +140,19 @@ def _is_plain_convolution(layer: nn.Module) -> bool:
     )
 
 
-def formed(gradients: Gradients) -> dict[str, Tensor]:
+def multiplied_out(gradients: Gradients) -> dict[str, Tensor]:
     """Return the gradients with every outer product multiplied out."""
     tensors = {}
     for key, gradient in gradients.items():
-        if isinstance(gradient, Outer):
+        if isinstance(gradient, OuterProduct):
             tensors[key] = gradient.output_gradients[:, :, None] * gradient.inputs[:, None]
         else:
             tensors[key] = gradient
     return tensors
 
 
-def _squared_norms(gradient: Tensor | Outer) -> Tensor:
-    if isinstance(gradient, Outer):
+def _squared_norms(gradient: Tensor | OuterProduct) -> Tensor:
+    if isinstance(gradient, OuterProduct):
         return _squared_norms(gradient.output_gradients) * _squared_norms(gradient.inputs)
     flat = gradient.reshape(len(gradient), -1)
     return torch.linalg.vecdot(flat, flat)
@@ -170,7 +170,7 @@ def add_clipped(gradients: Gradients, clip: float, sums: dict[str, Tensor]) -> N
         factors = factors[finite]
         gradients = trees.map_tensors(lambda value: value[finite], gradients)
     for key, gradient in gradients.items():
-        if isinstance(gradient, Outer):
+        if isinstance(gradient, OuterProduct):
             output_gradients, inputs = gradient
             sums[key].addmm_(output_gradients.T * factors.to(output_gradients), inputs)
         else:

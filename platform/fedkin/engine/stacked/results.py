@@ -103,17 +103,17 @@ class StackResult:
 class Slot(Weights):
     """One client's trained weights, which stay in their stack until a tensor is first read."""
 
-    __slots__ = ("ends", "slot")
+    __slots__ = ("slot", "stack_result")
 
-    def __init__(self, ends: StackResult, slot: int) -> None:
-        self.ends = ends
+    def __init__(self, stack_result: StackResult, slot: int) -> None:
+        self.stack_result = stack_result
         self.slot = slot
-        self.layout = ends.starts[slot].layout
+        self.layout = stack_result.starts[slot].layout
 
     def __getattr__(self, name: str) -> Any:
         if name != "_tensors":
             raise AttributeError(name)
-        self._tensors = self.ends.tensors_of(self.slot)
+        self._tensors = self.stack_result.tensors_of(self.slot)
         return self._tensors
 
     def _with(self, tensors: dict[str, Tensor]) -> Weights:
@@ -131,12 +131,12 @@ class SlotSum(WeightedSum):
 
     def add(self, weights: Weights, share: float) -> None:
         """Add `weights`, with `share` as their weight in the mean."""
-        if not (isinstance(weights, Slot) and weights.ends.is_complete and share > 0):
+        if not (isinstance(weights, Slot) and weights.stack_result.is_complete and share > 0):
             super().add(weights, share)
             return
-        if weights.ends is not self._pending_stack:
+        if weights.stack_result is not self._pending_stack:
             self.settle()
-            self._pending_stack = weights.ends
+            self._pending_stack = weights.stack_result
             self._pending_shares = {}
         self._pending_shares[weights.slot] = self._pending_shares.get(weights.slot, 0.0) + share
 

@@ -69,15 +69,12 @@ class TrainingPath:
         low_rank = self._low_rank_matrices(plan, fused)
 
         # The optimiser keeps gradients and its own state beside the weights, unless it is fused.
-        copies = 1 if first.step or may_fuse else 3
-        bytes_per_client = self._weight_bytes(requests, low_rank)
-        activation_bytes = BYTES_PER_ACTIVATION * plan.activations
-        if not self.chain:
-            bytes_per_client = copies * bytes_per_client + activation_bytes
-        width = device_policy.stack_width(bytes_per_client, space.device)
+        weight_copies = 1 if first.step or may_fuse else 3
+        width = self._fitting_width(requests, plan, low_rank, weight_copies)
         if low_rank and not device_policy.low_rank_pays(min(width, len(requests)) * plan.batch):
             low_rank = {}
-            width = device_policy.stack_width(self._model.nbytes + activation_bytes, space.device)
+            bytes_per_client = self._model.nbytes + BYTES_PER_ACTIVATION * plan.activations
+            width = device_policy.stack_width(bytes_per_client, space.device)
 
         self.width = min(width, route.max_width, len(requests))
         losses_differ = any(request.loss != first.loss for request in requests)
@@ -134,6 +131,16 @@ class TrainingPath:
             and LowRank.pays(start[key].shape, rank)
             and all(request.carry[0][key] is start[key] for request in self.requests)
         }
+
+    def _fitting_width(
+        self, requests: Sequence[Train], plan: Plan, low_rank: dict[str, int], weight_copies: int
+    ) -> int:
+        """Return how many clients fit into the device's budget for one step."""
+        bytes_per_client = self._weight_bytes(requests, low_rank)
+        if not self.chain:
+            bytes_per_client *= weight_copies
+            bytes_per_client += BYTES_PER_ACTIVATION * plan.activations
+        return device_policy.stack_width(bytes_per_client, self._space.device)
 
     def _weight_bytes(self, requests: Sequence[Train], low_rank: dict[str, int]) -> int:
         """Return the bytes of all the weights of which each client has a copy in a stack."""
