@@ -1,9 +1,13 @@
-"""What is wrong with a run, as far as that can be known without Ray."""
+"""Finds what is wrong with a run, as far as that can be known before Ray starts.
+
+Each check raises `InputError`.
+"""
 
 from fedkin import methods
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin.engine.refusals import Unstackable
+from fedkin.inspection.architecture import Architecture
 from fedkin.runtime.setup import RunSetup
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning import components
@@ -11,6 +15,7 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 
 
 def require_stackable(setup: RunSetup, model: str) -> None:
+    """Check that the stacked engine can train the run's model of this name."""
     if setup.models[model].rows_apart:
         return
     try:
@@ -22,77 +27,116 @@ def require_stackable(setup: RunSetup, model: str) -> None:
 
 
 def check_method(spec: RunSpec) -> None:
-    setup, name, traits = spec.setup, spec.method.name, traits_of(spec.setup.method)
-    if setup.task.name not in traits.tasks:
-        raise InputError(
-            f"The method {name} cannot serve {setup.task.name}; it serves {', '.join(traits.tasks)}."
-        )
-    if hasattr(setup.method, "refuses") and (reason := setup.method.refuses(setup.task)):
-        raise InputError(f"The method {name} cannot serve {setup.task.name}: {reason}.")
+    """Check that a run's method goes with its task, its data and its models."""
+    setup = spec.setup
+    name = spec.method.name
+    traits = traits_of(setup.method)
+    _check_task(setup, name)
     if len(set(setup.dealt)) > 1 and not traits.mixed_models and name != components.PICK:
-        able = [
-            other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models
-        ]
-        raise InputError(
-            f"The method {name} averages weights, so it cannot take mixed architectures"
-            f" ({', '.join(setup.dealt)}). These can: {', '.join(able)}."
-        )
+        raise _mixed_models_error(setup, name)
     if len(setup.population.pool) < (traits.min_pool or 0):
         raise InputError(f"The method {name} needs a public pool; raise split.public.")
     if traits.reads_features:
-        try:
-            widths = {model.name: model.split.width for model in setup.models.values()}
-        except InputError as error:
-            raise InputError(f"The method {name} needs a model's features. {error}") from error
-        if len(set(widths.values())) > 1:
-            listed = ", ".join(f"{width} in {model}" for model, width in widths.items())
-            raise InputError(
-                f"The method {name} needs features of one width before the last layer, and finds {listed}."
-            )
-    for model in (setup.models[dealt] for dealt in setup.dealt):
-        if traits.slices and spec.models[model.name].base:
-            raise InputError(
-                f"The method {name} slices a model's hidden units, and {model.name} is pretrained."
-            )
+        _check_features(setup, name)
+    for model_name in setup.dealt:
+        model = setup.models[model_name]
         if traits.slices:
-            sliceable = model.layout.typed("Linear", "Conv?d", "BatchNorm")
-            odd = [x.types[0] for x in model.layout.modules if x not in sliceable]
-            if odd or model.joins:
-                raise InputError(
-                    f"The method {name} slices dense, convolutional and BatchNorm layers, and the model {model.name}"
-                    f" {f'has weights in a {odd[0]}' if odd else 'concatenates their outputs'}."
-                )
+            _check_sliceable(spec, model)
         if len(model.layout.layers) < traits.min_layers:
             raise InputError(
                 f"The method {name} needs a model with at least {traits.min_layers} layers."
             )
-        for option, setting in schema.settings_of(spec.method.target).items():
-            if (
-                setting.about.get("names") == "layers"
-                and (choice := spec.method.options[option]) is not None
-            ):
-                try:
-                    model.layout.choose(choice)
-                except InputError as error:
-                    raise InputError(f"method.{option}: {error}") from error
+        _check_named_layers(spec, model)
+
+
+def _check_task(setup: RunSetup, name: str) -> None:
+    task = setup.task
+    served = traits_of(setup.method).tasks
+    if task.name not in served:
+        raise InputError(
+            f"The method {name} cannot serve {task.name}; it serves {', '.join(served)}."
+        )
+    reason = setup.method.refuses(task) if hasattr(setup.method, "refuses") else None
+    if reason:
+        raise InputError(f"The method {name} cannot serve {task.name}: {reason}.")
+
+
+def _mixed_models_error(setup: RunSetup, name: str) -> InputError:
+    able = [other for other in methods.built_in() if traits_of(methods.find(other)).mixed_models]
+    return InputError(
+        f"The method {name} averages weights, so it cannot take mixed architectures"
+        f" ({', '.join(setup.dealt)}). These can: {', '.join(able)}."
+    )
+
+
+def _check_features(setup: RunSetup, name: str) -> None:
+    try:
+        widths = {model.name: model.split.width for model in setup.models.values()}
+    except InputError as error:
+        raise InputError(f"The method {name} needs a model's features. {error}") from error
+    if len(set(widths.values())) > 1:
+        listed = ", ".join(f"{width} in {model}" for model, width in widths.items())
+        raise InputError(
+            f"The method {name} needs features of one width before the last layer, and finds"
+            f" {listed}."
+        )
+
+
+def _check_sliceable(spec: RunSpec, model: Architecture) -> None:
+    name = spec.method.name
+    if spec.models[model.name].base:
+        raise InputError(
+            f"The method {name} slices a model's hidden units, and {model.name} is pretrained."
+        )
+    sliceable = model.layout.typed("Linear", "Conv?d", "BatchNorm")
+    other_types = [module.types[0] for module in model.layout.modules if module not in sliceable]
+    if other_types:
+        problem = f"has weights in a {other_types[0]}"
+    elif model.joins:
+        problem = "concatenates their outputs"
+    else:
+        return
+    raise InputError(
+        f"The method {name} slices dense, convolutional and BatchNorm layers, and the model"
+        f" {model.name} {problem}."
+    )
+
+
+def _check_named_layers(spec: RunSpec, model: Architecture) -> None:
+    """Check that a model has the layers that the method's options name."""
+    for option, setting in schema.settings_of(spec.method.target).items():
+        if setting.about.get("names") != "layers" or spec.method.options[option] is None:
+            continue
+        try:
+            model.layout.choose(spec.method.options[option])
+        except InputError as error:
+            raise InputError(f"method.{option}: {error}") from error
 
 
 def check_training(spec: RunSpec) -> None:
-    train, population = spec.config.train, spec.setup.population
-    if train.per_round and train.per_round > len(population.members):
-        raise InputError(
-            f"train.per_round is {train.per_round}, and {len(population.members)} clients take part."
-        )
-    if train.select == "validation" and not len(population.shares["validation"].index):
-        raise InputError("train.select chooses on validation rows; set split.validation above 0.")
-    if train.select == "validation" and not train.eval_every:
-        raise InputError(
-            "train.select chooses among the rounds that are evaluated; set train.eval_every above 0."
-        )
-    if train.select == "validation" and hasattr(spec.setup.method, "after_rounds"):
-        raise InputError(
-            f"train.select cannot choose a round for {spec.method.name}, whose model is made after the last one."
-            " Give it train.select=last in its item of sweep.runs, and tune its train.rounds."
-        )
+    """Check that a run's `train` section goes with its data and its method."""
+    train = spec.config.train
+    population = spec.setup.population
+    members = len(population.members)
+    if train.per_round and train.per_round > members:
+        raise InputError(f"train.per_round is {train.per_round}, and {members} clients take part.")
+    if train.select == "validation":
+        _check_selection(spec)
     if train.augment and population.inputs.kind != "image":
         raise InputError("train.augment is for images.")
+
+
+def _check_selection(spec: RunSpec) -> None:
+    if not len(spec.setup.population.shares["validation"].index):
+        raise InputError("train.select chooses on validation rows; set split.validation above 0.")
+    if not spec.config.train.eval_every:
+        raise InputError(
+            "train.select chooses among the rounds that are evaluated; set train.eval_every above"
+            " 0."
+        )
+    if hasattr(spec.setup.method, "after_rounds"):
+        raise InputError(
+            f"train.select cannot choose a round for {spec.method.name}, whose model is made after"
+            " the last one. Give it train.select=last in its item of sweep.runs, and tune its"
+            " train.rounds."
+        )

@@ -1,4 +1,8 @@
-"""Hashes of a user's code and of the values that it reaches, so that a changed run is never served a stale result."""
+"""Hashes of a user's code and of the values that it reaches.
+
+Runs are cached under these hashes, so a run whose code has changed is never given a stale result.
+Comments, docstrings and layout do not count.
+"""
 
 import ast
 import builtins
@@ -29,7 +33,6 @@ from fedkin.user_code import bytecode, opened_files
 from fedkin.user_code.code_origin import is_users
 from fedkin.user_code.snapshot import SHARED_GENERATORS
 
-# What a class or a module holds that no run depends on. Pickling adds `__slotnames__`.
 INCIDENTAL = {
     "__doc__",
     "__module__",
@@ -38,18 +41,18 @@ INCIDENTAL = {
     "__weakref__",
     "__firstlineno__",
     "__annotations__",
-}
-INCIDENTAL |= {
     "__dataclass_fields__",
     "__dataclass_params__",
-    "__slotnames__",
+    "__slotnames__",  # pickling adds it
     "__orig_bases__",
     "_abc_impl",
 }
-CACHED_FUNCTION = type(functools.cache(int))
+"""The attributes of a class or a function on which no run depends."""
 UNSEEN_READS = (".safetensors", ".parquet", ".feather", ".arrow", ".h5", ".hdf5", ".onnx", ".nc")
 """Compiled libraries open such files by themselves, so the record of opened files misses them."""
+CACHED_FUNCTION = type(functools.cache(int))
 DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+SCALARS = (bool, int, float, complex, str, bytes)
 
 
 class Unhashable(Exception):
@@ -57,89 +60,145 @@ class Unhashable(Exception):
 
 
 def hash_of(*parts: Any) -> str:
+    """Return the SHA-256 of values that JSON can hold, in hexadecimal."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def of_file(path: Path) -> str:
-    """A Python file, less its comments, docstrings and layout."""
+    """Hash a Python file, without its comments, docstrings and layout."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            node.body = [line for line in body if not _is_idle(line)]  # type: ignore[attr-defined]
+        body = getattr(node, "body", None)
+        if isinstance(body, list):
+            body[:] = [statement for statement in body if not _does_nothing(statement)]
     return hash_of(ast.dump(tree))
 
 
-def _is_idle(line: ast.stmt) -> bool:
-    return isinstance(line, ast.Pass) or (
-        isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
-    )
-
-
 def of_value(value: Any, package: str | None = None) -> str:
-    """By content, with all the user's code and values that it reaches. An installed `package` counts as the user's."""
+    """Hash a value by its content, with all the user's code and values that it reaches.
+
+    Args:
+        value: Any object, such as a function, a class or a module of torch.
+        package: An installed package that is to count as the user's code.
+
+    Raises:
+        Unhashable: If it reaches something that has no content to hash.
+    """
     try:
-        walk = _Walk(package)
-        return hash_of(walk(value), walk.environment(), walk.named_files())
+        hasher = _ContentHasher(package)
+        return hash_of(hasher.hash(value), hasher.environment(), hasher.named_files())
     except RecursionError as error:
         raise Unhashable("a value that is nested too deeply") from error
 
 
-def _instructions(code: types.CodeType) -> Iterator[Any]:
-    """Bytecode without what docstrings and line breaks put into it."""
-    parsed = dis.Bytecode(code)
-    every = [step for step in parsed if step.opname not in ("NOP", "EXTENDED_ARG")]
-    idle = {
-        place
-        for place, step in enumerate(every)
-        if step.opname == "STORE_NAME" and step.argval in INCIDENTAL
-    }
-    kept = [step for place, step in enumerate(every) if idle.isdisjoint((place, place + 1))]
-    offsets = np.array([step.offset for step in kept])
-    for step in kept:
-        jumps = step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
-        named = step.opcode in dis.hasconst or step.opcode in dis.hasname
-        value = code.co_consts[step.arg] if step.opcode in dis.hasconst else step.argval  # type: ignore[index]
-        yield (
-            step.opname,
-            int(offsets.searchsorted(step.argval)) if jumps else value if named else step.arg,
-        )
-    for entry in parsed.exception_entries:  # type: ignore[attr-defined]
-        yield offsets.searchsorted([entry.start, entry.end, entry.target]).tolist()
+def _does_nothing(statement: ast.stmt) -> bool:
+    is_constant = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_constant or isinstance(statement, ast.Pass)
 
 
 @functools.cache
 def _of_code(code: types.CodeType) -> str:
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return hash_of(_Walk(None).each(arguments, *_instructions(code)))
+    return hash_of(_ContentHasher(None).each(arguments, *_instructions(code)))
 
 
-class _Walk:
+def _instructions(code: types.CodeType) -> Iterator[Any]:
+    """Yield the bytecode without what docstrings and line breaks put into it.
+
+    The targets of jumps are given as places among the instructions that are left.
+    """
+    parsed: Any = dis.Bytecode(code)
+    steps = [step for step in parsed if step.opname not in ("NOP", "EXTENDED_ARG")]
+    incidental_stores = {
+        place
+        for place, step in enumerate(steps)
+        if step.opname == "STORE_NAME" and step.argval in INCIDENTAL
+    }
+    # The instruction before such a store loads its value, and goes with it.
+    steps = [
+        step for place, step in enumerate(steps) if incidental_stores.isdisjoint((place, place + 1))
+    ]
+    offsets = np.array([step.offset for step in steps])
+    for step in steps:
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            yield step.opname, int(offsets.searchsorted(step.argval))
+        elif step.opcode in dis.hasconst:
+            yield step.opname, code.co_consts[step.arg]
+        elif step.opcode in dis.hasname:
+            yield step.opname, step.argval
+        else:
+            yield step.opname, step.arg
+    for entry in parsed.exception_entries:
+        yield offsets.searchsorted([entry.start, entry.end, entry.target]).tolist()
+
+
+class _ContentHasher:
+    """Walks all that one value reaches. It notes the texts on its way, which may name files."""
+
     def __init__(self, package: str | None) -> None:
-        self.package = package
-        self.words: set[str] = set()
-        self.folders: set[str] = set()
-        self.reads_environment = False
-        self._seen: dict[int, tuple[str, Any]] = {}
+        self._package = package
+        self._texts: set[str] = set()
+        self._code_folders: set[str] = set()
+        self._reads_environment = False
+        self._visited: dict[int, tuple[str, Any]] = {}
+        """Each object's hash by its id. The object is kept too, so that its id is not reused."""
 
-    def __call__(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int, float, complex, str, bytes):
-            self.words.update([value] * isinstance(value, str))
+    def hash(self, value: Any) -> str:
+        """Return a value's hash, or a scalar's own text."""
+        if value is None or type(value) in SCALARS:
+            if isinstance(value, str):
+                self._texts.add(value)
             return repr(value)
-        if id(value) not in self._seen:
-            self._seen[id(value)] = "a cycle", value  # held, so that its id is not reused
-            self._seen[id(value)] = hash_of(type(value).__name__, self._content(value)), value
-        return self._seen[id(value)][0]
+        if id(value) not in self._visited:
+            self._visited[id(value)] = "a cycle", value
+            digest = hash_of(type(value).__name__, self._content(value))
+            self._visited[id(value)] = digest, value
+        return self._visited[id(value)][0]
 
     def each(self, *items: Any) -> list[str]:
-        return list(map(self, items))
+        """Return the hash of each of some values."""
+        return list(map(self.hash, items))
 
-    def _is_users(self, space: Any) -> bool:
-        name = (space if isinstance(space, dict) else getattr(space, "__dict__", {})).get(
-            "__name__"
-        )
-        return is_users(space, fileless=True) or str(name).partition(".")[0] == self.package
+    def named_files(self) -> list[tuple[str, str]]:
+        """Return the name and digest of each file of `UNSEEN_READS` that one of the texts names.
+
+        It is looked for in the working folder, beside the code, and in any folder that is named.
+        """
+        names = [text for text in self._texts if text.endswith(UNSEEN_READS)]
+        if not names:
+            return []
+        folders = {"", *self._code_folders, *filter(os.path.isdir, self._texts)}
+        digests = set()
+        for name in names:
+            for folder in folders:
+                path = os.path.join(folder, name)
+                if os.path.isfile(path):
+                    digests.add((name, opened_files.digest_of(path)))
+        return sorted(digests)
+
+    def environment(self) -> list[tuple[str, str]]:
+        """Return the environment variables that a text names, whole or up to an underscore."""
+        if not self._reads_environment:
+            return []
+        words = {text.upper().strip("_") for text in self._texts} - {""}
+
+        def is_named(variable: str) -> bool:
+            return any(
+                f"{variable}_".startswith(f"{word}_") or variable.endswith(f"_{word}")
+                for word in words
+            )
+
+        variables = sorted(os.environ.items())
+        return [(name, value) for name, value in variables if is_named(name.upper())]
+
+    def _is_users(self, namespace: Any) -> bool:
+        """Return whether a module, or a module's globals, is code that has to be hashed."""
+        names = namespace if isinstance(namespace, dict) else getattr(namespace, "__dict__", {})
+        package = str(names.get("__name__")).partition(".")[0]
+        return is_users(namespace, fileless=True) or package == self._package
 
     def _content(self, value: Any) -> Any:
+        """Return what stands for a value in its hash, in a form that JSON can hold."""
         if type(value) in (tuple, list):
             return self.each(*value)
         if type(value) in (dict, types.MappingProxyType):
@@ -147,170 +206,124 @@ class _Walk:
         if type(value) in (set, frozenset):
             return sorted(self.each(*value))
         if isinstance(value, torch.Tensor):
-            hooks = list((value._backward_hooks or {}).values())
-            return [
-                packs.digest(value.detach().to_dense().cpu()),
-                *self.each(value.requires_grad, hooks, vars(value)),
-            ]
+            return self._tensor(value)
         if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
-            plain = (
-                self(value.tolist())
-                if value.dtype.hasobject
-                else hashlib.sha256(value.tobytes()).hexdigest()
-            )
-            return [str(value.dtype), value.shape, plain]
-        if isinstance(
-            value, torch.nn.Module
-        ):  # hooks are filed under numbers that count all hooks of the process
-            state = {
-                k: list(x.values()) if "_hooks" in k and isinstance(x, dict) else x
-                for k, x in vars(value).items()
-            }
-            return self.each(type(value), state)
+            return self._array(value)
+        if isinstance(value, torch.nn.Module):
+            return self._torch_module(value)
         if isinstance(value, PurePath):
-            return self(str(value))
+            return self.hash(str(value))
         if isinstance(value, (RemovableHandle, *DESCRIPTORS)):
             return None
         return self._code(value) or self._object(value)
 
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        hooks = list((tensor._backward_hooks or {}).values())
+        digest = packs.digest(tensor.detach().to_dense().cpu())
+        return [digest, *self.each(tensor.requires_grad, hooks, vars(tensor))]
+
+    def _array(self, array: np.ndarray) -> Any:
+        if array.dtype.hasobject:
+            digest = self.hash(array.tolist())
+        else:
+            digest = hashlib.sha256(array.tobytes()).hexdigest()
+        return [str(array.dtype), array.shape, digest]
+
+    def _torch_module(self, module: torch.nn.Module) -> Any:
+        state = dict(vars(module))
+        for name, value in vars(module).items():
+            if "_hooks" in name and isinstance(value, dict):
+                # Hooks are filed under numbers that count all hooks of the process.
+                state[name] = list(value.values())
+        return self.each(type(module), state)
+
     def _code(self, value: Any) -> Any:
+        """Return the content of code, or of something that wraps code. Otherwise return None."""
         if isinstance(value, types.CodeType):
             return _of_code(value)
         if isinstance(value, types.FunctionType):
             return self._function(value)
         if isinstance(value, types.ModuleType):
-            own = {key: x for key, x in vars(value).items() if not key.startswith("__")}
-            return (
-                self.each(own)
-                if self._is_users(value)
-                else _installed(value.__name__, value.__name__)
-            )
+            return self._python_module(value)
         if isinstance(value, type):
-            if not self._is_users(sys.modules.get(value.__module__)):
-                return _installed(value.__module__, value.__qualname__)
-            return self.each(
-                value.__name__,
-                type(value),
-                value.__bases__,
-                {k: x for k, x in vars(value).items() if k not in INCIDENTAL},
-            )
+            return self._class(value)
         if isinstance(value, staticmethod | classmethod | types.MethodType):
             return self.each(value.__func__, getattr(value, "__self__", None))
         if isinstance(value, property):
             return self.each(value.fget, value.fset)
-        if isinstance(value, CACHED_FUNCTION) and self._is_users(
-            getattr(value.__wrapped__, "__globals__", None)
-        ):
-            value.cache_clear()  # it may remember a file, which this command must be seen to read
-        if isinstance(value, (functools.cached_property, CACHED_FUNCTION)):
-            return self.each(getattr(value, "func", None) or value.__wrapped__)  # type: ignore[union-attr]
+        if isinstance(value, functools.cached_property):
+            return self.each(value.func)
+        if isinstance(value, CACHED_FUNCTION):
+            return self._cached_function(value)
         if isinstance(value, torch.jit.ScriptFunction):
-            constants = [
-                node.output().toIValue()
-                for node in value.graph.nodes()
-                if node.kind() == "prim::Constant"
-            ]
-            return self.each(value.code, constants)
-        return self.each(value()) if isinstance(value, weakref.ref) else None
+            nodes = [node for node in value.graph.nodes() if node.kind() == "prim::Constant"]
+            return self.each(value.code, [node.output().toIValue() for node in nodes])
+        if isinstance(value, weakref.ref):
+            return self.each(value())
+        return None
+
+    def _python_module(self, module: types.ModuleType) -> Any:
+        if not self._is_users(module):
+            return _installed(module.__name__, module.__name__)
+        names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        return self.each(names)
+
+    def _class(self, kind: type) -> Any:
+        if not self._is_users(sys.modules.get(kind.__module__)):
+            return _installed(kind.__module__, kind.__qualname__)
+        return self.each(kind.__name__, type(kind), kind.__bases__, _attributes(kind))
+
+    def _cached_function(self, function: Any) -> Any:
+        if self._is_users(getattr(function.__wrapped__, "__globals__", None)):
+            # It may remember a file, which this command must be seen to read.
+            function.cache_clear()
+        return self.each(getattr(function, "func", None) or function.__wrapped__)
 
     def _function(self, function: types.FunctionType) -> Any:
-        code, space, cells = function.__code__, function.__globals__, []
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # it is empty
-                cells.append(cell.cell_contents)
-        if not self._is_users(space):  # its cells may hold a function of the user's that it wraps
-            return [_installed(space["__name__"], code.co_qualname), self(cells)]
-        names, read = bytecode.names(code), bytecode.operands(code, *bytecode.READS)
-        by_name = (
-            read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
-        )
-        read = frozenset(space) if by_name else read
-        known = vars(builtins) | space
-        reached = {
-            name: known[name]
-            for name in sorted(read)
-            if name in known and not name.startswith("__")
-        }
-        if "__file__" in bytecode.operands(
-            code, *bytecode.READS
-        ):  # in another folder, it reads other files
-            reached["__file__"] = space.get("__file__")
-        words = bytecode.operands(code, "LOAD_CONST")
-        by_text = sorted(words) if names & {"import_module", "__import__"} else []
-        imported = self._imported([*bytecode.imports(code), *by_text], space.get("__package__"))
-        modules = [
-            module for module in (*reached.values(), *cells) if isinstance(module, types.ModuleType)
-        ]
-        held = [
-            vars(module).get(name)
-            for module in modules
-            for name in sorted(names)
-            if not name.startswith("__")
-        ]
-        self.words |= words
-        self.folders.add(os.path.dirname(code.co_filename))
-        self.reads_environment |= bool(names & {"environ", "getenv"})
-        own = {key: value for key, value in vars(function).items() if key not in INCIDENTAL}
-        defaults = function.__defaults__, function.__kwdefaults__
-        return self.each(
-            code, defaults, own, cells, reached, imported, list(filter(self._is_set, held))
-        )
+        code = function.__code__
+        namespace = function.__globals__
+        closure = _closure_values(function)
+        if not self._is_users(namespace):
+            # Its closure may hold a function of the user's that it wraps.
+            return [_installed(namespace["__name__"], code.co_qualname), self.hash(closure)]
 
-    def _is_set(self, value: Any) -> bool:
-        """Whether something in an installed module may be the user's doing: a setting, `sys.argv` or a patch."""
+        names = bytecode.names(code)
+        texts = bytecode.operands(code, "LOAD_CONST")
+        self._texts |= texts
+        self._code_folders.add(os.path.dirname(code.co_filename))
+        if names & {"environ", "getenv"}:
+            self._reads_environment = True
+
+        global_values = _globals_read(function)
+        module_names = list(bytecode.imports(code))
+        if names & {"import_module", "__import__"}:
+            module_names += sorted(texts)
+        imported = _import_users_modules(module_names, namespace.get("__package__"))
+        settings = self._module_settings([*global_values.values(), *closure], names)
+        defaults = function.__defaults__, function.__kwdefaults__
+        attributes = _attributes(function)
+        return self.each(code, defaults, attributes, closure, global_values, imported, settings)
+
+    def _module_settings(self, values: Iterable[Any], names: Iterable[str]) -> list[Any]:
+        """Return what the user may have set under these names, in the modules among `values`."""
+        public_names = [name for name in sorted(names) if not name.startswith("__")]
+        modules = [value for value in values if isinstance(value, types.ModuleType)]
+        attributes = [vars(module).get(name) for module in modules for name in public_names]
+        return list(filter(self._may_be_set_by_user, attributes))
+
+    def _may_be_set_by_user(self, value: Any) -> bool:
+        """Return whether a module's attribute may be a setting, `sys.argv` or the user's patch."""
         if isinstance(value, types.FunctionType):
             return self._is_users(value.__globals__)
         return isinstance(value, bool | int | float | str) or value is sys.argv
 
-    def named_files(self) -> list[tuple[str, str]]:
-        """The files of `UNSEEN_READS` that a text names, here, beside the code or in a folder that is named."""
-        names = sorted(word for word in self.words if word.endswith(UNSEEN_READS))
-        if not names:
-            return []
-        folders = {"", *self.folders, *filter(os.path.isdir, self.words)}
-        paths = [(name, os.path.join(folder, name)) for name in names for folder in folders]
-        return sorted(
-            {(name, opened_files.digest_of(path)) for name, path in paths if os.path.isfile(path)}
-        )
-
-    def environment(self) -> list[tuple[str, str]]:
-        """The variables whose names the code has, whole or up to an underscore."""
-        words = {word.upper().strip("_") for word in self.words if self.reads_environment} - {""}
-        return [
-            (name, value)
-            for name, value in sorted(os.environ.items() if words else ())
-            if any(
-                f"{name.upper()}_".startswith(f"{word}_") or name.upper().endswith(f"_{word}")
-                for word in words
-            )
-        ]
-
-    @staticmethod
-    def _imported(names: Iterable[str], package: str | None) -> list[Any]:
-        """The user's own modules that a function imports when it runs."""
-        found = []
-        for name in names:
-            with suppress(ImportError, ValueError, AttributeError):
-                name = importlib.util.resolve_name(name, package)
-                top = importlib.util.find_spec(name.partition(".")[0])
-                if top and is_users(
-                    {
-                        "__name__": top.name,
-                        "__file__": top.origin,
-                        "__path__": top.submodule_search_locations,
-                    }
-                ):
-                    found.append(importlib.import_module(name))
-        return found
-
     def _object(self, value: Any) -> Any:
-        """As pickle would take it apart."""
+        """Return the content of any other object, taken apart as pickle would."""
         if value is os.environ:
-            self.reads_environment = True
+            self._reads_environment = True
             return "environ"
-        if any(
-            value is shared for shared in (*SHARED_GENERATORS.values(), torch.default_generator)
-        ):
+        generators = (*SHARED_GENERATORS.values(), torch.default_generator)
+        if any(value is generator for generator in generators):
             return "seeded by fedkin"
         try:
             reducer = copyreg.dispatch_table.get(type(value))
@@ -319,11 +332,67 @@ class _Walk:
             raise Unhashable(f"a {type(value).__name__}") from error
         if isinstance(parts, str):
             return _installed(getattr(value, "__module__", None) or type(value).__module__, parts)
-        return self.each(type(value), *parts[:3], *(list(items or ()) for items in parts[3:5]))
+        # After the constructor, its arguments and the state come iterators over any items.
+        items = [list(iterator or ()) for iterator in parts[3:5]]
+        return self.each(type(value), *parts[:3], *items)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    return {name: attribute for name, attribute in vars(value).items() if name not in INCIDENTAL}
+
+
+def _closure_values(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the cell is empty
+            values.append(cell.cell_contents)
+    return values
+
+
+def _globals_read(function: types.FunctionType) -> dict[str, Any]:
+    """Return the globals and builtins that a function may read, by name."""
+    namespace = function.__globals__
+    names = bytecode.names(function.__code__)
+    read = bytecode.operands(function.__code__, *bytecode.READS)
+    may_read_any = (
+        read & {"globals", "eval"} or "__subclasses__" in names or {"sys", "modules"} <= names
+    )
+    known = vars(builtins) | namespace
+    values = {
+        name: known[name]
+        for name in sorted(namespace if may_read_any else read)
+        if name in known and not name.startswith("__")
+    }
+    if "__file__" in read:
+        # In another folder, the same code reads other files.
+        values["__file__"] = namespace.get("__file__")
+    return values
+
+
+def _import_users_modules(names: Iterable[str], package: str | None) -> list[types.ModuleType]:
+    """Import those of the modules that a function imports when it runs which are the user's."""
+    modules = []
+    for name in names:
+        with suppress(ImportError, ValueError, AttributeError):
+            absolute_name = importlib.util.resolve_name(name, package)
+            top = importlib.util.find_spec(absolute_name.partition(".")[0])
+            if top is None:
+                continue
+            namespace = {
+                "__name__": top.name,
+                "__file__": top.origin,
+                "__path__": top.submodule_search_locations,
+            }
+            if is_users(namespace):
+                modules.append(importlib.import_module(absolute_name))
+    return modules
 
 
 def _installed(module: str, name: str) -> list[str]:
-    """Something installed is known by its package's version. fedkin's is `NUMERICS`, and its files may move."""
+    """Describe something installed by its name and its package's version.
+
+    fedkin's own version is `NUMERICS`, which is hashed elsewhere, and its files may move.
+    """
     package = module.partition(".")[0]
     if package in OUR_PACKAGES:
         return [package, name.rpartition(".")[2] if name == module else name]
@@ -336,6 +405,5 @@ def _version(package: str) -> str:
         return ""
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
-    return str(
-        getattr(sys.modules.get(package), "__version__", "")
-    )  # it is installed under another name
+    # It is installed under another name.
+    return str(getattr(sys.modules.get(package), "__version__", ""))

@@ -1,96 +1,156 @@
-"""The stage of `pick`: it reads finished runs' predictors, and trains nothing."""
+"""The stage of `pick`, which blends finished runs' predictors for each client and trains nothing.
+
+The blended runs are its *members*. A client's *shares* are its weights for them, [members].
+"""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedkin.api.predictor import Blend
 from fedkin.core.errors import RunError
+from fedkin.data.population import Population
 from fedkin.runtime.outcome import COSTS, HELD_OUT, FinalScores, RunOutcome
 from fedkin.runtime.pick import Pick, ValidationRows
 from fedkin.storage import packs
 from fedkin.storage.stores import Place
 from fedkin.tasks.scores import ClientMetrics, Scores
+from fedkin.tasks.task import Task
 from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.planning.tuning import Summaries
 from fedkin_pipelines.results.predictors import Predictors, PredictorWriter
-from fedkin_pipelines.running import stored
+from fedkin_pipelines.running import stored_predictors
+
+EPSILON_NOTICE = "For `pick`, ε and δ are the sums of those of the runs that it blends."
 
 
-def blend(spec: RunSpec, runs: Place, done: Mapping[str, Mapping[str, Any]]) -> RunOutcome:
-    members = [member for member in spec.members if done[member.id]["status"] == "finished"]
-    if len(members) < len(spec.members):
+class _MemberOutputs(NamedTuple):
+    """What all members give for one client's held-out rows, as arrays [rows, ..., members]."""
+
+    validation: np.ndarray
+    test: np.ndarray
+    labels: dict[str, np.ndarray]
+    """The rows' labels, by part."""
+
+
+def blend(spec: RunSpec, runs: Place, done: Summaries) -> RunOutcome:
+    """Choose each client's shares on its validation rows, and store and score the blends.
+
+    Args:
+        spec: The run of `pick`.
+        runs: The folder that holds the folders of all runs.
+        done: The summaries of the runs that have ended, by their ids.
+    """
+    summaries = [done[member.id] for member in spec.members]
+    if any(summary["status"] != "finished" for summary in summaries):
         raise RunError("A run that it blends has failed.")
-    setup, rounds, pick = spec.setup, members[0].config.train.rounds, spec.setup.method
+    pick = spec.setup.method
     assert isinstance(pick, Pick)
-    population, task = setup.population.at(rounds), setup.task
-    stores, everyone = [Predictors(runs / member.id) for member in members], population.reported
-    rows = {i: np.concatenate([population.index(i, part) for part in HELD_OUT]) for i in everyone}
-    found = [
-        stored.linked(member.setup, store, population.inputs, rows)
+    task = spec.setup.task
+    rounds = spec.members[0].config.train.rounds
+    population = spec.setup.population.at(rounds)
+    stores = [Predictors(runs / member.id) for member in spec.members]
+
+    outputs = _member_outputs(spec.members, stores, population)
+    validation_rows = {
+        client: ValidationRows(output.validation, output.labels["validation"])
+        for client, output in outputs.items()
+    }
+    shares = pick.shares(task, validation_rows, population.scored)
+    unseen_shares = pick.unseen_shares(task, validation_rows, population.scored)
+    metrics = {
+        client: _metrics(task, outputs[client], shares[client], unseen_shares[client])
+        for client in stores[0]
+    }
+    _write_blends(spec, runs / spec.id, stores, shares)
+
+    finals = [
+        FinalScores(rounds, Scores(task, {client: metrics[client] for client in clients}))
+        for clients in (population.scored, population.newcomers)
+        if clients
+    ]
+    row = {"round": rounds, "timestamp": time.time()} | finals[0].scores.figures()
+    row |= {cost: sum(summary[cost] for summary in summaries) for cost in COSTS}
+    figures = _figures(spec.members, summaries, shares)
+    notices = [EPSILON_NOTICE] if figures["epsilon"] else []
+    outcome = RunOutcome.of(spec.setup, [row], finals, [], figures, notices)
+    for client_row in outcome.clients:
+        client_row["blend"] = shares[client_row["id"]].tolist()
+    return outcome
+
+
+def _member_outputs(
+    members: Sequence[RunSpec], stores: Sequence[Predictors], population: Population
+) -> dict[int, _MemberOutputs]:
+    rows = {
+        client: np.concatenate([population.index(client, part) for part in HELD_OUT])
+        for client in population.reported
+    }
+    by_member = [
+        stored_predictors.outputs(member.setup, store, population.inputs, rows)
         for member, store in zip(members, stores)
     ]
-    labels = {
-        i: {str(part): population.truth(population.index(i, part)) for part in HELD_OUT}
-        for i in everyone
-    }
-    linked = {
-        i: np.split(np.stack([x.pop(i) for x in found], -1), [len(labels[i]["validation"])])
-        for i in everyone
-    }
-    trials = {i: ValidationRows(linked[i][0], labels[i]["validation"]) for i in everyone}
-    shares, unseen = (
-        weigh(task, trials, population.scored) for weigh in (pick.shares, pick.unseen_shares)
-    )
+    by_client = {}
+    for client in rows:
+        labels = {str(part): population.truth(population.index(client, part)) for part in HELD_OUT}
+        # Each array is taken out as it is stacked, so that memory holds only one copy.
+        stacked = np.stack([outputs.pop(client) for outputs in by_member], -1)
+        validation, test = np.split(stacked, [len(labels["validation"])])
+        by_client[client] = _MemberOutputs(validation, test, labels)
+    return by_client
 
-    marks, writer = {}, PredictorWriter(runs / spec.id, spec)
+
+def _metrics(
+    task: Task, outputs: _MemberOutputs, shares: np.ndarray, unseen_shares: np.ndarray
+) -> ClientMetrics:
+    """Score one client's blend.
+
+    `unseen_shares` [rows, members] has for each validation row shares that were chosen without it.
+    """
+    blended = {
+        "validation": np.einsum(
+            "r...m,rm->r...", outputs.validation, unseen_shares.astype(np.float32)
+        ),
+        "test": outputs.test @ shares.astype(np.float32),
+    }
+    return ClientMetrics.of(task, blended, outputs.labels, final=True)
+
+
+def _write_blends(
+    spec: RunSpec, folder: Place, stores: Sequence[Predictors], shares: Mapping[int, np.ndarray]
+) -> None:
+    """Store each client's blend. A member whose predictor is itself a blend is flattened."""
+    writer = PredictorWriter(folder, spec)
     shelf = packs.Shelf(writer.add)
     for client in stores[0]:
-        validation, test = linked[client]
-        blended = {
-            "validation": np.einsum(
-                "r...m,rm->r...", validation, unseen[client].astype(np.float32)
-            ),
-            "test": test @ shares[client].astype(np.float32),
-        }
-        marks[client] = ClientMetrics.of(task, blended, labels[client], final=True)
-        own = [
-            (member.id, store[client], float(x))
-            for member, store, x in zip(members, stores, shares[client])
-        ]
-        predictors = [replace(part, method=run) for run, whole, _ in own for part in whole.members]
-        shelf.add(
-            client,
-            Blend(predictors, [share * part for _, whole, share in own for part in whole.shares]),
-        )
+        predictors = []
+        weights = []
+        for member, store, share in zip(spec.members, stores, shares[client]):
+            stored = store[client]
+            predictors += [replace(part, method=member.id) for part in stored.members]
+            weights += [float(share) * inner_share for inner_share in stored.shares]
+        shelf.add(client, Blend(predictors, weights))
     shelf.flush()
     writer.close()
 
-    sides = filter(None, (population.scored, population.newcomers))
-    finals = [
-        FinalScores(rounds, Scores(task, {client: marks[client] for client in side}))
-        for side in sides
-    ]
-    row = {"round": rounds, "timestamp": time.time()} | finals[0].scores.figures()
-    row |= {cost: sum(done[member.id][cost] for member in members) for cost in COSTS}
+
+def _figures(
+    members: Sequence[RunSpec],
+    summaries: Sequence[Mapping[str, Any]],
+    shares: Mapping[int, np.ndarray],
+) -> dict[str, Any]:
+    digests = [summary["digest"] for summary in summaries]
     figures = {
-        "engine": done[members[0].id]["engine"],
+        "engine": summaries[0]["engine"],
         "actors": 0,
         "seconds_per_round": None,
-        "digest": packs.digest(
-            [[done[member.id]["digest"] for member in members], sorted(shares.items())]
-        ),
+        "digest": packs.digest([digests, sorted(shares.items())]),
         "blends": [member.id for member in members],
     }
     for name in ("epsilon", "simulated_seconds"):
-        spent = [done[member.id].get(name) for member in members]
-        figures[name] = None if None in spent else sum(filter(None, spent), 0.0)
-    notices = ["For `pick`, ε and δ are the sums of those of the runs that it blends."] * bool(
-        figures["epsilon"]
-    )
-    outcome = RunOutcome.of(setup, [row], finals, [], figures, notices)
-    for found_row in outcome.clients:
-        found_row["blend"] = shares[found_row["id"]].tolist()
-    return outcome
+        amounts: list[Any] = [summary.get(name) for summary in summaries]
+        figures[name] = None if None in amounts else sum(amounts, 0.0)
+    return figures

@@ -1,4 +1,4 @@
-"""Progress and notices, on stderr."""
+"""Shows a command's progress and notices on stderr."""
 
 import sys
 import time
@@ -15,61 +15,63 @@ from rich.progress import (
 )
 
 LINE_SECONDS = 5.0
+"""The least time between two lines of progress in a log."""
 
 
 class Reporter:
-    """Bars on a terminal; in a log, a line now and then. A notice is given once."""
+    """Shows progress as bars on a terminal, and as a line now and then in a log.
+
+    The bars are shown while it is entered as a context. With `quiet`, nothing is shown.
+    """
 
     def __init__(self, quiet: bool = False) -> None:
-        self.console = Console(
+        self._console = Console(
             file=sys.stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
-        columns = (
+        self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
-        )
-        self._bars = Progress(
-            *columns,
             TimeRemainingColumn(),
-            console=self.console,
+            console=self._console,
             transient=True,
             refresh_per_second=4,
         )
-        self._tasks: dict[str, TaskID] = {}
-        self._said: set[str] = set()
-        self._last_line = time.monotonic()
+        self._bar_of_run: dict[str, TaskID] = {}
+        self._shown_lines: set[str] = set()
+        self._last_line_time = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self.console.is_terminal:
+        if self._console.is_terminal:
             self._bars.start()
         return self
 
     def __exit__(self, *_: Any) -> None:
-        if self.console.is_terminal:
+        if self._console.is_terminal:
             self._bars.stop()
 
     def say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self.console.print(text)
+        """Show a line, unless it has been shown before."""
+        if text not in self._shown_lines:
+            self._shown_lines.add(text)
+            self._console.print(text)
 
     def note(self, notice: str) -> None:
+        """Show a notice, unless it has been shown before."""
         self.say(f"Note: {notice}")
 
     def progress(self, run: str, done: int, total: int) -> None:
-        if run not in self._tasks:
-            self._tasks[run] = self._bars.add_task(run, total=total)
-        self._bars.update(self._tasks[run], completed=done)
-        if (
-            done
-            and not self.console.is_terminal
-            and time.monotonic() - self._last_line > LINE_SECONDS
-        ):
-            self._last_line = time.monotonic()
-            self.console.print(f"{run}: round {done} of {total}")
+        """Show that a run has done so many of its rounds."""
+        if run not in self._bar_of_run:
+            self._bar_of_run[run] = self._bars.add_task(run, total=total)
+        self._bars.update(self._bar_of_run[run], completed=done)
+        is_line_due = time.monotonic() - self._last_line_time > LINE_SECONDS
+        if done and is_line_due and not self._console.is_terminal:
+            self._last_line_time = time.monotonic()
+            self._console.print(f"{run}: round {done} of {total}")
 
     def end(self, run: str, text: str) -> None:
-        if run in self._tasks:
-            self._bars.remove_task(self._tasks.pop(run))
+        """Replace a run's bar by a line that says how it ended."""
+        if run in self._bar_of_run:
+            self._bars.remove_task(self._bar_of_run.pop(run))
         self.say(f"{run}: {text}")

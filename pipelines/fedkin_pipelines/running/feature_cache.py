@@ -1,4 +1,7 @@
-"""Passes a command's rows through its models' frozen fronts, once, and only when a run has to train."""
+"""Passes a command's rows through the frozen fronts of its models, once for all of its runs.
+
+A model's *front* is the part at its start that is never trained, such as a pretrained backbone.
+"""
 
 import threading
 from collections.abc import Callable
@@ -16,19 +19,26 @@ from fedkin.inspection.handling import tensors_of
 from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
 
-BLOCK, MOST_BYTES = 256, 4 << 30
+BLOCK_ROWS = 256
+"""Rows pass in fixed blocks, so that their rounding does not depend on the command's other runs."""
+MAX_BYTES = 4 << 30
+FLOAT_BYTES = 4
 
 
 class FeatureCache:
-    """Rows are taken in fixed blocks, so their rounding does not depend on which other runs the command has."""
+    """The outputs of frozen fronts, which are computed when a run first has to train."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self._lock = say, threading.Lock()
+        self._say = say
+        self._lock = threading.Lock()
         self._fronts: dict[Architecture, tuple[front.Front | None, str]] = {}
         self._blocks: dict[tuple[str, bytes], torch.Tensor] = {}
+        """Each block's features, oldest first, by the hashes of the front and of the rows."""
         self._latest: dict[Any, Population] = {}
+        """The last population that was made ready, which the next runs are likely to share."""
 
     def ready(self, setup: RunSetup) -> RunSetup:
+        """Return a run's setup with its rows' features, if any of its models has a frozen front."""
         models = [
             model
             for model in setup.models.values()
@@ -36,59 +46,80 @@ class FeatureCache:
         ]
         if not models:
             return setup
+        # Under DP-SGD each row passes alone, so that no other row can bear on its features.
         singly = setup.conditions.unit == "row" and not setup.conditions.silent
+        key = (setup.population, singly, *models)
         with self._lock:
-            if (key := (setup.population, singly, *models)) not in self._latest:
-                found = {
-                    model.name: self._recalled(model, setup.population.inputs, singly)
-                    for model in models
-                }
-                self._latest = {
-                    key: replace(setup.population, recalled={k: x for k, x in found.items() if x})
-                }
+            if key not in self._latest:
+                self._latest = {key: self._with_features(setup.population, models, singly)}
             return replace(setup, population=self._latest[key])
 
+    def _with_features(
+        self, population: Population, models: list[Architecture], singly: bool
+    ) -> Population:
+        recalled = {}
+        for model in models:
+            features = self._features(model, population.inputs, singly)
+            if features:
+                recalled[model.name] = features
+        return replace(population, recalled=recalled)
+
     def _front(self, model: Architecture) -> tuple[front.Front | None, str]:
-        """With a name for what it computes."""
+        """Return a model's front, if it has one, and a hash of what that computes."""
         if model not in self._fronts:
-            found = front.find(model.copy, frozenset(model.initial), model.example)
-            frozen = {
-                key: x.detach()
-                for key, x in tensors_of(model.module).items()
-                if key not in model.initial
+            frozen_part = front.find(model.copy, frozenset(model.initial), model.example)
+            frozen_tensors = {
+                name: tensor.detach()
+                for name, tensor in tensors_of(model.module).items()
+                if name not in model.initial
             }
-            probe = found and found.features(torch.ones_like(model.example[:1]))
-            self._fronts[model] = found, packs.digest([model.name, frozen, probe])
+            probe = frozen_part and frozen_part.features(torch.ones_like(model.example[:1]))
+            self._fronts[model] = frozen_part, packs.digest([model.name, frozen_tensors, probe])
         return self._fronts[model]
 
-    def _recalled(self, model: Architecture, inputs: Inputs, singly: bool) -> front.Recalled | None:
-        (found, name), count, keys, features = self._front(model), len(inputs.stored), [], []
-        if found is None:
+    def _features(self, model: Architecture, inputs: Inputs, singly: bool) -> front.Recalled | None:
+        """Return what a model's front gives for all rows, or None if that cannot be kept."""
+        frozen_part, front_hash = self._front(model)
+        if frozen_part is None:
             return None
-        if singly:
-            name += " singly"
-        if 4 * count * found.cuts[False].width > MOST_BYTES:
+        count = len(inputs.stored)
+        if FLOAT_BYTES * count * frozen_part.cuts[False].width > MAX_BYTES:
             self._say(
-                f"What the frozen part of {model.name} gives is too large to keep, so rows pass it each time."
+                f"What the frozen part of {model.name} gives is too large to keep, so rows pass it"
+                " each time."
             )
             return None
-        for start in range(0, count, BLOCK):
-            x = inputs.take(np.arange(start, min(start + BLOCK, count)))
-            keys.append(b"".join(front.keys_of(x)))
-            if (name, keys[-1]) not in self._blocks:
-                if not start:
+        if singly:
+            front_hash += " singly"
+
+        row_hashes = []
+        features = []
+        for start in range(0, count, BLOCK_ROWS):
+            block = inputs.take(np.arange(start, min(start + BLOCK_ROWS, count)))
+            block_hashes = b"".join(front.keys_of(block))
+            key = (front_hash, block_hashes)
+            if key not in self._blocks:
+                if start == 0:
                     self._say(f"Passing {count:,} rows through the frozen part of {model.name}.")
-                self._blocks[name, keys[-1]] = found.features(x, singly)
-            features.append(self._blocks[name, keys[-1]])
-        while sum(block.nbytes for block in self._blocks.values()) > MOST_BYTES:
+                self._blocks[key] = frozen_part.features(block, singly)
+            row_hashes.append(block_hashes)
+            features.append(self._blocks[key])
+        self._drop_oldest_blocks()
+        keys = np.frombuffer(b"".join(row_hashes), np.uint8).reshape(count, -1)
+        return front.Recalled(frozen_part.cuts, frozen_part.trained, keys, torch.cat(features))
+
+    def _drop_oldest_blocks(self) -> None:
+        while sum(block.nbytes for block in self._blocks.values()) > MAX_BYTES:
             del self._blocks[next(iter(self._blocks))]
-        table = np.frombuffer(b"".join(keys), np.uint8).reshape(count, -1)
-        return front.Recalled(found.cuts, found.trained, table, torch.cat(features))
 
 
 def _may_have_front(model: Architecture, setup: RunSetup) -> bool:
-    """A user's model that must be stacked is left whole, and so is one whose pass has effects."""
+    """Return whether a front is worth looking for in a model.
+
+    A user's model that must be stacked is left whole, and so is one whose pass has effects.
+    """
     if model.rows_apart:
         return not getattr(model.module, "targets", None)
-    frozen = not all(value.requires_grad for value in model.module.parameters())
-    return frozen and setup.train.engine != "stacked" and not any(model.changes.values())
+    has_frozen_weights = not all(weight.requires_grad for weight in model.module.parameters())
+    has_effects = any(model.changes.values())
+    return has_frozen_weights and setup.train.engine != "stacked" and not has_effects

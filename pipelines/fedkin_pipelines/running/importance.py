@@ -1,4 +1,7 @@
-"""Permutation importance: how far a run's metric falls when one column is shuffled among each client's test rows."""
+"""Permutation importance: how far a run's metric falls when one column is shuffled.
+
+A column is shuffled among each client's own test rows, in a seeded sample of clients and rows.
+"""
 
 from dataclasses import replace
 
@@ -7,6 +10,8 @@ import torch
 
 from fedkin.core.rows import Inputs
 from fedkin.core.seeding import rng
+from fedkin.data.population import Population
+from fedkin.data.tabular.columns import Column
 from fedkin.storage.files import Unreadable
 from fedkin.storage.stores import Place
 from fedkin.tasks.scores import mean, pooled
@@ -14,86 +19,123 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import IMPORTANCE
 from fedkin_pipelines.results.predictors import Predictors
 from fedkin_pipelines.results.tables import read_table, table_of, write_table
-from fedkin_pipelines.running import stored
+from fedkin_pipelines.running import stored_predictors
 
-MOST_COLUMNS, CLIENTS, ROWS, SHUFFLES = 100, 50, 4000, 5
+MAX_COLUMNS = 100
+MAX_CLIENTS = 50
+SAMPLE_ROWS = 4000
+SHUFFLES = 5
 
 
 def ensure(spec: RunSpec, folder: Place) -> None:
-    try:
-        read_table(folder / f"{IMPORTANCE}.parquet")
-    except Unreadable:
-        _write(spec, folder)
+    """Write the table of importances into a run's folder, unless it is there already.
 
-
-def _write(spec: RunSpec, folder: Place) -> None:
-    """Only for a table that is not too wide, and from a seeded sample of the clients and their rows."""
-    federated, population, task = (
-        spec.federated,
-        spec.setup.population.at(spec.config.train.rounds),
-        spec.setup.task,
-    )
-    columns, random = federated.dataset.inputs, rng(spec.config.seed, "importance")
-    able = [client for client in population.scored if len(population.index(client, "test")) > 1]
-    kept = spec.config.train.keep_predictors or spec.members
-    if not (isinstance(columns, list) and len(columns) <= MOST_COLUMNS and able and kept):
+    Only a run on a table that is not too wide, and which has kept its predictors, gets one.
+    """
+    path = folder / f"{IMPORTANCE}.parquet"
+    if _is_readable(path):
         return
-    clients = sorted(random.permutation(able)[:CLIENTS].tolist())
-    share = min(1, ROWS / population.shares["test"].sizes[clients].sum())
-    own = [random.permutation(population.index(client, "test")) for client in clients]
-    own = [index[: max(2, round(share * len(index)))] for index in own]
-    labels, ends = (
-        list(map(population.truth, own)),
-        np.cumsum([SHUFFLES * len(index) for index in own]),
-    )
-    rows = dict(zip(clients, np.split(np.arange(ends[-1]), ends[:-1])))
-    plain = federated.origins[np.concatenate([np.tile(index, SHUFFLES) for index in own])]
-    shuffled = federated.origins[
-        np.concatenate([random.permutation(x) for x in own for _ in range(SHUFFLES)])
-    ]
-    runs = [
-        (
-            replace(run.setup, train=replace(run.setup.train, engine="eager")),
-            Predictors(folder.with_name(run.id)),
-        )
-        for run in spec.members or [spec]
-    ]
-    predictors = [
-        {client: store[client] for client in store if client in rows} for _, store in runs
-    ]
-    table = read_table(folder / "clients.parquet")
-    listed = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
-    blends = dict(zip(population.reported, listed))
+    columns = spec.federated.dataset.inputs
+    if not isinstance(columns, list) or len(columns) > MAX_COLUMNS:
+        return
+    population = spec.setup.population.at(spec.config.train.rounds)
+    clients = [client for client in population.scored if len(population.index(client, "test")) > 1]
+    has_predictors = spec.config.train.keep_predictors or spec.members
+    if not clients or not has_predictors:
+        return
 
-    def score(moved: int | None) -> float:
-        cells = [
-            column[shuffled if place == moved else plain] for place, column in enumerate(columns)
-        ]
-        inputs = Inputs(
-            torch.from_numpy(federated.preprocessing.encode(cells)), population.inputs.kind
-        )
-        each = [
-            stored.linked(setup, own, inputs, rows) for (setup, _), own in zip(runs, predictors)
-        ]
-        found = {
-            client: np.stack([own[client] for own in each], -1) @ blends[client]
-            for client in clients
-        }
-        tallies = [
-            [
-                task.mark(task.predictions(part, y), y, [task.metric])
-                for part in np.split(found[client], SHUFFLES)
-            ]
-            for client, y in zip(clients, labels)
-        ]
-        scores = mean(
-            np.array([pooled(task, shuffle, task.metric) for shuffle in zip(*tallies)], float)
-        )
-        return np.nan if scores is None else task.sign * scores
-
-    whole = score(None)
-    falls = [
-        {"column": column.name, "importance": whole - score(place)}
+    scorer = _ShuffleScorer(spec, folder, columns, population, clients)
+    unshuffled = scorer.score(None)
+    rows = [
+        {"column": column.name, "importance": unshuffled - scorer.score(place)}
         for place, column in enumerate(columns)
     ]
-    write_table(folder / f"{IMPORTANCE}.parquet", table_of(falls))
+    write_table(path, table_of(rows))
+
+
+def _is_readable(path: Place) -> bool:
+    try:
+        read_table(path)
+    except Unreadable:
+        return False
+    return True
+
+
+class _ShuffleScorer:
+    """Scores a run on a sample of test rows, which is repeated once for each shuffle."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        folder: Place,
+        columns: list[Column],
+        population: Population,
+        clients: list[int],
+    ) -> None:
+        self._spec = spec
+        self._columns = columns
+        self._input_kind = population.inputs.kind
+
+        random = rng(spec.config.seed, "importance")
+        samples = _sample_test_rows(population, clients, random)
+        self._labels = {client: population.truth(rows) for client, rows in samples.items()}
+        repeated = [np.tile(rows, SHUFFLES) for rows in samples.values()]
+        shuffled = [random.permutation(rows) for rows in samples.values() for _ in range(SHUFFLES)]
+        self._rows_in_order = spec.federated.origins[np.concatenate(repeated)]
+        self._rows_shuffled = spec.federated.origins[np.concatenate(shuffled)]
+        ends = np.cumsum([len(rows) for rows in repeated])
+        self._places = dict(zip(samples, np.split(np.arange(ends[-1]), ends[:-1])))
+        """Where each client's rows lie in those two arrays."""
+
+        self._runs = []
+        for run in spec.members or [spec]:
+            eager = replace(run.setup, train=replace(run.setup.train, engine="eager"))
+            store = Predictors(folder.with_name(run.id))
+            predictors = {client: store[client] for client in store if client in samples}
+            self._runs.append((eager, predictors))
+        table = read_table(folder / "clients.parquet")
+        shares = table["blend"].to_pylist() if spec.members else [[1.0]] * len(table)
+        self._shares = dict(zip(population.reported, shares))
+        """Each client's weight for each of the runs. Only `pick` has more than one run."""
+
+    def score(self, shuffled_column: int | None) -> float:
+        """Return the mean score over the shuffles of one column, signed so that more is better."""
+        task = self._spec.setup.task
+        outputs = self._outputs(shuffled_column)
+        by_client = []
+        for client, labels in self._labels.items():
+            parts = np.split(outputs[client], SHUFFLES)
+            predictions = [task.predictions(part, labels) for part in parts]
+            by_client.append([task.mark(each, labels, [task.metric]) for each in predictions])
+        by_shuffle = [pooled(task, totals, task.metric) for totals in zip(*by_client)]
+        score = mean(np.array(by_shuffle, float))
+        return np.nan if score is None else task.sign * score
+
+    def _outputs(self, shuffled_column: int | None) -> dict[int, np.ndarray]:
+        cells = [
+            column[self._rows_shuffled if place == shuffled_column else self._rows_in_order]
+            for place, column in enumerate(self._columns)
+        ]
+        features = self._spec.federated.preprocessing.encode(cells)
+        inputs = Inputs(torch.from_numpy(features), self._input_kind)
+        by_run = [
+            stored_predictors.outputs(setup, predictors, inputs, self._places)
+            for setup, predictors in self._runs
+        ]
+        return {
+            client: np.stack([outputs[client] for outputs in by_run], -1) @ self._shares[client]
+            for client in self._places
+        }
+
+
+def _sample_test_rows(
+    population: Population, clients: list[int], random: np.random.Generator
+) -> dict[int, np.ndarray]:
+    """Draw some of the clients, and the same share of each one's test rows, but at least two."""
+    clients = sorted(random.permutation(clients)[:MAX_CLIENTS].tolist())
+    share = min(1, SAMPLE_ROWS / population.shares["test"].sizes[clients].sum())
+    samples = {}
+    for client in clients:
+        rows = random.permutation(population.index(client, "test"))
+        samples[client] = rows[: max(2, round(share * len(rows)))]
+    return samples

@@ -1,7 +1,10 @@
-"""The server's loop over real sites. It holds no row, and a round that a site misses is played without that site."""
+"""The server's loop over real sites.
+
+It holds no row. When a site misses a call, the round is played again without that site.
+"""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +19,7 @@ from fedkin.sites.coordinator.hosts import SiteHosts, SiteMissedCall
 from fedkin.sites.quoting import listed
 from fedkin.tasks.scores import Scores
 
-OF_LABELS = (
+LABEL_FIGURES = (
     "label_counts",
     "trivial",
     "events_train",
@@ -25,38 +28,45 @@ OF_LABELS = (
     "threshold",
 )
 """A client's figures that come from its labels, which the server does not have."""
+ROUND_TRIES_PER_SITE = 100
 
 
 class SitesFederation(Federation):
+    """The federation as a method sees it, in which a site that is away is as one not drawn."""
+
     hosts: SiteHosts
     absent: frozenset[int] = frozenset()
+    """The clients that are left out of the current round."""
 
     def drawn(self) -> list[int]:
+        """Return the clients that were drawn for this round, including those that are away."""
         return super().sample()
 
     def sample(self) -> list[int]:
+        """Return the clients that take part in this round."""
         return [client for client in self.drawn() if client not in self.absent]
 
     def score(
         self, function: Callable[..., Any], *args: Any, shared_model: Weights | None = None
     ) -> Scores:
+        """Score the clients' predictors. The sites score the shared model in the same order."""
         self.hosts.shared_model = shared_model
         try:
-            return replace(
-                super().score(function, *args),
-                shared=self.hosts.shared_metrics,
-                shared_model=shared_model,
-            )
+            scores = super().score(function, *args)
         finally:
             self.hosts.shared_model = None
+        return replace(scores, shared=self.hosts.shared_metrics, shared_model=shared_model)
 
 
 class SitesServer(Server):
+    """A `Server` whose clients are real sites, any of which may be away for some rounds."""
+
     fed: SitesFederation
     hosts: SiteHosts
 
     def __init__(self, hosts: SiteHosts) -> None:
-        super().__init__(setup := hosts.setup, hosts)
+        setup = hosts.setup
+        super().__init__(setup, hosts)
         rounds = setup.train.rounds if traits_of(setup.method).reads_rounds else None
         self.fed = SitesFederation(
             setup, self.dispatch, rounds=rounds, coordinator=self.coordinator
@@ -64,64 +74,76 @@ class SitesServer(Server):
         self.fed.hosts = hosts
 
     def advance(self, last: int, seconds: float) -> Progress:
-        """One round. Those who have answered give their stored answers when it is played again."""
-        fed, hosts, link, round = self.fed, self.hosts, self.hosts.sites, self.fed.round
+        """Run one round, unless round `last` has been reached."""
         self._evaluate_if_due()
-        if round >= last:
+        if self.fed.round >= last:
             return super().advance(last, seconds)
-        link.ping(link.away.intersection(hosts.names))
+        self.hosts.sites.ping_absent(self.hosts.names)
         self._catch_up()
-        kept = (
-            hosts.states,
-            self.dispatch.placement.homes,
-            self.coordinator and self.coordinator.accounts,
-        )
-        for _ in range(100 * len(hosts)):
-            link.await_quorum(hosts.names)
-            hosts.states, self.dispatch.placement.homes, accounts = copy.deepcopy(kept)
-            if self.coordinator and accounts:
-                self.coordinator.accounts, self.coordinator.work = accounts, {}
-            fed.round, fed.absent = (
-                round,
-                frozenset(i for i, name in enumerate(hosts.names) if name in link.away),
-            )
-            hosts.dispensable = set(fed.clients) - fed.absent
-            try:
-                progress = super().advance(round + 1, 0)
-                break
-            except SiteMissedCall:
-                pass
-            finally:
-                hosts.dispensable = set()
-        else:
-            raise RunError(
-                f"In round {round + 1}, the sites keep missing cluster.deadline. Raise it."
-            )
-        missed = [hosts.names[client] for client in fed.drawn() if client in fed.absent]
-        for record in self.records:
-            record.rows[-1] |= {
-                "replies": len(fed.sample()),
-                "missed": len(missed),
-                "absent": missed,
-            }
-        fed.absent = frozenset()
+        progress = self._play_until_complete()
+        self._record_attendance()
+        self.fed.absent = frozenset()
         return progress
 
+    def _play_until_complete(self) -> Progress:
+        """Play the next round with the sites that are there, and again whenever one drops out.
+
+        A site that has replied already gives its stored reply when the round is played again.
+        """
+        hosts = self.hosts
+        previous_round = self.fed.round
+        accounts = self.coordinator.accounts if self.coordinator else None
+        before = (hosts.states, self.dispatch.placement.homes, accounts)
+        for _ in range(ROUND_TRIES_PER_SITE * len(hosts)):
+            hosts.sites.await_quorum(hosts.names)
+            self._rewind(previous_round, *copy.deepcopy(before))
+            self.fed.absent = frozenset(
+                client for client, site in enumerate(hosts.names) if site in hosts.sites.away
+            )
+            hosts.dispensable = set(self.fed.clients) - self.fed.absent
+            try:
+                return super().advance(previous_round + 1, 0)
+            except SiteMissedCall:
+                continue
+            finally:
+                hosts.dispensable = set()
+        raise RunError(
+            f"In round {previous_round + 1}, the sites keep missing cluster.deadline. Raise it."
+        )
+
+    def _rewind(
+        self, round: int, states: dict[int, str], homes: dict[int, int], accounts: Any
+    ) -> None:
+        """Put back all that half a round may have changed."""
+        self.fed.round = round
+        self.hosts.states = states
+        self.dispatch.placement.homes = homes
+        if self.coordinator and accounts:
+            self.coordinator.accounts = accounts
+            self.coordinator.work = {}
+
+    def _record_attendance(self) -> None:
+        fed = self.fed
+        missed = [self.hosts.names[client] for client in fed.drawn() if client in fed.absent]
+        attendance = {"replies": len(fed.sample()), "missed": len(missed), "absent": missed}
+        for record in self.records:
+            record.rows[-1] |= attendance
+
     def _catch_up(self) -> None:
-        """Under a method that works alone, each site that is back trains the rounds that it missed, in their order."""
+        """Under a method that works alone, have each site that is back train what it missed."""
         if not self.works_alone:
             return
-        fed, hosts, present_round = self.fed, self.hosts, self.fed.round
+        current_round = self.fed.round
         for place, row in enumerate(self.record.rows):
-            for name in row.get("absent", ()):
-                if name not in hosts.sites.away and self._train_alone(
-                    hosts.names.index(name), row["round"]
-                ):
-                    self._count_as_present(place, name)
-        fed.round = present_round
+            for site in row.get("absent", ()):
+                if site in self.hosts.sites.away:
+                    continue
+                if self._train_alone(self.hosts.names.index(site), row["round"]):
+                    self._count_as_present(place, site)
+        self.fed.round = current_round
 
     def _train_alone(self, client: int, round: int) -> bool:
-        """Play an earlier round with one site, and return whether it answered."""
+        """Play an earlier round with one site, and return whether it replied."""
         fed = self.fed
         fed.round = round
         fed.absent = frozenset(fed.clients) - {client}
@@ -137,62 +159,68 @@ class SitesServer(Server):
             self.hosts.dispensable = set()
         return True
 
-    def _count_as_present(self, place: int, name: str) -> None:
+    def _count_as_present(self, place: int, site: str) -> None:
+        """Correct the row at `place` in the history, once a site has made that round up."""
+        steps = self.ledger.row.get("client_steps", 0)
         for record in self.records:
             row = record.rows[place]
-            row["absent"] = [other for other in row["absent"] if other != name]
+            row["absent"] = [other for other in row["absent"] if other != site]
             row["replies"] += 1
             row["missed"] -= 1
-            row["client_steps"] = row.get("client_steps", 0) + self.ledger.row.get(
-                "client_steps", 0
-            )
+            row["client_steps"] = row.get("client_steps", 0) + steps
 
     def _evaluate(self, method: Method, record: History) -> Scores:
         scores = super()._evaluate(method, record)
         record.rows[-1]["unscored"] = len(self.hosts.unscored)
-        if (
-            self.coordinator and self.ledger.phase.final
-        ):  # an answer that came too late was a release all the same
-            steps = self.coordinator.accounts.steps
-            steps |= {
-                i: count for i, count in self.hosts.private_steps.items() if count > steps.get(i, 0)
-            }
+        if self.coordinator and self.ledger.phase.final:
+            # A reply that came too late was a release all the same, and counts towards ε.
+            counted = self.coordinator.accounts.steps
+            for client, steps in self.hosts.private_steps.items():
+                if steps > counted.get(client, 0):
+                    counted[client] = steps
         return scores
 
     def conclude(self) -> RunOutcome:
+        """Evaluate the last round, and return the results without what placeholders would give."""
+        names = self.hosts.names
         if self.works_alone:
-            self.hosts.sites.await_all(self.hosts.names)
+            self.hosts.sites.await_all(names)
             self._catch_up()
-        outcome, names = super().conclude(), self.hosts.names
-        unscored, notices = [names[client] for client in self.hosts.unscored], list(outcome.notices)
-        missed = {
-            name: sum(name in row.get("absent", ()) for row in outcome.rounds) for name in names
+        outcome = super().conclude()
+        unscored = [names[client] for client in self.hosts.unscored]
+        missed_rounds = {
+            site: sum(site in row.get("absent", ()) for row in outcome.rounds) for site in names
         }
-        if told := ", ".join(
-            f"{name!r} missed {count:,}" for name, count in missed.items() if count
-        ):
-            notices.append(
-                f"Of the rounds of {self.hosts.setup.run}, {told}. Its figures are not the simulation's."
-            )
-        if partial := sum(bool(row.get("unscored")) for row in outcome.rounds[:-1]):
-            notices.append(
-                f"In {partial:,} round(s) of {self.hosts.setup.run}, scores are of only some of the sites."
-            )
-        if unscored:
-            notices.append(
-                f"{listed(unscored)} missed the last scoring of {self.hosts.setup.run}, and may lack its"
-                " predictor. The figures are of the other sites alone. The same command completes it."
-            )
-        clients = [
-            {name: value for name, value in row.items() if name not in OF_LABELS}
-            | {"missed_rounds": missed[row["client"]]}
-            | (
-                {"events": self.hosts.manifest.agreement.events[row["id"]]}
-                if "events_train" in row
-                else {}
-            )
-            for row in outcome.clients
-        ]
         figures = {name: value for name, value in outcome.figures.items() if name != "trivial"}
-        figures |= {"sites": names, "unscored_sites": unscored}
-        return replace(outcome, figures=figures, clients=clients, notices=notices)
+        return replace(
+            outcome,
+            figures=figures | {"sites": names, "unscored_sites": unscored},
+            clients=[self._client_row(row, missed_rounds) for row in outcome.clients],
+            notices=[*outcome.notices, *self._absence_notices(outcome, missed_rounds, unscored)],
+        )
+
+    def _client_row(self, row: dict[str, Any], missed_rounds: dict[str, int]) -> dict[str, Any]:
+        figures = {name: value for name, value in row.items() if name not in LABEL_FIGURES}
+        figures["missed_rounds"] = missed_rounds[row["client"]]
+        if "events_train" in row:
+            figures["events"] = self.hosts.manifest.agreement.events[row["id"]]
+        return figures
+
+    def _absence_notices(
+        self, outcome: RunOutcome, missed_rounds: dict[str, int], unscored: list[str]
+    ) -> Iterator[str]:
+        run = self.hosts.setup.run
+        absences = [f"{site!r} missed {count:,}" for site, count in missed_rounds.items() if count]
+        if absences:
+            yield (
+                f"Of the rounds of {run}, {', '.join(absences)}. Its figures are not the"
+                " simulation's."
+            )
+        partly_scored = sum(bool(row.get("unscored")) for row in outcome.rounds[:-1])
+        if partly_scored:
+            yield f"In {partly_scored:,} round(s) of {run}, scores are of only some of the sites."
+        if unscored:
+            yield (
+                f"{listed(unscored)} missed the last scoring of {run}, and may lack its predictor."
+                " The figures are of the other sites alone. The same command completes it."
+            )
