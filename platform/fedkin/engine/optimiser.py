@@ -229,6 +229,7 @@ class StackedOptimiser:
         self._settings = settings
         self._proximal = proximal
         self._states: dict[str, ParameterState] = {}
+        self._width = 0
         self._free_step = FusedSgd.of(settings, 0.0)
         self._anchored_step = FusedSgd.of(settings, proximal.mu)
 
@@ -248,12 +249,9 @@ class StackedOptimiser:
                 )
         if self._settings.clip_norm is not None:
             gradients = _clip_each_client(gradients, self._settings.clip_norm)
-        _update(
-            self._settings,
-            [weights[name] for name in gradients],
-            list(gradients.values()),
-            [self._state(name, weights[name]) for name in gradients],
-        )
+        moved = {name: weights[name] for name in gradients}
+        states = self._states_of(moved)
+        _update(self._settings, list(moved.values()), list(gradients.values()), states)
 
     def step_fused(
         self, name: str, matrix: FusedWeight, output_gradients: list[Tensor | None], width: int
@@ -265,16 +263,19 @@ class StackedOptimiser:
         if has_moved and anchor is not None and step.pull:
             matrix.weight[:width].add_(anchor[:width], alpha=step.pull)
 
-    def _state(self, name: str, weight: Tensor) -> ParameterState:
-        if name not in self._states:
-            state = ParameterState.initial(weight, self._settings)
+    def _states_of(self, weights: Mapping[str, Tensor]) -> list[ParameterState]:
+        """Return each weight's state, for as many clients as the weights have."""
+        width = next(iter(weights.values())).shape[0]
+        if width != self._width:
+            self._width = width
+            for state in self._states.values():
+                state.narrow(width)
+        for name in weights.keys() - self._states.keys():
+            self._states[name] = ParameterState.initial(weights[name], self._settings)
             if self._settings.momentum:
                 # Left to torch, the buffer would lie in memory as the gradient does.
-                state.velocity = torch.zeros_like(weight)
-            self._states[name] = state
-        state = self._states[name]
-        state.narrow(weight.shape[0])
-        return state
+                self._states[name].velocity = torch.zeros_like(weights[name])
+        return [self._states[name] for name in weights]
 
 
 def _clip_each_client(gradients: Mapping[str, Tensor], max_norm: float) -> dict[str, Tensor]:
