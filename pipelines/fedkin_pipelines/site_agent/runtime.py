@@ -9,11 +9,12 @@ import numpy as np
 
 from fedkin.api.method import traits_of
 from fedkin.api.predictor import Blend, Predictor
-from fedkin.core.errors import NOT_FINITE, InputError, RunError
+from fedkin.core.errors import RunError
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.privacy import accounting
 from fedkin.privacy.entropy import SystemNoise
+from fedkin.rounds.client_call import Diverged
 from fedkin.rounds.messages import (
     CallOptions,
     CallOrder,
@@ -150,8 +151,8 @@ class SiteRuntime:
         try:
             with threads(1):
                 reply = self._host.serve(order, part)
-        except (RunError, InputError) as error:
-            if NOT_FINITE in str(error):
+        except RunError as error:
+            if _is_divergence(error):
                 raise SiteRefusal(
                     "its model is no longer finite. A lower train.lr may help"
                 ) from error
@@ -159,3 +160,15 @@ class SiteRuntime:
         if reply.opened_files:
             raise SiteRefusal(READS_FILES)
         return reply
+
+
+def _is_divergence(error: BaseException | None) -> bool:
+    """Return whether an error comes from a model that is no longer finite.
+
+    That is the one failure of a run whose cause a site passes on, since it says nothing of a row.
+    """
+    while error is not None:
+        if isinstance(error, Diverged):
+            return True
+        error = error.__cause__
+    return False

@@ -30,4 +30,4 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
 
 
 NOT_FINITE = "not finite; a lower train.lr may help"
-"""How the error of a run that diverges ends. A real site passes on only that."""
+"""How the error of a run that diverges ends."""

@@ -22,7 +22,7 @@ SENDS_SOME_ENTRIES = "its clients send only some entries of a tensor"
 
 
 class Diverged(RunError):
-    """A client's training or upload has values that are not finite."""
+    """A client's training, upload or prediction has values that are not finite."""
 
     def __init__(self, message: str = NON_FINITE) -> None:
         super().__init__(message)

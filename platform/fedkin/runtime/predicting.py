@@ -5,11 +5,12 @@ from torch import Tensor
 
 from fedkin.api.client import Client, Trainer
 from fedkin.api.predictor import Blend, Predictor, scored
-from fedkin.core.errors import NOT_FINITE, RunError
+from fedkin.core.errors import NOT_FINITE
 from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine.context import Context
 from fedkin.engine.requests import Read
+from fedkin.rounds.client_call import Diverged
 from fedkin.rounds.messages import ScoreOrder
 from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.scores import ClientPredictions
@@ -27,7 +28,7 @@ async def logits_of(
         rows: The rows to predict.
 
     Raises:
-        RunError: If any logit is not finite.
+        Diverged: If any logit is not finite.
     """
     all_logits = []
     for member in predictor.members:
@@ -37,7 +38,7 @@ async def logits_of(
         else:
             all_logits.append(await _read_out(method, trainer, member, rows))
     if not all(np.isfinite(logits.numpy()).all() for logits in all_logits):
-        raise RunError(f"the predictions are {NOT_FINITE}")
+        raise Diverged(f"the predictions are {NOT_FINITE}")
     return all_logits
 
 

@@ -198,3 +198,8 @@ def test_a_sites_own_verdict_knows_that_nothing_was_sent(clinics):
     run(CLINIC, SHORT, {"model": "linear", "sweep.method": ["local", "fedper"]}, clinics.keys)
     (contest,) = comparison.federations(Results(clinics.results("north")))
     assert [x.label for x in JoiningVerdict(contest).unserved] == ["fedper"]
+
+
+def test_a_site_says_that_its_model_has_diverged(clinics):
+    (result,) = run(CLINIC, SHORT, {"train.lr": 1e30}, clinics.keys).runs
+    assert "refuses: its model is no longer finite" in result["error"]
