@@ -30,7 +30,7 @@ numerics: install
 # Run ids then leave fedkin's own code out, so results that were cached under the same NUMERICS are reused.
 release: install
 	$(BIN)/pytest -q tests/platform/core/test_numerics.py
-	$(BIN)/python -m fedkin.user_code.own_code
+	$(BIN)/python -m fedkin.user_code.library_code
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from fedkin.inspection.handling import add_hooks, hooks_of
+from fedkin.inspection.module_tools import add_hooks, hooks_of
 from fedkin.storage.packs import raw_bytes
 from fedkin.user_code.code_origin import is_users
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fedkin.storage.stores import Given, Place, place
+from fedkin.storage.stores import Place, PlaceLike, place
 from fedkin_pipelines import backends
 from fedkin_pipelines.config import loading
 from fedkin_pipelines.report.tables import summary_tables
@@ -55,7 +55,7 @@ class Results(ResultsFolder):
         ```
     """
 
-    def __init__(self, folder: Given, *more: Given) -> None:
+    def __init__(self, folder: PlaceLike, *more: PlaceLike) -> None:
         super().__init__(folder, *more)
         if more:  # A run may now have a baseline to be compared with that its own folder lacked.
             incentives.add_incentives(self)
@@ -99,7 +99,7 @@ class Results(ResultsFolder):
 
     def export(
         self,
-        to: Given,
+        to: PlaceLike,
         run: str | None = None,
         client: str | None = None,
         *,
@@ -156,7 +156,7 @@ class Results(ResultsFolder):
 
 def run(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    out: Given | None = None,
+    out: PlaceLike | None = None,
     *,
     data: Any = None,
     model: Any = None,

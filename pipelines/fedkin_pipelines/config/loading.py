@@ -13,7 +13,7 @@ from fedkin.core.errors import InputError
 from fedkin.data.file_types import read_text
 from fedkin.data.loading import source_names
 from fedkin.data.settings import Partition
-from fedkin.hub.base import PREFIX, is_named
+from fedkin.hub.base import PREFIX, is_hub_name
 from fedkin.participation import profiles
 from fedkin.storage.stores import is_uri
 from fedkin_pipelines.config.schema import TABLES, idle, settings_of
@@ -292,7 +292,7 @@ def _map_path_in_text(
         return text
     is_source = key in ("data", "data.source")
     if is_source or key.startswith(("model", "method")):
-        if is_named(text):
+        if is_hub_name(text):
             name = text.removeprefix(PREFIX)
             is_folder = name.startswith(("/", ".", "~")) or (home and (home / name).is_dir())
             return f"{PREFIX}{change(Path(name))}" if is_folder else text

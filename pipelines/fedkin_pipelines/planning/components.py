@@ -18,7 +18,7 @@ from fedkin import methods, models
 from fedkin.core import trees
 from fedkin.core.errors import InputError
 from fedkin.core.names import OUR_PACKAGES
-from fedkin.hub.base import PREFIX, Base, is_named
+from fedkin.hub.base import PREFIX, Base, is_hub_name
 from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
 from fedkin.user_code import user_files
@@ -178,11 +178,11 @@ def model(entry: Any, memo: Memo) -> Component:
     values = schema.check(settings, options, "model")
 
     base = None
-    if is_named(source):
+    if is_hub_name(source):
         revision = values["revision"]
         values["revision"] = None  # it is no part of the model's name
         # The hub is asked once in a command.
-        base = memo.get(("base", source, revision), partial(Base.found, source, revision))
+        base = memo.get(("base", source, revision), partial(Base.resolve, source, revision))
         if base.is_folder:
             name = PREFIX + Path(base.name).name
 
@@ -208,7 +208,7 @@ def model_options(entry: Any) -> dict[str, schema.Setting]:
 
 
 def _model_settings(source: Any, factory: Any) -> dict[str, schema.Setting]:
-    if is_named(source):
+    if is_hub_name(source):
         return schema.settings_of(Options)
     return schema.settings_of(factory, skip=2)  # after the shape and the classes
 
@@ -260,7 +260,7 @@ def _hash_code(source: Any, target: Any) -> tuple[str | None, str | None]:
             # A file counts whole, since its top level may do anything.
             file_hash = fingerprint.of_file(reference[0])
         else:
-            package = "fedkin" if is_named(source) else _package_of(target)
+            package = "fedkin" if is_hub_name(source) else _package_of(target)
     if package in OUR_PACKAGES:
         return None, None
     code, unhashable = hashed(target, package)

@@ -182,14 +182,14 @@ class _ContentHasher:
             return []
         words = {text.upper().strip("_") for text in self._texts} - {""}
 
-        def is_named(variable: str) -> bool:
+        def is_hub_name(variable: str) -> bool:
             return any(
                 f"{variable}_".startswith(f"{word}_") or variable.endswith(f"_{word}")
                 for word in words
             )
 
         variables = sorted(os.environ.items())
-        return [(name, value) for name, value in variables if is_named(name.upper())]
+        return [(name, value) for name, value in variables if is_hub_name(name.upper())]
 
     def _is_users(self, namespace: Any) -> bool:
         """Return whether a module, or a module's globals, is code that has to be hashed."""

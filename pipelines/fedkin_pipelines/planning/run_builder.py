@@ -22,7 +22,7 @@ from fedkin.runtime import method_modules
 from fedkin.runtime.setup import RunSetup
 from fedkin.tasks.task import Task
 from fedkin.user_code import opened_files
-from fedkin.user_code.own_code import OwnCode
+from fedkin.user_code.library_code import LibraryCode
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
@@ -66,12 +66,12 @@ class BuildContext:
 
     def __init__(self) -> None:
         self.memo = Memo()
-        self.own_code = OwnCode()
+        self.library_code = LibraryCode()
         self.nonce = uuid.uuid4().hex
         """It goes into the id of a run that cannot be hashed, so that no cache has that run."""
         self.notices: dict[str, None] = {}
         """The notices for the user, in order and each once."""
-        if self.own_code.is_stale:
+        if self.library_code.is_stale:
             self.notices[STALE_PROCESS] = None
 
     def files_read(self, parts: Sequence[Component]) -> opened_files.Digests:
@@ -282,7 +282,7 @@ def _content_hashes(
     """Return hashes of whatever decides a run's result and is not in its config."""
     hashes = _module_hashes(method, models, architectures, context)
     module = method.target.__module__
-    edits = context.memo.get(("own code", module), partial(context.own_code.of_method, module))
+    edits = context.memo.get(("own code", module), partial(context.library_code.of_method, module))
     if edits:
         hashes.append(edits)
     if dataset.read_by:

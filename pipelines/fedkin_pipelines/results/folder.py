@@ -11,7 +11,7 @@ import pyarrow.parquet
 from fedkin.core import roles
 from fedkin.core.errors import InputError, unknown
 from fedkin.storage import formats
-from fedkin.storage.stores import Given, Place, place
+from fedkin.storage.stores import Place, PlaceLike, place
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.tables import read_result, read_table
 
@@ -53,7 +53,7 @@ class ResultsFolder:
             client to work alone.
     """
 
-    def __init__(self, folder: Given, *more: Given) -> None:
+    def __init__(self, folder: PlaceLike, *more: PlaceLike) -> None:
         """Open a folder. With `more` folders, it holds the runs of them all, each once."""
         self.folder = place(folder)
         self.runs: list[Summary] = []

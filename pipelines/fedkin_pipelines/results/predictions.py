@@ -22,7 +22,7 @@ class Predictions(NamedTuple):
     labels: np.ndarray
 
 
-def held(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Predictions:
+def read_part(table: pa.Table, task: Task, clients: pa.ChunkedArray, part: str) -> Predictions:
     """Return the held-out rows of one part.
 
     Args:

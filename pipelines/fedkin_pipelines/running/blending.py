@@ -124,7 +124,7 @@ def _write_blends(
 ) -> None:
     """Store each client's blend. A member whose predictor is itself a blend is flattened."""
     writer = PredictorWriter(folder, spec)
-    shelf = packs.Shelf(writer.add)
+    pack_writer = packs.PackWriter(writer.add)
     for client in stores[0]:
         predictors = []
         weights = []
@@ -132,8 +132,8 @@ def _write_blends(
             stored = store[client]
             predictors += [replace(part, method=member.id) for part in stored.members]
             weights += [float(share) * inner_share for inner_share in stored.shares]
-        shelf.add(client, Blend(predictors, weights))
-    shelf.flush()
+        pack_writer.add(client, Blend(predictors, weights))
+    pack_writer.flush()
     writer.close()
 
 

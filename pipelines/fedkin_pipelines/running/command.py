@@ -13,7 +13,7 @@ from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin.core.names import slug
 from fedkin.storage import claims, files, formats
-from fedkin.storage.stores import Given, Place, StorePath, place
+from fedkin.storage.stores import Place, PlaceLike, StorePath, place
 from fedkin_pipelines.planning.backend import CommandContext
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -36,7 +36,7 @@ def default_out(name: str) -> Path:
 
 
 def execute(
-    experiment: Experiment, out: Given | None, quiet: bool = False, report: bool = True
+    experiment: Experiment, out: PlaceLike | None, quiet: bool = False, report: bool = True
 ) -> ResultsFolder:
     """Run whatever the results folder still lacks of an experiment, and publish the results.
 

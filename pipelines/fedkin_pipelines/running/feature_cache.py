@@ -15,7 +15,7 @@ from fedkin.core.rows import Inputs
 from fedkin.data.population import Population
 from fedkin.inspection import front
 from fedkin.inspection.architecture import Architecture
-from fedkin.inspection.handling import tensors_of
+from fedkin.inspection.module_tools import tensors_of
 from fedkin.runtime.setup import RunSetup
 from fedkin.storage import packs
 

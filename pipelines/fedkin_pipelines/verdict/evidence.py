@@ -161,7 +161,7 @@ class RowEvidence(Evidence):
         table = self.results.predictions(self.run["id"])
         clients = self.results.clients(self.run["id"])
         part = "test" if self.personal else COMMON
-        rows = predictions.held(table, self.task, clients["client"], part)
+        rows = predictions.read_part(table, self.task, clients["client"], part)
         if self.personal and not newcomers and "newcomer" in clients.column_names:
             of_members = ~clients["newcomer"].to_numpy()[rows.clients]
             rows = Predictions(*(column[of_members] for column in rows))

@@ -19,7 +19,7 @@ from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine.context import NO_CONTEXT, Context, require_keys, require_known
 from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
-from fedkin.inspection.handling import tensors_of
+from fedkin.inspection.module_tools import tensors_of
 from fedkin.rounds.client_call import ClientCall, Diverged
 from fedkin.tasks.task import Task
 

@@ -24,8 +24,8 @@ from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE, Part
 from fedkin.engine.context import require_keys
 from fedkin.engine.runner import Engine, JobFailure
-from fedkin.inspection.handling import load
 from fedkin.inspection.head_split import View
+from fedkin.inspection.module_tools import load
 from fedkin.participation import sampling
 from fedkin.rounds.coordinator import RoundCoordinator
 from fedkin.rounds.dispatch import Dispatch

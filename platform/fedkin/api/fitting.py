@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
-from fedkin.inspection.handling import set_mode, tensors_of
+from fedkin.inspection.module_tools import set_mode, tensors_of
 
 Losses = Callable[[nn.Module], Iterable[Tensor]]
 """Takes the module that is being trained, and yields a scalar loss for each step."""

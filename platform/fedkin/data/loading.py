@@ -13,7 +13,7 @@ from fedkin.data.dataset import Dataset
 from fedkin.data.prepared import Spread
 from fedkin.data.settings import Data, Split
 from fedkin.data.sources import SOURCES, hugging_face, leaf
-from fedkin.hub.base import Base, is_named
+from fedkin.hub.base import Base, is_hub_name
 from fedkin.storage import mirror, stores
 from fedkin.user_code import tracebacks, user_files
 
@@ -87,7 +87,7 @@ def _read(settings: Data, split: Split, spread: Spread, seen_by: Base | None) ->
     source = settings.source
     if isinstance(source, str) and source in SOURCES:
         return SOURCES[source](settings)
-    if is_named(source):
+    if is_hub_name(source):
         return hugging_face.load(source, settings, split, seen_by)
     source = _from_user_code(source)
     if isinstance(source, str | Path):

@@ -21,7 +21,7 @@ from fedkin.data.dataset import Dataset
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.preprocessing import Preprocessing
 from fedkin.storage import caches, files, packs
-from fedkin.user_code.own_code import OwnCode
+from fedkin.user_code.library_code import LibraryCode
 
 LARGE = 256 << 20
 """Inputs of more bytes than this stay on disk."""
@@ -57,7 +57,7 @@ class PreparedData:
     def __init__(self, root: Path, sources: Sequence[Path], *options: object) -> None:
         stamps = list(map(_stamp, sources))
         fields = [field.name for cls in STORED_CLASSES for field in dataclasses.fields(cls)]
-        version = _hashed_name(stamps, NUMERICS, OwnCode().of_folder("data"), fields)
+        version = _hashed_name(stamps, NUMERICS, LibraryCode().of_folder("data"), fields)
         self._cache = caches.data()
         self._entry = self._cache.folder / "prepared" / _hashed_name(root.absolute(), options)
         self._folder = self._entry / version

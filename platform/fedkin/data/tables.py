@@ -155,12 +155,12 @@ def _check_task(sheet: Sheet, settings: Data) -> None:
     """Require the config to name the columns that the task learns from."""
     task = settings.task_type
     if task.predicts_tokens:
-        is_named = bool(settings.text)
+        is_hub_name = bool(settings.text)
         what = "text to the column to learn from"
     else:
-        is_named = bool(settings.labels)
+        is_hub_name = bool(settings.labels)
         what = "label to the column to predict"
-    if not is_named:
+    if not is_hub_name:
         raise InputError(f"Set data.{what}. The columns are: {', '.join(sheet.header)[:2000]}.")
     if task.has_times and settings.time is None:
         raise InputError(

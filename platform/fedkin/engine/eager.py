@@ -20,8 +20,8 @@ from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.readout import ReadoutOps
 from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, qualified_name
 from fedkin.engine.workspace import Workspace
-from fedkin.inspection.handling import load, set_mode, tensors_of
 from fedkin.inspection.head_split import View
+from fedkin.inspection.module_tools import load, set_mode, tensors_of
 
 
 def serve(space: Workspace, request: Train | Predict | Inspect | Read) -> Any:

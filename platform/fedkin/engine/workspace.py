@@ -18,7 +18,7 @@ from fedkin.core.weights import Weights
 from fedkin.engine.device_policy import has_torch_internals
 from fedkin.engine.requests import Train
 from fedkin.inspection.architecture import Architecture
-from fedkin.inspection.handling import load, set_mode
+from fedkin.inspection.module_tools import load, set_mode
 from fedkin.tasks.task import Task
 
 

@@ -54,7 +54,7 @@ def files_of(export: Export) -> dict[str, bytes]:
 
 def _save_preprocessor(body: SharedBody, folder: Path) -> None:
     if body.reads == "image":
-        hub.pictures(body.base).processor.save_pretrained(folder)
+        hub.image_processor(body.base).processor.save_pretrained(folder)
     else:
         hub.tokenizer(body.base).save_pretrained(folder)
     if not any(folder.iterdir()):  # timm's processor is made from the model's config

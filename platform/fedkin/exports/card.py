@@ -11,7 +11,7 @@ from fedkin.core.rows import VOCABULARY
 from fedkin.data.tabular.preprocessing import WORD_BINS
 from fedkin.exports.manifest import input_type, task_of
 from fedkin.hub.backbone import AUTO_CLASSES
-from fedkin.hub.base import is_named
+from fedkin.hub.base import is_hub_name
 
 README = "README.md"
 UNSAFE_IN_MARKDOWN = re.compile(r"[`|]|<(?=[A-Za-z/!])")
@@ -46,7 +46,7 @@ def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None
         screened="rename" in reading,  # results from before that key hold rare values too
         sources=[recipe["name"] for recipe in about["models"].values()],
         onnx=onnx,
-        bases=[recipe for recipe in about["models"].values() if is_named(recipe["name"])],
+        bases=[recipe for recipe in about["models"].values() if is_hub_name(recipe["name"])],
         no_adapter=no_adapter,
         auto=AUTO_CLASSES,
         code=code,

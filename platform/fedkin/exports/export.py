@@ -23,7 +23,7 @@ from fedkin.exports.torch_models import TorchModelBuilder
 from fedkin.inspection.architecture import Factory
 from fedkin.inspection.model import FittedModel
 from fedkin.storage import mirror, packs
-from fedkin.storage.stores import Given, place
+from fedkin.storage.stores import PlaceLike, place
 
 if TYPE_CHECKING:
     from fedkin.exports.inputs import EncodedInputs
@@ -162,7 +162,7 @@ def _require_finite(values: np.ndarray) -> None:
         )
 
 
-def load_export(folder: Given, model: Factory | None = None, method: Any = None) -> Export:
+def load_export(folder: PlaceLike, model: Factory | None = None, method: Any = None) -> Export:
     """Open a folder that `fedkin export` wrote.
 
     If its model came from a user's file, the export's copy of that file is run.

@@ -12,7 +12,7 @@ from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import trees
 from fedkin.core.errors import InputError
 from fedkin.core.weights import Weights
-from fedkin.hub.base import PREFIX, is_named
+from fedkin.hub.base import PREFIX, is_hub_name
 from fedkin.storage import files, formats, packs
 from fedkin.tasks.task import Task
 
@@ -112,7 +112,7 @@ def task_of(about: Mapping[str, Any]) -> Task:
 
 def has_pretrained_model(about: Mapping[str, Any]) -> bool:
     """Say whether any of a manifest's models is an `hf:` one."""
-    return any(is_named(recipe["name"]) for recipe in about["models"].values())
+    return any(is_hub_name(recipe["name"]) for recipe in about["models"].values())
 
 
 def input_type(preprocessing: Mapping[str, Any]) -> str:

@@ -20,8 +20,8 @@ from fedkin.exports.manifest import Recipe
 from fedkin.exports.readout import WithReadout
 from fedkin.inspection.architecture import Factory
 from fedkin.inspection.cloning import clone
-from fedkin.inspection.handling import load, materialise
 from fedkin.inspection.head_split import HeadSplit, View, Viewed
+from fedkin.inspection.module_tools import load, materialise
 from fedkin.inspection.outputs import BARE, Logits, parts_of
 from fedkin.user_code import user_files
 

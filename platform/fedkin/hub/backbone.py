@@ -173,7 +173,7 @@ class Backbone:
     def _trial_pass(self) -> list[Tensor]:
         """Return the head's inputs for a made-up row. Refuse a decoder that sees ahead."""
         if self.reads == "image":
-            x = torch.zeros(1, *hub.pictures(self.base).black.shape)
+            x = torch.zeros(1, *hub.image_processor(self.base).black.shape)
         else:
             x = torch.arange(1, 5)[None]
         with torch.no_grad(), hub.reading(PREFIX + self.base.name):
@@ -200,7 +200,7 @@ class Backbone:
         """Scale images as the network wants them, and resize them unless they have its size."""
         from PIL import Image
 
-        processor = hub.pictures(self.base)
+        processor = hub.image_processor(self.base)
         shades = (x + 1) * 127.5
         if x.shape[2:] != processor.black.shape[1:]:
             as_bytes = shades.detach().round().clamp(0, 255).byte()

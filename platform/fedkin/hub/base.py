@@ -22,7 +22,7 @@ CONTENT_SUFFIXES = (".json", ".txt", ".model", ".safetensors")
 """The files of a local folder that count towards its revision."""
 
 
-def is_named(source: object) -> bool:
+def is_hub_name(source: object) -> bool:
     """Say whether a config's model or data source has the form `hf:NAME`."""
     return isinstance(source, str) and source.startswith(PREFIX)
 
@@ -79,7 +79,7 @@ class Base:
     """The commit, or a hash of the folder's files."""
 
     @classmethod
-    def found(cls, source: str, revision: str | None = None) -> "Base":
+    def resolve(cls, source: str, revision: str | None = None) -> "Base":
         """Pin a model to its exact revision, which may take a request to the hub.
 
         Args:
@@ -115,7 +115,7 @@ class Base:
         transformers = require("transformers")
         transformers.logging.disable_progress_bar()
         if self.is_folder:
-            self.found(self.name, self.revision)  # it raises if the folder has changed
+            self.resolve(self.name, self.revision)  # it raises if the folder has changed
         with reading(PREFIX + self.name):
             return getattr(transformers, auto_class).from_pretrained(
                 self.name,
@@ -163,7 +163,7 @@ def _processed(processor: Any, image: Any) -> np.ndarray:
 
 
 @functools.cache
-def pictures(base: Base) -> ImageProcessor:
+def image_processor(base: Base) -> ImageProcessor:
     """Return a model's image processor. Raise `InputError` if it cannot be taken in two steps."""
     from PIL import Image
 

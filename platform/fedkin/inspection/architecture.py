@@ -17,10 +17,10 @@ from fedkin.core.weights import Weights
 from fedkin.inspection import head_split, outputs
 from fedkin.inspection.cloning import clone
 from fedkin.inspection.front import Recalled
-from fedkin.inspection.handling import BATCH_NORMS, is_frozen, materialise, tensors_of
 from fedkin.inspection.head_split import HeadSplit, View, Viewed
 from fedkin.inspection.layering import head_of, layers_of, modules_of
 from fedkin.inspection.model import ModelDescription
+from fedkin.inspection.module_tools import BATCH_NORMS, is_frozen, materialise, tensors_of
 from fedkin.inspection.probing import ModelProbe, changes_with_its_mode, probe
 from fedkin.user_code import tracebacks
 

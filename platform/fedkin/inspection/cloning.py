@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedkin.inspection.handling import add_hooks, hooks_of
+from fedkin.inspection.module_tools import add_hooks, hooks_of
 from fedkin.inspection.nesting import leaves_of
 
 Memo = dict[int, Any]

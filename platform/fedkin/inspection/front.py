@@ -19,7 +19,7 @@ from torch import Tensor, fx, nn
 
 from fedkin.core.seeding import seeded
 from fedkin.core.threads import threads
-from fedkin.inspection.handling import set_mode, tensors_of
+from fedkin.inspection.module_tools import set_mode, tensors_of
 from fedkin.inspection.nesting import leaves_of
 
 WORTH_FLOPS = 1e6
@@ -34,7 +34,7 @@ ROWS_AT_ONCE = 32
 """The size of a pass for a module that does not tell its rows' lengths."""
 
 
-def alike(module: Any, x: Tensor) -> Iterator[Tensor]:
+def groups_by_length(module: Any, x: Tensor) -> Iterator[Tensor]:
     """Yield the positions of the rows of `x` in groups of similar length, one for each pass.
 
     A module tells the lengths through a method `lengths(x)`, if it has one.
@@ -226,7 +226,7 @@ class Front:
         """
         cut = self.cuts[False]
         features = torch.empty(len(x), cut.width)
-        groups = list(torch.arange(len(x)).split(1) if singly else alike(self.module, x))
+        groups = list(torch.arange(len(x)).split(1) if singly else groups_by_length(self.module, x))
 
         def compute(group: Tensor) -> Tensor:
             with torch.no_grad():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core.seeding import seeded
-from fedkin.inspection.handling import registry_names, set_mode
+from fedkin.inspection.module_tools import registry_names, set_mode
 
 View = Literal["whole", "features", "head"]
 """Which part of a model a pass goes through."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fedkin.core.layout import Layer
-from fedkin.inspection.handling import layer_family, tensors_of
+from fedkin.inspection.module_tools import layer_family, tensors_of
 from fedkin.inspection.nesting import leaves_of
 
 NORMS = (

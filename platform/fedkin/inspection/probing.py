@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from fedkin.core.seeding import seeded
 from fedkin.inspection import outputs
 from fedkin.inspection.cloning import clone
-from fedkin.inspection.handling import buffer_registries, set_mode, tensors_of
 from fedkin.inspection.layering import Flow
+from fedkin.inspection.module_tools import buffer_registries, set_mode, tensors_of
 from fedkin.user_code.snapshot import SHARED_GENERATORS, Snapshot, equal
 
 

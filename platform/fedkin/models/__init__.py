@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 from torch import nn
 
 from fedkin.core.errors import unknown
-from fedkin.hub.base import is_named
+from fedkin.hub.base import is_hub_name
 from fedkin.models import deep, pretrained, recurrent, small, transformer, unet
 from fedkin.models.declarations import InputNeeds, declared_by
 
@@ -53,7 +53,7 @@ def find(name: str) -> Callable[..., nn.Module]:
     """
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if is_named(name):
+    if is_hub_name(name):
         return partial(pretrained.pretrained, name)
     if name not in names():
         raise unknown("model", name, names())

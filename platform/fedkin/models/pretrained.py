@@ -283,5 +283,5 @@ def pretrained(
             " Set model.adapter to lora or none."
         )
     body_type = FullyTrained if options.adapter == "none" else SharedBody
-    body = body_type(Base.found(source, options.revision), reads, slot)
+    body = body_type(Base.resolve(source, options.revision), reads, slot)
     return Adapted(body, classes, options, extra)

@@ -149,7 +149,7 @@ class Host:
 
     def _score(self, order: ScoreOrder, clients: Arguments) -> HostReply:
         reply = HostReply()
-        shelf = packs.Shelf(self._keep_predictors)
+        pack_writer = packs.PackWriter(self._keep_predictors)
         scorer = BatchScorer(self.setup.task, order.phase.final)
 
         async def work(client_id: int, args: list[Any]) -> None:
@@ -160,12 +160,12 @@ class Host:
                     f"A scored function must return a Predictor, not {type(predictor).__name__}."
                 )
             if order.phase.final and self.setup.train.keep_predictors:
-                shelf.add(client_id, predictor)
+                pack_writer.add(client_id, predictor)
             predictions = await predicting.for_scoring(self.setup, client, predictor, order)
             scorer.add(client_id, predictions)
 
         self._run_clients(order, clients, work)
-        shelf.flush()
+        pack_writer.flush()
         reply.values = scorer.marks()
         return self._finish(reply)
 

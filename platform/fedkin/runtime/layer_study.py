@@ -18,7 +18,7 @@ from fedkin.api.predictor import Predictor
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Inspect
-from fedkin.inspection.handling import tensors_of
+from fedkin.inspection.module_tools import tensors_of
 from fedkin.inspection.sensitivity import sensitivity
 from fedkin.tasks.task import Task
 

@@ -41,5 +41,5 @@ class RunSetup(Scenario):
 
     def unpacker(self) -> Unpacker:
         """Return a reader of packs that knows this run's models, and the classes that it stores."""
-        classes = [*records.near(self.method), Predictor, Blend, Learner, *CHECKPOINTED]
+        classes = [*records.reachable_from(self.method), Predictor, Blend, Learner, *CHECKPOINTED]
         return Unpacker(self.layouts, classes)

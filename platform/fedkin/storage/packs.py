@@ -136,7 +136,7 @@ class Packer:
         return name
 
 
-class Shelf:
+class PackWriter:
     """Packs clients' trees as they come, and hands each full pack to `store` with the ids in it."""
 
     def __init__(self, store: Callable[[bytes, list[int]], None]) -> None:

@@ -25,7 +25,7 @@ def home_of(kind: type) -> str:
     return f"{USER_MODULE_PREFIX.sub('', kind.__module__)}.{kind.__qualname__}"
 
 
-def near(method: object) -> list[type]:
+def reachable_from(method: object) -> list[type]:
     """Return the classes of records that a method's code can reach, with the nearest first."""
     package = type(method).__module__.partition(".")[0]
     reached: list[Any] = [type(method)]

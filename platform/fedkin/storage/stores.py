@@ -232,7 +232,7 @@ class StorePath:
 
 Place = Path | StorePath
 """A file or a folder, on disk or in a store."""
-Given = str | os.PathLike[str] | StorePath
+PlaceLike = str | os.PathLike[str] | StorePath
 """A place in any form in which a user may name it."""
 
 
@@ -241,7 +241,7 @@ def is_uri(text: object) -> bool:
     return isinstance(text, str) and bool(URI.fullmatch(text))
 
 
-def place(location: Given) -> Place:
+def place(location: PlaceLike) -> Place:
     """Return the place that a path or a URI names.
 
     What follows a URI's bucket is taken letter for letter, up to a `?` with the store's options.

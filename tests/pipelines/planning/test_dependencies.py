@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedkin.user_code import own_code, user_files
+from fedkin.user_code import library_code, user_files
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import NARROW, TINY, plan, run
 
@@ -198,19 +198,19 @@ def test_what_a_file_draws_at_its_top_repeats(write):
 
 def test_fedkins_own_code_counts_unless_it_is_a_releases(monkeypatch):
     library = Path("fedkin").absolute()
-    shutil.copytree(own_code.LIBRARY / "methods", library / "methods")
+    shutil.copytree(library_code.LIBRARY / "methods", library / "methods")
     (library / "kernel.c").write_text("")
-    monkeypatch.setattr(own_code, "LIBRARY", library)
-    monkeypatch.setattr(own_code, "RELEASED", Path("released.txt"))
-    monkeypatch.setattr(own_code, "IMPORTED_AT", float("inf"))
+    monkeypatch.setattr(library_code, "LIBRARY", library)
+    monkeypatch.setattr(library_code, "RELEASED", Path("released.txt"))
+    monkeypatch.setattr(library_code, "IMPORTED_AT", float("inf"))
 
     def names_after_editing(file):
         with open(library / file, "a") as source:
             source.write("\n")
-        return [own_code.OwnCode().of_method(f"fedkin.methods.{name}") for name in ("fedavg", "ditto")]
+        return [library_code.LibraryCode().of_method(f"fedkin.methods.{name}") for name in ("fedavg", "ditto")]
 
-    own_code.RELEASED.write_text(own_code.OwnCode().of_files())
-    assert own_code.OwnCode().of_method("fedkin.methods.ditto") is None
+    library_code.RELEASED.write_text(library_code.LibraryCode().of_files())
+    assert library_code.LibraryCode().of_method("fedkin.methods.ditto") is None
     names = map(names_after_editing, ["kernel.c", "methods/ditto.py", "methods/fedavg.py", "kernel.c"])
     assert [len(set(column)) for column in zip(*names)] == [3, 4]
 
@@ -219,5 +219,5 @@ def test_fedkins_own_code_counts_unless_it_is_a_releases(monkeypatch):
     names_after_editing("methods/ditto.py")
     assert [spec.id in before for spec in plan(TINY, sweep).specs[:2]] == [True, False]
 
-    monkeypatch.setattr(own_code, "IMPORTED_AT", 0.0)
+    monkeypatch.setattr(library_code, "IMPORTED_AT", 0.0)
     assert any("Restart Python" in notice for notice in plan(TINY, sweep).notices)

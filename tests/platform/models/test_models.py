@@ -74,3 +74,12 @@ def test_segmentation(fashion):
     for wrong, cause in (({"method": "cosmos"}, "cannot serve segmentation"), ({"model": "mlp"}, "such as `unet`")):
         ended = fedkin("run", *keys(HERE, masks, wrong, {"partition.clients": 2}))
         assert (ended.status, cause in ended.err) == (2, True)
+
+
+def test_models_declare_what_they_read():
+    readers = {name: needs for name in models.BUILT_IN if (needs := models.input_needs(name)).tokens}
+    assert {name: (needs.default_length, needs.default_task) for name, needs in readers.items()} == {
+        "transformer": (48, None),
+        "lstm": (None, "next-token"),
+    }
+    assert models.input_needs("net.py:net") == models.input_needs(lambda shape, classes: None) == models.InputNeeds()

@@ -28,14 +28,14 @@ STATES = [State([1]), fedref.State([2]), fedopt.State(3, 4, 5)]
 
 
 def test_namesakes_are_told_apart_even_with_the_same_fields():
-    assert packs.Unpacker({}, records.near(Composed()))(packs.pack(all=STATES))["all"] == STATES
+    assert packs.Unpacker({}, records.reachable_from(Composed()))(packs.pack(all=STATES))["all"] == STATES
 
 
 def test_a_pack_that_names_no_homes_is_read_by_its_fields():
     packer = packs.Packer()
     packer.add("all", STATES[::2])
     packer.entries = json.loads(json.dumps(packer.entries).replace('"home"', '"ignored"'))
-    assert packs.Unpacker({}, records.near(Composed()))(packer.pack())["all"] == STATES[::2]
+    assert packs.Unpacker({}, records.reachable_from(Composed()))(packer.pack())["all"] == STATES[::2]
 
 
 METHOD = """

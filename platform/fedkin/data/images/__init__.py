@@ -33,7 +33,7 @@ from fedkin.data.images.planes import (
     read_header,
     to_array,
 )
-from fedkin.hub.base import Base, pictures
+from fedkin.hub.base import Base, image_processor
 from fedkin.storage import memory
 
 __all__ = ["SUFFIXES", "files_in", "read_cells", "read_folder", "read_inputs"]
@@ -162,7 +162,7 @@ def read_inputs(
 def _row_shape(headers: Sequence[Header], side: int | None, base: Base | None) -> tuple[int, ...]:
     """Return the channels, height and width that every row will have."""
     if base:
-        return pictures(base).black.shape
+        return image_processor(base).black.shape
     channels = max(header.channels for header in headers)
     height, width = (side, side) if side else _common_size(headers)
     return channels, height, width
@@ -177,7 +177,7 @@ def _common_size(headers: Sequence[Header]) -> Size:
 
 def _resized(image: Image.Image, shape: Sequence[int], base: Base | None) -> np.ndarray:
     if base:
-        return pictures(base)(image)
+        return image_processor(base)(image)
     return to_array(image, (shape[1], shape[2]), shape[0])
 
 

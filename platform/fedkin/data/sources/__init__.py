@@ -29,7 +29,7 @@ from fedkin.data.sources.checksums import CHECKSUMS
 from fedkin.data.sources.texts import from_texts
 from fedkin.storage import caches, packs
 from fedkin.storage.files import cache_folder
-from fedkin.user_code.own_code import OwnCode
+from fedkin.user_code.library_code import LibraryCode
 
 SYSTEM = Path("/usr/share/datasets")
 """Debian's packages of data sets install them here."""
@@ -160,7 +160,7 @@ def _downloaded_bundle(name: str, settings: Data) -> readers.Bundle:
 def _read_through_cache(name: str, bundle: readers.Bundle) -> Dataset:
     """Decode a data set, unless the same code has decoded the same files before."""
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in bundle.paths]
-    stamp = packs.digest([DECODING, OwnCode().of_folder("data"), *stamps])
+    stamp = packs.digest([DECODING, LibraryCode().of_folder("data"), *stamps])
     cache = caches.data()
     path = cache.folder / "decoded" / f"{name}-{stamp[:16]}.safetensors"
     if content := cache.read(path):

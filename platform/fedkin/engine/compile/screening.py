@@ -23,7 +23,7 @@ from fedkin.engine.compile.tracing import trace
 from fedkin.engine.refusals import Unstackable, UnverifiedStack, first_line
 from fedkin.engine.torch_internals import has_backward_hooks, is_compiled
 from fedkin.inspection.architecture import Architecture
-from fedkin.inspection.handling import hooks_of, set_mode
+from fedkin.inspection.module_tools import hooks_of, set_mode
 from fedkin.user_code.snapshot import equal
 
 SAMPLE_ROWS = 3

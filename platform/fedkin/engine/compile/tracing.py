@@ -10,7 +10,7 @@ from fedkin.engine.compile import rewrites
 from fedkin.engine.compile.recording import record
 from fedkin.engine.refusals import Unstackable, first_line, out_of_memory
 from fedkin.inspection.architecture import Architecture
-from fedkin.inspection.handling import load, set_mode
+from fedkin.inspection.module_tools import load, set_mode
 
 
 def trace(

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from fedkin.engine.compile.nodes import name_of
 from fedkin.engine.refusals import Unstackable
 from fedkin.engine.torch_internals import SET_GRAD_ENABLED, UNSAFE_VIEW
-from fedkin.inspection.handling import tensors_of
+from fedkin.inspection.module_tools import tensors_of
 
 SIZE_QUERIES = {"shape", "size", "__len__", "numel", "nelement", "stride", "nbytes"}
 

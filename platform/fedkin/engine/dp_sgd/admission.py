@@ -17,7 +17,7 @@ from fedkin.engine.dp_sgd.gradients import by_layer, multiplied_out, row_by_row
 from fedkin.engine.refusals import Unstackable, first_line
 from fedkin.engine.requests import Batch
 from fedkin.inspection.architecture import Architecture
-from fedkin.inspection.handling import load, set_mode
+from fedkin.inspection.module_tools import load, set_mode
 
 TOLERANCE = 2e-3
 SAMPLE_SIZES = (3, 5)

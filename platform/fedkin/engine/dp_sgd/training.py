@@ -25,7 +25,7 @@ from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.refusals import MissingTorchInternals, Unstackable
 from fedkin.engine.requests import Batch, Train, Trained
 from fedkin.engine.workspace import Workspace
-from fedkin.inspection.handling import set_mode, tensors_of
+from fedkin.inspection.module_tools import set_mode, tensors_of
 from fedkin.user_code.snapshot import Snapshot
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ from fedkin.engine.requests import Batch, Predict, Train, Trained
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection import front
-from fedkin.inspection.handling import set_mode
+from fedkin.inspection.module_tools import set_mode
 
 LARGE_MATRIX = 1 << 15
 """The size of a matrix from which a copy for each row costs more than a loop over the clients."""
@@ -66,7 +66,7 @@ class _SharedModule:
         """Return the positions in `x` of each group of rows that should pass the base together."""
         if self.model.recalled:  # The rows are looked up, so their lengths do not matter.
             return iter([torch.arange(len(x))])
-        return front.alike(self.module, x)
+        return front.groups_by_length(self.module, x)
 
     def _forward(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
         weight = self.tensors[f"{name}.weight"]

@@ -19,7 +19,7 @@ from fedkin.core.numerics import NUMERICS
 from fedkin.core.weights import LOOSE, Weights
 from fedkin.runtime.setup import RunSetup
 from fedkin.storage import formats, packs
-from fedkin.user_code.own_code import OwnCode
+from fedkin.user_code.library_code import LibraryCode
 
 MOST_BYTES = 256 << 20
 Kind = TypeVar("Kind")
@@ -67,7 +67,7 @@ def decode(data: bytes) -> Message:
 def release() -> str:
     """Describe this fedkin. Two ends that differ in it could compute different things."""
     versions = f"messages {formats.WIRE.version}, numerics {NUMERICS}"
-    edits = OwnCode().of_files()
+    edits = LibraryCode().of_files()
     if edits:
         versions += f", code {edits}"
     return f"fedkin {metadata.version('fedkin')} ({versions})"

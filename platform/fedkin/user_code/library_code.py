@@ -15,7 +15,7 @@ from fedkin.user_code import imports, opened_files
 LIBRARY = Path(__file__).parents[1]
 RELEASED = Path(__file__).with_name("released.txt")
 SUFFIXES = (".py", ".c", ".h")
-PARTS_OF_THE_DRIVER = ("config", "planning", "running", "site_agent")
+PARTS_OF_THE_DRIVER = ("backends", "config", "planning", "running", "site_agent")
 """The driver's other parts only show results."""
 
 
@@ -55,7 +55,7 @@ def _were_edited_since_import(files: Iterable[Path]) -> bool:
     return any(IMPORTED_AT < file.stat().st_mtime <= time.time() for file in files if file.exists())
 
 
-class OwnCode:
+class LibraryCode:
     """fedkin's source files, as they are when this object is made. A release's code has no name."""
 
     def __init__(self) -> None:
