@@ -177,6 +177,6 @@ def test_a_kernel_is_built_once_for_all_processes_and_again_if_damaged(tmp_path,
 
     assert builds(tmp_path / "kept") == 1
     damaged = shutil.copytree(tmp_path / "kept", tmp_path / "damaged")
-    next(damaged.iterdir()).write_bytes(b"half")
+    next(damaged.glob("*.so")).write_bytes(b"half")
     (tmp_path / "file").touch()
     assert list(map(builds, [tmp_path / "kept", damaged, damaged, tmp_path / "file/below"])) == [0, 1, 0, 1]
