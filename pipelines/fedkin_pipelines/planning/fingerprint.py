@@ -28,6 +28,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fedkin.core.names import OUR_PACKAGES
+from fedkin.inspection.module_tools import hooks_of
 from fedkin.storage import packs
 from fedkin.user_code import bytecode, opened_files
 from fedkin.user_code.code_origin import is_users
@@ -218,7 +219,7 @@ class _ContentHasher:
         return self._code(value) or self._object(value)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
-        hooks = list((tensor._backward_hooks or {}).values())
+        hooks = hooks_of(tensor).get("register_hook", [])
         digest = packs.digest(tensor.detach().to_dense().cpu())
         return [digest, *self.each(tensor.requires_grad, hooks, vars(tensor))]
 
