@@ -80,13 +80,13 @@ def contests(case: str, table: int, folder: str) -> dict[str, Comparison]:
 def figures(contest: Comparison) -> dict[str, float]:
     first, second = contest.listed
     side = 1 if contest.leader is first else -1
-    gap, joining = contest.gap(second if side > 0 else first), JoiningVerdict(contest)
-    winner = side * (contest.beyond_noise - bool(contest.standing(BETTER)))
+    gap, joining = contest.gap(contest.leader, second if side > 0 else first), JoiningVerdict(contest)
+    winner = side * (contest.beyond_noise - bool(contest.with_standing(BETTER)))
     return {
         "winner": winner,
         "useful": bool(contest.above_trivial),
         "answered": np.mean([site.answer != UNCLEAR for site in joining.sites]) if joining.judged else np.nan,
-        "score": first.mean(contest.score),
+        "score": first.score,
         "score margin": first.interval,
         "gap": side * gap.mean,
         "gap margin": gap.margin(),

@@ -1,1 +1,1 @@
-"""The comparison of a results folder: as tables, and as one offline page."""
+"""Presents the comparison of a results folder as tables, as figures, and as one offline page."""

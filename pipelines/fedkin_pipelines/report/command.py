@@ -1,4 +1,4 @@
-"""`fedkin report`: from one results folder, or several joined."""
+"""The work of `fedkin report`, on one results folder or on several that are joined."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,8 @@ from fedkin_pipelines.report.tables import paper_table, summary_tables
 from fedkin_pipelines.report.tables.results_grid import ResultsGrid
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.results.ownership import SUMMARY
-from fedkin_pipelines.verdict import comparison, incentives
+from fedkin_pipelines.verdict.comparison import federations
+from fedkin_pipelines.verdict.incentives import add_incentives
 
 
 def report(
@@ -17,24 +18,47 @@ def report(
     form: str,
     by: Sequence[str],
     figures: Place | None,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
 ) -> str:
-    """Returns what to print. The page of joined folders goes beside the figures, since each folder keeps its own."""
-    results, joined = ResultsFolder(*folders), len(folders) > 1
-    if joined and figures and (figures / SUMMARY).exists():
-        raise InputError(
-            f"{figures} is a results folder, whose own report would be lost. Choose another --figures."
-        )
-    if joined:
-        incentives.add_incentives(results)
-    every = comparison.federations(results)
-    for_paper = form in ("latex", "markdown") and bool(every)
-    board = ResultsGrid(results, by, every) if by or figures or for_paper else None
-    if board and figures:
-        figure_folder.write(board, figures, say)
-    if figures or not joined:
-        page.write(results, every, figures if joined else None)
+    """Write the page and any figures, and return the tables to print.
+
+    The page of joined folders goes beside the figures, since each folder keeps its own.
+
+    Args:
+        folders: The results folders.
+        form: The tables' format: `text`, `markdown`, `latex` or `csv`.
+        by: Keys whose values go across one table, which is then the only one printed.
+        figures: The folder for a paper's table and figures, or None to draw none.
+        notify: A function that shows a notice to the user.
+
+    Raises:
+        InputError: If a key of `by` does not suit, or if a file of the user's would be replaced.
+    """
+    results = ResultsFolder(*folders)
+    is_joined = len(folders) > 1
+    if is_joined:
+        if figures and (figures / SUMMARY).exists():
+            raise InputError(
+                f"{figures} is a results folder, whose own report would be lost."
+                " Choose another --figures."
+            )
+        add_incentives(results)
+
+    comparisons = federations(results)
+    prints_grid = bool(by) or (form in ("latex", "markdown") and bool(comparisons))
+    grid = ResultsGrid(results, by, comparisons) if prints_grid or figures else None
+    if grid and figures:
+        figure_folder.write(grid, figures, notify)
+    if not is_joined:
+        page.write(results, comparisons)
+    elif figures:
+        page.write(results, comparisons, figures)
     for notice in results.summary.get("notices", ()):
-        say(notice)
-    printed = [paper_table.render(board, form)] if board and (by or for_paper) else []
-    return "\n\n".join(printed if by else [*printed, summary_tables.render(results, form, every)])
+        notify(notice)
+
+    tables = []
+    if grid and prints_grid:
+        tables.append(paper_table.render(grid, form))
+    if not by:
+        tables.append(summary_tables.render(results, form, comparisons))
+    return "\n\n".join(tables)

@@ -1,230 +1,312 @@
-"""The verdict in words: the outcome, whether joining pays, which method is best, and at what cost."""
+"""Puts the verdict into words: the outcome, whether joining pays, the best method and its cost."""
 
 from collections.abc import Sequence
 
-from fedkin_pipelines.report.number_formats import number, size
+from fedkin_pipelines.report.number_formats import format_bytes, format_score
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.verdict import variants
 from fedkin_pipelines.verdict.comparison import BETTER, CLOSE, TIE, UNKNOWN, WORSE, Comparison
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, JoiningVerdict
+from fedkin_pipelines.verdict.naming import plural
 
-NAMED, RARE = 8, 0.2
-ANSWER, GUESSING = "Answer", "Against guessing"
+MAX_NAMES = 8
+RARE_SHARE = 0.2
+"""Accuracy says little if no more than this share of the rows have the outcome, or lack it."""
+MANY_SITES = 20
+"""With this many intervals, the answer says how many sites chance alone could put on each side."""
+
+# Two headings in the page's first box, which the terminal shows too.
+ANSWER = "Answer"
+GUESSING = "Against guessing"
+
 NOTHING_CHOSEN = (
-    "There are no validation rows, so no method is chosen: the order only describes these test rows."
-    " Set split.validation to choose one."
+    "There are no validation rows, so no method is chosen: the order only describes these test"
+    " rows. Set split.validation to choose one."
 )
+ANSWER_SENTENCES = {
+    PAYS: "Joining pays for {}.",
+    HARMS: "Joining harms {}.",
+    UNCLEAR: "Whether joining pays is unclear for {}.",
+}
+STANDING_SENTENCES = {
+    BETTER: (
+        "On the test rows it is beaten beyond the noise by {},"
+        " so the validation rows may have misled."
+    ),
+    TIE: "It ties with {}.",
+    CLOSE: "It cannot be told apart from {}, and any gap is small.",
+    UNKNOWN: (
+        "It cannot be told apart from {}: with so few test rows or seeds,"
+        " one cannot tell if there is a gap."
+    ),
+}
 
 
-def listed(items: Sequence[str], most: int = 4) -> str:
-    shown = list(items) if len(items) <= most + 1 else [*items[:most], f"{len(items) - most} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+def listed(items: Sequence[str], limit: int = 4) -> str:
+    """Join one or more items as `a, b and c`. Of a longer list, `limit` are named."""
+    if len(items) > limit + 1:
+        items = [*items[:limit], f"{len(items) - limit} more"]
+    parts = [", ".join(items[:-1]), items[-1]]
+    return " and ".join(part for part in parts if part)
 
 
 def _labels(contenders: Sequence[Contender]) -> str:
     return listed([contender.label for contender in contenders])
 
 
-def _events(joining: JoiningVerdict) -> tuple[int, int | None]:
-    rows = sum(site.rows for site in joining.sites)
-    return rows, None if any(site.events is None for site in joining.sites) else sum(
-        site.events or 0 for site in joining.sites
-    )
+def opening(verdict: JoiningVerdict) -> dict[str, str]:
+    """Return the paragraphs on the outcome and on whether joining pays, by their headings."""
+    measure = verdict.comparison.measure
+    paragraphs = {
+        "Outcome": f"{_question(verdict.comparison)} {_sample_size(verdict)}",
+        "Score": f"{measure.words[0].upper()}{measure.words[1:]}: {measure.meaning}.",
+        ANSWER: answer(verdict),
+    }
+    if verdict.comparison.trivial_score is not None:
+        paragraphs[GUESSING] = _against_guessing(verdict)
+    return paragraphs
 
 
-def _outcome(joining: JoiningVerdict) -> str:
-    task, data = joining.contest.task, joining.contest.runs[0]["config"]["data"]
+def _question(comparison: Comparison) -> str:
+    """Say what is predicted."""
+    task = comparison.task
+    data = comparison.runs[0]["config"]["data"]
     label = f"“{data['label']}”" if isinstance(data["label"], str) else "the label"
-    if (positive := task.described().get("positive")) is not None:
-        what = (
-            f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[1 - positive]}”."
-        )
-    else:
-        what = task.question.format(
-            classes=task.classes,
-            label=label,
-            outcomes=listed([f"“{name}”" for name in task.labels], NAMED),
-            by_time=f", by the time in “{data['time']}”" if data.get("time") else "",
-        )
-    (rows, events), count = _events(joining), len(joining.sites)
-    sites = f"{count:,} {'' if joining.natural else 'generated '}site{'s' * (count > 1)}"
-    having = task.event_words
-    with_it = "" if events is None else f", of which {events:,} ({events / rows:.0%}) have {having}"
-    return f"{what} There are {rows:,} rows at {sites}{with_it}."
-
-
-def answer(joining: JoiningVerdict) -> str:
-    if not joining.contest.personal:
-        return "No site has a score of its own, so it is unclear whether joining pays."
-    aside = (
-        f" Under {_labels(joining.unserved)} no site receives anything, which is not joining."
-        if joining.unserved
-        else ""
+    positive = task.described().get("positive")
+    if positive is not None:
+        negative = 1 - positive
+        return f"Whether {label} is “{task.labels[positive]}”, and not “{task.labels[negative]}”."
+    return task.question.format(
+        classes=task.classes,
+        label=label,
+        outcomes=listed([f"“{name}”" for name in task.labels], MAX_NAMES),
+        by_time=f", by the time in “{data['time']}”" if data.get("time") else "",
     )
-    if joining.contest.lacks_baseline:
+
+
+def _sample_size(verdict: JoiningVerdict) -> str:
+    rows, events = _rows_and_events(verdict)
+    count = len(verdict.sites)
+    noun = "site" if verdict.comparison.has_natural_clients else "generated site"
+    text = f"There are {rows:,} rows at {count:,} {plural(noun, count)}"
+    if events is not None:
+        outcome = verdict.comparison.task.event_words
+        text += f", of which {events:,} ({events / rows:.0%}) have {outcome}"
+    return f"{text}."
+
+
+def _rows_and_events(verdict: JoiningVerdict) -> tuple[int, int | None]:
+    """Count the rows of all sites, and their events if every site's are known."""
+    rows = sum(site.rows for site in verdict.sites)
+    if any(site.events is None for site in verdict.sites):
+        return rows, None
+    return rows, sum(site.events or 0 for site in verdict.sites)
+
+
+def answer(verdict: JoiningVerdict) -> str:
+    """Say for which sites joining pays, or why the runs cannot tell."""
+    if not verdict.comparison.has_client_scores:
+        return "No site has a score of its own, so it is unclear whether joining pays."
+    if verdict.comparison.lacks_baseline:
         return (
             "A run that stands for working alone has failed, so it is unclear whether joining pays."
         )
-    if not joining.judged:
-        missing = (
-            "local, which trains each site alone," if joining.joined else "a method such as fedavg"
-        )
-        return f"Add {missing} to sweep.method to learn whether joining pays.{aside}"
-
-    def those(word: str) -> str:
-        names = [site.client for site in joining.sites if site.answer == word]
-        named = joining.natural and len(joining.sites) <= NAMED
-        return listed(names, NAMED) if named else f"{len(names):,} site{'s' * (len(names) > 1)}"
-
-    forms = {
-        PAYS: "Joining pays for {}.",
-        HARMS: "Joining harms {}.",
-        UNCLEAR: "Whether joining pays is unclear for {}.",
-    }
-    text = " ".join(form.format(those(word)) for word, form in forms.items() if joining.count(word))
-    if (judged := sum(site.low is not None for site in joining.sites)) >= 20:
-        text += f" Of the {judged:,} with an interval, chance alone could put up to {round(judged / 40):,} on each side."
-    return text + aside
-
-
-def _trivial(joining: JoiningVerdict) -> str:
-    contest, (rows, events) = joining.contest, _events(joining)
-    text = f"The trivial predictor, {contest.task.trivial_words}, scores {number(contest, contest.trivial)}. "
-    beating = contest.above_trivial
-    if len(beating) == len(contest.scored):
-        text += "Every method beats it."
-    elif beating:
-        text += f"Not shown to beat it: {_labels([c for c in contest.scored if c not in beating])}."
-    elif baselines := list(filter(contest.beats_trivial, contest.baselines)):
-        text += f"No method beats it beyond the noise, though working alone by {_labels(baselines)} does."
+    if verdict.judged:
+        text = _answers_of_sites(verdict)
     else:
-        text += "Nothing beats it beyond the noise, so no model here has been shown to be of use."
-    if contest.metric == "accuracy" and events is not None and not RARE < events / rows < 1 - RARE:
-        text += " Accuracy says little when the outcome is so one-sided; set metric to auroc."
+        missing = "a method such as fedavg"
+        if verdict.federated:
+            missing = "local, which trains each site alone,"
+        text = f"Add {missing} to sweep.method to learn whether joining pays."
+    if verdict.unserved:
+        unserved = _labels(verdict.unserved)
+        text += f" Under {unserved} no site receives anything, which is not joining."
     return text
 
 
-def best(contest: Comparison) -> str:
-    """Say which method is best, which rows chose it, and how sure its lead is."""
-    if not contest.scored:
-        return f"No run has a score: there are no test rows on which {contest.measure.words} is defined."
-    leader, score = contest.leader, contest.measure.words
-    figure = number(contest, leader.mean(contest.score), leader.interval)
-    if len(contest.scored) == 1:
-        return f"{leader.label} reaches a test {score} of {figure}. Add others to sweep.method to compare it."
-    if contest.on_validation:
-        parts = [f"{leader.label} is best on validation rows, with a test {score} of {figure}."]
-    else:
-        parts = [
-            f"{leader.label} has the {'highest' if contest.sign > 0 else 'lowest'} test {score}, {figure}."
-        ]
-        parts.append(NOTHING_CHOSEN)
-    sentences = {
-        BETTER: "On the test rows it is beaten beyond the noise by {}, so the validation rows may have misled.",
-        TIE: "It ties with {}.",
-        CLOSE: "It cannot be told apart from {}, and any gap is small.",
-        UNKNOWN: "It cannot be told apart from {}: with so few test rows or seeds, one cannot tell if there is a gap.",
-    }
-    parts += [
-        words.format(_labels(found))
-        for name, words in sentences.items()
-        if (found := contest.standing(name))
-    ]
-    if failing := [contender for contender in contest.scored if contender not in contest.whole]:
-        parts.append(f"{_labels(failing)} lacks a score on some splits, and so was not chosen.")
-    if contest.beyond_noise:
-        parts.append("Its lead over the other methods is beyond the noise.")
-    if ahead := [baseline for baseline in contest.baselines if baseline.standing == BETTER]:
-        parts.append(f"Working alone by {_labels(ahead)} beats it beyond the noise.")
-        parts.append("Another model, rate or number of rounds may suit these data better.")
-    unbeaten = [
-        baseline for baseline in contest.baselines if baseline.standing not in (WORSE, BETTER)
-    ]
-    if unbeaten and leader.role != "alone":
-        parts.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
-    return " ".join(parts)
-
-
-def _flags(contest: Comparison) -> str | None:
-    leader = contest.leader
-    found, spared = leader.mean("sensitivity"), leader.mean("specificity")
-    if found is None or spared is None:
-        return None
-    at = (
-        "each site's threshold from its validation rows (one half where they lack a class)"
-        if contest.on_validation
-        else "a risk of one half"
-    )
-    return (
-        f"At {at}, {leader.label} flags {found:.0%} of the rows with the outcome (sensitivity),"
-        f" and clears {spared:.0%} of those without it (specificity)."
-    )
-
-
-def _for_whom(contest: Comparison) -> str:
-    leader, worst, parts = contest.leader, f"worst_{contest.metric}", []
-    if (share := leader.mean("above_local")) is not None and leader.role != "alone":
-        cases = "of sites, counted in each split," if contest.splits > 1 else "of sites"
-        parts.append(
-            f"Under {leader.label}, {share:.0%} {cases} score better than under local, by any margin."
+def _answers_of_sites(verdict: JoiningVerdict) -> str:
+    names_sites = verdict.comparison.has_natural_clients and len(verdict.sites) <= MAX_NAMES
+    sentences = []
+    for site_answer, sentence in ANSWER_SENTENCES.items():
+        names = [site.client for site in verdict.sites if site.answer == site_answer]
+        if not names:
+            continue
+        if names_sites:
+            sentences.append(sentence.format(listed(names, MAX_NAMES)))
+        else:
+            sentences.append(sentence.format(f"{len(names):,} {plural('site', len(names))}"))
+    with_interval = sum(site.low is not None for site in verdict.sites)
+    if with_interval >= MANY_SITES:
+        by_chance = round(with_interval / 40)  # A 95% interval errs on each side once in 40 times.
+        sentences.append(
+            f"Of the {with_interval:,} with an interval,"
+            f" chance alone could put up to {by_chance:,} on each side."
         )
-    top = max(contest.merit(contender, worst) for contender in contest.scored)
-    kindest = [contender for contender in contest.scored if contest.merit(contender, worst) == top]
-    parts.append(
-        f"The worst-served tenth score best under {_labels(kindest)} ({number(contest, contest.sign * top)})."
+    return " ".join(sentences)
+
+
+def _against_guessing(verdict: JoiningVerdict) -> str:
+    comparison = verdict.comparison
+    score = format_score(comparison, comparison.trivial_score)
+    text = f"The trivial predictor, {comparison.task.trivial_words}, scores {score}. "
+    text += _who_beats_trivial(comparison)
+    rows, events = _rows_and_events(verdict)
+    if comparison.metric == "accuracy" and events is not None:
+        is_balanced = RARE_SHARE < events / rows < 1 - RARE_SHARE
+        if not is_balanced:
+            text += " Accuracy says little when the outcome is so one-sided; set metric to auroc."
+    return text
+
+
+def _who_beats_trivial(comparison: Comparison) -> str:
+    unproven = [each for each in comparison.scored if each not in comparison.above_trivial]
+    if not unproven:
+        return "Every method beats it."
+    if comparison.above_trivial:
+        return f"Not shown to beat it: {_labels(unproven)}."
+    baselines = [each for each in comparison.baselines if comparison.beats_trivial(each)]
+    if baselines:
+        return (
+            "No method beats it beyond the noise,"
+            f" though working alone by {_labels(baselines)} does."
+        )
+    return "Nothing beats it beyond the noise, so no model here has been shown to be of use."
+
+
+def methods(comparison: Comparison) -> dict[str, str]:
+    """Return the paragraphs on the best method, its use and its cost, by their headings."""
+    heading = "Best" if comparison.chosen_on_validation else "Scores"
+    paragraphs = {heading: best(comparison)}
+    if not comparison.scored:
+        return paragraphs
+    in_use = _sensitivity_and_specificity(comparison)
+    if in_use:
+        paragraphs["In use"] = in_use
+    if comparison.has_client_scores:
+        paragraphs["For whom"] = _for_whom(comparison)
+    paragraphs["Cost"] = _cost(comparison)
+    return paragraphs
+
+
+def best(comparison: Comparison) -> str:
+    """Say which method is best, which rows chose it, and how sure its lead is."""
+    metric = comparison.measure.words
+    if not comparison.scored:
+        return f"No run has a score: there are no test rows on which {metric} is defined."
+    leader = comparison.leader
+    score = format_score(comparison, leader.score, leader.interval)
+    if len(comparison.scored) == 1:
+        return (
+            f"{leader.label} reaches a test {metric} of {score}."
+            " Add others to sweep.method to compare it."
+        )
+    if comparison.chosen_on_validation:
+        choice = f"{leader.label} is best on validation rows, with a test {metric} of {score}."
+    else:
+        extreme = "highest" if comparison.sign > 0 else "lowest"
+        choice = f"{leader.label} has the {extreme} test {metric}, {score}. {NOTHING_CHOSEN}"
+    return " ".join([choice, *_against_rivals(comparison), *_against_baselines(comparison)])
+
+
+def _against_rivals(comparison: Comparison) -> list[str]:
+    sentences = []
+    for standing, sentence in STANDING_SENTENCES.items():
+        rivals = comparison.with_standing(standing)
+        if rivals:
+            sentences.append(sentence.format(_labels(rivals)))
+    incomplete = [each for each in comparison.scored if each not in comparison.eligible]
+    if incomplete:
+        sentences.append(
+            f"{_labels(incomplete)} lacks a score on some splits, and so was not chosen."
+        )
+    if comparison.beyond_noise:
+        sentences.append("Its lead over the other methods is beyond the noise.")
+    return sentences
+
+
+def _against_baselines(comparison: Comparison) -> list[str]:
+    sentences = []
+    ahead = [baseline for baseline in comparison.baselines if baseline.standing == BETTER]
+    if ahead:
+        sentences.append(f"Working alone by {_labels(ahead)} beats it beyond the noise.")
+        sentences.append("Another model, rate or number of rounds may suit these data better.")
+    unbeaten = [each for each in comparison.baselines if each.standing not in (WORSE, BETTER)]
+    if unbeaten and comparison.leader.role != "alone":
+        sentences.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
+    return sentences
+
+
+def _sensitivity_and_specificity(comparison: Comparison) -> str | None:
+    leader = comparison.leader
+    sensitivity = leader.mean("sensitivity")
+    specificity = leader.mean("specificity")
+    if sensitivity is None or specificity is None:
+        return None
+    if comparison.chosen_on_validation:
+        threshold = (
+            "each site's threshold from its validation rows (one half where they lack a class)"
+        )
+    else:
+        threshold = "a risk of one half"
+    return (
+        f"At {threshold}, {leader.label} flags {sensitivity:.0%} of the rows with the outcome"
+        f" (sensitivity), and clears {specificity:.0%} of those without it (specificity)."
     )
-    return " ".join(parts)
 
 
-def _cost(contest: Comparison) -> str:
-    def of(contender: Contender) -> str:
-        traffic = f"{size(contender.traffic)} of" if contender.traffic else "no"
-        return f"{traffic} traffic and {contender.mean('seconds') or 0:.1f} s"
+def _for_whom(comparison: Comparison) -> str:
+    leader = comparison.leader
+    sentences = []
+    share = leader.mean("above_local")
+    if share is not None and leader.role != "alone":
+        cases = "of sites, counted in each split," if comparison.split_count > 1 else "of sites"
+        sentences.append(
+            f"Under {leader.label}, {share:.0%} {cases} score better than under local,"
+            " by any margin."
+        )
+    worst_tenth = f"worst_{comparison.metric}"
+    merits = {each: comparison.merit(each, worst_tenth) for each in comparison.scored}
+    top_merit = max(merits.values())
+    winners = [contender for contender, merit in merits.items() if merit == top_merit]
+    score = format_score(comparison, comparison.sign * top_merit)
+    sentences.append(f"The worst-served tenth score best under {_labels(winners)} ({score}).")
+    return " ".join(sentences)
 
-    if (leader := contest.leader).mean("bytes_up") is None:
+
+def _cost(comparison: Comparison) -> str:
+    leader = comparison.leader
+    if leader.mean("bytes_up") is None:  # A real site's own results have no costs.
         return "The analyst's report has the traffic and the time."
-    cheapest = min(
-        [leader, *contest.standing(TIE, CLOSE, UNKNOWN)], key=lambda contender: contender.traffic
-    )
-    other = f" The cheapest that is not shown to be worse is {cheapest.label}, with {of(cheapest)}."
-    return f"{leader.label} takes {of(leader)} of training." + other * (cheapest is not leader)
+    text = f"{leader.label} takes {_traffic_and_time(leader)} of training."
+    not_worse = [leader, *comparison.with_standing(TIE, CLOSE, UNKNOWN)]
+    cheapest = min(not_worse, key=lambda contender: contender.traffic)
+    if cheapest is not leader:
+        text += (
+            f" The cheapest that is not shown to be worse is {cheapest.label},"
+            f" with {_traffic_and_time(cheapest)}."
+        )
+    return text
+
+
+def _traffic_and_time(contender: Contender) -> str:
+    amount = f"{format_bytes(contender.traffic)} of" if contender.traffic else "no"
+    seconds = contender.mean("seconds") or 0
+    return f"{amount} traffic and {seconds:.1f} s"
 
 
 def stopped_early(runs: Sequence[Summary]) -> list[str]:
-    """Return a notice of the methods whose validation score was still rising in half of their splits or more."""
+    """Return a notice of the methods that were still improving in at least half of their splits."""
     names: dict[str, None] = {}
     for federation in variants.grouped(runs):
         for variant in federation.variants:
-            if 2 * sum(bool(run.get("still_rising")) for run in variant.runs) >= len(variant.runs):
+            rising = sum(bool(run.get("still_rising")) for run in variant.runs)
+            if 2 * rising >= len(variant.runs):
                 names[variant.name] = None
     if not names:
         return []
     return [
-        f"The validation score was still rising at the last round of {listed(list(names), NAMED)}, so the figures may"
-        " understate what more training gives. Raise train.rounds."
+        "The validation score was still rising at the last round of"
+        f" {listed(list(names), MAX_NAMES)}, so the figures may understate what more training"
+        " gives. Raise train.rounds."
     ]
-
-
-def opening(joining: JoiningVerdict) -> dict[str, str]:
-    contest, measure = joining.contest, joining.contest.measure
-    found = {
-        "Outcome": _outcome(joining),
-        "Score": f"{measure.words[0].upper()}{measure.words[1:]}: {measure.meaning}.",
-    }
-    found[ANSWER] = answer(joining)
-    return found | ({} if contest.trivial is None else {GUESSING: _trivial(joining)})
-
-
-def methods(contest: Comparison) -> dict[str, str]:
-    if not contest.scored:
-        return {"Scores": best(contest)}
-    heading = "Best" if contest.on_validation else "Scores"
-    found = {
-        heading: best(contest),
-        "In use": _flags(contest),
-        "For whom": contest.personal and _for_whom(contest),
-    }
-    return {question: words for question, words in found.items() if words} | {
-        "Cost": _cost(contest)
-    }

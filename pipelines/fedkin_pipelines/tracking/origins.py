@@ -16,7 +16,7 @@ from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.tracking.mlflow_sync import Origin, safe_text
-from fedkin_pipelines.verdict.variants import text
+from fedkin_pipelines.verdict.naming import value_text
 
 
 class RunOrigins:
@@ -121,7 +121,7 @@ def _dataset_of(run: Summary) -> dict[str, str]:
         source_type = "code"
         location = {"tags": {"source": source}}
     return {
-        "name": safe_text(text(source), 500),
+        "name": safe_text(value_text(source), 500),
         "digest": run["data_digest"][:32],
         "source_type": source_type,
         "source": json.dumps(location),

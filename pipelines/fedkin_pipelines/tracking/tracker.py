@@ -20,7 +20,7 @@ from fedkin_pipelines.results.runs import revision
 from fedkin_pipelines.results.tables import read_table
 from fedkin_pipelines.tracking.mlflow_sync import REPORTED, MlflowEntry, MlflowSync, tracking_uri
 from fedkin_pipelines.tracking.origins import RunOrigins
-from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.verdict import naming, run_settings, variants
 
 TOTALS = ("bytes_up", "bytes_down", "seconds", "client_steps")
 """The figures that each round has, and that a run's summary adds up."""
@@ -189,7 +189,7 @@ def _run_name(run: Summary) -> str:
         for key, value in (run["swept"] | run["tuned"]).items()
         if key not in ("method", "method.name", "seed")
     }
-    words = [run["config"]["label"] or run["method"], *variants.in_words(varied, varied)]
+    words = [run["config"]["label"] or run["method"], *naming.assignments(varied, varied)]
     return f"{' '.join(words)}, seed {run['seed']}"
 
 
@@ -201,12 +201,12 @@ def _parameters(run: Summary) -> dict[str, Any]:
     """
     parameters = {
         key: value
-        for key, value in variants.keys_of(run).items()
+        for key, value in run_settings.flat_config(run).items()
         if not key.startswith("partition.drift.")
     }
     parameters["method"] = run["method"]
     parameters["partition.drift"] = run["config"]["partition"]["drift"]
-    parameters["model"] = variants.text(run["config"]["model"])
+    parameters["model"] = naming.value_text(run["config"]["model"])
     return parameters
 
 

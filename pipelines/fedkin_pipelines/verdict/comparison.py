@@ -1,12 +1,9 @@
-"""For each federation: which contender is best, and which differences stand above the noise."""
+"""Decides which contender is best in a federation, and which differences are significant."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import scipy
 
 from fedkin.tasks import scores
 from fedkin_pipelines.results.folder import ResultsFolder
@@ -14,203 +11,216 @@ from fedkin_pipelines.verdict import variants
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import task_of
 from fedkin_pipelines.verdict.intervals import Estimate, estimate
+from fedkin_pipelines.verdict.variants import FederationRuns, Variant
 
-BEST, TIE, CLOSE, UNKNOWN, BETTER, WORSE = (
-    "best",
-    "tie",
-    "within noise",
-    "cannot tell",
-    "better on test rows",
-    "",
-)
-HIGHEST, LOWEST = "highest", "lowest"
-"""Without validation rows nothing is best. The first in the table only has the highest score or the lowest error."""
-SMALL = 0.05
-"""A gap that may be no larger is within noise: in points, or for an error as a share of it."""
+# A contender's standing, as tables show it.
+BEST = "best"
+TIE = "tie"
+CLOSE = "within noise"
+UNKNOWN = "cannot tell"
+BETTER = "better on test rows"
+WORSE = ""
+# Without validation rows nothing is best: the first only has the highest score or the lowest error.
+HIGHEST = "highest"
+LOWEST = "lowest"
+
+SMALL_GAP = 0.05
+"""A gap whose interval stays below this is within noise. For an error it is a share of that."""
+TIE_TOLERANCE = 1e-12
 
 
-@dataclass(eq=False)
 class Comparison:
-    results: ResultsFolder
-    setting: variants.FederationRuns
+    """The contenders of one federation, each with its standing.
 
-    def __post_init__(self) -> None:
-        self.title, self.runs = (
-            self.setting.title,
-            [run for run in self.setting.runs if run["status"] == "finished"],
-        )
+    Attributes:
+        runs: The federation's finished runs, of which there must be at least one.
+        sign: It is 1 if a higher metric is better, and -1 if a lower one is.
+        has_client_scores: Whether clients have scores of their own. If not, only shared models do.
+        score_name: The key under which a run's summary has the headline score.
+        listed: The contenders with a finished run, in the order of the sweep.
+        contenders: The same, with the best test score first.
+        scored: Those of `contenders` that have a score.
+        eligible: Those of `listed` that may be chosen. One that failed on some splits may not,
+            since its score comes from its luckier ones.
+        chosen_on_validation: Whether validation rows choose the leader.
+        baselines: The further ways of working alone that the command added. The contenders are
+            measured against them, but they are never chosen.
+        lacks_baseline: Whether a run of one of the baselines has failed.
+    """
+
+    def __init__(self, results: ResultsFolder, federation: FederationRuns) -> None:
+        self.results = results
+        self.federation = federation
+        self.title = federation.title
+        self.runs = [run for run in federation.runs if run["status"] == "finished"]
+        self.split_count = len({run["partition_digest"] for run in self.runs})
+        self.seed_count = len({run["seed"] for run in self.runs})
+
         self.task = task_of(self.runs[0])
-        self.metric, self.sign = self.task.metric, self.task.sign
+        self.metric = self.task.metric
+        self.sign = self.task.sign
         self.measure = self.task.measures[self.metric]
-        self.personal = any(run.get(self.metric) is not None for run in self.runs)
-        """Whether clients have scores of their own. Else only shared models have one."""
-        self.score = self.metric if self.personal else f"global_{self.metric}"
-        self.listed = [
-            c
-            for own in self.setting.variants
-            if (c := Contender.of(self.results, own, self.score)).runs
-        ]
-        """In the order of the sweep."""
-        self.contenders = sorted(
-            self.listed, key=lambda contender: -self.merit(contender, self.score)
-        )
-        self.scored = [contender for contender in self.contenders if contender.splits]
-        most = max((len(contender.splits) for contender in self.scored), default=0)
-        self.whole = [contender for contender in self.listed if 0 < len(contender.splits) == most]
-        """Those that may be chosen. One that failed on some splits has a score of its luckier ones."""
-        self.splits = len({run["partition_digest"] for run in self.runs})
-        self.seeds = len({run["seed"] for run in self.runs})
-        self.on_validation = bool(self.scored) and all(
-            len(c.values(f"validation_{self.metric}")) for c in self.scored
-        )
-        added = self._baseline_variants() if self.personal else []
-        baselines = (Contender.of(self.results, own, self.score) for own in added)
-        self.baselines = [contender for contender in baselines if contender.splits]
-        """The further ways of working alone that the command added. They are measured against, and never chosen."""
-        self.lacks_baseline = any(run["status"] != "finished" for own in added for run in own.runs)
-        for contender in (*self.scored, *self.baselines):
-            contender.standing = self._standing(contender)
+        self.has_client_scores = any(run.get(self.metric) is not None for run in self.runs)
+        self.score_name = self.metric if self.has_client_scores else f"global_{self.metric}"
+        self.validation_score_name = f"validation_{self.metric}"
 
-    def _baseline_variants(self) -> list[variants.Variant]:
+        self.listed = [each for each in self._contenders_of(federation.variants) if each.runs]
+        self.contenders = sorted(self.listed, key=lambda contender: -self.test_merit(contender))
+        self.scored = [contender for contender in self.contenders if contender.splits]
+        most_splits = max((len(contender.splits) for contender in self.scored), default=0)
+        self.eligible = [each for each in self.listed if 0 < len(each.splits) == most_splits]
+        self.chosen_on_validation = bool(self.scored) and all(
+            len(contender.values(self.validation_score_name)) for contender in self.scored
+        )
+
+        added = self._baseline_variants() if self.has_client_scores else []
+        self.baselines = [baseline for baseline in self._contenders_of(added) if baseline.splits]
+        self.lacks_baseline = any(
+            run["status"] != "finished" for variant in added for run in variant.runs
+        )
+        for contender in (*self.scored, *self.baselines):
+            contender.standing = self._standing_to_leader(contender)
+
+    def _contenders_of(self, some_variants: list[Variant]) -> list[Contender]:
+        return [Contender.of(self.results, variant, self.score_name) for variant in some_variants]
+
+    def _baseline_variants(self) -> list[Variant]:
         splits = {run["partition_digest"] for run in self.runs}
-        by_name: dict[str, variants.Variant] = {}
+        by_name: dict[str, Variant] = {}
         for run in self.results.baselines:
             if run["partition_digest"] in splits and run["metric"] == self.metric:
-                by_name.setdefault(
-                    run["baseline"], variants.Variant([], {}, run["baseline"])
-                ).runs.append(run)
+                name = run["baseline"]
+                variant = by_name.setdefault(name, Variant([], {}, name))
+                variant.runs.append(run)
         return list(by_name.values())
 
-    def merit(self, contender: Contender, name: str) -> float:
-        """A figure of the metric, such that higher is better."""
-        return -np.inf if (value := contender.mean(name)) is None else self.sign * value
+    @property
+    def has_natural_clients(self) -> bool:
+        """Whether the data names its clients. If not, each seed generates other clients."""
+        return self.runs[0]["config"]["partition"]["kind"] == "natural"
 
-    def by_validation(self, contender: Contender) -> tuple[float, float]:
-        return self.merit(contender, f"validation_{self.metric}"), -(
-            contender.mean("validation_loss") or 0
-        )
+    def merit(self, contender: Contender, name: str) -> float:
+        """Return a figure in the metric's units, signed so that higher is better, or else -inf."""
+        value = contender.mean(name)
+        return -np.inf if value is None else self.sign * value
+
+    def test_merit(self, contender: Contender) -> float:
+        """Return the `merit` of a contender's headline score on the test rows."""
+        return self.merit(contender, self.score_name)
+
+    def validation_merit(self, contender: Contender) -> tuple[float, float]:
+        """Return a key that orders contenders by their validation score, and then by its loss."""
+        loss = contender.mean("validation_loss") or 0
+        return self.merit(contender, self.validation_score_name), -loss
 
     @cached_property
     def leader(self) -> Contender:
-        """Chosen on validation rows where there are any. Otherwise it is merely the first in the table."""
-        return max(
-            self.whole,
-            key=self.by_validation if self.on_validation else lambda c: self.merit(c, self.score),
-        )
-
-    @property
-    def comparisons(self) -> int:
-        """Among the contenders and the trivial predictor.
-
-        Only one split's validation rows choose without the test rows: those of one seed are another's test rows.
-        """
-        count = len(self.scored)
-        return count if self.on_validation and self.splits == 1 else count * (count + 1) // 2
-
-    def gap(self, other: Contender, first: Contender | None = None) -> Estimate:
-        """The leader's score, or that of `first`, less another's, on the splits that both have."""
-        own = (first or self.leader).splits
-        gaps = [
-            own[key].overall.minus(split.overall)
-            for key, split in other.splits.items()
-            if key in own
-        ]
-        return estimate(gaps) if gaps else Estimate(np.nan)
-
-    def _standing(self, other: Contender) -> str:
-        if other is not self.leader:
-            return self._behind(self.leader, other, self.comparisons)
-        if self.on_validation:
-            return BEST
-        return HIGHEST if self.sign > 0 else LOWEST
-
-    def _behind(self, first: Contender, other: Contender, comparisons: int) -> str:
-        """Return how one contender stands to the first, by an interval that is widened for so many comparisons."""
-        gap = self.gap(other, first)
-        if abs(gap.mean) < 1e-12:
-            return TIE
-        if np.isfinite(gap.mean) and (side := self.sign * gap.side(comparisons)):
-            return WORSE if side > 0 else BETTER
-        scale = 1 if self.sign > 0 else first.mean(self.score) or 0
-        return CLOSE if abs(gap.mean) + gap.margin() <= SMALL * scale else UNKNOWN
+        """The best contender on the validation rows, or without such rows merely the `top`."""
+        if self.chosen_on_validation:
+            return max(self.eligible, key=self.validation_merit)
+        return self.top
 
     @cached_property
     def top(self) -> Contender:
-        """The first on the test rows. That describes them, and chooses nothing."""
-        return max(self.whole, key=lambda contender: self.merit(contender, self.score))
+        """The first contender on the test rows. That describes those rows, and chooses nothing."""
+        return max(self.eligible, key=self.test_merit)
 
-    def equals_top(self, other: Contender) -> bool:
-        same = abs(self.merit(other, self.score) - self.merit(self.top, self.score)) < 1e-12
-        return same and len(other.splits) == len(self.top.splits)
-
-    def standing_to_top(self, other: Contender) -> str:
+    @property
+    def _pair_count(self) -> int:
+        """The number of pairs among the contenders and the trivial predictor."""
         count = len(self.scored)
-        return self._behind(self.top, other, count * (count + 1) // 2)
+        return count * (count + 1) // 2
 
-    def standing(self, *standings: str) -> list[Contender]:
+    @property
+    def _comparison_count(self) -> int:
+        """The number of comparisons for which an interval against the leader is corrected.
+
+        Only a single split's validation rows choose the leader without the test rows, since those
+        of one seed are another's test rows. In every other case, all pairs count.
+        """
+        if self.chosen_on_validation and self.split_count == 1:
+            return len(self.scored)
+        return self._pair_count
+
+    def gap(self, first: Contender, second: Contender) -> Estimate:
+        """Estimate the first contender's score less the second's, on the splits that both have."""
+        differences = [
+            first.splits[key].overall.minus(split.overall)
+            for key, split in second.splits.items()
+            if key in first.splits
+        ]
+        return estimate(differences) if differences else Estimate(np.nan)
+
+    def _standing_to_leader(self, contender: Contender) -> str:
+        if contender is not self.leader:
+            return self._standing_to(self.leader, contender, self._comparison_count)
+        if self.chosen_on_validation:
+            return BEST
+        return HIGHEST if self.sign > 0 else LOWEST
+
+    def standing_to_top(self, contender: Contender) -> str:
+        """Return how a contender stands to the `top`, with a correction for all pairs."""
+        return self._standing_to(self.top, contender, self._pair_count)
+
+    def _standing_to(self, reference: Contender, contender: Contender, comparisons: int) -> str:
+        """Return how a contender stands to another, with a correction for so many comparisons."""
+        gap = self.gap(reference, contender)
+        if abs(gap.mean) < TIE_TOLERANCE:
+            return TIE
+        lead = self.sign * gap.significant_sign(comparisons) if np.isfinite(gap.mean) else 0
+        if lead:
+            return WORSE if lead > 0 else BETTER
+        scale = 1 if self.sign > 0 else (reference.score or 0)
+        largest_plausible_gap = abs(gap.mean) + gap.margin()
+        return CLOSE if largest_plausible_gap <= SMALL_GAP * scale else UNKNOWN
+
+    def equals_top(self, contender: Contender) -> bool:
+        """Return whether a contender has the `top` score, from as many splits."""
+        difference = abs(self.test_merit(contender) - self.test_merit(self.top))
+        return difference < TIE_TOLERANCE and len(contender.splits) == len(self.top.splits)
+
+    def with_standing(self, *standings: str) -> list[Contender]:
+        """Return the scored contenders that have any of these standings."""
         return [contender for contender in self.scored if contender.standing in standings]
 
     @property
     def beyond_noise(self) -> bool:
-        return 0 < len(self.standing(WORSE)) == len(self.scored) - 1
+        """Whether there are other contenders, and the leader significantly beats them all."""
+        rivals = len(self.scored) - 1
+        return rivals > 0 and len(self.with_standing(WORSE)) == rivals
 
     @cached_property
-    def trivial(self) -> float | None:
-        """The score of guessing from each client's training labels alone."""
+    def trivial_score(self) -> float | None:
+        """The score of guessing from each client's training labels alone, if that is known."""
         splits = self.leader.splits.values() if self.scored else ()
-        return scores.mean(
-            np.array([split.trivial.overall.value for split in splits if split.has_trivial])
-        )
+        values = [split.trivial.overall.value for split in splits if split.has_trivial]
+        return scores.mean(np.array(values))
 
     def beats_trivial(self, contender: Contender) -> bool:
-        if self.trivial is None:
+        """Return whether a contender is significantly better than the trivial predictor."""
+        if self.trivial_score is None:
             return False
-        own = self.leader.splits
-        gaps = [
-            x.overall.minus(own.get(key, x).trivial.overall) for key, x in contender.splits.items()
-        ]
-        return self.sign * estimate(gaps).side(self.comparisons) > 0
+        differences = []
+        for key, split in contender.splits.items():
+            trivial = self.leader.splits.get(key, split).trivial
+            differences.append(split.overall.minus(trivial.overall))
+        return self.sign * estimate(differences).significant_sign(self._comparison_count) > 0
 
     @cached_property
     def above_trivial(self) -> list[Contender]:
-        return list(filter(self.beats_trivial, self.scored))
+        """The scored contenders that are significantly better than the trivial predictor."""
+        return [contender for contender in self.scored if self.beats_trivial(contender)]
 
 
 def federations(results: ResultsFolder, by: Collection[str] = ()) -> list[Comparison]:
-    """Those in which some run has finished."""
-    settings = variants.grouped(results.runs, by)
+    """Return a comparison for each federation in which some run has finished.
+
+    Args:
+        results: The runs.
+        by: Keys whose values divide a federation further, as in `variants.grouped`.
+    """
     return [
-        Comparison(results, own)
-        for own in settings
-        if any(run["status"] == "finished" for run in own.runs)
+        Comparison(results, federation)
+        for federation in variants.grouped(results.runs, by)
+        if any(run["status"] == "finished" for run in federation.runs)
     ]
-
-
-def ranks(every: list[Comparison]) -> dict[str, Any] | None:
-    """Mean ranks of the contenders that all federations have, with Friedman's test."""
-    blocks = [
-        {c.label: federation.merit(c, federation.score) for c in federation.scored}
-        for federation in every
-    ]
-    labels = [
-        label for label in (blocks[0] if blocks else ()) if all(label in block for block in blocks)
-    ]
-    if len(blocks) < 2 or len(labels) < 2:
-        return None
-    mean, statistic, p = mean_ranks(
-        np.array([[block[label] for label in labels] for block in blocks])
-    )
-    return {
-        "ranks": sorted(zip(labels, mean.tolist()), key=lambda pair: pair[1]),
-        "statistic": statistic,
-        "p": p,
-    }
-
-
-def mean_ranks(blocks: np.ndarray) -> tuple[np.ndarray, float | None, float | None]:
-    """From scores [blocks, methods]: each method's mean rank (1 is best), Friedman's χ² and its p-value."""
-    ranks = scipy.stats.rankdata(-blocks, axis=1).mean(0)
-    if blocks.shape[1] < 3 or len(blocks) < 2 or not np.ptp(blocks, axis=1).any():
-        return ranks, None, None
-    test = scipy.stats.friedmanchisquare(*blocks.T)
-    return ranks, float(test.statistic), float(test.pvalue)

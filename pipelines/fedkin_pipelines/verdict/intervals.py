@@ -1,4 +1,8 @@
-"""Intervals for a score, or for a paired difference, from splits that share their rows. See docs/verdict.md."""
+"""Confidence intervals for a score, or for a paired difference, from splits that share their rows.
+
+A *unit* is a row, or a group of rows that are not independent, such as one patient's. The variance
+within a split is the jackknife's over its units. docs/statistics.md describes the procedure.
+"""
 
 from __future__ import annotations
 
@@ -10,115 +14,164 @@ from scipy.special import stdtrit
 
 from fedkin_pipelines.verdict.merged import InfluenceSums, times_tested
 
-LEVEL, ROUNDING = 0.95, 1e-6
+CONFIDENCE_LEVEL = 0.95
+ROUNDING = 1e-6
+"""A relative difference up to this size is put down to floating-point rounding."""
 
 
 class Sample(NamedTuple):
-    """A figure on the test rows of one split."""
+    """A score, or a difference of two scores, on the test rows of one split."""
 
     value: float
-    tested: float
+    test_share: float
     """The test rows' share of all rows."""
     influence: np.ndarray | None = None
-    """How far it falls without each row. Results of format 1 cannot say."""
+    """How far the value falls when each row is left out, [rows]. Results of format 1 lack it."""
     units: np.ndarray = np.zeros(0)
+    """Each row's unit, [rows]."""
     step: float = 0.0
-    """About how far one row could move it."""
+    """About how far one row could move the value."""
     sums: InfluenceSums | None = None
-    """From real sites, in place of `influence` and `units`."""
+    """What real sites give in place of `influence` and `units`."""
 
     def minus(self, other: Sample) -> Sample:
-        """On the same rows. A gap that is only rounding is none."""
-        gap, rounding = self.value - other.value, ROUNDING * abs(self.value)
-        influence = (
-            None
-            if self.influence is None or other.influence is None
-            else self.influence - other.influence
-        )
-        sums = self.sums and other.sums and self.sums.minus(other.sums)
-        return Sample(
-            gap * (abs(gap) > rounding),
-            self.tested,
-            influence,
-            self.units,
-            max(self.step, rounding),
-            sums,
-        )
+        """Return the paired difference to another sample on the same rows.
+
+        A difference that is only rounding counts as zero.
+        """
+        difference = self.value - other.value
+        tolerance = ROUNDING * abs(self.value)
+        if not abs(difference) > tolerance:
+            difference = 0.0 * difference  # An undefined difference stays NaN.
+        influence = None
+        if self.influence is not None and other.influence is not None:
+            influence = self.influence - other.influence
+        sums = self.sums.minus(other.sums) if self.sums and other.sums else None
+        step = max(self.step, tolerance)
+        return Sample(difference, self.test_share, influence, self.units, step, sums)
 
 
 class Estimate(NamedTuple):
+    """A mean, with what Student's t interval around it needs."""
+
     mean: float
-    error: float = np.inf
-    freedom: float = 1.0
+    standard_error: float = np.inf
+    degrees_of_freedom: float = 1.0
 
     def margin(self, comparisons: int = 1) -> float:
-        """Half the width of an interval that holds together with so many others, after Bonferroni."""
-        return float(-stdtrit(self.freedom, (1 - LEVEL) / 2 / comparisons) * self.error)
+        """Return half the interval's width, with Bonferroni's correction for `comparisons`."""
+        tail = (1 - CONFIDENCE_LEVEL) / 2 / comparisons
+        critical_value = -stdtrit(self.degrees_of_freedom, tail)
+        return float(critical_value * self.standard_error)
 
-    def side(self, comparisons: int = 1) -> int:
-        """1 if it is surely above 0, -1 if it is surely below, and else 0."""
-        return int(np.sign(self.mean)) * (abs(self.mean) > self.margin(comparisons))
-
-
-def _spread(sample: Sample) -> tuple[int, int, float, float]:
-    """Its units and rows; the sum of the squares of the units' centred influence, and those squares' own spread."""
-    if own := sample.sums:
-        count, (second, fourth) = own.shared[own.split], own.spreads[own.name]
-        return count, own.rows, second, max(0, fourth - second**2 / count)
-    sums = np.bincount(np.unique(sample.units, return_inverse=True)[1], sample.influence)
-    squares = (sums - sums.mean()) ** 2
-    return len(sums), len(sample.units), squares.sum(), len(sums) * squares.var()
-
-
-def _times(samples: Sequence[Sample]) -> tuple[float, float] | None:
-    """How often a unit is tested, and how often again beside a given time; None if the samples cannot say."""
-    if any(sample.influence is None for sample in samples):
-        sums = [sample.sums for sample in samples if sample.sums]
-        return times_tested(sums) if len(sums) == len(samples) else None
-    times = np.unique(
-        np.concatenate([np.unique(sample.units) for sample in samples]), return_counts=True
-    )[1]
-    return times.mean(), (times * (times - 1)).sum() / times.sum()
-
-
-def _within(sample: Sample, spare: float) -> tuple[float, float]:
-    """The jackknife's variance and its degrees of freedom, which are few if a few units make most of it.
-
-    One more unit that disagrees is assumed, as in Agresti and Min's interval, since a small sample may have seen none.
-    `spare` is this split's share of it.
-    """
-    count, rows, second, uneven = _spread(sample)
-    if count < 2:
-        return np.inf, 1.0
-    variance = second * count / (count - 1) + spare * (sample.step * rows / count) ** 2
-    uneven *= (count / (count - 1)) ** 2
-    if not variance:  # two rows that happen to agree prove nothing
-        return 0.0 if sample.value == 0 else np.inf, 1.0
-    return variance, min(count - 1, 2 * variance**2 / uneven) if uneven else count - 1
+    def significant_sign(self, comparisons: int = 1) -> int:
+        """Return 1 if the interval lies above 0, -1 if it lies below, and 0 if it covers 0."""
+        if abs(self.mean) > self.margin(comparisons):
+            return int(np.sign(self.mean))
+        return 0
 
 
 def estimate(samples: Sequence[Sample]) -> Estimate:
-    """The mean over splits. They share rows, so its variance falls only to Nadeau and Bengio's floor."""
-    values, splits = np.array([sample.value for sample in samples]), len(samples)
-    tested, between = (
-        np.mean([sample.tested for sample in samples]),
-        values.var(ddof=1) if splits > 1 else 0.0,
-    )
-    mean, kept = float(values.mean()), min(1, 1 / splits + tested / max(1 - tested, ROUNDING))
-    if (found := _times(samples)) is None:
-        return (
-            Estimate(mean, float(np.sqrt(kept * between)), splits - 1)
-            if between
-            else Estimate(mean)
-        )
-    times, again = found
-    within, freedom = np.mean([_within(sample, times / splits) for sample in samples], 0)
-    if not 0 < within < np.inf:
-        return Estimate(mean, within)
-    overlap = again / max(splits - 1, 1)
-    of_rows = within * max(kept, overlap + (1 - overlap) / splits)
-    of_training = max(0, between - within * (1 - overlap)) / splits
-    unsure = of_rows**2 / (freedom * splits / times) + of_training**2 / max(splits - 1, 1)
-    return Estimate(
-        mean, float(np.sqrt(of_rows + of_training)), float((of_rows + of_training) ** 2 / unsure)
-    )
+    """Estimate the mean over splits, with its standard error.
+
+    The splits share rows, so the variance of their mean falls only to the floor of Nadeau and
+    Bengio's corrected resampled t-test. Any spread between the splits beyond what their test rows
+    explain is the luck of training, and is added.
+
+    Args:
+        samples: One sample for each split, and at least one.
+
+    Returns:
+        The estimate. Its standard error is infinite if the samples say nothing of their noise.
+    """
+    values = np.array([sample.value for sample in samples])
+    splits = len(samples)
+    mean = float(values.mean())
+    between_variance = values.var(ddof=1) if splits > 1 else 0.0
+    test_share = np.mean([sample.test_share for sample in samples])
+    nadeau_bengio = min(1, 1 / splits + test_share / max(1 - test_share, ROUNDING))
+
+    reuse = _reuse_of_units(samples)
+    if reuse is None:  # Nothing is known of the rows, so only the splits' spread is left.
+        if not between_variance:
+            return Estimate(mean)
+        return Estimate(mean, float(np.sqrt(nadeau_bengio * between_variance)), splits - 1)
+
+    tests_per_unit, retests = reuse
+    jackknives = [_jackknife(sample, tests_per_unit / splits) for sample in samples]
+    within_variance, within_degrees = np.mean(jackknives, 0)
+    if not 0 < within_variance < np.inf:
+        return Estimate(mean, within_variance)
+
+    between_degrees = max(splits - 1, 1)
+    overlap = retests / between_degrees
+    row_variance = within_variance * max(nadeau_bengio, overlap + (1 - overlap) / splits)
+    training_variance = max(0, between_variance - within_variance * (1 - overlap)) / splits
+    variance = row_variance + training_variance
+
+    # The degrees of freedom of the sum are Satterthwaite's.
+    row_degrees = within_degrees * splits / tests_per_unit
+    denominator = row_variance**2 / row_degrees + training_variance**2 / between_degrees
+    return Estimate(mean, float(np.sqrt(variance)), float(variance**2 / denominator))
+
+
+def _reuse_of_units(samples: Sequence[Sample]) -> tuple[float, float] | None:
+    """Say how much the splits' test rows overlap, or return None if the samples do not tell.
+
+    Returns:
+        How often a unit is tested on average, and how often again beside any one such time.
+    """
+    if any(sample.influence is None for sample in samples):
+        sums = [sample.sums for sample in samples if sample.sums]
+        return times_tested(sums) if len(sums) == len(samples) else None
+    tested_units = np.concatenate([np.unique(sample.units) for sample in samples])
+    _, times = np.unique(tested_units, return_counts=True)
+    return times.mean(), (times * (times - 1)).sum() / times.sum()
+
+
+def _jackknife(sample: Sample, pseudo_count: float) -> tuple[float, float]:
+    """Return the jackknife variance of one sample, and its degrees of freedom.
+
+    The degrees of freedom are few if a few units make most of the variance. One more unit that
+    disagrees is assumed, as in Agresti and Min's interval, since a small sample may have seen none.
+
+    Args:
+        sample: The sample of one split.
+        pseudo_count: This split's share of the assumed unit.
+    """
+    units, rows, sum_of_squares, spread_of_squares = _moments(sample)
+    if units < 2:
+        return np.inf, 1.0
+    unit_step = sample.step * rows / units
+    variance = sum_of_squares * units / (units - 1) + pseudo_count * unit_step**2
+    if not variance:
+        # Two rows that happen to agree prove nothing, unless there is no difference at all.
+        return (0.0, 1.0) if sample.value == 0 else (np.inf, 1.0)
+    variance_of_variance = spread_of_squares * (units / (units - 1)) ** 2
+    if not variance_of_variance:
+        return variance, units - 1
+    return variance, min(units - 1, 2 * variance**2 / variance_of_variance)
+
+
+class _InfluenceMoments(NamedTuple):
+    """What the jackknife needs to know of one sample's units."""
+
+    units: int
+    rows: int
+    sum_of_squares: float
+    """The sum of the squares of the units' centred influence."""
+    spread_of_squares: float
+    """The sum of the squared deviations of those squares from their own mean."""
+
+
+def _moments(sample: Sample) -> _InfluenceMoments:
+    sums = sample.sums
+    if sums:
+        units = sums.shared[sums.split]
+        second, fourth = sums.spreads[sums.name]
+        return _InfluenceMoments(units, sums.rows, second, max(0, fourth - second**2 / units))
+    _, unit_of_row = np.unique(sample.units, return_inverse=True)
+    influence = np.bincount(unit_of_row, sample.influence)
+    squares = (influence - influence.mean()) ** 2
+    units = len(influence)
+    return _InfluenceMoments(units, len(sample.units), squares.sum(), units * squares.var())

@@ -1,5 +1,10 @@
-"""For each client: whether joining pays. Its method is chosen without the test rows."""
+"""Decides for each client whether joining pays. Its methods are chosen without the test rows.
 
+A *baseline* here is any way of working alone: a listed method such as `local`, or one that the
+command added.
+"""
+
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -9,166 +14,219 @@ from fedkin.tasks.scores import defined, mean
 from fedkin_pipelines.verdict.comparison import BETTER, TIE, Comparison
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.evidence import Evidence, size
-from fedkin_pipelines.verdict.incentives import likeness
+from fedkin_pipelines.verdict.incentives import REFERENCE_METHOD, likeness
 from fedkin_pipelines.verdict.intervals import Estimate, Sample, estimate
 
-PAYS, HARMS, UNCLEAR = "pays", "harms", "unclear"
+PAYS = "pays"
+HARMS = "harms"
+UNCLEAR = "unclear"
+
 Samples = dict[str, Sample]
 """One client's test score under one method, by split."""
+RowsBySplit = dict[str, dict[str, Any]]
+"""One client's row in the table of clients, by split."""
 
 
 @dataclass(frozen=True)
 class SiteAnswer:
+    """Whether joining pays for one client, as an entry of `clients` in verdict.json."""
+
     client: str
     rows: int
     events: int | None
     test_rows: int
-    """Behind its scores: in one split, or over the folds in which it has one."""
+    """The rows behind its scores: those of one split, or of the folds in which it has a score."""
     method: str | None = None
+    """The label of the federated method that stands for joining."""
     alone: float | None = None
     joined: float | None = None
     gain: float | None = None
-    """Above 0 if joining is better, also where a lower score is."""
+    """This is above 0 if joining is better, even for a metric of which lower is better."""
     low: float | None = None
-    """The low end of the gain's interval. It holds against every way of working alone, not only the chosen one."""
+    """The low end of the gain's interval, which holds against every baseline."""
     high: float | None = None
     answer: str = UNCLEAR
     newcomer: bool = False
     alone_method: str | None = None
+    """The label of the baseline from which `alone` and `gain` come."""
 
 
 class JoiningVerdict:
     """The answers of one federation's clients.
 
-    `joined` has the methods that may stand for joining, and `alone` the ways of working alone. The first of each is
-    the federation's choice.
+    Attributes:
+        federated: The methods that may stand for joining, with the federation's choice first.
+        baselines: The ways of working alone, with the federation's choice first.
+        unserved: The federated methods under which no client received anything, as under FedPer on
+            a model that is all head. They do not stand for joining.
+        sites: Each client's answer. Generated clients differ from seed to seed, so only those of
+            the first seed are judged.
     """
 
-    def __init__(self, contest: Comparison) -> None:
-        self.contest = contest
-        scored = contest.whole if contest.personal else []
-        federated = [contender for contender in scored if contender.role == "federated"]
+    def __init__(self, comparison: Comparison) -> None:
+        self.comparison = comparison
+        eligible = comparison.eligible if comparison.has_client_scores else []
+        federated = [contender for contender in eligible if contender.role == "federated"]
+        alone = [contender for contender in eligible if contender.role == "alone"]
         self.unserved = [contender for contender in federated if contender.mean("bytes_down") == 0]
-        """No client got anything under these, as under FedPer on a model that is all head."""
-        self.joined = [contender for contender in federated if contender not in self.unserved]
-        if contest.on_validation:
-            self.joined.sort(key=contest.by_validation, reverse=True)
-        else:  # with nothing to choose on, the usual method stands for joining
-            self.joined = sorted(self.joined, key=lambda contender: contender.method != "fedavg")[
-                :1
-            ]
-        self.alone = self._ways_alone(
-            [contender for contender in scored if contender.role == "alone"]
-        )
-        self._most_like = {
-            method: self._way_most_like(method) for method in self.joined if self.alone
+        served = [contender for contender in federated if contender not in self.unserved]
+        self.federated = self._order_federated(served)
+        self.baselines = self._order_baselines(alone)
+        self._closest_baselines = {
+            method: self._closest_baseline(method) for method in self.federated if self.baselines
         }
 
-        first = contest.runs[0]
-        self.natural = first["config"]["partition"]["kind"] == "natural"
-        """Else each seed has other clients, and only the first is judged."""
-        self._seed = first["seed"]
-        judged_runs = [run for run in contest.runs if self.natural or run["seed"] == self._seed]
-        run_of_split = {run["partition_digest"]: run for run in judged_runs}
-        self._keys = list(run_of_split)
-        rows: dict[str, dict[int, dict[str, dict[str, Any]]]] = {}
-        for key, run in run_of_split.items():
-            for name, row in Evidence.of(contest.results, run, True).clients.items():
-                rows.setdefault(name, {}).setdefault(run["seed"], {})[key] = row
-        self.sites = [self._site(name, list(seeds.values())) for name, seeds in rows.items()]
+        self._first_seed = comparison.runs[0]["seed"]
+        self._run_of_split = {
+            run["partition_digest"]: run
+            for run in comparison.runs
+            if comparison.has_natural_clients or run["seed"] == self._first_seed
+        }
+        self.sites = [
+            self._answer(client, list(rows_by_seed.values()))
+            for client, rows_by_seed in self._client_rows().items()
+        ]
 
     @property
     def judged(self) -> bool:
-        return bool(self.joined and self.alone)
+        """Whether there is both a federated method and a baseline to compare it with."""
+        return bool(self.federated and self.baselines)
 
     def count(self, answer: str) -> int:
+        """Count the clients that have this answer."""
         return sum(site.answer == answer for site in self.sites)
 
-    def first_seed(self, contender: Contender) -> list[Evidence]:
-        """Splits that test no row twice."""
+    def disjoint_splits(self, contender: Contender) -> list[Evidence]:
+        """Return splits that test no row twice: the first seed's folds, or else any one split."""
         splits = list(contender.splits.values())
-        return [split for split in splits if split.run["seed"] == self._seed] or splits[:1]
+        of_first_seed = [split for split in splits if split.run["seed"] == self._first_seed]
+        return of_first_seed or splits[:1]
 
-    def _splits(self, contender: Contender, client: str) -> dict[str, Evidence]:
-        splits = {key: contender.splits[key] for key in self._keys if key in contender.splits}
-        return {key: split for key, split in splits.items() if client in split.clients}
-
-    def _client_mean(self, contender: Contender, client: str, figure: str) -> float | None:
-        """Return the mean of one of a client's figures, over the splits in which it has that figure."""
-        values = np.array(
-            [split.clients[client][figure] for split in self._splits(contender, client).values()],
-            float,
-        )
-        return mean(values[~np.isnan(values)])
-
-    def _choose_joined(self, client: str) -> Contender | None:
-        """Choose by the client's own validation rows. Where those tie or are lacking, the federation's decide."""
-
-        def merit(contender: Contender) -> float:
-            score = self._client_mean(contender, client, f"validation_{self.contest.metric}")
-            return -np.inf if score is None else round(self.contest.sign * score, 12)
-
-        return (
-            max(self.joined, key=merit) if len(self.joined) > 1 else next(iter(self.joined), None)
-        )
-
-    def _choose_alone(self, client: str) -> Contender | None:
-        """Take the federation's way of working alone, unless the client's validation rows clearly favour another."""
-        if not self.contest.on_validation or len(self.alone) < 2:
-            return next(iter(self.alone), None)
-        figure = f"validation_{self.contest.metric}"
-        scores = {
-            contender: self._client_mean(contender, client, figure) for contender in self.alone
+    def described(self) -> dict[str, Any]:
+        """Return the federation's entry in verdict.json."""
+        comparison = self.comparison
+        return {
+            "federation": comparison.title,
+            "metric": comparison.score_name,
+            "best": comparison.leader.label if comparison.chosen_on_validation else None,
+            "chosen_on": "validation" if comparison.chosen_on_validation else None,
+            "beyond_noise": comparison.beyond_noise,
+            "tied": _labels(comparison.with_standing(TIE)),
+            "better_on_test": _labels(comparison.with_standing(BETTER)),
+            "trivial": comparison.trivial_score,
+            "beats_trivial": _labels(comparison.above_trivial),
+            "methods": [contender.described() for contender in comparison.scored],
+            "baselines": [contender.described() for contender in comparison.baselines],
+            "clients": [asdict(site) for site in self.sites],
         }
-        return self._first_unless_beaten(
-            scores, self._client_mean(self.alone[0], client, "n_validation") or 0
-        )
 
-    def _ways_alone(self, listed: list[Contender]) -> list[Contender]:
-        """Return the listed ways of working alone with the baselines, and the federation's choice first.
+    # The federation's choices.
 
-        A fit that tunes itself comes first, and then the longest training, unless validation rows clearly disagree.
+    def _order_federated(self, methods: list[Contender]) -> list[Contender]:
+        """Return the methods among which a client may choose, with the federation's best first."""
+        if self.comparison.chosen_on_validation:
+            return sorted(methods, key=self.comparison.validation_merit, reverse=True)
+        # With no rows to choose on, the usual method stands for joining, or else the first.
+        usual = [contender for contender in methods if contender.method == REFERENCE_METHOD]
+        return (usual or methods)[:1]
+
+    def _order_baselines(self, listed: list[Contender]) -> list[Contender]:
+        """Return the listed and the added baselines, with the federation's choice first.
+
+        A fit that tunes itself comes first, and then the longest training, unless the validation
+        rows clearly disagree.
         """
-        contest = self.contest
-        like = (self.joined or contest.listed)[0].runs[0]
+        comparison = self.comparison
+        reference_run = (self.federated or comparison.listed)[0].runs[0]
 
-        def preference(contender: Contender) -> tuple[bool, float, int]:
-            passes = contender.mean("own_passes") or 0
-            return passes > 0, -passes, -likeness(like, contender.runs[0])
+        def preference(baseline: Contender) -> tuple[bool, float, int]:
+            passes = baseline.mean("own_passes") or 0
+            return passes > 0, -passes, -likeness(reference_run, baseline.runs[0])
 
-        ways = sorted([*listed, *contest.baselines], key=preference)
-        if not contest.on_validation or not ways:
-            return ways
-        clients = next(iter(ways[0].splits.values())).clients.values()
-        scores = {contender: contender.mean(f"validation_{contest.metric}") for contender in ways}
-        chosen = self._first_unless_beaten(scores, sum(row["n_validation"] for row in clients))
-        return sorted(ways, key=lambda contender: contender is not chosen)
+        baselines = sorted([*listed, *comparison.baselines], key=preference)
+        if not comparison.chosen_on_validation or not baselines:
+            return baselines
+        first_split = next(iter(baselines[0].splits.values()))
+        validation_rows = sum(row["n_validation"] for row in first_split.clients.values())
+        scores = {each: each.mean(comparison.validation_score_name) for each in baselines}
+        chosen = self._first_unless_beaten(scores, validation_rows)
+        return [chosen, *(baseline for baseline in baselines if baseline is not chosen)]
 
-    def _way_most_like(self, method: Contender) -> Contender:
-        """Return the way of working alone whose model and training are most like a method's."""
-        return max(self.alone, key=lambda way: likeness(method.runs[0], way.runs[0]))
+    def _closest_baseline(self, method: Contender) -> Contender:
+        """Return the baseline whose model and training are most like a method's."""
+        return max(self.baselines, key=lambda baseline: likeness(method.runs[0], baseline.runs[0]))
 
     def _first_unless_beaten(self, scores: dict[Contender, float | None], rows: float) -> Contender:
-        """Return the first contender, or the best if it leads by over 1/√rows: in points, or as a share of an error.
+        """Return the first contender, unless the best leads it by more than 1/√rows.
 
-        Whoever followed the noise of a few rows would often take a worse model, and that would flatter joining.
+        The lead is in points, or for an error a share of it. Whoever followed the noise of a few
+        rows would often take a worse baseline, and that would flatter joining.
         """
+        sign = self.comparison.sign
         first = next(iter(scores))
-        merits = {
-            contender: self.contest.sign * score
-            for contender, score in scores.items()
-            if score is not None
-        }
+        merits = {each: sign * score for each, score in scores.items() if score is not None}
         if first not in merits or not rows:
             return first
-        best = max(merits, key=merits.__getitem__)
-        scale = 1 if self.contest.sign > 0 else abs(merits[first])
+        best = max(merits, key=lambda contender: merits[contender])
+        scale = 1 if sign > 0 else abs(merits[first])
         return best if merits[best] - merits[first] > scale / np.sqrt(rows) else first
 
+    # One client's choices.
+
+    def _choose_federated(self, client: str) -> Contender | None:
+        """Choose by the client's validation rows, or by the federation's if those do not decide."""
+        if len(self.federated) < 2:
+            return next(iter(self.federated), None)
+
+        def merit(contender: Contender) -> float:
+            score = self._client_mean(contender, client, self.comparison.validation_score_name)
+            return -np.inf if score is None else round(self.comparison.sign * score, 12)
+
+        return max(self.federated, key=merit)
+
+    def _choose_baseline(self, client: str) -> Contender | None:
+        """Take the federation's baseline, unless the client's validation rows clearly disagree."""
+        if not self.comparison.chosen_on_validation or len(self.baselines) < 2:
+            return next(iter(self.baselines), None)
+        scores = {
+            baseline: self._client_mean(baseline, client, self.comparison.validation_score_name)
+            for baseline in self.baselines
+        }
+        validation_rows = self._client_mean(self.baselines[0], client, "n_validation") or 0
+        return self._first_unless_beaten(scores, validation_rows)
+
+    # One client's figures.
+
+    def _client_rows(self) -> dict[str, dict[int, RowsBySplit]]:
+        """Return the rows of the judged splits' tables of clients, by client, seed and split."""
+        rows: dict[str, dict[int, RowsBySplit]] = {}
+        for key, run in self._run_of_split.items():
+            evidence = Evidence.of(self.comparison.results, run, True)
+            for client, row in evidence.clients.items():
+                rows_by_seed = rows.setdefault(client, {})
+                rows_by_seed.setdefault(run["seed"], {})[key] = row
+        return rows
+
+    def _client_splits(self, contender: Contender, client: str) -> dict[str, Evidence]:
+        """Return a contender's evidence in each judged split that has this client."""
+        return {
+            key: contender.splits[key]
+            for key in self._run_of_split
+            if key in contender.splits and client in contender.splits[key].clients
+        }
+
+    def _client_mean(self, contender: Contender, client: str, figure: str) -> float | None:
+        """Return the mean of one of a client's figures, over the splits in which it has that."""
+        splits = self._client_splits(contender, client).values()
+        values = np.array([split.clients[client][figure] for split in splits], float)
+        return mean(values[~np.isnan(values)])
+
     def _samples(self, contender: Contender | None, client: str) -> Samples:
-        """Return the client's scores. A model that missed its training does not stand for working alone."""
+        """Return the client's test scores. A model that missed its training is no baseline."""
+        if contender is None:
+            return {}
         samples = {}
-        for key, split in self._splits(contender, client).items() if contender else ():
+        for key, split in self._client_splits(contender, client).items():
             row = split.clients[client]
             is_undertrained = not row.get("took_part", True) or row.get("missed_rounds")
             if client in split.each and not (split.run["role"] == "alone" and is_undertrained):
@@ -176,87 +234,92 @@ class JoiningVerdict:
         return samples
 
     def _gain(self, joined: Samples, alone: Samples) -> Estimate | None:
-        """Return the gain from joining, on the splits in which the client has both scores."""
-        gaps = [joined[key].minus(alone[key]) for key in joined if key in alone]
-        if not gaps:
+        """Estimate the gain from joining, on the splits in which the client has both scores."""
+        differences = [joined[key].minus(alone[key]) for key in joined if key in alone]
+        if not differences:
             return None
-        gap = estimate(gaps)
-        return gap._replace(mean=self.contest.sign * gap.mean + 0.0)
+        gap = estimate(differences)
+        return gap._replace(mean=self.comparison.sign * gap.mean + 0.0)  # -0.0 becomes 0.0.
 
-    def _site(self, client: str, seeds: list[dict[str, dict[str, Any]]]) -> SiteAnswer:
-        """`seeds` has the client's row in each split of each seed."""
-        first = next(iter(seeds[0].values()))
-        joined_method = self._choose_joined(client)
-        alone_method = self._choose_alone(client)
-        joined = self._samples(joined_method, client)
-        alone = self._samples(alone_method, client)
-        both = [key for key in joined if key in alone]
-        scored_splits = both or joined or alone
-        site = SiteAnswer(
-            client=client,
-            rows=size(first, "n"),
-            events=size(first, "events") if "events_train" in first else first.get("events"),
-            test_rows=max(
-                sum(row["n_test"] for key, row in seed.items() if key in scored_splits)
-                for seed in seeds
-            ),
-            method=joined_method.label if joined_method else None,
-            alone=mean(np.array([alone[key].value for key in both or alone])),
-            joined=mean(np.array([joined[key].value for key in both or joined])),
-            newcomer=first.get("newcomer", False),
-            alone_method=alone_method.label if alone_method else None,
+    # One client's answer.
+
+    def _answer(self, client: str, seeds: list[RowsBySplit]) -> SiteAnswer:
+        """Judge one client, whose rows in the tables of clients `seeds` has for each seed."""
+        method = self._choose_federated(client)
+        baseline = self._choose_baseline(client)
+        joined = self._samples(method, client)
+        alone = self._samples(baseline, client)
+        site = replace(
+            _scores_only(client, seeds, joined, alone),
+            method=method.label if method else None,
+            alone_method=baseline.label if baseline else None,
         )
         gain = self._gain(joined, alone)
         if gain is None:
             return site
-        gains = {
-            way: found
-            for way in self.alone
-            if (found := self._gain(joined, self._samples(way, client)))
-        }
-        if len(gains) < len(self.alone) or self.contest.lacks_baseline:
-            return replace(site, gain=gain.mean)
-        assert joined_method
-        return self._with_interval(
-            site, gain, list(gains.values()), gains[self._most_like[joined_method]]
-        )
+        site = replace(site, gain=gain.mean)
+        if self.comparison.lacks_baseline:
+            return site
+
+        gains = {}
+        for other_baseline in self.baselines:
+            other_gain = self._gain(joined, self._samples(other_baseline, client))
+            if other_gain is None:
+                return site
+            gains[other_baseline] = other_gain
+        assert method
+        over_closest = gains[self._closest_baselines[method]]
+        return self._with_interval(site, gain, gains.values(), over_closest)
 
     def _with_interval(
-        self, site: SiteAnswer, gain: Estimate, against_each: list[Estimate], against_like: Estimate
+        self,
+        site: SiteAnswer,
+        over_chosen: Estimate,
+        over_each: Iterable[Estimate],
+        over_closest: Estimate,
     ) -> SiteAnswer:
-        """Add the gain's interval and the answer.
+        """Add the interval and the answer, from the client's gains over the baselines.
 
-        Joining pays only if it beats every way of working alone. It harms only if it also loses to the way that is
-        most like it, so that a model or a rate that suits the data badly is not blamed on joining. With several
-        splits, one's validation rows are another's test rows, so the interval is widened for the choice of method.
+        Joining pays only if it beats every baseline. It harms only if it also loses to the closest
+        baseline, so that a model or a rate that suits the data badly is not blamed on joining. With
+        several splits, one's validation rows are another's test rows, so the interval gets
+        Bonferroni's correction for the choice of method.
         """
-        choices = len(self.joined) if len(self._keys) > 1 else 1
-        low = min(other.mean - other.margin(choices) for other in against_each)
-        high = max(other.mean + other.margin(choices) for other in (gain, against_like))
-        answer = PAYS if low > 0 else HARMS if high < 0 else UNCLEAR
-        most = 1.0 if self.contest.measure.step else np.inf
-        return replace(
-            site,
-            gain=gain.mean,
-            low=defined(max(low, -most)),
-            high=defined(min(high, most)),
-            answer=answer,
-        )
+        choices = len(self.federated) if len(self._run_of_split) > 1 else 1
+        low = min(gain.mean - gain.margin(choices) for gain in over_each)
+        high = max(gain.mean + gain.margin(choices) for gain in (over_chosen, over_closest))
+        if low > 0:
+            answer = PAYS
+        elif high < 0:
+            answer = HARMS
+        else:
+            answer = UNCLEAR
+        bound = 1.0 if self.comparison.measure.step else np.inf  # Such a measure lies in [0, 1].
+        low = max(low, -bound)
+        high = min(high, bound)
+        return replace(site, low=defined(low), high=defined(high), answer=answer)
 
-    def described(self) -> dict[str, Any]:
-        """As in verdict.json."""
-        contest = self.contest
-        return {
-            "federation": contest.title,
-            "metric": contest.score,
-            "best": contest.leader.label if contest.on_validation else None,
-            "chosen_on": "validation" if contest.on_validation else None,
-            "beyond_noise": contest.beyond_noise,
-            "tied": [c.label for c in contest.standing(TIE)],
-            "better_on_test": [c.label for c in contest.standing(BETTER)],
-            "trivial": contest.trivial,
-            "beats_trivial": [c.label for c in contest.above_trivial],
-            "methods": [contender.described() for contender in contest.scored],
-            "baselines": [contender.described() for contender in contest.baselines],
-            "clients": list(map(asdict, self.sites)),
-        }
+
+def _scores_only(
+    client: str, seeds: list[RowsBySplit], joined: Samples, alone: Samples
+) -> SiteAnswer:
+    """Return a client's sizes and mean scores, from the splits that have both scores if any do."""
+    paired_splits = [key for key in joined if key in alone]
+    scored_splits = paired_splits or joined or alone
+    test_rows_by_seed = [
+        sum(row["n_test"] for key, row in rows.items() if key in scored_splits) for rows in seeds
+    ]
+    row = next(iter(seeds[0].values()))
+    return SiteAnswer(
+        client=client,
+        rows=size(row, "n"),
+        events=size(row, "events") if "events_train" in row else row.get("events"),
+        test_rows=max(test_rows_by_seed),
+        alone=mean(np.array([alone[key].value for key in paired_splits or alone])),
+        joined=mean(np.array([joined[key].value for key in paired_splits or joined])),
+        newcomer=row.get("newcomer", False),
+    )
+
+
+def _labels(contenders: Iterable[Contender]) -> list[str]:
+    return [contender.label for contender in contenders]

@@ -1,113 +1,19 @@
-"""Which runs meet the same federation, which are one variant's, and the names of both. No two share a name."""
+"""Groups runs into federations, and within each into variants, and gives both their unique names.
+
+A *federation* is one set of clients and rows. A *variant* is one method with one set of settings.
+"""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fedkin.core.conditions import SECTIONS
 from fedkin.core.roles import Role
-from fedkin_pipelines.config import schema
-from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.results.folder import Summary
-
-FEDERATION = ("data.", "partition.", "split.", "metric.", "train.eval_clients.", "faulty.")
-IGNORED = (
-    "name.",
-    "label.",
-    "seed.",
-    "split.fold.",
-    "cluster.",
-    "tracking.",
-    "method.name.",
-    "model.revision.",
-)
-TUNED, IDLE = "tuned", "without effect"
-Settings = dict[str, Any]
-UNSAID: Settings = dict.fromkeys((*SECTIONS, "train.eval_clients", "data.pool")) | {
-    f"{name}.{key}": setting.default
-    for name in SECTIONS
-    for key, setting in list(schema.settings_in(Config, name).items())[1:]
-    if key != "fraction"
-}
-"""Values that go without saying, so that a condition adds only its kind and what was set to a name."""
-
-
-def keys_of(run: Summary) -> Settings:
-    """Its config by dotted keys. A model has a name, also where it is a list."""
-    flat = schema.flatten(run["config"])
-    return (
-        flat | {"model.name": text(flat.pop("model"))}
-        if isinstance(flat.get("model"), list)
-        else flat
-    )
-
-
-def settings(run: Summary, federation: bool, without: Collection[str] = ()) -> Settings:
-    """What the user fixed. Seeds of one variant may choose differently, so a tuned value is only said to be tuned."""
-    tuned = [*(run.get("grid") or schema.flatten(run["tuned"]))]
-    skipped = (*IGNORED, *(f"{key}." for key in (*tuned, *without)))
-    flat = {
-        k: v for k, v in schema.flatten(run["config"]).items() if not f"{k}.".startswith(skipped)
-    }
-    flat = {
-        k: v
-        for k, v in flat.items()
-        if v != UNSAID.get(k, UNSAID) or (v is not None and k in run.get("swept", ()))
-    }
-    flat |= {key: IDLE for key in run.get("idle", ()) if key in flat}
-    flat |= {key: TUNED for key in tuned if key not in without}
-    return {k: v for k, v in flat.items() if f"{k}.".startswith(FEDERATION) == federation}
-
-
-def text(value: Any) -> str:
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        return "+".join(map(text, value))
-    if isinstance(value, dict) and "name" in value:
-        options = [
-            f"{key}={text(item)}" for key, item in value.items() if key not in ("name", "revision")
-        ]
-        return text(value["name"]) + f"({', '.join(options)})" * bool(options)
-    return (
-        value.rpartition("/")[2]
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
-
-
-def varying(every: Collection[Settings]) -> list[str]:
-    """The keys in which those differ on whom they have an effect."""
-    keys = dict.fromkeys(key for own in every for key in own)
-    return [
-        key
-        for key in keys
-        if len({json.dumps(own.get(key)) for own in every} - {json.dumps(IDLE)}) > 1
-    ]
-
-
-def in_words(own: Mapping[str, Any], keys: Collection[str]) -> list[str]:
-    """`key=value`, with as little of each key as tells it from the others."""
-    ends = {key: key.removesuffix(".name").rpartition(".")[2] for key in keys}
-    count = Counter(ends.values())
-    shown = {
-        key: end if count[end] == 1 else key
-        for key, end in ends.items()
-        if own.get(key) not in (None, IDLE)
-    }
-    return [f"{name}={text(own[key])}" for key, name in shown.items()]
-
-
-def numbered(names: Iterable[str]) -> list[str]:
-    """A name that was there before gets a number."""
-    found, times = dict[str, None](), Counter[str]()
-    for name in names:
-        new = name
-        while new in found:
-            times[name] += 1
-            new = f"{name} #{times[name] + 1}"
-        found[new] = None
-    return list(found)
+from fedkin_pipelines.verdict import run_settings
+from fedkin_pipelines.verdict.naming import assignments, numbered, plural, value_text
+from fedkin_pipelines.verdict.run_settings import FEDERATION_KEYS, Settings
 
 
 @dataclass(eq=False)
@@ -117,162 +23,177 @@ class Variant:
     runs: list[Summary]
     settings: Settings
     name: str = ""
-    said: Collection[str] = ()
-    """The keys that its name shows."""
+    named_keys: Collection[str] = ()
+    """The keys whose values its name shows."""
 
     @property
     def role(self) -> Role:
+        """What its method stands for in the verdict on joining."""
         return self.runs[0]["role"]
 
     @property
     def stem(self) -> str:
+        """The start of its name, which is the user's label or else the method's name."""
         return self.runs[0]["config"].get("label") or self.runs[0]["method"]
 
 
 @dataclass(eq=False)
 class FederationRuns:
-    """One federation, or the runs in it that share a value of some keys."""
+    """The runs of one federation, or those of them that share the values of some further keys."""
 
     runs: list[Summary]
     settings: Settings
     variants: list[Variant]
     title: str = ""
-    words: Collection[str] = ()
-    """The parts of its title."""
-
-
-def _variants(runs: list[Summary], without: Collection[str]) -> list[Variant]:
-    found, times = dict[tuple[str, int], Variant](), Counter[tuple[str, str]]()
-    for run in runs:
-        own = {"method": run["method"]} | settings(run, False, without)
-        own["code"] = None if "model" in run["tuned"] else run.get("code")
-        key = json.dumps([own, run["config"].get("label"), run.get("grid") or {}], sort_keys=True)
-        times[key, run["partition_digest"]] += 1  # two runs on one split are never one variant's
-        found.setdefault((key, times[key, run["partition_digest"]]), Variant([], own)).runs.append(
-            run
-        )
-    return list(found.values())
-
-
-def _name(every: list[FederationRuns]) -> None:
-    """By the keys that set variants of one stem apart in any federation, so that a name holds across them."""
-    keys, codes = defaultdict[str, dict[str, None]](dict), set()
-    for setting in every:
-        rivals = defaultdict[str, list[Settings]](list)
-        for variant in setting.variants:
-            rivals[variant.stem].append(variant.settings)
-        for stem, own in rivals.items():
-            keys[stem] |= dict.fromkeys(key for key in varying(own) if key != "code")
-            if len({json.dumps(x | {"code": None}, sort_keys=True) for x in own}) < len(own):
-                codes.add(stem)  # two live objects may have one name
-    for setting in every:
-        names = [
-            [x.stem, *in_words(x.settings, [*keys[x.stem], *["code"] * (x.stem in codes)])]
-            for x in setting.variants
-        ]
-        for variant, name in zip(setting.variants, numbered(map(" ".join, names))):
-            variant.name, variant.said = name, keys[variant.stem]
-
-
-def _words(setting: FederationRuns, differing: list[str], by: Collection[str]) -> list[str]:
-    own, shown = setting.settings, ["data.source", "partition.kind", "partition.clients"]
-    kind = own["partition.kind"]
-    if kind in ("dirichlet", "quantity") and "partition.alpha" not in by:
-        kind, shown = f"{kind} {own['partition.alpha']:g}", [*shown, "partition.alpha"]
-    clients = next(
-        (
-            f"{run['clients']:,} client{'s' * (run['clients'] > 1)}"
-            for run in setting.runs
-            if run["clients"]
-        ),
-        None,
-    )
-    if clients and (scored := own.get("train.eval_clients")) and "train.eval_clients" not in by:
-        clients, shown = f"{clients} (up to {scored:,} scored)", [*shown, "train.eval_clients"]
-    more = in_words(own, [key for key in dict.fromkeys([*by, *differing]) if key not in shown])
-    return list(filter(None, [text(own["data.source"]), kind, clients, *more]))
+    title_parts: Collection[str] = ()
 
 
 def grouped(runs: Iterable[Summary], by: Collection[str] = ()) -> list[FederationRuns]:
-    """A setting for each federation and each value of the keys `by`. A run without such a key is in all of them."""
-    groups, own_keys = (
-        defaultdict[str, list[Summary]](list),
-        [k for k in by if not f"{k}.".startswith(FEDERATION)],
-    )
+    """Group runs into federations and variants, and name both.
+
+    Args:
+        runs: The summaries of any runs, finished or not.
+        by: Keys whose values divide a federation further. A run without such a key is in all parts.
+
+    Returns:
+        The federations or their parts, in the order in which the runs first meet them.
+    """
+    runs_by_federation = defaultdict[str, list[Summary]](list)
     for run in runs:
-        fixed = settings(run, True, ["data.source"])
-        groups[json.dumps([run["data_digest"], run["code_version"], fixed], sort_keys=True)].append(
-            run
-        )
-    found = []
-    for group in groups.values():
-        parts = [
-            (
-                group,
-                settings(group[0], True)
-                | {"numerics": group[0]["code_version"].rpartition("-")[2]},
-            )
-        ]
-        for key in own_keys:
-            parts = [
-                (part, own | value) for whole, own in parts for part, value in _parted(whole, key)
-            ]
-        found += [FederationRuns(part, own, _variants(part, own_keys)) for part, own in parts]
-    _name(found)
-    differing = varying([setting.settings for setting in found])
-    for setting in found:
-        setting.words = _words(setting, differing, by)
-    for setting, title in zip(found, numbered(", ".join(setting.words) for setting in found)):
-        setting.title = title
-    return found
+        settings = run_settings.federation_settings(run, without=["data.source"])
+        identity = json.dumps([run["data_digest"], run["code_version"], settings], sort_keys=True)
+        runs_by_federation[identity].append(run)
 
-
-def value_of(run: Summary, key: str) -> Any:
-    """None where it has no such key, or where that is tuned or has no effect. A condition that is off is a value."""
-    if (section := key.partition(".")[0]) in SECTIONS and not run["config"].get(section):
-        return "none"
-    own = settings(run, f"{key}.".startswith(FEDERATION))
-    if inner := {
-        name.removeprefix(f"{key}."): value
-        for name, value in own.items()
-        if name.startswith(f"{key}.")
-    }:
-        return inner
-    return None if own.get(key) in (TUNED, IDLE) else own.get(key)
-
-
-def _parted(runs: list[Summary], key: str) -> list[tuple[list[Summary], Settings]]:
-    values = [json.dumps(value_of(run, key)) for run in runs]
-    found = [value for value in dict.fromkeys(values) if value != "null"] or ["null"]
-    return [
-        ([x for x, own in zip(runs, values) if own in (value, "null")], {key: json.loads(value)})
-        for value in found
-    ]
-
-
-def telling(runs: list[Summary]) -> list[str]:
-    """The keys that were swept or tuned; and those that differ, as they may between folders."""
-    named = [key for run in runs for key in (*run.get("swept", ()), *schema.flatten(run["tuned"]))]
-    values = defaultdict[str, set[str]](set)
-    for key, value in (item for run in runs for item in keys_of(run).items()):
-        values[key].add(json.dumps(value))
-    found = [*named, *(key for key, own in values.items() if len(own) > 1)]
-    keys = dict.fromkeys("model.name" if key == "model" else key for key in found)
-    said = ("method", "method.name", "seed", "metric")  # by a run's own figures
-    return [
-        key
-        for key in keys
-        if key not in said and (key in named or not f"{key}.".startswith(IGNORED))
-    ]
+    training_keys = [key for key in by if not run_settings.is_under(key, FEDERATION_KEYS)]
+    federations = []
+    for federation_runs in runs_by_federation.values():
+        federations += _divide(federation_runs, training_keys)
+    _name_variants(federations)
+    _name_federations(federations, by)
+    return federations
 
 
 def columns(runs: list[Summary]) -> dict[str, Settings]:
-    """By each run's id: its variant, its federation, and its value of each key that tells runs apart."""
-    keys, found = telling(runs), {}
-    for setting in grouped(runs):
-        for variant in setting.variants:
-            place = {"variant": variant.name, "federation": setting.title}
+    """Return each run's variant, federation and values of the keys that tell runs apart, by id."""
+    keys = run_settings.distinguishing_keys(runs)
+    columns_by_run = {}
+    for federation in grouped(runs):
+        for variant in federation.variants:
+            names = {"variant": variant.name, "federation": federation.title}
             for run in variant.runs:
-                flat = keys_of(run) | dict.fromkeys(run.get("idle", ()))
-                found[run["id"]] = place | {key: flat.get(key) for key in keys}
-    return found
+                config = run_settings.flat_config(run) | dict.fromkeys(run.get("idle", ()))
+                columns_by_run[run["id"]] = names | {key: config.get(key) for key in keys}
+    return columns_by_run
+
+
+def _divide(runs: list[Summary], keys: Collection[str]) -> list[FederationRuns]:
+    """Divide one federation's runs by each combination of values of some training keys."""
+    numerics = runs[0]["code_version"].rpartition("-")[2]
+    parts = [(runs, run_settings.federation_settings(runs[0]) | {"numerics": numerics})]
+    for key in keys:
+        parts = [
+            (matching_runs, settings | {key: value})
+            for part_runs, settings in parts
+            for value, matching_runs in _runs_by_value(part_runs, key)
+        ]
+    return [
+        FederationRuns(part_runs, settings, _variants(part_runs, without=keys))
+        for part_runs, settings in parts
+    ]
+
+
+def _runs_by_value(runs: list[Summary], key: str) -> list[tuple[Any, list[Summary]]]:
+    """Return each value of a key, with the runs that have that value or none."""
+    unset = json.dumps(None)
+    run_values = [json.dumps(run_settings.value_of(run, key)) for run in runs]
+    distinct_values = [value for value in dict.fromkeys(run_values) if value != unset]
+    groups = []
+    for value in distinct_values or [unset]:
+        matching = [run for run, run_value in zip(runs, run_values) if run_value in (value, unset)]
+        groups.append((json.loads(value), matching))
+    return groups
+
+
+def _variants(runs: list[Summary], without: Collection[str]) -> list[Variant]:
+    variants: dict[tuple[str, int], Variant] = {}
+    runs_on_split = Counter[tuple[str, str]]()
+    for run in runs:
+        settings = {"method": run["method"]} | run_settings.training_settings(run, without)
+        settings["code"] = None if "model" in run["tuned"] else run.get("code")
+        label = run["config"].get("label")
+        identity = json.dumps([settings, label, run.get("grid") or {}], sort_keys=True)
+        # Two runs on one split never belong to one variant, however alike they are.
+        runs_on_split[identity, run["partition_digest"]] += 1
+        repeat = runs_on_split[identity, run["partition_digest"]]
+        variant = variants.setdefault((identity, repeat), Variant([], settings))
+        variant.runs.append(run)
+    return list(variants.values())
+
+
+def _name_variants(federations: list[FederationRuns]) -> None:
+    """Name each variant by the keys that set it apart from others with its stem.
+
+    The keys are gathered over all federations, so that a name means the same in each.
+    """
+    keys_by_stem = defaultdict[str, dict[str, None]](dict)
+    stems_needing_code = set()
+    for federation in federations:
+        settings_by_stem = defaultdict[str, list[Settings]](list)
+        for variant in federation.variants:
+            settings_by_stem[variant.stem].append(variant.settings)
+        for stem, rivals in settings_by_stem.items():
+            varying = run_settings.varying_keys(rivals)
+            keys_by_stem[stem] |= dict.fromkeys(key for key in varying if key != "code")
+            if _any_alike_but_for_code(rivals):
+                stems_needing_code.add(stem)
+
+    for federation in federations:
+        names = []
+        for variant in federation.variants:
+            variant.named_keys = keys_by_stem[variant.stem]
+            keys = list(variant.named_keys)
+            if variant.stem in stems_needing_code:
+                keys.append("code")
+            names.append(" ".join([variant.stem, *assignments(variant.settings, keys)]))
+        for variant, name in zip(federation.variants, numbered(names)):
+            variant.name = name
+
+
+def _any_alike_but_for_code(rivals: list[Settings]) -> bool:
+    """Return whether two differ at most in their code, as two live objects with one name do."""
+    distinct = {json.dumps(settings | {"code": None}, sort_keys=True) for settings in rivals}
+    return len(distinct) < len(rivals)
+
+
+def _name_federations(federations: list[FederationRuns], by: Collection[str]) -> None:
+    varying = run_settings.varying_keys([federation.settings for federation in federations])
+    for federation in federations:
+        federation.title_parts = _title_parts(federation, varying, by)
+    titles = numbered(", ".join(federation.title_parts) for federation in federations)
+    for federation, title in zip(federations, titles):
+        federation.title = title
+
+
+def _title_parts(federation: FederationRuns, varying: list[str], by: Collection[str]) -> list[str]:
+    """Return the data, the partition, the number of clients, and whatever else sets it apart."""
+    settings = federation.settings
+    shown_keys = ["data.source", "partition.kind", "partition.clients"]
+
+    partition = settings["partition.kind"]
+    if partition in ("dirichlet", "quantity") and "partition.alpha" not in by:
+        partition += f" {settings['partition.alpha']:g}"
+        shown_keys.append("partition.alpha")
+    parts = [value_text(settings["data.source"]), partition]
+
+    client_count = next((run["clients"] for run in federation.runs if run["clients"]), None)
+    if client_count:
+        clients = f"{client_count:,} {plural('client', client_count)}"
+        scored_count = settings.get("train.eval_clients")
+        if scored_count and "train.eval_clients" not in by:
+            clients += f" (up to {scored_count:,} scored)"
+            shown_keys.append("train.eval_clients")
+        parts.append(clients)
+
+    other_keys = [key for key in dict.fromkeys([*by, *varying]) if key not in shown_keys]
+    parts += assignments(settings, other_keys)
+    return [part for part in parts if part]

@@ -109,7 +109,7 @@ def test_the_critical_difference_is_demsars():
 
 
 def test_twenty_methods_share_no_look_in_a_panel():
-    rows = sheets.looks(list(map(str, range(20))))
+    rows = sheets.styled_rows(list(map(str, range(20))))
     assert [len({style["color"] for style in row.values()}) for row in rows] == list(map(len, rows)) == [7, 7, 6]
 
 

@@ -42,7 +42,7 @@ def test_many_splits_stop_at_nadeau_and_bengios_floor():
     random = np.random.default_rng(0)
     hits = random.random(4000) < 0.7
     samples = [accuracy(hits[rows], rows) for rows in (random.permutation(4000)[:1000] for _ in range(50))]
-    assert estimate(samples).error == pytest.approx(np.sqrt((1 / 50 + 1 / 3) * hits.var() / 1000), rel=0.03)
+    assert estimate(samples).standard_error == pytest.approx(np.sqrt((1 / 50 + 1 / 3) * hits.var() / 1000), rel=0.03)
 
 
 def test_coin_tosses_show_no_lead_and_nothing_beats_guessing():

@@ -18,8 +18,8 @@ from fedkin.tasks.regression import Regression
 from fedkin.tasks.segmentation import Segmentation
 from fedkin.tasks.survival import Survival
 from fedkin.tasks.tallies import tally_each
-from fedkin_pipelines.verdict.comparison import mean_ranks
 from fedkin_pipelines.verdict.incentives import share_above
+from fedkin_pipelines.verdict.ranking import mean_ranks
 from helpers import near
 
 SEEDS = pytest.mark.parametrize("seed", range(4))

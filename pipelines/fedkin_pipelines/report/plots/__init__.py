@@ -1,1 +1,1 @@
-"""The report's plots, for the page and for a paper."""
+"""The report's plots. A module's `pictures` go into the page, and its `figures` into a paper."""

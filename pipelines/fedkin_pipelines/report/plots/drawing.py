@@ -1,11 +1,11 @@
-"""The look that all of the report's pictures share."""
+"""The look that all of the report's plots share, and the form in which the page embeds one."""
 
 import base64
 import io
 import itertools
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,18 @@ from matplotlib.ticker import MaxNLocator
 
 from fedkin_pipelines.report.tables.markup import one_line
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart. Markers and labels repeat what colour says.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+"""Okabe and Ito's colours, which colour-blind readers can tell apart."""
 MARKERS = "osD^vPX"
-GREY, HEAT = "#b8b8b8", "cividis"
+"""A marker for each colour. Markers and labels repeat what colour says."""
+GREY = "#b8b8b8"
+COLOUR_MAP = "cividis"
+WIDTH = 5.6
+HEIGHT = 3.4
+"""The usual size of a picture, in inches."""
 STYLE: Any = {
     "font.size": 9,
-    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "text.parse_math": False,  # A dollar sign in a name is only a dollar sign.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -28,51 +33,62 @@ STYLE: Any = {
     "svg.hashsalt": "fedkin",
 }
 
+LineStyle = dict[str, Any]
+"""The keyword arguments that give a line its look."""
+
 
 @dataclass(frozen=True)
 class Picture:
+    """A finished plot for the page."""
+
     title: str
     caption: str
     uri: str
+    """The whole SVG image, as a data URI."""
 
 
-def styles() -> Iterator[dict[str, Any]]:
-    return (
-        {"color": colour, "marker": marker}
-        for colour, marker in itertools.cycle(zip(COLOURS, MARKERS))
-    )
+def styles() -> Iterator[LineStyle]:
+    """Yield each colour with its marker, over and over."""
+    for colour, marker in itertools.cycle(zip(COLOURS, MARKERS)):
+        yield {"color": colour, "marker": marker}
 
 
-def canvas(columns: int = 1, height: float = 3.4) -> tuple[Figure, Any]:
-    figure = Figure((5.6, height), layout="constrained")
+def canvas(columns: int = 1, height: float = HEIGHT) -> tuple[Figure, Any]:
+    """Return a new figure and its axes, which are an array if there are several columns."""
+    figure = Figure((WIDTH, height), layout="constrained")
     return figure, figure.subplots(1, columns)
 
 
-def whole_numbers(*axes: Any) -> None:
-    for axis in axes:
-        axis.set_major_locator(MaxNLocator(integer=True, nbins="auto", min_n_ticks=1))
+def use_integer_ticks(axis: Any) -> None:
+    """Put an axis's ticks on whole numbers only."""
+    axis.set_major_locator(MaxNLocator(integer=True, nbins="auto", min_n_ticks=1))
 
 
-def short(text: str, most: int = 28) -> str:
+def shortened(text: str, limit: int = 28) -> str:
+    """Return the text on one line of at most `limit` letters, with its middle cut if need be."""
     text = one_line(text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}…{text[1 - half :]}"
 
 
 def wrapped(text: str, width: int = 30) -> str:
-    """On several lines. Nothing is cut, so that variants' names stay different."""
+    """Break the text into lines. Nothing is cut, so that variants' names stay different."""
     return textwrap.fill(one_line(text), width, break_on_hyphens=False)
 
 
+def most_lines(texts: Iterable[str]) -> int:
+    """Return the number of lines in the tallest of some texts."""
+    return max((1 + text.count("\n") for text in texts), default=0)
+
+
 def picture(figure: Figure, title: str, caption: str) -> Picture:
-    file = io.BytesIO()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # the browser draws the text, so missing glyphs do not matter
-        figure.savefig(
-            file,
-            format="svg",
-            metadata={"Date": None, "Creator": None, "Type": None, "Format": None},
-        )
-    return Picture(
-        title, caption, f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
-    )
+    """Render a figure for the page."""
+    buffer = io.BytesIO()
+    no_metadata = {"Date": None, "Creator": None, "Type": None, "Format": None}
+    # The browser draws the text, so warnings of missing glyphs do not matter.
+    with warnings.catch_warnings(action="ignore"):
+        figure.savefig(buffer, format="svg", metadata=no_metadata)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return Picture(title, caption, f"data:image/svg+xml;base64,{encoded}")

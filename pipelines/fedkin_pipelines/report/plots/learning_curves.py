@@ -1,128 +1,178 @@
-"""The test score against rounds and against bytes, with a band over the seeds."""
+"""Draws a paper's test scores against rounds and against bytes, with a band over the seeds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from fedkin_pipelines.report.plots import drawing, sheets
-from fedkin_pipelines.report.plots.sheets import FigureSheet, kind
-from fedkin_pipelines.report.tables.results_grid import ResultsGrid, scale
+from fedkin_pipelines.report.plots.drawing import LineStyle
+from fedkin_pipelines.report.plots.sheets import FigureSheet, RowStyles, scale_group
+from fedkin_pipelines.report.tables.results_grid import ResultsGrid, display_scale
+from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.verdict.comparison import Comparison
 from fedkin_pipelines.verdict.contenders import Contender
 
-EARLY = 0.4
-"""Scores in this first share of the rounds may fall off the panel, so that the last ones can be told apart."""
+EARLY_SHARE = 0.4
+"""Scores in this first share of the rounds may fall off the panel, so that later ones show."""
 
 
-class Curve(NamedTuple):
+class LearningCurve(NamedTuple):
+    """One contender's scores, in the rounds in which every split was evaluated."""
+
     rounds: np.ndarray
     bytes: np.ndarray
-    """Sent so far, up and down."""
+    """The mean number of bytes sent up and down by each of those rounds."""
     scores: np.ndarray
-    """[splits, points]"""
-    cut: bool
-    """Whether some splits have further rounds."""
+    """The scores, [splits, rounds]."""
+    is_cut: bool
+    """Whether some splits were evaluated in further rounds."""
 
 
-def curve(contest: Comparison, contender: Contender) -> Curve:
-    """In the rounds in which every split has a score."""
-    found = []
-    for split in contender.splits.values():
-        table = contest.results.rounds(split.run["id"])
-        names = ("round", contest.score, "bytes_up", "bytes_down")
-        rounds, scores, *sent = (np.array(table[name].to_pylist(), float) for name in names)
-        points = zip(rounds, np.nansum(sent, 0).cumsum(), scores)
-        found.append(
-            {round: (so_far, score) for round, so_far, score in points if not np.isnan(score)}
-        )
-    rounds = np.array(sorted(set.intersection(*map(set, found))))
-    values = np.array([[own[round] for round in rounds] for own in found]).reshape(
-        len(found), len(rounds), 2
+class CurveColumn(NamedTuple):
+    """What one column of panels shows."""
+
+    comparison: Comparison
+    title: str
+    curves: dict[str, LearningCurve]
+    """Each method's curve, by its name."""
+
+
+def figures(grid: ResultsGrid) -> Iterator[FigureSheet]:
+    """Yield the figures against rounds, and then those against bytes."""
+    methods = grid.best_rows(sheets.MAX_METHODS)
+    rows = sheets.styled_rows(methods)
+    columns = []
+    for comparison, title, cells in zip(grid.columns, grid.panel_titles, grid.cells):
+        curves = {name: _curve(comparison, cells[name]) for name in methods if name in cells}
+        if curves:
+            columns.append(CurveColumn(comparison, title, curves))
+    for name, shown in sheets.paginate("curves-rounds", columns):
+        yield _sheet(grid, name, rows, shown, by_bytes=False)
+    for name, shown in sheets.paginate("curves-bytes", columns):
+        yield _sheet(grid, name, rows, shown, by_bytes=True)
+
+
+def _curve(comparison: Comparison, contender: Contender) -> LearningCurve:
+    splits = [_evaluations(comparison, split.run) for split in contender.splits.values()]
+    rounds = sorted(set.intersection(*map(set, splits)))
+    values = np.array([[split[number] for number in rounds] for split in splits])
+    values = values.reshape(len(splits), len(rounds), 2)  # There may be no common round.
+    return LearningCurve(
+        rounds=np.array(rounds),
+        bytes=values[..., 0].mean(0),
+        scores=values[..., 1] * display_scale(comparison),
+        is_cut=any(len(split) > len(rounds) for split in splits),
     )
-    return Curve(
-        rounds,
-        values[..., 0].mean(0),
-        values[..., 1] * scale(contest),
-        max(map(len, found)) > len(rounds),
-    )
 
 
-def _draw(axes: Any, own: Curve, by_bytes: bool, style: dict[str, Any], place: int) -> None:
-    x, mean = own.bytes if by_bytes else own.rounds, own.scores.mean(0)
-    if len(x) and not x.any() and by_bytes:
+def _evaluations(comparison: Comparison, run: Summary) -> dict[float, tuple[float, float]]:
+    """Return the bytes sent so far and the score, for each round in which a run was evaluated."""
+    table = comparison.results.rounds(run["id"])
+
+    def column(name: str) -> np.ndarray:
+        return np.array(table[name].to_pylist(), float)
+
+    total_bytes = np.nansum([column("bytes_up"), column("bytes_down")], 0).cumsum()
+    points = zip(column("round"), total_bytes, column(comparison.score_name))
+    return {number: (sent, score) for number, sent, score in points if not np.isnan(score)}
+
+
+def _sheet(
+    grid: ResultsGrid,
+    name: str,
+    rows: list[RowStyles],
+    columns: Sequence[CurveColumn],
+    by_bytes: bool,
+) -> FigureSheet:
+    headings = [(column.comparison, column.title) for column in columns]
+    figure, panels = sheets.panel_grid(rows, headings, "bytes up and down" if by_bytes else "round")
+    is_clipped = False
+    for column, column_panels in zip(columns, panels.T):
+        for axes, styles in zip(column_panels, rows):
+            methods = [method for method in styles if method in column.curves]
+            for index, method in enumerate(methods):
+                _draw_curve(axes, column.curves[method], by_bytes, styles[method], index)
+        top_panel = column_panels[0]  # The panels below share its axes.
+        low, high = top_panel.set_ylim(_score_limits(column.comparison, columns))
+        for curve in column.curves.values():
+            if ((curve.scores < low) | (curve.scores > high)).any():
+                is_clipped = True
+        if by_bytes:
+            _format_byte_axis(top_panel, column)
+        else:
+            drawing.use_integer_ticks(top_panel.xaxis)
+    return FigureSheet(name, figure, _caption(grid, columns, by_bytes, is_clipped))
+
+
+def _draw_curve(
+    axes: Any, curve: LearningCurve, by_bytes: bool, style: LineStyle, index: int
+) -> None:
+    """Draw one curve with its band. `index` staggers its markers against the other curves'."""
+    x = curve.bytes if by_bytes else curve.rounds
+    if not len(x):
+        return
+    mean = curve.scores.mean(0)
+    if by_bytes and not x.any():
         axes.axhline(mean[-1], color=style["color"], ls="--", lw=0.9)
-    elif len(x):
-        kept = x > 0 if by_bytes else slice(None)
-        every = max(1, len(x) // 4)
-        axes.plot(x[kept], mean[kept], markevery=(place % every, every), **style)
-        low, high = own.scores.min(0)[kept], own.scores.max(0)[kept]
-        axes.fill_between(x[kept], low, high, color=style["color"], alpha=0.12, lw=0)
+        return
+    visible = x > 0 if by_bytes else slice(None)  # A log axis has no place for 0.
+    spacing = max(1, len(x) // 4)
+    axes.plot(x[visible], mean[visible], markevery=(index % spacing, spacing), **style)
+    lowest = curve.scores.min(0)[visible]
+    highest = curve.scores.max(0)[visible]
+    axes.fill_between(x[visible], lowest, highest, color=style["color"], alpha=0.12, lw=0)
 
 
-def _limits(curves: list[Curve], sign: int) -> tuple[float, float] | None:
-    late = [
-        own.scores[:, own.rounds >= EARLY * own.rounds[-1]] for own in curves if len(own.rounds)
+def _score_limits(
+    comparison: Comparison, columns: Sequence[CurveColumn]
+) -> tuple[float, float] | None:
+    """Return limits from the worst late mean to the best score, of all that share this scale."""
+    curves = [
+        curve
+        for column in columns
+        if scale_group(column.comparison) == scale_group(comparison)
+        for curve in column.curves.values()
+        if len(curve.rounds)
     ]
-    if not late:
+    if not curves:
         return None
-    worst = min((sign * own.mean(0)).min() for own in late)
-    best = max((sign * own.scores).max() for own in curves if len(own.rounds))
+    sign = comparison.sign
+    late = [curve.scores[:, curve.rounds >= EARLY_SHARE * curve.rounds[-1]] for curve in curves]
+    worst = min((sign * scores.mean(0)).min() for scores in late)
+    best = max((sign * curve.scores).max() for curve in curves)
     low, high = sorted([sign * worst, sign * best])
-    return (low - 0.08 * (high - low), high + 0.08 * (high - low)) if high > low else None
+    padding = 0.08 * (high - low)
+    return (low - padding, high + padding) if high > low else None
 
 
-def figures(board: ResultsGrid) -> Iterator[FigureSheet]:
-    rows, columns = sheets.looks(board.best(sheets.METHODS)), []
-    for contest, heading, cells in zip(board.columns, board.headings, board.cells):
-        own = {name: curve(contest, cells[name]) for row in rows for name in row if name in cells}
-        columns += [(contest, heading if board.columns[1:] else board.common, own)] * bool(own)
-    for by_bytes, stem, xlabel in (
-        (False, "curves-rounds", "round"),
-        (True, "curves-bytes", "bytes up and down"),
-    ):
-        for name, shown in sheets.files(stem, columns):
-            figure, panels = sheets.grid(rows, [own[:2] for own in shown], xlabel)
-            clipped = False
-            for (contest, _, curves), column in zip(shown, panels.T):
-                for axes, row in zip(column, rows):
-                    for place, method in enumerate(name for name in row if name in curves):
-                        _draw(axes, curves[method], by_bytes, row[method], place)
-                alike = [
-                    x
-                    for other, _, own in shown
-                    for x in own.values()
-                    if kind(other) == kind(contest)
-                ]
-                low, high = column[0].set_ylim(_limits(alike, contest.sign))
-                clipped |= any(
-                    ((own.scores < low) | (own.scores > high)).any() for own in curves.values()
-                )
-                if not by_bytes:
-                    drawing.whole_numbers(column[0].xaxis)
-                elif sent := [x for own in curves.values() for x in own.bytes if x > 0]:
-                    _in_bytes(column[0], min(sent), max(sent))
-                else:
-                    column[0].set_xticks([])
-            caption = (
-                f"Test score against {'the bytes sent so far by all clients and the server' if by_bytes else 'rounds'}."
-                f" Lines are means over {board.splits()}, and bands run from the lowest to the highest of them."
-            )
-            caption += " The worst scores lie off the panels." * clipped
-            if any(own.cut for _, _, curves in shown for own in curves.values()):
-                caption += " A line has only the rounds in which all of them were evaluated."
-            silent = any(not own.bytes.any() for _, _, curves in shown for own in curves.values())
-            dashed = " A method that sends nothing is a dashed line at its last score."
-            yield FigureSheet(name, figure, caption + dashed * (by_bytes and silent))
-
-
-def _in_bytes(axes: Any, least: float, most: float) -> None:
-    middle, reach = (
-        np.sqrt(least * most),
-        max(np.sqrt(most / least) * 1.2, 3.5),
-    )  # at least one power of ten
+def _format_byte_axis(axes: Any, column: CurveColumn) -> None:
+    totals = [total for curve in column.curves.values() for total in curve.bytes if total > 0]
+    if not totals:
+        axes.set_xticks([])
+        return
+    middle = np.sqrt(min(totals) * max(totals))
+    reach = max(np.sqrt(max(totals) / min(totals)) * 1.2, 3.5)  # At least one power of ten shows.
     axes.set(xscale="log", xlim=(middle / reach, middle * reach))
     axes.xaxis.set_major_locator(LogLocator(numticks=4))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _caption(
+    grid: ResultsGrid, columns: Sequence[CurveColumn], by_bytes: bool, is_clipped: bool
+) -> str:
+    curves = [curve for column in columns for curve in column.curves.values()]
+    against = "the bytes sent so far by all clients and the server" if by_bytes else "rounds"
+    caption = (
+        f"Test score against {against}. Lines are means over {grid.describe_splits()},"
+        " and bands run from the lowest to the highest of them."
+    )
+    if is_clipped:
+        caption += " The worst scores lie off the panels."
+    if any(curve.is_cut for curve in curves):
+        caption += " A line has only the rounds in which all of them were evaluated."
+    if by_bytes and any(not curve.bytes.any() for curve in curves):
+        caption += " A method that sends nothing is a dashed line at its last score."
+    return caption

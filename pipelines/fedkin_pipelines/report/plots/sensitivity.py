@@ -1,136 +1,162 @@
-"""The final score against the values of each swept key."""
+"""Draws a paper's final scores against the values of each swept key."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from fedkin.core.names import slug
 from fedkin_pipelines.report.plots import sheets
 from fedkin_pipelines.report.plots.drawing import wrapped
-from fedkin_pipelines.report.plots.sheets import FigureSheet, kind
-from fedkin_pipelines.report.tables.results_grid import ResultsGrid, axis_name, is_share, scale
-from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.report.plots.sheets import FigureSheet, RowStyles, scale_group
+from fedkin_pipelines.report.tables.results_grid import (
+    ResultsGrid,
+    axis_name,
+    common_parts,
+    display_scale,
+    is_percentage,
+)
+from fedkin_pipelines.verdict import run_settings
 from fedkin_pipelines.verdict.comparison import Comparison
+from fedkin_pipelines.verdict.naming import numbered, value_text
 
-TICKS, LOG_FROM = 8, 8
+MAX_TICKS = 8
+LOG_RATIO = 8
+"""The axis is logarithmic if its largest value is at least so many times its smallest."""
 
-
-def _keys(board: ResultsGrid) -> list[str]:
-    """Those in which one method has several values."""
-    runs, found = board.results.runs, {}
-    for key in dict.fromkeys([*board.by, *variants.telling(runs)]):
-        values = defaultdict[str, set[str]](set)
-        for run in runs:
-            values[run["method"]] |= {json.dumps(variants.value_of(run, key))} - {"null"}
-        found[key] = key != "split.fold" and max(map(len, values.values())) > 1
-    return [key for key, varies in found.items() if varies]
+Series = list[tuple[Any, Comparison]]
+"""Settings that differ only in one key, each after its value of that key."""
 
 
-def _panels(board: ResultsGrid, key: str) -> list[list[tuple[Any, Comparison]]]:
-    """Settings that differ only in this key, each with its value."""
-
-    def is_own(name: str) -> bool:
-        return f"{name}.".startswith(f"{key}.")
-
-    others = [
-        x
-        for x in variants.varying([contest.setting.settings for contest in board.columns])
-        if not is_own(x)
-    ]
-    panels = defaultdict[str, list[tuple[Any, Comparison]]](list)
-    for contest in board.columns:
-        value = next(
-            (x for run in contest.runs if (x := variants.value_of(run, key)) is not None), None
+def figures(grid: ResultsGrid) -> Iterator[FigureSheet]:
+    """Yield figures for each key of which some method has several values."""
+    keys = _swept_keys(grid)
+    stems = numbered(f"sensitivity-{slug(key)}" for key in keys)
+    for key, stem in zip(keys, stems):
+        by_key = grid if key in grid.by else ResultsGrid(grid.results, [*grid.by, key])
+        rows = sheets.styled_rows(by_key.best_rows(sheets.MAX_METHODS))
+        caption = (
+            f"Test score against {key}: means over {by_key.describe_splits()},"
+            " with 95% confidence intervals."
         )
-        if value is not None and contest.scored:
-            rest = [axis_name(contest), *map(contest.setting.settings.get, others)]
-            panels[json.dumps(rest)].append((value, contest))
-    return [own for own in panels.values() if len(own) > 1]
+        for name, columns in sheets.paginate(stem, _series_along(by_key, key)):
+            yield FigureSheet(name, _figure(key, rows, columns), caption)
 
 
-def _place(axes: Any, values: list[Any]) -> np.ndarray | None:
-    """Sets the horizontal axis. Returns the places of numbers, and None for names."""
-    names = [wrapped(variants.text(value), 16) for value in values]
-    if not all(type(value) in (int, float) for value in values):
-        slant = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 24 else {}
-        axes.set_xticks(range(len(values)), names, **slant)
-        axes.set_xlim(-0.5, len(values) - 0.5)
-        return None
-    axes.set_xscale("log" if 0 < LOG_FROM * min(values) <= max(values) else "linear")
-    if len(values) <= TICKS:
+def _swept_keys(grid: ResultsGrid) -> list[str]:
+    runs = grid.results.runs
+    keys = []
+    for key in dict.fromkeys([*grid.by, *run_settings.distinguishing_keys(runs)]):
+        values_by_method = defaultdict[str, set[str]](set)
+        for run in runs:
+            value = run_settings.value_of(run, key)
+            if value is not None:
+                values_by_method[run["method"]].add(json.dumps(value))
+        if key != "split.fold" and any(len(values) > 1 for values in values_by_method.values()):
+            keys.append(key)
+    return keys
+
+
+def _series_along(grid: ResultsGrid, key: str) -> list[Series]:
+    """Group the grid's columns into series of two or more that differ only in this key."""
+    varying = run_settings.varying_keys([column.federation.settings for column in grid.columns])
+    other_keys = [name for name in varying if not run_settings.is_under(name, [key])]
+    series_by_rest = defaultdict[str, Series](list)
+    for column in grid.columns:
+        values = (run_settings.value_of(run, key) for run in column.runs)
+        value = next((value for value in values if value is not None), None)
+        if value is not None and column.scored:
+            other_values = [column.federation.settings.get(name) for name in other_keys]
+            rest = json.dumps([axis_name(column), *other_values])
+            series_by_rest[rest].append((value, column))
+    return [series for series in series_by_rest.values() if len(series) > 1]
+
+
+def _figure(key: str, rows: list[RowStyles], columns: Sequence[Series]) -> Figure:
+    firsts = [series[0][1] for series in columns]
+    headings = list(zip(firsts, _titles(columns)))
+    figure, panels = sheets.panel_grid(rows, headings, key.removesuffix(".name"))
+    comparisons = [comparison for series in columns for _, comparison in series]
+    for column_panels, series, first in zip(panels.T, columns, firsts):
+        _draw_series(column_panels, rows, series)
+        same_scale = [each for each in comparisons if scale_group(each) == scale_group(first)]
+        column_panels[0].set_ylim(_score_limits(same_scale))
+    return figure
+
+
+def _titles(columns: Sequence[Series]) -> list[str]:
+    """Title each series by what its settings share, less what all of several series share."""
+    titles = [
+        common_parts([comparison.federation.title_parts for _, comparison in series])
+        for series in columns
+    ]
+    in_all = common_parts(titles) if len(titles) > 1 else []
+    return [", ".join(part for part in title if part not in in_all) for title in titles]
+
+
+def _draw_series(panels: Any, rows: list[RowStyles], series: Series) -> None:
+    """Fill one column of panels, with lines for a key of numbers and error bars for any other."""
+    is_numeric = all(type(value) in (int, float) for value, _ in series)
+    if is_numeric:
+        series = sorted(series, key=lambda pair: pair[0])
+        positions = _set_numeric_axis(panels[-1], [value for value, _ in series])
+    else:
+        positions = _set_named_axis(panels[-1], [value for value, _ in series])
+
+    points = defaultdict[str, list[tuple[float, float, float]]](list)
+    for position, (_, comparison) in zip(positions, series):
+        for contender in comparison.scored:
+            estimate = np.array([contender.score, contender.interval], float)  # None becomes NaN.
+            mean, interval = estimate * display_scale(comparison)
+            points[contender.label].append((position, mean, interval))
+
+    for axes, styles in zip(panels, rows):
+        for index, (method, style) in enumerate(styles.items()):
+            if method not in points:
+                continue
+            x, means, intervals = np.array(points[method]).T
+            if is_numeric:
+                axes.plot(x, means, **style)
+                low = means - intervals
+                high = means + intervals
+                axes.fill_between(x, low, high, color=style["color"], alpha=0.1, lw=0)
+            else:  # The methods' bars stand side by side, around their value's tick.
+                shift = (index - (len(styles) - 1) / 2) / len(styles)
+                axes.errorbar(x + 0.6 * shift, means, intervals, ls="", elinewidth=0.6, **style)
+
+
+def _set_numeric_axis(axes: Any, values: list[float]) -> np.ndarray:
+    """Set the horizontal axis for numbers, and return their positions."""
+    axes.set_xscale("log" if 0 < LOG_RATIO * min(values) <= max(values) else "linear")
+    if len(values) <= MAX_TICKS:
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.minorticks_off()
     return np.array(values, float)
 
 
-def _draw(
-    column: Any, rows: list[dict[str, dict[str, Any]]], panel: list[tuple[Any, Comparison]]
-) -> None:
-    if all(type(value) in (int, float) for value, _ in panel):
-        panel = sorted(panel, key=lambda pair: pair[0])
-    numbers = _place(column[-1], [value for value, _ in panel])
-    points = defaultdict[str, list[Any]](list)
-    for place, (_, contest) in enumerate(panel):
-        for own in contest.scored:
-            points[own.label].append(
-                (place, *np.array([own.mean(own.score), own.interval], float) * scale(contest))
-            )
-    for axes, row in zip(column, rows):
-        for shift, name in zip((np.arange(len(row)) - (len(row) - 1) / 2) / len(row), row):
-            if name not in points:
-                continue
-            places, means, intervals = np.array(points[name]).T
-            if numbers is None:
-                axes.errorbar(
-                    places + 0.6 * shift, means, intervals, ls="", elinewidth=0.6, **row[name]
-                )
-            else:
-                x = numbers[places.astype(int)]
-                axes.plot(x, means, **row[name])
-                axes.fill_between(
-                    x,
-                    means - intervals,
-                    means + intervals,
-                    color=row[name]["color"],
-                    alpha=0.1,
-                    lw=0,
-                )
+def _set_named_axis(axes: Any, values: list[Any]) -> np.ndarray:
+    """Set the horizontal axis for values that are not all numbers, and return their positions."""
+    names = [wrapped(value_text(value), 16) for value in values]
+    slant = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 24 else {}
+    axes.set_xticks(range(len(values)), names, **slant)
+    axes.set_xlim(-0.5, len(values) - 0.5)
+    return np.arange(len(values))
 
 
-def _limits(panels: list[Comparison]) -> tuple[float, float] | None:
-    """A few wide intervals may run off the panel, so that they do not flatten the rest."""
-    found = np.array(
-        [[x.mean(x.score), x.interval or 0] for own in panels for x in own.scored]
-    ) * scale(panels[0])
-    low, high = found[:, 0].min(), found[:, 0].max()
-    room = 1.2 * np.quantile(found[:, 1], 0.8) + 0.05 * (high - low)
-    bounds = (-1, 101) if is_share(panels[0]) else (-np.inf, np.inf)
-    return (max(low - room, bounds[0]), min(high + room, bounds[1])) if room else None
-
-
-def figures(whole: ResultsGrid) -> Iterator[FigureSheet]:
-    keys = _keys(whole)
-    for key, stem in zip(keys, variants.numbered(f"sensitivity-{slug(key)}" for key in keys)):
-        board = whole if key in whole.by else ResultsGrid(whole.results, [*whole.by, key])
-        rows = sheets.looks(board.best(sheets.METHODS))
-        for name, shown in sheets.files(stem, _panels(board, key)):
-            words = [
-                [x for x in own[0][1].setting.words if all(x in c.setting.words for _, c in own)]
-                for own in shown
-            ]
-            titles = [
-                [x for x in own if len(words) == 1 or not all(x in y for y in words)]
-                for own in words
-            ]
-            columns = [(panel[0][1], ", ".join(title)) for panel, title in zip(shown, titles)]
-            figure, panels = sheets.grid(rows, columns, key.removesuffix(".name"))
-            for column, panel in zip(panels.T, shown):
-                _draw(column, rows, panel)
-                column[0].set_ylim(
-                    _limits([x for own in shown for _, x in own if kind(x) == kind(panel[0][1])])
-                )
-            caption = f"Test score against {key}: means over {board.splits()}, with 95% confidence intervals."
-            yield FigureSheet(name, figure, caption)
+def _score_limits(comparisons: list[Comparison]) -> tuple[float, float] | None:
+    """Return limits that a few wide intervals may exceed, so that they do not flatten the rest."""
+    contenders = [contender for comparison in comparisons for contender in comparison.scored]
+    scale = display_scale(comparisons[0])
+    means = np.array([contender.score for contender in contenders]) * scale
+    intervals = np.array([contender.interval or 0 for contender in contenders]) * scale
+    padding = 1.2 * np.quantile(intervals, 0.8) + 0.05 * (means.max() - means.min())
+    if not padding:
+        return None
+    low = means.min() - padding
+    high = means.max() + padding
+    if is_percentage(comparisons[0]):
+        return max(low, -1), min(high, 101)
+    return low, high

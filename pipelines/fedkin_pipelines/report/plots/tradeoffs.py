@@ -1,4 +1,4 @@
-"""What a condition costs: the score against ε, the faulty share, bytes or simulated time."""
+"""Draws what a condition costs: the score against ε, the faulty share, bytes or simulated time."""
 
 import json
 from collections import defaultdict
@@ -8,155 +8,202 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from fedkin_pipelines.report.number_formats import size
+from fedkin_pipelines.report.number_formats import format_bytes
 from fedkin_pipelines.report.plots import drawing
-from fedkin_pipelines.report.plots.drawing import Picture, canvas, picture, wrapped
-from fedkin_pipelines.verdict import variants
+from fedkin_pipelines.report.plots.drawing import LineStyle, Picture, canvas, picture, wrapped
+from fedkin_pipelines.report.tables.summary_tables import score_heading
 from fedkin_pipelines.verdict.comparison import Comparison
 from fedkin_pipelines.verdict.contenders import Contender
+from fedkin_pipelines.verdict.naming import assignments, numbered
+from fedkin_pipelines.verdict.run_settings import Settings, all_settings, varying_keys
 
-LINES = 14
-Point = tuple[Comparison, Contender]
+MAX_LINES = 14
 
 
-class Axis(NamedTuple):
-    words: str
+class TradeoffPoint(NamedTuple):
+    """A contender with its comparison. One picture may take points from several federations."""
+
+    comparison: Comparison
+    contender: Contender
+
+
+class TradeoffAxis(NamedTuple):
+    """The horizontal axis of one picture."""
+
+    label: str
     sections: tuple[str, ...]
-    """A sweep of any of their keys draws it."""
-    along: tuple[str, ...]
-    """The keys that move a point along a line. All others make another line."""
-    place: Callable[[Contender], float | None]
+    """The sections of the config of which a swept key calls for this picture."""
+    keys_along: tuple[str, ...]
+    """The keys that move a point along a line. Any other key makes another line."""
+    position: Callable[[Contender], float | None]
+    """A function that gives a contender's place on the axis."""
+    tick_label: Callable[[float], str] = "{:g}".format
+    includes_zero: bool = False
+    """Whether 0 is a place on the axis, which then is never logarithmic."""
+    follows_rounds: bool = False
+    """Whether a line follows one contender through its rounds, and not several final scores."""
+    remark: str = ""
+    """What the caption adds, with a leading space."""
 
 
-def _share(contender: Contender) -> float:
-    return (contender.runs[0]["config"].get("faulty") or {}).get("fraction", 0.0)
+def _faulty_share(contender: Contender) -> float:
+    faulty = contender.runs[0]["config"].get("faulty") or {}
+    return faulty.get("fraction", 0.0)
 
 
 AXES = (
-    Axis(
-        "ε",
-        ("privacy",),
-        ("privacy.epsilon", "privacy.noise"),
-        lambda c: max(c.values("epsilon"), default=None),
+    TradeoffAxis(
+        label="ε",
+        sections=("privacy",),
+        keys_along=("privacy.epsilon", "privacy.noise"),
+        position=lambda contender: max(contender.values("epsilon"), default=None),
     ),
-    Axis("the share of faulty clients", ("faulty", "aggregate"), ("faulty.fraction",), _share),
-    Axis(
-        "bytes up",
-        ("compress",),
-        ("compress.fraction", "compress.levels"),
-        lambda c: c.mean("bytes_up"),
+    TradeoffAxis(
+        label="the share of faulty clients",
+        sections=("faulty", "aggregate"),
+        keys_along=("faulty.fraction",),
+        position=_faulty_share,
+        includes_zero=True,
+        remark=" Only honest clients are scored.",
     ),
-    Axis("simulated seconds", ("time",), (), lambda c: c.mean("simulated_seconds")),
+    TradeoffAxis(
+        label="bytes up",
+        sections=("compress",),
+        keys_along=("compress.fraction", "compress.levels"),
+        position=lambda contender: contender.mean("bytes_up"),
+        tick_label=format_bytes,
+    ),
+    TradeoffAxis(
+        label="simulated seconds",
+        sections=("time",),
+        keys_along=(),
+        position=lambda contender: contender.mean("simulated_seconds"),
+        follows_rounds=True,
+    ),
 )
 
 
-def _settings(contender: Contender) -> dict[str, Any]:
-    run = contender.runs[0]
-    return variants.settings(run, True) | variants.settings(run, False)
+def pictures(comparisons: Sequence[Comparison]) -> Iterator[Picture]:
+    """Yield a picture for each headline score and each condition in which the runs differ."""
+    points_by_score: dict[str, list[TradeoffPoint]] = {}
+    for comparison in comparisons:
+        points = points_by_score.setdefault(comparison.score_name, [])
+        for contender in comparison.scored:
+            if not contender.is_blend:
+                points.append(TradeoffPoint(comparison, contender))
+
+    for points in points_by_score.values():
+        keys = varying_keys([all_settings(point.contender.runs[0]) for point in points])
+        varied_sections = {key.partition(".")[0] for key in keys}
+        for axis in AXES:
+            is_swept = not varied_sections.isdisjoint(axis.sections)
+            # Methods differ in time even if no setting of time is swept.
+            is_race = axis.follows_rounds and len(points) > 1
+            has_positions = any(axis.position(point.contender) is not None for point in points)
+            if (is_swept or is_race) and has_positions:
+                yield _picture(axis, points)
 
 
-def _lines(axis: Axis, points: Sequence[Point]) -> dict[str, list[Point]]:
-    found, stems = (
-        defaultdict[tuple[str, str], list[Point]](list),
-        defaultdict[str, list[Any]](list),
-    )
-    for point in points:
-        run, own = (
-            point[1].runs[0],
-            {k: v for k, v in _settings(point[1]).items() if k not in axis.along},
-        )
-        stems[stem := run["config"].get("label") or run["method"]].append(own)
-        found[stem, json.dumps(own, sort_keys=True)].append(point)
-    names = (
-        " ".join([stem, *variants.in_words(json.loads(own), variants.varying(stems[stem]))])
-        for stem, own in found
-    )
-    return dict(zip(variants.numbered(names), found.values()))
-
-
-def _over_time(contest: Comparison, contender: Contender) -> tuple[np.ndarray, np.ndarray]:
-    """Each evaluated round's clock and score, as means over the splits that have it."""
-    rounds = defaultdict[int, list[Any]](list)
-    for run in contender.runs:
-        for row in contest.results.rounds(run["id"]).to_pylist():
-            if row.get(contest.score) is not None and row.get("simulated_seconds"):
-                rounds[row["round"]].append((row["simulated_seconds"], row[contest.score]))
-    x, y = (
-        np.array([np.mean(own, 0) for own in rounds.values() if len(own) == len(contender.runs)])
-        .reshape(-1, 2)
-        .T
-    )
-    return x, y
-
-
-def _picture(axis: Axis, points: Sequence[Point]) -> Picture:
-    lines, dashed = _lines(axis, points), False
-    shown, (figure, axes) = (
-        list(lines.items())[:LINES],
-        canvas(height=3.4 + 0.1 * min(len(lines), LINES)),
-    )
-    for number, ((name, own), style) in enumerate(zip(shown, drawing.styles())):
+def _picture(axis: TradeoffAxis, points: Sequence[TradeoffPoint]) -> Picture:
+    lines = _lines(axis, points)
+    names = list(lines)[:MAX_LINES]
+    figure, axes = canvas(height=drawing.HEIGHT + 0.1 * len(names))
+    any_dashed = False
+    for index, (name, style) in enumerate(zip(names, drawing.styles())):
+        colour_repeats = index >= len(drawing.COLOURS)
         style |= {
             "label": f" {wrapped(name, 60)}",
             "ms": 5,
-            "mfc": "white" if number >= len(drawing.COLOURS) else None,
+            "mfc": "white" if colour_repeats else None,
         }
-        placed = sorted(
-            (x, c.mean(c.score), c.interval or 0)
-            for _, c in own
-            if (x := axis.place(c)) is not None and (x or "faulty" in axis.sections)
-        )
-        if not placed:
-            axes.axhline(
-                own[0][1].mean(own[0][1].score),
-                color=style["color"],
-                ls="--",
-                lw=1,
-                label=style["label"],
-            )
-            dashed = True
-        elif "time" in axis.sections:
-            clock, scores = _over_time(*own[0])
-            axes.plot(clock, scores, markevery=[len(clock) - 1] * bool(len(clock)), lw=1.2, **style)
+        line = lines[name]
+        coordinates = _coordinates(axis, line)
+        if not coordinates:
+            score = line[0].contender.score
+            axes.axhline(score, color=style["color"], ls="--", lw=1, label=style["label"])
+            any_dashed = True
+        elif axis.follows_rounds:
+            _draw_over_time(axes, line[0], style)
         else:
-            axes.errorbar(*np.array(placed).T, lw=1.2, elinewidth=0.6, **style)
-    axes.set(xlabel=axis.words, ylabel=points[0][0].score.replace("_", " "))
-    low, high = axes.dataLim.intervalx
-    if "faulty" not in axis.sections and 0 < 8 * low < high:
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.xaxis.set_major_formatter(
-        FuncFormatter(lambda x, _: size(x) if "compress" in axis.sections else f"{x:g}")
-    )
-    figure.legend(
-        loc="outside lower center",
-        ncols=max(1, min(3, 76 // (6 + max(len(name) for name, _ in shown)))),
-    )
-    caption = "Means over the splits" + (
-        "." if "time" in axis.sections else ", with 95% intervals."
-    )
-    caption += " Only honest clients are scored." * ("faulty" in axis.sections)
-    caption += (
-        " A dashed line is a run without this condition, or one that spends nothing." * dashed
-    )
-    caption += f" These are the first {LINES} of {len(lines)} lines." * (len(lines) > LINES)
-    return picture(figure, f"Score against {axis.words}", caption)
+            positions, scores, intervals = np.array(coordinates).T
+            axes.errorbar(positions, scores, intervals, lw=1.2, elinewidth=0.6, **style)
+
+    axes.set(xlabel=axis.label, ylabel=score_heading(points[0].comparison))
+    _format_x_axis(axes, axis)
+    legend_columns = max(1, min(3, 76 // (6 + max(map(len, names)))))
+    figure.legend(loc="outside lower center", ncols=legend_columns)
+    return picture(figure, f"Score against {axis.label}", _caption(axis, any_dashed, len(lines)))
 
 
-def pictures(every: Sequence[Comparison]) -> Iterator[Picture]:
-    by_score = defaultdict[str, list[Point]](list)
-    for contest in every:
-        by_score[contest.score] += [(contest, own) for own in contest.scored if not own.is_blend]
-    for points in filter(None, by_score.values()):
-        varied = {
-            key.partition(".")[0] for key in variants.varying([_settings(own) for _, own in points])
+def _lines(axis: TradeoffAxis, points: Sequence[TradeoffPoint]) -> dict[str, list[TradeoffPoint]]:
+    """Group the points that differ only along the axis, and name each group."""
+    lines = defaultdict[tuple[str, str], list[TradeoffPoint]](list)
+    settings_by_stem = defaultdict[str, list[Settings]](list)
+    for point in points:
+        run = point.contender.runs[0]
+        stem = run["config"].get("label") or run["method"]
+        settings = {
+            key: value for key, value in all_settings(run).items() if key not in axis.keys_along
         }
-        for axis in AXES:
-            compared = (
-                "time" in axis.sections and len(points) > 1
-            )  # methods differ in time under any devices
-            if (compared or varied.intersection(axis.sections)) and any(
-                axis.place(own) is not None for _, own in points
-            ):
-                yield _picture(axis, points)
+        settings_by_stem[stem].append(settings)
+        lines[stem, json.dumps(settings, sort_keys=True)].append(point)
+    names = []
+    for stem, encoded_settings in lines:
+        keys = varying_keys(settings_by_stem[stem])
+        names.append(" ".join([stem, *assignments(json.loads(encoded_settings), keys)]))
+    return dict(zip(numbered(names), lines.values()))
+
+
+def _coordinates(
+    axis: TradeoffAxis, line: list[TradeoffPoint]
+) -> list[tuple[float, float | None, float]]:
+    """Return the position, the score and the interval of each point that has a place, in order."""
+    coordinates = []
+    for _, contender in line:
+        position = axis.position(contender)
+        if position is not None and (position != 0 or axis.includes_zero):
+            coordinates.append((position, contender.score, contender.interval or 0))
+    return sorted(coordinates)
+
+
+def _draw_over_time(axes: Any, point: TradeoffPoint, style: LineStyle) -> None:
+    """Draw the mean score against the mean clock, in the rounds that every split has evaluated."""
+    comparison, contender = point
+    readings_by_round = defaultdict[int, list[tuple[float, float]]](list)
+    for run in contender.runs:
+        for row in comparison.results.rounds(run["id"]).to_pylist():
+            seconds = row.get("simulated_seconds")
+            score = row.get(comparison.score_name)
+            if seconds and score is not None:
+                readings_by_round[row["round"]].append((seconds, score))
+    means = [
+        np.mean(readings, 0)
+        for readings in readings_by_round.values()
+        if len(readings) == len(contender.runs)
+    ]
+    clock, scores = np.array(means).reshape(-1, 2).T
+    last_point = [len(means) - 1] if means else []
+    axes.plot(clock, scores, markevery=last_point, lw=1.2, **style)
+
+
+def _format_x_axis(axes: Any, axis: TradeoffAxis) -> None:
+    low, high = axes.dataLim.intervalx
+    if not axis.includes_zero and 0 < 8 * low < high:
+        axes.set_xscale("log")
+        ticks_per_decade = (1, 2, 5) if high < 300 * low else (1,)
+        axes.xaxis.set_major_locator(LogLocator(subs=ticks_per_decade))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: axis.tick_label(value)))
+
+
+def _caption(axis: TradeoffAxis, any_dashed: bool, line_count: int) -> str:
+    if axis.follows_rounds:
+        caption = "Means over the splits."
+    else:
+        caption = "Means over the splits, with 95% intervals."
+    caption += axis.remark
+    if any_dashed:
+        caption += " A dashed line is a run without this condition, or one that spends nothing."
+    if line_count > MAX_LINES:
+        caption += f" These are the first {MAX_LINES} of {line_count} lines."
+    return caption

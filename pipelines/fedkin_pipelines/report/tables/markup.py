@@ -1,9 +1,9 @@
-"""A table in plain text, Markdown, LaTeX or CSV. Users' text stays text in each."""
+"""Writes a table as plain text, Markdown, LaTeX or CSV. Users' text stays mere text in each."""
 
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
@@ -11,8 +11,12 @@ from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, Unic
 from fedkin_pipelines.results.tables import inert
 
 Rows = list[list[str]]
-# A bar is a dash in TeX's default font, and `[` and `*` would belong to the end of the line before.
-_OWN = {
+"""A table's header, followed by its rows."""
+
+LEFT_COLUMNS = ("method", "standing", "site", "answer", "alone by")
+
+# A bar is a dash in TeX's default font. `[` and `*` would belong to the end of the line before.
+_LATEX_REPLACEMENTS = {
     "|": r"\textbar",
     "[": "{[}",
     "*": "{*}",
@@ -21,72 +25,88 @@ _OWN = {
     "‡": r"$^\ddagger$",
     "–": "--",
 }
-_RULE = UnicodeToLatexConversionRule(RULE_DICT, str.maketrans(_OWN))
-_ENCODER = UnicodeToLatexEncoder(conversion_rules=[_RULE, "defaults"], unknown_char_warning=False)
+_LATEX_RULE = UnicodeToLatexConversionRule(RULE_DICT, str.maketrans(_LATEX_REPLACEMENTS))
+_LATEX_ENCODER = UnicodeToLatexEncoder(
+    conversion_rules=[_LATEX_RULE, "defaults"], unknown_char_warning=False
+)
 
 
 class Bold(str):
+    """A cell that is set in bold, or in brackets in plain text."""
+
     __slots__ = ()
 
 
 def one_line(text: str) -> str:
-    return "".join(character for character in " ".join(text.split()) if character.isprintable())
+    """Return the text with single spaces for all white space, and without control characters."""
+    spaced = " ".join(text.split())
+    return "".join(character for character in spaced if character.isprintable())
 
 
 def in_latex(text: str) -> str:
-    own = _ENCODER.unicode_to_latex(one_line(text))
-    return rf"\textbf{{{own}}}" if isinstance(text, Bold) else own
+    """Escape text for LaTeX."""
+    escaped = _LATEX_ENCODER.unicode_to_latex(one_line(text))
+    return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
 
 
 def in_markdown(text: str) -> str:
-    own = re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", one_line(text))
-    return f"**{own}**" if isinstance(text, Bold) else own
+    """Escape text for Markdown."""
+    escaped = re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", one_line(text))
+    return f"**{escaped}**" if isinstance(text, Bold) else escaped
 
 
-LEFT = ("method", "standing", "site", "answer", "alone by")
-
-
-def aligned(title: str, rows: Rows, left: Collection[str] = LEFT) -> str:
-    """Plain text, in which the columns named in `left` are flush left."""
+def aligned(title: str, rows: Rows, left: Collection[str] = LEFT_COLUMNS) -> str:
+    """Return a table as plain text, in which only the columns named in `left` are flush left."""
     rows = [[f"[{cell}]" if isinstance(cell, Bold) else cell for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = [name in left for name in rows[0]]
-    lines = [
-        "  ".join(c.ljust(w) if flush else c.rjust(w) for c, w, flush in zip(row, widths, sides))
-        for row in rows
-    ]
-    return "\n".join([title, *map(str.rstrip, lines)])
+    padded_columns = []
+    for column in zip(*rows):
+        width = max(len(cell) for cell in column)
+        pad = str.ljust if column[0] in left else str.rjust
+        padded_columns.append([pad(cell, width) for cell in column])
+    lines = ["  ".join(row).rstrip() for row in zip(*padded_columns)]
+    return "\n".join([title, *lines])
 
 
 def markdown(title: str, rows: Rows) -> str:
-    lines = ["| " + " | ".join(map(in_markdown, row)) + " |" for row in rows]
-    return "\n".join([in_markdown(title), "", lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+    """Return a table as Markdown, under its title."""
+    header, *body = ("| " + " | ".join(map(in_markdown, row)) + " |" for row in rows)
+    rule = "|" + "---|" * len(rows[0])
+    return "\n".join([in_markdown(title), "", header, rule, *body])
 
 
 def latex(title: str, rows: Rows) -> str:
-    """It needs the package booktabs."""
-    head, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in rows)
-    table = [
-        rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}",
-        r"\toprule",
-        head,
-        r"\midrule",
-        *body,
-        r"\bottomrule",
-    ]
-    start = [
+    """Return a table as a LaTeX float, which needs the package booktabs."""
+    header, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in rows)
+    alignments = "l" * len(rows[0])
+    lines = [
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{in_latex(title)}}}",
         r"\smallskip",
+        rf"\begin{{tabular}}{{{alignments}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
     ]
-    return "\n".join([*start, *table, r"\end{tabular}", r"\end{table}"])
+    return "\n".join(lines)
 
 
 def comma_separated(rows: Iterable[Iterable[Any]]) -> str:
-    file = io.StringIO()
-    csv.writer(file, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    return file.getvalue().rstrip("\n")
+    """Return a table as CSV, in which a spreadsheet takes no cell for a formula."""
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    for row in rows:
+        writer.writerow([inert(cell) for cell in row])
+    return buffer.getvalue().rstrip("\n")
 
 
-FORMS = {"text": aligned, "markdown": markdown, "latex": latex}
+FORMS: dict[str, Callable[[str, Rows], str]] = {
+    "text": aligned,
+    "markdown": markdown,
+    "latex": latex,
+}
+"""The function that writes a table with a title, for each format that has titles."""

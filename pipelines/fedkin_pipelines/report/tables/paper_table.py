@@ -1,4 +1,4 @@
-"""One table of methods against settings, with a caption that says how to read it."""
+"""Writes one table of methods against settings, with a caption that says how to read it."""
 
 import json
 from collections import Counter, defaultdict
@@ -8,198 +8,235 @@ from typing import Any
 from fedkin_pipelines.config.sections import SHARED_CHOICE
 from fedkin_pipelines.report.number_formats import NONE
 from fedkin_pipelines.report.tables import markup
-from fedkin_pipelines.report.tables.results_grid import ResultsGrid, axis_name, digits, scale
+from fedkin_pipelines.report.tables.results_grid import (
+    ResultsGrid,
+    axis_name,
+    display_places,
+    display_scale,
+    format_range,
+)
 from fedkin_pipelines.report.words import listed
-from fedkin_pipelines.verdict import comparison, variants
+from fedkin_pipelines.verdict import comparison as standings
 from fedkin_pipelines.verdict.comparison import Comparison
 from fedkin_pipelines.verdict.contenders import Contender
+from fedkin_pipelines.verdict.naming import IDLE
+from fedkin_pipelines.verdict.run_settings import TUNED, value_of
 
-BEST, TOP, TIED, UNSURE, PARTIAL, FAILED = "best", "top", "tied", "unsure", "partial", "failed"
-SIGNS = {TIED: "†", UNSURE: "?", PARTIAL: "‡"}
-MARKS = {comparison.TIE: TIED, comparison.CLOSE: TIED, comparison.UNKNOWN: UNSURE}
-NOT_OF_SCORES = (
+# The marks of a cell, as the CSV spells them.
+BEST = "best"
+TOP = "top"
+TIED = "tied"
+UNSURE = "unsure"
+PARTIAL = "partial"
+FAILED = "failed"
+
+MARK_OF_STANDING = {standings.TIE: TIED, standings.CLOSE: TIED, standings.UNKNOWN: UNSURE}
+SYMBOLS = {TIED: "†", UNSURE: "?", PARTIAL: "‡"}
+MEANINGS = {
+    TIED: "within noise of the top, and surely within 5 points of it, or 5% of an error.",
+    UNSURE: "too few rows or seeds to tell whether it is behind the top.",
+    PARTIAL: "has a score on only some splits.",
+}
+ROUND_WORDS = {"last": "after the last round", "validation": "in the best round by validation"}
+UNREMARKED_KEYS = (
+    "method",
     "train.keep_predictors",
     "train.checkpoint_every",
     "train.layer_study",
     "train.engine",
     "code",
 )
+"""The keys in which cells may differ without the caption saying so."""
+
+ColumnMarks = dict[str, list[str]]
+"""The marks of one column's cells, by the name of their row."""
 
 
-def _marks(contest: Comparison) -> dict[str, list[str]]:
-    found = {variant.name: [FAILED] for variant in contest.setting.variants}
-    found |= {contender.label: [] for contender in contest.listed}
-    for own in contest.scored:
-        if len(contest.scored) > 1 and (mark := _mark(contest, own)):
-            found[own.label].append(mark)
-        if len(own.splits) < contest.splits:
-            found[own.label].append(PARTIAL)
-    return found
+def render(grid: ResultsGrid, form: str) -> str:
+    """Return the table as `text`, `markdown` or `latex` with its caption, or as `csv`."""
+    marks = [_column_marks(column) for column in grid.columns]
+    if form == "csv":
+        return markup.comma_separated(_csv_rows(grid, marks))
+    rows = [["method", *grid.headings]]
+    used_marks: set[str] = set()
+    for name in grid.rows:
+        row = [name]
+        for column, cells, column_marks in zip(grid.columns, grid.cells, marks):
+            cell_marks = column_marks.get(name, [])
+            used_marks.update(cell_marks)
+            row.append(_cell(column, cells.get(name), cell_marks))
+        rows.append(row)
+    emphasis = "In brackets" if form == "text" else "Bold"
+    caption = " ".join(_caption(grid, used_marks, emphasis))
+    return markup.FORMS[form](caption, rows)
 
 
-def _mark(contest: Comparison, contender: Contender) -> str | None:
-    """The top of a column is called best only if validation rows chose it too."""
-    if contest.equals_top(contender):
-        return BEST if contender.standing == comparison.BEST else TOP
-    return MARKS.get(contest.standing_to_top(contender))
+def _column_marks(column: Comparison) -> ColumnMarks:
+    marks = {variant.name: [FAILED] for variant in column.federation.variants}
+    for contender in column.listed:
+        marks[contender.label] = []
+    for contender in column.scored:
+        mark = _standing_mark(column, contender) if len(column.scored) > 1 else None
+        if mark:
+            marks[contender.label].append(mark)
+        if len(contender.splits) < column.split_count:
+            marks[contender.label].append(PARTIAL)
+    return marks
 
 
-def _cell(contest: Comparison, contender: Contender | None, marks: list[str]) -> str:
+def _standing_mark(column: Comparison, contender: Contender) -> str | None:
+    """Mark how a cell stands to its column's top, which is best only if validation rows agree."""
+    if column.equals_top(contender):
+        return BEST if contender.standing == standings.BEST else TOP
+    return MARK_OF_STANDING.get(column.standing_to_top(contender))
+
+
+def _cell(column: Comparison, contender: Contender | None, marks: list[str]) -> str:
     if contender is None:
         return FAILED if marks else NONE
-    figures = (contender.mean(contest.score), contender.interval)
-    text = " ± ".join(
-        f"{x * scale(contest):z.{digits(contest)}f}" for x in figures if x is not None
-    )
-    text += "".join(SIGNS.get(mark, "") for mark in marks)
+    spec = f"z.{display_places(column)}f"
+    values = [value for value in (contender.score, contender.interval) if value is not None]
+    text = " ± ".join(format(value * display_scale(column), spec) for value in values)
+    text += "".join(SYMBOLS.get(mark, "") for mark in marks)
     return markup.Bold(text) if BEST in marks or TOP in marks else text
 
 
-def _scored(board: ResultsGrid) -> str:
-    measures = set(map(axis_name, board.columns))
-    what = measures.pop() if len(measures) == 1 else "test scores"
-    whose = {
-        "each client's own model" if contest.personal else "the shared model"
-        for contest in board.columns
-    }
-    rounds = {
-        run["config"]["train"].get("select", "last")
-        for contest in board.columns
-        for run in contest.runs
-    }
-    when = {"last": "after the last round", "validation": "in the best round by validation"}
-    text = f"T{what[1:]} of {' or '.join(sorted(whose))} {' or '.join(when[x] for x in sorted(rounds))}"
-    lower = all(contest.sign < 0 for contest in board.columns)
-    return text + f" ({board.common})" * bool(board.common) + "; lower is better" * lower + "."
-
-
-def _tuning(board: ResultsGrid) -> str:
-    trials = Counter(trial.get("run") for trial in board.results.summary["tuning"])
-    runs = [(c.label, run) for contest in board.columns for c in contest.listed for run in c.runs]
-    if not any(run["tuned"] for _, run in runs):
-        return "Nothing is tuned."
-    counts = defaultdict[str, set[int]](set)
-    for name, run in runs:
-        counts[name] |= {trials[run["id"]]} - {0}
-    having = defaultdict[str, list[str]](list)
-    for name, own in counts.items():
-        having[" to ".join(map(str, sorted({min(own), max(own)}))) if own else "none"].append(name)
-    if set(having) == {"none"}:
-        return "Settings are chosen on validation rows."
-    if len(having) == 1:
-        return f"Each method is tuned on validation rows in {next(iter(having))} trials."
-    return f"Trials on validation rows: {'; '.join(f'{count} for {listed(own)}' for count, own in having.items())}."
-
-
-def _unlike(board: ResultsGrid) -> list[str]:
-    """Keys in which cells differ, and which neither a row's name nor a column's shows."""
-    values = defaultdict[tuple[str, str], set[str]](set)
-    every = [
-        x
-        for contest in board.columns
-        for x in contest.setting.variants
-        if "blends" not in x.runs[0]
-    ]
-    of_models = dict.fromkeys(
-        key for variant in every for key in variant.settings if key.startswith("model.")
-    )
-    for variant in every:
-        for key, value in (
-            of_models | variant.settings
-        ).items():  # a model's options are absent at their defaults
-            if key not in ("method", *NOT_OF_SCORES, *variant.said) and value not in (
-                variants.TUNED,
-                variants.IDLE,
-            ):
-                model = str(variant.settings.get("model.name")) * (
-                    key in of_models and key != "model.name"
-                )
-                values[key, variant.name if key.startswith("method.") else model].add(
-                    json.dumps(value)
-                )
-    return list(dict.fromkeys(key for (key, _), own in values.items() if len(own) > 1))
-
-
-def _baselines(board: ResultsGrid) -> Iterator[str]:
-    """Give the scores of the further ways of working alone, column by column, since they have no row."""
-    for label in dict.fromkeys(
-        baseline.label for contest in board.columns for baseline in contest.baselines
-    ):
-        cells = []
-        for contest in board.columns:
-            baseline = next((other for other in contest.baselines if other.label == label), None)
-            cells.append(_cell(contest, baseline, []))
-        yield f"Working alone ({label}) scores {'; '.join(cells)}."
-
-
-def _caption(board: ResultsGrid, marks: set[str], bold: str) -> Iterator[str]:
-    yield _scored(board)
-    many = max(contest.splits for contest in board.columns) > 1
-    yield f"Mean over {board.splits()}" if many else "One split"
-    covers = (
-        "the test rows and training, and allows for rows that splits share"
-        if many
-        else "the test rows alone"
-    )
-    yield f"± half the width of a 95% confidence interval, which covers {covers}."
-    if marks & {BEST, TOP}:
-        yield f"{bold}: the top mean of its column."
-    meanings = {
-        TIED: "†: within noise of the top, and surely within 5 points of it, or 5% of an error.",
-        UNSURE: "?: too few rows or seeds to tell whether it is behind the top.",
-        PARTIAL: "‡: has a score on only some splits.",
-    }
-    yield from (meaning for mark, meaning in meanings.items() if mark in marks)
-    if marks & {TIED, UNSURE}:
-        yield "Comparisons are paired, and corrected for the number of pairs."
-    yield from _baselines(board)
-    yield _tuning(board)
-    if any(notice.startswith(SHARED_CHOICE) for notice in board.results.summary.get("notices", ())):
-        yield "The first seed chose for all, on rows that are among the others' test rows."
-    for key in board.by:
-        loose = [
-            x.name
-            for own in board.columns
-            for x in own.setting.variants
-            if variants.value_of(x.runs[0], key) is None
-        ]
-        if loose:
-            names = listed(list(dict.fromkeys(loose)))
-            yield f"For {names}, {key} is tuned or has no effect, whatever the heading says."
-    if board.failed:
-        yield f"Left out, since every run failed: {'; '.join(board.failed)}."
-    if keys := _unlike(board):
-        yield f"Cells also differ in {listed(keys, 8)}."
-
-
-def _figures(board: ResultsGrid, marks: list[dict[str, list[str]]]) -> Iterator[list[Any]]:
-    yield [
-        "method",
-        *(f"{name}{part}" for name in board.headings for part in ("", " interval", " mark")),
-    ]
-    for name in board.rows:
+def _csv_rows(grid: ResultsGrid, marks: list[ColumnMarks]) -> Iterator[list[Any]]:
+    header = ["method"]
+    for heading in grid.headings:
+        header += [heading, f"{heading} interval", f"{heading} mark"]
+    yield header
+    for name in grid.rows:
         row: list[Any] = [name]
-        for contest, cells, own in zip(board.columns, board.cells, marks):
-            found = (
-                (cells[name].mean(contest.score), cells[name].interval)
-                if name in cells
-                else (None, None)
-            )
-            row += [x and float(f"{x * scale(contest):.8g}") for x in found] + [
-                " ".join(own.get(name, []))
-            ]
+        for column, cells, column_marks in zip(grid.columns, grid.cells, marks):
+            contender = cells.get(name)
+            values = (contender.score, contender.interval) if contender else (None, None)
+            row += [_csv_number(column, value) for value in values]
+            row.append(" ".join(column_marks.get(name, [])))
         yield row
 
 
-def render(board: ResultsGrid, form: str) -> str:
-    marks = list(map(_marks, board.columns))
-    if form == "csv":
-        return markup.comma_separated(_figures(board, marks))
-    columns = list(zip(board.columns, board.cells, marks))
-    rows = [
-        [name, *(_cell(x, cells.get(name), own.get(name, [])) for x, cells, own in columns)]
-        for name in board.rows
-    ]
-    used = {mark for own in marks for found in own.values() for mark in found}
-    caption = " ".join(_caption(board, used, "In brackets" if form == "text" else "Bold"))
-    return markup.FORMS[form](caption, [["method", *board.headings], *rows])
+def _csv_number(column: Comparison, value: float | None) -> float | None:
+    return None if value is None else float(f"{value * display_scale(column):.8g}")
+
+
+def _caption(grid: ResultsGrid, marks: set[str], emphasis: str) -> Iterator[str]:
+    """Yield the caption's sentences, which explain only those `marks` that the table uses."""
+    yield _what_is_scored(grid)
+    yield _what_intervals_cover(grid)
+    if marks & {BEST, TOP}:
+        yield f"{emphasis}: the top mean of its column."
+    for mark, meaning in MEANINGS.items():
+        if mark in marks:
+            yield f"{SYMBOLS[mark]}: {meaning}"
+    if marks & {TIED, UNSURE}:
+        yield "Comparisons are paired, and corrected for the number of pairs."
+    yield from _baseline_scores(grid)
+    yield _tuning_effort(grid)
+    yield from _caveats(grid)
+
+
+def _what_is_scored(grid: ResultsGrid) -> str:
+    measures = {axis_name(column) for column in grid.columns}
+    measure = measures.pop() if len(measures) == 1 else "test scores"
+    models = {
+        "each client's own model" if column.has_client_scores else "the shared model"
+        for column in grid.columns
+    }
+    selections = {
+        run["config"]["train"].get("select", "last")
+        for column in grid.columns
+        for run in column.runs
+    }
+    whose = " or ".join(sorted(models))
+    when = " or ".join(ROUND_WORDS[selection] for selection in sorted(selections))
+    text = f"{measure[0].upper()}{measure[1:]} of {whose} {when}"
+    if grid.common_title:
+        text += f" ({grid.common_title})"
+    if all(column.sign < 0 for column in grid.columns):
+        text += "; lower is better"
+    return f"{text}."
+
+
+def _what_intervals_cover(grid: ResultsGrid) -> str:
+    if any(column.split_count > 1 for column in grid.columns):
+        centre = f"Mean over {grid.describe_splits()}"
+        covered = "the test rows and training, and allows for rows that splits share"
+    else:
+        centre = "One split"
+        covered = "the test rows alone"
+    return f"{centre} ± half the width of a 95% confidence interval, which covers {covered}."
+
+
+def _baseline_scores(grid: ResultsGrid) -> Iterator[str]:
+    """Give the scores of the added baselines, column by column, since they have no row."""
+    labels = [baseline.label for column in grid.columns for baseline in column.baselines]
+    for label in dict.fromkeys(labels):
+        cells = []
+        for column in grid.columns:
+            baseline = next((each for each in column.baselines if each.label == label), None)
+            cells.append(_cell(column, baseline, []))
+        yield f"Working alone ({label}) scores {'; '.join(cells)}."
+
+
+def _tuning_effort(grid: ResultsGrid) -> str:
+    contenders = [contender for column in grid.columns for contender in column.listed]
+    if not any(run["tuned"] for contender in contenders for run in contender.runs):
+        return "Nothing is tuned."
+
+    trials_by_run = Counter(trial.get("run") for trial in grid.results.summary["tuning"])
+    counts_by_row = defaultdict[str, set[int]](set)
+    for contender in contenders:
+        counts = {trials_by_run[run["id"]] for run in contender.runs}
+        counts_by_row[contender.label] |= counts - {0}
+    rows_by_effort = defaultdict[str, list[str]](list)
+    for name, counts in counts_by_row.items():
+        rows_by_effort[format_range(counts) if counts else "none"].append(name)
+
+    efforts = list(rows_by_effort)
+    if efforts == ["none"]:
+        return "Settings are chosen on validation rows."
+    if len(efforts) == 1:
+        return f"Each method is tuned on validation rows in {efforts[0]} trials."
+    clauses = [f"{effort} for {listed(names)}" for effort, names in rows_by_effort.items()]
+    return f"Trials on validation rows: {'; '.join(clauses)}."
+
+
+def _caveats(grid: ResultsGrid) -> Iterator[str]:
+    notices = grid.results.summary.get("notices", ())
+    if any(notice.startswith(SHARED_CHOICE) for notice in notices):
+        yield "The first seed chose for all, on rows that are among the others' test rows."
+    for key in grid.by:
+        unaffected = [each.name for each in grid.variants if value_of(each.runs[0], key) is None]
+        if unaffected:
+            names = listed(list(dict.fromkeys(unaffected)))
+            yield f"For {names}, {key} is tuned or has no effect, whatever the heading says."
+    if grid.failed:
+        yield f"Left out, since every run failed: {'; '.join(grid.failed)}."
+    hidden_keys = _hidden_differences(grid)
+    if hidden_keys:
+        yield f"Cells also differ in {listed(hidden_keys, 8)}."
+
+
+def _hidden_differences(grid: ResultsGrid) -> list[str]:
+    """Return the keys in which cells differ, and which neither a row's name nor a heading shows."""
+    trained = [variant for variant in grid.variants if "blends" not in variant.runs[0]]
+    # A model's options are absent at their defaults, so absence counts as a value.
+    model_defaults = dict.fromkeys(
+        key for variant in trained for key in variant.settings if key.startswith("model.")
+    )
+    values = defaultdict[tuple[str, str], set[str]](set)
+    for variant in trained:
+        for key, value in (model_defaults | variant.settings).items():
+            if key in UNREMARKED_KEYS or key in variant.named_keys or value in (TUNED, IDLE):
+                continue
+            # A method's options are compared within its row, and a model's within that model.
+            if key.startswith("method."):
+                scope = variant.name
+            elif key in model_defaults and key != "model.name":
+                scope = str(variant.settings.get("model.name"))
+            else:
+                scope = ""
+            values[key, scope].add(json.dumps(value))
+    differing = [key for (key, _), distinct in values.items() if len(distinct) > 1]
+    return list(dict.fromkeys(differing))

@@ -1,209 +1,252 @@
-"""The comparison as text, Markdown, LaTeX or CSV."""
+"""The tables of methods, sites, ranks and trials, for the terminal and for the page."""
 
 from typing import Any
 
 from fedkin_pipelines.report import words
-from fedkin_pipelines.report.number_formats import NONE, number, places, shown, size
+from fedkin_pipelines.report.number_formats import (
+    NONE,
+    decimal_places,
+    format_bytes,
+    format_optional,
+    format_score,
+)
 from fedkin_pipelines.report.tables import markup
+from fedkin_pipelines.report.tables.markup import Rows
 from fedkin_pipelines.results.folder import ResultsFolder
-from fedkin_pipelines.verdict import comparison, variants
-from fedkin_pipelines.verdict.comparison import Comparison
+from fedkin_pipelines.verdict.comparison import Comparison, federations
 from fedkin_pipelines.verdict.contenders import Contender
 from fedkin_pipelines.verdict.joining import HARMS, PAYS, UNCLEAR, JoiningVerdict, SiteAnswer
+from fedkin_pipelines.verdict.naming import value_text
+from fedkin_pipelines.verdict.ranking import rank_across
 
 PRINTED_SITES = 20
+ANSWER_ORDER = (HARMS, PAYS, UNCLEAR)
+CSV_FIGURES = (
+    "macro_f1",
+    "fairness",
+    "above_local",
+    "incentivized",
+    "bytes_up",
+    "bytes_down",
+    "seconds",
+)
+CSV_CONDITION_FIGURES = ("epsilon", "simulated_seconds", "wasted_share")
+"""These get a column only if some run has them."""
+
+Record = dict[str, str]
+"""One row's cells, by the names of their columns."""
 
 
-def _filled(rows: list[dict[str, str]]) -> list[list[str]]:
-    """The header and the rows, without the columns in which nobody has a figure."""
-    names = [name for name in rows[0] if any(row.get(name, NONE) not in (NONE, "") for row in rows)]
-    return [names, *([row.get(name, "") for name in names] for row in rows)]
+def render(results: ResultsFolder, form: str, comparisons: list[Comparison] | None = None) -> str:
+    """Return each federation's table of methods, followed by the mean ranks and any failed runs.
 
-
-def _to_target(contender: Contender) -> str:
-    """A mean of only the runs that got there would flatter it."""
-    if (contender.runs[0]["config"].get("time") or {}).get("target") is None or contender.is_blend:
-        return NONE
-    missed = len(contender.runs) - len(contender.values("seconds_to_target"))
-    return (
-        f"never in {missed} of {len(contender.runs)}"
-        if missed
-        else f"{contender.mean('seconds_to_target'):,.1f}"
-    )
-
-
-def cells(federation: Comparison) -> list[list[str]]:
-    """A row for each contender, and rows in brackets for the baselines and the trivial predictor."""
-    metric, score = federation.metric, federation.score.replace("_", " ")
-
-    def row(c: Contender) -> dict[str, str]:
-        return {
-            "method": c.label,
-            score: number(federation, c.mean(federation.score), c.interval),
-            "worst tenth": number(federation, c.mean(f"worst_{metric}")),
-            "newcomers": number(federation, c.mean(f"newcomer_{metric}")),
-            "variance": shown(c.mean("fairness"), ".4f" if federation.sign > 0 else ".3g"),
-            "above local": shown(c.mean("above_local") if c.role != "alone" else None, ".0%"),
-            "bytes": NONE if c.mean("bytes_up") is None else size(c.traffic),
-            "seconds": shown(c.mean("seconds"), ".1f"),
-            "ε": shown(max(c.values("epsilon"), default=None), ".3g"),
-            "simulated s": shown(c.mean("simulated_seconds"), ",.1f"),
-            "to target": _to_target(c),
-            "wasted": shown(c.mean("wasted_share"), ".0%"),
-            "slowest tenth": number(federation, c.mean("slowest_score")),
-            "standing": c.standing if len(federation.scored) > 1 else "",
-        }
-
-    trivial = [{"method": "(trivial)", score: number(federation, federation.trivial)}]
-    baselines = [row(c) | {"method": f"({c.label})"} for c in federation.baselines]
-    return _filled(
-        [*map(row, federation.contenders), *baselines, *trivial * (federation.trivial is not None)]
-    )
-
-
-def measures(federation: Comparison) -> list[list[str]]:
-    """Every measure of the task, for each contender."""
-    prefix, own = federation.score.removesuffix(federation.metric), federation.task.measures.items()
-    rows = [
-        {m.words: shown(c.mean(prefix + name), ".3f") for name, m in own}
-        for c in federation.contenders
-    ]
-    return _filled([{"method": c.label} | row for c, row in zip(federation.contenders, rows)])
-
-
-def sites(joining: JoiningVerdict, few: int) -> list[list[str]]:
-    """A row for each client. If there are more than `few`, those with an answer come first, and the largest."""
-    contest, signed, found = joining.contest, f"+z.{places(joining.contest)}f", joining.sites
-
-    def row(site: SiteAnswer) -> dict[str, str]:
-        return {
-            "site": site.client + " (newcomer)" * site.newcomer,
-            "rows": f"{site.rows:,}",
-            "events": shown(site.events, ","),
-            "tested": f"{site.test_rows:,}",
-            "alone": number(contest, site.alone),
-            "alone by": site.alone_method or NONE if len(joining.alone) > 1 else NONE,
-            "joined": number(contest, site.joined),
-            "method": site.method or NONE,
-            "gain": "tie" if site.gain == 0 else shown(site.gain, signed),
-            "95% interval": NONE
-            if site.low is None
-            else f"{site.low:{signed}} to {site.high:{signed}}",
-            "answer": site.answer * joining.judged,
-        }
-
-    if len(found) > few:
-        found = sorted(
-            found, key=lambda site: ((HARMS, PAYS, UNCLEAR).index(site.answer), -site.rows)
-        )
-    return _filled(list(map(row, found)))
-
-
-def rank_table(every: list[Comparison]) -> tuple[str, list[list[str]]] | None:
-    if not (found := comparison.ranks(every)):
-        return None
-    test = (
-        ""
-        if found["p"] is None
-        else f" (Friedman: χ² = {found['statistic']:.2f}, p = {found['p']:.3g})"
-    )
-    rows = [[label, f"{rank:.2f}"] for label, rank in found["ranks"]]
-    return f"Mean rank over {len(every)} federations{test}", [["method", "mean rank"], *rows]
-
-
-def _csv(every: list[Comparison]) -> str:
-    figures = (
-        "macro_f1",
-        "fairness",
-        "above_local",
-        "incentivized",
-        "bytes_up",
-        "bytes_down",
-        "seconds",
-    )
-    more = [
-        x
-        for x in ("epsilon", "simulated_seconds", "wasted_share")
-        if any(r.get(x) for f in every for r in f.runs)
-    ]
-    start = ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth"]
-    rows: list[list[Any]] = [[*start, *figures, "standing", "trivial", *more]]
-    for f in every:
-        for c in f.contenders:
-            scores = [
-                f.score,
-                c.mean(f.score),
-                c.interval,
-                c.mean(f"worst_{f.metric}"),
-                *map(c.mean, figures),
-            ]
-            rows.append(
-                [
-                    f.title,
-                    c.label,
-                    len({run["seed"] for run in c.runs}),
-                    *scores,
-                    c.standing,
-                    f.trivial,
-                ]
-            )
-            rows[-1] += map(c.mean, more)
-    return markup.comma_separated(rows)
-
-
-def tuning(results: ResultsFolder, every: list[Comparison]) -> list[list[str]]:
-    """A row for each trial."""
-    places = {
-        run["id"]: (x.name, f.title) for f in every for x in f.setting.variants for run in x.runs
-    }
-
-    def row(trial: dict[str, Any]) -> dict[str, str]:
-        name, federation = places.get(trial.get("run"), (trial["method"], NONE))
-        stopped = f"stopped after {trial['rounds']} round(s)" if trial.get("stopped") else ""
-        return {
-            "method": name,
-            "federation": federation,
-            "seed": str(trial.get("seed", "")),
-            "values": " ".join(
-                f"{key}={variants.text(value)}" for key, value in trial["values"].items()
-            ),
-            "validation score": "failed"
-            if trial["validation"] is None
-            else f"{trial['validation']:.3f}",
-            "choice": "chosen" if trial["chosen"] else stopped,
-        }
-
-    return _filled(list(map(row, results.summary["tuning"]))) if results.summary["tuning"] else []
-
-
-def render(results: ResultsFolder, form: str, every: list[Comparison] | None = None) -> str:
-    """`every` is the results' federations, if they are at hand."""
-    every = comparison.federations(results) if every is None else every
+    Args:
+        results: The runs.
+        form: `text`, which adds the verdict in words; `markdown`; `latex`; or `csv`, which is one
+            table of the methods alone.
+        comparisons: The results' federations, if they are at hand.
+    """
+    if comparisons is None:
+        comparisons = federations(results)
     if form == "csv":
-        return _csv(every)
-    table = markup.FORMS[form]
+        return _csv(comparisons)
+    write_table = markup.FORMS[form]
     blocks = []
-    for federation in every:
-        blocks.append(table(federation.title, cells(federation)))
+    for comparison in comparisons:
+        blocks.append(write_table(comparison.title, method_table(comparison)))
         if form == "text":
-            blocks += _verdict(JoiningVerdict(federation))
-    if ranks := rank_table(every):
-        blocks.append(table(*ranks))
+            blocks += _verdict_paragraphs(JoiningVerdict(comparison))
+    ranks = rank_table(comparisons)
+    if ranks:
+        blocks.append(write_table(*ranks))
     if results.failed:
         failed = [[run.get("baseline") or run["method"], run["id"]] for run in results.failed]
-        blocks.append(table("Failed runs", [["method", "run"], *failed]))
+        blocks.append(write_table("Failed runs", [["method", "run"], *failed]))
     return "\n\n".join(blocks)
 
 
-def _verdict(joining: JoiningVerdict) -> list[str]:
-    """Return the terminal's paragraphs after a federation's table, with every warning of the page's first box."""
-    opening = words.opening(joining)
-    paragraphs = [words.best(joining.contest)]
+def _verdict_paragraphs(verdict: JoiningVerdict) -> list[str]:
+    """Return the terminal's verdict, which has every warning of the page's first box."""
+    opening = words.opening(verdict)
+    on_methods = words.best(verdict.comparison)
     if words.GUESSING in opening:
-        paragraphs.append(opening[words.GUESSING])
-    answer = opening[words.ANSWER]
-    if joining.natural and joining.judged:
-        if len(joining.sites) > PRINTED_SITES:
-            answer += f" The first {PRINTED_SITES}:"
-        answer = markup.aligned(answer, sites(joining, PRINTED_SITES)[: 1 + PRINTED_SITES])
-    return ["\n".join(paragraphs), answer]
+        on_methods += f"\n{opening[words.GUESSING]}"
+    on_joining = opening[words.ANSWER]
+    if verdict.comparison.has_natural_clients and verdict.judged:
+        if len(verdict.sites) > PRINTED_SITES:
+            on_joining += f" The first {PRINTED_SITES}:"
+        header, *sites = site_table(verdict, PRINTED_SITES)
+        on_joining = markup.aligned(on_joining, [header, *sites[:PRINTED_SITES]])
+    return [on_methods, on_joining]
+
+
+def _table(records: list[Record]) -> Rows:
+    """Return the header and the rows, without the columns in which no row has a figure."""
+    header = [
+        name
+        for name in records[0]
+        if any(record.get(name, NONE) not in (NONE, "") for record in records)
+    ]
+    rows = [[record.get(name, "") for name in header] for record in records]
+    return [header, *rows]
+
+
+def method_table(comparison: Comparison) -> Rows:
+    """Return a row for each contender, and rows in brackets for baselines and trivial guessing."""
+    records = [_method_record(comparison, contender) for contender in comparison.contenders]
+    for baseline in comparison.baselines:
+        records.append(_method_record(comparison, baseline) | {"method": f"({baseline.label})"})
+    if comparison.trivial_score is not None:
+        score = format_score(comparison, comparison.trivial_score)
+        records.append({"method": "(trivial)", score_heading(comparison): score})
+    return _table(records)
+
+
+def score_heading(comparison: Comparison) -> str:
+    """Return the name of the headline score in a table or on an axis, such as `macro f1`."""
+    return comparison.score_name.replace("_", " ")
+
+
+def _method_record(comparison: Comparison, contender: Contender) -> Record:
+    mean = contender.mean
+    variance_spec = ".4f" if comparison.sign > 0 else ".3g"
+    above_local = None if contender.role == "alone" else mean("above_local")
+    return {
+        "method": contender.label,
+        score_heading(comparison): format_score(comparison, contender.score, contender.interval),
+        "worst tenth": format_score(comparison, mean(f"worst_{comparison.metric}")),
+        "newcomers": format_score(comparison, mean(f"newcomer_{comparison.metric}")),
+        "variance": format_optional(mean("fairness"), variance_spec),
+        "above local": format_optional(above_local, ".0%"),
+        "bytes": NONE if mean("bytes_up") is None else format_bytes(contender.traffic),
+        "seconds": format_optional(mean("seconds"), ".1f"),
+        "ε": format_optional(max(contender.values("epsilon"), default=None), ".3g"),
+        "simulated s": format_optional(mean("simulated_seconds"), ",.1f"),
+        "to target": _time_to_target(contender),
+        "wasted": format_optional(mean("wasted_share"), ".0%"),
+        "slowest tenth": format_score(comparison, mean("slowest_score")),
+        "standing": contender.standing if len(comparison.scored) > 1 else "",
+    }
+
+
+def _time_to_target(contender: Contender) -> str:
+    time_settings = contender.runs[0]["config"].get("time") or {}
+    if time_settings.get("target") is None or contender.is_blend:
+        return NONE
+    missed = len(contender.runs) - len(contender.values("seconds_to_target"))
+    if missed:  # A mean of only the runs that got there would flatter the method.
+        return f"never in {missed} of {len(contender.runs)}"
+    return f"{contender.mean('seconds_to_target'):,.1f}"
+
+
+def measure_table(comparison: Comparison) -> Rows:
+    """Return every measure of the task, with a row for each contender."""
+    prefix = comparison.score_name.removesuffix(comparison.metric)
+    records = []
+    for contender in comparison.contenders:
+        record = {"method": contender.label}
+        for name, measure in comparison.task.measures.items():
+            record[measure.words] = format_optional(contender.mean(prefix + name), ".3f")
+        records.append(record)
+    return _table(records)
+
+
+def site_table(verdict: JoiningVerdict, visible: int) -> Rows:
+    """Return a row for each client.
+
+    If there are more than `visible`, those with a clear answer come first, and then the largest.
+    """
+    sites = verdict.sites
+    if len(sites) > visible:
+        sites = sorted(sites, key=lambda site: (ANSWER_ORDER.index(site.answer), -site.rows))
+    return _table([_site_record(verdict, site) for site in sites])
+
+
+def _site_record(verdict: JoiningVerdict, site: SiteAnswer) -> Record:
+    comparison = verdict.comparison
+    signed = f"+z.{decimal_places(comparison)}f"
+    baseline = site.alone_method if len(verdict.baselines) > 1 else None
+    interval = NONE if site.low is None else f"{site.low:{signed}} to {site.high:{signed}}"
+    return {
+        "site": f"{site.client} (newcomer)" if site.newcomer else site.client,
+        "rows": f"{site.rows:,}",
+        "events": format_optional(site.events, ","),
+        "tested": f"{site.test_rows:,}",
+        "alone": format_score(comparison, site.alone),
+        "alone by": baseline or NONE,
+        "joined": format_score(comparison, site.joined),
+        "method": site.method or NONE,
+        "gain": "tie" if site.gain == 0 else format_optional(site.gain, signed),
+        "95% interval": interval,
+        "answer": site.answer if verdict.judged else "",
+    }
+
+
+def rank_table(comparisons: list[Comparison]) -> tuple[str, Rows] | None:
+    """Return the title and the rows of the mean ranks, or None if there is too little to rank."""
+    ranking = rank_across(comparisons)
+    if ranking is None:
+        return None
+    title = f"Mean rank over {len(comparisons)} federations"
+    if ranking.p_value is not None:
+        title += f" (Friedman: χ² = {ranking.statistic:.2f}, p = {ranking.p_value:.3g})"
+    rows = [[label, f"{rank:.2f}"] for label, rank in ranking.ranks]
+    return title, [["method", "mean rank"], *rows]
+
+
+def tuning_table(results: ResultsFolder, comparisons: list[Comparison]) -> Rows:
+    """Return a row for each trial, or an empty list if nothing was tuned."""
+    names_by_run = {
+        run["id"]: (variant.name, comparison.title)
+        for comparison in comparisons
+        for variant in comparison.federation.variants
+        for run in variant.runs
+    }
+    records = []
+    for trial in results.summary["tuning"]:
+        method, federation = names_by_run.get(trial.get("run"), (trial["method"], NONE))
+        records.append(_trial_record(trial, method, federation))
+    return _table(records) if records else []
+
+
+def _trial_record(trial: dict[str, Any], method: str, federation: str) -> Record:
+    if trial["chosen"]:
+        choice = "chosen"
+    elif trial.get("stopped"):
+        choice = f"stopped after {trial['rounds']} round(s)"
+    else:
+        choice = ""
+    score = trial["validation"]
+    return {
+        "method": method,
+        "federation": federation,
+        "seed": str(trial.get("seed", "")),
+        "values": " ".join(f"{key}={value_text(value)}" for key, value in trial["values"].items()),
+        "validation score": "failed" if score is None else f"{score:.3f}",
+        "choice": choice,
+    }
+
+
+def _csv(comparisons: list[Comparison]) -> str:
+    runs = [run for comparison in comparisons for run in comparison.runs]
+    conditions = [name for name in CSV_CONDITION_FIGURES if any(run.get(name) for run in runs)]
+    header = ["federation", "method", "seeds", "metric", "score", "interval", "worst_tenth"]
+    header += [*CSV_FIGURES, "standing", "trivial", *conditions]
+    rows: list[list[Any]] = [header]
+    for comparison in comparisons:
+        for contender in comparison.contenders:
+            row = [
+                comparison.title,
+                contender.label,
+                len({run["seed"] for run in contender.runs}),
+                comparison.score_name,
+                contender.score,
+                contender.interval,
+                contender.mean(f"worst_{comparison.metric}"),
+                *map(contender.mean, CSV_FIGURES),
+                contender.standing,
+                comparison.trivial_score,
+                *map(contender.mean, conditions),
+            ]
+            rows.append(row)
+    return markup.comma_separated(rows)
