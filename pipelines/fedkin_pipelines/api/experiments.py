@@ -192,7 +192,7 @@ def run(
             is the shape of one row. A list of models is dealt to the clients in turn.
         method: A method's name, `"file.py:Class"`, a method's class, or an instance with its
             options set. With a list, each method in it is run, and they are compared.
-        quiet: Whether to leave out the progress display.
+        quiet: Whether to show no progress and no notices.
 
     Returns:
         The results. A run that fails, by diverging for example, raises no error and does not stop
