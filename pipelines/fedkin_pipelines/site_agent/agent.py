@@ -27,7 +27,8 @@ from fedkin.sites.protocol.messages import (
     RunManifest,
     ScoreReply,
 )
-from fedkin.sites.protocol.wire import Message, SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.wire import Message
 from fedkin.sites.site_data import SiteData
 from fedkin.sites.tables.table_data import TableSiteData
 from fedkin.storage import packs

@@ -29,7 +29,7 @@ from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import LocalRows
 from fedkin.sites.protocol.functions import READS_FILES
 from fedkin.sites.protocol.messages import CallRequest, RunManifest
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.site_data import SiteData
 from fedkin.tasks.scores import ClientMetrics
 from fedkin_pipelines.backends.sites import manifests

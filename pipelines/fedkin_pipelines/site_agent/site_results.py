@@ -10,7 +10,7 @@ from typing import Any
 
 from fedkin.core.names import slug
 from fedkin.runtime.outcome import FinalScores, RunOutcome
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.storage import files, formats, packs
 from fedkin.tasks.scores import ClientMetrics, Scores
 from fedkin_pipelines.planning.run_spec import RunSpec

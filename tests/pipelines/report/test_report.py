@@ -77,7 +77,7 @@ def test_the_page_in_a_browser(results):
     assert "<script" not in dom
     assert "&lt;script&gt;document.title" in dom
     assert not re.search(r'(src|href)="(?!data:)', dom)
-    order = ["<dt>Outcome", "<dt>Answer", "<table>", "<dt>Best", "<dt>Cost", "gains by joining", "Learning curves"]
+    order = ["<dt>Outcome", "<dt>Answer", "<table>", "<dt>Scores", "<dt>Cost", "gains by joining", "Learning curves"]
     assert sorted(order, key=dom.index) == order
     titles = [
         "Calibration",
@@ -99,6 +99,7 @@ def test_ten_thousand_clients_with_odd_names_give_a_small_page():
     rng = np.random.default_rng(0)
     data = (rng.normal(size=(30_000, 2)), rng.choice([HOSTILE, "$\\bad$"], 30_000), np.arange(30_000) % 10_000)
     train = {"rounds": 2, "per_round": 20, "eval_every": 0, "keep_predictors": False}
-    page.write(run({"data.source": data, "model.widths": [], "train": train, "sweep.method": ["local", "fedavg"]}))
+    methods = {"sweep.method": ["local", "fedavg"], "baselines": False}
+    page.write(run({"data.source": data, "model.widths": [], "train": train, "split.validation": 0}, methods))
     assert "10,000 clients" in Path("out/report.html").read_text()
     assert Path("out/report.html").stat().st_size < 600_000

@@ -171,7 +171,7 @@ def test_a_firing_goes_into_a_store_with_its_log(bucket):
     Path("c.yaml").write_text("\n".join(key.replace("=", ": ", 1) for key in keys(HERE, TINY, NARROW)))
     assert fedkin("schedule", "add", "night", "c.yaml", "--cron", "0 2 * * *", "--out", bucket).status == 0
     store = schedules.ScheduleStore()
-    schedules._finish(store, "night", *schedules._launch(store, store.get("night"), print), print)
+    schedules._finish(store, "night", schedules._launch(store, store.get("night"), print), print)
     out = place(store.last("night")["out"])
     assert (out.parent, store.last("night")["status"], Results(out).ok) == (place(bucket), "finished", True)
     assert b"3 rounds in" in (out / "log.txt").read_bytes()

@@ -57,7 +57,9 @@ def test_no_row_prediction_or_personal_model_leaves(monkeypatch):
     assert results.ok
     text, messages, numbers = what_left(clinics)
     text += b"".join(path.read_bytes() for path in Path("out").rglob("*") if path.is_file()).lower()
-    assert b'"ward"' in text and not [word for word in (*WORDS, "patient-", "73914") if word.encode() in text]
+    assert b'"ward"' in text
+    # The numbers keep their decimal point, since any few digits turn up by chance in masked sums and hashes.
+    assert not [word for word in (*WORDS, "patient-", "73914.6", "61.7391") if word.encode() in text]
     assert not np.isclose(numbers[:, None], [RARE_VALUE, 2 * RARE_VALUE, 3 * RARE_VALUE, AGE], rtol=1e-6).any()
 
     def sent(values):

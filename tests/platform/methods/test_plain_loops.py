@@ -767,7 +767,7 @@ def assert_predicts(tested, functions):
 def test_a_method_is_its_plain_loop(name, monkeypatch):
     monkeypatch.setattr(F, "gumbel_softmax", lambda logits, dim: (2 * logits).softmax(dim))
     monkeypatch.setattr(fedgen, "draw", fixed_draw)
-    monkeypatch.setattr(ccvr, "drawn", spread)
+    monkeypatch.setattr(ccvr, "draw_gaussian", spread)
     options, function = LOOPS[name]
     s, tested = federation({"name": name.split()[0], **options})
     assert_predicts(tested, function(s))

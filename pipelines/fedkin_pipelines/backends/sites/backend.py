@@ -17,7 +17,7 @@ from fedkin.sites.coordinator.negotiation import Negotiation
 from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import Agreement
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.tables.table_data import TableSiteData
 from fedkin_actors.settings import Cluster
 from fedkin_pipelines.backends.sites import limits, manifests

@@ -12,7 +12,7 @@ from fedkin.sites.protocol import functions, placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, LocalRows
 from fedkin.sites.protocol.functions import Functions
 from fedkin.sites.protocol.messages import RunManifest
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.site_data import SiteData
 from fedkin_pipelines.backends.sites import limits
 from fedkin_pipelines.config import schema

@@ -41,7 +41,8 @@ from fedkin.sites.protocol.messages import (
     ScoreReply,
     encode_order,
 )
-from fedkin.sites.protocol.wire import Message, SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.wire import Message
 from fedkin.storage import packs
 from fedkin.tasks.task import MetricTotals
 

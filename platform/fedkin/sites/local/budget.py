@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from fedkin.privacy import accounting
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.storage import files, formats
 
 Releases = Counter[tuple[float, float]]

@@ -19,7 +19,7 @@ from fedkin.data.tabular.schema import Schema
 from fedkin.data.tabular.sheets import MissingColumn, SheetRequest
 from fedkin.sites.protocol import placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Member, Survey
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 
 SIDES = (TRAIN, VALIDATION, TEST)
 

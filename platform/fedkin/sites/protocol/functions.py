@@ -17,7 +17,7 @@ from fedkin.rounds.messages import Arguments, CallOrder, FunctionOrder, HostRepl
 from fedkin.runtime import dry_run
 from fedkin.runtime.setup import RunSetup
 from fedkin.sites.protocol import placeholder_data, wire
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 
 KINDS: dict[type, str] = {CallOrder: "call", ScoreOrder: "score"}
 """The name on the wire of each kind of order."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from fedkin.sites.protocol.wire import SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
 
 # Values are in fixed point, with room for the squares of float32.
 BYTES = 72

@@ -11,7 +11,8 @@ from fedkin.core.errors import RunError
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import Agreement
 from fedkin.sites.protocol.masked_sums import MaskedValues
-from fedkin.sites.protocol.wire import Message, SiteRefusal
+from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.wire import Message
 
 
 @dataclass(frozen=True)

@@ -18,18 +18,12 @@ from fedkin.core.errors import RunError
 from fedkin.core.numerics import NUMERICS
 from fedkin.core.weights import LOOSE, Weights
 from fedkin.runtime.setup import RunSetup
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.storage import formats, packs
 from fedkin.user_code.library_code import LibraryCode
 
 MOST_BYTES = 256 << 20
 Kind = TypeVar("Kind")
-
-
-class SiteRefusal(RunError):
-    """The reason why a message is not taken.
-
-    This is the only error whose text leaves a site, so it never quotes the site's data.
-    """
 
 
 class Message(NamedTuple):
