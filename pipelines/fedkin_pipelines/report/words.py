@@ -14,7 +14,7 @@ MAX_NAMES = 8
 RARE_SHARE = 0.2
 """Accuracy says little if no more than this share of the rows have the outcome, or lack it."""
 MANY_SITES = 20
-"""With this many intervals, the answer says how many sites chance alone could put on each side."""
+"""With this many intervals, the answer says how many sites chance alone would put on each side."""
 
 # Two headings in the page's first box, which the terminal shows too.
 ANSWER = "Answer"
@@ -35,7 +35,7 @@ STANDING_SENTENCES = {
         " so the validation rows may have misled."
     ),
     TIE: "It ties with {}.",
-    CLOSE: "It cannot be told apart from {}, and any gap is small.",
+    CLOSE: "It cannot be told apart from {}, and the gap is shown to be small.",
     UNKNOWN: (
         "It cannot be told apart from {}: with so few test rows or seeds,"
         " one cannot tell if there is a gap."
@@ -138,10 +138,15 @@ def _answers_of_sites(verdict: JoiningVerdict) -> str:
             sentences.append(sentence.format(f"{len(names):,} {plural('site', len(names))}"))
     with_interval = sum(site.low is not None for site in verdict.sites)
     if with_interval >= MANY_SITES:
-        by_chance = round(with_interval / 40)  # A 95% interval errs on each side once in 40 times.
+        by_chance = with_interval / 40  # A 95% interval errs on each side once in 40 times.
         sentences.append(
-            f"Of the {with_interval:,} with an interval,"
-            f" chance alone could put up to {by_chance:,} on each side."
+            f"If joining changed nothing for the {with_interval:,} sites with an interval,"
+            f" chance alone would put {by_chance:,.1f} of them on each side, on average."
+        )
+    if verdict.has_other_federated_methods:
+        sentences.append(
+            f"Here {verdict.federated[0].label} stands for joining."
+            " Set split.validation to let each site choose its method."
         )
     return " ".join(sentences)
 
@@ -206,7 +211,24 @@ def best(comparison: Comparison) -> str:
     else:
         extreme = "highest" if comparison.sign > 0 else "lowest"
         choice = f"{leader.label} has the {extreme} test {metric}, {score}. {NOTHING_CHOSEN}"
-    return " ".join([choice, *_against_rivals(comparison), *_against_baselines(comparison)])
+    sentences = [choice, *_against_rivals(comparison), *_against_baselines(comparison)]
+    if leader.role == "pooled":
+        sentences += _without_pooling(comparison)
+    return " ".join(sentences)
+
+
+def _without_pooling(comparison: Comparison) -> list[str]:
+    """Say that the leader needs pooled rows, and which method is best among those that do not."""
+    sentences = [f"No federation can run {comparison.leader.label}, since it pools the rows."]
+    runnable = [contender for contender in comparison.eligible if contender.role != "pooled"]
+    if runnable and comparison.chosen_on_validation:
+        choice = max(runnable, key=comparison.validation_merit)
+        score = format_score(comparison, choice.score, choice.interval)
+        sentences.append(
+            f"Without pooling, {choice.label} is best on validation rows,"
+            f" with a test {comparison.measure.words} of {score}."
+        )
+    return sentences
 
 
 def _against_rivals(comparison: Comparison) -> list[str]:
@@ -233,7 +255,9 @@ def _against_baselines(comparison: Comparison) -> list[str]:
         sentences.append("Another model, rate or number of rounds may suit these data better.")
     unbeaten = [each for each in comparison.baselines if each.standing not in (WORSE, BETTER)]
     if unbeaten and comparison.leader.role != "alone":
-        sentences.append(f"It is not shown to beat working alone by {_labels(unbeaten)}.")
+        sentences.append(
+            f"It is not shown to beat {_labels(unbeaten)}, which each site can run alone."
+        )
     return sentences
 
 
@@ -260,9 +284,9 @@ def _for_whom(comparison: Comparison) -> str:
     sentences = []
     share = leader.mean("above_local")
     if share is not None and leader.role != "alone":
-        cases = "of sites, counted in each split," if comparison.split_count > 1 else "of sites"
+        opening_words = "In an average split under" if comparison.split_count > 1 else "Under"
         sentences.append(
-            f"Under {leader.label}, {share:.0%} {cases} score better than under local,"
+            f"{opening_words} {leader.label}, {share:.0%} of sites score better than under local,"
             " by any margin."
         )
     worst_tenth = f"worst_{comparison.metric}"
@@ -279,7 +303,8 @@ def _cost(comparison: Comparison) -> str:
     if leader.mean("bytes_up") is None:  # A real site's own results have no costs.
         return "The analyst's report has the traffic and the time."
     text = f"{leader.label} takes {_traffic_and_time(leader)} of training."
-    not_worse = [leader, *comparison.with_standing(TIE, CLOSE, UNKNOWN)]
+    rivals = comparison.with_standing(TIE, CLOSE, UNKNOWN)
+    not_worse = [leader, *(rival for rival in rivals if rival.role != "pooled")]
     cheapest = min(not_worse, key=lambda contender: contender.traffic)
     if cheapest is not leader:
         text += (

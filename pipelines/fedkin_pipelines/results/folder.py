@@ -100,7 +100,10 @@ class ResultsFolder:
             raise unknown("run", run, (entry["id"] for entry in self.runs))
         if len(matches) > 1:
             ids = ", ".join(entry["id"] for entry in matches)
-            raise InputError(f"Name one run of these: {ids}.")
+            raise InputError(
+                f"Name one run of these: {ids}. Each seed, fold and setting is a run of its own."
+                " For one model in place of several folds, run again with split.folds=null."
+            )
         return matches[0]
 
     def path(self, run: str | None, table: str) -> Place:

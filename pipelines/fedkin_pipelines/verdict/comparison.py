@@ -19,7 +19,7 @@ TIE = "tie"
 CLOSE = "within noise"
 UNKNOWN = "cannot tell"
 BETTER = "better on test rows"
-WORSE = ""
+WORSE = "worse"
 # Without validation rows nothing is best: the first only has the highest score or the lowest error.
 HIGHEST = "highest"
 LOWEST = "lowest"

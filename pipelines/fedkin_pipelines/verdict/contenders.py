@@ -86,5 +86,5 @@ class Contender:
             "score": self.score,
             "interval": self.interval,
             "splits": len(self.splits),
-            "standing": self.standing or "worse",
+            "standing": self.standing,
         }

@@ -56,6 +56,7 @@ class JoiningVerdict:
 
     Attributes:
         federated: The methods that may stand for joining, with the federation's choice first.
+        has_other_federated_methods: Whether some were left out for want of rows to choose on.
         baselines: The ways of working alone, with the federation's choice first.
         unserved: The federated methods under which no client received anything, as under FedPer on
             a model that is all head. They do not stand for joining.
@@ -71,6 +72,7 @@ class JoiningVerdict:
         self.unserved = [contender for contender in federated if contender.mean("bytes_down") == 0]
         served = [contender for contender in federated if contender not in self.unserved]
         self.federated = self._order_federated(served)
+        self.has_other_federated_methods = len(served) > len(self.federated)
         self.baselines = self._order_baselines(alone)
         self._closest_baselines = {
             method: self._closest_baseline(method) for method in self.federated if self.baselines

@@ -89,7 +89,7 @@ def test_pretraining_is_not_credited_to_joining():
     assert [found["method"] for found in results.runs] == ["local", "fedmd"]
     assert results.find("local-longer")["own_passes"] == 15
     assert joining(results).count("pays") == 0
-    assert "not shown to beat working alone by local-longer" in summary_tables.render(results, "text")
+    assert "not shown to beat local-longer, which each site can run alone" in summary_tables.render(results, "text")
     assert "Working alone (local-longer) scores" in fedkin("report", "out", "--format", "latex").out
 
 

@@ -73,12 +73,30 @@ def test_validation_chooses_and_the_test_rows_may_contradict_it():
     data = x, (x[:, 0] > 0) != (np.arange(800) % 2), np.arange(800) % 2
     results = run(LINEAR, BOTH, {"data.source": data, "split.validation": 0.2})
     (contest,) = comparison.federations(results)
-    assert [c.standing for c in contest.listed] == ["best", ""]
+    assert [c.standing for c in contest.listed] == ["best", "worse"]
     assert contest.beyond_noise
     results.runs[1]["validation_accuracy"] = 1.01
     (contest,) = comparison.federations(results)
     assert [c.standing for c in contest.listed] == ["better on test rows", "best"]
     assert "beaten beyond the noise by local" in words.methods(contest)["Best"]
+
+
+def test_without_validation_rows_the_answer_names_the_method_that_stands_for_joining():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    settings = {"data.source": (x, x[:, 0] > 0), "sweep.method": ["local", "fedprox", "fedavg"], "baselines": False}
+    (contest,) = comparison.federations(run(LINEAR, settings, {"partition": {"kind": "iid", "clients": 20}}))
+    answer = words.answer(JoiningVerdict(contest))
+    assert "Here fedavg stands for joining." in answer
+    assert "chance alone would put 0.5 of them on each side" in answer
+
+
+def test_a_pooled_leader_is_followed_by_the_best_method_that_can_be_run():
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    data = x, x[:, 0] > 0, np.arange(200) % 2
+    results = run(LINEAR, {"data.source": data, "sweep.method": ["central", "fedavg"]})
+    results.runs[0]["validation_accuracy"] = 1.01
+    (contest,) = comparison.federations(results)
+    assert "it pools the rows. Without pooling, fedavg is best" in words.methods(contest)["Best"]
 
 
 def test_methods_with_the_same_predictions_tie():

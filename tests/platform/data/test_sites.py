@@ -53,6 +53,11 @@ def test_sites_that_agree_draw_none():
         assert load(Data(frame, "y", "site")).notices == []
 
 
+def test_a_column_that_describes_the_site_draws_none():
+    frame = pd.concat([site(i).assign(site=i, beds=10 * 1.5**i) for i in range(20)])
+    assert not any("disagree" in notice for notice in load(Data(frame, "y", "site")).notices)
+
+
 def test_rename_and_recode_give_the_clean_data_and_travel_with_the_export():
     save(c=lambda frame: frame.assign(weight=frame.weight.mask(frame.index < 9)))
     clean = load(Data("sites", "y"))

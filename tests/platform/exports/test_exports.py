@@ -56,7 +56,13 @@ def test_mistakes_are_named_and_lose_nothing(trained):
         "Unknown run": ["export", trained, "--run", "ditto", "--to", "x"],
         "not an export": ["export", trained, "--client", "a b", "--to", "mine"],
         "not a results folder": ["export", "mine", "--to", "x"],
-        "column of rows.csv 'kind'": ["predict", "model", "mine/rows.csv", "--to", "p.csv"],
+        "rows.csv lacks a column that is needed. Unknown column 'kind'": [
+            "predict",
+            "model",
+            "mine/rows.csv",
+            "--to",
+            "p.csv",
+        ],
         "would be lost": ["predict", "model", "mine/rows.csv", "--to", "mine/rows.csv"],
         "export.json": ["predict", "mine", "mine/rows.csv", "--to", "p.csv"],
     }

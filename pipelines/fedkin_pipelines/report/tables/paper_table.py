@@ -33,7 +33,7 @@ FAILED = "failed"
 MARK_OF_STANDING = {standings.TIE: TIED, standings.CLOSE: TIED, standings.UNKNOWN: UNSURE}
 SYMBOLS = {TIED: "†", UNSURE: "?", PARTIAL: "‡"}
 MEANINGS = {
-    TIED: "within noise of the top, and surely within 5 points of it, or 5% of an error.",
+    TIED: "within noise of the top, by a gap shown to be under 5 points (for an error, 5%).",
     UNSURE: "too few rows or seeds to tell whether it is behind the top.",
     PARTIAL: "has a score on only some splits.",
 }

@@ -32,7 +32,8 @@ def find_disagreements(
         if column.field.kind in ("text", "date"):
             continue
         samples = _samples(column, sampled_rows)
-        if len(samples) < 2:
+        describes_the_site = all(np.ptp(values) == 0 for values in samples.values())
+        if len(samples) < 2 or describes_the_site:
             continue
         different = len(np.unique(np.concatenate([values[:200] for values in samples.values()])))
         if column.field.numeric and different > MOST_CODES:
@@ -96,8 +97,6 @@ def _lie_apart(first: np.ndarray, second: np.ndarray) -> bool:
 
 def _other_codes(column: Column, samples: SiteSamples) -> str | None:
     """Describe two sites of which each often has a value that the other never has."""
-    if all(np.ptp(values) == 0 for values in samples.values()):
-        return None  # The column describes the site itself.
     (largest, usual), *others = samples.items()
     for site, values in others:
         only_here = _exclusive_values(column, values, usual)

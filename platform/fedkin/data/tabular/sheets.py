@@ -62,8 +62,12 @@ class Sheet:
             MissingColumn: If there is no such column.
         """
         if fold(name) not in self.columns:
-            error = unknown(f"column of {self.file}", name, filter(None, self.header))
-            raise MissingColumn(f"{error} data.rename gives a column another name.", name)
+            error = unknown("column", name, filter(None, self.header))
+            raise MissingColumn(
+                f"{self.file} lacks a column that is needed. {error}"
+                " If the file calls it something else, rename it there or with data.rename.",
+                name,
+            )
         return self.columns[fold(name)]
 
     def where(self, cells: Cells, rows: np.ndarray) -> str:
