@@ -1,5 +1,6 @@
 """Writes an export's README: what it predicts, from what, how well, and what it discloses."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -18,6 +19,16 @@ UNSAFE_IN_MARKDOWN = re.compile(r"[`|]|<(?=[A-Za-z/!])")
 """What could end a code span or a table's cell, or pass for a tag."""
 
 
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters["literal"] = literal
+    environment.filters["python"] = repr  # it escapes line ends, so no name can end a block of code
+    return environment.get_template("card.md.jinja")
+
+
 def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None = None) -> str:
     """Return the text of an export's README.
 
@@ -31,12 +42,7 @@ def render(about: dict[str, Any], onnx: bool, code: bool, no_adapter: str | None
     reading = about.get("reading", {})
     columns = [column for column in preprocessing["columns"] if not column.get("unused")]
     tokens = preprocessing["kind"] == "tokens"
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters["literal"] = literal
-    environment.filters["python"] = repr  # it escapes line ends, so no name can end a block of code
-    return environment.get_template("card.md.jinja").render(
+    return _template().render(
         about=about,
         task=task_of(about),
         preprocessing=preprocessing,

@@ -33,8 +33,11 @@ def is_users(module: object, fileless: bool = False) -> bool:
     file = namespace.get("__file__")
     if file is None:  # a package without __init__.py has only its folders
         file = next((f"{folder}/__init__.py" for folder in namespace.get("__path__") or ()), None)
-    if name == "__main__" or (fileless and name not in sys.modules):
+    if name == "__main__":
         return True
+    if fileless and name not in sys.modules:
+        # A library may run a file of its own without importing it, as MLflow's migrations do.
+        return not (isinstance(file, str) and is_installed(file))
     if name.partition(".")[0] in OUR_PACKAGES or not isinstance(file, str):
         return False
     return Path(file).is_absolute() and file.endswith(".py") and not is_installed(file)

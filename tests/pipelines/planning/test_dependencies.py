@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fedkin.user_code import library_code, user_files
+from fedkin.user_code import code_origin, library_code, user_files
 from fedkin_pipelines.tracking.store import import_mlflow
 from helpers import NARROW, TINY, plan, run
 
@@ -115,6 +115,11 @@ def test_a_run_is_reused_or_continued_only_under_the_same_file():
     assert run(settings).runs[0]["cached"]
     set_rate("0.3")
     assert losses(run(settings, {"train.rounds": 3})) == losses(run(settings, {"train.rounds": 3}, out="fresh"))
+
+
+def test_a_file_that_a_library_runs_without_importing_it_is_not_the_users():
+    assert not code_origin.is_users({"__name__": "env_py", "__file__": torch.__file__}, fileless=True)
+    assert code_origin.is_users({"__name__": "env_py", "__file__": os.path.abspath("env.py")}, fileless=True)
 
 
 @pytest.mark.full
