@@ -14,6 +14,7 @@ from s3 import CREDENTIALS, S3, WEED
 
 os.environ.update(RAY_USAGE_STATS_ENABLED="0", MLFLOW_DISABLE_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1")
 os.environ.update(CREDENTIALS)
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # Idle threads would spin beside the other tests.
 os.environ.setdefault("FEDKIN_KERNELS", str(Path(__file__).parents[1] / ".kernel_cache"))
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

@@ -27,12 +27,11 @@ FILE_NAME = re.compile(r"# (\S+\.(?:py|yaml))\n")
 
 def pages_with_commands():
     for page in PAGES:
-        blocks = [text for _, text in BLOCK.findall(page.read_text())]
-        if blocks:
-            runs_the_contract = any("check_method(" in text for text in blocks)
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.full] if runs_the_contract else [])
+        if BLOCK.search(page.read_text()):
+            yield pytest.param(page, id=page.name)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("page", list(pages_with_commands()))
 def test_commands(page, monkeypatch):
     monkeypatch.setattr(simulated, "connect", lambda *_: simulated.InProcess())  # Ray has tests of its own

@@ -77,6 +77,7 @@ def test_export_and_stored_predictors(first):
         )
 
 
+@pytest.mark.full
 def test_mlflow_model(first):
     served = import_mlflow().pyfunc.load_model("mlflow-model").predict(pd.read_csv("rows.csv"))
     assert served.iloc[:2, 1].tolist() == pytest.approx([0.643321, 0.641535], abs=1e-5)

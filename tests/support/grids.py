@@ -8,6 +8,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from fedkin import methods
 from helpers import ON_ANY_MODEL, ROOT
 
@@ -32,6 +34,11 @@ def changed():
     command = ["git", "diff", "--name-only", "--merge-base", "main", "--", "platform/fedkin/methods"]
     listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     return {Path(path).stem.replace("_", "-") for path in listed.splitlines()}
+
+
+def quick_for(cases, quick):
+    """All the cases, of which `make test` runs only the quick ones."""
+    return [pytest.param(case, marks=[] if case in quick else [pytest.mark.full]) for case in cases]
 
 
 EVERY = os.environ.get("FEDKIN_EVERY_METHOD") == "1"

@@ -233,7 +233,9 @@ def _edge_notices(chosen: dict[Tuning, RunSpec]) -> Iterator[str]:
             if side:
                 edges[name][f"the {side} {key}"] += 1
     for name, total in searches.items():
-        counts = [f"{edge} in {count} of {total}" for edge, count in edges[name].most_common()]
+        counts = [
+            f"{edge} in {count} of {total} splits" for edge, count in edges[name].most_common()
+        ]
         if counts:
             yield (
                 f"Choices for {name} lie on the edge of its grid: {', '.join(counts)}. A wider"

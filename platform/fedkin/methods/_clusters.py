@@ -1,24 +1,15 @@
 """The common parts of methods that keep a model for each cluster of clients."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkin import Client, Each, Federation, Predictor, Scores, Weights, mix
+from fedkin.methods._threads import one_thread
 from fedkin.methods.fedavg import FedAvg
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    import sklearn.cluster  # noqa: F401  (the controller sees only the pools that are loaded)
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 def kmeans(
@@ -43,7 +34,7 @@ def kmeans(
         search = KMeans(count, random_state=seed, n_init=10)
     else:
         search = KMeans(count, random_state=seed, n_init=1, init=start.numpy())
-    with _thread_pools().limit(limits=1):
+    with one_thread("sklearn.cluster"):
         search.fit(points.numpy())
     return torch.from_numpy(search.cluster_centers_), search.labels_.tolist()
 

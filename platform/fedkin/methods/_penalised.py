@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedkin import Task
+from fedkin.methods._threads import one_thread
 
 PENALTIES = np.logspace(3, -3, 13).tolist()
 """They are tried from the strongest to the weakest, since each fit starts from the one before."""
@@ -164,5 +165,6 @@ def _minimise(
 
     first_point = (start / units).flatten().numpy()
     options = {"maxiter": MOST_ITERATIONS, "ftol": tolerance, "gtol": 0}
-    result = minimize(objective, first_point, jac=True, method="L-BFGS-B", options=options)
+    with one_thread("scipy.optimize"):
+        result = minimize(objective, first_point, jac=True, method="L-BFGS-B", options=options)
     return torch.from_numpy(result.x).view(start.shape) * units

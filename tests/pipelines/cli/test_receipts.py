@@ -78,6 +78,7 @@ def test_any_change_takes_the_usual_way(repeats, change, cached):
     assert Results("out").runs[0]["cached"] == cached and Path("out/report.html").exists()
 
 
+@pytest.mark.full
 def test_a_users_code_has_no_receipt_and_a_lost_store_is_filled_again(repeats):
     import_mlflow()  # which sets variables that a receipt depends on
     Path("net.py").write_text("from torch import nn\ndef net(shape, classes): return nn.Linear(shape[0], classes)")
@@ -88,6 +89,7 @@ def test_a_users_code_has_no_receipt_and_a_lost_store_is_filled_again(repeats):
     assert not repeats("tracking.enabled=true")
 
 
+@pytest.mark.full
 def test_a_cached_command_and_a_report_need_no_torch(repeats):
     code = "import sys; from fedkin_pipelines.cli import status_of; sys.exit(status_of() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, *COMMAND], capture_output=True)

@@ -36,6 +36,7 @@ def test_each_method_has_its_own_grid():
 
 
 @pytest.mark.parametrize("trials", [None, 4])
+@pytest.mark.full
 def test_auto_gives_every_method_the_same_number_of_different_trials(trials):
     every = {"sweep.method": list(map(light, ON_ANY_MODEL)), "tune": "auto", "search.trials": trials}
     searches = plan(TUNED, every).searches
@@ -94,6 +95,7 @@ def test_a_choice_on_the_edge_of_its_grid_is_told(rates, edge):
 
 
 @pytest.mark.parametrize("stop_early", [False, True])
+@pytest.mark.full
 def test_a_search_repeats_and_resumes(stop_early, monkeypatch):
     settings = TUNED | RANGE | {"search.stop_early": stop_early, "train.batch": 6}
     whole = run(settings, out="whole").summary["tuning"]

@@ -77,6 +77,7 @@ def test_the_caption_tells_what_the_headings_hide():
     assert "For Tuned, train.lr is tuned" in paper_table.render(ResultsGrid(tuned, ["train.lr"]), "markdown")
 
 
+@pytest.mark.full
 def test_the_files_compile(results):
     assert fedkin("report", results.folder, *BY, "--figures", "paper").status == 0
     stems = ["clients", "critical-difference", "curves-bytes", "curves-rounds", "sensitivity-partition.alpha"]

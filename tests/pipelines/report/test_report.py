@@ -30,6 +30,7 @@ def no_pictures(monkeypatch):
     monkeypatch.setattr(page, "DRAWN_FEDERATIONS", 0)
 
 
+@pytest.mark.full
 def test_the_table_holds_the_runs_figures(results, no_pictures):
     rows = list(csv.DictReader(io.StringIO(fedkin("report", results.folder, "--format", "csv").out)))
     (row,) = (
@@ -48,6 +49,7 @@ def test_the_table_holds_the_runs_figures(results, no_pictures):
     assert len(rows) == 12
 
 
+@pytest.mark.full
 def test_formats_for_a_paper(results, no_pictures):
     markdown, latex = (fedkin("report", results.folder, "--format", form).out for form in ("markdown", "latex"))
     assert markdown.count("\n| fedprism |") == latex.count("\nfedprism & ") == 4

@@ -76,6 +76,7 @@ def test_these_are_all_the_files(study):
 @pytest.mark.parametrize(
     ("pattern", "damage"), [(name, how) for name in FILES for how in DAMAGE if how != "cut early" or name in TOP]
 )
+@pytest.mark.full
 def test_running_again_mends_it(study, pattern, damage):
     whole, experiment, _ = study
     for path in whole.glob(pattern):

@@ -39,6 +39,7 @@ def test_a_widened_sweep_computes_only_the_new_runs():
     assert [found["digest"] for found in third.runs] == [found["digest"] for found in second.runs]
 
 
+@pytest.mark.full
 def test_a_resolved_config_repeats_its_run():
     settings = {"sweep.method": ["ditto", "cosmos", "pick"], "method.lam": 0.5, "split.validation": 0.2}
     for found in run(TINY, NARROW, settings).runs:
@@ -166,6 +167,7 @@ def test_each_seed_chooses_as_it_would_alone_and_they_stay_one_contender():
     assert choices == [run(TINY, tune, {"seed": seed}).runs[0]["tuned"]["train.lr"] for seed in range(4)]
 
 
+@pytest.mark.full
 def test_pick_blends_on_validation_rows_and_is_exported_like_a_method():
     sweep = {"sweep.method": ["pick", "local", "fedavg", "fedprism"], "train.lr": 0.3}
     flipped, honest = (fedkin_run(labelled(flip), sweep, out=str(flip)) for flip in (True, False))
@@ -190,6 +192,7 @@ def test_pick_of_one_method_is_that_method():
         )
 
 
+@pytest.mark.full
 def test_newcomers_stay_out_of_training_and_are_scored_apart():
     planted = {
         "partition": {"kind": "groups", "clients": 12},

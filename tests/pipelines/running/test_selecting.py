@@ -23,6 +23,7 @@ def best(results, name=None):
 
 @pytest.mark.parametrize("every", [0, 1, 4])
 @pytest.mark.parametrize(("method", "engine"), [("fedavg", "auto"), ("ditto", "eager"), ("fedavg-ft", "auto")])
+@pytest.mark.full
 def test_the_best_round_is_reported_and_exported(method, engine, every):
     settings = JUMPY | {"method": method, "train.engine": engine, "train.checkpoint_every": every or None}
     selected, last = run(settings, SELECT), run(settings, out="last")

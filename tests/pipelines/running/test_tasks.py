@@ -69,6 +69,7 @@ def oracle(task, own):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.full
 def test_figures_exports_and_the_verdict_follow_from_the_predictions(task):
     sweep = {"sweep.method": ["local", "fedavg", "pick"], "split.validation": 0.2, "train.lr": 0.2, "train.epochs": 4}
     assert fedkin("run", *keys(HERE, study(task), sweep), "--out", "out").status == 0

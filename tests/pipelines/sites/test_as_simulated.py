@@ -13,7 +13,7 @@ from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import JoiningVerdict
-from grids import EVERY
+from grids import EVERY, quick_for
 from helpers import fedkin, keys, light, plan, run
 
 UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
@@ -57,6 +57,7 @@ def both(sites, *settings):
     return real, simulated
 
 
+@pytest.mark.full
 def test_the_heart_hospitals(heart, monkeypatch):
     """Three of them have under five values of `ca`, which count towards its mean all the same."""
     sites = Consortium(monkeypatch, consortium.hospitals(heart))
@@ -75,7 +76,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick_for(CASES, ["tuned"]))
 def test_tasks_splits_and_choices(clinics, case):
     settings = {"sweep.method": ["local", "fedper"], "train.rounds": 2} | CASES[case]
     if case == "folds":  # a person is at one site
@@ -85,6 +86,7 @@ def test_tasks_splits_and_choices(clinics, case):
 
 
 @pytest.mark.parametrize("name", methods.built_in() if EVERY else UNUSUAL)
+@pytest.mark.full
 def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
     settings = CLINIC, SHORT, {"method": light(name), "data.pool": "pool.csv", "train.rounds": 2, "train.eval_every": 0}
     if name == "central" or traits_of(methods.find(name)).adapters:
@@ -94,6 +96,7 @@ def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
         both(clinics, *settings)
 
 
+@pytest.mark.full
 def test_a_site_exports_and_predicts_and_the_analyst_gets_a_report(clinics):
     settings = CLINIC, SHORT, {"sweep.method": ["local", "fedper"], "tracking.enabled": False}
     ended = fedkin("run", *keys(*settings, clinics.keys), "--out", "real")
@@ -120,6 +123,7 @@ def test_a_site_exports_and_predicts_and_the_analyst_gets_a_report(clinics):
     assert fedkin("report", "real").out.strip() == ended.out.partition("\nResults:")[0].strip()
 
 
+@pytest.mark.full
 def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
     settings = CLINIC, SHORT, {"method": "ditto"}
     run(*settings, clinics.keys)
@@ -138,6 +142,7 @@ def test_more_rounds_continue_and_a_repeat_trains_nothing(clinics):
     assert not run(*settings, clinics.keys, {"train.rounds": 5}).runs[0]["cached"]
 
 
+@pytest.mark.full
 def test_a_method_that_is_added_later_is_compared_with_the_earlier(clinics):
     """Also when the same run from another folder has since replaced the sites' results."""
     for out in ("real", "other"):

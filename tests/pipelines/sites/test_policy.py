@@ -34,6 +34,7 @@ def test_a_refusal_reaches_the_analyst_with_its_reason(clinics):
         plan(CLINIC, clinics.keys)
 
 
+@pytest.mark.full
 def test_the_budget_holds_across_studies_and_restarts(clinics):
     clinics.rule("north", epsilon=2.2, methods="all")
     assert "every run must have privacy.unit=row" in run(CLINIC, SHORT, clinics.keys).runs[0]["error"]
@@ -194,6 +195,7 @@ def test_a_site_that_was_given_the_pooled_file_refuses(clinics):
         plan(CLINIC, clinics.keys)
 
 
+@pytest.mark.full
 def test_a_sites_own_verdict_knows_that_nothing_was_sent(clinics):
     run(CLINIC, SHORT, {"model": "linear", "sweep.method": ["local", "fedper"]}, clinics.keys)
     (contest,) = comparison.federations(Results(clinics.results("north")))

@@ -36,6 +36,7 @@ def applied(clinics, site):
 @pytest.mark.parametrize(
     ("method", "round", "fate", "skip"), [("ditto", 2, "late", 0), ("playerfl", 1, "lost", 1), ("cosmos", 2, "late", 1)]
 )
+@pytest.mark.full
 def test_a_site_that_misses_a_call_is_as_one_that_was_not_drawn(clinics, method, round, fate, skip):
     settings = CLINIC, SHORT, {"method": method, "data.pool": "pool.csv"}
     clinics.fate = once("west", "call", round, fate, skip)
@@ -67,6 +68,7 @@ def test_under_the_quorum_a_run_waits_then_stops_and_later_goes_on(clinics):
 
 
 @pytest.mark.parametrize("every", [1, 100])
+@pytest.mark.full
 def test_restarts_apply_no_order_twice(clinics, every):
     """Under privacy, where an order that was applied again would have new noise, and cost more."""
 
@@ -98,6 +100,7 @@ def test_a_late_answer_counts_towards_epsilon(clinics):
     assert len(set(run(*settings, clinics.keys).clients()["epsilon"].to_pylist())) == 1
 
 
+@pytest.mark.full
 def test_a_study_ends_without_a_site_that_has_gone_and_is_completed_when_it_is_back(clinics):
     def leave():
         clinics.fate = lambda site, _: "lost" if site == "west" else None
@@ -138,6 +141,7 @@ def test_a_site_makes_up_the_rounds_of_local_that_it_missed(clinics, round, fate
     assert real.clients()["missed_rounds"].to_pylist() == [0, 0, 0]
 
 
+@pytest.mark.full
 def test_a_policy_that_allows_local_allows_its_ridge_fit_and_the_site_sees_it(clinics):
     clinics.rule("west", methods=["local", "fedavg"], min_rows=10)
     results = run(CLINIC, SHORT, clinics.keys, {"sweep.method": ["local", "fedavg"]})

@@ -130,6 +130,7 @@ def test_masks_cancel_only_in_the_whole_sum():
         request.total(masked | {"c": request.mask(Masks(b"other", "c", "once"), values[2])})
 
 
+@pytest.mark.full
 def test_privacy_noise_is_the_system_s(clinics, monkeypatch):
     """With next to no signal, an update is its noise."""
     settings = CLINIC, SHORT, {"privacy": {"noise": 1000, "clip": 0.001}, "train": {"rounds": 1, "batch": 100, "lr": 1}}

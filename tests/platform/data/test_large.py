@@ -64,6 +64,7 @@ def stays_on_disk(*settings):
 
 
 @pytest.mark.parametrize("form", [*FORMS, parquet, pictures])
+@pytest.mark.full
 def test_on_disk_as_in_memory(form, all_is_large):
     source = form() if callable(form) else arrays(FORMS[form])
     settings = source | SHORT | {"sweep.data.limit": [None, 40], "sweep.train.engine": ["eager", "auto"]}

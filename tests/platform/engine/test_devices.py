@@ -40,6 +40,7 @@ def stack_for(way, device, sizes):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.full
 def test_a_step_never_reads_from_the_device(way):
     """Meta tensors have no values, so a synchronisation or a tensor left on the CPU raises."""
     stack = stack_for(way, "meta", RAGGED * 30)

@@ -19,6 +19,7 @@ from zoo import ZOO, assert_engines_agree, seq, wide
 
 @settings(max_examples=12)
 @given(st.integers(1, 21), st.integers(1, 5), st.integers(1, 2), st.integers(0, 2), st.booleans(), st.booleans())
+@pytest.mark.full
 def test_pooled_convolutions(channels, size, stride, padding, overlapping, bias):
     def build():
         pool = nn.MaxPool2d(3, 2, ceil_mode=True) if overlapping else nn.MaxPool2d(2)
@@ -119,6 +120,7 @@ def test_only_large_plain_convolutions_are_spectral():
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", ""])
+@pytest.mark.full
 def test_kernels_are_used_with_a_compiler_and_not_missed_without(compiler, monkeypatch):
     found, kernel = {}, native.kernel
     monkeypatch.setenv("FEDKIN_CC", compiler)
@@ -152,6 +154,7 @@ def test_kernels_check_types_and_strides():
 @pytest.mark.parametrize(
     ("compiler", "why"), [("", "is empty"), ("no-cc", "named no-cc"), ("false", "could not build")]
 )
+@pytest.mark.full
 def test_it_says_once_why_kernels_are_off(compiler, why, monkeypatch):
     monkeypatch.setenv("FEDKIN_CC", compiler)
     settings = {"model": "lenet", "sweep.method": ["fedavg", "local"], "train.rounds": 1}

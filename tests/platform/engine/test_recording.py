@@ -38,6 +38,7 @@ def test_a_value_that_leaves_torch_is_refused():
         record(lambda: x * x.sum().item(), [x])
 
 
+@pytest.mark.full
 def test_training_and_prediction_load_neither_the_compiler_nor_sympy():
     support = str(Path(__file__).parents[2] / "support")
     line = [sys.executable, "-c", f"import sys; sys.path.insert(0, {support!r}){FIRST_ROUNDS}"]

@@ -44,6 +44,7 @@ DEEP = {"resnet18": 1e-3, "vgg16": 1e-3, "mobilenetv2": 3e-2}  # BatchNorm on a 
 
 
 @pytest.mark.parametrize("name", ["lenet", "cnn3", "resnet18", "mobilenetv2", "squeezenet", "vgg16", "unet"])
+@pytest.mark.full
 def test_built_in_models(name):
     narrow = {"width": 4} if name in ("resnet18", "vgg16") else {}
     build, train = lambda: models.find(name)((1, 12, 12), CLASSES, **narrow), {"lr": 1e-3, "batch": 12}

@@ -91,6 +91,7 @@ for kind in ("eager", "auto"):
 """
 
 
+@pytest.mark.full
 def test_a_process_that_never_had_the_names_imports_fedkin_and_trains():
     support = str(ROOT / "tests/support")
     line = [sys.executable, "-c", f"import sys; sys.path.insert(0, {support!r}){FRESH_PROCESS}"]

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fedkin import InputError, load_export, models
+from grids import EVERY
 from helpers import ROOT, fedkin, run
 
 RNG = np.random.default_rng(0)
@@ -139,8 +140,12 @@ def test_a_missing_extra_is_named(monkeypatch):
     assert (ended.status, "pip install onnx" in ended.err, Path("model").exists()) == (2, True, False)
 
 
+# These take long to convert, so only `make test-all EVERY=1` has them.
+LARGE = () if EVERY else ("resnet34", "vgg16", "alexnet", "squeezenet")
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", [name for name in models.BUILT_IN if name != "lstm"])
+@pytest.mark.parametrize("name", [name for name in models.BUILT_IN if name not in ("lstm", *LARGE)])
 def test_built_in_models(name):
     x = RNG.integers(0, 4096, (24, 12)) if name == "transformer" else PIXELS[:24]
     y = PIXELS[:24, 0] // 100 if name == "unet" else X[:24, 0] > 0

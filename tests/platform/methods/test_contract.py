@@ -11,7 +11,7 @@ from fedkin.methods.fedavg import FedAvg
 from fedkin_pipelines import Results
 from fedkin_pipelines.api.contract import CLAUSES, LEARNS, Contract
 from fedkin_pipelines.results.predictors import Predictors
-from grids import IN_GRIDS, IN_GRIDS_ON_ANY_MODEL
+from grids import IN_GRIDS, IN_GRIDS_ON_ANY_MODEL, quick_for
 from helpers import NARROW, TINY, finish, keys, light, model_for, run, spawn
 
 CUTS = {"threshold": {"threshold": 1e9}, "split": {"split": 3}}
@@ -71,7 +71,7 @@ def contract_of(name, folder):
     return Contract(light(name), folder, VARIATIONS.get(name), model_for(name))
 
 
-@pytest.mark.parametrize("name", methods.built_in())
+@pytest.mark.parametrize("name", quick_for(methods.built_in(), IN_GRIDS))
 def test_the_short_contract(name, tmp_path):
     contract = Contract(light(name) | WITHOUT_TIES.get(name, {}), tmp_path, model=model_for(name))
     for clause in SHORT_CLAUSES:

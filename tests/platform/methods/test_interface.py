@@ -67,6 +67,7 @@ def assert_exports(results, name=None, **loading):
 
 
 @pytest.mark.parametrize("method", ["moon", "fedrod", "gpfl", "fedcp", "fml", "fedsam", "fedgen"])
+@pytest.mark.full
 def test_on_a_users_model_the_engines_agree_and_the_export_too(method):
     settings = TINY | SHORT | {"model": Ordinary, "method": method, "train.momentum": 0.5, "train.lr": 0.02}
     settings |= (
@@ -78,6 +79,7 @@ def test_on_a_users_model_the_engines_agree_and_the_export_too(method):
     assert_exports(stacked, model=Ordinary)
 
 
+@pytest.mark.full
 def test_readouts_go_through_pick_and_onnx():
     Path("mine.py").write_text(READOUT)
     methods = ["fedproto", "knn-per", "fedem", {"name": "mine.py:Turned", "factor": 3.0}, "pick"]

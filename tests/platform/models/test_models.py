@@ -33,6 +33,7 @@ def test_the_benchmark_models_are_the_peers(name):
     assert repr(models.find(name)((1, 28, 28), 10)) == repr(network(name))
 
 
+@pytest.mark.full
 def test_cosmos_with_four_deep_clients_and_a_vgg_teacher():
     x = np.random.default_rng(0).integers(0, 255, (32, 1, 28, 28), np.uint8)
     method = {"name": "cosmos", "teacher_model": "vgg16", "pretrain_epochs": 1, "teacher_epochs": 1, "radius": 2}
@@ -50,6 +51,7 @@ def test_the_transformer_ignores_padding():
 
 
 @pytest.mark.parametrize(("model", "lr"), [("transformer", 0.01), ("mlp", 0.002)])
+@pytest.mark.full
 def test_text_is_learned(model, lr):
     train = {"rounds": 4, "optimizer": "adam", "lr": lr, "batch": 32, "eval_every": 0}
     (found,) = run(

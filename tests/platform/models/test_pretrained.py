@@ -71,6 +71,7 @@ def test_an_export_of_text_gives_pefts_logits(kind, options, method):
 
 
 @pytest.mark.parametrize(("kind", "method"), [("vit", "fedavg"), ("timm", "fedex-lora")])
+@pytest.mark.full
 def test_an_export_of_images_gives_pefts_logits_after_the_models_own_processor(kind, method):
     run(pictures(8), BRIEF, model(kind), {"method": method, "train.lr": 0.02}).export("export", client="0")
     theirs, processor = in_peft()

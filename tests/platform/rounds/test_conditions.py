@@ -250,6 +250,7 @@ def figures(results):
     return [[found[key] for key in FIGURES] for found in results.runs]
 
 
+@pytest.mark.full
 def test_all_conditions_together_resume_to_the_same_bits_and_accounts():
     run(ALL, {"train.rounds": 3})
     assert figures(run(ALL)) == figures(run(ALL, {"cluster.actors": 3}, out="straight"))
