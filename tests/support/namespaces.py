@@ -69,4 +69,4 @@ class Network(ExitStack):
         own = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
         with Path(f"{machine}.log").open("a") as log:
             line = [*self.inside(machine), sys.executable, "-m", "fedkin_pipelines", *map(str, arguments)]
-            return self._keep(subprocess.Popen(line, env=own | {"OMP_NUM_THREADS": "1"}, stdout=log, stderr=log))
+            return self._keep(subprocess.Popen(line, env=own, stdout=log, stderr=log))

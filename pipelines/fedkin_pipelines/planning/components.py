@@ -23,7 +23,7 @@ from fedkin.models.pretrained import Options
 from fedkin.runtime.pick import Pick
 from fedkin.user_code import user_files
 from fedkin_pipelines.config import schema
-from fedkin_pipelines.config.loading import as_named
+from fedkin_pipelines.config.loading import Raw, as_named
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.memo import Memo
 
@@ -155,10 +155,16 @@ def options_set_in(entry: Any) -> dict[str, Any]:
     return options
 
 
+def method_entry(entry: Any) -> Raw:
+    """Return a method's entry in its long form, with the default method if it names none."""
+    named = {} if entry is None else as_named(entry)
+    return {"name": "fedavg"} | named
+
+
 def _source_and_options(entry: Any) -> tuple[Any, dict[str, Any]]:
     """Split a method's entry. An instance gives its class, and its fields as options."""
-    options = as_named("fedavg" if entry is None else entry)
-    source = options.pop("name", "fedavg")
+    options = method_entry(entry)
+    source = options.pop("name")
     if trees.is_record(source):
         return type(source), trees.fields_of(source) | options
     return source, options

@@ -39,12 +39,12 @@ ALLOWED_DATA_KEYS = (
 
 def objections(config: Config) -> Iterator[str]:
     """Yield each reason why a run cannot take place on real sites."""
-    method = as_named("fedavg" if config.method is None else config.method)
-    yield from _against_code(config, method)
+    method = components.method_entry(config.method)
+    installed = _installed_class(method["name"])
+    yield from _against_code(config, method, installed)
     yield from against_data(config.data)
     for setting, reason in _refused_settings(config):
         yield f"{setting} is not for real sites: {reason}"
-    installed = _installed_class(method)
     if installed and traits_of(installed).min_pool is not None and not config.data.pool:
         yield (
             f"The method {method['name']} needs a pool. On real sites, data.pool names a file"
@@ -63,17 +63,15 @@ def against_data(data: Data) -> Iterator[str]:
         yield f"data.task={data.task} is not for real sites"
 
 
-def _installed_class(method: Raw) -> Any:
+def _installed_class(name: object) -> Any:
     """Return the class of a registered method, or None. No other code is ever loaded here."""
-    name = method.get("name", "fedavg")
     if isinstance(name, str) and name in methods.names():
         return methods.find(name)
     return None
 
 
-def _against_code(config: Config, method: Raw) -> Iterator[str]:
-    name = method.get("name", "fedavg")
-    installed = _installed_class(method)
+def _against_code(config: Config, method: Raw, installed: Any) -> Iterator[str]:
+    name = method["name"]
     if name == components.PICK or (installed and traits_of(installed).role == "pooled"):
         yield f"The method {name} cannot run on real sites: it needs all rows in one place"
     if installed and traits_of(installed).adapters:
