@@ -80,6 +80,8 @@ nav:
       - Your own code: extending.md
       - Clusters: cluster.md
       - Running real sites: sites.md
+      - Real sites in a hospital's network: sites-network.md
+      - What real sites reveal: sites-privacy.md
   - Reference:
       - Glossary: glossary.md
       - Commands: commands.md

@@ -9,11 +9,14 @@ from typing import Annotated
 
 import typer
 
+from fedkin_pipelines.cli import approval_commands
+
 app = typer.Typer(
     help="Run studies on real sites, whose rows stay there.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+app.add_typer(approval_commands.app)
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
 
 
