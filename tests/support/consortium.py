@@ -13,10 +13,11 @@ from fedkin_pipelines.site_agent import policy
 from fedkin_pipelines.site_agent.agent import SiteAgent
 from helpers import NARROW
 
-SIX = ["fedavg", "fedper", "ditto", "playerfl", "fedref", "fedprism"]
+SUMMED = ["fedavg", "fedper", "ditto", "playerfl", "fedref"]
 SHORT = NARROW | {"train": {"rounds": 3, "batch": 16, "engine": "eager"}}
 HOSPITALS = ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
 HEART = {"data": {"label": "num", "client": "dataset", "drop": ["id"]}}
+SIMULATED = {"data.source": "all.csv", "split.blocks": True}
 CLINICS = ("north", "south & <b>", "west")
 CLINIC = {"data": {"label": "ill", "client": "clinic", "drop": ["days", "level", "tired"]}}
 
@@ -42,14 +43,14 @@ def hospitals(heart):
     return parted(list(csv.DictReader(heart.read_text().splitlines())), "dataset")
 
 
-def patients(count=210):
+def patients(count=210, clinics=CLINICS):
     random, rows = np.random.default_rng(0), []
     for place in range(count):
-        site, (age, dose, luck) = random.integers(3), random.normal(size=3)
+        site, (age, dose, luck) = random.integers(len(clinics)), random.normal(size=3)
         risk = age + (site - 1) * dose + 0.5 * luck
         rows.append(
             {
-                "clinic": CLINICS[site],
+                "clinic": clinics[site],
                 "age": round(60 + 10 * age),
                 "dose": round(dose, 3) if place % 9 else "",
                 "ward": "abc"[place % 3],
@@ -73,15 +74,21 @@ class Consortium:
         for kit in self.kits.values():
             kit.write()
         for name in files:
-            self.rule(name, **{"methods": "all", "min_rows": 10} | rules)
+            self.rule(name, **{"approval": "automatic", "methods": "all", "min_rows": 10} | rules)
             self.start(name)
         self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
         monkeypatch.setattr("fedkin_pipelines.network.transport.FlareTransport", lambda *_: self)
         monkeypatch.setattr("fedkin.sites.coordinator.site_pool.PAUSE_SECONDS", 0.001)
 
     def rule(self, name, **rules):
-        text = yaml.safe_dump(yaml.safe_load(policy.template()) | rules)
-        (self.kits[name].folder / policy.FILE).write_text(text)
+        """Change some keys of a site's policy."""
+        path = self.kits[name].folder / policy.FILE
+        text = path.read_text() if path.exists() else policy.template()
+        path.write_text(yaml.safe_dump(yaml.safe_load(text) | rules))
+
+    def rule_all(self, **rules):
+        for name in self.sites:
+            self.rule(name, **rules)
 
     def start(self, name):
         pool = Path("pool.csv").absolute()

@@ -11,13 +11,13 @@ from fedkin_pipelines.planning.experiment import Experiment
 
 def choose(raw: Raw) -> Backend:
     """Return a new backend of the kind that a command's `cluster.backend` names."""
-    first_run = sweeps.expand(raw)[0].config
-    cluster = schema.build(Cluster, first_run.get("cluster"), "cluster")
+    points = sweeps.expand(raw)
+    cluster = schema.build(Cluster, points[0].config.get("cluster"), "cluster")
     if cluster.backend == "sites":
         # A simulation does not pay for this import.
         from fedkin_pipelines.backends.sites.backend import SitesBackend
 
-        return SitesBackend()
+        return SitesBackend(points)
     return SimulatedBackend()
 
 

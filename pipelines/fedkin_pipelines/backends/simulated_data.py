@@ -80,7 +80,8 @@ def _fill_in(config: Config, dataset: Dataset, needs: DataNeeds) -> Config:
         split = replace(split, public=_pool_rows(config, dataset, needs))
     names_clients = dataset.clients is not None and len(dataset.client_names) > 1
     split = split.with_validation(names_clients)
-    return replace(config, split=split, partition=federate.resolve(dataset, config.partition))
+    partition = federate.resolve(dataset, config.partition)
+    return replace(config, split=split, partition=partition).with_batches_of_blocks()
 
 
 def _pool_rows(config: Config, dataset: Dataset, needs: DataNeeds) -> int:

@@ -1,7 +1,7 @@
 """The top of a config, and the sections that are the driver's. The library declares the others."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkin.core.conditions import Aggregate, Compress, Faulty, Privacy, Time
@@ -89,6 +89,12 @@ class Config:
     aggregate: Aggregate | None = option(None, "")
     compress: Compress | None = option(None, "")
     time: Time | None = option(None, "")
+
+    def with_batches_of_blocks(self) -> "Config":
+        """Return the config with the short batches that `split.blocks` implies, if that is set."""
+        if not self.split.blocks or self.train.short_batch != "scaled":
+            return self
+        return replace(self, train=replace(self.train, short_batch="shared"))
 
 
 def without_password(uri: str) -> str:

@@ -1,6 +1,7 @@
 """Makes the runs of one command, which share their data, their partitions and their models."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
@@ -52,7 +53,7 @@ class SpecMaker:
         request = run_builder.parse(raw, self._context)
         with self._backend.planning():
             spec = run_builder.build_run(request, self.data, self._context)
-            spec = self._backend.prepare(spec)
+            spec = self._backend.prepare(replace(spec, raw=raw))
         if request.config.split.public == "auto":
             self._note_shared_pool(spec)
         return spec

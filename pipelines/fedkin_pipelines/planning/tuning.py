@@ -59,7 +59,7 @@ class Tuning:
         spec = self._maker.spec(raw)
         swept = {key: value for key, value in self.point.swept.items() if key not in spec.idle}
         tuned = {key: value for key, value in values.items() if key not in spec.idle}
-        return replace(spec, raw=raw, swept=swept, tuned=tuned, grid=self.grid.axes)
+        return replace(spec, swept=swept, tuned=tuned, grid=self.grid.axes)
 
     def choice(self, done: Summaries) -> RunSpec:
         """Return the best trial that ran to its end. If none did, the first is run, and fails."""

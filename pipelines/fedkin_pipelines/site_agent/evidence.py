@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedkin.data.settings import ENOUGH
-from fedkin.sites.protocol import wire
-from fedkin.sites.protocol.masked_sums import MaskedValues, Masks
+from fedkin.sites.protocol import sums, wire
+from fedkin.sites.protocol.sums import Vector
 from fedkin.storage import packs
 from fedkin.tasks.measure import Measure
 from fedkin.tasks.scores import ClientMetrics, defined
@@ -70,32 +70,31 @@ class _TestedSubject(NamedTuple):
 class SiteEvidence:
     """One site's replies to an inquiry, for the subjects on whose roster it is."""
 
-    def __init__(self, journal: Journal, inquiry: Inquiry, masks: Masks) -> None:
+    def __init__(self, journal: Journal, inquiry: Inquiry, site: str) -> None:
         self._inquiry = inquiry
-        self._masks = masks
         self._tested: dict[str, _TestedSubject] = {}
         for subject in inquiry.subjects:
-            if masks.site not in subject.roster:
+            if site not in subject.roster:
                 continue
             pack = journal.get("held", wire.name_of(inquiry.token, subject.run))
             tested = _load(subject, pack) if pack else None
             if tested:
                 self._tested[subject.name] = tested
 
-    def totals(self) -> dict[str, Any]:
-        """Return the site's masked part of each subject's score over all sites."""
-        masked = MaskedValues()
+    def totals(self) -> Vector:
+        """Return the site's part of each subject's score over all sites."""
+        vector = Vector()
         for tested in self._tested.values():
             if tested.measure.merge == "sums":
                 values = tested.measure.stat(tested.test.predictions, tested.test.labels).tolist()
             else:
                 weight = tested.weight()
                 values = [weight * tested.value(), weight] if weight else [0, 0]
-            masked |= tested.subject.score_sum().mask(self._masks, values)
-        return {"hidden": masked}
+            vector |= sums.of_statistics(tested.subject.name, values)
+        return vector
 
     def spreads(self) -> dict[str, Any]:
-        """Return the fields of an `EvidenceReply`, once the inquiry has its totals."""
+        """Return the fields of an `EvidenceReply`."""
         samples = {
             name: evidence.sample_of(tested.measure, tested.test, 0)
             for name, tested in self._tested.items()
@@ -108,7 +107,6 @@ class SiteEvidence:
             spreads[key] = [float((centred**power).sum()) for power in (2, 4)]
         shared, distinct = self._people_tested()
         return {
-            "hidden": self._masked_influence_powers(),
             "samples": {
                 name: [defined(sample.value), sample.step, len(sample.units)]
                 for name, sample in samples.items()
@@ -118,19 +116,19 @@ class SiteEvidence:
             "distinct": distinct,
         }
 
-    def _masked_influence_powers(self) -> MaskedValues:
-        """Mask the sums of the powers 0 to 4 of people's influence on the overall scores."""
+    def influence_powers(self) -> Vector:
+        """Return the sums of the powers 0 to 4 of people's influence on the overall scores."""
         samples = {
             name: _influence_on_total(tested, np.array(self._inquiry.totals[name]))
             for name, tested in self._tested.items()
             if self._inquiry.totals.get(name)
         }
-        masked = MaskedValues()
+        vector = Vector()
         for one, other, influence in self._influence_on_gaps(samples):
             if other is None or one.roster == other.roster:
                 powers = [Fraction(float((influence**power).sum())) for power in range(5)]
-                masked |= one.influence_sum(other).mask(self._masks, powers)
-        return masked
+                vector |= sums.of_statistics(merged.key(one.name, other.name if other else None), powers)
+        return vector
 
     def _influence_on_gaps(
         self, samples: Mapping[str, Any]

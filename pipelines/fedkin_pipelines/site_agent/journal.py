@@ -13,8 +13,8 @@ from fedkin.storage import files, formats
 AUDIT_FILE = "audit.jsonl"
 ERRORS_FILE = "errors.log"
 WORK_FOLDER = "work"
-WORK_KINDS = ("state", "answer", "held")
-"""The suffixes of a client's states, of replies to calls, and of test predictions."""
+WORK_KINDS = ("state", "answer", "vector", "held")
+"""The suffixes of a client's states, of replies to calls, of parts of sums, and of test predictions."""
 DIGEST_LENGTH = 64
 """Each file of work starts with a hash of the rest, in so many hexadecimal digits."""
 SECONDS_PER_DAY = 86_400
@@ -28,19 +28,17 @@ class Journal:
 
     def audit(self, entry: dict[str, Any], order: bytes, reply: bytes) -> None:
         """Log an order, with its reply's size and hash. This must come before the reply leaves."""
-        line = {
-            "format": formats.AUDIT.version,
-            "time": _now(),
-            **entry,
-            "order_bytes": len(order),
-            "answer_bytes": len(reply),
-            "answer_sha256": files.digest(reply),
-        }
+        sizes = {"order_bytes": len(order), "answer_bytes": len(reply)}
+        self.note(entry | sizes | {"answer_sha256": files.digest(reply)})
+
+    def note(self, entry: dict[str, Any]) -> None:
+        """Add a line to the audit log."""
+        line = {"format": formats.AUDIT.version, "time": now(), **entry}
         self._append(AUDIT_FILE, json.dumps(line))
 
     def error(self, order_id: str, text: str) -> None:
         """Log the text of the error that an order has met."""
-        self._append(ERRORS_FILE, f"{_now()} {order_id}\n{text}")
+        self._append(ERRORS_FILE, f"{now()} {order_id}\n{text}")
 
     def put(self, kind: str, name: str, content: bytes) -> None:
         """Store a piece of work.
@@ -83,5 +81,6 @@ class Journal:
             os.fsync(file.fileno())
 
 
-def _now() -> str:
+def now() -> str:
+    """Return the time as the site's records give it."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")

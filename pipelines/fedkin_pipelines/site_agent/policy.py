@@ -9,6 +9,7 @@ from fedkin.core.errors import InputError, unknown
 from fedkin.core.options import option
 from fedkin.data.file_types import read_text
 from fedkin.data.settings import ENOUGH
+from fedkin.sites.protocol.sums import SumsRule
 from fedkin.storage import formats
 from fedkin_pipelines.config import schema, yaml_parsing
 
@@ -35,6 +36,20 @@ class Policy:
     """The rules that a site's administrator has set."""
 
     format: int = option(formats.POLICY.version, "The version of this file's format.")
+    approval: Literal["each-study", "automatic"] = option(
+        "each-study",
+        "`each-study` computes nothing until `fedkin sites approve`. `automatic` serves any study"
+        " that keeps the rules below.",
+    )
+    sums: SumsRule = option(
+        "all",
+        "Whose uploads hide this site's: `all` sites of the study, a `quorum` of over half, or with"
+        " `open` nobody's.",
+    )
+    columns: tuple[str, ...] | None = option(
+        None,
+        "The columns that a study may read. null allows all but those that look like identifiers.",
+    )
     methods: tuple[str, ...] | Literal["all"] = option(
         DEFAULT_METHODS,
         "The methods that may run here, or `all` that are installed. `local` allows `ridge` too.",
@@ -42,10 +57,19 @@ class Policy:
     min_rows: int = option(
         20, "The fewest training rows; with split.by, the fewest people.", least=ENOUGH
     )
+    min_batch: int = option(ENOUGH, "The fewest rows in a batch.", least=1)
+    min_steps: int = option(1, "The fewest steps of training behind an upload.", least=1)
+    max_epochs: int = option(20, "The most passes through the rows behind an upload.", least=1)
+    max_decay: float = option(
+        0.1, "The most for the learning rate times the weight decay or a proximal term.", least=0
+    )
+    max_parameters_per_row: int = option(
+        2500, "The most parameters of a model for each training row, or each person.", least=1
+    )
     epsilon: float | None = option(
         None,
-        "ε for one row over all studies. With a number, only runs with privacy.unit=row are"
-        " served.",
+        "ε for one row over all studies. With a number, only noisy updates and the numbers of rows"
+        " leave.",
         least=0,
     )
     delta: float = option(1e-5, "δ for that budget.", above=0, below=1)

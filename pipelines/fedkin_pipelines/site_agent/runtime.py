@@ -1,6 +1,7 @@
 """One run as a site serves it, built from the site's own rows and its own installed code."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from fedkin.api.predictor import Blend, Predictor
 from fedkin.core.errors import RunError
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
+from fedkin.engine.requests import Train
 from fedkin.privacy import accounting
 from fedkin.privacy.entropy import SystemNoise
 from fedkin.rounds.client_call import Diverged
@@ -44,11 +46,18 @@ class SiteRuntime:
         site_data: The site's kind of data.
         rows: The site's own rows.
         pool: The site's copy of the public pool, if it has one.
+        check_upload: Is shown each training whose result may be uploaded, and may refuse it.
     """
 
     def __init__(
-        self, manifest: RunManifest, site_data: SiteData, rows: LocalRows, pool: Path | None
+        self,
+        manifest: RunManifest,
+        site_data: SiteData,
+        rows: LocalRows,
+        pool: Path | None,
+        check_upload: Callable[[Train], None],
     ) -> None:
+        self.agreement = manifest.agreement
         self.spec = manifests.build_at_site(manifest, site_data, rows, pool)
         self._functions = manifests.client_functions(self.spec)
         self.rows = rows
@@ -65,7 +74,9 @@ class SiteRuntime:
         if train.engine == "auto" and not self.is_private:
             # One client makes no stack.
             self.setup = replace(self.setup, train=replace(train, engine="eager"))
-        self._host = Host(self.setup)
+        self._check_upload = check_upload
+        self._may_upload = False
+        self._host = Host(replace(self.setup, check_training=self._check_training))
 
         self.scope = self._scope(manifest)
         """A state is used only in its scope, so no method uploads what another keeps private."""
@@ -73,11 +84,16 @@ class SiteRuntime:
         self.account = wire.name_of(manifest.token, self.scope, training)
         """The run's name in the site's privacy budget."""
 
+    def _check_training(self, request: Train) -> None:
+        if self._may_upload:
+            self._check_upload(request)
+
     def _scope(self, manifest: RunManifest) -> str:
         method = self.setup.method
         traits = traits_of(method)
         options = changed_fields(method, *traits.after_training, *traits.after_start)
-        privacy = [manifest.config.get("privacy"), self.setup.conditions.silent]
+        conditions = self.setup.conditions
+        privacy = [conditions.privacy, conditions.noise, conditions.silent]
         models = list(self.setup.models)
         name = self.spec.method.name
         return wire.name_of(manifest.agreement, name, repr(options), models, privacy)
@@ -148,27 +164,24 @@ class SiteRuntime:
         return self._functions[kind, request.function]
 
     def _serve(self, order: Any, part: Any) -> HostReply:
+        self._may_upload = isinstance(order, CallOrder) and self.spec.role != "alone"
         try:
             with threads(1):
                 reply = self._host.serve(order, part)
         except RunError as error:
-            if _is_divergence(error):
-                raise SiteRefusal(
-                    "its model is no longer finite. A lower train.lr may help"
-                ) from error
+            _pass_on_harmless_cause(error)
             raise
         if reply.opened_files:
             raise SiteRefusal(READS_FILES)
         return reply
 
 
-def _is_divergence(error: BaseException | None) -> bool:
-    """Return whether an error comes from a model that is no longer finite.
-
-    That is the one failure of a run whose cause a site passes on, since it says nothing of a row.
-    """
-    while error is not None:
-        if isinstance(error, Diverged):
-            return True
-        error = error.__cause__
-    return False
+def _pass_on_harmless_cause(error: BaseException) -> None:
+    """Raise `SiteRefusal` if a run has failed for a cause that says nothing of a row."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Diverged):
+            raise SiteRefusal("its model is no longer finite. A lower train.lr may help") from error
+        if isinstance(cause, SiteRefusal):
+            raise SiteRefusal(str(cause)) from error
+        cause = cause.__cause__

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedkin.data.settings import ENOUGH
-from fedkin.sites.protocol.masked_sums import MaskedSum
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 
@@ -38,27 +37,20 @@ class Subject:
     roster: list[str]
     """The sites that have a score."""
 
-    def score_sum(self) -> MaskedSum:
-        """Return the sum from which its score over all sites comes."""
-        return MaskedSum(self.name, self.roster)
-
-    def influence_sum(self, rival: "Subject | None") -> MaskedSum:
-        """Return the sum of the powers of influence on its score, or on its gap to a rival's."""
-        return MaskedSum(key(self.name, rival.name if rival else None), self.roster)
-
 
 @dataclass(frozen=True)
 class Inquiry:
     """What the sites are told when they are asked for a command's evidence."""
 
-    study: str
+    members: list[str]
+    """The sites of the study."""
     token: str
     """The name by which the sites know the analyst's results folder."""
     subjects: list[Subject]
     reported: dict[str, dict[str, Any]]
     """What sets each of the command's runs apart from the others, by its id."""
     totals: dict[str, list[float]] = field(default_factory=dict)
-    """The total of each subject's `score_sum`, by its name, once that is known."""
+    """The sums from which each subject's score over all sites comes, once they are known."""
 
 
 class InfluenceSums(NamedTuple):

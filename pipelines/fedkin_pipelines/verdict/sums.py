@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.sites.protocol.masked_sums import MaskedSum, MaskedValues
 from fedkin.tasks.measure import Measure
 from fedkin.tasks.scores import defined
 from fedkin_pipelines.verdict import merged
@@ -18,8 +17,6 @@ from fedkin_pipelines.verdict.merged import Inquiry, Subject
 class EvidenceReply:
     """A site's reply to an inquiry. The last three fields are as in `InfluenceSums`."""
 
-    hidden: MaskedValues
-    """The site's part of the sums over all sites."""
     samples: dict[str, tuple[float | None, float, int]] | None = None
     """The site's own score, its step and its number of test rows, by subject."""
     spreads: dict[str, tuple[float, float]] | None = None
@@ -27,9 +24,8 @@ class EvidenceReply:
     distinct: dict[str, int] | None = None
 
 
-def total_of(request: MaskedSum, replies: Mapping[str, EvidenceReply]) -> list[Fraction] | None:
-    """Return the total of a masked sum, or None unless its whole roster has replied with it."""
-    return request.total({site: reply.hidden for site, reply in replies.items()})
+Powers = Mapping[str, Sequence[Fraction]]
+"""The sums over all sites of the powers 0 to 4 of influence, by the `key` of subjects."""
 
 
 def evidence_of(
@@ -38,6 +34,7 @@ def evidence_of(
     trivial: Subject,
     measure: Measure,
     replies: Mapping[str, EvidenceReply],
+    powers: Powers,
 ) -> dict[str, Any]:
     """Return one run's evidence, as `merged.stored` reads it.
 
@@ -47,6 +44,7 @@ def evidence_of(
         trivial: The trivial predictor on the run's rows.
         measure: The run's metric.
         replies: The sites' replies, by site.
+        powers: The totals of their secure sum.
 
     Returns:
         Each site's part under `sites`. `overall` and `trivial` are None unless all have replied.
@@ -65,7 +63,7 @@ def evidence_of(
         "trivial": None,
     }
     have_all_replied = sites.keys() == set(subject.roster)
-    if not have_all_replied or not total_of(subject.influence_sum(None), replies):
+    if not have_all_replied or subject.name not in powers:
         return evidence
 
     parts = list(sites.values())
@@ -73,7 +71,7 @@ def evidence_of(
     evidence["overall"] = {
         "step": _overall_step(measure, parts),
         "rows": rows,
-        "spreads": _overall_spreads(subject, rivals, replies),
+        "spreads": _overall_spreads(subject, rivals, powers),
         "shared": _added_up([part["shared"] for part in parts]),
         "distinct": _added_up([part["distinct"] for part in parts]),
     }
@@ -111,17 +109,10 @@ def _overall_step(measure: Measure, parts: Sequence[Mapping[str, Any]]) -> float
 
 
 def _overall_spreads(
-    subject: Subject, rivals: Sequence[Subject], replies: Mapping[str, EvidenceReply]
+    subject: Subject, rivals: Sequence[Subject], powers: Powers
 ) -> dict[str, list[float]]:
-    spreads = {}
-    for rival in rivals:
-        if rival.roster != subject.roster:
-            continue
-        request = subject.influence_sum(rival)
-        total = total_of(request, replies)
-        if total:
-            spreads[request.name] = _centred(*total)
-    return spreads
+    keys = [merged.key(subject.name, x.name) for x in rivals if x.roster == subject.roster]
+    return {key: _centred(*powers[key]) for key in keys if key in powers}
 
 
 def _centred(

@@ -385,6 +385,8 @@ class Client(Trainer):
         return self._scenario.privacy_rules.protect_training(request, self._name, draw)
 
     def _before_training(self, request: Train) -> None:
+        if self._scenario.check_training:
+            self._scenario.check_training(request)
         if not self._call.counts_work:
             return
         rows_seen = len(request.epochs) * len(request.rows)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedkin.aggregation.aggregators import Means
@@ -35,6 +36,7 @@ from fedkin.rounds.messages import (
     HostReply,
     ScoreOrder,
     SharedModelOrder,
+    Summed,
     received,
 )
 from fedkin.rounds.phase import Activity
@@ -80,6 +82,16 @@ class Replies(dict[int, Any]):
             return mean.where(coverage > 0, fallback)
 
         return self.means[to].map(fill_gaps, otherwise, self._coverage[to])
+
+    def total(self) -> Tensor:
+        """Return the sum of the tensors that the clients returned, which all have one shape.
+
+        A method that reads them only in this way can run under real sites' secure sums.
+        """
+        returned = list(self.values())
+        if isinstance(returned[0], Summed):
+            return returned[0].total
+        return torch.stack(returned).sum(0)
 
     def average(self) -> float:
         """Return the mean of the numbers that the clients returned, weighted by their sizes."""

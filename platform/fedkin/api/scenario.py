@@ -1,5 +1,6 @@
 """What all methods of one comparison share: the clients, the task, the models and the training."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from fedkin.core.rows import Inputs, Rows
 from fedkin.core.settings import Training
 from fedkin.core.weights import Weights
 from fedkin.data.population import EVERYONE, Population
+from fedkin.engine.requests import Train
 from fedkin.engine.runner import Engine
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection.architecture import Architecture
@@ -30,6 +32,7 @@ class Scenario:
         train: The config's `train` section.
         seed: The run's seed.
         conditions: The run's privacy, faults, robust rule, compression and clock.
+        check_training: Is shown each training of a client before it begins, and may refuse it.
     """
 
     population: Population
@@ -39,6 +42,7 @@ class Scenario:
     train: Training
     seed: int
     conditions: Conditions = field(default_factory=Conditions, kw_only=True)
+    check_training: Callable[[Train], None] | None = field(default=None, kw_only=True)
 
     @cached_property
     def privacy_rules(self) -> PrivacyRules:

@@ -22,6 +22,10 @@ class OptimiserSettings(NamedTuple):
         return self.optimizer == "sgd" and not self.momentum and self.clip_norm is None
 
 
+FEW_ROWS = 5
+"""A step on fewer rows than this could show one of them to whoever sees the weights."""
+
+
 @dataclass(frozen=True)
 class Training:
     """The `train` section: the rounds, the clients' optimiser, and the evaluation."""
@@ -36,10 +40,12 @@ class Training:
     drop_last: bool = option(
         False, "Leave out an epoch's short last batch, unless it is the only one."
     )
-    short_batch: Literal["scaled", "full"] = option(
+    short_batch: Literal["scaled", "full", "shared"] = option(
         "scaled",
         "`scaled` weighs a short batch's loss by its share of a batch;"
-        " `full` takes its mean, as plain PyTorch does.",
+        " `full` takes its mean, as plain PyTorch does."
+        " `shared` is `scaled`, but a last batch of under five rows shares the one before it."
+        " Real sites and split.blocks take `shared`.",
     )
     lr: float = option(0.05, "Learning rate (η).", above=0)
     optimizer: Literal["sgd", "adam", "adamw"] = option(
@@ -98,9 +104,17 @@ class Training:
     def step_weights(self, rows: int) -> list[float]:
         """Return the factor on each batch's mean loss, in an epoch over so many rows."""
         weights = [1.0] * self.steps(rows)
-        if self.short_batch == "scaled" and len(weights) > 1:
+        if self.short_batch != "full" and len(weights) > 1:
             weights[-1] = min(1.0, rows / self.batch - (len(weights) - 1))
+        if self.shares_last_batch(rows):
+            both = self.batch + rows % self.batch
+            weights[-2:] = [(both - both // 2) / self.batch, both // 2 / self.batch]
         return weights
+
+    def shares_last_batch(self, rows: int) -> bool:
+        """Return whether `short_batch=shared` evens out the last two batches of an epoch."""
+        is_few = 0 < rows % self.batch < FEW_ROWS and rows > self.batch
+        return self.short_batch == "shared" and is_few and not self.drop_last
 
     def optimiser(self, round: int = 1) -> OptimiserSettings:
         """Return the clients' optimiser in a round, with the rate that decay has left by then."""

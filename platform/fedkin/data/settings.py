@@ -243,6 +243,11 @@ class Split:
         None, "In place of `test`: so many runs, which test each row once.", least=2, most=100
     )
     fold: int | None = option(None, "Only this one of the `folds`, from 0; null runs all.", least=0)
+    blocks: bool = option(
+        False,
+        "Split a table in whole blocks of five people, and prepare it, as real sites always do."
+        " A simulation then gives their figures.",
+    )
 
     def __post_init__(self) -> None:
         if self.fold is not None and self.fold >= (self.folds or 0):

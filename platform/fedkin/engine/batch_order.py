@@ -21,8 +21,9 @@ def epoch_lengths(count: int, settings: Training, batch_norm: bool) -> list[int]
     full_batches = settings.steps(count) - 1
     last = min(batch_size, count - full_batches * batch_size)
     lengths = [batch_size] * full_batches + [last]
-    if batch_norm and last == 1 and batch_size > 1:
-        shared_rows = batch_size + 1
+    ends_on_one_row = last == 1 and batch_size > 1
+    if (batch_norm and ends_on_one_row) or settings.shares_last_batch(count):
+        shared_rows = batch_size + last
         lengths[-2:] = [shared_rows - shared_rows // 2, shared_rows // 2]
     return lengths
 
@@ -76,7 +77,7 @@ class BatchOrder:
             self.order = self.order[list(request.only_steps)]
             self.lengths = [self.lengths[step] for step in request.only_steps]
 
-        if space.settings.short_batch == "scaled":
+        if space.settings.short_batch != "full":
             self.divisors = [batch_size] * len(self.lengths)
         else:
             self.divisors = self.lengths

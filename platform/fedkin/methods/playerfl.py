@@ -11,7 +11,6 @@ but the head where nothing jumps.
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from fedkin import Client, Federation, Scores, Weights, option
@@ -71,7 +70,7 @@ class PLayerFL:
     def find_cut(self, fed: Federation) -> int:
         """Have the clients measure F_l, and return the number of layers to share."""
         replies = fed.call(self.measure, fed.sample(), fed.initial_weights())
-        total = torch.stack(list(replies.values())).sum(0)
+        total = replies.total()
         jump = first_jump(total, self.threshold)
         fed.log(sensitivity=total, ratios=ratios_of(total), fallback=jump is None)
         layers = len(total)

@@ -32,6 +32,13 @@ class Each(dict[int, Any]):
     """
 
 
+class Summed:
+    """Stands for the tensor that one client has returned, where only the clients' total is known."""
+
+    def __init__(self, total: Any) -> None:
+        self.total = total
+
+
 def received(args: Iterable[Any], client: int) -> list[Any]:
     """Return a call's arguments as one client receives them."""
     return [arg[client] if isinstance(arg, Each) else arg for arg in args]

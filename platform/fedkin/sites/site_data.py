@@ -6,16 +6,17 @@ both ends apply that agreement.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Protocol
 
 from fedkin.data.federating.federate import FederatedData
-from fedkin.sites.protocol.agreement import Agreement, LocalRows, Outline, Survey
+from fedkin.sites.protocol.agreement import Agreement, LocalRows, Oddities, Outline, Survey
 
 
 class SumOverSites(Protocol):
-    """Asks all members of a study for a masked sum, of which only the total is learned."""
+    """Asks all members of a study for a secure sum, of which only the total is learned."""
 
-    def __call__(self, statistic: str, **details: Any) -> list[Fraction]:
+    def __call__(self, statistic: str) -> list[Fraction]:
         """Return the total of what `SiteData.summands` gives at each site."""
 
 
@@ -23,18 +24,21 @@ class SiteData(Protocol):
     """One kind of data at real sites, such as tables. `note` takes a notice for the analyst."""
 
     statistics: Sequence[str]
-    """The names of the masked sums that `merge` may ask for."""
+    """The names of the secure sums that `merge` may ask for."""
 
     def merge_surveys(
         self, draft: Agreement, by_site: Mapping[str, Survey], note: Callable[[str], None]
     ) -> Agreement:
-        """Add the members, inputs and labels to a draft, from each site's survey of its file."""
+        """Add the inputs and the labels to a draft, from each site's survey of its file."""
+
+    def from_pool(self, draft: Agreement, pool: Path) -> Agreement:
+        """Add the inputs, the labels and the preprocessing to a draft, from public data alone."""
 
     def summarise(self, rows: LocalRows, agreement: Agreement) -> Outline:
         """Describe one site's rows under a split, in a form that may leave the site."""
 
     def summands(
-        self, rows: LocalRows, agreement: Agreement, statistic: str, details: Mapping[str, Any]
+        self, rows: LocalRows, agreement: Agreement, statistic: str
     ) -> Sequence[float | Fraction]:
         """Return one site's part of a sum. It leaves the site only under a mask."""
 
@@ -46,10 +50,13 @@ class SiteData(Protocol):
         note: Callable[[str], None],
         balanced: bool,
     ) -> Agreement:
-        """Add the sizes and the preprocessing to an agreement, from each site's summary.
+        """Add the preprocessing to an agreement, from each site's summary.
 
         With `balanced`, the counts that class weights need are added too.
         """
+
+    def oddities(self, rows: LocalRows, agreement: Agreement) -> Oddities:
+        """Compare one site's rows with the pooled statistics in a complete agreement."""
 
     def apply(self, agreement: Agreement, rows: LocalRows | None = None) -> FederatedData:
         """Return the federation's data, with placeholders for all but a site's own `rows`."""

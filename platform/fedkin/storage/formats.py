@@ -37,10 +37,18 @@ SCHEDULE = Format(1)
 RECEIPT = Format(1)
 SEAL = Format(1)
 """The record of the files in a cache's entry."""
-WIRE = Format(1)
-"""The messages between a driver and real sites."""
+WIRE = Format(2)
+"""The messages between a driver and real sites. Both ends always have the same release."""
 KIT = Format(1)
 POLICY = Format(1)
 AUDIT = Format(1)
 BUDGET = Format(1)
 EVIDENCE = Format(1)
+SITE_KEY = Format(1)
+STUDY = Format(1)
+"""A study as a site holds it, with its administrator's decision."""
+SITE_KEYS = Format(1)
+"""The public keys of the sites, as a site has pinned them or the analyst has met them."""
+BLOCKS = Format(1)
+RECODES = Format(1)
+ROSTERS = Format(1)

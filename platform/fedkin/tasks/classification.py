@@ -115,7 +115,6 @@ class Classification(Probabilities):
     has_label_columns = True
     counts_labels = True
     takes_positive = True
-    strata_by_row = True
     question = "Which of {classes:,} classes {label} is."
     trivial_words = "giving every row its site's commonest class and usual risk"
     plot = "classes"

@@ -71,7 +71,6 @@ class NextToken(Task):
     measures = MEASURES
     predicts_tokens = True
     has_probabilities = True
-    strata_by_row = True
     question = "Which of {classes:,} tokens comes next in a text."
     trivial_words = "giving every token the same chance"
     model_hint = " next-token needs `lstm`, or a decoder such as hf:distilbert/distilgpt2."

@@ -175,12 +175,15 @@ def _known_values(totals: Sequence[MetricTotals], name: str) -> np.ndarray:
 
 
 def pooled(task: Task, totals: Sequence[MetricTotals], name: str) -> float | None:
-    """Return the named measure over all clients, merged as `Measure.merge` says."""
+    """Return the named measure over all clients, merged as `Measure.merge` says.
+
+    Real sites give no statistics while one of them is away. Their values are then averaged by rows.
+    """
     measure = task.measures[name]
     totals = [total for total in totals if name in total.values]
     if not totals:
         return None
-    if measure.merge == "sums":
+    if measure.merge == "sums" and all(name in total.stats for total in totals):
         stat = np.sum([total.stats[name] for total in totals], 0)
         return defined(float(measure.result(stat)))
     values, rows = np.array([(total.values[name], total.rows) for total in totals]).T

@@ -71,7 +71,6 @@ class Segmentation(Classification):
     has_masks = True
     has_label_columns = False
     takes_positive = False
-    strata_by_row = False
     question = "Which of {classes:,} classes each pixel of an image is."
     trivial_words = "giving every pixel its site's commonest class"
     model_hint = " Segmentation needs a model such as `unet`."

@@ -121,7 +121,6 @@ class Survival(Task):
     takes_positive = True
     fixed_labels = ("risk",)
     by_row = False
-    strata_by_row = True
     question = "How soon the event in {label} happens{by_time}."
     trivial_words = "giving every row the same risk"
     event_words = "the event"

@@ -99,8 +99,6 @@ class Task:
     """Whether `link` gives probabilities."""
     by_row: ClassVar[bool] = True
     """Whether a row's loss depends on that row alone."""
-    strata_by_row: ClassVar[bool] = False
-    """Whether a row's stratum depends on its own label alone, so that a site can tell it."""
     prediction_batch: ClassVar[int] = 256
     """The most rows that go through a model in one plain forward pass for prediction."""
 

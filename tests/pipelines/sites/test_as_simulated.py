@@ -1,24 +1,26 @@
 """A study on sites gives what its simulation gives."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import consortium
-from consortium import CLINIC, HEART, SHORT, SIX, Consortium
+from consortium import CLINIC, HEART, SHORT, SIMULATED, SUMMED, Consortium
 from fedkin import methods
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import JoiningVerdict
 from grids import EVERY, quick_for
-from helpers import fedkin, keys, light, plan, run
+from helpers import ROOT, fedkin, keys, light, plan, run
 
 UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
 """A partial function, masks, lambdas and a module of its own, a step after the rounds, and one that is refused."""
-SIMULATED = {"data.source": "all.csv"}
+SINGLE_UPLOADS = re.findall("`(.+?)`", (ROOT / "docs/sites.md").read_text().partition("need single uploads:")[2].partition(".")[0])
+"""The methods that the manual lists as not fit for secure sums."""
 NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
 STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
 
@@ -59,9 +61,11 @@ def both(sites, *settings):
 
 @pytest.mark.full
 def test_the_heart_hospitals(heart, monkeypatch):
-    """Three of them have under five values of `ca`, which count towards its mean all the same."""
+    """Three of them have under five values of `ca`, which are then hidden in training."""
     sites = Consortium(monkeypatch, consortium.hospitals(heart))
-    both(sites, HEART, SHORT, {"train.rounds": 2, "data.pool": "pool.csv", "sweep.method": ["local", *SIX, "cosmos"]})
+    both(sites, HEART, SHORT, {"train.rounds": 2, "sweep.method": ["local", *SUMMED]})
+    sites.rule_all(sums="open")
+    both(sites, HEART, SHORT, {"train.rounds": 2, "data.pool": "pool.csv", "sweep.method": ["fedprism", "cosmos"]})
 
 
 CASES = {
@@ -82,6 +86,11 @@ def test_tasks_splits_and_choices(clinics, case):
     if case == "folds":  # a person is at one site
         rows = [row | {"age": f"{row['clinic']} {row['age']}"} for row in consortium.patients()]
         consortium.parted(rows, "clinic")
+    if case in ("robust", "variants"):
+        with pytest.raises(InputError, match="needs single uploads.*`sums: open`"):
+            run(CLINIC, SHORT, settings, clinics.keys)
+    if case in ("robust", "variants", "folds"):
+        clinics.rule_all(sums="open")
     both(clinics, CLINIC, SHORT, settings)
 
 
@@ -92,8 +101,16 @@ def test_a_method_runs_as_simulated_or_is_refused_by_name(clinics, name):
     if name == "central" or traits_of(methods.find(name)).adapters:
         with pytest.raises(InputError, match=f"The method {name} cannot run on real sites"):
             run(*settings, clinics.keys)
+        return
+    try:
+        plan(*settings, clinics.keys)
+    except InputError as error:
+        assert f"The method {name} needs single uploads" in str(error)
+        assert name in SINGLE_UPLOADS and not any(x["kind"] == "propose" for x in clinics.audit("west"))
+        clinics.rule_all(sums="open")
     else:
-        both(clinics, *settings)
+        assert name not in SINGLE_UPLOADS
+    both(clinics, *settings)
 
 
 @pytest.mark.full

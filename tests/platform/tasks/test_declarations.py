@@ -37,9 +37,6 @@ def test_declarations_hold_on_example_labels(name):
     labels = task.example_labels(20)
     assert len(labels) == 20
     assert task.counts_labels == (task.counts(labels) is not None)
-    if task.strata_by_row:
-        alone = [task.strata(labels[row : row + 1])[0] for row in range(20)]
-        assert task.strata(labels).tolist() == alone
 
 
 def test_a_row_without_any_probability_has_no_risk_and_gives_no_warning():

@@ -1,7 +1,7 @@
 """Plans runs on real sites. Their data is an agreement, with placeholders for the sites' rows."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,38 +12,55 @@ from fedkin.core.errors import InputError
 from fedkin.data.federating import pool
 from fedkin.data.federating.federate import FederatedData
 from fedkin.data.settings import ENOUGH
+from fedkin.sites.coordinator import enrolment
 from fedkin.sites.coordinator.hosts import SitesSetup
 from fedkin.sites.coordinator.negotiation import Negotiation
 from fedkin.sites.coordinator.site_pool import SitePool
+from fedkin.sites.coordinator.stored_replies import StoredReplies
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.messages import RunManifest
 from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.tables.table_data import TableSiteData
 from fedkin_actors.settings import Cluster
-from fedkin_pipelines.backends.sites import limits, manifests
+from fedkin_pipelines.backends.sites import limits, manifests, single_uploads, studies
 from fedkin_pipelines.backends.sites.session import SitesSession
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.config.loading import Raw
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.network import kits, transport
+from fedkin_pipelines.network.kits import Kit
 from fedkin_pipelines.planning.backend import CommandContext, DataNeeds, PlannedData
+from fedkin_pipelines.planning.condition_checks import OUTSIDE_EPSILON_ON_SITES
 from fedkin_pipelines.planning.memo import Memo
 from fedkin_pipelines.planning.run_spec import RunSpec
+from fedkin_pipelines.planning.sweeps import SweepPoint
 
 ROWS_STAYED = (
     "The rows stayed at their sites, which hold the predictors, the ROC and calibration curves and"
-    f" the label counts. A category is an input only if one site has {ENOUGH} of it. The scales of"
-    " the files' numbers were not compared."
+    f" the label counts. A category is an input only if one site has {ENOUGH} of it."
 )
+OPEN_SUMS = "Every site's policy says `sums: open`, so the server saw each site's own uploads."
+UNDER_BUDGET = (
+    "At a site with a budget, ε covers all that left it besides its numbers of rows. Each site draws"
+    " its noise from its system's entropy, so a repeat of this run gives other figures."
+)
+INTRODUCTIONS_FILE = "sites.json"
 
 
 class SitesBackend:
-    """The `Backend` of a study on real sites. It contacts them when it is first asked for data."""
+    """The `Backend` of a study on real sites. It contacts them when it is first asked for data.
+
+    Args:
+        points: The whole command, which the sites approve as one study.
+    """
 
     is_simulation = False
 
-    def __init__(self) -> None:
+    def __init__(self, points: Sequence[SweepPoint]) -> None:
+        self._points = points
         self._memo = Memo()
+        self._sites: SitePool | None = None
         self._negotiation: Negotiation | None = None
         self._agreements: dict[FederatedData, Agreement] = {}
 
@@ -66,23 +83,24 @@ class SitesBackend:
         try:
             yield
         except BaseException as error:
-            if self._negotiation:
-                self._negotiation.sites.transport.close()
+            if self._sites:
+                self._sites.transport.close()
             if isinstance(error, SiteRefusal):
                 raise InputError(str(error)) from error
             raise
 
     def federation(self, config: Config, needs: DataNeeds) -> PlannedData:
         """Agree with the sites on their data, and return placeholders for it."""
-        config = manifests.with_sites_as_clients(_with_absolute_address(config))
+        config = manifests.as_on_sites(_with_absolute_address(config))
         data = replace(config.data, pool=None)
         split = config.split
         pool_digest = self._pool_digest(config.data.pool)
         if self._negotiation is None:
-            self._negotiation = _connect(config.cluster)
+            self._negotiation = self._enrol(config.cluster, pool_digest)
 
         file_key = wire.name_of(data, pool_digest, split.by, split.column)
-        begin = partial(self._negotiation.begin, data, split, pool_digest)
+        pool_file = Path(config.data.pool) if config.data.pool else None
+        begin = partial(self._negotiation.begin, data, split, pool_file, pool_digest)
         draft = self._memo.get(file_key, begin)
 
         split_key = (file_key, repr(split), config.seed, config.train.class_weights == "balanced")
@@ -90,21 +108,48 @@ class SitesBackend:
         federated = self._memo.get(split_key, complete)
         return manifests.planned_data(config, self._agreements[federated], federated)
 
+    def _enrol(self, cluster: Cluster, pool_digest: str | None) -> Negotiation:
+        """Propose the study to the sites, and wait for their decisions."""
+        kit = _kit(cluster)
+        self._sites = sites = _site_pool(kit, cluster)
+        invited = enrolment.introduce(sites, kit.folder / INTRODUCTIONS_FILE)
+        by_method = {
+            repr([x.config.get("method"), x.config.get("aggregate")]): x for x in self._points
+        }
+        for point in by_method.values():
+            single_uploads.require_allowed_in_advance(point.config, invited)
+
+        keys = {site: introduction.key for site, introduction in invited.items()}
+        study = studies.study_of(self._points, pool_digest, keys)
+        replies = StoredReplies(sites, kit.folder / "answers")
+        enrolled = enrolment.enrol(sites, replies, study, invited)
+        return Negotiation(sites, replies, enrolled, TableSiteData())
+
     def prepare(self, spec: RunSpec) -> RunSpec:
         """Check that a run's method can cross to the sites, and add the run's manifest."""
+        assert self._negotiation, "a run's data is planned before the run"
+        enrolled = self._negotiation.enrolment
         key = repr([spec.method.identity(), list(spec.setup.models), spec.data_key])
         self._memo.get(key, partial(manifests.client_functions, spec))
-        manifest = manifests.manifest_of(spec, self._agreements[spec.federated])
+        check_sums = partial(single_uploads.require_allowed, spec, enrolled.members)
+        self._memo.get((key, spec.setup.conditions.gathered_for), check_sums)
+
+        manifest = RunManifest(manifests.settings_of(spec.raw), self._agreements[spec.federated])
         setup = SitesSetup(**trees.fields_of(spec.setup), manifest=manifest, run=spec.id)
-        return replace(spec, setup=setup)
+        notices = list(spec.condition_notices)
+        if len(enrolled.with_budget) == len(enrolled.members):
+            notices = [notice for notice in notices if notice != OUTSIDE_EPSILON_ON_SITES]
+        if enrolled.with_budget:
+            notices.append(UNDER_BUDGET)
+        return replace(spec, setup=setup, condition_notices=notices)
 
     @contextmanager
     def session(self, context: CommandContext) -> Iterator[SitesSession]:
         """Open a session over the connection that planning has made, and close that at the end."""
-        assert self._negotiation, "a run is planned before it is carried out"
-        sites = self._negotiation.sites
+        assert self._sites and self._negotiation, "a run is planned before it is carried out"
+        sites = self._sites
         try:
-            yield SitesSession(sites, context.out)
+            yield SitesSession(sites, context.out, self._negotiation.enrolment.with_budget)
         finally:
             sites.transport.close()
 
@@ -120,6 +165,8 @@ class SitesBackend:
         balanced = config.train.class_weights == "balanced"
         agreement = negotiation.complete(draft, config.split, config.seed, balanced)
         notices = [ROWS_STAYED, *negotiation.notices_of(agreement)]
+        if negotiation.enrolment.sums == "open":
+            notices.append(OPEN_SUMS)
         federated = replace(negotiation.site_data.apply(agreement), notices=notices)
         if config.data.pool:
             data = replace(config.data, pool=None)
@@ -136,18 +183,20 @@ def _with_absolute_address(config: Config) -> Config:
     return replace(config, cluster=replace(config.cluster, address=address))
 
 
-def _connect(cluster: Cluster) -> Negotiation:
-    """Set up the way to the sites, which opens when it is first used."""
+def _kit(cluster: Cluster) -> Kit:
     if not cluster.address:
         raise InputError(
             "cluster.backend=sites needs cluster.address: the admin folder from"
             " `fedkin sites init`."
         )
-    kit = kits.read(cluster.address, "admin")
+    return kits.read(cluster.address, "admin")
+
+
+def _site_pool(kit: Kit, cluster: Cluster) -> SitePool:
+    """Set up the way to the sites, which opens when it is first used."""
     quorum = cluster.quorum or len(kit.sites) // 2 + 1
     if quorum > len(kit.sites):
         raise InputError(f"cluster.quorum is {quorum}, and there are {len(kit.sites)} sites.")
     say = partial(print, file=sys.stderr)
     flare = transport.FlareTransport(kit, cluster.deadline, cluster.wait, say)
-    sites = SitePool(flare, cluster.deadline, quorum, cluster.wait, say)
-    return Negotiation(sites, TableSiteData(), kit.folder / "answers")
+    return SitePool(flare, cluster.deadline, quorum, cluster.wait, say)

@@ -4,7 +4,7 @@ It takes two exchanges. The first gives each run's score over all sites. With th
 work out its rows' influence on the score, whose sums the second exchange brings.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from fedkin.core.errors import RunError
 from fedkin.sites.coordinator.hosts import SitesSetup
 from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.protocol import wire
-from fedkin.sites.protocol.messages import encode_order
+from fedkin.sites.protocol.messages import SiteReply
+from fedkin.sites.protocol.sums import FEWEST_SITES
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -20,7 +21,7 @@ from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import merged, sums
 from fedkin_pipelines.verdict.merged import Inquiry, Subject
-from fedkin_pipelines.verdict.sums import EvidenceReply
+from fedkin_pipelines.verdict.sums import EvidenceReply, Powers
 
 INCOMPLETE = (
     "Not every site gave its sums, so some intervals are missing. The same command asks again."
@@ -33,6 +34,7 @@ def write_evidence(
     token: str,
     specs: Sequence[RunSpec],
     summaries: Mapping[str, Summary],
+    silent: Collection[str],
     note: Callable[[str], None],
 ) -> None:
     """Write each run's evidence, unless it is already complete and is of these very runs.
@@ -43,9 +45,10 @@ def write_evidence(
         token: The name by which the sites know that folder.
         specs: The finished runs that the command reports.
         summaries: Each run's summary, by its id.
+        silent: The sites that tell no score, since they have a privacy budget.
         note: Shows a notice to the user.
     """
-    subjects_of = {spec.id: _subjects(spec, summaries[spec.id]) for spec in specs}
+    subjects_of = {spec.id: _subjects(spec, summaries[spec.id], silent) for spec in specs}
     by_name = {subject.name: subject for pair in subjects_of.values() for subject in pair}
     subjects = list(by_name.values())
     reported = {subjects_of[spec.id][0].run: _variant(spec, summaries[spec.id]) for spec in specs}
@@ -54,26 +57,33 @@ def write_evidence(
     if all(_stored_inquiry_id(path) == inquiry_id for path in paths.values()):
         return
 
-    inquiry = Inquiry(specs[0].config.name, token, subjects, reported)
+    inquiry = Inquiry(sites.members, token, subjects, reported)
     replies: dict[str, EvidenceReply] = {}
+    powers: Powers = {}
+    has_all_sites = False
     try:
-        inquiry = _with_totals(sites, inquiry)
-        replies = _ask(sites, "spreads", inquiry)
+        _, totals = _ask(sites, "totals", inquiry)
+        inquiry = replace(inquiry, totals={name: list(map(float, totals[name])) for name in totals})
+        answers, powers = _ask(sites, "spreads", inquiry)
+        replies = {site: answer.typed(EvidenceReply) for site, answer in answers.items()}
+        has_all_sites = len(replies) == len(sites.members)
     except RunError as error:
         note(str(error))
 
     for spec in specs:
         subject, trivial = subjects_of[spec.id]
         task = spec.setup.task
-        evidence = sums.evidence_of(inquiry, subject, trivial, task.measures[task.metric], replies)
-        is_complete = evidence["overall"] or not subject.roster
+        measure = task.measures[task.metric]
+        evidence = sums.evidence_of(inquiry, subject, trivial, measure, replies, powers)
+        is_too_few_for_a_sum = has_all_sites and len(subject.roster) < FEWEST_SITES
+        is_complete = evidence["overall"] or is_too_few_for_a_sum
         if not is_complete:
             note(INCOMPLETE)
         evidence["inquiry"] = inquiry_id if is_complete else None
         files.write_versioned(paths[spec.id], formats.EVIDENCE, evidence)
 
 
-def _subjects(spec: RunSpec, summary: Summary) -> tuple[Subject, Subject]:
+def _subjects(spec: RunSpec, summary: Summary, silent: Collection[str]) -> tuple[Subject, Subject]:
     """Return the subject for a run, and the one for the trivial predictor on that run's rows."""
     setup = spec.setup
     assert isinstance(setup, SitesSetup)
@@ -81,7 +91,7 @@ def _subjects(spec: RunSpec, summary: Summary) -> tuple[Subject, Subject]:
     roster = [
         site
         for site, (_, _, test_rows) in zip(agreement.names, agreement.sizes)
-        if test_rows >= merged.MIN_TEST_ROWS and site not in summary["unscored_sites"]
+        if test_rows >= merged.MIN_TEST_ROWS and site not in (*summary["unscored_sites"], *silent)
     ]
     subject = Subject(
         name=merged.name_of(summary),
@@ -113,20 +123,10 @@ def _stored_inquiry_id(path: Place) -> str | None:
         return None
 
 
-def _with_totals(sites: SitePool, inquiry: Inquiry) -> Inquiry:
-    replies = _ask(sites, "totals", inquiry)
-    totals = {}
-    for subject in inquiry.subjects:
-        total = sums.total_of(subject.score_sum(), replies)
-        if total:
-            totals[subject.name] = list(map(float, total))
-    return replace(inquiry, totals=totals)
-
-
-def _ask(sites: SitePool, kind: str, inquiry: Inquiry) -> dict[str, EvidenceReply]:
-    names = sorted({site for subject in inquiry.subjects for site in subject.roster})
-    sites.await_all(names)
-    replies = sites.ask(dict.fromkeys(sites.present(names), encode_order(kind, inquiry)))
-    return {
-        site: wire.typed(EvidenceReply, reply.head["answer"]) for site, reply in replies.items()
-    }
+def _ask(sites: SitePool, kind: str, inquiry: Inquiry) -> tuple[dict[str, SiteReply], Powers]:
+    """Return the replies of the sites that are there, and their secure sum if all are."""
+    sites.await_all(inquiry.members)
+    replies = sites.ask(dict.fromkeys(sites.present(inquiry.members), sites.order(kind, inquiry)))
+    if len(replies) < len(inquiry.members):
+        return replies, {}
+    return replies, sites.sum(replies).statistics

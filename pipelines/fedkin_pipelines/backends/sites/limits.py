@@ -16,6 +16,7 @@ from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.run_spec import changed_fields
 
+MOST_FOCAL = 5
 ALLOWED_DATA_KEYS = (
     "label",
     "client",
@@ -121,6 +122,12 @@ def _refused_settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "train.layer_study", "it compares their personal models"
     if train.eval_clients:
         yield "train.eval_clients", "each of them is scored"
+    if train.drop_last:
+        yield "train.drop_last", "two runs could then differ by a single row"
+    if train.short_batch == "full":
+        yield "train.short_batch=full", "a whole step could then rest on a single row"
+    if train.focal > MOST_FOCAL:
+        yield f"train.focal above {MOST_FOCAL}", "the hardest row would outweigh all others"
     if not config.retune:
         yield "retune=false", "what it does to the test rows cannot be counted there"
     if config.privacy and config.privacy.unit == "client":

@@ -1,5 +1,6 @@
 """How a run crosses to the sites: the driver writes a manifest, and each site builds from it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
 from fedkin.data.federating import pool
 from fedkin.data.federating.federate import FederatedData
+from fedkin.data.settings import Data, Split
 from fedkin.sites.protocol import functions, placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, LocalRows
 from fedkin.sites.protocol.functions import Functions
@@ -16,36 +18,67 @@ from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.site_data import SiteData
 from fedkin_pipelines.backends.sites import limits
 from fedkin_pipelines.config import schema
-from fedkin_pipelines.config.loading import Raw, as_named
+from fedkin_pipelines.config.loading import Raw, as_named, put
 from fedkin_pipelines.config.sections import Config
-from fedkin_pipelines.planning import fingerprint, run_builder, unused_settings
+from fedkin_pipelines.planning import components, fingerprint, run_builder, unused_settings
 from fedkin_pipelines.planning.backend import PlannedData
 from fedkin_pipelines.planning.model_inputs import ModelInputs
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
 SOURCE = "fedkin://sites"
 """What the results of a study on real sites give as their `data.source`."""
-MANIFEST_SECTIONS = ("name", "model", "method", "train", "metric", "privacy", "aggregate")
-"""The sections of a config that a site is told."""
+TOLD_SECTIONS = ("name", "model", "method", "train", "metric", "privacy", "aggregate")
+"""The sections of a config that a site is told, besides the data, the split and the seed."""
 
 
-def manifest_of(spec: RunSpec, agreement: Agreement) -> RunManifest:
-    """Return all that a site needs in order to build a planned run for itself."""
-    config = {
-        key: value
-        for key, value in spec.resolved().items()
-        if key in MANIFEST_SECTIONS and value is not None
-    }
-    privacy = spec.config.privacy
-    conditions = spec.setup.conditions
-    if privacy and not conditions.silent:
-        config["privacy"] = schema.plain(replace(privacy, epsilon=None, noise=conditions.noise))
-    return RunManifest(config, agreement)
+def settings_of(raw: Raw) -> dict[str, Any]:
+    """Return what a site is told of a run's config, as it was given, by dotted keys."""
+    told = {key: raw[key] for key in TOLD_SECTIONS if raw.get(key) is not None}
+    told["method"] = components.method_entry(raw.get("method"))
+    if not isinstance(told.get("model", ()), list | tuple):
+        told["model"] = as_named(told["model"])
+    return schema.flatten(schema.plain(told))
 
 
-def method_name(manifest: RunManifest) -> str:
-    """Return the name of a manifest's method, without loading it."""
-    return str(as_named(manifest.config.get("method"))["name"])
+def method_name(settings: Mapping[str, Any]) -> str:
+    """Return the name of the method in a run's settings, without loading it."""
+    return str(settings.get("method.name"))
+
+
+def checked_config(
+    settings: Mapping[str, Any], data: Data, split: Split, seed: int, pool_file: Path | None
+) -> tuple[Raw, Config]:
+    """Put together a run's config at a site, and check it without loading any code.
+
+    Returns:
+        The config as plain values, and as it has been checked.
+
+    Raises:
+        SiteRefusal: If it is refused. No row has been looked at, so the reason may leave the site.
+    """
+    data = replace(data, source=SOURCE, pool=str(pool_file) if pool_file else None)
+    raw: Raw = schema.plain({"data": data, "split": split, "seed": seed})
+    raw |= {"cluster": {"backend": "sites"}, "tracking": {"enabled": False}}
+    try:
+        for key, value in settings.items():
+            if key.partition(".")[0] not in TOLD_SECTIONS:
+                raise SiteRefusal(f"it takes no setting {key!r:.100}")
+            raw = put(raw, key, value)
+        config: Config = schema.build(Config, raw, "")
+        for objection in limits.objections(config):
+            raise SiteRefusal(objection)
+    except InputError as error:
+        raise SiteRefusal(str(error).rstrip(".")) from error
+    return raw, config
+
+
+def config_of(manifest: RunManifest, pool_file: Path | None) -> tuple[Raw, Config]:
+    """Return what `checked_config` does for a manifest's run."""
+    agreement = manifest.agreement
+    pool_file = pool_file if agreement.pool else None
+    return checked_config(
+        manifest.config, agreement.data, agreement.split, agreement.seed, pool_file
+    )
 
 
 def build_at_site(
@@ -60,20 +93,17 @@ def build_at_site(
         pool_file: The site's copy of the public pool, if it has one.
 
     Raises:
-        SiteRefusal: If the config is refused. That is known before any row is looked at, so the
-            reason may leave the site.
+        SiteRefusal: If the config is refused.
     """
-    raw = _config_at_site(manifest, pool_file)
+    raw, _ = config_of(manifest, pool_file)
     context = run_builder.BuildContext()
     try:
-        for objection in limits.objections(schema.build(Config, raw, "")):
-            raise SiteRefusal(objection)
         request = run_builder.parse(raw, context)
     except InputError as error:
         raise SiteRefusal(str(error).rstrip(".")) from error
 
     def provide_data(config: Config, _: ModelInputs) -> PlannedData:
-        config = with_sites_as_clients(config)
+        config = as_on_sites(config)
         federated = site_data.apply(manifest.agreement, rows)
         if config.data.pool:
             federated = pool.added(federated, Path(config.data.pool), config.data)
@@ -82,22 +112,18 @@ def build_at_site(
     return run_builder.build_run(request, provide_data, context)
 
 
-def _config_at_site(manifest: RunManifest, pool_file: Path | None) -> Raw:
-    agreement = manifest.agreement
-    data = replace(agreement.data, source=SOURCE, pool=str(pool_file) if agreement.pool else None)
-    raw: Raw = {key: value for key, value in manifest.config.items() if key in MANIFEST_SECTIONS}
-    raw |= schema.plain({"data": data, "split": agreement.split, "seed": agreement.seed})
-    return raw | {"cluster": {"backend": "sites"}, "tracking": {"enabled": False}}
+def as_on_sites(config: Config) -> Config:
+    """Fill in what holds for all real sites.
 
-
-def with_sites_as_clients(config: Config) -> Config:
-    """Fill in what holds for all real sites: each is one client, and gives no row to a pool."""
+    Each is one client, gives no row to a pool, and splits its people in whole blocks.
+    """
+    split = replace(config.split, public=0, blocks=True)
     return replace(
         config,
         data=replace(config.data, source=SOURCE),
-        split=replace(config.split, public=0).with_validation(names_clients=True),
+        split=split.with_validation(names_clients=True),
         partition=replace(config.partition, kind="natural"),
-    )
+    ).with_batches_of_blocks()
 
 
 def planned_data(config: Config, agreement: Agreement, federated: FederatedData) -> PlannedData:

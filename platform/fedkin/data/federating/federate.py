@@ -13,7 +13,7 @@ from fedkin.core.rows import Inputs, turn
 from fedkin.core.seeding import rng
 from fedkin.data import prepared
 from fedkin.data.dataset import Dataset, renumbered
-from fedkin.data.federating import partitions, splits
+from fedkin.data.federating import as_sites, blocks, partitions, splits
 from fedkin.data.folders import TEST, TRAIN, VALIDATION
 from fedkin.data.population import ClientRows, DriftEvent, Part, Population
 from fedkin.data.settings import ENOUGH, Data, Partition, Split
@@ -110,6 +110,9 @@ def federate(
             f"partition.drift.kind=relabel shifts classes, and {dataset.task.name} has none."
         )
 
+    if split.blocks:
+        _require_table_of_sites(dataset, data, partition)
+
     # Decide where each row goes.
     pool = splits.pool(
         selected.units, selected.preset_parts, selected.owners, int(split.public), seed
@@ -128,7 +131,7 @@ def federate(
 
     # Fit to the members' training rows alone, and encode every row.
     training = shares["train"].of_clients(members) if newcomers else shares["train"]
-    preprocessing, inputs = _encode_inputs(dataset, data, selected, training, notices)
+    preprocessing, inputs = _encode_inputs(dataset, data, selected, training, split, notices)
     needs_copy = len(pool) > 0 or not selected.is_whole
     labels = dataset.labels[selected.origins] if needs_copy else dataset.labels
     task = dataset.task.fitted(labels[training.index])
@@ -174,6 +177,15 @@ def federate(
     return FederatedData(
         population, preprocessing, task, notices, dataset, selected.origins, _rare_classes(dataset)
     )
+
+
+def _require_table_of_sites(dataset: Dataset, data: Data, partition: Partition) -> None:
+    is_table = isinstance(dataset.inputs, list) and not data.tokens and not data.text
+    if not is_table or partition.kind != "natural":
+        raise InputError(
+            "split.blocks is for what real sites take: a table of numbers, dates and categories"
+            " that names its clients."
+        )
 
 
 def _count_to_deal(dataset: Dataset, data: Data) -> int:
@@ -239,7 +251,13 @@ def _deal_and_split(
                 " part. Their test rows count only towards the shared model's score."
             )
             common = np.append(np.flatnonzero(selected.preset_parts == TEST), common)
-    shares = splits.split(client_rows, selected.units, selected.preset_parts, strata, split, seed)
+    units = selected.units
+    sides = selected.preset_parts
+    if split.blocks:
+        labels = dataset.labels[selected.origins]
+        shares = as_sites.split(client_rows, names, units, sides, labels, dataset.task, split, seed)
+    else:
+        shares = splits.split(client_rows, units, sides, strata, split, seed)
     return names, shares, common
 
 
@@ -316,7 +334,12 @@ def _with_training_units(client_units: ClientRows, is_training: np.ndarray) -> C
 
 
 def _encode_inputs(
-    dataset: Dataset, data: Data, selected: _SelectedRows, training: ClientRows, notices: list[str]
+    dataset: Dataset,
+    data: Data,
+    selected: _SelectedRows,
+    training: ClientRows,
+    split: Split,
+    notices: list[str],
 ) -> tuple[Preprocessing, Inputs]:
     """Return the preprocessing, which for a table is fitted to `training`, and all rows' inputs."""
     if not isinstance(dataset.inputs, list):
@@ -329,11 +352,18 @@ def _encode_inputs(
         groups = None if dataset.groups is None else selected.units[training.index]
         people = People(training.owners(), groups)
         rows = selected.origins[training.index]
-        preprocessing = Preprocessing.fit(
-            (column[rows] for column in dataset.inputs), people, data.tokens
-        )
+        columns = (column[rows] for column in dataset.inputs)
+        if split.blocks:
+            preprocessing = as_sites.fit_preprocessing(columns, people)
+        else:
+            preprocessing = Preprocessing.fit(columns, people, data.tokens)
         notices += preprocessing.left_out(column[rows] for column in dataset.inputs)
-        stored = prepared.encoded(dataset, preprocessing, selected.origins)
+        if split.blocks:
+            stored = preprocessing.encode([column[selected.origins] for column in dataset.inputs])
+            for own_rows in training:
+                blocks.hide_rare_values(stored, own_rows, selected.units[own_rows])
+        else:
+            stored = prepared.encoded(dataset, preprocessing, selected.origins)
     values = torch.from_numpy(stored) if isinstance(stored, np.ndarray) else stored
     return preprocessing, Inputs(values, dataset.kind)
 

@@ -38,18 +38,24 @@ def added(federated: FederatedData, file: Path, data: Data) -> FederatedData:
         InputError: If the clients' data is not a table in memory.
     """
     preprocessing = federated.preprocessing
-    population = federated.population
-    stored = population.inputs.stored
+    stored = federated.population.inputs.stored
     if not preprocessing.columns or preprocessing.readers or not isinstance(stored, torch.Tensor):
         raise InputError(
             "data.pool is for tables that fit in memory, and not for a pretrained model's text."
         )
-    rows = _encoded_rows(file, preprocessing, data)
+    return with_rows(federated, _encoded_rows(file, preprocessing, data))
+
+
+def with_rows(federated: FederatedData, rows: torch.Tensor) -> FederatedData:
+    """Return a federation of tables in memory, with these encoded rows appended as its pool."""
+    population = federated.population
+    stored = population.inputs.stored
+    assert isinstance(stored, torch.Tensor)
 
     def with_blanks(labels: np.ndarray) -> np.ndarray:
         return np.concatenate([labels, np.zeros((len(rows), *labels.shape[1:]), labels.dtype)])
 
-    spread = rows.std(0, correction=0) if preprocessing.kind == "features" else None
+    spread = rows.std(0, correction=0) if federated.preprocessing.kind == "features" else None
     population = replace(
         population,
         inputs=replace(population.inputs, stored=torch.cat([stored, rows]), spread=spread),

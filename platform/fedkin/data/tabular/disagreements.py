@@ -13,6 +13,7 @@ FEWEST_ROWS = 10
 MOST_CODES = 6
 """A column of numbers with no more different values than this is taken to hold codes."""
 MOST_CATEGORIES = 50
+NORMAL_QUARTILES = np.array([-0.674, 0, 0.674])
 SiteSamples = dict[str, np.ndarray]
 """A sample of one column's known values at each site, by the site's name."""
 
@@ -93,6 +94,28 @@ def _lie_apart(first: np.ndarray, second: np.ndarray) -> bool:
     low, high = sorted([first, second], key=lambda quartiles: quartiles[1])
     small, large = sorted([abs(low[1]), abs(high[1])])
     return bool(low[2] < high[0] and large >= 2 * small and large >= np.ptp(low) + np.ptp(high))
+
+
+def compare_with_others(values: np.ndarray, mean: float, deviation: float) -> int:
+    """Say whether one site's values seem to have other units or codes than the other sites'.
+
+    A real site sees no other site's values, so it goes by their mean and their deviation.
+
+    Returns:
+        1 if its values lie far above the others', -1 if far below, and otherwise 0.
+    """
+    if len(values) < FEWEST_ROWS:
+        return 0
+    direction = 1 if values.mean() > mean else -1
+    if 1 < len(np.unique(values)) <= MOST_CODES:
+        beyond_own_codes = max(mean - values.max(), values.min() - mean)
+        return direction if beyond_own_codes > deviation / 4 else 0
+
+    own = np.quantile(values, [0.25, 0.5, 0.75])
+    others = mean + deviation * NORMAL_QUARTILES
+    # Where the others disagree among themselves, their deviation is too wide for `_lie_apart`.
+    is_dwarfed = 0 < 4 * own[2] < mean and 0 < 4 * values.std() < deviation and own[2] < others[0]
+    return direction if is_dwarfed or _lie_apart(own, others) else 0
 
 
 def _other_codes(column: Column, samples: SiteSamples) -> str | None:

@@ -7,8 +7,9 @@ reply changes nothing, and an order that is repeated is the very same order.
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,24 +30,24 @@ from fedkin.rounds.messages import (
     PredictorsOrder,
     SaveStateOrder,
     ScoreOrder,
+    Summed,
 )
 from fedkin.runtime.setup import RunSetup
 from fedkin.sites.coordinator.score_merging import ScoreMerger
-from fedkin.sites.coordinator.site_pool import SitePool
-from fedkin.sites.protocol import functions, wire
+from fedkin.sites.coordinator.site_pool import NEEDS_EVERY_SITE, SitePool, SitesGone
+from fedkin.sites.protocol import functions, uploads, wire
 from fedkin.sites.protocol.messages import (
     CallReply,
     CallRequest,
     RunManifest,
     ScoreReply,
-    encode_order,
+    SiteReply,
+    not_taken,
 )
 from fedkin.sites.protocol.refusal import SiteRefusal
-from fedkin.sites.protocol.wire import Message
+from fedkin.sites.protocol.sums import FEWEST_SITES, SumTotals
 from fedkin.storage import packs
 from fedkin.tasks.task import MetricTotals
-
-SCORING_TRIES_PER_SITE = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,7 +60,19 @@ class SitesSetup(RunSetup):
 
 
 class SiteMissedCall(WorkerLost):
-    """A site has missed a call of the current round, which can be played again without it."""
+    """A site has missed a call of the current round, which can be played again without it.
+
+    Attributes:
+        without: Further sites that are there, but must be left out when it is.
+    """
+
+    def __init__(self, without: Collection[str] = ()) -> None:
+        super().__init__()
+        self.without = without
+
+
+class RoundIsVoid(WorkerLost):
+    """A round's secure sum cannot be completed, and may not be asked of other sites instead."""
 
 
 class SiteHosts:
@@ -88,6 +101,8 @@ class SiteHosts:
         """That model's metrics at the latest scoring."""
         self.unscored: list[int] = []
         """The clients that missed the latest scoring."""
+        self.reporters: set[int] = set()
+        """The clients that have told a score of their own."""
 
     def __len__(self) -> int:
         return len(self.names)
@@ -95,7 +110,7 @@ class SiteHosts:
     def prepare(self) -> None:
         """Have every site build the run and check its policy, before any has spent anything."""
         orders = {
-            site: encode_order("prepare", {"brief": self.manifest}, steps)
+            site: self.sites.order("prepare", self.manifest, steps)
             for site, steps in zip(self.names, self._expected_steps())
             if site not in self.sites.away
         }
@@ -138,15 +153,16 @@ class SiteHosts:
         manifest = self.manifest
         if order.phase.variant is not None:
             method = self.setup.variants[order.phase.variant]
-            options = {name: getattr(method, name) for name in traits_of(method).after_training}
-            config = manifest.config | {"method": manifest.config["method"] | options}
-            manifest = replace(manifest, config=config)
+            names = traits_of(method).after_training
+            options = {f"method.{name}": getattr(method, name) for name in names}
+            manifest = replace(manifest, config=manifest.config | options)
         return CallRequest(
             manifest,
             functions.name_of(order.function, method),
             order.round,
             order.evaluating,
             order.options.gather,
+            masked=self.sites.sums != "open",
             occasion=order.occasion,
         )
 
@@ -158,11 +174,13 @@ class SiteHosts:
         encoded = {}
         for client, personal_arguments in clients.items():
             pack = wire.pack([functions.arguments(order, personal_arguments), *extra])
-            encoded[self.names[client]] = encode_order(kind, request, self.states.get(client), pack)
+            state = self.states.get(client)
+            encoded[self.names[client]] = self.sites.order(kind, request, state, pack)
         return encoded
 
     def _call(self, order: CallOrder, clients: Mapping[int, Any]) -> HostReply:
-        orders = self._encode(order, self._request(order), clients)
+        request = self._request(order)
+        orders = self._encode(order, request, clients)
         if self.dispensable.issuperset(clients):
             replies = self.sites.ask(orders)
             if len(replies) < len(orders):
@@ -177,13 +195,52 @@ class SiteHosts:
                 self._add_reply(merged, client, replies[site])
             except (SiteRefusal, ValueError, TypeError) as error:
                 why = error if isinstance(error, SiteRefusal) else "it has not the form of one"
-                raise RunError(f"The answer of the site {site!r} is not taken: {why}.") from error
+                raise not_taken(site, why) from error
+        if any(reply.ready and reply.ready.terms for reply in replies.values()):
+            self._add_sums(merged, self._sum(replies, self.dispensable.issuperset(clients)))
         return merged
 
-    def _add_reply(self, merged: HostReply, client: int, message: Message) -> None:
-        reply = wire.typed(CallReply, message.head["answer"])
-        value, uploads = wire.unpack(message.pack, self.setup)
-        for to, weights, share, start in uploads:
+    def _sum(self, replies: Mapping[str, SiteReply], is_in_round: bool) -> SumTotals:
+        """Take the secure sum of a call. No call ever has two rosters, even if it is repeated."""
+        may_be_void = is_in_round and self.sites.sums != "all"
+        ready = [reply.ready for reply in replies.values() if reply.ready]
+        earlier = next((set(each.answered) for each in ready if each.answered), set(replies))
+        if may_be_void and earlier < replies.keys():
+            raise SiteMissedCall(without=replies.keys() - earlier)
+        if may_be_void and (earlier != replies.keys() or len(replies) < self.sites.smallest_roster):
+            raise RoundIsVoid
+
+        holders = Counter(term for each in ready for term in each.terms)
+        if min(holders.values()) < FEWEST_SITES:
+            raise RunError(
+                f"Fewer than {FEWEST_SITES} sites have sent to one of the method's means, which"
+                " would show their uploads. It runs only where every policy says `sums: open`."
+            )
+        wait = self.sites.wait
+        try:
+            return self.sites.sum(replies, "a sum that has begun needs all of its sites")
+        except SitesGone:
+            if not may_be_void:
+                raise
+            self.sites.wait = wait  # the study goes on, and may have to wait again
+            raise RoundIsVoid from None
+
+    def _add_sums(self, merged: HostReply, totals: SumTotals) -> None:
+        try:
+            for update in uploads.means_of(totals, self.setup):
+                merged.aggregator.add(
+                    update._replace(values=wire.checked(self.setup, update.values))
+                )
+            returned = uploads.returned_total(totals)
+        except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+            raise SiteRefusal("The sites' sum has not the form of the run's uploads.") from error
+        if returned is not None:
+            merged.values = dict.fromkeys(merged.values, Summed(returned))
+
+    def _add_reply(self, merged: HostReply, client: int, message: SiteReply) -> None:
+        reply = wire.typed(CallReply, message.answer)
+        value, sent = wire.unpack(message.pack, self.setup)
+        for to, weights, share, start in sent:
             if not isinstance(weights, Weights) or not share >= 0:
                 raise TypeError
             merged.aggregator.add(Update(client, to, weights, share, start))
@@ -204,37 +261,42 @@ class SiteHosts:
             merged.notes.setdefault(name, {})[client] = value
 
     def _score(self, order: ScoreOrder, clients: Mapping[int, Any]) -> HostReply:
-        replies = self._score_replies(order, clients)
-        merger = ScoreMerger(self.setup.task, self.setup.population, replies)
+        request = replace(self._request(order), run=self.setup.run if order.phase.final else None)
+        if order.phase.final:
+            self.sites.await_all(self.names)
+        orders = self._encode(order, request, clients, self.shared_model)
+        answers, totals = self._scores_and_totals(orders)
+        replies = {
+            client: answers[self.names[client]].typed(ScoreReply)
+            for client in clients
+            if self.names[client] in answers
+        }
+
+        merger = ScoreMerger(self.setup.task, self.setup.population, replies, totals)
         merged = HostReply(values=merger.client_metrics(list(clients)))
         self.shared_metrics = merger.shared_model_metrics()
         self.unscored = [client for client in clients if client not in replies]
         for client, reply in replies.items():
             self._add_notes(merged, client, reply)
+            if reply.values:
+                self.reporters.add(client)
         return merged
 
-    def _score_replies(
-        self, order: ScoreOrder, clients: Mapping[int, Any]
-    ) -> dict[int, ScoreReply]:
-        """Ask the sites that are there to score themselves, until all who were asked reply.
+    def _scores_and_totals(
+        self, orders: Mapping[str, bytes]
+    ) -> tuple[dict[str, SiteReply], SumTotals]:
+        """Ask the sites that are there to score themselves, and add their counts if all are there.
 
-        Masks cancel only among all who were asked. So if one is missing, the rest are asked again.
+        Counts are alike in every round, so a total without one site would show that site's own.
         """
-        request = replace(self._request(order), run=self.setup.run if order.phase.final else None)
-        if order.phase.final:
-            self.sites.await_all(self.names)
-        for _ in range(SCORING_TRIES_PER_SITE * len(self.names)):
-            self.sites.await_quorum(self.names)
-            present = {
-                client: arguments
-                for client, arguments in clients.items()
-                if self.names[client] not in self.sites.away
-            }
-            request = replace(request, present=tuple(sorted(present)), salt=secrets.token_hex(16))
-            replies = self.sites.ask(self._encode(order, request, present, self.shared_model))
-            if len(replies) == len(present):
-                return {
-                    client: wire.typed(ScoreReply, replies[self.names[client]].head["answer"])
-                    for client in request.present
-                }
-        raise RunError("The sites keep missing cluster.deadline when they are scored. Raise it.")
+        sites = self.sites
+        if sites.sums == "all":
+            answers = sites.insist(orders, NEEDS_EVERY_SITE)
+            return answers, sites.sum(answers, NEEDS_EVERY_SITE)
+
+        sites.await_quorum(self.names)
+        answers = sites.ask({site: orders[site] for site in sites.present(orders)})
+        if len(answers) == len(self.names):
+            with suppress(SitesGone):
+                return answers, sites.sum(answers)
+        return answers, SumTotals()

@@ -1,24 +1,25 @@
 """The coordinator's side of the agreement: it asks the sites, and has their summaries merged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fedkin.core.errors import InputError, RunError
 from fedkin.data.settings import ENOUGH, Data, Split
+from fedkin.sites.coordinator.enrolment import Enrolment
 from fedkin.sites.coordinator.site_pool import SitePool
-from fedkin.sites.protocol import wire
-from fedkin.sites.protocol.agreement import Agreement, Outline, Survey
-from fedkin.sites.protocol.masked_sums import MaskedSum
-from fedkin.sites.protocol.messages import MaskedSumsReply, decode_reply, encode_order
+from fedkin.sites.coordinator.stored_replies import StoredReplies
+from fedkin.sites.protocol.agreement import Agreement, Oddities, Outline, Survey
 from fedkin.sites.protocol.placeholder_data import PARTS
-from fedkin.sites.protocol.wire import Kind, Message
-from fedkin.sites.quoting import listed
+from fedkin.sites.protocol.wire import Kind
+from fedkin.sites.quoting import listed, sorted_as_values
 from fedkin.sites.site_data import SiteData
 from fedkin.storage import files
+
+NEEDS_ALL = "a new split needs all sites of the study"
 
 
 class Negotiation:
@@ -26,38 +27,42 @@ class Negotiation:
 
     Args:
         sites: The way to the sites.
+        replies: Their stored replies.
+        enrolment: The sites that take part.
         site_data: Their kind of data.
-        reply_folder: Where their replies are kept, so that a study resumes while a site is away.
     """
 
-    def __init__(self, sites: SitePool, site_data: SiteData, reply_folder: Path) -> None:
-        self.sites = sites
+    def __init__(
+        self, sites: SitePool, replies: StoredReplies, enrolment: Enrolment, site_data: SiteData
+    ) -> None:
+        self.enrolment = enrolment
         self.site_data = site_data
-        self._reply_folder = reply_folder
+        self._sites = sites
+        self._replies = replies
         self._notices: dict[str, None] = {}
+        self._compared: set[str] = set()
+        """The ways to read the files under which the sites' values have been compared."""
 
-    def begin(self, data: Data, split: Split, pool: str | None) -> Agreement:
-        """Agree on who takes part, on the inputs and on the labels.
+    def begin(self, data: Data, split: Split, pool: Path | None, digest: str | None) -> Agreement:
+        """Agree on the inputs and on the labels.
 
         Args:
             data: How the sites are to read their files.
             split: Only the columns that it names matter here.
-            pool: The digest of the public file that every site must hold, if there is one.
+            pool: The public file that every site must hold, if there is one.
+            digest: That file's digest.
         """
-        draft = Agreement(data, Split(by=split.by, column=split.column))
-        names = list(self.sites.transport.sites)
-        self.sites.ping(names)
-        self.sites.await_all(names)
-        self.sites.await_quorum(names)
-
-        order = encode_order("survey", {"agreement": draft})
-        surveys = self._keep_and_read(Survey, order, self._available_replies(order, names))
-        if len(surveys) < 2:
-            silent = set(names) - surveys.keys()
-            raise RunError(f"A study needs two sites, and no answer came from {listed(silent)}.")
+        draft = Agreement(data, Split(by=split.by, column=split.column), pool=digest)
+        surveys = self._ask_members(Survey, "survey", draft)
         for site, survey in surveys.items():
-            _check_survey(site, survey, pool)
-        return self.site_data.merge_surveys(replace(draft, pool=pool), surveys, self._note)
+            _check_survey(site, survey, digest)
+        # The sites come in the order that a simulation gives its clients.
+        names = sorted_as_values(surveys) if data.client else sorted(surveys)
+        draft = replace(draft, members=[surveys[site].member for site in names])
+        if pool and self.enrolment.with_budget:
+            return self.site_data.from_pool(draft, pool)
+        in_order = {site: surveys[site] for site in names}
+        return self.site_data.merge_surveys(draft, in_order, self._note)
 
     def complete(self, draft: Agreement, split: Split, seed: int, balanced: bool) -> Agreement:
         """Agree on one split's sizes and preprocessing.
@@ -69,74 +74,68 @@ class Negotiation:
             balanced: Whether the run weights its classes, and so needs their counts.
         """
         agreement = replace(draft, split=split, seed=seed)
-        outlines = self._ask_members(Outline, "outline", agreement)
-        total = partial(self._masked_total, agreement)
-        return self.site_data.merge(agreement, outlines, total, self._note, balanced)
+        replies = self._ask_members(Outline, "outline", agreement)
+        outlines = {site: replies[site] for site in agreement.names}
+        agreement = replace(
+            agreement,
+            sizes=[outline.sizes for outline in outlines.values()],
+            events=[outline.events for outline in outlines.values()],
+        )
+        if agreement.from_pool:
+            return agreement
+        total = partial(self._total, agreement)
+        agreement = self.site_data.merge(agreement, outlines, total, self._note, balanced)
+        if repr(draft.data) not in self._compared:
+            self._compared.add(repr(draft.data))
+            self._note_oddities(self._ask_members(Oddities, "compare", agreement))
+        return agreement
 
     def notices_of(self, agreement: Agreement) -> Iterator[str]:
         """Yield what the analyst should know of a complete agreement."""
+        yield from self.enrolment.notices
         yield from self._notices
-        absent = set(self.sites.transport.sites) - set(agreement.names)
-        if absent:
-            yield f"{listed(absent)} did not answer at the start, and has no part in this study."
         yield from _small_part_notices(agreement)
         yield from self.site_data.notices(agreement)
-        if agreement.split.stratify and not agreement.task.strata_by_row:
+        if self.enrolment.with_budget:
             yield (
-                "Each site stratifies by its own labels alone, so the split is not the one that a"
-                " simulation draws."
+                f"{listed(self.enrolment.with_budget)} has a privacy budget, so its scores stay"
+                " there, in its own report. The inputs were scaled by data.pool, and the sites'"
+                " units were not compared."
             )
 
     def _note(self, notice: str) -> None:
         self._notices[notice] = None
 
-    def _masked_total(self, agreement: Agreement, statistic: str, **details: Any) -> list[Fraction]:
-        replies = self._ask_members(MaskedSumsReply, statistic, agreement, **details)
-        masked = {site: reply.hidden for site, reply in replies.items()}
-        total = MaskedSum(statistic, agreement.names).total(masked)
-        if total is None:
-            raise RunError("A site's answer lacks its sums.")
-        return total
+    def _note_oddities(self, by_site: Mapping[str, Oddities]) -> None:
+        columns = {name for odd in by_site.values() for name in (*odd.above, *odd.below)}
+        for column in sorted(columns):
+            sides = {
+                "higher": [site for site, odd in by_site.items() if column in odd.above],
+                "lower": [site for site, odd in by_site.items() if column in odd.below],
+            }
+            findings = [f"far {side} at {listed(sites)}" for side, sites in sides.items() if sites]
+            self._note(
+                f"The sites disagree in column {column!r}: its values are {' and '.join(findings)}"
+                " than elsewhere. If the units or codes differ, a site should convert its file. If"
+                " a value stands for missing, data.recode makes it null."
+            )
 
-    def _ask_members(
-        self, reply_type: type[Kind], kind: str, agreement: Agreement, **details: Any
-    ) -> dict[str, Kind]:
-        """Return every member's reply to an order, and wait for those that have none stored."""
-        order = encode_order(kind, {"agreement": agreement, **details})
-        replies = self._available_replies(order, agreement.names)
-        missing = [site for site in agreement.names if site not in replies]
-        why = (
-            f"a new split needs all who began the study. Without {self._reply_folder}, it begins"
-            " among those who are there"
-        )
-        replies |= self.sites.insist(dict.fromkeys(missing, order), why)
-        in_order = {site: replies[site] for site in agreement.names}
-        return self._keep_and_read(reply_type, order, in_order)
+    def _total(self, agreement: Agreement, statistic: str) -> list[Fraction]:
+        """Return a secure sum over all members. It is stored, since it needs them all."""
+        order = self._sites.order(statistic, agreement)
+        path = self._replies.path(order)
+        if not path.exists():
+            replies = self._sites.insist(dict.fromkeys(agreement.names, order), NEEDS_ALL)
+            totals = self._sites.sum(replies, NEEDS_ALL).statistics
+            if statistic not in totals:
+                raise RunError("The sites' answers lack their sums.")
+            files.write(path, json.dumps(list(map(str, totals[statistic]))))
+        return list(map(Fraction, json.loads(path.read_bytes())))
 
-    def _available_replies(self, order: bytes, names: Sequence[str]) -> dict[str, Message]:
-        """Return the replies of the sites that are there, and the stored ones of the others."""
-        orders = dict.fromkeys(self.sites.present(names), order)
-        fresh = self.sites.exchange(orders, self.sites.setup_deadline)
-        replies = {}
-        for site in names:
-            stored = self._reply_path(site, order)
-            if site in fresh:
-                replies[site] = decode_reply(site, order, fresh[site])
-            elif stored.exists():
-                replies[site] = decode_reply(site, order, stored.read_bytes())
-        return replies
-
-    def _keep_and_read(
-        self, reply_type: type[Kind], order: bytes, replies: Mapping[str, Message]
-    ) -> dict[str, Kind]:
-        for site, reply in replies.items():
-            files.write(self._reply_path(site, order), reply.encode())
-        return {
-            site: wire.typed(reply_type, reply.head["answer"]) for site, reply in replies.items()
-        }
-
-    def _reply_path(self, site: str, order: bytes) -> Path:
-        return self._reply_folder / wire.name_of(site, wire.id_of(order))
+    def _ask_members(self, answer: type[Kind], kind: str, agreement: Agreement) -> dict[str, Kind]:
+        order = self._sites.order(kind, agreement)
+        replies = self._replies.of_all(order, self._sites.members, NEEDS_ALL)
+        return {site: reply.typed(answer) for site, reply in replies.items()}
 
 
 def _check_survey(site: str, survey: Survey, pool: str | None) -> None:

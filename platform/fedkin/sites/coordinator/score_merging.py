@@ -5,23 +5,30 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedkin.data.population import Part, Population
-from fedkin.sites.protocol.masked_sums import MaskedSum
+from fedkin.sites.protocol import score_terms
 from fedkin.sites.protocol.messages import ScoreReply
-from fedkin.sites.protocol.score_sums import ScoreSums
+from fedkin.sites.protocol.sums import SumTotals
 from fedkin.tasks.scores import ClientMetrics
 from fedkin.tasks.task import MetricTotals, Task
 
 
 class ScoreMerger:
-    """The replies to one scoring, by client, from the sites that were present at it."""
+    """The replies to one scoring, by client, and the totals of their secure sum.
+
+    The totals are empty if a site was away, or if too few sites report scores.
+    """
 
     def __init__(
-        self, task: Task, population: Population, replies: Mapping[int, ScoreReply]
+        self,
+        task: Task,
+        population: Population,
+        replies: Mapping[int, ScoreReply],
+        totals: SumTotals,
     ) -> None:
         self._task = task
         self._population = population
         self._replies = replies
-        self._masked = {population.names[client]: reply.hidden for client, reply in replies.items()}
+        self._totals = {name: np.array(total, float) for name, total in totals.statistics.items()}
 
     def client_metrics(self, asked: Sequence[int]) -> dict[int, ClientMetrics]:
         """Return the metrics of all who were asked, which are empty for one that did not reply.
@@ -46,39 +53,39 @@ class ScoreMerger:
 
     def shared_model_metrics(self) -> MetricTotals:
         """Return the shared model's metrics over the test rows of all sites that report."""
-        sums = self._sums("test")
         values = {}
         for name, measure in self._task.measures.items():
-            total = self._total(sums.of_shared_model(name))
+            total = self._totals.get(score_terms.of_shared_model(name))
             if total is not None:
                 values[name] = float(measure.result(total))
-        rows = sum(len(self._population.index(client, "test")) for client in sums.clients)
-        return MetricTotals(rows, values)
+        return MetricTotals(sum(self._rows_by_reporter("test").values()), values)
 
-    def _sums(self, part: Part) -> ScoreSums:
-        return ScoreSums(self._population, list(self._replies), part)
-
-    def _total(self, request: MaskedSum) -> np.ndarray | None:
-        total = request.total(self._masked)
-        return None if total is None else np.array(total, float)
+    def _rows_by_reporter(self, part: Part) -> dict[int, int]:
+        return {
+            client: len(self._population.index(client, part))
+            for client, reply in self._replies.items()
+            if part in reply.values
+        }
 
     def _totals_by_client(self, part: Part) -> dict[int, MetricTotals]:
-        sums = self._sums(part)
-        totals = {name: self._total(sums.of_measure(name)) for name in self._task.measures}
-        statistics = {name: total for name, total in totals.items() if total is not None}
-        by_client = {}
-        for client in sums.clients:
+        statistics = {}
+        for name in self._task.measures:
+            total = self._totals.get(score_terms.of_measure(part, name))
+            if total is not None:
+                statistics[name] = total
+        by_client: dict[int, MetricTotals] = {}
+        for client, rows in self._rows_by_reporter(part).items():
             values = dict.fromkeys(statistics, np.nan)
             for name, value in self._replies[client].values[part].items():
-                values[name] = np.nan if value is None else value
-            share = 1 if client == sums.clients[0] else 0
+                if name in self._task.measures:
+                    values[name] = np.nan if value is None else value
+            share = 0 if by_client else 1
             stats = {name: (share * total).tolist() for name, total in statistics.items()}
-            rows = len(self._population.index(client, part))
             by_client[client] = MetricTotals(rows, values, stats)
         return by_client
 
     def _class_counts(self) -> np.ndarray:
         """Return each class's hits and rows over all sites, with shape [2, classes]."""
         zeros = self._task.by_class(np.zeros((0, self._task.classes)), np.zeros(0, int))
-        counts = self._total(self._sums("test").of_classes())
+        counts = self._totals.get(score_terms.CLASSES)
         return zeros if counts is None else counts.reshape(zeros.shape)

@@ -1,6 +1,7 @@
 """The server's loop over real sites.
 
-It holds no row. When a site misses a call, the round is played again without that site.
+It holds no row. When a site misses a call, the round is played again without that site. A round
+whose secure sum has begun and cannot be completed is void, and changes nothing.
 """
 
 import copy
@@ -15,7 +16,7 @@ from fedkin.core.weights import Weights
 from fedkin.runtime.history import History
 from fedkin.runtime.outcome import RunOutcome
 from fedkin.runtime.server import Progress, Server
-from fedkin.sites.coordinator.hosts import SiteHosts, SiteMissedCall
+from fedkin.sites.coordinator.hosts import RoundIsVoid, SiteHosts, SiteMissedCall
 from fedkin.sites.quoting import listed
 from fedkin.tasks.scores import Scores
 
@@ -94,22 +95,26 @@ class SitesServer(Server):
         previous_round = self.fed.round
         accounts = self.coordinator.accounts if self.coordinator else None
         before = (hosts.states, self.dispatch.placement.homes, accounts)
+        left_out: set[str] = set()
         for _ in range(ROUND_TRIES_PER_SITE * len(hosts)):
             hosts.sites.await_quorum(hosts.names)
             self._rewind(previous_round, *copy.deepcopy(before))
-            self.fed.absent = frozenset(
-                client for client, site in enumerate(hosts.names) if site in hosts.sites.away
-            )
+            self.fed.absent = frozenset(map(hosts.names.index, left_out | self._members_away()))
             hosts.dispensable = set(self.fed.clients) - self.fed.absent
             try:
                 return super().advance(previous_round + 1, 0)
-            except SiteMissedCall:
-                continue
+            except SiteMissedCall as missed:
+                left_out.update(missed.without)
+            except RoundIsVoid:
+                left_out.update(hosts.names)
             finally:
                 hosts.dispensable = set()
         raise RunError(
             f"In round {previous_round + 1}, the sites keep missing cluster.deadline. Raise it."
         )
+
+    def _members_away(self) -> set[str]:
+        return self.hosts.sites.away.intersection(self.hosts.names)
 
     def _rewind(
         self, round: int, states: dict[int, str], homes: dict[int, int], accounts: Any
@@ -192,6 +197,8 @@ class SitesServer(Server):
             site: sum(site in row.get("absent", ()) for row in outcome.rounds) for site in names
         }
         figures = {name: value for name, value in outcome.figures.items() if name != "trivial"}
+        if figures.get("epsilon") == 0 and self.hosts.reporters:
+            figures["epsilon"] = None  # an ε of 0 would say that nothing has left, and scores have
         return replace(
             outcome,
             figures=figures | {"sites": names, "unscored_sites": unscored},
@@ -202,6 +209,8 @@ class SitesServer(Server):
     def _client_row(self, row: dict[str, Any], missed_rounds: dict[str, int]) -> dict[str, Any]:
         figures = {name: value for name, value in row.items() if name not in LABEL_FIGURES}
         figures["missed_rounds"] = missed_rounds[row["client"]]
+        if figures.get("epsilon") == 0 and row["id"] in self.hosts.reporters:
+            figures["epsilon"] = None
         if "events_train" in row:
             figures["events"] = self.hosts.manifest.agreement.events[row["id"]]
         return figures
@@ -216,9 +225,12 @@ class SitesServer(Server):
                 f"Of the rounds of {run}, {', '.join(absences)}. Its figures are not the"
                 " simulation's."
             )
+        void = sum(bool(row.get("missed")) and not row["replies"] for row in outcome.rounds)
+        if void:
+            yield f"{void:,} round(s) of {run} were void, for want of sites, and changed nothing."
         partly_scored = sum(bool(row.get("unscored")) for row in outcome.rounds[:-1])
         if partly_scored:
-            yield f"In {partly_scored:,} round(s) of {run}, scores are of only some of the sites."
+            yield f"In {partly_scored:,} round(s) of {run}, scores are the mean of only some sites' own."
         if unscored:
             yield (
                 f"{listed(unscored)} missed the last scoring of {run}, and may lack its predictor."

@@ -26,9 +26,7 @@ class Member:
 
     name: str
     digest: str
-    """A hash of the site's file, keyed by the sites' secret."""
-    people: PartSizes
-    """The people in each part, as the file splits them. Without `split.by`, a row is a person."""
+    """A hash of the site's file and of its blocks, under a key that only the site has."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,8 @@ class Agreement:
     """The sites, in the order of their ids as clients."""
     pool: str | None = None
     """The digest of the public file, if the study has one."""
+    from_pool: bool = False
+    """Whether the inputs, the labels and their scales come from that file, and from no site."""
     fields: list[Field] = field(default_factory=list)
     """The input columns."""
     labels: list[str] = field(default_factory=list)
@@ -57,6 +57,8 @@ class Agreement:
     """Each member's rows with the outcome, or None if those or the other rows are few."""
     columns: list[dict[str, Any]] = field(default_factory=list)
     """What `Preprocessing` has fitted for each of the `fields`."""
+    counts: list[Count] = field(default_factory=list)
+    """For each of the `fields`, the number of values from which its scale comes."""
     scale: tuple[float, float] | None = None
     """The mean and the standard deviation of a measured label."""
     balance: list[Count] | None = None
@@ -71,6 +73,12 @@ class Agreement:
         return [member.name for member in self.members]
 
     @property
+    def is_complete(self) -> bool:
+        """Whether it has sizes for every member, and what was fitted for every column."""
+        has_sizes = len(self.sizes) == len(self.members) == len(set(self.names))
+        return has_sizes and len(self.columns) == len(self.fields) > 0
+
+    @property
     def task(self) -> type[Task]:
         """The class of the task, for its declarations."""
         return self.data.task_type
@@ -78,38 +86,54 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Survey:
-    """A site's description of its file, as the config reads it."""
+    """A site's description of its file, as the config reads it.
+
+    A site that has a privacy budget gives only the first two fields.
+    """
 
     member: Member
-    fields: list[Field]
-    """The input columns that have values."""
-    empty: list[str]
-    """The input columns that have no value."""
-    known: list[str]
-    """The columns that the config names and the file has."""
-    classes: list[str]
-    """The classes that enough people have."""
     pool: str | None
     """The digest of the site's copy of the public file."""
+    fields: list[Field] = field(default_factory=list)
+    """The input columns that have values."""
+    empty: list[str] = field(default_factory=list)
+    """The input columns that have no value."""
+    known: list[str] = field(default_factory=list)
+    """The columns that the config names and the file has."""
+    classes: list[str] = field(default_factory=list)
+    """The classes that enough people have."""
+    outcomes: list[bool] = field(default_factory=list)
+    """For each yes-or-no outcome or event, whether enough people have it and enough do not."""
     unlabelled: bool = False
     """Whether rows were left out for want of a label."""
+    unblocked: bool = False
+    """Whether labelled rows were left out, since they are in no whole block."""
     noted: bool = False
     """Whether the site's own console has notices about the file."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A site's summary of its rows under one split. The lists have an entry for each field."""
+    """A site's summary of its rows under one split. The lists have an entry for each field.
+
+    Under `Agreement.from_pool` it has only the sizes.
+    """
 
     sizes: PartSizes
-    events: int | None
+    events: int | None = None
     """The rows with the outcome, or None if those or the other rows are few."""
-    categories: list[list[str]]
+    categories: list[list[str]] = field(default_factory=list)
     """The categories that enough people in training have."""
-    gaps: list[bool]
+    gaps: list[bool] = field(default_factory=list)
     """Whether any training row lacks a value."""
-    enough: list[bool]
-    """Whether enough people in training have a value."""
+
+
+@dataclass(frozen=True)
+class Oddities:
+    """The columns whose values at one site lie far from those of the other sites."""
+
+    above: list[str]
+    below: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,13 +147,18 @@ class LocalRows:
     """The numbers of the rows in each part."""
     groups: np.ndarray | None
     """Each row's person, under `split.by`."""
-    origins: np.ndarray | None
-    """Each row's place in the file, if some rows were left out."""
+    origins: np.ndarray
+    """Each row's place in the file."""
+    is_under_budget: bool = False
+    """Whether the site has a privacy budget."""
 
     @property
-    def training_people(self) -> int:
-        """The number of people who have training rows."""
+    def sizes(self) -> tuple[int, int, int]:
+        """The number of rows for training, for validation and for the test."""
+        return len(self.parts["train"]), len(self.parts["validation"]), len(self.parts["test"])
+
+    @property
+    def person_of_training_row(self) -> np.ndarray:
+        """A number for the person of each training row."""
         train = self.parts["train"]
-        if self.groups is None:
-            return len(train)
-        return len(np.unique(self.groups[train]))
+        return train if self.groups is None else self.groups[train]

@@ -6,18 +6,27 @@ one that uploads.
 """
 
 import json
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from fedkin.core.errors import RunError
 from fedkin.data.population import EVERYONE
-from fedkin.rounds.messages import Arguments, CallOrder, FunctionOrder, HostReply, ScoreOrder
+from fedkin.rounds.messages import (
+    Arguments,
+    CallOrder,
+    FunctionOrder,
+    HostReply,
+    ScoreOrder,
+    Summed,
+)
 from fedkin.runtime import dry_run
 from fedkin.runtime.setup import RunSetup
-from fedkin.sites.protocol import placeholder_data, wire
+from fedkin.sites.protocol import placeholder_data, uploads, wire
 from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.uploads import NotASum
 
 KINDS: dict[type, str] = {CallOrder: "call", ScoreOrder: "score"}
 """The name on the wire of each kind of order."""
@@ -92,10 +101,8 @@ def rehearsed(setup: RunSetup, latest_round: int) -> Functions:
         _require_fit_for_sites(setup, order, clients, reply)
         return reply
 
-    made_up = placeholder_data.made_up(setup.population, ROWS)
-    population = replace(made_up, pool=setup.population.pool[:POOL_ROWS])
     try:
-        dry_run.watch_orders(setup, population, latest_round, watch)
+        _dry_run(setup, latest_round, watch)
     except SiteRefusal:
         raise
     except RunError as error:
@@ -103,6 +110,50 @@ def rehearsed(setup: RunSetup, latest_round: int) -> Functions:
             f"it fails in a rehearsal on made-up rows. {str(error).rstrip('.')}"
         ) from error
     return functions
+
+
+def why_not_summable(setup: RunSetup, latest_round: int) -> str | None:
+    """Say why a method that `rehearsed` accepts needs single uploads, or return None."""
+    if setup.conditions.gathered_for:
+        return f"{setup.conditions.gathered_for} works on each site's own update"
+
+    def watch(
+        order: FunctionOrder, clients: Arguments, serve: Callable[[], HostReply]
+    ) -> HostReply:
+        reply = serve()
+        if isinstance(order, CallOrder):
+            _keep_only_sums(order, clients, reply)
+        return reply
+
+    try:
+        _dry_run(setup, latest_round, watch)
+    except NotASum as error:
+        return str(error)
+    except RunError:  # it got through its rehearsal while it could see each upload
+        return "its server reads what single sites return"
+    return None
+
+
+def _keep_only_sums(order: CallOrder, clients: Arguments, reply: HostReply) -> None:
+    """Take from a reply what a secure sum would hide, or raise `NotASum` if none can be taken."""
+    senders: Counter[Hashable] = Counter()
+    for client in clients:
+        updates = reply.aggregator.updates_of(client)
+        uploads.require_summable(reply.values[client], updates)
+        senders.update({update.to for update in updates})
+    returns_tensors = not all(map(uploads.is_open, reply.values.values()))
+    if order.each and (senders or returns_tensors):
+        raise NotASum("it sends each site something of its own, and could so tell their uploads")
+    if any(count < len(clients) for count in senders.values()):
+        raise NotASum("it takes means over only some of the sites")
+    if returns_tensors:
+        reply.values = dict.fromkeys(clients, Summed(sum(reply.values.values())))
+
+
+def _dry_run(setup: RunSetup, latest_round: int, watch: dry_run.Watcher) -> None:
+    made_up = placeholder_data.made_up(setup.population, ROWS)
+    population = replace(made_up, pool=setup.population.pool[:POOL_ROWS])
+    dry_run.watch_orders(setup, population, latest_round, watch)
 
 
 def _require_fit_for_sites(

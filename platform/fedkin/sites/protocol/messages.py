@@ -1,18 +1,37 @@
 """The orders that the coordinator gives to sites, and their replies.
 
 Both ends check messages against these types, and their fields' names are the keys on the wire.
-The messages about the data are in `agreement`.
+The messages about a study are in `study`, those about the data in `agreement`, and those of a
+secure sum in `sums`.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
 
 from fedkin.core.errors import RunError
 from fedkin.sites.protocol import wire
-from fedkin.sites.protocol.agreement import Agreement
-from fedkin.sites.protocol.masked_sums import MaskedValues
+from fedkin.sites.protocol.agreement import Agreement, Count
 from fedkin.sites.protocol.refusal import SiteRefusal
-from fedkin.sites.protocol.wire import Message
+from fedkin.sites.protocol.sums import Hex32, Ready
+from fedkin.sites.protocol.wire import Kind
+
+Name = Annotated[str, pydantic.Field(max_length=500)]
+
+
+@dataclass(frozen=True)
+class OrderHead:
+    """The head of any order."""
+
+    kind: Name
+    """What the site is to do."""
+    study: Name = ""
+    """The id of the study that the order belongs to, which the site must have approved."""
+    common: Any = None
+    """What all sites are told alike."""
+    own: Any = None
+    """What only this site is told."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +39,7 @@ class RunManifest:
     """All that a site needs in order to set a run up for itself."""
 
     config: dict[str, Any]
-    """The run's resolved config, without what the agreement says."""
+    """The run's settings by their dotted keys, without what the agreement says."""
     agreement: Agreement
     token: str = ""
     """The name of the analyst's results folder. From another, the same order is new work."""
@@ -32,15 +51,13 @@ class CallRequest:
 
     brief: RunManifest
     """The run. Each order carries it, so that a site may restart between any two."""
-    function: str
-    round: int
+    function: Name
+    round: Count
     evaluating: bool = False
     gather: bool = False
     """Whether the server needs each upload by itself."""
-    present: tuple[int, ...] = ()
-    """The clients that are scored together."""
-    salt: str = ""
-    """A random text, which gives each scoring new masks."""
+    masked: bool = True
+    """Whether the uploads go into a secure sum. Otherwise they are in the reply's pack."""
     run: str | None = None
     """At the last scoring, the id of the run, whose results the site is to keep."""
     occasion: str = ""
@@ -49,9 +66,9 @@ class CallRequest:
 
 @dataclass(frozen=True)
 class CallReply:
-    """A site's reply to a call. What the function returned and sent is in the message's pack."""
+    """A site's reply to a call. What it has returned and sent outside the sum is in the pack."""
 
-    state: str | None
+    state: Hex32 | None
     """The hash of the client's new state, if it has one."""
     work: tuple[int, int, int, int, int, int, float] | None
     """The fields of `ClientWork`, if the client has done any."""
@@ -71,33 +88,34 @@ class ScoreReply:
 
     values: dict[str, dict[str, float | None]]
     """The site's own scores, by part and by measure."""
-    hidden: MaskedValues
-    """The site's part of the counts from which the scores over all sites come."""
     cluster: int | None
     notes: dict[str, float]
     private_steps: int
 
 
-@dataclass(frozen=True)
-class MaskedSumsReply:
-    """A site's reply to an order that asks only for a masked sum."""
+class SiteReply(NamedTuple):
+    """A site's reply to any order, once it is known to be no refusal."""
 
-    hidden: MaskedValues
+    site: str
+    answer: Any
+    pack: bytes
+    ready: Ready | None
+    """Set if the site has stored its part of a secure sum."""
 
-
-def encode_order(kind: str, common: Any = None, personal: Any = None, pack: bytes = b"") -> bytes:
-    """Return an order as bytes.
-
-    Args:
-        kind: What the site is to do.
-        common: What all sites are told alike.
-        personal: What only this site is told.
-        pack: The order's tensors.
-    """
-    return Message({"kind": kind, "common": common, "own": personal}, pack).encode()
+    def typed(self, kind: type[Kind]) -> Kind:
+        """Return the answer as a `kind`, or raise `SiteRefusal` if it is none."""
+        try:
+            return wire.typed(kind, self.answer)
+        except SiteRefusal as error:
+            raise not_taken(self.site, error) from error
 
 
-def decode_reply(site: str, order: bytes, data: bytes) -> Message:
+def not_taken(site: str, why: object) -> SiteRefusal:
+    """Return the error for a reply that is not valid."""
+    return SiteRefusal(f"The answer of the site {site!r} is not taken: {why}.")
+
+
+def decode_reply(site: str, order: bytes, data: bytes) -> SiteReply:
     """Decode and check the bytes with which a site has replied to an order.
 
     Raises:
@@ -105,16 +123,17 @@ def decode_reply(site: str, order: bytes, data: bytes) -> Message:
         RunError: If the site met an error.
     """
     try:
-        reply = wire.decode(data)
-        if reply.head.get("order") != wire.id_of(order):
+        head, pack = wire.decode(data)
+        if head.get("order") != wire.id_of(order):
             raise SiteRefusal("it is the answer to another order")
+        ready = None if head.get("ready") is None else wire.typed(Ready, head["ready"])
     except SiteRefusal as error:
-        raise SiteRefusal(f"The answer of the site {site!r} is not taken: {error}.") from error
-    if "refusal" in reply.head:
-        raise SiteRefusal(f"The site {site!r} refuses: {reply.head['refusal']!s:.500}.")
-    if "answer" not in reply.head:
+        raise not_taken(site, error) from error
+    if "refusal" in head:
+        raise SiteRefusal(f"The site {site!r} refuses: {head['refusal']!s:.500}.")
+    if "answer" not in head:
         raise RunError(
             f"The site {site!r} met an error. Its text may quote rows, so it stays there: the"
             f" site's administrator finds it in errors.log, under {wire.id_of(order)}."
         )
-    return reply
+    return SiteReply(site, head["answer"], pack, ready)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import pydantic
 
 from fedkin.core import trees
-from fedkin.core.errors import RunError
+from fedkin.core.errors import InputError, RunError
 from fedkin.core.numerics import NUMERICS
 from fedkin.core.weights import LOOSE, Weights
 from fedkin.runtime.setup import RunSetup
@@ -71,7 +71,7 @@ def typed(kind: type[Kind], value: Any) -> Kind:
     """Return a value from a message's head as a `kind`, or raise `SiteRefusal` if it is none."""
     try:
         return _adapter(kind).validate_python(value)  # type: ignore[arg-type]
-    except ValueError as error:
+    except (ValueError, InputError, RecursionError) as error:
         raise SiteRefusal(f"the message holds no valid {kind.__name__}") from error
 
 
@@ -105,13 +105,14 @@ def unpack(data: bytes, setup: RunSetup) -> Any:
         tree = setup.unpacker()(data)["tree"]
     except Exception as error:  # whatever bytes can do to a parser
         raise SiteRefusal("the message's tensors cannot be read") from error
-    trees.map_tensors(lambda tensor: tensor, tree, functools.partial(_checked_weights, setup))
+    trees.map_tensors(lambda tensor: tensor, tree, functools.partial(checked, setup))
     if not trees.is_finite(tree):
         raise SiteRefusal("the message holds a number that is not finite")
     return tree
 
 
-def _checked_weights(setup: RunSetup, weights: Weights) -> Weights:
+def checked(setup: RunSetup, weights: Weights) -> Weights:
+    """Return the weights, or raise `SiteRefusal` unless they fit one of the run's models."""
     model = weights.layout.model
     if model == LOOSE.model:
         return weights

@@ -1,63 +1,56 @@
-"""What a site says of its table's training rows. Small counts leave only inside masked sums.
+"""What a site says of its table's training rows. Small counts leave only inside secure sums."""
 
-A column is named by its place in `Agreement.fields`.
-"""
-
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
 from fedkin.data.settings import ENOUGH
+from fedkin.data.tabular import disagreements, moments
 from fedkin.data.tabular.columns import Column
+from fedkin.data.tabular.moments import Moments
 from fedkin.data.tabular.preprocessing import People
 from fedkin.sites.protocol import placeholder_data
-from fedkin.sites.protocol.agreement import Agreement, LocalRows, Outline
+from fedkin.sites.protocol.agreement import Agreement, LocalRows, Oddities, Outline
 
 
 def outline(rows: LocalRows, agreement: Agreement) -> Outline:
     """Describe a site's rows under one split, with no count below `ENOUGH`."""
+    if agreement.from_pool:
+        return Outline(rows.sizes)
     train = rows.parts["train"]
-    events = placeholder_data.task_of(agreement).events(rows.labels)
-    if events is not None and min(events, len(rows.labels) - events) < ENOUGH:
-        events = None
     return Outline(
-        sizes=(len(train), len(rows.parts["validation"]), len(rows.parts["test"])),
-        events=events,
+        sizes=rows.sizes,
+        events=_events(rows, agreement),
         categories=[_common_categories(rows, column) for column in rows.columns],
         gaps=[not column.known[train].all() for column in rows.columns],
-        enough=[_people_with_value(rows, column) >= ENOUGH for column in rows.columns],
     )
 
 
-def small_counts(rows: LocalRows, places: Sequence[int]) -> list[int]:
-    """Return for each column how many people have a value, or 0 if that is `ENOUGH` or more."""
-    counts = [_people_with_value(rows, rows.columns[place]) for place in places]
-    return [count if count < ENOUGH else 0 for count in counts]
+def _events(rows: LocalRows, agreement: Agreement) -> int | None:
+    labels = rows.labels[np.concatenate(list(rows.parts.values()))]
+    events = placeholder_data.task_of(agreement).events(labels)
+    if events is not None and min(events, len(labels) - events) < ENOUGH:
+        return None
+    return events
 
 
-def moments(
-    rows: LocalRows, agreement: Agreement, places: Sequence[int], everyone: Collection[int]
-) -> list[Fraction]:
-    """Return the count, the sum and the sum of squares of some columns, and of a measured label.
-
-    Args:
-        rows: The site's rows.
-        agreement: It says whether the label is a measurement.
-        places: The columns.
-        everyone: The columns in which other sites have enough values to hide a few of this one's.
-            Of any other column, a site with few values gives none.
-    """
-    train = rows.parts["train"]
+def all_moments(rows: LocalRows, agreement: Agreement) -> list[Fraction]:
+    """Return the moments of each numeric column in turn, and then those of a measured label."""
     sums = []
-    for place in places:
-        column = rows.columns[place]
-        may_give = place in everyone or _people_with_value(rows, column) >= ENOUGH
-        cells = column[train if may_give else train[:0]]
-        sums += _moments_of(cells.values[cells.known])
+    for column in rows.columns:
+        if column.field.numeric:
+            sums += moments.rounded(_told_values(rows, column))
     if agreement.task.has_measurement:
-        sums += _moments_of(rows.labels[train])
+        sums += moments.exact(rows.labels[rows.parts["train"]])
     return sums
+
+
+def _told_values(rows: LocalRows, column: Column) -> np.ndarray:
+    """Return a column's values in the training rows, or none if few people have one."""
+    _, with_value = _people_by_code(rows, column.known.astype(np.int64), 2)
+    cells = column[rows.parts["train"]]
+    return cells.values[cells.known] if with_value >= ENOUGH else np.zeros(0)
 
 
 def label_counts(rows: LocalRows, agreement: Agreement) -> list[int]:
@@ -68,12 +61,33 @@ def label_counts(rows: LocalRows, agreement: Agreement) -> list[int]:
     return np.bincount(labels, minlength=len(agreement.labels)).tolist()
 
 
-def _moments_of(values: np.ndarray) -> list[Fraction]:
-    """Return the count, the sum and the sum of squares, such that no variance is rounded away."""
-    count = len(values)
-    mean = Fraction(float(values.mean()) if count else 0)
-    centred_squares = Fraction(float(((values - float(mean)) ** 2).sum()))
-    return [Fraction(count), count * mean, count * mean**2 + centred_squares]
+def oddities(rows: LocalRows, agreement: Agreement) -> Oddities:
+    """Compare each of a site's numeric columns with the other sites', by the pooled moments."""
+    directions = {}
+    for name, values, own, pooled in _beside_pooled(rows, agreement):
+        others = [of_all - of_site for of_all, of_site in zip(pooled, own)]
+        if others[0] >= disagreements.FEWEST_ROWS:
+            mean, deviation = moments.mean_and_deviation(others)
+            directions[name] = disagreements.compare_with_others(values, mean, deviation)
+    return Oddities(
+        above=[name for name, direction in directions.items() if direction > 0],
+        below=[name for name, direction in directions.items() if direction < 0],
+    )
+
+
+def _beside_pooled(
+    rows: LocalRows, agreement: Agreement
+) -> Iterator[tuple[str, np.ndarray, Moments, Moments]]:
+    """Yield each number's name, the site's values and their moments, and all sites' moments."""
+    for column, fitted, count in zip(rows.columns, agreement.columns, agreement.counts):
+        if column.field.kind == "number" and count:
+            values = _told_values(rows, column)
+            pooled = moments.of_scale(count, fitted["mean"], fitted["deviation"])
+            yield column.name, values, moments.rounded(values), pooled
+    if agreement.scale:
+        values = rows.labels[rows.parts["train"]]
+        pooled = moments.of_scale(sum(sizes[0] for sizes in agreement.sizes), *agreement.scale)
+        yield agreement.data.labels[0], values, moments.exact(values), pooled
 
 
 def _common_categories(rows: LocalRows, column: Column) -> list[str]:
@@ -81,11 +95,6 @@ def _common_categories(rows: LocalRows, column: Column) -> list[str]:
         return []
     counts = _people_by_code(rows, column.values)
     return [name for name, count in zip(column.names, counts) if name and count >= ENOUGH]
-
-
-def _people_with_value(rows: LocalRows, column: Column) -> int:
-    _, with_value = _people_by_code(rows, column.known.astype(np.int64), 2)
-    return int(with_value)
 
 
 def _people_by_code(rows: LocalRows, codes: np.ndarray, length: int = 0) -> np.ndarray:

@@ -2,19 +2,18 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fedkin.core.errors import InputError
-from fedkin.core.names import NUMBER, fold, place_of
+from fedkin.core.names import fold, place_of
 from fedkin.data import labels
 from fedkin.data.settings import ENOUGH, Data
-from fedkin.data.tabular.cells import STRAIGHT
 from fedkin.data.tabular.columns import Field
 from fedkin.sites.protocol.agreement import Agreement, Survey
-from fedkin.sites.quoting import listed
+from fedkin.sites.quoting import listed, sorted_as_values
 
 MAX_COMPARED_VALUES = 50
 """A column with more values than this is not searched for other spellings."""
@@ -23,10 +22,10 @@ MAX_COMPARED_VALUES = 50
 def merge(
     draft: Agreement, surveys: Mapping[str, Survey], note: Callable[[str], None]
 ) -> Agreement:
-    """Add the members, the columns and the labels to a draft agreement.
+    """Add the columns and the labels to a draft agreement.
 
     Args:
-        draft: An agreement that has only the config's settings.
+        draft: An agreement that has only the config's settings and the members.
         surveys: Each site's survey, by its name.
         note: Takes a notice for the analyst.
 
@@ -35,18 +34,22 @@ def merge(
     """
     data = draft.data
     _require_named_columns(data, surveys.values())
-    # The sites come in the order that a simulation gives its clients.
-    names = _sorted_as_values(surveys) if data.client else sorted(surveys)
-    surveys = {site: surveys[site] for site in names}
-    members = [survey.member for survey in surveys.values()]
-    agreement = replace(draft, members=members, fields=_fields(surveys))
+    agreement = replace(draft, fields=_fields(surveys))
     agreement = replace(agreement, labels=_labels(agreement, surveys.values()))
+
+    _require_common_outcomes(data, surveys.values())
 
     classes = {site: survey.classes for site, survey in surveys.items()}
     note_other_spellings(data.labels[0], classes, note)
     unlabelled = [site for site, survey in surveys.items() if survey.unlabelled]
     if unlabelled:
         note(f"At {listed(unlabelled)}, some rows have no label and are left out.")
+    unblocked = [site for site, survey in surveys.items() if survey.unblocked]
+    if unblocked:
+        note(
+            f"At {listed(unblocked)}, some rows are left out, since they are in no whole block of"
+            f" {ENOUGH} people. The site's own console says how many."
+        )
     with_notes = [site for site, survey in surveys.items() if survey.noted]
     if with_notes:
         note(
@@ -80,24 +83,23 @@ def _missing_from(known: Sequence[str], values: Sequence[str]) -> list[str]:
     return [value for value in values if place_of(value, known) is None]
 
 
-def _sorted_as_values(names: Collection[str]) -> list[str]:
-    """Sort names as the values of a column are sorted: by number, if all of them are numbers."""
-    are_numbers = all(NUMBER.fullmatch(fold(name)) for name in names)
-
-    def key(name: str) -> tuple[float, str, str]:
-        folded = fold(name)
-        number = float(folded) if are_numbers else 0
-        return number, folded.translate(STRAIGHT), name
-
-    return sorted(names, key=key)
-
-
 def _require_named_columns(data: Data, surveys: Iterable[Survey]) -> None:
     known = {name for survey in surveys for name in survey.known}
     for key in ("rename", "drop", "categorical", "recode", "trust"):
         for name in getattr(data, key) or ():
             if name not in known:
                 raise InputError(f"data.{key} names the column {name!r}, which no site has.")
+
+
+def _require_common_outcomes(data: Data, surveys: Iterable[Survey]) -> None:
+    """Refuse an outcome or event so rare that the weights for it would show who has it."""
+    by_outcome = zip(*(survey.outcomes for survey in surveys))
+    for label, is_common_at_site in zip(data.labels, by_outcome):
+        if not any(is_common_at_site):
+            raise InputError(
+                f"The outcome {label!r} is too rare for real sites: none of them has {ENOUGH} people"
+                f" with it and {ENOUGH} others."
+            )
 
 
 def _fields(surveys: Mapping[str, Survey]) -> list[Field]:
@@ -153,7 +155,7 @@ def _labels(agreement: Agreement, surveys: Iterable[Survey]) -> list[str]:
             f"data.label has {len(classes)} class(es) with {ENOUGH} people at one site, and two"
             " are needed. For a measurement, set data.task=regression."
         )
-    return _sorted_as_values(classes)
+    return sorted_as_values(classes)
 
 
 def _positive_class(agreement: Agreement) -> int | None:

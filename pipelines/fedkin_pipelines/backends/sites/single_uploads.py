@@ -1,0 +1,79 @@
+"""Refuses the runs that need single uploads, unless every site's policy allows those."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+
+from fedkin.core.errors import InputError
+from fedkin.core.seeding import rng
+from fedkin.data.federating import pool
+from fedkin.data.tabular.columns import Field
+from fedkin.sites.protocol import functions
+from fedkin.sites.protocol.agreement import Agreement, Member
+from fedkin.sites.protocol.study import Introduction
+from fedkin.sites.quoting import listed
+from fedkin.sites.tables.table_data import TableSiteData
+from fedkin_pipelines.backends.sites import manifests
+from fedkin_pipelines.config.loading import Raw
+from fedkin_pipelines.config.sections import Config
+from fedkin_pipelines.planning import run_builder
+from fedkin_pipelines.planning.backend import PlannedData
+from fedkin_pipelines.planning.model_inputs import ModelInputs
+from fedkin_pipelines.planning.run_spec import RunSpec
+
+# The shape of the made-up tables on which a method is tried before the sites have seen the study.
+COLUMNS = 4
+ROWS = 40
+POOL_ROWS = 256
+
+
+def require_allowed(spec: RunSpec, sites: Mapping[str, Introduction]) -> None:
+    """Raise `InputError` if a run needs single uploads, and one of the sites gives none."""
+    strict = [site for site, introduction in sites.items() if introduction.sums != "open"]
+    why = strict and functions.why_not_summable(spec.setup, spec.last_named_round)
+    if why:
+        raise InputError(
+            f"The method {spec.method.name} needs single uploads here: {why}. It runs only where"
+            f" every site's policy says `sums: open`, and that of {listed(strict)} does not."
+        )
+
+
+def require_allowed_in_advance(raw: Raw, sites: Mapping[str, Introduction]) -> None:
+    """Do the same on made-up tables, so that nobody is asked to approve a study in vain.
+
+    A run that cannot be built on those is left to be checked once the real tables are known.
+    """
+    if all(introduction.sums == "open" for introduction in sites.values()):
+        return
+
+    def provide_data(config: Config, _: ModelInputs) -> PlannedData:
+        config = manifests.as_on_sites(config)
+        agreement = _made_up_agreement(config, list(sites))
+        federated = TableSiteData().apply(agreement)
+        if config.data.pool:
+            rows = rng("made-up pool").standard_normal((POOL_ROWS, COLUMNS))
+            federated = pool.with_rows(federated, torch.from_numpy(rows).float())
+        return manifests.planned_data(config, agreement, federated)
+
+    context = run_builder.BuildContext()
+    spec = None
+    with suppress(InputError):
+        spec = run_builder.build_run(run_builder.parse(raw, context), provide_data, context)
+    if spec:
+        require_allowed(spec, sites)
+
+
+def _made_up_agreement(config: Config, sites: list[str]) -> Agreement:
+    task = config.data.task_type
+    labels = ["0", "1"] if task.has_row_classes else list(task.fixed_labels or config.data.labels)
+    return Agreement(
+        config.data,
+        config.split,
+        members=[Member(site, "") for site in sites],
+        fields=[Field(f"column {number}", "number") for number in range(COLUMNS)],
+        labels=labels,
+        positive=1 if task.has_row_classes else None,
+        sizes=[(ROWS, ROWS, ROWS)] * len(sites),
+        columns=[{"mean": 0.0, "deviation": 1.0, "gaps": False}] * COLUMNS,
+    )

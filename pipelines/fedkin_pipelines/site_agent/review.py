@@ -1,0 +1,175 @@
+"""A study in plain words, for the administrator who decides on it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fedkin import methods
+from fedkin.api.method import traits_of
+from fedkin.core.settings import Training
+from fedkin.data.settings import ENOUGH
+from fedkin.sites.protocol.study import Arm, Study, fingerprint
+from fedkin_pipelines.config import schema
+from fedkin_pipelines.planning.run_spec import changed_fields
+from fedkin_pipelines.site_agent.approvals import Approvals, Proposal, key_changes
+from fedkin_pipelines.site_agent.policy import Policy
+
+ALWAYS_SHOWN = ("rounds", "epochs", "batch", "lr")
+"""The keys of `train` that are shown even where the study leaves them at their defaults."""
+SHOWN_ELSEWHERE = ("name", "method.name", "data.label", "data.time", "data.recode", "data.drop")
+
+Section = tuple[str, Iterable[str]]
+"""A heading, and the lines under it."""
+
+
+def settings_of(study: Study) -> dict[str, list[Any]]:
+    """Return every value that each setting takes in a study, by its dotted key."""
+    values: dict[str, dict[str, Any]] = {}
+    for arm in study.arms:
+        for key, choices in _choices(arm).items():
+            values.setdefault(key, {}).update({json.dumps(value): value for value in choices})
+    return {key: list(values[key].values()) for key in sorted(values)}
+
+
+def _choices(arm: Arm) -> dict[str, list[Any]]:
+    train = {name: getattr(Training(), name) for name in ALWAYS_SHOWN}
+    split = changed_fields(arm.split, "public", "blocks")
+    if not arm.split.folds:
+        split["test"] = arm.split.test
+    shown = {"data": changed_fields(arm.data, "source"), "split": split, "train": train}
+    settings = schema.flatten(schema.plain(shown)) | {"seed": arm.seed}
+    if "model" not in arm.settings:
+        settings["model.name"] = "mlp"
+    choices = {key: [value] for key, value in (settings | arm.settings).items()}
+    return choices | {key: x if isinstance(x, list) else [x] for key, x in arm.tuned.items()}
+
+
+def describe(proposal: Proposal, site: str, policy: Policy, approvals: Approvals) -> list[str]:
+    """Return the lines that show a study. They quote the analyst's text as it is."""
+    study = proposal.study
+    settings = settings_of(study)
+    sections: list[Section] = [
+        ("It predicts", _outcomes(settings)),
+        ("It reads these columns", _columns(proposal)),
+        ("It changes these values", _recodes(settings)),
+        ("Its methods", _methods(study, settings)),
+        ("Its settings", _other_settings(study, settings)),
+        ("The other sites", [", ".join(name for name in study.keys if name != site)]),
+        ("What will leave this site", _what_leaves(policy)),
+        ("What stays here", [_what_stays(policy)]),
+        ("The fingerprint of the sites' keys", _keys(study, approvals)),
+        ("Take care", _cautions(proposal, approvals)),
+    ]
+    lines = [f"The study {proposal.title}, received {proposal.received[:16].replace('T', ' ')} UTC"]
+    for heading, items in sections:
+        indented = [f"  {item}" for item in items]
+        if indented:
+            lines += ["", f"{heading}:", *indented]
+    return lines
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    if isinstance(value, dict) and value.keys() == {"low", "high"}:
+        return f"any from {value['low']} to {value['high']}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _outcomes(settings: dict[str, list[Any]]) -> Iterator[str]:
+    yield from map(_shown, settings.get("data.label", ()))
+    for time in settings.get("data.time", ()):
+        yield f"with the time to that event in {time}"
+
+
+def _columns(proposal: Proposal) -> list[str]:
+    if proposal.problem:
+        return [
+            f"It cannot read your file: {proposal.problem}. If you approve, the analyst is told."
+        ]
+    return [", ".join(proposal.columns)]
+
+
+def _recodes(settings: dict[str, list[Any]]) -> Iterator[str]:
+    for recode in settings.get("data.recode", ()):
+        for column, changes in recode.items():
+            steps = [
+                f"{old} becomes {'missing' if new is None else _shown(new)}"
+                for old, new in changes.items()
+            ]
+            yield f"In {column}, {', '.join(steps)}."
+
+
+def _methods(study: Study, settings: dict[str, list[Any]]) -> Iterator[str]:
+    names = settings["method.name"]
+    for name in names:
+        summary = (methods.find(name).__doc__ or "").strip().partition("\n")[0]
+        yield f"{name}: {summary}"
+    roles = {traits_of(methods.find(name)).role for name in names}
+    if study.baselines and len(roles) > 1:
+        yield "Also local and ridge, as yardsticks. They train here alone, and upload no weights."
+
+
+def _other_settings(study: Study, settings: dict[str, list[Any]]) -> Iterator[str]:
+    for key, values in settings.items():
+        if key not in SHOWN_ELSEWHERE:
+            yield f"{key.removesuffix('.name')}: {' or '.join(map(_shown, values))}"
+    splits = {(repr(arm.split), arm.seed) for arm in study.arms}
+    tuning = ", besides the trials that tune them" if any(arm.tuned for arm in study.arms) else ""
+    yield f"That makes {len(study.arms):,} run(s) on {len(splits):,} split(s) of your rows{tuning}."
+
+
+def _what_leaves(policy: Policy) -> Iterator[str]:
+    if policy.sums == "open":
+        yield (
+            "- Your model's weights after each round. Your policy says `sums: open`, so the server"
+            " may see them by themselves."
+        )
+    else:
+        others = "every site that takes part" if policy.sums == "all" else "most of the sites"
+        yield (
+            f"- Your model's weights after each round, masked. The server learns only their sum over"
+            f" {others}, and never over fewer than three."
+        )
+    yield "- Your numbers of rows for training, for validation and for the test."
+    if policy.epsilon is not None:
+        yield (
+            f"- Nothing else. The weights have noise, within your budget of ε = {policy.epsilon:g}"
+            " over all studies."
+        )
+        return
+    yield "- The columns' names and kinds, and whether they have gaps or unusual units."
+    yield f"- The classes and categories that at least {ENOUGH} of your people have."
+    yield f"- Your number of people with the outcome, if {ENOUGH} or more have it and lack it."
+    yield "- Your own scores and training loss, and how much the scores vary."
+    yield "- Masked, for a sum over all sites: rounded means and deviations, and counts by class."
+
+
+def _what_stays(policy: Policy) -> str:
+    scores = ", your scores" if policy.epsilon is not None else ""
+    return f"Your rows{scores}, each person's prediction, and the parts of a model that are yours alone."
+
+
+def _keys(study: Study, approvals: Approvals) -> Iterator[str]:
+    yield fingerprint(study.keys)
+    pinned = approvals.pinned()
+    compare = "Compare it with the other sites' administrators, by telephone or email."
+    if pinned is None:
+        yield f"{compare} Your approval pins it."
+    elif pinned == study.keys:
+        yield "It is the one that you have pinned."
+    else:
+        yield f"IT IS NOT THE ONE THAT YOU HAVE PINNED: {', '.join(key_changes(pinned, study.keys))}."
+        yield f"{compare} Then give it to `approve` as --fingerprint."
+
+
+def _cautions(proposal: Proposal, approvals: Approvals) -> Iterator[str]:
+    """Point out an earlier study with the same outcome and the opposite decision."""
+    labels = {arm.data.labels for arm in proposal.study.arms}
+    for other in approvals.all():
+        has_same_outcome = labels & {arm.data.labels for arm in other.study.arms}
+        if other.id != proposal.id and other.decision == "refused" and has_same_outcome:
+            yield (
+                f"You have refused {other.title}, which has the same outcome. If the other sites ran"
+                " that, its difference from this study shows your own sums."
+            )
