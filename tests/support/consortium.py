@@ -19,6 +19,7 @@ HOSPITALS = ("Cleveland", "Hungary", "Switzerland", "VA Long Beach")
 HEART = {"data": {"label": "num", "client": "dataset", "drop": ["id"]}}
 SIMULATED = {"data.source": "all.csv", "split.blocks": True}
 CLINICS = ("north", "south & <b>", "west")
+FOUR = ("east", *CLINICS)
 CLINIC = {"data": {"label": "ill", "client": "clinic", "drop": ["days", "level", "tired"]}}
 
 
@@ -79,6 +80,7 @@ class Consortium:
         self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
         monkeypatch.setattr("fedkin_pipelines.network.transport.FlareTransport", lambda *_: self)
         monkeypatch.setattr("fedkin.sites.coordinator.site_pool.PAUSE_SECONDS", 0.001)
+        monkeypatch.setattr("fedkin.sites.coordinator.enrolment.POLL_SECONDS", 0.001)
 
     def rule(self, name, **rules):
         """Change some keys of a site's policy."""
@@ -103,6 +105,16 @@ class Consortium:
                 self.traffic.append((name, order, answer := self.running[name].answer(order)))
                 answers |= {} if fate == "late" else {name: answer}
         return answers
+
+    def ask(self, name, head, pack=b""):
+        """Give a site an order of the test's own making, and return the head of its answer."""
+        return wire.decode(self.running[name].answer(wire.Message(head, pack).encode())).head
+
+    def orders(self, name):
+        return [wire.decode(order) for site, order, _ in self.traffic if site == name]
+
+    def folder(self, name):
+        return self.kits[name].folder
 
     def close(self):
         pass

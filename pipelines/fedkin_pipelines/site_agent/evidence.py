@@ -127,7 +127,9 @@ class SiteEvidence:
         for one, other, influence in self._influence_on_gaps(samples):
             if other is None or one.roster == other.roster:
                 powers = [Fraction(float((influence**power).sum())) for power in range(5)]
-                vector |= sums.of_statistics(merged.key(one.name, other.name if other else None), powers)
+                vector |= sums.of_statistics(
+                    merged.key(one.name, other.name if other else None), powers
+                )
         return vector
 
     def _influence_on_gaps(

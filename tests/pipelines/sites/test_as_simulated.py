@@ -19,7 +19,9 @@ from helpers import ROOT, fedkin, keys, light, plan, run
 
 UNUSUAL = ("comet", "heterofl", "fedgen", "ccvr", "ffa-lora")
 """A partial function, masks, lambdas and a module of its own, a step after the rounds, and one that is refused."""
-SINGLE_UPLOADS = re.findall("`(.+?)`", (ROOT / "docs/sites.md").read_text().partition("need single uploads:")[2].partition(".")[0])
+SINGLE_UPLOADS = re.findall(
+    "`(.+?)`", (ROOT / "docs/sites.md").read_text().partition("need single uploads:")[2].partition(".")[0]
+)
 """The methods that the manual lists as not fit for secure sums."""
 NEEDS_ROWS = ("global_auroc", "global_auprc", "global_balanced_accuracy", "global_c_index")
 STAY = ("label_counts", "trivial", "threshold", "ece", "observed_expected", "sensitivity", "specificity")
@@ -86,10 +88,12 @@ def test_tasks_splits_and_choices(clinics, case):
     if case == "folds":  # a person is at one site
         rows = [row | {"age": f"{row['clinic']} {row['age']}"} for row in consortium.patients()]
         consortium.parted(rows, "clinic")
+    if case == "survival":  # with under five events to test on, a site would widen its interval
+        consortium.parted(consortium.patients(360), "clinic")
     if case in ("robust", "variants"):
-        with pytest.raises(InputError, match="needs single uploads.*`sums: open`"):
+        with pytest.raises(InputError, match=r"needs single uploads.*`sums: open`"):
             run(CLINIC, SHORT, settings, clinics.keys)
-    if case in ("robust", "variants", "folds"):
+    if case in ("robust", "variants"):
         clinics.rule_all(sums="open")
     both(clinics, CLINIC, SHORT, settings)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import consortium
-from consortium import CLINIC, SHORT, Consortium
+from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin import InputError, methods
 from helpers import run
 from unruly import Tidy, Unruly
@@ -23,7 +23,7 @@ def install(monkeypatch, method):
 
 
 def test_it_draws_and_writes_in_place_as_in_a_simulation(sites, monkeypatch):
-    simulated = run(CLINIC, SHORT, {"method": Tidy, "data.source": "all.csv"}, out="simulated").runs[0]
+    simulated = run(CLINIC, SHORT, SIMULATED, {"method": Tidy}, out="simulated").runs[0]
     install(monkeypatch, Unruly)
     real = run(CLINIC, SHORT, sites.keys, {"method": "installed"}).runs[0]
     assert real["loss"] == pytest.approx(simulated["loss"], rel=1e-5)

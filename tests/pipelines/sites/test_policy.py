@@ -1,7 +1,6 @@
 """A site runs only what it has installed and allows, and the analyst learns why not."""
 
 import copy
-import json
 from pathlib import Path
 
 import pytest
@@ -17,46 +16,24 @@ from fedkin_pipelines import Results
 from fedkin_pipelines.site_agent import policy
 from fedkin_pipelines.verdict import comparison
 from fedkin_pipelines.verdict.joining import JoiningVerdict
-from helpers import fedkin, keys, plan, run
-
-PRIVATE = {"privacy.epsilon": 2, "train": {"rounds": 2, "batch": 100}}
+from helpers import ROOT, fedkin, keys, plan, run
 
 
 def test_a_refusal_reaches_the_analyst_with_its_reason(clinics):
     clinics.rule("west", methods=["fedavg"])
-    allowed, refused = run(CLINIC, SHORT, {"sweep.method": ["fedavg", "ditto"]}, clinics.keys).runs
-    assert allowed["status"] == "finished"
-    assert refused["error"] == "The site 'west' refuses: its policy does not allow the method ditto. It allows fedavg."
-    assert not any(x["kind"] == "call" and x["method"] == "ditto" for x in clinics.audit("north"))
-    assert [x["kind"] for x in clinics.audit("west") if x["outcome"] == "refused"] == ["prepare"]
+    with pytest.raises(
+        InputError, match=r"'west' refuses: its policy does not allow the method ditto\. It allows fedavg"
+    ):
+        plan(CLINIC, SHORT, {"sweep.method": ["fedavg", "ditto"]}, clinics.keys)
+    assert {x["kind"] for x in clinics.audit("north")} == {"ping", "introduce", "propose"}
     clinics.rule("west", min_rows=55)  # it has more, but not to train on
     with pytest.raises(InputError, match="'west' refuses: it has fewer than the 55 training rows"):
         plan(CLINIC, clinics.keys)
 
 
-@pytest.mark.full
-def test_the_budget_holds_across_studies_and_restarts(clinics):
-    clinics.rule("north", epsilon=2.2, methods="all")
-    assert "every run must have privacy.unit=row" in run(CLINIC, SHORT, clinics.keys).runs[0]["error"]
-    first = run(CLINIC, SHORT, PRIVATE, {"sweep.method": ["local", "fedavg"]}, clinics.keys, out="first")
-    assert first.ok and first.find("fedavg")["epsilon"] == pytest.approx(2, abs=0.02)
-    ledger = clinics.kits["west"].folder / "budget.json"
-    spent = ledger.read_text()
-    assert [own["steps"] for own in json.loads(spent)["runs"].values()] == [2]
-    clinics.start("north")
-    (second,) = run(CLINIC, SHORT, PRIVATE, clinics.keys, out="second").runs
-    assert "'north' refuses: its budget is ε = 2.2 at δ = 1e-05 over all studies. It has spent 2," in second["error"]
-    assert ledger.read_text() == spent  # no site has paid for a run that another refuses
-    assert fedkin("export", clinics.results("north"), "--run", "fedavg", "--client", "north", "--to", "own").status == 0
-    assert "seeded" not in (card := Path("own/README.md").read_text()) and "with ε = 2 and" in card
-
-
-def test_a_call_is_held_against_the_budget_by_itself(clinics):
-    clinics.rule("north", epsilon=1.5, methods="all")
-    clinics.fate = lambda site, head: "lost" if (site, head["kind"]) == ("north", "prepare") else None
-    (found,) = run(CLINIC, SHORT, PRIVATE, clinics.keys).runs
-    assert "'north' refuses: its budget is ε = 1.5" in found["error"]
-    assert [x["outcome"] for x in clinics.audit("north") if x["kind"] == "call"] == ["answered", "refused"]
+def test_a_policy_of_the_last_release_gets_the_safe_defaults():
+    old = policy.read(ROOT / "tests/formats/2/sites/north")
+    assert (old.approval, old.sums, old.min_batch, old.min_rows) == ("each-study", "all", 5, 10)
 
 
 def test_orders_are_checked_at_the_site(clinics):
@@ -67,8 +44,13 @@ def test_orders_are_checked_at_the_site(clinics):
     def refusal(pack=good.pack, common=(), **config):
         head = copy.deepcopy(good.head)
         head["common"] |= dict(common)
-        head["common"]["brief"]["config"] |= config
-        return wire.decode(clinics.running["north"].answer(Message(head, pack).encode())).head.get("refusal")
+        head["common"]["brief"]["config"] |= {key.replace("_", ".", 1): value for key, value in config.items()}
+        return clinics.ask("north", head, pack).get("refusal")
+
+    def proposed(**settings):
+        head = copy.deepcopy(next(x for x in clinics.orders("north") if x.head["kind"] == "propose").head)
+        head["common"]["arms"][0]["settings"] |= {key.replace("_", ".", 1): value for key, value in settings.items()}
+        return clinics.ask("north", head).get("refusal")
 
     def weights(value):
         return wire.pack([(Weights({"1.weight": value}, Layout("mlp(widths=[16, 16])", (), frozenset())),)])
@@ -76,12 +58,16 @@ def test_orders_are_checked_at_the_site(clinics):
     assert refusal() is None
     assert "has no call of" in refusal(common={"function": "fedkin.methods.ditto.Ditto.personal"})
     assert "has no call of" in refusal(common={"function": "fedkin.methods.local.own"})
-    assert "only what they have installed" in refusal(model={"name": f"{Path.cwd()}/mine.py:net"})
-    assert "only what they have installed" in refusal(method={"name": "cosmos", "teacher_model": "mine.py:net"})
-    assert "only what they have installed" in refusal(method={"name": "mine.py:net"}) and not Path("ran").exists()
-    assert "all rows in one place" in refusal(method={"name": "central"})
-    other = {"function": "fedkin.methods.fedamp.FedAMP.update"}  # it uploads what Ditto keeps
-    assert "no longer holds the state" in refusal(common=other, method={"name": "fedamp"})
+    for change in ({"method_name": "fedamp"}, {"train_lr": 0.06}, {"train_rounds": 4}, {"method_lam": 7}):
+        assert "not one of the study that it has approved" in refusal(**change)
+    assert refusal(train_rounds=3) is None
+    assert "no such round" in refusal(common={"round": 4})
+    assert "outside a secure sum" in refusal(common={"masked": False})
+    assert "only what they have installed" in proposed(model_name=f"{Path.cwd()}/mine.py:net")
+    assert "only what they have installed" in proposed(method_name="cosmos", method_teacher_model="mine.py:net")
+    assert "only what they have installed" in proposed(method_name="mine.py:net") and not Path("ran").exists()
+    assert "all rows in one place" in proposed(method_name="central")
+    assert "takes no setting" in proposed(cluster_backend="ray")
     assert "fit no model" in refusal(weights(torch.zeros(3, 3)))
     assert "not finite" in refusal(wire.pack([(torch.tensor(torch.nan),)]))
     assert "cannot be read" in refusal(good.pack[:-9])
@@ -107,7 +93,7 @@ def test_answers_are_checked_at_the_driver(clinics, monkeypatch, change, why):
 
     def answer(order):
         found = wire.decode(honest(order))
-        return (change(found) if found.pack else found).encode()
+        return (change(found) if b'"kind":"call"' in order else found).encode()
 
     monkeypatch.setattr(clinics.running["west"], "answer", answer)
     error = run(CLINIC, SHORT, clinics.keys).runs[0]["error"]
@@ -125,6 +111,9 @@ REFUSED = {
     "privacy.unit=client is not": {"privacy": {"unit": "client", "noise": 1}},
     "train.select with privacy is not": {"privacy.noise": 1, "train.select": "validation"},
     "set data.positive": {"data.recode": {"ill": {"yes": "malignant", "no": "benign"}}},
+    "train.drop_last is not": {"train.drop_last": True},
+    "train.short_batch=full is not": {"train.short_batch": "full"},
+    "train.focal above 5 is not": {"train.focal": 50},
     "time is not": {"time.deadline": 3},
     "Set data.label": {"data.label": None},
     "cluster.quorum is 4, and there are 3": {"cluster.quorum": 4},

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import consortium
-from consortium import CLINIC, SHORT, Consortium
+from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin.core.errors import InputError, RunError
 from helpers import run
 
@@ -45,6 +45,6 @@ def test_classes_that_differ_in_case_stay_apart_also_where_one_is_rare(monkeypat
     sites.files["west"] = sites.files["west"].with_name("west.csv.gz")
     sites.start("west")
     (real,) = run(*settings, sites.keys, out="real").runs
-    (simulated,) = run(*settings, {"data.source": "all.csv"}, out="simulated").runs
+    (simulated,) = run(*settings, SIMULATED, out="simulated").runs
     assert real["labels"] == simulated["labels"] == ["A", "a", "b"]
     assert real["loss"] == pytest.approx(simulated["loss"], rel=1e-4)

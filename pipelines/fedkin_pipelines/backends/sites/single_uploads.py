@@ -1,7 +1,6 @@
 """Refuses the runs that need single uploads, unless every site's policy allows those."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 import torch
 
@@ -57,11 +56,12 @@ def require_allowed_in_advance(raw: Raw, sites: Mapping[str, Introduction]) -> N
         return manifests.planned_data(config, agreement, federated)
 
     context = run_builder.BuildContext()
-    spec = None
-    with suppress(InputError):
+    try:
         spec = run_builder.build_run(run_builder.parse(raw, context), provide_data, context)
-    if spec:
-        require_allowed(spec, sites)
+        manifests.client_functions(spec)
+    except InputError:
+        return
+    require_allowed(spec, sites)
 
 
 def _made_up_agreement(config: Config, sites: list[str]) -> Agreement:

@@ -126,14 +126,14 @@ def _await_decisions(
         present = sites.present(undecided)
         needs_the_absent = sums == "all" or len(remaining) - len(undecided) + len(present) < quorum
         awaited = undecided if needs_the_absent else present
-        if not awaited or time.monotonic() >= until:
-            return decisions
         if present and present != announced:
             sites.say(
                 f"Waiting for {listed(present)} to approve the study {sites.study[:8]}."
                 " A site's administrator sees it with `fedkin sites review`."
             )
         announced = present
+        if not awaited or time.monotonic() >= until:
+            return decisions
         time.sleep(min(POLL_SECONDS, sites.wait))
         sites.ping_absent(undecided)
 

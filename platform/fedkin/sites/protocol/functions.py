@@ -140,7 +140,7 @@ def _keep_only_sums(order: CallOrder, clients: Arguments, reply: HostReply) -> N
     for client in clients:
         updates = reply.aggregator.updates_of(client)
         uploads.require_summable(reply.values[client], updates)
-        senders.update({update.to for update in updates})
+        senders.update({(update.to, key) for update in updates for key in update.values})
     returns_tensors = not all(map(uploads.is_open, reply.values.values()))
     if order.each and (senders or returns_tensors):
         raise NotASum("it sends each site something of its own, and could so tell their uploads")
