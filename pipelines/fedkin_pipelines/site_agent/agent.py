@@ -11,7 +11,7 @@ from fedkin.sites.local.masking import SiteKey
 from fedkin.sites.protocol import sums, wire
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Survey
 from fedkin.sites.protocol.messages import OrderHead
-from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.refusal import MethodFailed, SiteRefusal
 from fedkin.sites.protocol.study import Introduction
 from fedkin.sites.protocol.sums import Roster, Vector
 from fedkin.sites.protocol.wire import Message
@@ -91,6 +91,8 @@ class SiteAgent:
         except SiteRefusal as refusal:
             audit_entry |= {"outcome": "refused", "reason": str(refusal)}
             reply = Message({"order": order_id, "refusal": str(refusal)}).encode()
+            if isinstance(refusal, MethodFailed):
+                self._journal.error(order_id, traceback.format_exc())
             self._say(f"Refused: {refusal}.")
         except Exception as error:
             audit_entry["outcome"] = "failed"
@@ -157,6 +159,8 @@ class SiteAgent:
 
     def _agreement_and_rows(self, order: ApprovedOrder) -> tuple[Agreement, LocalRows]:
         agreement = _agreement_in(order)
+        if not agreement.has_labels:
+            raise SiteRefusal("the order's agreement is not complete")
         if not studies.arms_with_split(order.proposal.study, agreement):
             raise SiteRefusal("the split is not one of the study that it has approved")
         return agreement, self._files.rows(agreement, order.policy)

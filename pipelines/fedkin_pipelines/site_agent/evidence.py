@@ -13,6 +13,7 @@ import numpy as np
 
 from fedkin.data.settings import ENOUGH
 from fedkin.sites.protocol import sums, wire
+from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.protocol.sums import Vector
 from fedkin.storage import packs
 from fedkin.tasks.measure import Measure
@@ -66,6 +67,13 @@ class _TestedSubject(NamedTuple):
             return 0
         return 1 if self.measure.merge == "clients" else len(self.test.rows)
 
+    def summands(self) -> list[float]:
+        """Return this site's part of the sums from which the score over all sites comes."""
+        if self.measure.merge == "sums":
+            return self.measure.stat(self.test.predictions, self.test.labels).tolist()
+        weight = self.weight()
+        return [weight * self.value(), weight] if weight else [0, 0]
+
 
 class SiteEvidence:
     """One site's replies to an inquiry, for the subjects on whose roster it is."""
@@ -84,13 +92,8 @@ class SiteEvidence:
     def totals(self) -> Vector:
         """Return the site's part of each subject's score over all sites."""
         vector = Vector()
-        for tested in self._tested.values():
-            if tested.measure.merge == "sums":
-                values = tested.measure.stat(tested.test.predictions, tested.test.labels).tolist()
-            else:
-                weight = tested.weight()
-                values = [weight * tested.value(), weight] if weight else [0, 0]
-            vector |= sums.of_statistics(tested.subject.name, values)
+        for name, tested in self._tested.items():
+            vector |= sums.of_statistics(name, tested.summands())
         return vector
 
     def spreads(self) -> dict[str, Any]:
@@ -140,6 +143,8 @@ class SiteEvidence:
         for one, other in merged.pairs(subjects):
             sample = samples[one.name]
             by_row = sample.influence
+            if other and not np.array_equal(sample.units, samples[other.name].units):
+                raise SiteRefusal("the order compares runs that were tested on different rows")
             if other:
                 by_row = by_row - samples[other.name].influence
             _, person_of_row = np.unique(sample.units, return_inverse=True)
@@ -196,6 +201,8 @@ def _discreet_measure(task: Task, labels: np.ndarray) -> Measure:
 def _influence_on_total(tested: _TestedSubject, total: np.ndarray) -> Sample:
     """Return how far the score over all sites, whose sums are `total`, falls without each row."""
     _, measure, test = tested
+    if len(total) != len(tested.summands()):
+        raise SiteRefusal("the order's totals are not those of the run's metric")
     if measure.merge == "sums":
         without_each_row = total - measure.terms(test.predictions, test.labels)
         falls = measure.result(total) - measure.result(without_each_row)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedkin.core.weights import Weights
 from fedkin.privacy import accounting
 from fedkin.rounds.messages import OWN_PASSES, HostReply
 from fedkin.sites.local import site_metrics
@@ -95,8 +96,9 @@ class RunOrders:
         if request.masked:
             nonce = self._store_call(order, request, uploads.vector_of(value, updates, run.setup))
             value = value if uploads.is_open(value) else None
-            updates = []
-        is_single = bool(updates) or not uploads.is_open(value)
+            # An upload without any tensor has no term, and the server must still get its mean.
+            updates = [update._replace(weight=1.0) for update in updates if not update.values]
+        is_single = any(update.values for update in updates) or not uploads.is_open(value)
         self._require_open_sums(order, run, is_single)
         pack = wire.pack([value, [update[1:] for update in updates]])
         wire.unpack(pack, run.setup)  # the coordinator checks it in the same way
@@ -141,6 +143,8 @@ class RunOrders:
         """Score the site's predictor. Under a budget, no score leaves."""
         request, run = self._request_and_run(order)
         args, shared_model = _arguments(order, run, 2)
+        if not isinstance(shared_model, Weights | None):
+            raise SiteRefusal("the order's shared model is no model")
         metrics, result = run.score(request, self._load_state(order, run), args)
         if request.run is not None:
             self._keep_results(request, run, metrics, self._final_figures(order, run, result))

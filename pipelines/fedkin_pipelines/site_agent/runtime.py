@@ -14,6 +14,7 @@ from fedkin.core.errors import RunError
 from fedkin.core.threads import threads
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Train
+from fedkin.engine.runner import JobFailure
 from fedkin.privacy import accounting
 from fedkin.privacy.entropy import SystemNoise
 from fedkin.rounds.client_call import Diverged
@@ -31,7 +32,7 @@ from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import LocalRows
 from fedkin.sites.protocol.functions import READS_FILES
 from fedkin.sites.protocol.messages import CallRequest, RunManifest
-from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.refusal import MethodFailed, SiteRefusal
 from fedkin.sites.site_data import SiteData
 from fedkin.tasks.scores import ClientMetrics
 from fedkin_pipelines.backends.sites import manifests
@@ -168,9 +169,11 @@ class SiteRuntime:
         try:
             with threads(1):
                 reply = self._host.serve(order, part)
-        except RunError as error:
+        except (RunError, JobFailure) as error:
             _pass_on_harmless_cause(error)
-            raise
+            raise MethodFailed(
+                "the method's code has failed there. Its administrator finds why in errors.log"
+            ) from error
         if reply.opened_files:
             raise SiteRefusal(READS_FILES)
         return reply

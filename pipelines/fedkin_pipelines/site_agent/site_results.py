@@ -19,8 +19,10 @@ from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.ownership import SUMMARY
 from fedkin_pipelines.results.predictors import PredictorWriter
 from fedkin_pipelines.site_agent.runtime import SiteRuntime
+from fedkin_pipelines.verdict.merged import ReportedRun
 
 RESULTS_FOLDER = "results"
+LONGEST_ID = 200
 RUN_SUMMARY_FILE = "about.json"
 UNKNOWN_FIGURES = ("bytes_up", "bytes_down", "seconds", "seconds_per_round")
 """The figures of a run that only the analyst has."""
@@ -73,7 +75,7 @@ def write(
     files.write_versioned(folder / RUN_SUMMARY_FILE, formats.RESULTS, _listed_runs(results)[run_id])
 
 
-def list_reported(site_folder: Path, study: str, reported: Mapping[str, Mapping[str, Any]]) -> None:
+def list_reported(site_folder: Path, study: str, reported: Mapping[str, ReportedRun]) -> None:
     """Make a study's summary list the runs that the analyst reports, without their trials.
 
     Args:
@@ -87,9 +89,9 @@ def list_reported(site_folder: Path, study: str, reported: Mapping[str, Mapping[
         summary = _run_summary(results, run_id)
         if not summary:
             continue
-        summary["config"]["label"] = variant.get("label")
-        summary |= {key: variant[key] for key in VARIANT_KEYS}
-        if variant.get("unserved"):
+        summary["config"]["label"] = variant.label
+        summary |= {key: getattr(variant, key) for key in VARIANT_KEYS}
+        if variant.unserved:
             # The site's own verdict must not take such a run for joining.
             summary["bytes_down"] = 0
         summaries[run_id] = summary
@@ -120,7 +122,11 @@ def _outcome(
 
 
 def _run_folder(results: Path, run_id: str) -> Path:
-    if not ownership.STAGE.fullmatch(run_id) or run_id != Path(run_id).name:
+    if (
+        len(run_id) > LONGEST_ID
+        or not ownership.STAGE.fullmatch(run_id)
+        or run_id != Path(run_id).name
+    ):
         raise SiteRefusal("the order names no run")
     return results / "runs" / run_id
 

@@ -39,6 +39,21 @@ class Subject:
 
 
 @dataclass(frozen=True)
+class ReportedRun:
+    """What sets one of a command's runs apart from the others, for each site's own report."""
+
+    label: str | None
+    swept: dict[str, Any]
+    tuned: dict[str, Any]
+    grid: dict[str, Any]
+    idle: list[str]
+    baseline: str | None
+    own_passes: float | None
+    unserved: bool
+    """Whether the sites were sent nothing, so that the run does not stand for joining."""
+
+
+@dataclass(frozen=True)
 class Inquiry:
     """What the sites are told when they are asked for a command's evidence."""
 
@@ -47,8 +62,8 @@ class Inquiry:
     token: str
     """The name by which the sites know the analyst's results folder."""
     subjects: list[Subject]
-    reported: dict[str, dict[str, Any]]
-    """What sets each of the command's runs apart from the others, by its id."""
+    reported: dict[str, ReportedRun]
+    """The command's runs, by their ids."""
     totals: dict[str, list[float]] = field(default_factory=dict)
     """The sums from which each subject's score over all sites comes, once they are known."""
 

@@ -1,4 +1,4 @@
-"""The heart hospitals over FLARE, each in a network namespace of its own."""
+"""The heart hospitals over FLARE, each in a network namespace of its own and under the default policy."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 import consortium
 import namespaces
-from consortium import HEART, HOSPITALS, SHORT, SIX
+from consortium import HEART, HOSPITALS, SHORT, SIMULATED, SUMMED
 from fedkin_pipelines import Results
 from helpers import fedkin, keys, run
 from namespaces import HUB, Network, until
@@ -17,9 +17,9 @@ from namespaces import HUB, Network, until
 STUDY = (
     HEART,
     SHORT,
-    {"sweep.method": [*SIX, "cosmos"], "data.pool": "pool.csv", "train": {"rounds": 2, "eval_every": 0}},
+    {"sweep.method": SUMMED, "train": {"rounds": 2, "eval_every": 0}},
 )
-REAL = {"cluster": {"backend": "sites", "address": "ours/admin", "quorum": 4}, "tracking.enabled": False}
+REAL = {"cluster": {"backend": "sites", "address": "ours/admin"}, "tracking.enabled": False}
 KNOCK = """
 import socket, ssl, sys
 context = ssl.create_default_context(cafile="ours/Hungary/startup/rootCA.pem")
@@ -52,7 +52,7 @@ def test_four_hospitals_give_the_simulated_figures_through_kills(heart):
     with Network() as network:
 
         def join(site):
-            return network.fedkin(site, "sites", "join", f"ours/{site}", "--data", files[site], "--pool", "pool.csv")
+            return network.fedkin(site, "sites", "join", f"ours/{site}", "--data", files[site])
 
         def serve():
             return network.fedkin("hub", "sites", "serve", "ours/server")
@@ -79,6 +79,10 @@ def test_four_hospitals_give_the_simulated_figures_through_kills(heart):
             line = [*network.inside("viewer"), sys.executable, "-c", KNOCK, HUB, kit]
             assert bool(subprocess.run(line, capture_output=True).returncode) == refused
 
+        for site in HOSPITALS:
+            until(lambda site=site: "waits for you" in log(site), "the study")
+            assert fedkin("sites", "approve", f"ours/{site}").status == 0
+
         kill_during("fedper", sites["Hungary"])
         listening = {name: network.shell(name, "ss -Hltnu").splitlines() for name in network.machines}
         assert {(name, line.split()[4].rpartition(":")[2]) for name in listening for line in listening[name]} == {
@@ -87,11 +91,11 @@ def test_four_hospitals_give_the_simulated_figures_through_kills(heart):
         join("Hungary")
         kill_during("ditto", server)
         serve()
-        kill_during("fedprism", driver)
+        kill_during("fedref", driver)
         assert drive().wait(400) == 0, log("analyst")
 
     assert "The site 'Hungary' is back" in log("analyst") and "broke off" in log("analyst")
-    simulated = run(*STUDY, {"data.source": "all.csv"}, out="simulated")
+    simulated = run(*STUDY, SIMULATED, out="simulated")
     for found, expected in zip(Results("real").runs, simulated.runs, strict=True):
         for name in ("accuracy", "loss", "macro_f1", "worst_accuracy", "global_accuracy", "bytes_up", "bytes_down"):
             assert found[name] == (expected[name] and pytest.approx(expected[name], rel=1e-4)), (found["method"], name)
@@ -101,6 +105,6 @@ def test_four_hospitals_give_the_simulated_figures_through_kills(heart):
             for x in audit(site)
             if (x["kind"], x["outcome"]) == ("call", "answered")
         ]
-        assert len(applied) == len(set(applied)) >= 14
+        assert len(applied) == len(set(applied)) == 11
     assert fedkin("export", "ours/VA Long Beach/results/demo", "--run", "fedper", "--to", "model").status == 0
     assert fedkin("predict", "model/VA Long Beach", files["VA Long Beach"], "--to", "own.csv").status == 0

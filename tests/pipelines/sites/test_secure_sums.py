@@ -1,6 +1,7 @@
 """The server learns sums over at least three sites. All traffic is recorded, and searched."""
 
 import copy
+import itertools
 import json
 from collections import defaultdict
 
@@ -12,6 +13,7 @@ import consortium
 from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin.core.errors import InputError
 from fedkin.sites.protocol import wire
+from grids import EVERY
 from helpers import plan, run
 
 TWO_ROUNDS = CLINIC, SHORT, {"method": "playerfl", "train.rounds": 2, "train.checkpoint_every": 1}
@@ -106,8 +108,12 @@ def at_step(sites, step, name, action):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("party", ["driver", "site", "answer"])
-@pytest.mark.parametrize("sums", ["all", "quorum"])
+@pytest.mark.parametrize(
+    ("party", "sums"),
+    list(itertools.product(["driver", "site", "answer"], ["all", "quorum"]))
+    if EVERY
+    else [("driver", "all"), ("site", "quorum")],
+)
 def test_each_party_is_stopped_at_each_step(four, party, sums):
     """A stopped driver has reached two sites of the four. A stopped site restarts."""
 

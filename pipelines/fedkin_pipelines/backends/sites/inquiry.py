@@ -6,7 +6,6 @@ work out its rows' influence on the score, whose sums the second exchange brings
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from fedkin.core.errors import RunError
 from fedkin.sites.coordinator.hosts import SitesSetup
@@ -20,7 +19,7 @@ from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import merged, sums
-from fedkin_pipelines.verdict.merged import Inquiry, Subject
+from fedkin_pipelines.verdict.merged import Inquiry, ReportedRun, Subject
 from fedkin_pipelines.verdict.sums import EvidenceReply, Powers
 
 INCOMPLETE = (
@@ -51,7 +50,7 @@ def write_evidence(
     subjects_of = {spec.id: _subjects(spec, summaries[spec.id], silent) for spec in specs}
     by_name = {subject.name: subject for pair in subjects_of.values() for subject in pair}
     subjects = list(by_name.values())
-    reported = {subjects_of[spec.id][0].run: _variant(spec, summaries[spec.id]) for spec in specs}
+    reported = {subjects_of[spec.id][0].run: _reported(spec, summaries[spec.id]) for spec in specs}
     inquiry_id = wire.name_of(subjects, reported)
     paths = {spec.id: out / "runs" / spec.id / merged.FILE for spec in specs}
     if all(_stored_inquiry_id(path) == inquiry_id for path in paths.values()):
@@ -106,14 +105,13 @@ def _subjects(spec: RunSpec, summary: Summary, silent: Collection[str]) -> tuple
     return subject, replace(subject, name=trivial_name, guessed=True)
 
 
-def _variant(spec: RunSpec, summary: Summary) -> dict[str, Any]:
-    """Return what sets a run apart from the command's others, for each site's own report."""
-    return variant(spec) | {
+def _reported(spec: RunSpec, summary: Summary) -> ReportedRun:
+    extras = {
         "label": spec.config.label,
-        "config": None,
         "unserved": summary["bytes_down"] == 0,
         "own_passes": summary["own_passes"],
     }
+    return wire.typed(ReportedRun, variant(spec) | extras)
 
 
 def _stored_inquiry_id(path: Place) -> str | None:

@@ -1,9 +1,12 @@
 """How a run crosses to the sites: the driver writes a manifest, and each site builds from it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fedkin.core.errors import InputError
 from fedkin.core.numerics import NUMERICS
@@ -15,6 +18,7 @@ from fedkin.sites.protocol.agreement import Agreement, LocalRows
 from fedkin.sites.protocol.functions import Functions
 from fedkin.sites.protocol.messages import RunManifest
 from fedkin.sites.protocol.refusal import SiteRefusal
+from fedkin.sites.protocol.sums import MOST_WORDS
 from fedkin.sites.site_data import SiteData
 from fedkin_pipelines.backends.sites import limits
 from fedkin_pipelines.config import schema
@@ -22,6 +26,7 @@ from fedkin_pipelines.config.loading import Raw, as_named, put
 from fedkin_pipelines.config.sections import Config
 from fedkin_pipelines.planning import components, fingerprint, run_builder, unused_settings
 from fedkin_pipelines.planning.backend import PlannedData
+from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.model_inputs import ModelInputs
 from fedkin_pipelines.planning.run_spec import RunSpec, changed_fields
 
@@ -105,11 +110,23 @@ def build_at_site(
     def provide_data(config: Config, _: ModelInputs) -> PlannedData:
         config = as_on_sites(config)
         federated = site_data.apply(manifest.agreement, rows)
+        for model in request.models:
+            _require_room(model, federated)
         if config.data.pool:
             federated = pool.added(federated, Path(config.data.pool), config.data)
         return planned_data(config, manifest.agreement, federated)
 
     return run_builder.build_run(request, provide_data, context)
+
+
+def _require_room(model: Component, federated: FederatedData) -> None:
+    """Refuse a model that no message could carry, before it takes any memory."""
+    is_too_large = False
+    with suppress(Exception), torch.device("meta"):  # building it in earnest shows any error
+        module = model.target(tuple(federated.preprocessing.shape), federated.task.classes)
+        is_too_large = sum(map(torch.numel, module.parameters())) >= MOST_WORDS
+    if is_too_large:
+        raise SiteRefusal(f"the model has more than {MOST_WORDS:,} parameters")
 
 
 def as_on_sites(config: Config) -> Config:

@@ -12,7 +12,7 @@ from fedkin.data.settings import ENOUGH, Data, Split
 from fedkin.sites.coordinator.enrolment import Enrolment
 from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.coordinator.stored_replies import StoredReplies
-from fedkin.sites.protocol.agreement import Agreement, Oddities, Outline, Survey
+from fedkin.sites.protocol.agreement import MOST_ROWS, Agreement, Oddities, Outline, Survey
 from fedkin.sites.protocol.placeholder_data import PARTS
 from fedkin.sites.protocol.wire import Kind
 from fedkin.sites.quoting import listed, sorted_as_values
@@ -81,6 +81,8 @@ class Negotiation:
             sizes=[outline.sizes for outline in outlines.values()],
             events=[outline.events for outline in outlines.values()],
         )
+        if sum(map(sum, agreement.sizes)) > MOST_ROWS:
+            raise InputError(f"Real sites may have {MOST_ROWS:,} rows in all, and these have more.")
         if agreement.from_pool:
             return agreement
         total = partial(self._total, agreement)

@@ -5,19 +5,47 @@ Both ends check messages against these types, and their fields' names are the ke
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
+from typing_extensions import TypedDict
 
 from fedkin.data.population import Part
 from fedkin.data.settings import Data, Split
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.tasks.task import Task
 
-Count = Annotated[int, pydantic.Field(ge=0, le=100_000_000)]
+MOST_ROWS = 20_000_000
+"""The most rows of all sites together. Each party holds a number for each of them."""
+Count = Annotated[int, pydantic.Field(ge=0, le=MOST_ROWS)]
+Finite = Annotated[float, pydantic.Field(allow_inf_nan=False)]
+Deviation = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 PartSizes = tuple[Count, Count, Count]
 """A count for each of training, validation and test."""
+
+
+class FittedNumber(TypedDict):
+    """What has been fitted for a number or a date."""
+
+    mean: Finite
+    deviation: Deviation
+    gaps: bool
+
+
+class FittedCategory(TypedDict):
+    """What has been fitted for a category."""
+
+    categories: list[str]
+
+
+class UnusedNumber(TypedDict):
+    """A number or a date that too few people have."""
+
+    unused: Literal[True]
+
+
+Fitted = FittedNumber | FittedCategory | UnusedNumber
 
 
 @dataclass(frozen=True)
@@ -55,11 +83,11 @@ class Agreement:
     """Each member's rows in each part."""
     events: list[int | None] = field(default_factory=list)
     """Each member's rows with the outcome, or None if those or the other rows are few."""
-    columns: list[dict[str, Any]] = field(default_factory=list)
+    columns: list[Fitted] = field(default_factory=list)
     """What `Preprocessing` has fitted for each of the `fields`."""
     counts: list[Count] = field(default_factory=list)
     """For each of the `fields`, the number of values from which its scale comes."""
-    scale: tuple[float, float] | None = None
+    scale: tuple[Finite, Deviation] | None = None
     """The mean and the standard deviation of a measured label."""
     balance: list[Count] | None = None
     """The training rows of each class, under `class_weights: balanced`.
@@ -73,10 +101,36 @@ class Agreement:
         return [member.name for member in self.members]
 
     @property
+    def has_labels(self) -> bool:
+        """Whether it has different members, and inputs and labels that fit its task."""
+        task = self.task
+        if len(set(self.names)) < max(2, len(self.members)):
+            return False
+        if not self.fields or any(column.kind == "text" for column in self.fields):
+            return False
+        if task.has_row_classes:
+            outcomes = (0, 1) if len(self.labels) == 2 else (None,)
+            return len(set(self.labels)) == len(self.labels) > 1 and self.positive in outcomes
+        return self.positive is None and len(self.labels) == len(
+            task.fixed_labels or self.data.labels
+        )
+
+    @property
     def is_complete(self) -> bool:
-        """Whether it has sizes for every member, and what was fitted for every column."""
-        has_sizes = len(self.sizes) == len(self.members) == len(set(self.names))
-        return has_sizes and len(self.columns) == len(self.fields) > 0
+        """Whether it also has each member's sizes, and all that the inputs and labels need."""
+        if not self.has_labels or len(self.sizes) != len(self.members):
+            return False
+        if sum(map(sum, self.sizes)) > MOST_ROWS or not all(sizes[0] for sizes in self.sizes):
+            return False
+        if self.balance is not None:
+            per_label = 2 if self.task.has_flags else 1
+            if len(self.balance) != per_label * len(self.labels) or not 0 < sum(
+                self.balance
+            ) <= MOST_ROWS * len(self.labels):
+                return False
+        are_categories = ["categories" in fitted for fitted in self.columns]
+        has_inputs = are_categories == [not column.numeric for column in self.fields]
+        return has_inputs and (self.scale is not None) == self.task.has_measurement
 
     @property
     def task(self) -> type[Task]:

@@ -18,3 +18,7 @@ class Declined(SiteRefusal):
 
     A plain `SiteRefusal` ends the study instead, since the analyst can correct its cause.
     """
+
+
+class MethodFailed(SiteRefusal):
+    """A method's code has failed at a site. The cause may quote rows, so only the site logs it."""

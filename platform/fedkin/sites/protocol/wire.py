@@ -48,6 +48,7 @@ def decode(data: bytes) -> Message:
     try:
         head = json.loads(line, parse_constant=_finite_number, parse_float=_finite_number)
         sender = head["release"]
+        json.dumps(head, ensure_ascii=False).encode()  # no file could hold half a character
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise SiteRefusal("the message is damaged, or is not fedkin's") from error
     if sender != release():
