@@ -110,8 +110,9 @@ def approve(
         )
     if pinned and pinned != keys and fingerprint is None:
         raise InputError(
-            f"The sites are not the pinned ones: {', '.join(key_changes(pinned, keys))}. Ask another"
-            " site's administrator for the fingerprint that they see, and give it as --fingerprint."
+            f"The sites are not the pinned ones: {', '.join(key_changes(pinned, keys))}. Ask"
+            " another site's administrator for the fingerprint that they see, and give it as"
+            " --fingerprint."
         )
     if sys.stdin.isatty():
         _describe(kit, proposal)

@@ -80,15 +80,9 @@ def _default_turn_limit(setup: RunSetup, conditions: Conditions) -> int:
 
 
 def _people(spec: RunSpec) -> np.ndarray:
-    """Return a number for each row's person. A row outside `split.by` is a person of its own."""
-    federated = spec.federated
-    population = spec.setup.population
-    people = -1 - np.arange(len(population.labels))
-    if federated.dataset.groups is not None:
-        covered = np.flatnonzero(federated.origins < len(federated.dataset.groups))
-        people[covered] = federated.dataset.groups[federated.origins[covered]]
-
-    training = population.shares["train"]
+    """Return a number for each row's person, or refuse a person who is at several clients."""
+    people = spec.federated.people()
+    training = spec.setup.population.shares["train"]
     pairs = np.unique(np.stack([people[training.index], training.owners()]), axis=1)
     persons, clients_of_each = np.unique(pairs[0], return_counts=True)
     shared = (persons >= 0) & (clients_of_each > 1)

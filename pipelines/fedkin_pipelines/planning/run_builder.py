@@ -159,6 +159,7 @@ def _build(request: RunRequest, provide_data: DataProvider, context: BuildContex
     instance = _instantiate(method, options, data.config.seed)
 
     users_parts = [part for part in (method, *models.values()) if part.code]
+    hides_people = data.config.split.blocks and traits_of(instance).role == "federated"
     setup = RunSetup(
         data.federated.population,
         _configured_task(data),
@@ -170,6 +171,7 @@ def _build(request: RunRequest, provide_data: DataProvider, context: BuildContex
         newcomer_rounds=data.config.split.newcomer_rounds,
         state_bytes=int(data.config.cluster.state_mb * 2**20),
         users_packages=frozenset(part.package for part in users_parts),
+        people_to_hide=data.federated.people() if hides_people else None,
     )
     spec = RunSpec(
         config=data.config,

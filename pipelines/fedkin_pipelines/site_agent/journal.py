@@ -14,7 +14,7 @@ AUDIT_FILE = "audit.jsonl"
 ERRORS_FILE = "errors.log"
 WORK_FOLDER = "work"
 WORK_KINDS = ("state", "answer", "vector", "held")
-"""The suffixes of a client's states, of replies to calls, of parts of sums, and of test predictions."""
+"""The suffixes of a client's states, replies to calls, parts of sums, and test predictions."""
 DIGEST_LENGTH = 64
 """Each file of work starts with a hash of the rest, in so many hexadecimal digits."""
 SECONDS_PER_DAY = 86_400

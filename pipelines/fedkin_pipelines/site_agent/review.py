@@ -128,8 +128,8 @@ def _what_leaves(policy: Policy) -> Iterator[str]:
     else:
         others = "every site that takes part" if policy.sums == "all" else "most of the sites"
         yield (
-            f"- Your model's weights after each round, masked. The server learns only their sum over"
-            f" {others}, and never over fewer than three."
+            f"- Your model's weights after each round, masked. The server learns only their sum"
+            f" over {others}, and never over fewer than three."
         )
     yield "- Your numbers of rows for training, for validation and for the test."
     if policy.epsilon is not None:
@@ -147,7 +147,7 @@ def _what_leaves(policy: Policy) -> Iterator[str]:
 
 def _what_stays(policy: Policy) -> str:
     scores = ", your scores" if policy.epsilon is not None else ""
-    return f"Your rows{scores}, each person's prediction, and the parts of a model that are yours alone."
+    return f"Your rows{scores}, each person's prediction, and a model's personal parts."
 
 
 def _keys(study: Study, approvals: Approvals) -> Iterator[str]:
@@ -159,7 +159,8 @@ def _keys(study: Study, approvals: Approvals) -> Iterator[str]:
     elif pinned == study.keys:
         yield "It is the one that you have pinned."
     else:
-        yield f"IT IS NOT THE ONE THAT YOU HAVE PINNED: {', '.join(key_changes(pinned, study.keys))}."
+        changes = ", ".join(key_changes(pinned, study.keys))
+        yield f"IT IS NOT THE ONE THAT YOU HAVE PINNED: {changes}."
         yield f"{compare} Then give it to `approve` as --fingerprint."
 
 
@@ -170,6 +171,6 @@ def _cautions(proposal: Proposal, approvals: Approvals) -> Iterator[str]:
         has_same_outcome = labels & {arm.data.labels for arm in other.study.arms}
         if other.id != proposal.id and other.decision == "refused" and has_same_outcome:
             yield (
-                f"You have refused {other.title}, which has the same outcome. If the other sites ran"
-                " that, its difference from this study shows your own sums."
+                f"You have refused {other.title}, which has the same outcome. If the other sites"
+                " ran that, its difference from this study shows your own sums."
             )

@@ -75,19 +75,15 @@ class SiteRuntime:
         if train.engine == "auto" and not self.is_private:
             # One client makes no stack.
             self.setup = replace(self.setup, train=replace(train, engine="eager"))
-        self._check_upload = check_upload
-        self._may_upload = False
-        self._host = Host(replace(self.setup, check_training=self._check_training))
+        if self.spec.role != "alone":
+            self.setup = replace(self.setup, check_training=check_upload)
+        self._host = Host(self.setup)
 
         self.scope = self._scope(manifest)
         """A state is used only in its scope, so no method uploads what another keeps private."""
         training = repr(changed_fields(train, "rounds", "checkpoint_every"))
         self.account = wire.name_of(manifest.token, self.scope, training)
         """The run's name in the site's privacy budget."""
-
-    def _check_training(self, request: Train) -> None:
-        if self._may_upload:
-            self._check_upload(request)
 
     def _scope(self, manifest: RunManifest) -> str:
         method = self.setup.method
@@ -165,7 +161,6 @@ class SiteRuntime:
         return self._functions[kind, request.function]
 
     def _serve(self, order: Any, part: Any) -> HostReply:
-        self._may_upload = isinstance(order, CallOrder) and self.spec.role != "alone"
         try:
             with threads(1):
                 reply = self._host.serve(order, part)

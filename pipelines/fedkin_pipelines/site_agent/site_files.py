@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fedkin.core.errors import InputError
 from fedkin.data.federating import pool as pools
 from fedkin.data.settings import Data, Split
@@ -93,7 +95,7 @@ class SiteFiles:
         splits = {wire.name_of(arm.data, arm.split, arm.seed): arm for arm in study.arms}
         for arm in splits.values():
             dataset = self.dataset(arm.data, arm.split, policy)
-            rules.check_people(policy, dataset.people(dataset.split(arm.split, arm.seed)["train"]))
+            _check_training_rows(dataset, dataset.split(arm.split, arm.seed)["train"], policy)
 
     def dataset(self, data: Data, split: Split, policy: Policy) -> LocalDataset:
         """Return the site's labelled rows in their blocks."""
@@ -104,7 +106,7 @@ class SiteFiles:
         """Return the site's rows under an agreement, of which something is now about to leave."""
         dataset = self.dataset(agreement.data, agreement.split, policy)
         rows = dataset.rows(agreement)
-        rules.check_people(policy, dataset.people(rows.parts["train"]))
+        _check_training_rows(dataset, rows.parts["train"], policy)
         recodes = ServedRecodes(self._folder)
         recodes.admit(dataset.table.saved)
         recodes.save()
@@ -122,8 +124,8 @@ class SiteFiles:
             )
         if policy.columns is None and (found := list(identifiers.among(saved))):
             raise Declined(
-                f"its column {listed(found)} looks like an identifier. Name it in data.drop, or have"
-                " the site list it under `columns` in its policy"
+                f"its column {listed(found)} looks like an identifier. Name it in data.drop, or"
+                " have the site list it under `columns` in its policy"
             )
         table = LabelledTable(saved)
         site = self._key.site
@@ -133,9 +135,13 @@ class SiteFiles:
         for notice in dataset.notices:
             self._say(f"Note: {notice}")
         rules.check_people(policy, dataset.people())
-        if policy.epsilon is None:
-            dataset.require_no_dominant_people()
         return dataset
+
+
+def _check_training_rows(dataset: LocalDataset, train: np.ndarray, policy: Policy) -> None:
+    rules.check_people(policy, dataset.people(train))
+    if policy.epsilon is None:  # noise hides each row, and a refusal would itself be outside ε
+        dataset.require_no_dominant_people(train)
 
 
 def _readings(study: Study) -> list[tuple[Data, Split]]:

@@ -37,7 +37,7 @@ class Summands(NamedTuple):
 
     vector: Vector
     occasion: str
-    """The hash of all that the sites were told alike, whatever the study and its folder are called."""
+    """The hash of all that the sites were told alike, without the names of study and folder."""
     members: list[str]
     """The sites of the run."""
     needs_all: bool

@@ -20,6 +20,7 @@ from fedkin.core.weights import Weights
 from fedkin.engine.context import NO_CONTEXT, Context, require_keys, require_known
 from fedkin.engine.requests import Inspect, Loss, Predict, Step, Train, Trained
 from fedkin.inspection.module_tools import tensors_of
+from fedkin.privacy import telling_units
 from fedkin.rounds.client_call import ClientCall, Diverged
 from fedkin.tasks.task import Task
 
@@ -171,6 +172,7 @@ class Trainer:
 
         self._before_training(request)
         trained: Trained = await request
+        trained = await self._fit_to_upload(request, trained)
         if in_pieces:
             trained = replace(trained, carry=(trained.weights.only(parts[0]),))
         request.context.require_unchanged()
@@ -193,6 +195,10 @@ class Trainer:
 
     def _before_training(self, request: Train) -> None:
         """Count the work of a request, even if it should fail. The server's is not counted."""
+
+    async def _fit_to_upload(self, request: Train, trained: Trained) -> Trained:
+        """Return a result without what would show a row. The server has no rows to show."""
+        return trained
 
     def _after_training(self, request: Train, trained: Trained, stream: str) -> None:
         """Record the result of a request. The server's is not recorded."""
@@ -385,7 +391,7 @@ class Client(Trainer):
         return self._scenario.privacy_rules.protect_training(request, self._name, draw)
 
     def _before_training(self, request: Train) -> None:
-        if self._scenario.check_training:
+        if self._scenario.check_training and not self._call.is_scoring:
             self._scenario.check_training(request)
         if not self._call.counts_work:
             return
@@ -396,6 +402,26 @@ class Client(Trainer):
             self._call.count(rows=rows_seen)
         if request.private:
             self._call.count(private_steps=self._steps_of(request))
+
+    async def _fit_to_upload(self, request: Train, trained: Trained) -> Trained:
+        people = self._scenario.people_to_hide
+        if people is None or self._call.is_scoring or request.private or not trained.finite:
+            return trained
+        rows = (
+            request.rows
+            if request.extra is None or self._own_share(request.rows)
+            else request.extra
+        )
+        if not self._own_share(rows):
+            return trained
+        has_decayed = bool(request.optimiser and request.optimiser.weight_decay)
+        carry = list(trained.carry)
+        for part in request.parts:
+            if self._is_whole_model(carry[part]):
+                carry[part] = await telling_units.put_back(
+                    request.carry[part], carry[part], rows, people[rows.index], has_decayed
+                )
+        return replace(trained, carry=tuple(carry))
 
     def _after_training(self, request: Train, trained: Trained, stream: str) -> None:
         steps = self._steps_of(request)

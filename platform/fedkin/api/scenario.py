@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from fedkin.core.conditions import Conditions
@@ -32,7 +33,8 @@ class Scenario:
         train: The config's `train` section.
         seed: The run's seed.
         conditions: The run's privacy, faults, robust rule, compression and clock.
-        check_training: Is shown each training of a client before it begins, and may refuse it.
+        check_training: Is shown each training whose result may be uploaded, and may refuse it.
+        people_to_hide: Each row's person, if no unit of an upload may rest on a few of them.
     """
 
     population: Population
@@ -43,6 +45,7 @@ class Scenario:
     seed: int
     conditions: Conditions = field(default_factory=Conditions, kw_only=True)
     check_training: Callable[[Train], None] | None = field(default=None, kw_only=True)
+    people_to_hide: np.ndarray | None = field(default=None, kw_only=True)
 
     @cached_property
     def privacy_rules(self) -> PrivacyRules:

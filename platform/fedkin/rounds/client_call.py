@@ -44,6 +44,7 @@ class ClientCall:
             the client is scored, when nothing may leave it.
         origins: Finds the start of each update, if a condition needs that.
         uplink: Compresses the uploads, if the run asks for that.
+        is_scoring: Whether the client only gives a predictor, so that nothing of it is uploaded.
 
     Attributes:
         work: What the client has done so far. It is counted only if `serial` is given.
@@ -56,7 +57,9 @@ class ClientCall:
         serial: int | None = None,
         origins: UpdateOrigins | None = None,
         uplink: Uplink | None = None,
+        is_scoring: bool = False,
     ) -> None:
+        self.is_scoring = is_scoring
         self.client = client
         self.serial = serial
         self.uplink = uplink

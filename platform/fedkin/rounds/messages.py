@@ -33,7 +33,7 @@ class Each(dict[int, Any]):
 
 
 class Summed:
-    """Stands for the tensor that one client has returned, where only the clients' total is known."""
+    """Stands for the tensor that one client has returned, where only the total is known."""
 
     def __init__(self, total: Any) -> None:
         self.total = total

@@ -182,7 +182,9 @@ class Host:
 
     def _read_only_client(self, order: FunctionOrder, client: int, reply: HostReply) -> Client:
         state = ReadOnlyState(lending.lend(_visible(self.states.get(client))))
-        return Client(self.setup, order.round, client, state, ClientCall(client, reply))
+        return Client(
+            self.setup, order.round, client, state, ClientCall(client, reply, is_scoring=True)
+        )
 
     def _predict_shared(self, order: SharedModelOrder, rows: np.ndarray) -> HostReply:
         """Reply with a shared model's predictions, under the number of the first row."""

@@ -29,7 +29,7 @@ def sites(command, clinics, name, *arguments):
 
 
 def propose(clinics, *settings):
-    with pytest.raises(RunError, match="has not approved the study") as raised:
+    with pytest.raises(RunError, match="no decision on the study") as raised:
         plan(CLINIC, SHORT, *settings, clinics.keys)
     return str(raised.value)
 
@@ -40,7 +40,7 @@ def approve_everywhere(clinics):
 
 
 def test_nothing_leaves_before_approval_and_the_analyst_sees_who_is_awaited(clinics, capsys):
-    assert "'north', 'south & <b>', 'west' has not approved" in propose(clinics)
+    assert "came from 'north', 'south & <b>', 'west'" in propose(clinics)
     assert "Waiting for 'north', 'south & <b>', 'west' to approve" in capsys.readouterr().err
     assert {x["kind"] for x in clinics.audit("north")} == {"ping", "introduce", "propose"}
     assert not any(b"age" in answer.partition(b'"order"')[2] for *_, answer in clinics.traffic)
@@ -50,7 +50,7 @@ def test_nothing_leaves_before_approval_and_the_analyst_sees_who_is_awaited(clin
     for kind in ("survey", "outline", "moments", "call", "score", "totals", "sum"):
         assert "has not approved" in clinics.ask("north", {"kind": kind, "study": study})["refusal"]
     sites("approve", clinics, "north")
-    assert "'south & <b>', 'west' has not approved" in propose(clinics)
+    assert "came from 'south & <b>', 'west'" in propose(clinics)
 
 
 def test_the_review_shows_the_study_in_words(clinics):
@@ -100,7 +100,7 @@ def test_a_new_column_in_the_file_needs_a_new_approval(clinics):
     approve_everywhere(clinics)
     plan(CLINIC, SHORT, clinics.keys)
     pd.read_csv(clinics.files["west"]).assign(hiv=0).to_csv(clinics.files["west"], index=False)
-    assert "'west' has not approved" in propose(clinics)
+    assert "came from 'west'" in propose(clinics)
     assert "hiv" in sites("review", clinics, "west").out
 
 

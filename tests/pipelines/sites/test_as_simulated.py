@@ -88,12 +88,12 @@ def test_tasks_splits_and_choices(clinics, case):
     if case == "folds":  # a person is at one site
         rows = [row | {"age": f"{row['clinic']} {row['age']}"} for row in consortium.patients()]
         consortium.parted(rows, "clinic")
-    if case == "survival":  # with under five events to test on, a site would widen its interval
+    if case in ("survival", "multilabel"):  # with under five events to test on, a site would widen its interval
         consortium.parted(consortium.patients(360), "clinic")
     if case in ("robust", "variants"):
         with pytest.raises(InputError, match=r"needs single uploads.*`sums: open`"):
             run(CLINIC, SHORT, settings, clinics.keys)
-    if case in ("robust", "variants"):
+    if case in ("robust", "variants", "folds"):
         clinics.rule_all(sums="open")
     both(clinics, CLINIC, SHORT, settings)
 

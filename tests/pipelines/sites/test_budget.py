@@ -78,7 +78,7 @@ def test_an_epsilon_of_zero_means_that_nothing_left(clinics):
         (pytest.approx(2, abs=0.02), None),
     ]
     page = Path("all/report.html").read_text()
-    assert "its scores stay there" in page and "Outside ε" not in page
+    assert "scores stay there" in page and "Outside ε" not in page
     assert Results(clinics.results("west")).find("fedavg")["accuracy"] is not None
     assert fedkin("report", clinics.results("west")).status == 0
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import consortium
+import curious
 from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin.core.errors import InputError, RunError
 from fedkin_pipelines import Results
@@ -107,19 +108,26 @@ def test_a_recode_cannot_treat_one_person_otherwise_than_another_study_did(monke
         (
             {"tired": lambda x: (x.nth == 3).astype(int)},
             {"label": ["ill", "tired"], "drop": ["days", "level"]},
-            "The outcome 'tired' is too rare",
+            "fewer than 5 people with the outcome 'tired'",
         ),
         (
             {"tired": lambda x: (x.nth == 3).astype(int)},
             {"label": "tired", "time": "days", "drop": ["ill", "level"]},
-            "The outcome 'tired' is too rare",
+            "fewer than 5 people with the event",
         ),
     ],
 )
 def test_an_outcome_or_a_recode_that_rests_on_one_person_is_refused(monkeypatch, columns, data, refusal):
     clinics = clinics_with(monkeypatch, **columns)
     with pytest.raises(InputError, match=refusal):
-        plan({"data": CLINIC["data"] | data}, clinics.keys)
+        plan({"data": CLINIC["data"] | data, "split": {"test": 0, "validation": 0}}, clinics.keys)
+
+
+def test_a_split_that_trains_on_a_few_people_of_a_class_is_refused(monkeypatch):
+    clinics = clinics_with(monkeypatch, ill=lambda x: x.ill.where(~x.nth.between(3, 8), "gravely"))
+    plan(CLINIC, {"split": {"test": 0, "validation": 0}}, clinics.keys)
+    with pytest.raises(InputError, match="fewer than 5 people of the class 'gravely'"):
+        plan(CLINIC, {"split.test": 0.6, "sweep.seed": [0, 1, 2]}, clinics.keys)
 
 
 def test_a_class_of_one_person_goes_only_into_a_secure_sum(monkeypatch):
@@ -156,6 +164,23 @@ def test_the_policys_floors_and_caps(clinics, settings, rules, refusal):
         error = str(raised)
     assert refusal in error
     assert not any(x["kind"] == "call" and x["outcome"] == "answered" for x in clinics.audit("north"))
+
+
+@pytest.mark.parametrize("settings", [{"train.momentum": 0.95, "train.lr": 0.3}, {"model.dropout": 0.5, "train.lr": 1}])
+def test_no_unit_of_a_network_gives_a_patients_row(monkeypatch, settings):
+    noise = np.random.default_rng(0).normal(size=(8, 300)).round(3)
+    clinics = clinics_with(monkeypatch, **{f"marker{number}": values for number, values in enumerate(noise)})
+    study = CLINIC, {"model.widths": [2000], "train": {"rounds": 4, "eval_every": 0}}, settings, clinics.keys
+    assert run(*study, out="guarded").ok
+    assert curious.people_found(clinics)[0] == 0
+
+    async def unchanged(start, trained, *_):
+        return trained
+
+    monkeypatch.setattr("fedkin.privacy.telling_units.put_back", unchanged)
+    clinics.traffic.clear()
+    assert run(*study, out="unguarded").ok
+    assert curious.people_found(clinics)[0] > 0
 
 
 def test_training_alone_has_no_floors_since_it_uploads_nothing(clinics):

@@ -114,6 +114,7 @@ REFUSED = {
     "train.drop_last is not": {"train.drop_last": True},
     "train.short_batch=full is not": {"train.short_batch": "full"},
     "train.focal above 5 is not": {"train.focal": 50},
+    "dropout above 0.5 is not": {"model.dropout": 0.9},
     "time is not": {"time.deadline": 3},
     "Set data.label": {"data.label": None},
     "cluster.quorum is 4, and there are 3": {"cluster.quorum": 4},

@@ -42,8 +42,8 @@ ROWS_STAYED = (
 )
 OPEN_SUMS = "Every site's policy says `sums: open`, so the server saw each site's own uploads."
 UNDER_BUDGET = (
-    "At a site with a budget, ε covers all that left it besides its numbers of rows. Each site draws"
-    " its noise from its system's entropy, so a repeat of this run gives other figures."
+    "At a site with a budget, ε covers all that left it besides its numbers of rows. Each site"
+    " draws its noise from its system's entropy, so a repeat of this run gives other figures."
 )
 INTRODUCTIONS_FILE = "sites.json"
 
@@ -71,11 +71,7 @@ class SitesBackend:
                 "data.source has no effect on real sites, which read their own files. Remove it,"
                 " or add data.source=null"
             )
-        config = schema.build(Config, raw, "")
-        yield from limits.objections(config)
-        data = config.data
-        if not data.labels or (data.task_type.has_times and not data.time):
-            yield "Set data.label to the column to predict, and for survival data.time too"
+        yield from limits.objections(schema.build(Config, raw, ""))
 
     @contextmanager
     def planning(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from fedkin_pipelines.planning import components
 from fedkin_pipelines.planning.run_spec import changed_fields
 
 MOST_FOCAL = 5
+MOST_DROPOUT = 0.5
 ALLOWED_DATA_KEYS = (
     "label",
     "client",
@@ -62,6 +63,8 @@ def against_data(data: Data) -> Iterator[str]:
         )
     if not data.task_type.has_label_columns:
         yield f"data.task={data.task} is not for real sites"
+    if not data.labels or (data.task_type.has_times and not data.time):
+        yield "Set data.label to the column to predict, and for survival data.time too"
 
 
 def _installed_class(name: object) -> Any:
@@ -85,6 +88,12 @@ def _against_code(config: Config, method: Raw, installed: Any) -> Iterator[str]:
             if setting.about.get("names") == "model" and method.get(option):
                 entries.append(method[option])
     for entry in entries:
+        dropout = as_named(entry).get("dropout")
+        if isinstance(dropout, int | float) and dropout > MOST_DROPOUT:
+            yield (
+                f"A model's dropout above {MOST_DROPOUT} is not for real sites: a unit could then"
+                " learn from a single row"
+            )
         yield from _against_component("model", models, as_named(entry))
 
 

@@ -40,6 +40,15 @@ class FederatedData:
     rare: dict[str, list[str]]
     """The classes of too few people for other clients to learn their names, and who has them."""
 
+    def people(self) -> np.ndarray:
+        """Return a number for each row's person. A row outside `split.by` has a negative one."""
+        people = -1 - np.arange(len(self.population.labels))
+        groups = self.dataset.groups
+        if groups is not None:
+            covered = np.flatnonzero(self.origins < len(groups))
+            people[covered] = groups[self.origins[covered]]
+        return people
+
 
 @dataclass(frozen=True, eq=False)
 class _SelectedRows:

@@ -75,7 +75,7 @@ def enrol(
     """
     sites.study = wire.name_of(study)
     decisions = _await_decisions(sites, replies, study, invited)
-    members = {site: invited[site] for site in _in_state(decisions, "approved")}
+    members = {site: invited[site] for site in sorted(_in_state(decisions, "approved"))}
     undecided = invited.keys() - members.keys() - _in_state(decisions, "declined")
     sums = strictest(members)
     quorum = _quorum(sites, sums, len(invited))
@@ -94,11 +94,11 @@ def enrol(
     absent = sites.away.intersection(sites.transport.sites) - members.keys() - excuses.keys()
     if absent:
         notices.append(
-            f"{listed(absent)} did not answer at the start, and has no part in this study."
+            f"{listed(absent)} did not answer at the start, and took no part in this study."
         )
     if undecided - absent:
         notices.append(
-            f"{listed(undecided - absent)} did not decide in time, and is out of this study."
+            f"{listed(undecided - absent)} did not decide in time, and took no part in this study."
         )
     return Enrolment(members, notices)
 
@@ -155,7 +155,7 @@ def _too_few_left(decisions: Mapping[str, Decision], remaining: int, quorum: int
         sites_by_reason.setdefault(decisions[site].reason, []).append(site)
     refusals = [
         f"The site {names[0]!r} refuses: {reason}."
-        + (f" So does {listed(names[1:])}." if names[1:] else "")
+        + (f" The same holds at {listed(names[1:])}." if names[1:] else "")
         for reason, names in sites_by_reason.items()
     ]
     return f"{' '.join(refusals)} That leaves {remaining} site(s), and the study needs {quorum}."
@@ -166,7 +166,7 @@ def _why_stuck(sites: SitePool, undecided: Collection[str]) -> str:
     absent = set(undecided).difference(present)
     causes = []
     if present:
-        causes.append(f"{listed(present)} has not approved the study {sites.study[:8]}")
+        causes.append(f"no decision on the study {sites.study[:8]} came from {listed(present)}")
     if absent:
         causes.append(f"no answer came from {listed(absent)}")
     return (

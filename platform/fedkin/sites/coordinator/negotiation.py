@@ -100,9 +100,9 @@ class Negotiation:
         yield from self.site_data.notices(agreement)
         if self.enrolment.with_budget:
             yield (
-                f"{listed(self.enrolment.with_budget)} has a privacy budget, so its scores stay"
-                " there, in its own report. The inputs were scaled by data.pool, and the sites'"
-                " units were not compared."
+                f"At {listed(self.enrolment.with_budget)} there is a privacy budget, so the scores"
+                " stay there, in the site's own report. The inputs were scaled by data.pool, and"
+                " the sites' units were not compared."
             )
 
     def _note(self, notice: str) -> None:

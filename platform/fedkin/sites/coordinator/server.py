@@ -230,7 +230,7 @@ class SitesServer(Server):
             yield f"{void:,} round(s) of {run} were void, for want of sites, and changed nothing."
         partly_scored = sum(bool(row.get("unscored")) for row in outcome.rounds[:-1])
         if partly_scored:
-            yield f"In {partly_scored:,} round(s) of {run}, scores are the mean of only some sites' own."
+            yield f"In {partly_scored:,} round(s) of {run}, scores are of only some of the sites."
         if unscored:
             yield (
                 f"{listed(unscored)} missed the last scoring of {run}, and may lack its predictor."

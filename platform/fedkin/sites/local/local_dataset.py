@@ -11,6 +11,7 @@ from fedkin.data.settings import ENOUGH, Split
 from fedkin.data.tabular import leaks, survey
 from fedkin.data.tabular.columns import Column
 from fedkin.sites.local.table import LabelledTable, misfit
+from fedkin.sites.protocol import outcome_groups
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Member, Survey
 from fedkin.sites.protocol.refusal import Declined, SiteRefusal
 
@@ -69,10 +70,10 @@ class LocalDataset:
         """Count the people that take part among some rows, which a mask or their numbers give."""
         return len(np.unique(self.table.person_of_row[rows][self._is_used[rows]]))
 
-    def require_no_dominant_people(self) -> None:
+    def require_no_dominant_people(self, train: np.ndarray) -> None:
         """Decline if a few people make nearly all of a measured label, or of a recoded input.
 
-        A model would learn from those people alone, and its weights would show their rows.
+        A model would learn from those among its `train` rows alone, and so show their rows.
         """
         table = self.table
         recoded = set(map(fold, table.data.recode or ()))
@@ -80,14 +81,14 @@ class LocalDataset:
         if table.data.task_type.has_measurement:
             columns += table.outcome.columns
         for column in columns:
-            if self._is_dominated(column):
+            if self._is_dominated(column, train):
                 raise Declined(
                     f"fewer than {ENOUGH} of its people make nearly all the spread of the column"
                     f" {column.name!r}, so a model would show their rows"
                 )
 
-    def _is_dominated(self, column: Column) -> bool:
-        rows = column.known & self._is_used
+    def _is_dominated(self, column: Column, train: np.ndarray) -> bool:
+        rows = train[column.known[train]]
         values = column.values[rows]
         people = self.table.person_of_row[rows]
         if len(np.unique(people)) < ENOUGH:
@@ -97,22 +98,9 @@ class LocalDataset:
 
     def has_outcome_of_one_person(self) -> bool:
         """Return whether a single person has, or lacks, some class or outcome."""
-        sides = [mask for pair in self._outcome_sides() for mask in pair]
-        if self.table.data.task_type.has_row_classes:
-            labels = self.table.outcome.labels
-            sides = [labels == number for number in np.unique(labels)]
-        return any(self.people(mask) == 1 for mask in sides)
-
-    def _outcome_sides(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return the rows with and the rows without each of several outcomes, or the event."""
-        task = self.table.data.task_type
-        labels = self.table.outcome.labels
-        if task.has_flags:
-            return [(flags == 1, flags == 0) for flags in labels.T]
-        if task.has_times:
-            # Whoever has the event is compared with all others, whether they are censored or not.
-            return [(labels[:, 1] == 1, np.ones(len(labels), bool))]
-        return []
+        labels, names, _ = self.table.outcome
+        groups = outcome_groups.masks(self.table.data.task_type, labels, len(names))
+        return any(self.people(mask) == 1 for mask in groups)
 
     def survey(self, pool: str | None) -> Survey:
         """Describe the file for the analyst. `pool` is the digest of the site's public file."""
@@ -132,7 +120,6 @@ class LocalDataset:
             empty=table.empty_columns,
             known=list(filter(table.saved.has, named)),
             classes=self._common_classes(),
-            outcomes=[min(map(self.people, pair)) >= ENOUGH for pair in self._outcome_sides()],
             unlabelled=table.has_unlabelled_rows,
             unblocked=not self._is_used.all(),
             noted=bool(self.notices),

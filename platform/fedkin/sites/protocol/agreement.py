@@ -19,33 +19,24 @@ from fedkin.tasks.task import Task
 MOST_ROWS = 20_000_000
 """The most rows of all sites together. Each party holds a number for each of them."""
 Count = Annotated[int, pydantic.Field(ge=0, le=MOST_ROWS)]
-Finite = Annotated[float, pydantic.Field(allow_inf_nan=False)]
-Deviation = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+Finite = Annotated[float, pydantic.Field(gt=-1e100, lt=1e100)]
+Deviation = Annotated[float, pydantic.Field(gt=0, lt=1e100)]
 PartSizes = tuple[Count, Count, Count]
 """A count for each of training, validation and test."""
 
 
-class FittedNumber(TypedDict):
-    """What has been fitted for a number or a date."""
+class Fitted(TypedDict, total=False):
+    """What has been fitted for one column. It has one of the sets of keys below."""
 
+    categories: list[str]
     mean: Finite
     deviation: Deviation
     gaps: bool
-
-
-class FittedCategory(TypedDict):
-    """What has been fitted for a category."""
-
-    categories: list[str]
-
-
-class UnusedNumber(TypedDict):
-    """A number or a date that too few people have."""
-
     unused: Literal[True]
 
 
-Fitted = FittedNumber | FittedCategory | UnusedNumber
+KEYS_OF_A_CATEGORY = [{"categories"}]
+KEYS_OF_A_NUMBER = [{"mean", "deviation", "gaps"}, {"unused"}]
 
 
 @dataclass(frozen=True)
@@ -128,8 +119,10 @@ class Agreement:
                 self.balance
             ) <= MOST_ROWS * len(self.labels):
                 return False
-        are_categories = ["categories" in fitted for fitted in self.columns]
-        has_inputs = are_categories == [not column.numeric for column in self.fields]
+        has_inputs = len(self.columns) == len(self.fields) and all(
+            set(fitted) in (KEYS_OF_A_NUMBER if column.numeric else KEYS_OF_A_CATEGORY)
+            for column, fitted in zip(self.fields, self.columns)
+        )
         return has_inputs and (self.scale is not None) == self.task.has_measurement
 
     @property
@@ -156,8 +149,6 @@ class Survey:
     """The columns that the config names and the file has."""
     classes: list[str] = field(default_factory=list)
     """The classes that enough people have."""
-    outcomes: list[bool] = field(default_factory=list)
-    """For each yes-or-no outcome or event, whether enough people have it and enough do not."""
     unlabelled: bool = False
     """Whether rows were left out for want of a label."""
     unblocked: bool = False

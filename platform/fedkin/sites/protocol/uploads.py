@@ -86,10 +86,16 @@ def means_of(totals: SumTotals, setup: RunSetup) -> Iterator[Update]:
     """Yield one update for each tensor of each mean, which stands for those of all sites."""
     scale = _scale(setup)
     layouts = setup.layouts | {LOOSE.model: LOOSE}
-    for name, total in totals.weights.items():
+    places = {name: list(model.initial) for name, model in setup.models.items()}
+
+    def place_in_model(name: str) -> int:
+        _, model, key, *_ = json.loads(name)
+        return places[model].index(key) if model in places else 0
+
+    for name in sorted(totals.weights, key=place_in_model):
         to, model, key, shape, dtype = json.loads(name)
         (share,) = map(float, totals.statistics[name])
-        mean = _tensor(total * (scale / share), shape, dtype)
+        mean = _tensor(totals.weights[name] * (scale / share), shape, dtype)
         yield Update(0, _hashable(to), Weights({key: mean}, layouts[model]), share)
 
 

@@ -6,7 +6,6 @@ part of a mean.
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedkin.core.errors import InputError
 from fedkin.core.names import fold
@@ -15,7 +14,7 @@ from fedkin.data.settings import Split
 from fedkin.data.tabular import moments
 from fedkin.data.tabular.columns import Column
 from fedkin.sites.local.table import LabelledTable, SavedTable
-from fedkin.sites.protocol.agreement import Agreement
+from fedkin.sites.protocol.agreement import Agreement, Fitted
 from fedkin.sites.protocol.refusal import SiteRefusal
 
 NEEDS = (
@@ -56,7 +55,7 @@ def agreement_from(draft: Agreement, pool: Path) -> Agreement:
     )
 
 
-def _statistics(column: Column) -> dict[str, Any]:
+def _statistics(column: Column) -> Fitted:
     """Fit one column. Any column may have gaps at a site, since no site says whether it has."""
     if not column.field.numeric:
         return {"categories": sorted({"", *column.names})}

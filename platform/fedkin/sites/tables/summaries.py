@@ -10,7 +10,7 @@ from fedkin.data.tabular import disagreements, moments
 from fedkin.data.tabular.columns import Column
 from fedkin.data.tabular.moments import Moments
 from fedkin.data.tabular.preprocessing import People
-from fedkin.sites.protocol import placeholder_data
+from fedkin.sites.protocol import outcome_groups, placeholder_data
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Oddities, Outline
 
 
@@ -51,6 +51,13 @@ def _told_values(rows: LocalRows, column: Column) -> np.ndarray:
     _, with_value = _people_by_code(rows, column.known.astype(np.int64), 2)
     cells = column[rows.parts["train"]]
     return cells.values[cells.known] if with_value >= ENOUGH else np.zeros(0)
+
+
+def group_sizes(rows: LocalRows, agreement: Agreement) -> list[int]:
+    """Count the training people of each of the label's groups, but no further than `ENOUGH`."""
+    labels = rows.labels[rows.parts["train"]]
+    groups = outcome_groups.masks(agreement.task, labels, len(agreement.labels))
+    return [min(ENOUGH, len(np.unique(rows.person_of_training_row[mask]))) for mask in groups]
 
 
 def label_counts(rows: LocalRows, agreement: Agreement) -> list[int]:

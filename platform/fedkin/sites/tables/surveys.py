@@ -37,8 +37,6 @@ def merge(
     agreement = replace(draft, fields=_fields(surveys))
     agreement = replace(agreement, labels=_labels(agreement, surveys.values()))
 
-    _require_common_outcomes(data, surveys.values())
-
     classes = {site: survey.classes for site, survey in surveys.items()}
     note_other_spellings(data.labels[0], classes, note)
     unlabelled = [site for site, survey in surveys.items() if survey.unlabelled]
@@ -89,17 +87,6 @@ def _require_named_columns(data: Data, surveys: Iterable[Survey]) -> None:
         for name in getattr(data, key) or ():
             if name not in known:
                 raise InputError(f"data.{key} names the column {name!r}, which no site has.")
-
-
-def _require_common_outcomes(data: Data, surveys: Iterable[Survey]) -> None:
-    """Refuse an outcome or event so rare that the weights for it would show who has it."""
-    by_outcome = zip(*(survey.outcomes for survey in surveys))
-    for label, is_common_at_site in zip(data.labels, by_outcome):
-        if not any(is_common_at_site):
-            raise InputError(
-                f"The outcome {label!r} is too rare for real sites: none of them has {ENOUGH} people"
-                f" with it and {ENOUGH} others."
-            )
 
 
 def _fields(surveys: Mapping[str, Survey]) -> list[Field]:

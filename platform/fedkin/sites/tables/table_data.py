@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
-from fedkin.core.errors import RunError
+from fedkin.core.errors import InputError, RunError
 from fedkin.data.federating import blocks
 from fedkin.data.federating.federate import FederatedData
+from fedkin.data.settings import ENOUGH
 from fedkin.data.tabular import moments
 from fedkin.data.tabular.preprocessing import Preprocessing
-from fedkin.sites.protocol import placeholder_data
-from fedkin.sites.protocol.agreement import Agreement, LocalRows, Oddities, Outline, Survey
+from fedkin.sites.protocol import outcome_groups, placeholder_data
+from fedkin.sites.protocol.agreement import Agreement, Fitted, LocalRows, Oddities, Outline, Survey
 from fedkin.sites.site_data import SumOverSites
 from fedkin.sites.tables import public_table, summaries, surveys
 
@@ -45,7 +45,7 @@ class TableSiteData:
         """Return one site's part of one of the `statistics`."""
         if statistic == "balance":
             return summaries.label_counts(rows, agreement)
-        return summaries.all_moments(rows, agreement)
+        return [*summaries.group_sizes(rows, agreement), *summaries.all_moments(rows, agreement)]
 
     def merge(
         self,
@@ -59,10 +59,13 @@ class TableSiteData:
         for outline in outlines.values():
             if {len(outline.categories), len(outline.gaps)} != {len(agreement.fields)}:
                 raise RunError("A site's outline is not of the agreed columns.")
+        groups = outcome_groups.names(agreement.task, agreement.labels)
         sums = total("moments")
+        _require_enough_in_each(dict(zip(groups, sums)), agreement)
+        sums = sums[len(groups) :]
         by_number = (sums[start : start + TERMS] for start in range(0, len(sums), TERMS))
 
-        columns: list[dict[str, Any]] = []
+        columns: list[Fitted] = []
         counts = []
         for place, field in enumerate(agreement.fields):
             has_gaps = any(outline.gaps[place] for outline in outlines.values())
@@ -115,7 +118,18 @@ class TableSiteData:
                 )
 
 
-def _numeric(pooled: Sequence[Fraction], has_gaps: bool) -> dict[str, Any]:
+def _require_enough_in_each(people_by_group: Mapping[str, Fraction], agreement: Agreement) -> None:
+    """Refuse a split that trains on only a few people of a class, whose rows the sum would show."""
+    for group, people in people_by_group.items():
+        if 0 < people < ENOUGH:
+            raise InputError(
+                f"Under seed {agreement.seed}, the sites together would train on fewer than"
+                f" {ENOUGH} people {group}, and the model could show their rows. Merge classes"
+                " with data.recode, or hold out fewer rows."
+            )
+
+
+def _numeric(pooled: Sequence[Fraction], has_gaps: bool) -> Fitted:
     if not pooled[0]:
         return {"unused": True}
     mean, deviation = moments.scale_of(pooled)
