@@ -5,11 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedkin_pipelines.cli import approval_commands
+
+if TYPE_CHECKING:
+    from fedkin_pipelines.network.kits import Kit
 
 app = typer.Typer(
     help="Run studies on real sites, whose rows stay there.",
@@ -18,6 +21,15 @@ app = typer.Typer(
 )
 app.add_typer(approval_commands.app)
 Folder = Annotated[Path, typer.Argument(metavar="DIR")]
+SiteName = Annotated[str, typer.Argument(metavar="NAME")]
+Signing = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The signing key's folder, if you have moved it out of DIR."),
+]
+COPY_OVER = (
+    "These folders have new files. Hand them over privately."
+    " An owner who has a folder already copies the files over it."
+)
 
 
 def _say(text: str) -> None:
@@ -45,17 +57,86 @@ def init(
     ],
 ) -> None:
     """Make keys, and a folder for the server, the analyst and each site."""
-    from fedkin.storage import files
     from fedkin_pipelines.network import provision
-    from fedkin_pipelines.site_agent import policy
 
-    for kit in provision.init(folder, server, site):
-        if kit.role == "site":
-            files.write(kit.folder / policy.FILE, policy.template())
-        print(kit.role, kit.folder, sep="\t")
+    parties = provision.init(folder, server, site)
+    _write_policies(parties)
+    _list_folders(parties)
     _say(
         "Each folder holds a private key. Hand it to its owner alone, and keep no copy of a site's."
     )
+    _say(
+        f"Move {folder / provision.SIGNING} somewhere safe and offline."
+        " Its key admits parties, and only `add` and `renew` need it."
+    )
+
+
+@app.command()
+def add(folder: Folder, name: SiteName, signing: Signing = None) -> None:
+    """Make a folder for one more site. DIR is the folder of `init`."""
+    from fedkin_pipelines.network import kits
+
+    kits.require_flare()
+    from fedkin_pipelines.network import membership
+
+    changed = membership.add(folder, name, signing)
+    _write_policies(changed)
+    _list_folders(changed)
+    _say(COPY_OVER)
+
+
+@app.command()
+def remove(folder: Folder, name: SiteName) -> None:
+    """Have the server refuse a site. DIR is the folder of `init`."""
+    from fedkin_pipelines.network import kits, refusals
+
+    kits.require_flare()
+    from fedkin_pipelines.network import membership
+
+    _list_folders(membership.remove(folder, name))
+    _say(COPY_OVER)
+    _say(f"The server refuses {name!r} as soon as its own folder has the new {refusals.FILE}.")
+
+
+@app.command()
+def renew(
+    folder: Folder,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")] = None,
+    everyone: Annotated[bool, typer.Option("--all", help="Renew every party.")] = False,
+    refuse_old: Annotated[
+        bool, typer.Option("--refuse-old", help="Have the server refuse their earlier keys.")
+    ] = False,
+    signing: Signing = None,
+) -> None:
+    """Make new keys for some parties. DIR is the folder of `init`.
+    NAME is a site's name, `server` or `admin`.
+    """
+    from fedkin.core.errors import InputError
+    from fedkin_pipelines.network import kits
+
+    if bool(names) == everyone:
+        raise InputError("Name the parties to renew, or else give --all.")
+    kits.require_flare()
+    from fedkin_pipelines.network import membership
+
+    _list_folders(membership.renew(folder, names or None, signing, refuse_old))
+    _say(COPY_OVER)
+    _say("A server or a site uses its new keys from its next start.")
+
+
+def _write_policies(parties: list["Kit"]) -> None:
+    """Give each of these that is a site the default policy, unless it has one."""
+    from fedkin.storage import files
+    from fedkin_pipelines.site_agent import policy
+
+    for kit in parties:
+        if kit.role == "site" and not (kit.folder / policy.FILE).exists():
+            files.write(kit.folder / policy.FILE, policy.template())
+
+
+def _list_folders(parties: list["Kit"]) -> None:
+    for kit in parties:
+        print(kit.role, kit.folder, sep="\t")
 
 
 @app.command()
@@ -63,10 +144,14 @@ def serve(folder: Folder) -> None:
     """Run the server from its folder.
     It listens on one port, and only to holders of this consortium's keys.
     """
-    from fedkin_pipelines.network import kits, launcher
+    from fedkin_pipelines.network import kits
 
     with _until_stopped():
-        launcher.serve(kits.read(folder, "server"), _say)
+        kit = kits.read(folder, "server")
+        kits.require_flare()
+        from fedkin_pipelines.network import launcher
+
+        launcher.serve(kit, _say)
 
 
 @app.command()
@@ -78,12 +163,13 @@ def join(
     ] = None,
 ) -> None:
     """Run a site from its folder: dial the server, and serve studies under policy.yaml."""
-    from fedkin_pipelines.network import kits, launcher
+    from fedkin_pipelines.network import kits
 
     with _until_stopped():
         kit = kits.read(folder, "site")
         kits.require_flare()  # Bad input is refused before the slow imports below.
         from fedkin.sites.protocol import wire
+        from fedkin_pipelines.network import launcher
         from fedkin_pipelines.site_agent.agent import SiteAgent
 
         agent = SiteAgent(kit, data, pool, _say)

@@ -1,7 +1,7 @@
 """The analyst's session with FLARE, as a process of its own. `FlareTransport` is the other end.
 
 As a process, a session that has lost its server can be replaced whole, and its job is ended even
-when the driver is killed. It imports nothing of the library, so it starts quickly.
+when the driver is killed. It imports little of the library, so it starts quickly.
 
 Here sites go by the names that FLARE knows them by, and orders and answers are base64 text.
 """
@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import time
+from base64 import b64decode, b64encode
 from collections.abc import Collection
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -20,17 +21,17 @@ from typing import Any
 from nvflare.fuel.flare_api import api_spec, flare_api
 
 from fedkin_pipelines.network import relay
+from fedkin_pipelines.network.delivery import Delivery, HubLink
 
 LOGIN_SECONDS = 10
 COMMAND_SECONDS = 15
-POLL_SECONDS = 3
-"""How long the server may wait for answers, before it returns those that it has."""
+PIECE_SECONDS = 60
+"""A server that has not confirmed a piece within this time is taken as gone."""
+ABORT_SECONDS = 3
 START_SECONDS = 90
 """How long a job may take to start at the server and the sites."""
 RETRY_SECONDS = 60
 """A site at which a job did not start causes no new job for this long."""
-BYTES_A_SECOND = 200_000
-"""The slowest line to the server that is still taken as working."""
 
 JOB_IS_STARTING = (api_spec.JobNotRunning, api_spec.NoReply, api_spec.InternalError)
 """What a job that is still starting answers with."""
@@ -49,6 +50,7 @@ class FlareSession:
         self._workspace = workspace
         self._driver = driver
         self._session = flare_api.new_secure_session(analyst, str(workspace), timeout=LOGIN_SECONDS)
+        self._link = HubLink(self._ask_hub)
         self._job: str | None = None
         self._members: set[str] = set()
         """The sites that run the job. One that has restarted never comes back to it."""
@@ -68,7 +70,7 @@ class FlareSession:
 
         Args:
             orders: The order for each site.
-            seconds: How long to wait for the answers.
+            seconds: How long to wait for a site. Time in which its bytes move does not count.
             sites: All sites of the consortium.
             doubted: The sites that did not answer last time.
         """
@@ -78,8 +80,9 @@ class FlareSession:
             without_job = self._drop_lost_members(uncertain)
             if without_job - resting:
                 self._restart_job(sites)
-        orders = {site: order for site, order in orders.items() if site in self._members}
-        return self._deliver(orders, seconds) if orders else {}
+        sendable = {site: b64decode(text) for site, text in orders.items() if site in self._members}
+        answers = self._deliver(sendable, seconds)
+        return {site: b64encode(answer).decode() for site, answer in answers.items()}
 
     def end_job(self) -> None:
         """Abort the job, if there is one."""
@@ -87,7 +90,7 @@ class FlareSession:
         self._job = None
         self._members = set()
         with suppress(Exception):  # It may be over, or its server gone.
-            self._session.set_timeout(POLL_SECONDS)
+            self._session.set_timeout(ABORT_SECONDS)
             if job:
                 self._session.abort_job(job)
         self._session.set_timeout(COMMAND_SECONDS)
@@ -139,7 +142,7 @@ class FlareSession:
         while not self._driver.poll(0.3):
             try:
                 self._members = set(answering)
-                empty_orders = dict.fromkeys(answering, "")  # A site answers one by itself.
+                empty_orders = dict.fromkeys(answering, b"")  # A site answers one by itself.
                 self._members = set(self._deliver(empty_orders, START_SECONDS))
                 self._failed_at = dict.fromkeys(set(answering) - self._members, time.monotonic())
                 return
@@ -147,26 +150,19 @@ class FlareSession:
                 if time.monotonic() > deadline:
                     raise
 
-    def _deliver(self, orders: dict[str, str], seconds: float) -> dict[str, str]:
-        """Post orders, and collect answers until all have come, or none can come any more."""
-        deadline = time.monotonic() + seconds
-        timeout = COMMAND_SECONDS + sum(map(len, orders.values())) / BYTES_A_SECOND
+    def _deliver(self, orders: dict[str, bytes], seconds: float) -> dict[str, bytes]:
+        """Send orders, and collect answers until all have come, or none can come any more."""
+        delivery = Delivery(self._link, orders, seconds)
+        while delivery.awaited and not self._driver.poll():
+            is_moving = delivery.step()
+            if delivery.awaited and not is_moving:
+                self._drop_lost_members(delivery.awaited)
+                delivery.awaited &= self._members
+        return delivery.answers
 
-        def ask_hub(topic: str, **request: Any) -> dict[str, str]:
-            self._session.set_timeout(timeout)
-            request["seconds"] = max(0, min(POLL_SECONDS, deadline - time.monotonic()))
-            return self._session.do_app_command(self._job, topic, request)["answers"]
-
-        answers = dict(ask_hub("post", orders=orders))
-        while True:
-            missing = orders.keys() - answers.keys()
-            if not missing or time.monotonic() >= deadline or self._driver.poll():
-                return answers
-            self._drop_lost_members(missing)
-            missing &= self._members
-            if not missing:
-                return answers
-            answers |= ask_hub("collect", sites=sorted(missing))
+    def _ask_hub(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._session.set_timeout(PIECE_SECONDS)
+        return self._session.do_app_command(self._job, "exchange", request)
 
 
 def _write_job(folder: Path, sites: list[str]) -> None:
@@ -179,12 +175,11 @@ def _write_job(folder: Path, sites: list[str]) -> None:
         },
         "app/config/config_fed_server.json": {
             "format_version": 2,
-            "server": {"task_request_interval": 0.05},
             "workflows": [{"id": "hub", "path": f"{relay.__name__}.Hub"}],
         },
         "app/config/config_fed_client.json": {
             "format_version": 2,
-            "executors": [{"tasks": [relay.TASK], "executor": {"path": f"{relay.__name__}.Door"}}],
+            "executors": [{"tasks": ["none"], "executor": {"path": f"{relay.__name__}.Door"}}],
         },
     }
     for name, content in contents.items():

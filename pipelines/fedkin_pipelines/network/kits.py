@@ -1,7 +1,9 @@
 """A kit is the folder that each party of a consortium holds, with its keys and its description."""
 
+import hashlib
 import importlib.util
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,9 +15,11 @@ from fedkin.storage import files, formats
 KIT = "kit.json"
 KEYS = "startup"
 LOG = "flare.log"
+ROOT = "rootCA.pem"
 
 ANALYST = "analyst@fedkin.invalid"
 """The analyst's name in FLARE, which must look like an email address."""
+ANALYSTS_ROLE = "lead"
 
 Role = Literal["server", "site", "admin"]
 OWNERS = {"server": "the server's", "site": "a site's", "admin": "the analyst's"}
@@ -31,7 +35,6 @@ class Kit:
         name: The party's name.
         server: The server's address, as host:port.
         sites: In the analyst's kit, each site's name and the one that FLARE knows it by.
-        secret: In a site's kit, what all sites make their masks from.
     """
 
     folder: Path
@@ -39,7 +42,39 @@ class Kit:
     name: str
     server: str
     sites: dict[str, str] = field(default_factory=dict)
-    secret: str = ""
+
+    @property
+    def title(self) -> str:
+        """The party as a message names it."""
+        titles = {"server": "the server", "admin": "the analyst", "site": f"the site {self.name!r}"}
+        return titles[self.role]
+
+    @property
+    def flare_name(self) -> str:
+        """The name in the party's certificate, by which FLARE knows it."""
+        if self.role == "server":
+            return self.server.rpartition(":")[0]
+        return ANALYST if self.role == "admin" else flare_name(self.name)
+
+    @property
+    def organisation(self) -> str:
+        """The party's organisation in FLARE. Each site is one of its own."""
+        return self.flare_name.replace("-", "_") if self.role == "site" else "consortium"
+
+    @property
+    def key_file(self) -> Path:
+        """The party's private key for TLS."""
+        return self.folder / KEYS / ("server.key" if self.role == "server" else "client.key")
+
+    @property
+    def certificate_file(self) -> Path:
+        """The certificate of that key."""
+        return self.key_file.with_suffix(".crt")
+
+    @property
+    def root_file(self) -> Path:
+        """The certificate of the consortium's signing key."""
+        return self.folder / KEYS / ROOT
 
     def write(self) -> None:
         """Write the description into the folder, for its owner alone to read."""
@@ -56,12 +91,19 @@ def read(folder: str | Path, role: Role) -> Kit:
         raise InputError(
             f"{folder} is not {OWNERS[role]} folder from `fedkin sites init`: it has no {KIT}."
         )
-    required = ("role", "name", "server", "sites", "secret")
+    required = ("role", "name", "server", "sites")
     content = files.read_versioned(folder / KIT, formats.KIT, *required)
     if content["role"] != role:
         owner = OWNERS.get(content["role"], "another")
         raise InputError(f"{folder} is {owner} folder, and {OWNERS[role]} is needed.")
     return Kit(folder, **{key: content[key] for key in required})
+
+
+def flare_name(site: str) -> str:
+    """Return a site's name in FLARE, which allows few characters and puts names into scripts."""
+    letters = re.sub("[^a-z0-9]+", "", site.lower())
+    digest = hashlib.sha256(site.encode()).hexdigest()
+    return f"site-{letters[:20]}-{digest[:8]}"
 
 
 def require_flare() -> None:

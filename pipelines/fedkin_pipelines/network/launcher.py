@@ -20,8 +20,9 @@ from pathlib import Path
 import psutil
 
 from fedkin.core.errors import InputError, RunError
-from fedkin_pipelines.network import kits, workspace
+from fedkin_pipelines.network import certificates, kits, probe, proxy, refusals, workspace
 from fedkin_pipelines.network.kits import KEYS, LOG, Kit
+from fedkin_pipelines.network.watch import Watch
 
 Say = Callable[[str], None]
 
@@ -36,24 +37,26 @@ ORDER_SOCKET = "door"
 NEWS = {
     "Server started": "Listening for sites at {}.",
     "Successfully registered client": "Connected to {}.",
-    "CERTIFICATE_VERIFY_FAILED": (
-        "{} has a certificate from another `fedkin sites init`, and is refused."
-    ),
 }
 """What the user is told when FLARE logs one of these texts. `{}` is the server's address."""
+FAILURE_TO_CONNECT = "failed with exception"
+"""What FLARE logs when it has tried in vain to reach the server."""
 
 
 def serve(kit: Kit, say: Say) -> None:
     """Run the consortium's server until it is interrupted.
 
     Raises:
-        InputError: If its port is taken, or another process runs from its kit.
+        InputError: If its port is taken, its certificate is not valid, or another process runs
+            from its kit.
         RunError: If FLARE ends by itself.
     """
     _require_flare_on_linux()
     with workspace.exclusive(kit) as folder:
         _require_free_port(int(kit.server.rpartition(":")[2]))
-        with _running_flare(kit, folder, say) as flare:
+        refusals.read(kit.folder)
+        watch = _start_watch(kit, say)
+        with _running_flare(kit, folder, say, watch) as flare:
             flare.wait()
     raise RunError(f"FLARE's server has ended. {kit.folder / LOG} says why.")
 
@@ -68,6 +71,9 @@ def join(kit: Kit, answer: Callable[[bytes], bytes], max_bytes: int, say: Say) -
         answer: Returns the answer to an order.
         max_bytes: The size of the largest order that is read.
         say: Shows a line to the user.
+
+    Raises:
+        InputError: If its certificate is not valid, or `HTTPS_PROXY` cannot be used.
     """
     _require_flare_on_linux()
     with (
@@ -75,9 +81,12 @@ def join(kit: Kit, answer: Callable[[bytes], bytes], max_bytes: int, say: Say) -
         socket.create_server(str(folder / ORDER_SOCKET), family=socket.AF_UNIX) as listener,
     ):
         listener.settimeout(1)
-        say(f"{kit.name!r} dials {kit.server}.")
+        through = proxy.for_server(kit.server)
+        way = f" through the proxy {through.address}" if through else ""
+        say(f"{kit.name!r} dials {kit.server}{way}.")
+        watch = _start_watch(kit, say)
         while True:
-            with _running_flare(kit, folder, say) as flare:
+            with _running_flare(kit, folder, say, watch) as flare:
                 while flare.poll() is None:
                     _answer_one_order(listener, answer, max_bytes)
             say(f"FLARE has ended, and starts again. {kit.folder / LOG} says why.")
@@ -88,6 +97,16 @@ def _require_flare_on_linux() -> None:
     kits.require_flare()
     if sys.platform != "linux":
         raise InputError("The server and the sites run on Linux only.")
+
+
+def _start_watch(kit: Kit, say: Say) -> Watch:
+    """Refuse to start with a certificate that is not valid, and watch for all else."""
+    fault = certificates.fault(kit, certificates.read(kit.certificate_file), kit.title)
+    if fault:
+        raise InputError(probe.examine(kit).obstacle or fault)  # The probe can compare clocks.
+    watch = Watch(kit, say)
+    watch.start()
+    return watch
 
 
 def _require_free_port(port: int) -> None:
@@ -110,7 +129,9 @@ def _answer_one_order(
 
 
 @contextmanager
-def _running_flare(kit: Kit, folder: Path, say: Say) -> Iterator[subprocess.Popen[str]]:
+def _running_flare(
+    kit: Kit, folder: Path, say: Say, watch: Watch
+) -> Iterator[subprocess.Popen[str]]:
     """Run a party's FLARE in its workspace, and end it with all its children afterwards."""
     prctl = ctypes.CDLL(None).prctl
     search_path = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
@@ -123,7 +144,7 @@ def _running_flare(kit: Kit, folder: Path, say: Say) -> Iterator[subprocess.Pope
     flare = subprocess.Popen(
         ["bash", str(folder / KEYS / "sub_start.sh"), "--once"],
         cwd=folder,
-        env=os.environ | variables,
+        env=workspace.environment(kit) | variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -132,7 +153,7 @@ def _running_flare(kit: Kit, folder: Path, say: Say) -> Iterator[subprocess.Pope
         preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     try:
-        threading.Thread(target=_follow_output, args=(kit, flare, say), daemon=True).start()
+        threading.Thread(target=_follow_output, args=(kit, flare, say, watch), daemon=True).start()
         yield flare
     finally:
         _kill_with_children(flare)
@@ -148,16 +169,24 @@ def _kill_with_children(process: subprocess.Popen[str]) -> None:
     process.wait()
 
 
-def _follow_output(kit: Kit, flare: subprocess.Popen[str], say: Say) -> None:
+def _follow_output(kit: Kit, flare: subprocess.Popen[str], say: Say, watch: Watch) -> None:
     """Write FLARE's output to the party's log, and tell the user the little that matters."""
     log = logging.handlers.RotatingFileHandler(
         kit.folder / LOG, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8"
     )
     last_news = None
+    told = set()  # A refused party dials every few seconds.
     for line in flare.stdout or ():
         log.emit(logging.makeLogRecord({"msg": line.rstrip()}))
         news = next((news for marker, news in NEWS.items() if marker in line), None)
         if news and news != last_news:
             say(news.format(kit.server))
             last_news = news
+        drivers_news = line.partition(workspace.NEWS_MARKER)[2].strip()
+        if drivers_news and kit.role == "server" and drivers_news not in told:
+            say(drivers_news)
+            told.add(drivers_news)
+        if FAILURE_TO_CONNECT in line:
+            watch.check_now()
+            last_news = None
     log.close()

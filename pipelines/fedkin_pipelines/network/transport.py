@@ -54,6 +54,7 @@ class FlareTransport:
         self._say = say
         self._connection: Connection | None = None
         self._has_reached_server = False
+        self._told_notices = False
         self._answered_last_order: dict[str, bool] = {}
         self._session_resources = ExitStack()
         weakref.finalize(self, self._session_resources.close)
@@ -65,6 +66,8 @@ class FlareTransport:
 
     def exchange(self, orders: Mapping[str, bytes], seconds: float) -> dict[str, bytes]:
         """Send each site its order, and return the answers that come within `seconds`.
+
+        The time counts from a site's last progress, so a slow transfer is never cut short.
 
         Raises:
             RunError: If the server cannot be reached, or stays away for too long.
@@ -121,6 +124,8 @@ class FlareTransport:
 
     def _request(self, action: str, **arguments: Any) -> Any:
         """Call a method of the `FlareSession`. A session that fails is closed."""
+        if self._connection is None:
+            self._require_way_to_server()
         reply = self._ask_session({"do": action, "sites": [*self._kit.sites.values()], **arguments})
         if "result" in reply:
             self._has_reached_server = True
@@ -133,6 +138,22 @@ class FlareTransport:
             " running there, with a folder from the same `fedkin sites init` as"
             f" {self._kit.folder}. ({reply['error']})"
         )
+
+    def _require_way_to_server(self) -> None:
+        """Name what would stop a login, and announce once what will stop one soon."""
+        from fedkin_pipelines.network import probe  # It needs the `sites` extra.
+
+        diagnosis = probe.examine(self._kit)
+        if diagnosis.notices and not self._told_notices:
+            self._told_notices = True
+            for notice in diagnosis.notices:
+                self._say(notice)
+        if diagnosis.obstacle is None:
+            return
+        if self._has_reached_server:
+            time.sleep(PAUSE_SECONDS)
+            raise _SessionLost(diagnosis.obstacle)
+        raise RunError(f"Cannot log in. {diagnosis.obstacle}")
 
     def _ask_session(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._connection is None:
@@ -156,6 +177,7 @@ class FlareTransport:
             process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.flare_session", *arguments],
                 cwd=folder,
+                env=workspace.environment(self._kit),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

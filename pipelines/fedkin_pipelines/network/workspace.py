@@ -4,6 +4,7 @@ FLARE's own defaults are unsafe, so they are never used. A party's rows, policy 
 outside the workspace, and it is made anew at each start.
 """
 
+import os
 import re
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from filelock import Timeout
 
 from fedkin.core.errors import InputError
 from fedkin.storage import files
-from fedkin_pipelines.network.kits import KEYS, Kit, write_json
+from fedkin_pipelines.network.kits import ANALYSTS_ROLE, KEYS, Kit, write_json
 
 PREFIX = "fedkin-flare-"
 SILENT_SECONDS = 35
@@ -32,6 +33,12 @@ ANALYSTS_RIGHTS = {
     "byoc": "none",  # A job may not bring its own code.
 }
 FILE_STORAGE = "app_common.storages.filesystem_storage.FilesystemStorage"
+FILE_POLLING = {"poll_interval": 0.002, "max_poll_interval": 0.02}
+"""A party's processes talk through files. By default, FLARE lets a message lie for up to 2 s."""
+KIT_VARIABLE = "FEDKIN_KIT"
+"""The environment variable that tells FLARE's processes where the party's folder is."""
+NEWS_MARKER = "For the user: "
+"""What follows this in a line of the server's log is shown to the user."""
 
 
 @contextmanager
@@ -76,6 +83,17 @@ def exclusive(kit: Kit) -> Iterator[Path]:
             link.unlink()
 
 
+def environment(kit: Kit) -> dict[str, str]:
+    """Return the environment for a party's FLARE, which makes it use `flare_driver`."""
+    variables = os.environ | {
+        "NVFLARE_COMM_DRIVER_PATH": str(Path(__file__).with_name("flare_plugin")),
+        KIT_VARIABLE: str(kit.folder.absolute()),
+    }
+    if kit.role == "server":
+        variables["no_proxy"] = "*"  # Its processes dial only each other.
+    return variables
+
+
 def _remove_abandoned_workspace(link: Path) -> None:
     with suppress(OSError):
         abandoned = link.readlink()
@@ -100,12 +118,11 @@ def _fill(folder: Path, kit: Kit) -> None:
         allow_log_streaming=False,
         **resources,
     )
+    permissions = {ANALYSTS_ROLE: ANALYSTS_RIGHTS}
+    write_json(settings / "authorization.json", format_version="1.0", permissions=permissions)
+    exchange = {"root_dir": str(folder / "ipc"), **FILE_POLLING}
     write_json(
-        settings / "authorization.json", format_version="1.0", permissions={"lead": ANALYSTS_RIGHTS}
-    )
-    write_json(
-        settings / "comm_config.json",
-        internal={"scheme": "shared-file", "resources": {"root_dir": str(folder / "ipc")}},
+        settings / "comm_config.json", internal={"scheme": "shared-file", "resources": exchange}
     )
     _log_to_stdout(settings)
 

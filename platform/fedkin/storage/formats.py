@@ -39,7 +39,8 @@ SEAL = Format(1)
 """The record of the files in a cache's entry."""
 WIRE = Format(2)
 """The messages between a driver and real sites. Both ends always have the same release."""
-KIT = Format(1)
+KIT = Format(2)
+"""Version 2 has no shared secret. A consortium's register and its refusals have this kind too."""
 POLICY = Format(1)
 AUDIT = Format(1)
 BUDGET = Format(1)
