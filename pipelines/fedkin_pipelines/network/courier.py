@@ -84,9 +84,10 @@ class Courier:
             piece = self._order[offset : offset + self._link.to_site.size]
             started = self._clock()
             reply = self._ask(ORDER, size=len(self._order), offset=offset, piece=piece)
-            self._link.to_site.record(len(piece), self._clock() - started)
             if reply is None:
+                self._link.to_site.record_loss()
                 continue
+            self._link.to_site.record(len(piece), self._clock() - started)
             self._last_progress = self._clock()
             offset += len(piece)
             if offset == len(self._order):
@@ -98,13 +99,16 @@ class Courier:
             limit = self._link.from_site.size
             started = self._clock()
             reply = self._ask(ANSWER, offset=offset, limit=limit)
-            if offset:  # The wait for the first piece includes the site's work.
-                self._link.from_site.record(limit, self._clock() - started)
-            if reply is None or "piece" not in reply:
+            if reply is None:
+                self._link.from_site.record_loss()
+                continue
+            if "piece" not in reply:  # The site is still at work.
                 continue
             self.answer.add(reply.get("size"), offset, reply["piece"])
             if len(reply["piece"]) < limit and not self.answer.is_whole:
                 raise ValueError("a site that sent a byte at a time could hold a study for ever")
+            if offset:  # The wait for the first piece includes the site's work.
+                self._link.from_site.record(len(reply["piece"]), self._clock() - started)
             self._last_progress = self._clock()
             self._on_progress()
 

@@ -6,7 +6,8 @@ So a slow transfer can be told from a stalled one, and FLARE's heartbeats pass b
 PIECE_SECONDS = 1.0
 FIRST_PIECE = 64 << 10
 SMALLEST_PIECE = 16 << 10
-LARGEST_PIECE = 1 << 20
+LARGEST_PIECE = 512 << 10
+"""It must still arrive in time if a fast link has just become slow."""
 GROWTH = 4
 """A piece is at most this many times the one before, since a short burst may flatter a link."""
 MAX_BYTES = 1 << 30
@@ -24,6 +25,10 @@ class Pace:
         suitable = size * PIECE_SECONDS / max(seconds, PIECE_SECONDS / GROWTH)
         if suitable > self.size or seconds > PIECE_SECONDS:
             self.size = int(min(max(suitable, SMALLEST_PIECE), LARGEST_PIECE))
+
+    def record_loss(self) -> None:
+        """Go back to a small size, since a piece may have been too large to arrive in time."""
+        self.size = min(self.size, FIRST_PIECE)
 
 
 class Parcel:

@@ -35,6 +35,8 @@ ANALYSTS_RIGHTS = {
 FILE_STORAGE = "app_common.storages.filesystem_storage.FilesystemStorage"
 FILE_POLLING = {"poll_interval": 0.002, "max_poll_interval": 0.02}
 """A party's processes talk through files. By default, FLARE lets a message lie for up to 2 s."""
+RESEND_SECONDS = 60
+"""FLARE sends a message again if it is unconfirmed for this long. Its own 5 s flood a slow link."""
 KIT_VARIABLE = "FEDKIN_KIT"
 """The environment variable that tells FLARE's processes where the party's folder is."""
 NEWS_MARKER = "For the user: "
@@ -84,9 +86,10 @@ def exclusive(kit: Kit) -> Iterator[Path]:
 
 
 def environment(kit: Kit) -> dict[str, str]:
-    """Return the environment for a party's FLARE, which makes it use `flare_driver`."""
+    """Return the environment for a party's FLARE, with fedkin's driver in it."""
     variables = os.environ | {
         "NVFLARE_COMM_DRIVER_PATH": str(Path(__file__).with_name("flare_plugin")),
+        "NVFLARE_STREAMING_RETRY_WAIT": str(RESEND_SECONDS),
         KIT_VARIABLE: str(kit.folder.absolute()),
     }
     if kit.role == "server":

@@ -58,7 +58,14 @@ def test_a_transfer_far_longer_than_the_deadline_arrives(bytes_a_second):
 
 def test_a_fast_link_gets_large_pieces():
     line = Line(10**8)
-    assert line.carry(MEGABYTE * 5) and len(line.durations) < 18
+    assert line.carry(MEGABYTE * 5) and len(line.durations) < 28
+
+
+def test_a_link_that_becomes_too_slow_for_its_pieces_gets_smaller_ones():
+    def lose_large_pieces(number, reply):
+        return None if number > 4 and len(reply.get("piece", b"")) > 100_000 else reply
+
+    assert Line(10**8, lose_large_pieces).carry(MEGABYTE) == MEGABYTE[::-1]
 
 
 def test_lost_pieces_are_sent_again():
