@@ -25,8 +25,8 @@ from fedkin_pipelines.network.delivery import Delivery, HubLink
 
 LOGIN_SECONDS = 10
 COMMAND_SECONDS = 15
-PIECE_SECONDS = 60
-"""A server that has not confirmed a piece within this time is taken as gone."""
+SLOWEST_BYTES_A_SECOND = 16_000
+"""A request gets the time that its pieces would take at this rate, however fast the link was."""
 ABORT_SECONDS = 3
 START_SECONDS = 90
 """How long a job may take to start at the server and the sites."""
@@ -161,7 +161,8 @@ class FlareSession:
         return delivery.answers
 
     def _ask_hub(self, request: dict[str, Any]) -> dict[str, Any]:
-        self._session.set_timeout(PIECE_SECONDS)
+        size = request["limit"] + sum(len(part["piece"]) for part in request["orders"].values())
+        self._session.set_timeout(COMMAND_SECONDS + size / SLOWEST_BYTES_A_SECOND)
         return self._session.do_app_command(self._job, "exchange", request)
 
 
