@@ -54,7 +54,9 @@ class Network(ExitStack):
             self.machines[machine], number = holder.pid, len(self.machines)
             self.shell(machine, "ip link set lo up")
             if machine == "hub":
-                self.shell("hub", f"ip link add name lan type bridge; ip addr add {HUB}/24 dev lan; ip link set lan up")
+                # Without an address of its own, the bridge changes it with new cables, and machines lose it for 30 s.
+                bridge = "ip link add name lan address 02:00:00:00:00:01 type bridge"
+                self.shell("hub", f"{bridge}; ip addr add {HUB}/24 dev lan; ip link set lan up")
             elif machine == "behind":
                 cable = f"ip link add name back type veth peer name eth0 netns {holder.pid}"
                 self.shell("hub", f"{cable}; ip addr add 10.24.0.1/24 dev back; ip link set back up")
