@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import ray
@@ -81,6 +82,18 @@ class ActorGroup:
         self._wait_for(calls)
         return _RemoteServer(self._call)
 
+    def compute(self, function: Callable[[str, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """Yield `function(device, item)` for each item, as the hosts' actors compute it in turn."""
+        actors = self._clients or [self._server]
+        stored_function = ray.put(serialisation.dumps(function))
+        remaining = iter(items)
+        while turn := list(islice(remaining, len(actors))):
+            calls = [
+                actor.compute.remote(stored_function, serialisation.dumps(item))
+                for actor, item in zip(actors, turn)
+            ]
+            yield from self._wait_for(calls)
+
     def close(self) -> None:
         """End the actors, and give their resources back."""
         for actor in (self._server, *self._clients):
@@ -97,13 +110,14 @@ class ActorGroup:
         return actor.remote(self.demand.cpus, self.demand.gpus)
 
     def _start_server(self) -> Any:
+        gpus = self.demand.gpus if self.demand.clients_in_server else self.demand.server_gpus
         actor = ServerActor.options(  # type: ignore[attr-defined]
             num_cpus=0,
-            num_gpus=self.demand.server_gpus,
+            num_gpus=gpus,
             scheduling_strategy=self._place_of_server(),
         )
         threads = min(MAX_SERVER_THREADS, self.demand.actors)
-        return actor.remote(threads, self.demand.server_gpus)
+        return actor.remote(threads, gpus)
 
     def _place_of_server(self) -> Any:
         if self.demand.server_gpus:  # Its bundle comes after those of the client actors.

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from fedkin.core import devices
+from fedkin.core.devices import DeviceMap
 from fedkin.core.errors import InputError, RunError
 from fedkin.core.row_file import RowFile
 from fedkin.data.population import Population
@@ -19,7 +20,15 @@ from fedkin.runtime.run_handle import RunHandle
 from fedkin.runtime.setup import RunSetup
 from fedkin_actors import cluster_file, row_reader, serialisation
 from fedkin_actors.actor_group import ActorGroup
-from fedkin_actors.capacity import Capacity, Demand, NodeType, demand_for, is_small, never_fits
+from fedkin_actors.capacity import (
+    Capacity,
+    Demand,
+    NodeType,
+    is_small,
+    never_fits,
+    plan_run,
+    remark_on,
+)
 from fedkin_actors.fast_start import ray_internals
 from fedkin_actors.settings import Cluster
 from fedkin_actors.startup import LAUNCHER_FILE
@@ -78,6 +87,7 @@ class ActorPool:
         self._idle: list[ActorGroup] = []
         self._stored_population: dict[Population, Any] = {}
         self._row_reader: Any = None
+        self._remarks: set[str] = set()
         serialisation.send_users_code_by_value()
 
         self._why_no_gpu = None
@@ -110,9 +120,26 @@ class ActorPool:
             RunError: If the resources have not come after `cluster.wait`.
         """
         message = _serialise_without_population(setup)
+        with self._borrowed(settings, setup, earlier_actors) as group:
+            yield group.open(message, self._store(setup.population)), group.demand.actors
+
+    @contextmanager
+    def devices(self, settings: Cluster, setup: RunSetup) -> Iterator[DeviceMap | None]:
+        """Lend the GPUs of a run's client actors for other work, or give None if it has none."""
+        demand, _ = self._plan(settings, setup)
+        if not demand.gpus:
+            yield None
+            return
+        with self._borrowed(settings, setup, None) as group:
+            yield group.compute
+
+    @contextmanager
+    def _borrowed(
+        self, settings: Cluster, setup: RunSetup, earlier_actors: int | None
+    ) -> Iterator[ActorGroup]:
         group = self._acquire(settings, setup, earlier_actors)
         try:
-            yield group.open(message, self._store(setup.population)), group.demand.actors
+            yield group
         except RunError:
             # The actors are idle again, and well unless the error was CUDA's, which lasts.
             if group.demand.uses_gpus:
@@ -151,10 +178,12 @@ class ActorPool:
     ) -> tuple[Demand, Capacity]:
         """Return what a run should ask for, and the capacity that this was chosen for."""
         count_gpus = settings.logical_gpus or not self._why_no_gpu
-        capacity = self._can_grow_to(settings) or current_capacity(count_gpus)
-        capacity = capacity.wanted_by(settings)
-        clients = len(setup.population.names)
-        demand = demand_for(settings, capacity, clients, self._server_trains, earlier_actors)
+        whole = self._can_grow_to(settings) or current_capacity(count_gpus)
+        demand, capacity = plan_run(settings, whole, setup, self._server_trains, earlier_actors)
+        remark = remark_on(settings, whole, demand)
+        if remark and remark not in self._remarks:
+            self._remarks.add(remark)
+            self._say(remark)
 
         may_do_without_client_actors = (
             settings.actors == "auto"

@@ -52,6 +52,10 @@ class _Actor:
 
         return reply(describe)
 
+    def compute(self, function: bytes, item: bytes) -> bytes:
+        """Reply with `function(device, item)`, where `device` names this actor's."""
+        return reply(lambda: serialisation.loads(function)(self.device, serialisation.loads(item)))
+
     def _drop_last_run(self, attribute: str) -> None:
         """Free the last run's state before the next one's comes.
 
@@ -114,7 +118,9 @@ class ServerActor(_Actor):
             self._drop_last_run("server")
             run_setup = _load_setup(setup, population)
             torch.set_num_threads(1)
-            hosts = RayHosts(clients, self.outbox) if clients else LocalHosts(run_setup)
+            hosts = (
+                RayHosts(clients, self.outbox) if clients else LocalHosts(run_setup, 1, self.device)
+            )
             # Clients wait while teachers train, so the server may use their cores.
             self.server = Server(run_setup, hosts, self.device, self._training_threads(run_setup))
 

@@ -29,6 +29,11 @@ def _shares_in(whole: float, share: float) -> int:
     return int(whole / share + ROUNDING)
 
 
+def _equal_share(actors: int) -> float:
+    """Return each actor's share of one GPU. Ray counts resources to four decimals."""
+    return math.floor(1e4 / actors) / 1e4
+
+
 @dataclass(frozen=True)
 class NodeType:
     """Some nodes of one size: the CPUs and GPUs of each, and how many of them there can be."""
@@ -56,7 +61,8 @@ class Demand:
         gpus: The share of a GPU of each client actor.
         server_gpus: The server actor's share of a GPU.
         server_trains: Whether the server trains models too, and so belongs beside the clients.
-        clients_in_server: Whether the one host of clients lives in the server's actor.
+        clients_in_server: Whether the one host of clients lives in the server's actor, which then
+            has that host's share of a GPU.
     """
 
     actors: int
@@ -87,6 +93,8 @@ class Demand:
         text = f"{self.actors} client actor(s) with {self.cpus:g} CPU and {self.gpus:g} GPU each"
         if self.server_gpus:
             text += f", and a server with {self.server_gpus:g} GPU"
+        elif self.clients_in_server and self.gpus:
+            text += ", which the server's teachers use too"
         return text
 
 
@@ -135,6 +143,11 @@ class Capacity:
         if demand.server_gpus and not demand.gpus:  # The slots then say nothing of the server.
             gpus = sum(node.count * node.gpus for node in self.nodes)
             return min(copies, gpus * _shares_in(1, demand.server_gpus))
+        if demand.server_gpus and not copies:  # The server needs no core, unlike a slot.
+            shares = self.slots(ROUNDING, demand.gpus)
+            return int(
+                self.slots(demand.cpus, demand.gpus) >= demand.actors and shares >= demand.slots
+            )
         return copies
 
     def _usable(self, cpus: float, gpus: float) -> list[NodeType]:
@@ -159,7 +172,10 @@ class Capacity:
 class _DemandOptions:
     """Lists the demands that a run's settings allow, the most preferred first."""
 
-    def __init__(self, settings: Cluster, capacity: Capacity, server_trains: bool) -> None:
+    def __init__(
+        self, settings: Cluster, capacity: Capacity, server_trains: bool, actors_per_gpu: int
+    ) -> None:
+        self._actors_per_gpu = actors_per_gpu
         self._settings = settings
         self._capacity = capacity
         self._server_trains = server_trains
@@ -170,7 +186,7 @@ class _DemandOptions:
 
     def with_large_shares(self, actors: int) -> list[Demand]:
         """Return the demands for this many actors, with only the shares that train well."""
-        gpu_shares = self._gpu_shares()[:AUTO_ACTORS_PER_GPU]
+        gpu_shares = self._gpu_shares()[: self._actors_per_gpu]
         return self._combine(actors, self._cpu_shares()[:1], gpu_shares)
 
     def filling_the_cluster(self, clients: int) -> list[Demand]:
@@ -193,8 +209,7 @@ class _DemandOptions:
             return [self._settings.gpus_per_actor]
         if not any(node.gpus and node.count for node in self._capacity.nodes):
             return [0.0]
-        # Ray counts resources to four decimals.
-        return [math.floor(1e4 / actors) / 1e4 for actors in range(1, MAX_ACTORS_PER_GPU + 1)]
+        return [_equal_share(actors) for actors in range(1, MAX_ACTORS_PER_GPU + 1)]
 
     def _combine(
         self, actors: int, cpu_shares: Sequence[float], gpu_shares: Sequence[float]
@@ -217,6 +232,7 @@ def demand_for(
     clients: int,
     server_trains: bool,
     earlier_actors: int | None,
+    actors_per_gpu: int = AUTO_ACTORS_PER_GPU,
 ) -> Demand:
     """Choose a run's number of actors and their shares, wherever its settings say `auto`.
 
@@ -226,11 +242,12 @@ def demand_for(
         clients: The run's number of clients.
         server_trains: Whether the server trains models too.
         earlier_actors: For a resumed run, the number of client actors that it had.
+        actors_per_gpu: The most actors that share a GPU under `actors: auto`.
 
     Returns:
         The most preferred demand that fits. If none does, the plainest one.
     """
-    options = _DemandOptions(settings, capacity, server_trains)
+    options = _DemandOptions(settings, capacity, server_trains, actors_per_gpu)
     if settings.actors == "auto":
         candidates = options.with_any_shares(earlier_actors) if earlier_actors else []
         candidates += options.with_large_shares(clients)
@@ -240,7 +257,68 @@ def demand_for(
         actors = clients if settings.actors == "per-client" else min(settings.actors, clients)
         candidates = options.with_any_shares(actors)
         plainest = candidates[0]
-    return next((demand for demand in candidates if capacity.copies(demand)), plainest)
+    demand = next(filter(capacity.copies, candidates), None)
+    if demand is None:
+        return plainest
+    if server_trains and settings.server_gpus == "auto" and demand.gpus and not demand.server_gpus:
+        return _with_room_for_teachers(demand)
+    return demand
+
+
+def _with_room_for_teachers(demand: Demand) -> Demand:
+    """Give the server a share of a GPU, although the client actors would fill the cards.
+
+    A single host moves in with the server, since they never train at the same time. Several make
+    room for one more actor on each card.
+    """
+    if demand.actors == 1:
+        return replace(demand, clients_in_server=True)
+    share = _equal_share(_shares_in(1, demand.gpus) + 1)
+    return replace(demand, gpus=share, server_gpus=share)
+
+
+def plan_run(
+    settings: Cluster,
+    capacity: Capacity,
+    setup: RunSetup,
+    server_trains: bool,
+    earlier_actors: int | None = None,
+) -> tuple[Demand, Capacity]:
+    """Return what a run should ask for, and the part of the capacity that this was chosen for.
+
+    The arguments are those of `demand_for`, with the run in place of its number of clients.
+    """
+    if stays_on_cpus(settings, setup):
+        settings = replace(settings, gpus_per_actor=0)
+    capacity = capacity.wanted_by(settings)
+    # Ray's actors share no memory on a card, so each would hold a copy of a pretrained base.
+    has_shared_base = any(model.rows_apart for model in setup.models.values())
+    actors_per_gpu = 1 if has_shared_base else AUTO_ACTORS_PER_GPU
+    clients = len(setup.population.names)
+    demand = demand_for(settings, capacity, clients, server_trains, earlier_actors, actors_per_gpu)
+    return demand, capacity
+
+
+def remark_on(settings: Cluster, capacity: Capacity, demand: Demand) -> str | None:
+    """Return a sentence for the user if a run gets less of the GPUs than they would expect."""
+    if settings.gpus_per_actor == "auto":
+        if not demand.uses_gpus and any(node.gpus and node.count for node in capacity.nodes):
+            return (
+                "A run this small is faster on CPUs, so its clients and its server take no GPU."
+                " Set cluster.gpus_per_actor to use one."
+            )
+    elif demand.gpus < settings.gpus_per_actor:
+        return (
+            f"Each actor gets {demand.gpus:g} GPU in place of {settings.gpus_per_actor:g}, so that"
+            " the server's teachers get a share too. cluster.server_gpus=0 trains them on CPUs."
+        )
+    return None
+
+
+def stays_on_cpus(settings: Cluster, setup: RunSetup) -> bool:
+    """Return whether `auto` leaves the GPUs alone, since a card could not be kept busy."""
+    is_left_open = settings.gpus_per_actor == "auto" and settings.server_gpus in ("auto", 0)
+    return is_left_open and is_small(setup)
 
 
 def is_small(setup: RunSetup) -> bool:

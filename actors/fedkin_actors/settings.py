@@ -33,6 +33,10 @@ class Cluster:
     server_gpus: float | Literal["auto"] = option(
         "auto", "`auto`: a share if it trains teachers.", least=0, most=1
     )
+    device: str | None = option(
+        None,
+        "`inprocess`: the torch device, such as `cuda:1`; null chooses as `gpus_per_actor` does.",
+    )
     wait: float = option(
         600, "Seconds to wait for resources, or for sites that a run cannot do without.", least=0
     )

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fedkin_actors.capacity import Capacity, NodeType, demand_for
+import hub
+from fedkin_actors.capacity import Capacity, NodeType, demand_for, plan_run, remark_on
 from fedkin_actors.settings import Cluster
-from helpers import ROOT, fedkin
+from helpers import ROOT, TINY, fedkin, plan
 
 LAPTOP, TWO_GPUS = Capacity([NodeType("n", 2, 0)]), Capacity([NodeType("n", 16, 2)])
+ONE_GPU = Capacity([NodeType("n", 16, 1)])
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,10 @@ LAPTOP, TWO_GPUS = Capacity([NodeType("n", 2, 0)]), Capacity([NodeType("n", 16, 
         ({}, TWO_GPUS, 100, False, (8, 1, 0.25, 0)),
         ({}, Capacity([NodeType("n", 2, 1)]), 100, False, (2, 1, 0.5, 0)),
         ({}, Capacity([NodeType("n", 8, 1)]), 100, True, (3, 1, 0.25, 0.25)),
+        ({}, ONE_GPU, 4, True, (4, 1, 0.2, 0.2)),
+        ({}, Capacity([NodeType("n", 4, 1)]), 4, True, (4, 1, 0.2, 0.2)),
+        ({"actors": 2, "gpus_per_actor": 0.5}, ONE_GPU, 4, True, (2, 1, 0.3333, 0.3333)),
+        ({"server_gpus": 0}, ONE_GPU, 4, True, (4, 1, 0.25, 0)),
         ({"gpus_per_actor": 0.4}, TWO_GPUS, 5, False, (4, 1, 0.4, 0)),
         ({"gpus_per_actor": 0}, TWO_GPUS, 100, False, (16, 1, 0, 0)),
     ],
@@ -31,6 +37,28 @@ def test_what_a_run_asks_for(settings, capacity, clients, teachers, expected):
     demand = demand_for(Cluster(**settings), capacity, clients, teachers, None)
     assert (demand.actors, demand.cpus, demand.gpus, demand.server_gpus) == expected
     assert capacity.copies(demand)
+
+
+def test_teachers_share_a_whole_card_with_the_one_host():
+    demand = demand_for(Cluster(gpus_per_actor=1), ONE_GPU, 20, True, None)
+    assert (demand.actors, demand.gpus, demand.clients_in_server) == (1, 1, True)
+
+
+def test_a_share_that_was_asked_for_is_lowered_only_with_a_word():
+    settings = Cluster(actors=2, gpus_per_actor=0.5)
+    assert "0.3333 GPU in place of 0.5" in remark_on(settings, ONE_GPU, demand_for(settings, ONE_GPU, 4, True, None))
+    assert remark_on(settings, ONE_GPU, demand_for(settings, ONE_GPU, 4, False, None)) is None
+
+
+def test_auto_keeps_a_small_run_on_cpus_and_a_pretrained_base_once_on_each_card():
+    def gpus_of(settings, *config):
+        demand, _ = plan_run(settings, TWO_GPUS, plan(TINY, *config).specs[0].setup, False)
+        return demand.actors, demand.gpus
+
+    assert gpus_of(Cluster()) == (4, 0)
+    assert gpus_of(Cluster(gpus_per_actor=0.5)) == (4, 0.5)
+    assert gpus_of(Cluster(), {"train.epochs": 100}) == (4, 0.5)
+    assert gpus_of(Cluster(), {"model": hub.saved("vit")}) == (2, 1)
 
 
 def test_fractions_are_counted_for_each_device():

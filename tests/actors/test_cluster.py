@@ -17,7 +17,7 @@ from fedkin_actors.shared_memory import Outbox, collect
 from fedkin_pipelines import Results
 from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
 from fedkin_pipelines.tracking.store import import_mlflow
-from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn
+from helpers import NARROW, ROOT, TINY, fedkin, finish, keys, run, spawn, vector
 
 LONG = TINY | {"method": "fedprism", "train": {"rounds": 70, "checkpoint_every": 3, "per_round": 3, "eval_every": 5}}
 UNTRACKED = {"tracking.enabled": False}
@@ -200,6 +200,33 @@ def test_the_autoscaler_grows_for_quarter_gpu_actors_and_shrinks_afterwards():
     assert "Waiting for 5 client actor(s)" in log
     assert (len(set(processes)), len(set(devices)), set(shares)) == (5, 2, {"0.25"})
     assert max(map(devices.count, devices)) <= 4
+
+
+FRONT = """
+import os
+from torch import nn
+
+class Front(nn.Linear):
+    def forward(self, x):
+        if os.environ.get("CUDA_VISIBLE_DEVICES") == "0" and len(x) == 32:
+            open(FOLDER + "/passed on the card", "w").close()
+        return super().forward(x.flatten(1)).tanh()[:, :16]
+
+def net(shape, classes):
+    return nn.Sequential(Front(64, 8192).requires_grad_(False), nn.Linear(16, classes))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its GPU is only logical")
+def test_a_frozen_front_passes_on_the_actor_that_has_the_gpu_and_the_teachers():
+    Path("front.py").write_text(FRONT.replace("FOLDER", repr(os.getcwd())))
+    settings = TINY | {"model": "front.py:net", "method": "cosmos", "train.rounds": 1}
+    with Cluster() as cluster:
+        cluster.start_head(cpus=1, more=["--num-gpus", 1])
+        finish(on(cluster, settings, UNTRACKED, {"cluster": {"gpus_per_actor": 1, "logical_gpus": True}}))
+    assert Path("passed on the card").exists()
+    assert torch.allclose(vector(Results("out")), vector(run(settings, out="here")), atol=1e-4)
 
 
 def test_a_job_takes_data_and_code_along_and_brings_results_back(head):

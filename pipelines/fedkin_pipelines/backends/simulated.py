@@ -6,13 +6,14 @@ from typing import Any, Protocol
 
 import torch
 
-from fedkin.core.devices import why_no_gpu
+from fedkin.core.devices import DeviceMap, why_no_gpu
 from fedkin.core.threads import threads
 from fedkin.runtime.host import LocalHosts
 from fedkin.runtime.run_handle import RunHandle
 from fedkin.runtime.server import Server
 from fedkin.runtime.setup import RunSetup
 from fedkin_actors import startup
+from fedkin_actors.capacity import stays_on_cpus
 from fedkin_actors.settings import Cluster
 from fedkin_pipelines.backends import simulated_data
 from fedkin_pipelines.config.loading import Raw
@@ -64,6 +65,11 @@ class ServerPool(Protocol):
     ) -> AbstractContextManager[tuple[RunHandle, int]]:
         """Give a run's server and its number of hosts, which a resumed run keeps if it can."""
 
+    def devices(
+        self, settings: Cluster, setup: RunSetup
+    ) -> AbstractContextManager[DeviceMap | None]:
+        """Lend the devices of a run's hosts, or give None if those are CPUs."""
+
 
 class SimulatedSession:
     """The `BackendSession` of a simulation. It connects to Ray once, when that is first needed."""
@@ -85,6 +91,11 @@ class SimulatedSession:
         pool = self._connected(settings)
         with pool.lease(settings, spec.setup, hosts_before) as (server, hosts):
             yield Lease(server, hosts, actors=hosts if settings.backend == "ray" else 0)
+
+    def devices(self, spec: RunSpec) -> AbstractContextManager[DeviceMap | None]:
+        """Lend the devices on which a run's clients will train, or give None if those are CPUs."""
+        settings = spec.config.cluster
+        return self._connected(settings).devices(settings, spec.setup)
 
     def write_evidence(
         self,
@@ -112,11 +123,29 @@ class InProcess:
         self, settings: Cluster, setup: RunSetup, hosts_before: int | None
     ) -> Iterator[tuple[RunHandle, int]]:
         """Give a run's server and its number of hosts."""
-        device = "cuda" if settings.gpus_per_actor and not why_no_gpu() else "cpu"
+        device = _device_of(settings, setup)
         count = _host_count(settings, len(setup.population.names), hosts_before)
         hosts = LocalHosts(setup, count, device)
         with threads(_thread_count(settings, setup)):
             yield Server(setup, hosts, device, torch.get_num_threads()), len(hosts)
+
+    @contextmanager
+    def devices(self, settings: Cluster, setup: RunSetup) -> Iterator[DeviceMap | None]:
+        """Lend the run's device, or give None if that is the CPU."""
+        device = _device_of(settings, setup)
+
+        def on_device(function: Callable[[str, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+            return (function(device, item) for item in items)
+
+        yield None if torch.device(device).type == "cpu" else on_device
+
+
+def _device_of(settings: Cluster, setup: RunSetup) -> str:
+    """Return the torch device of a run in this process."""
+    if settings.device:
+        return settings.device
+    wants_gpu = settings.gpus_per_actor and not stays_on_cpus(settings, setup)
+    return "cuda" if wants_gpu and not why_no_gpu() else "cpu"
 
 
 def _host_count(settings: Cluster, clients: int, hosts_before: int | None) -> int:

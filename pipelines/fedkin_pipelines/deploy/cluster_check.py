@@ -7,7 +7,7 @@ from pathlib import Path
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_actors import cluster_file
-from fedkin_actors.capacity import Capacity, Demand, demand_for, never_fits
+from fedkin_actors.capacity import Capacity, Demand, never_fits, plan_run, remark_on
 from fedkin_pipelines.deploy import pitfalls
 from fedkin_pipelines.deploy.pitfalls import Pitfall
 from fedkin_pipelines.planning.experiment import Experiment
@@ -67,12 +67,14 @@ def fit(file: Path, experiment: Experiment) -> str:
     capacity = cluster_file.capacity_of(file)
     server_trains = any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
     demands: Counter[Demand] = Counter()
+    remarks: dict[str | None, None] = {}
     for spec in experiment.specs:
         settings = spec.config.cluster
-        clients = len(spec.setup.population.names)
-        demand = demand_for(settings, capacity.wanted_by(settings), clients, server_trains, None)
+        demand, _ = plan_run(settings, capacity, spec.setup, server_trains)
         demands[demand] += 1
-    return "\n".join(_placement(demand, runs, capacity) for demand, runs in demands.items())
+        remarks[remark_on(settings, capacity, demand)] = None
+    placements = [_placement(demand, runs, capacity) for demand, runs in demands.items()]
+    return "\n".join([*placements, *filter(None, remarks)])
 
 
 def _is_dockerfile(file: Path) -> bool:

@@ -8,10 +8,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from fedkin.core.devices import DeviceMap
 from fedkin.data.dataset import Dataset
 from fedkin.data.federating.federate import FederatedData
 from fedkin.runtime.run_handle import RunHandle
@@ -102,6 +103,14 @@ class BackendSession(Protocol):
             summaries: Each run's summary, by its id.
             note: Shows a notice to the user.
         """
+
+
+@runtime_checkable
+class LendsDevices(Protocol):
+    """A `BackendSession` whose clients' devices can also work for the driver."""
+
+    def devices(self, spec: RunSpec) -> AbstractContextManager[DeviceMap | None]:
+        """Lend the devices on which a run's clients will train, or give None if those are CPUs."""
 
 
 class Backend(Protocol):

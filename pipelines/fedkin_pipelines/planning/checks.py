@@ -5,6 +5,7 @@ Each check raises `InputError`.
 
 from fedkin import methods
 from fedkin.api.method import traits_of
+from fedkin.core.devices import why_unusable
 from fedkin.core.errors import InputError
 from fedkin.engine.refusals import Unstackable
 from fedkin.inspection.architecture import Architecture
@@ -124,6 +125,21 @@ def check_training(spec: RunSpec) -> None:
         _check_selection(spec)
     if train.augment and population.inputs.kind != "image":
         raise InputError("train.augment is for images.")
+
+
+def check_device(spec: RunSpec) -> None:
+    """Check that a run can train on the device that its `cluster` section names."""
+    cluster = spec.config.cluster
+    if cluster.device is None:
+        return
+    if cluster.backend != "inprocess":
+        raise InputError(
+            "cluster.device is for cluster.backend=inprocess. Under Ray, cluster.gpus_per_actor"
+            " gives the actors their GPUs."
+        )
+    reason = why_unusable(cluster.device)
+    if reason:
+        raise InputError(f"cluster.device is {cluster.device}, which torch cannot use: {reason}.")
 
 
 def _check_selection(spec: RunSpec) -> None:

@@ -327,6 +327,7 @@ def _check_and_complete(spec: RunSpec, memo: Memo) -> RunSpec:
     setup = spec.setup
     checks.check_method(spec)
     checks.check_training(spec)
+    checks.check_device(spec)
     if hasattr(setup.method, "modules"):
         spec = _with_method_modules(spec)
     spec = conditions.with_conditions(spec, memo)

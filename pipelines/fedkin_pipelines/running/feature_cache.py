@@ -5,14 +5,18 @@ A model's *front* is the part at its start that is never trained, such as a pret
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from fedkin.core.devices import DeviceMap
 from fedkin.core.rows import Inputs
 from fedkin.data.population import Population
+from fedkin.engine import frozen_front
 from fedkin.inspection import front
 from fedkin.inspection.architecture import Architecture
 from fedkin.inspection.module_tools import tensors_of
@@ -23,6 +27,9 @@ BLOCK_ROWS = 256
 """Rows pass in fixed blocks, so that their rounding does not depend on the command's other runs."""
 MAX_BYTES = 4 << 30
 FLOAT_BYTES = 4
+
+LendDevices = Callable[[], AbstractContextManager[DeviceMap | None]]
+"""Lends the devices on which a run's clients will train, or gives None if those are CPUs."""
 
 
 class FeatureCache:
@@ -37,8 +44,11 @@ class FeatureCache:
         self._latest: dict[Any, Population] = {}
         """The last population that was made ready, which the next runs are likely to share."""
 
-    def ready(self, setup: RunSetup) -> RunSetup:
-        """Return a run's setup with its rows' features, if any of its models has a frozen front."""
+    def ready(self, setup: RunSetup, devices: LendDevices = nullcontext) -> RunSetup:
+        """Return a run's setup with its rows' features, if any of its models has a frozen front.
+
+        The rows pass on the run's `devices` if it has any, and otherwise on the driver's CPUs.
+        """
         models = [
             model
             for model in setup.models.values()
@@ -51,15 +61,15 @@ class FeatureCache:
         key = (setup.population, singly, *models)
         with self._lock:
             if key not in self._latest:
-                self._latest = {key: self._with_features(setup.population, models, singly)}
+                self._latest = {key: self._with_features(setup.population, models, singly, devices)}
             return replace(setup, population=self._latest[key])
 
     def _with_features(
-        self, population: Population, models: list[Architecture], singly: bool
+        self, population: Population, models: list[Architecture], singly: bool, devices: LendDevices
     ) -> Population:
         recalled = {}
         for model in models:
-            features = self._features(model, population.inputs, singly)
+            features = self._features(model, population.inputs, singly, devices)
             if features:
                 recalled[model.name] = features
         return replace(population, recalled=recalled)
@@ -77,7 +87,9 @@ class FeatureCache:
             self._fronts[model] = frozen_part, packs.digest([model.name, frozen_tensors, probe])
         return self._fronts[model]
 
-    def _features(self, model: Architecture, inputs: Inputs, singly: bool) -> front.Recalled | None:
+    def _features(
+        self, model: Architecture, inputs: Inputs, singly: bool, devices: LendDevices
+    ) -> front.Recalled | None:
         """Return what a model's front gives for all rows, or None if that cannot be kept."""
         frozen_part, front_hash = self._front(model)
         if frozen_part is None:
@@ -92,18 +104,28 @@ class FeatureCache:
         if singly:
             front_hash += " singly"
 
-        row_hashes = []
-        features = []
-        for start in range(0, count, BLOCK_ROWS):
-            block = inputs.take(np.arange(start, min(start + BLOCK_ROWS, count)))
-            block_hashes = b"".join(front.keys_of(block))
-            key = (front_hash, block_hashes)
-            if key not in self._blocks:
-                if start == 0:
-                    self._say(f"Passing {count:,} rows through the frozen part of {model.name}.")
-                self._blocks[key] = frozen_part.features(block, singly)
-            row_hashes.append(block_hashes)
-            features.append(self._blocks[key])
+        blocks = [
+            np.arange(start, min(start + BLOCK_ROWS, count))
+            for start in range(0, count, BLOCK_ROWS)
+        ]
+        row_hashes = [b"".join(front.keys_of(inputs.take(block))) for block in blocks]
+        missing = {
+            (front_hash, hashes): block
+            for hashes, block in zip(row_hashes, blocks)
+            if (front_hash, hashes) not in self._blocks
+        }
+        if missing:
+            self._say(f"Passing {count:,} rows through the frozen part of {model.name}.")
+            with devices() as on_devices:
+                rows = map(inputs.take, missing.values())
+                if on_devices:
+                    cut = frozen_part.cuts[False]
+                    passed = on_devices(partial(frozen_front.features, model, cut, singly), rows)
+                else:
+                    passed = (frozen_part.features(x, singly) for x in rows)
+                self._blocks.update(zip(missing, passed))
+
+        features = [self._blocks[front_hash, hashes] for hashes in row_hashes]
         self._drop_oldest_blocks()
         keys = np.frombuffer(b"".join(row_hashes), np.uint8).reshape(count, -1)
         return front.Recalled(frozen_part.cuts, frozen_part.trained, keys, torch.cat(features))

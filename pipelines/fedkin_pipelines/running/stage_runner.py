@@ -3,6 +3,7 @@
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +11,14 @@ from fedkin.core.errors import InputError, RunError
 from fedkin.runtime.outcome import RunOutcome
 from fedkin.storage.stores import Place, StoreLost
 from fedkin.user_code import opened_files
-from fedkin_pipelines.planning.backend import BackendSession
+from fedkin_pipelines.planning.backend import BackendSession, LendsDevices
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results import runs
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.running import blending, dag
 from fedkin_pipelines.running.console import Reporter
 from fedkin_pipelines.running.driver import Driver
-from fedkin_pipelines.running.feature_cache import FeatureCache
+from fedkin_pipelines.running.feature_cache import FeatureCache, LendDevices
 from fedkin_pipelines.running.stages import Stages
 from fedkin_pipelines.tracking.tracker import Tracker
 
@@ -139,7 +140,10 @@ class StageRunner:
                 self._tracker.rounds(description, rows)
 
         show_progress(0, [])
-        ready = replace(spec, setup=self._features.ready(spec.setup))
+        devices: LendDevices = nullcontext
+        if isinstance(self._session, LendsDevices):
+            devices = partial(self._session.devices, spec)
+        ready = replace(spec, setup=self._features.ready(spec.setup, devices))
         return Driver(ready, self._session, folder, self._reporter.say, show_progress)
 
     def _run_shared(self, name: str, needs: Sequence[str], work: Callable[[], None]) -> None:

@@ -2,7 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ CONTEXT_BYTES = 512 << 20
 """What CUDA itself takes of a card for each process, outside torch's cap."""
 STAND_IN_BYTES = 2 << 30
 """The room that is assumed on a device that is no GPU, such as the meta device."""
+
+DeviceMap = Callable[[Callable[[str, Any], Any], Iterable[Any]], Iterator[Any]]
+"""Like `map`, on some devices. The function takes the name of a device, and then an item."""
 
 
 def why_no_gpu() -> str | None:
@@ -34,6 +38,18 @@ def _supported_capabilities() -> list[int]:
     return [int(name.removeprefix("sm_").rstrip("af")) for name in names]
 
 
+def why_unusable(name: str) -> str | None:
+    """Return what keeps torch from training on the device of this name, or None if nothing does."""
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and (reason := why_no_gpu()):
+            return reason
+        torch.ones(1, device=device).item()
+    except Exception as error:  # Each kind of device fails in a way of its own.
+        return str(error).splitlines()[0].partition(". ")[0]
+    return None
+
+
 def take_share(share: float) -> None:
     """Cap this process's GPU memory, so that processes whose shares sum to 1 fit on the card.
 
@@ -53,6 +69,11 @@ def room(device: torch.device) -> int:
     index = device.index or 0
     total = torch.cuda.get_device_properties(index).total_memory
     return int(total * torch.cuda.get_per_process_memory_fraction(index))
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a tensor on `device`. A copy from the CPU does not wait for the device."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def in_few_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -68,8 +68,9 @@ class Training:
     engine: Literal["auto", "stacked", "eager"] = option(
         "auto", "`auto` stacks what it can; `stacked` insists."
     )
-    precision: Literal["float32", "bfloat16"] = option(
-        "float32", "`bfloat16` trains under torch's autocast."
+    precision: Literal["float32", "tf32", "bfloat16"] = option(
+        "float32",
+        "`tf32` lets a GPU round products to TF32; `bfloat16` trains under torch's autocast.",
     )
     checkpoint_every: int | None = option(
         None, "Rounds between checkpoints; null keeps their cost under 5%.", least=1

@@ -8,11 +8,13 @@ import functools
 import importlib
 
 import torch
+from torch import nn
 
 from fedkin.core.devices import room
 from fedkin.core.settings import Training
 from fedkin.engine.refusals import MissingTorchInternals, Unstackable, first_line
 from fedkin.inspection.architecture import Architecture
+from fedkin.inspection.front import PassSize
 
 # The bytes that one step of a stack may touch, and the most clients in a stack. A CPU's stack
 # should stay in the cache, and a GPU's should fill the card.
@@ -29,6 +31,12 @@ WAVE_CLIENTS = 512
 # The most clients that share a pretrained base, and the most values that they predict at once.
 SHARED_BASE_WIDTH = 32
 SHARED_BASE_VALUES = 1 << 24
+
+# A GPU loses less to padding than to a further pass, unless the pass is large.
+GPU_FEW_TOKENS = 8192
+GPU_SIMILAR_LENGTH = 0.5
+UNKNOWN_TOKEN_BYTES = 2 << 20
+"""What a token is assumed to take in a module that does not say. An image then takes 64 MB."""
 
 # The only two batch sizes for which predictions are traced.
 SMALL_PREDICTION_BATCH = 16
@@ -67,6 +75,18 @@ def wave_size(model_bytes: int, device: torch.device) -> int:
     return max(2, min(WAVE_CLIENTS, budget // model_bytes))
 
 
+def pass_size(module: nn.Module, device: torch.device) -> PassSize:
+    """Return how many rows should pass a pretrained base, or a frozen front, together.
+
+    A module tells what a token takes in a pass through `token_bytes`, if it has that.
+    """
+    if device.type == "cpu":
+        return PassSize()
+    token_bytes = getattr(module, "token_bytes", UNKNOWN_TOKEN_BYTES)
+    most_tokens = max(1, int(GPU_SHARE * room(device)) // token_bytes)
+    return PassSize(most_tokens, GPU_FEW_TOKENS, GPU_SIMILAR_LENGTH)
+
+
 def prediction_batch(median_rows: int) -> int:
     """Return the batch size for predicting with models that typically have so many rows each."""
     if median_rows >= LARGE_PREDICTION_BATCH:
@@ -85,13 +105,13 @@ def require_gain_from_stacking(
         return
     convolution_bytes = sum(value.nbytes for value in model.initial.values() if value.dim() == 4)
     is_convolutional = 2 * convolution_bytes > model.nbytes
-    if not (is_convolutional and with_kernels and settings.precision == "float32"):
+    if not (is_convolutional and with_kernels and settings.precision != "bfloat16"):
         raise Unstackable("it is too large for a CPU to gain from stacking")
 
 
 def allows_chain_training(settings: Training, device: torch.device) -> bool:
     """Say whether clients may take all their steps inside the chain kernel."""
-    return device.type == "cpu" and settings.precision == "float32" and not settings.augment
+    return device.type == "cpu" and settings.precision != "bfloat16" and not settings.augment
 
 
 def allows_chain_prediction(device: torch.device) -> bool:
@@ -101,7 +121,7 @@ def allows_chain_prediction(device: torch.device) -> bool:
 
 def allows_low_rank(settings: Training, device: torch.device) -> bool:
     """Say whether a matrix may be kept as a shared start plus each client's low-rank update."""
-    return device.type == "cpu" and settings.precision == "float32"
+    return device.type == "cpu" and settings.precision != "bfloat16"
 
 
 def low_rank_pays(rows_per_step: int) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
 from fedkin.core.weights import Weights
+from fedkin.engine import backend_flags
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.client_ops import ClientOps, terms_of
 from fedkin.engine.context import require_keys, require_known
@@ -47,7 +48,7 @@ def _predict(space: Workspace, request: Predict) -> Tensor:
 
 def _inspect(space: Workspace, request: Inspect) -> Any:
     module = space.module(request.weights)
-    with space.without_cudnn():
+    with backend_flags.without_cudnn():
         inputs = [space.inputs.take(rows.index) for rows in request.rows]
         return request.function(module, *inputs)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fedkin.core import trees
+from fedkin.core.devices import move
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import OptimiserSettings, Training
 from fedkin.core.weights import Weights
+from fedkin.engine import backend_flags
 from fedkin.engine.device_policy import has_torch_internals
 from fedkin.engine.requests import Train
 from fedkin.inspection.architecture import Architecture
@@ -47,7 +50,8 @@ class Workspace:
         """
         name = weights.layout.model
         if (name, index) not in self._modules or not self.models[name].reusable:
-            self._modules[name, index] = self.models[name].copy().to(self.device)
+            with self.outside_on_device():
+                self._modules[name, index] = self.models[name].copy().to(self.device)
         module = self._modules[name, index]
         load(module, weights)
         if not training:
@@ -59,15 +63,10 @@ class Workspace:
         return request.optimiser or self.settings.optimiser()
 
     def repeatable(self) -> AbstractContextManager[None]:
-        """Return a context in which cuDNN gives the same bits each time.
-
-        Left to itself, it rounds float32 to TF32, and may add in another order in every call.
-        """
-        if self.device.type != "cuda":
+        """Return a context in which a GPU gives the same bits each time, in the run's precision."""
+        if self.device.type == "cpu":
             return nullcontext()
-        return torch.backends.cudnn.flags(
-            enabled=True, benchmark=False, deterministic=True, allow_tf32=False
-        )
+        return backend_flags.repeatable(tf32=self.settings.precision == "tf32")
 
     @contextmanager
     def plain_dropout(self) -> Iterator[None]:
@@ -81,23 +80,24 @@ class Workspace:
                 contexts.enter_context(UnfusedDropout())
             yield
 
-    def without_cudnn(self) -> AbstractContextManager[None]:
-        """Return a context without cuDNN, whose recurrent layers have no gradient in eval mode."""
-        if self.device.type != "cuda":
-            return nullcontext()
-        return torch.backends.cudnn.flags(enabled=False)
-
     @contextmanager
     def model_pass(self) -> Iterator[None]:
         """Run a model in the run's precision, and without the cost of `on_device`."""
-        with self._outside_on_device(), self._autocast():
+        with self._without_torch_functions(), self._autocast():
             yield
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Return a context for a method's loss or step, whose tensors may lie on any device."""
         return _OnDevice(self.device) if self._has_several_devices else nullcontext()
 
-    def _outside_on_device(self) -> AbstractContextManager[Any]:
+    def outside_on_device(self) -> AbstractContextManager[None]:
+        """Return a context for fedkin's own work, in which `on_device` moves no tensor.
+
+        Moving a module needs it, since the module's parameters would be moved straight back.
+        """
+        return _tensors_stay() if self._has_several_devices else nullcontext()
+
+    def _without_torch_functions(self) -> AbstractContextManager[Any]:
         if self._has_several_devices and has_torch_internals():
             from fedkin.engine.torch_internals import without_torch_functions
 
@@ -114,6 +114,18 @@ class Workspace:
         return self.device.type != "cpu" or torch.cuda.is_available()
 
 
+_TENSORS_STAY = ContextVar("tensors stay", default=False)
+
+
+@contextmanager
+def _tensors_stay() -> Iterator[None]:
+    token = _TENSORS_STAY.set(True)
+    try:
+        yield
+    finally:
+        _TENSORS_STAY.reset(token)
+
+
 class _OnDevice(TorchFunctionMode):
     """Where tensors from several devices meet in an operation, moves them all to one device.
 
@@ -125,11 +137,13 @@ class _OnDevice(TorchFunctionMode):
         self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _TENSORS_STAY.get():
+            return func(*args, **(kwargs or {}))
         leaves = trees.leaves((args, kwargs))
         devices = [leaf.device for leaf in leaves if isinstance(leaf, Tensor)]
         if len(set(devices)) > 1:
             device = devices[0] if _writes_in_place(func) else self.device
-            args, kwargs = trees.map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+            args, kwargs = trees.map_tensors(partial(move, device=device), (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 

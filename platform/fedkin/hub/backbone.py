@@ -6,6 +6,7 @@ A process holds each one once, frozen, and all clients' adapters act on it throu
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,9 @@ from torch import Tensor, nn
 from fedkin.core.errors import InputError
 from fedkin.core.seeding import seeded
 from fedkin.hub import base as hub
+from fedkin.hub import half_precision
 from fedkin.hub.base import PREFIX, Base
+from fedkin.hub.half_precision import is_transposed_dense
 
 Reads = Literal["text", "image", "next-token"]
 """What a network is used for: to classify texts, to classify images, or to continue texts."""
@@ -31,6 +34,8 @@ AUTO_CLASSES = {
 UNUSUAL_CLASSES = 37
 """Asking for so many classes makes a checkpoint's own classifier show up as not fitting."""
 ACTIVATIONS = (nn.Identity, nn.ReLU, nn.Tanh, nn.GELU)
+KEPT_PER_OUTPUT = 3
+"""Allows for what no layer gives as its output: attention, adapters, sums and gradients."""
 _LOADING = threading.Lock()
 
 
@@ -61,6 +66,7 @@ def load_network(base: Base, reads: Reads, classes: int = UNUSUAL_CLASSES) -> tu
         network, report = base.load(
             AUTO_CLASSES[reads],
             use_safetensors=True,
+            use_kernels=False,  # On a GPU, it would otherwise fetch code from the hub and run it.
             dtype=torch.float32,
             output_loading_info=True,
             **options,
@@ -71,11 +77,6 @@ def load_network(base: Base, reads: Reads, classes: int = UNUSUAL_CLASSES) -> tu
     network.config.use_cache = False
     mismatched = [key for key, *_ in report["mismatched_keys"]]
     return network, {*report["missing_keys"], *mismatched}
-
-
-def is_transposed_dense(layer: nn.Module) -> bool:
-    """Say whether a layer is GPT-2's dense layer, whose weight is [inputs, outputs]."""
-    return type(layer).__name__ == "Conv1D"
 
 
 def _can_adapt(layer: nn.Module) -> bool:
@@ -118,6 +119,8 @@ class Backbone:
             continues texts keeps its own head, and has none here.
         activation: The class of what lies between two such layers.
         layers: The layers that can take an adapter, by name.
+        token_bytes: About what one token takes in a pass that keeps its values for the way back.
+            For a network of images it is what a whole image takes.
     """
 
     def __init__(self, base: Base, reads: Reads) -> None:
@@ -140,6 +143,22 @@ class Backbone:
         for name, layer in self.layers.items():
             layer.register_forward_hook(partial(_add_delta, name))
         self.activation = self._find_activation(self._trial_pass())
+        self.token_bytes = self._measure_token_bytes()
+
+    def keep_checkpoint_type(self) -> None:
+        """Store the matrices in the half precision of the checkpoint, if it has that.
+
+        A network that reads a matrix outside its layer's own pass stays in float32.
+        """
+        x = self._made_up_row()
+        with torch.no_grad():
+            expected = self(x)
+            half_precision.narrow(self.network)
+            with suppress(RuntimeError):
+                actual = self(x)
+                if actual.dtype == expected.dtype and torch.allclose(actual, expected, 1e-5, 1e-5):
+                    return
+        self.network.float()
 
     def __call__(self, x: Tensor, delta: Delta | None = None) -> Tensor:
         """Pass a batch through the network, with one client's adapters.
@@ -170,12 +189,31 @@ class Backbone:
             raise InputError(f"The classifier of {PREFIX}{self.base.name} is not a dense layer.")
         return {name: layers[name] for name in names}
 
+    def _made_up_row(self) -> Tensor:
+        if self.reads == "image":
+            return torch.zeros(1, *hub.image_processor(self.base).black.shape)
+        return torch.arange(1, 5)[None]
+
+    def _measure_token_bytes(self) -> int:
+        """Estimate `token_bytes` from all that the innermost layers give for a made-up row."""
+        sizes = []
+
+        def note_size(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+            if isinstance(output, Tensor):
+                sizes.append(output.nbytes)
+
+        x = self._made_up_row()
+        with ExitStack() as hooks, torch.no_grad():
+            for layer in self.network.modules():
+                if next(layer.children(), None) is None:
+                    hooks.enter_context(layer.register_forward_hook(note_size))
+            self(x)
+        tokens = 1 if self.reads == "image" else x.shape[1]
+        return KEPT_PER_OUTPUT * sum(sizes) // tokens
+
     def _trial_pass(self) -> list[Tensor]:
         """Return the head's inputs for a made-up row. Refuse a decoder that sees ahead."""
-        if self.reads == "image":
-            x = torch.zeros(1, *hub.image_processor(self.base).black.shape)
-        else:
-            x = torch.arange(1, 5)[None]
+        x = self._made_up_row()
         with torch.no_grad(), hub.reading(PREFIX + self.base.name):
             logits, head_inputs = self._run(x, None)
             if self.reads == "next-token":
@@ -238,7 +276,11 @@ def lengths(x: Tensor) -> Tensor:
     return ((x > 0) * positions).amax(1).clamp_min(1)
 
 
-_cached_backbone = functools.cache(Backbone)
+@functools.cache
+def _cached_backbone(base: Base, reads: Reads) -> Backbone:
+    frozen = Backbone(base, reads)
+    frozen.keep_checkpoint_type()
+    return frozen
 
 
 def backbone(base: Base, reads: Reads) -> Backbone:

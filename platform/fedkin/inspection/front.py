@@ -24,25 +24,28 @@ from fedkin.inspection.nesting import leaves_of
 
 WORTH_FLOPS = 1e6
 """A front that costs less for a row is faster inside a stack than cached."""
-TOKENS_AT_ONCE = 1024
-"""The most tokens in one pass, padding included."""
-FEW_TOKENS = 256
-"""Up to this size, a pass takes rows of any length."""
-SIMILAR_LENGTH = 0.85
-"""A larger pass takes only rows that have this share of its longest row's length."""
-ROWS_AT_ONCE = 32
-"""The size of a pass for a module that does not tell its rows' lengths."""
+ROW_TOKENS = 32
+"""What a row counts as, for a module that does not tell its rows' lengths."""
 
 
-def groups_by_length(module: Any, x: Tensor) -> Iterator[Tensor]:
-    """Yield the positions of the rows of `x` in groups of similar length, one for each pass.
+class PassSize(NamedTuple):
+    """How many rows pass a model together. The defaults suit a CPU's cache."""
 
-    A module tells the lengths through a method `lengths(x)`, if it has one.
-    """
-    if hasattr(module, "lengths"):
-        unsorted = module.lengths(x).cpu()
-    else:
-        unsorted = torch.full((len(x),), TOKENS_AT_ONCE // ROWS_AT_ONCE)
+    most_tokens: int = 1024
+    """The most tokens in one pass, padding included."""
+    few_tokens: int = 256
+    """Up to this size, a pass takes rows of any length."""
+    similar_length: float = 0.85
+    """A larger pass takes only rows that have this share of its longest row's length."""
+
+
+def lengths_of(module: Any, x: Tensor) -> Tensor:
+    """Return what each row costs in tokens, as a module tells through its method `lengths(x)`."""
+    return module.lengths(x) if hasattr(module, "lengths") else torch.full((len(x),), ROW_TOKENS)
+
+
+def groups_by_length(unsorted: Tensor, size: PassSize) -> Iterator[Tensor]:
+    """Yield the positions of rows with these lengths, in a group of similar ones for each pass."""
     descending, positions = unsorted.sort(descending=True, stable=True)
     lengths = descending.tolist()
     start = 0
@@ -50,8 +53,11 @@ def groups_by_length(module: Any, x: Tensor) -> Iterator[Tensor]:
         tokens_with_next = (end + 1 - start) * lengths[start]
         if (
             end == len(lengths)
-            or tokens_with_next > TOKENS_AT_ONCE
-            or (tokens_with_next > FEW_TOKENS and lengths[end] < SIMILAR_LENGTH * lengths[start])
+            or tokens_with_next > size.most_tokens
+            or (
+                tokens_with_next > size.few_tokens
+                and lengths[end] < size.similar_length * lengths[start]
+            )
         ):
             yield positions[start:end]
             start = end
@@ -79,7 +85,7 @@ class _MixedModuleTracer(fx.Tracer):
         return not is_mixed or super().is_leaf_module(m, module_qualified_name)
 
 
-def _trace(module: nn.Module, trained: Collection[str]) -> list[fx.Node]:
+def trace(module: nn.Module, trained: Collection[str]) -> list[fx.Node]:
     """Return the steps of a pass. The first is the input, and the last is the output."""
     with seeded("tracing"):
         return list(_MixedModuleTracer(trained).trace(module).nodes)
@@ -202,7 +208,7 @@ class Recalled:
             return type(module).forward(module, x)
         mode = module.training
         if mode not in traces:
-            traces[mode] = _trace(module, self.trained)
+            traces[mode] = trace(module, self.trained)
         return self.cuts[mode].finish(module, traces[mode], self.features[positions].to(x.device))
 
 
@@ -226,7 +232,10 @@ class Front:
         """
         cut = self.cuts[False]
         features = torch.empty(len(x), cut.width)
-        groups = list(torch.arange(len(x)).split(1) if singly else groups_by_length(self.module, x))
+        if singly:
+            groups = list(torch.arange(len(x)).split(1))
+        else:
+            groups = list(groups_by_length(lengths_of(self.module, x), PassSize()))
 
         def compute(group: Tensor) -> Tensor:
             with torch.no_grad():
@@ -266,7 +275,7 @@ def _checked_front(
         module = new_copy()
         set_mode(module, training)
         _perturb(module, trained)
-        nodes = _trace(module, trained)
+        nodes = trace(module, trained)
         cuts[training] = _cut(module, nodes, trained, x)
         features[training] = cuts[training].features(module, nodes, x)
         with seeded("either"):

@@ -173,6 +173,7 @@ class Adapted(nn.Module):
     Attributes:
         rows_apart: Tells the engine that no row meets another, that nothing is random, and that all
             weights are in plain layers.
+        token_bytes: Tells the engine what each token of `lengths` takes in a pass.
         scale: LoRA's α/r.
         targets: The names of the base's layers that have an adapter.
         head_names: The names of the head's dense layers, in order.
@@ -186,6 +187,9 @@ class Adapted(nn.Module):
         else:
             network = hub.backbone(body.base, body.reads)
         self.rows_apart = options.adapter != "none"
+        self.token_bytes = max(
+            1, network.token_bytes // (IMAGE_TOKENS if body.reads == "image" else 1)
+        )
         self.body = body
         self.scale = (options.alpha or options.rank) / options.rank
         self.targets = targets_of(network, options.targets) if options.adapter == "lora" else []

@@ -330,3 +330,22 @@ def test_through_ray_and_across_a_resume(head):
     here = run(*settings, sweep)
     finish(process)
     assert [own["digest"] for own in Results("ray").runs] == [own["digest"] for own in here.runs]
+
+
+@pytest.mark.parametrize(("kind", "half"), [("bert", torch.bfloat16), ("gpt2", torch.float16)])
+def test_a_base_keeps_the_type_of_its_checkpoint_and_gives_what_float32_gives(kind, half, monkeypatch):
+    for name in ("half", "widened"):
+        shutil.copytree(hub.saved(kind)[3:], name)
+        require("transformers").AutoModel.from_pretrained(name).to(half).save_pretrained(name)
+
+    def trained(name):
+        settings = (TEXT, BRIEF, {"model": f"hf:{Path(name).resolve()}", "method": "fedavg"})
+        (spec,) = plan(*settings).specs[0].models.values()
+        matrices = [x for x in backbone.backbone(spec.base, "text").network.parameters() if x.dim() == 2]
+        return {matrix.dtype for matrix in matrices}, vector(run(*settings, out=f"out-{name}"))
+
+    types, found = trained("half")
+    monkeypatch.setattr(backbone.Backbone, "keep_checkpoint_type", lambda _: None)
+    widened_types, expected = trained("widened")
+    assert (types, widened_types) == ({half}, {torch.float32})
+    assert torch.allclose(found, expected, atol=1e-6)

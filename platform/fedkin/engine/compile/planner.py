@@ -82,7 +82,7 @@ class Planner:
             self._models[model.identity] = _plans_in_process(model.identity)
         cache = self._models[model.identity]
         key = (training, batch, self.space.device)
-        with _tracing_lock:
+        with _tracing_lock, self.space.outside_on_device():
             screening = cache.screening(model, training)
             screening.admit([batch, *lengths])
             if key not in cache.plans:

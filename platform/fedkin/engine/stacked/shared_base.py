@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from fedkin.core import trees
 from fedkin.core.weights import Weights
+from fedkin.engine import device_policy
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.client_ops import ClientOps
 from fedkin.engine.compile.samples import perturbed
@@ -66,7 +67,9 @@ class _SharedModule:
         """Return the positions in `x` of each group of rows that should pass the base together."""
         if self.model.recalled:  # The rows are looked up, so their lengths do not matter.
             return iter([torch.arange(len(x))])
-        return front.groups_by_length(self.module, x)
+        return front.groups_by_length(
+            front.lengths_of(self.module, x).cpu(), device_policy.pass_size(self.module, x.device)
+        )
 
     def _forward(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
         weight = self.tensors[f"{name}.weight"]

@@ -27,7 +27,11 @@ class Precision(NamedTuple):
     """A few roundings' worth, as a share of a weight."""
 
 
-PRECISIONS = {"float32": Precision(2e-3, 1e-6), "bfloat16": Precision(5e-2, 4e-3)}
+PRECISIONS = {
+    "float32": Precision(2e-3, 1e-6),
+    "tf32": Precision(1e-2, 5e-4),
+    "bfloat16": Precision(5e-2, 4e-3),
+}
 
 STORAGE_ERROR = 3e-7
 """The share of a value that storing it in float32 may cost."""
@@ -93,7 +97,7 @@ def verify(space: Workspace, path: StackedPath) -> None:
     sample = path.sample()
     trainings = [request for request in sample if isinstance(request, Train)]
     state = Snapshot(code for request in trainings for code in (request.loss, request.step))
-    precision = PRECISIONS[space.settings.precision if trainings else "float32"]
+    precision = _precision_of(space, is_training=bool(trainings))
     try:
         actual = _effects_of(sample, [answer for _, answer in path.serve(sample)])
         state.restore()
@@ -123,6 +127,13 @@ def verify(space: Workspace, path: StackedPath) -> None:
         raise Mismatch(
             f"on a sample, stacking it gave other values than plain PyTorch for {wrong[0]}"
         )
+
+
+def _precision_of(space: Workspace, is_training: bool) -> Precision:
+    """Return the format in which a request is computed. Only training runs under autocast."""
+    name = space.settings.precision
+    applies = space.device.type != "cpu" if name == "tf32" else is_training
+    return PRECISIONS[name if applies else "float32"]
 
 
 def _beyond(
