@@ -1,4 +1,4 @@
-"""One run's actors, held as one placement group."""
+"""One run's actors, in the room that Ray has granted them."""
 
 import math
 import threading
@@ -8,11 +8,7 @@ from itertools import islice
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedkin.core.errors import WorkerLost
 from fedkin.runtime.outcome import RunOutcome
@@ -22,58 +18,71 @@ from fedkin.user_code.opened_files import Digests
 from fedkin_actors import serialisation
 from fedkin_actors.actors import ClientActor, ServerActor
 from fedkin_actors.capacity import Demand
-from fedkin_actors.replies import fetch
+from fedkin_actors.replies import fetch, gather
+from fedkin_actors.reservation import Place, Reservation
 
 POLL_SECONDS = 0.2
 MAX_SERVER_THREADS = 4
 
 
-def _bundles(demand: Demand) -> list[dict[str, float]]:
-    """Return the resources of each client actor, and then the server's if it needs a GPU."""
-    for_client = {"CPU": demand.cpus}
-    if demand.gpus:
-        for_client["GPU"] = demand.gpus
-    bundles = [for_client] * demand.actors
-    if demand.server_gpus:
-        bundles.append({"GPU": demand.server_gpus})
-    return bundles
-
-
 class ActorGroup:
     """A server actor and its client actors, which serve one run after another.
 
-    Making a group only asks Ray for the resources. `start` is called once `placement` is ready.
-
     Args:
-        demand: How many actors there are, and what each takes.
+        demand: What each actor takes.
+        reservation: The room that has been asked for them.
         stop: When this is set, any wait for the actors raises `KeyboardInterrupt`.
     """
 
-    def __init__(self, demand: Demand, stop: threading.Event) -> None:
+    def __init__(self, demand: Demand, reservation: Reservation, stop: threading.Event) -> None:
         self.demand = demand
-        self.placement = placement_group(_bundles(demand))
+        self.reservation = reservation
+        self.hosts = 0
+        """The number of hosts of clients that have been started."""
         self._stop = stop
         self._clients: list[Any] = []
         self._server: Any = None
 
-    def start(self, timeout: float) -> list[str]:
-        """Start the actors, and return what keeps any of them from using its GPU.
+    def resize(self, hosts: int) -> None:
+        """Ask for the room of so many client actors, and end any beyond that number."""
+        while len(self._clients) > hosts:
+            ray.kill(self._clients.pop())
+        self.hosts = min(self.hosts, hosts)
+        self.reservation.ask_for(hosts)
+
+    def start(self) -> list[Any]:
+        """Start an actor in each granted place that has none yet, and return the new actors."""
+        places = self.reservation.places()
+        new = []
+        if not self.demand.clients_in_server:
+            new = [self._start_client(place) for place in places[len(self._clients) :]]
+            self._clients += new
+        if self._server is None:
+            self._server = self._start_server(places[0])
+            new.append(self._server)
+        self.hosts = len(places)
+        return new
+
+    def inspect(self, function: Callable[[Any], Any], timeout: float) -> list[Any]:
+        """Return what a function gives in each actor, whatever release of fedkin that runs.
 
         Raises:
-            WorkerLost: If they have not started after `timeout` seconds.
+            WorkerLost: If the actors have not started after `timeout` seconds.
         """
-        if not self.demand.clients_in_server:
-            for index in range(self.demand.actors):
-                self._clients.append(self._start_client(index))
-        self._server = self._start_server()
-        questions = [actor.gpu_problem.remote() for actor in (*self._clients, self._server)]
+        calls = [actor.__ray_call__.remote(function) for actor in (*self._clients, self._server)]
+        self._wait_until_done(calls, timeout)
+        return gather(calls)
+
+    def gpu_problems(self, actors: list[Any], timeout: float) -> list[str]:
+        """Return what keeps any of some actors from using its GPU. `timeout` is as above."""
+        questions = [actor.gpu_problem.remote() for actor in actors]
         return [problem for problem in self._wait_for(questions, timeout) if problem]
 
     def open(self, setup: bytes, population: Any) -> RunHandle:
         """Set the actors up for a run, and return a stand-in for its `Server`.
 
         Args:
-            setup: The serialised `RunSetup`, without its population.
+            setup: Its environment variables and its serialised `RunSetup`, without the population.
             population: A reference to the population in Ray's object store.
         """
         stored_setup = ray.put(setup)
@@ -99,31 +108,31 @@ class ActorGroup:
         for actor in (self._server, *self._clients):
             if actor:
                 ray.kill(actor)
-        remove_placement_group(self.placement)
+        self.reservation.close()
 
-    def _start_client(self, index: int) -> Any:
+    def _start_client(self, place: Place) -> Any:
         actor = ClientActor.options(  # type: ignore[attr-defined]
             num_cpus=self.demand.cpus,
             num_gpus=self.demand.gpus,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, index),
+            scheduling_strategy=place,
         )
         return actor.remote(self.demand.cpus, self.demand.gpus)
 
-    def _start_server(self) -> Any:
+    def _start_server(self, first_place: Place) -> Any:
         gpus = self.demand.gpus if self.demand.clients_in_server else self.demand.server_gpus
         actor = ServerActor.options(  # type: ignore[attr-defined]
             num_cpus=0,
             num_gpus=gpus,
-            scheduling_strategy=self._place_of_server(),
+            scheduling_strategy=self._place_of_server(first_place),
         )
         threads = min(MAX_SERVER_THREADS, self.demand.actors)
         return actor.remote(threads, gpus)
 
-    def _place_of_server(self) -> Any:
-        if self.demand.server_gpus:  # Its bundle comes after those of the client actors.
-            return PlacementGroupSchedulingStrategy(self.placement, self.demand.actors)
+    def _place_of_server(self, first_place: Place) -> Any:
+        if self.demand.server_gpus:
+            return self.reservation.place_of_servers_gpu()
         if self.demand.server_trains or self.demand.clients_in_server:
-            return PlacementGroupSchedulingStrategy(self.placement, 0)
+            return first_place
         # The driver's node is the least likely to vanish.
         return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
 
@@ -134,12 +143,16 @@ class ActorGroup:
 
     def _wait_for(self, calls: list[Any], timeout: float = math.inf) -> list[Any]:
         """Return the results of some calls, and heed `stop` and the timeout meanwhile."""
+        self._wait_until_done(calls, timeout)
+        return fetch(calls)
+
+    def _wait_until_done(self, calls: list[Any], timeout: float) -> None:
         deadline = time.monotonic() + timeout
         pending = calls
         while True:
             _, pending = ray.wait(pending, num_returns=len(pending), timeout=POLL_SECONDS)
             if not pending:
-                return fetch(calls)
+                return
             if self._stop.is_set():
                 raise KeyboardInterrupt
             if time.monotonic() > deadline:

@@ -5,6 +5,7 @@ a message for `replies.unpack`.
 """
 
 import gc
+import os
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -25,8 +26,10 @@ from fedkin_actors.serialisation import SharedMessage
 from fedkin_actors.shared_memory import Outbox, Posted, SharedMemoryHandle
 
 
-def _load_setup(setup: bytes, population: SharedMessage) -> RunSetup:
+def _load_setup(message: bytes, population: SharedMessage) -> RunSetup:
     """Put a run's setup together. Its rows travel apart, so that a node holds them once."""
+    variables, setup = serialisation.loads(message)
+    os.environ.update(variables)  # a user's package may read them when the setup imports it
     return replace(serialisation.loads(setup), population=serialisation.loads_shared(population))
 
 

@@ -292,11 +292,15 @@ def plan_run(
         settings = replace(settings, gpus_per_actor=0)
     capacity = capacity.wanted_by(settings)
     # Ray's actors share no memory on a card, so each would hold a copy of a pretrained base.
-    has_shared_base = any(model.rows_apart for model in setup.models.values())
-    actors_per_gpu = 1 if has_shared_base else AUTO_ACTORS_PER_GPU
+    actors_per_gpu = 1 if has_pretrained_base(setup) else AUTO_ACTORS_PER_GPU
     clients = len(setup.population.names)
     demand = demand_for(settings, capacity, clients, server_trains, earlier_actors, actors_per_gpu)
     return demand, capacity
+
+
+def has_pretrained_base(setup: RunSetup) -> bool:
+    """Return whether any of a run's models builds on a frozen pretrained network."""
+    return any(model.rows_apart for model in setup.models.values())
 
 
 def remark_on(settings: Cluster, capacity: Capacity, demand: Demand) -> str | None:

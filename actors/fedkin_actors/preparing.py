@@ -5,14 +5,13 @@ Planning imports this module, so Ray is imported only when there is work for it.
 
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fedkin.storage import memory
-from fedkin_actors import serialisation, startup
+from fedkin_actors import serialisation, startup, this_machine
 
 WORKER_BYTES = 2 << 30
 """The memory that is allowed for each worker."""
@@ -58,7 +57,7 @@ def _run_on_this_node(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
     dataset.context.enable_progress_bars = False
     dataset.context.print_on_execution_start = False
-    workers = min(len(rows), os.cpu_count() or 1, memory.available() // WORKER_BYTES)
+    workers = min(len(rows), this_machine.granted_cores(), memory.available() // WORKER_BYTES)
     return dataset.map(
         _TaskRunner,
         compute=ray.data.ActorPoolStrategy(size=max(1, workers)),

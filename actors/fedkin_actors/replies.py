@@ -46,7 +46,12 @@ def fetch(references: Sequence[Any]) -> list[Any]:
     Raises:
         WorkerLost: If Ray has lost an actor or its reply.
     """
+    return [unpack(posted) for posted in gather(references)]
+
+
+def gather(references: Sequence[Any]) -> list[Any]:
+    """Return what some calls of actors have returned as it is, or raise `WorkerLost`."""
     try:
-        return [unpack(posted) for posted in ray.get(list(references))]
+        return ray.get(list(references))
     except ray.exceptions.RayError as error:
         raise WorkerLost(str(error).strip().splitlines()[0]) from error

@@ -40,6 +40,9 @@ class Cluster:
     wait: float = option(
         600, "Seconds to wait for resources, or for sites that a run cannot do without.", least=0
     )
+    secrets: tuple[str, ...] = option(
+        (), "Environment variables such as HF_TOKEN that the actors are to get. Others stay here."
+    )
     retries: int = option(
         5, "How often in a row a run may lose an actor without getting further.", least=0
     )

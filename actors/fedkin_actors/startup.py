@@ -11,18 +11,24 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
 from fedkin.core.errors import InputError
-from fedkin_actors import ray_environment
+from fedkin_actors import node_code, ray_environment, this_machine
 from fedkin_actors.fast_start import fork_server, lean_ray, ray_internals
 from fedkin_actors.ray_environment import environment
 
 LAUNCHER_FILE = "ray_bootstrap_config.yaml"
 """The copy of the cluster file that Ray's launcher leaves in the head's home folder."""
 DEFAULT_PORT = 6379
+IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""Ray sets this variable for a submitted job, whose runtime environment is already settled."""
+Origin = Literal["embedded", "joined", "callers"]
+"""Whether fedkin has started a Ray, has joined one, or has found the caller connected to one."""
 
 
 def require_listener(address: str, default_port: int) -> None:
@@ -52,11 +58,60 @@ def address_of(setting: str | None) -> str | None:
     return None if address == "local" else address
 
 
-@contextmanager
-def connected(address: str | None) -> Iterator[None]:
-    """Be connected to Ray inside this context.
+class _SharedConnection:
+    """This process's one connection to Ray, which ends when the last of its users leaves."""
 
-    A Ray that the caller has already connected to is used as it is, and left running.
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._address: str | None = None
+        self._stack = ExitStack()
+        # Ray's processes die with the thread that started them, and this one lasts.
+        self._lasting_thread = ThreadPoolExecutor(1, "fedkin-ray")
+
+    def enter(self, address: str | None) -> Origin:
+        with self._lock:
+            if not self._users and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+                return "callers"
+            if not self._users:
+                self._address = address
+                if threading.current_thread() is threading.main_thread():
+                    self._connect()
+                else:
+                    self._lasting_thread.submit(self._connect).result()
+            elif address != self._address:
+                raise InputError(
+                    f"Another thread's run uses {self._address or 'a Ray on this machine'}, and a"
+                    " process can be connected to only one Ray."
+                )
+            self._users += 1
+            return "joined" if address else "embedded"
+
+    def _connect(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(environment(**ray_environment.FOR_EVERY_RAY))
+            if self._address:
+                _join(stack, self._address)
+            else:
+                _start_embedded(stack)
+            self._stack = stack.pop_all()
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_connection = _SharedConnection()
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[Origin]:
+    """Be connected to Ray inside this context, and say whose Ray it is.
+
+    A Ray that the caller has already connected to is used as it is, and left running. Several
+    threads share one connection.
 
     Args:
         address: A head's host:port, or `auto`. None starts the embedded Ray.
@@ -64,16 +119,12 @@ def connected(address: str | None) -> Iterator[None]:
     Raises:
         InputError: If the Ray at `address` cannot be reached.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-        return
-    with ExitStack() as stack:
-        stack.enter_context(environment(**ray_environment.FOR_EVERY_RAY))
-        if address:
-            _join(stack, address)
-        else:
-            _start_embedded(stack)
-        yield
+    origin = _connection.enter(address)
+    try:
+        yield origin
+    finally:
+        if origin != "callers":
+            _connection.leave()
 
 
 def _join(stack: ExitStack, address: str) -> None:
@@ -84,9 +135,10 @@ def _join(stack: ExitStack, address: str) -> None:
 
     _reread_environment()
     stack.callback(ray.shutdown)
+    runtime_env = None if IN_A_JOB in os.environ else node_code.runtime_env()
     try:
-        with _sigterm_handler_restored():
-            ray.init(address, logging_level=logging.ERROR)
+        with _sigterm_handler_restored(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+            ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise InputError(f"Cannot connect to Ray at {address}: {error}") from error
 
@@ -103,8 +155,12 @@ def _start_embedded(stack: ExitStack) -> None:
 
     real_home = str(Path.home())
     scratch_home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-"))
+    options = this_machine.ray_options() | {
+        "_temp_dir": stack.enter_context(this_machine.ray_folder()),
+        "include_dashboard": False,
+        "logging_level": logging.ERROR,
+    }
     stack.callback(ray.shutdown)
-    options = {"include_dashboard": False, "logging_level": logging.ERROR}
     with _without_cloud_probes(Path(scratch_home)), _sigterm_handler_restored():
         if server:
             with lean_ray.starting(server):  # The fork server gives workers the real home back.

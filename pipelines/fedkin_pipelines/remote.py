@@ -23,7 +23,7 @@ def run(name: str, fresh: bool = False) -> None:
     """
     out = name
     if not is_uri(name):
-        folder = archive.folder_of(name)
+        folder = archive.make_folder(name)
         _prepare_folder(folder, fresh)
         out = str(folder)
     cli.main(["run", "config.yaml", "--out", out, "--no-table"])

@@ -62,8 +62,8 @@ class ServerPool(Protocol):
 
     def lease(
         self, settings: Cluster, setup: RunSetup, hosts_before: int | None, /
-    ) -> AbstractContextManager[tuple[RunHandle, int]]:
-        """Give a run's server and its number of hosts, which a resumed run keeps if it can."""
+    ) -> AbstractContextManager[tuple[RunHandle, int, Callable[[], bool]]]:
+        """Give the fields of a `Lease` but `actors`. A resumed run keeps its hosts if it can."""
 
     def devices(
         self, settings: Cluster, setup: RunSetup
@@ -89,8 +89,8 @@ class SimulatedSession:
         """Set up a run's server and its hosts."""
         settings = spec.config.cluster
         pool = self._connected(settings)
-        with pool.lease(settings, spec.setup, hosts_before) as (server, hosts):
-            yield Lease(server, hosts, actors=hosts if settings.backend == "ray" else 0)
+        with pool.lease(settings, spec.setup, hosts_before) as (server, hosts, should_move):
+            yield Lease(server, hosts, hosts if settings.backend == "ray" else 0, should_move)
 
     def devices(self, spec: RunSpec) -> AbstractContextManager[DeviceMap | None]:
         """Lend the devices on which a run's clients will train, or give None if those are CPUs."""
@@ -121,13 +121,13 @@ class InProcess:
     @contextmanager
     def lease(
         self, settings: Cluster, setup: RunSetup, hosts_before: int | None
-    ) -> Iterator[tuple[RunHandle, int]]:
+    ) -> Iterator[tuple[RunHandle, int, Callable[[], bool]]]:
         """Give a run's server and its number of hosts."""
         device = _device_of(settings, setup)
         count = _host_count(settings, len(setup.population.names), hosts_before)
         hosts = LocalHosts(setup, count, device)
         with threads(_thread_count(settings, setup)):
-            yield Server(setup, hosts, device, torch.get_num_threads()), len(hosts)
+            yield Server(setup, hosts, device, torch.get_num_threads()), len(hosts), lambda: False
 
     @contextmanager
     def devices(self, settings: Cluster, setup: RunSetup) -> Iterator[DeviceMap | None]:
@@ -168,9 +168,9 @@ def connect(settings: Cluster, context: CommandContext, stack: ExitStack) -> Ser
         return InProcess()
     address = startup.address_of(settings.address)
     context.say(f"Connecting to Ray at {address}." if address else "Starting Ray.")
-    stack.enter_context(startup.connected(address))
+    origin = stack.enter_context(startup.connected(address))
     from fedkin_actors.actor_pool import ActorPool
 
-    pool = ActorPool(bool(address), context.trains_on_server, context.stop, context.say)
+    pool = ActorPool(origin, context.trains_on_server, context.stop, context.say)
     stack.callback(pool.close)
     return pool

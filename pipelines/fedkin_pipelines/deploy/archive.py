@@ -8,12 +8,18 @@ import base64
 import hashlib
 import json
 import os
+import re
+import shutil
+import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 MARK = "fedkin-results:"
 """What each line of a piece begins with, which tells it from Ray's own lines."""
+JOBS_FOLDER = re.compile(r".+-[0-9a-f]{32}")
+KEPT_SECONDS = 30 * 86_400
 PIECE_BYTES = 24 << 20
 LINE_BYTES = 3 << 12
 """This is a multiple of three, so that the lines' base64 needs no padding and can be joined."""
@@ -32,13 +38,31 @@ def folder_of(name: str) -> Path:
     return Path(os.environ.get("FEDKIN_RESULTS") or Path.home() / "fedkin-results") / name
 
 
+def make_folder(name: str) -> Path:
+    """Make a job's folder, which no other account can read, and remove the long unused ones."""
+    folder = folder_of(name)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.touch()
+    for other in folder.parent.iterdir():
+        if JOBS_FOLDER.fullmatch(other.name):
+            _remove_if_unused(other)
+    return folder
+
+
+def _remove_if_unused(folder: Path) -> None:
+    with suppress(OSError):  # It may be another account's, or another job may be removing it.
+        last_use = max(path.stat().st_mtime for path in (folder, *folder.glob("*/*/*")))
+        if last_use < time.time() - KEPT_SECONDS:
+            shutil.rmtree(folder)
+
+
 def send(name: str, offset: int) -> None:
     """Print the piece of a results folder's archive that starts at `offset`.
 
     The archive is made for the first piece, and removed after the last.
     """
     folder = folder_of(name)
-    archive = folder.with_name(f"{name}.zip")
+    archive = folder / ".results.zip"
     if offset == 0:
         _pack(folder, archive)
     size = archive.stat().st_size

@@ -1,5 +1,7 @@
 """`fedkin cluster check`: whether a cluster file will work, and whether an experiment fits it."""
 
+import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -7,7 +9,14 @@ from pathlib import Path
 from fedkin.api.method import traits_of
 from fedkin.core.errors import InputError
 from fedkin_actors import cluster_file
-from fedkin_actors.capacity import Capacity, Demand, never_fits, plan_run, remark_on
+from fedkin_actors.capacity import (
+    Capacity,
+    Demand,
+    has_pretrained_base,
+    never_fits,
+    plan_run,
+    remark_on,
+)
 from fedkin_pipelines.deploy import pitfalls
 from fedkin_pipelines.deploy.pitfalls import Pitfall
 from fedkin_pipelines.planning.experiment import Experiment
@@ -65,9 +74,12 @@ def fit(file: Path, experiment: Experiment) -> str:
         InputError: If a run does not fit the cluster in `file`.
     """
     capacity = cluster_file.capacity_of(file)
+    extra_remark = None
+    if any(has_pretrained_base(spec.setup) for spec in experiment.specs):
+        extra_remark = _check_pretrained_extra(file)
     server_trains = any(traits_of(spec.setup.method).trains_on_server for spec in experiment.specs)
     demands: Counter[Demand] = Counter()
-    remarks: dict[str | None, None] = {}
+    remarks: dict[str | None, None] = {extra_remark: None}
     for spec in experiment.specs:
         settings = spec.config.cluster
         demand, _ = plan_run(settings, capacity, spec.setup, server_trains)
@@ -75,6 +87,21 @@ def fit(file: Path, experiment: Experiment) -> str:
         remarks[remark_on(settings, capacity, demand)] = None
     placements = [_placement(demand, runs, capacity) for demand, runs in demands.items()]
     return "\n".join([*placements, *filter(None, remarks)])
+
+
+def _check_pretrained_extra(file: Path) -> str | None:
+    """Refuse nodes that install fedkin without the extra. For an image, return a reminder of it."""
+    content = cluster_file.read(file)
+    commands = json.dumps(content, default=str)
+    if re.search(r"pip3? [^\"]*(pretrained|transformers)", commands):
+        return None
+    needs = "A pretrained model needs fedkin's `pretrained` extra on every node"
+    if "apiVersion" in content or content.get("docker"):
+        return f"{needs}. See that the image has it."
+    raise InputError(
+        f"{needs}, and no setup command in {file} installs it. Add one:"
+        " pip install transformers peft timm datasets"
+    )
 
 
 def _is_dockerfile(file: Path) -> bool:

@@ -6,26 +6,37 @@ import shlex
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fedkin.core.errors import InputError, RunError
-from fedkin_actors import startup
+from fedkin_actors import node_code, startup
 from fedkin_actors.ray_environment import environment
 from fedkin_pipelines.deploy import archive
 
 POLL_SECONDS = 0.5
-SILENT_SECONDS = 10
-"""How long the head may fail to answer before a job is given up."""
+PACKAGES = (*node_code.ACTORS_PACKAGES, "fedkin_pipelines")
+"""A job runs this machine's fedkin, whatever the head has installed."""
+
+
+def new_job_id() -> str:
+    """Return an id that no job has had."""
+    return f"fedkin-{uuid.uuid4().hex[:12]}"
 
 
 class JobClient:
     """A connection to the Jobs API at the URL of Ray's dashboard.
 
+    Args:
+        address: That URL.
+        wait: The seconds for which the head may fail to answer before a job is lost from sight.
+
     Raises:
         InputError: If nothing answers at `address`, or if it refuses the token.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, wait: float) -> None:
+        self._wait = wait
         if not address.startswith(("http://", "https://")):
             raise InputError(
                 "--address must be the URL of Ray's dashboard, such as http://127.0.0.1:8265,"
@@ -45,27 +56,30 @@ class JobClient:
         except Exception as error:
             raise InputError(f"Ray at {address} refuses the connection: {error}") from error
 
-    def run(
-        self, arguments: list[str], show: Callable[[str], None] | None = None, **options: Any
-    ) -> tuple[int, str]:
-        """Run `fedkin_pipelines.remote` as a job, and wait for it. An interrupt stops the job.
+    def start(self, job: str, arguments: list[str], **runtime_env: Any) -> None:
+        """Start `fedkin_pipelines.remote` as a job, with its arguments and runtime environment."""
+        with environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+            self._client.submit_job(
+                entrypoint=shlex.join(["python", "-m", "fedkin_pipelines.remote", *arguments]),
+                submission_id=job,
+                runtime_env=node_code.runtime_env(PACKAGES) | runtime_env,
+            )
+
+    def is_running(self, job: str | None) -> bool:
+        """Return whether the cluster has a job of this id that has not ended."""
+        jobs = self._client.list_jobs()
+        return any(x.submission_id == job and not x.status.is_terminal() for x in jobs if job)
+
+    def follow(self, job: str, show: Callable[[str], None] | None = None) -> tuple[int, str]:
+        """Wait for a job, and return its exit status and its whole log. An interrupt stops the job.
 
         Args:
-            arguments: Its command line.
+            job: Its id.
             show: Is given each new part of the log, while the job runs.
-            **options: Further arguments for Ray's `submit_job`.
-
-        Returns:
-            The job's exit status, and its whole log.
 
         Raises:
             OSError: If the head stops answering.
         """
-        job = self._client.submit_job(
-            entrypoint=shlex.join(["python", "-m", "fedkin_pipelines.remote", *arguments]),
-            submission_id=f"fedkin-{uuid.uuid4().hex[:12]}",
-            **options,
-        )
         try:
             return self._follow(job, show)
         except (KeyboardInterrupt, SystemExit):
@@ -80,7 +94,11 @@ class JobClient:
         """
         content = b""
         while True:
-            status, log = self.run(["send", name, str(len(content))])
+            job = new_job_id()
+            self.start(job, ["send", name, str(len(content))])
+            status, log = self.follow(job)
+            with suppress(Exception):  # Its log holds the results, and the dashboard would show it.
+                self._client.delete_job(job)
             piece = None if status else archive.piece_in(log)
             if piece is None:
                 raise RunError(
@@ -98,7 +116,7 @@ class JobClient:
     def _follow(self, job: str, show: Callable[[str], None] | None) -> tuple[int, str]:
         shown = 0
         while True:
-            info, log = self._poll(job, wants_live_log=show is not None)
+            info, log = self._poll(job, show)
             if show:
                 show(log[shown:])
                 shown = max(shown, len(log))
@@ -111,16 +129,22 @@ class JobClient:
             show(f"{info.message}\n")
         return 1, log
 
-    def _poll(self, job: str, wants_live_log: bool) -> tuple[Any, str]:
-        """Return Ray's record of a job and its log, and retry while the head is briefly silent."""
-        give_up_at = time.monotonic() + SILENT_SECONDS
+    def _poll(self, job: str, show: Callable[[str], None] | None) -> tuple[Any, str]:
+        """Return Ray's record of a job and its log, and retry while the head does not answer."""
+        give_up_at = None
         while True:
             try:
                 info = self._client.get_job_info(job)
-                if wants_live_log or info.status.is_terminal():
+                if show or info.status.is_terminal():
                     return info, self._client.get_job_logs(job)
                 return info, ""
             except OSError as error:
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + self._wait
+                    if show:
+                        show(
+                            "The connection to the head has dropped. The job goes on without it.\n"
+                        )
                 if time.monotonic() > give_up_at:
                     raise OSError(f"{error}. If its head lives, it goes on as {job}") from error
                 time.sleep(POLL_SECONDS)

@@ -12,20 +12,20 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fedkin.core.errors import InputError, RunError
-from fedkin.core.names import slug
 from fedkin.data import folders
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, StorePath
-from fedkin.user_code import user_files
-from fedkin_actors.ray_environment import environment
+from fedkin.user_code import user_files, variables
 from fedkin_pipelines.config import loading, schema
-from fedkin_pipelines.deploy.job_client import JobClient
+from fedkin_pipelines.deploy.job_client import JobClient, new_job_id
+from fedkin_pipelines.deploy.job_record import JobRecord
 from fedkin_pipelines.planning import fingerprint
 from fedkin_pipelines.planning.experiment import Experiment
 from fedkin_pipelines.results import ownership
@@ -165,13 +165,12 @@ class _Submission:
     def into_folder(self, out: Path) -> tuple[int, ResultsFolder | None]:
         """Run the job with a results folder on the head, and copy that into `out`."""
         with command.locked(out):
-            key = fingerprint.hash_of(str(out.absolute()), "")
-            name = f"{slug(self._experiment.config.name)}-{key[:10]}"
-            client, status = self._run_job(name)
+            record = JobRecord.of(out, self._experiment.config.name)
+            client, status = self._run_job(record.name, out, record)
             if status not in STATUSES_WITH_RESULTS:
                 return status, None
             with self._reporting_a_lost_job():
-                summary = _unpack_results(client.fetch(name), out)
+                summary = _unpack_results(client.fetch(record.name), out)
             if not summary:
                 return status, None
             return status, self._adopt(out, summary)
@@ -185,7 +184,7 @@ class _Submission:
                 " For --fresh, choose another --out."
             )
         last_written = (out / SUMMARY).info().mtime_ns
-        _, status = self._run_job(str(out))
+        _, status = self._run_job(str(out), out, JobRecord.of(out, self._experiment.config.name))
         if status not in STATUSES_WITH_RESULTS:
             return status, None
         if (out / SUMMARY).info().mtime_ns == last_written:
@@ -199,17 +198,44 @@ class _Submission:
             summary = read_result(out / SUMMARY, formats.RESULTS, "runs")
             return status, self._adopt(out, summary)
 
-    def _run_job(self, name: str) -> tuple[JobClient, int]:
-        """Send the job with its inputs, and return the connection and the job's exit status."""
-        arguments = ["run", name]
-        if self._fresh:
-            arguments.append("fresh")
+    def _run_job(self, name: str, out: Place, record: JobRecord) -> tuple[JobClient, int]:
+        """Send the job with its inputs, or attach to it if it is still running from earlier.
+
+        Returns:
+            The connection, and the job's exit status.
+        """
         with tempfile.TemporaryDirectory() as folder:
             self._origins = bundle(self._raw, self._experiment, Path(folder))
-            client = JobClient(self._address)
-            with self._reporting_a_lost_job(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
-                status, _ = client.run(arguments, self._show, runtime_env={"working_dir": folder})
+            settings = self._variables()
+            inputs = _digest_of_inputs(Path(folder), settings)
+            client = JobClient(self._address, self._experiment.config.cluster.wait)
+            with self._reporting_a_lost_job():
+                job = record.job
+                if job and client.is_running(job):
+                    self._require_same_job(record, inputs, out)
+                    self._show(f"Attaching to the job {job}, which is still running.\n")
+                else:
+                    job = new_job_id()
+                    replace(record, job=job, inputs=inputs).write(out)
+                    arguments = ["run", name, "fresh"] if self._fresh else ["run", name]
+                    client.start(job, arguments, working_dir=folder, env_vars=settings)
+                status, _ = client.follow(job, self._show)
         return client, status
+
+    def _variables(self) -> dict[str, str]:
+        """Return the variables that users' code reads. No secret goes, since Ray logs them all."""
+        read: dict[str, str] = {}
+        for spec in self._experiment.specs:
+            read |= spec.setup.variables
+        return variables.portable(read)
+
+    def _require_same_job(self, record: JobRecord, inputs: str, out: Place) -> None:
+        if record.inputs != inputs or self._fresh:
+            raise InputError(
+                f"The job {record.job} is still running for {out}, with another config or other"
+                " files. Submit that again to attach to it, where Ctrl-C stops it. Or choose"
+                " another --out."
+            )
 
     @contextmanager
     def _reporting_a_lost_job(self) -> Iterator[None]:
@@ -218,7 +244,7 @@ class _Submission:
         except (OSError, RuntimeError) as error:
             raise RunError(
                 f"The job on {self._address} was lost from sight: {error}."
-                " Submit again to resume it."
+                " Submit again to attach to it, or to resume it."
             ) from error
 
     def _adopt(self, out: Place, summary: Summary) -> ResultsFolder:
@@ -250,6 +276,14 @@ class _Submission:
             if part in self._origins:
                 return Path(self._origins[part], *path.parts[index + 1 :])
         return path
+
+
+def _digest_of_inputs(folder: Path, settings: dict[str, str]) -> str:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    digests = {
+        path.relative_to(folder).as_posix(): files.digest(path.read_bytes()) for path in paths
+    }
+    return fingerprint.hash_of(digests, settings)
 
 
 def _unpack_results(content: bytes, out: Path) -> Summary | None:

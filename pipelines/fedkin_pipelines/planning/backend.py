@@ -74,6 +74,8 @@ class Lease(NamedTuple):
     """The number of hosts among which the clients are divided."""
     actors: int = 0
     """The number of Ray actors that those hosts are, as the results report it."""
+    should_move: Callable[[], bool] = lambda: False
+    """Says whether a new lease would now have a better number of hosts."""
 
 
 class BackendSession(Protocol):

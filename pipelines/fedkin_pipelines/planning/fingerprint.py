@@ -30,7 +30,7 @@ from torch.utils.hooks import RemovableHandle
 from fedkin.core.names import OUR_PACKAGES
 from fedkin.inspection.module_tools import hooks_of
 from fedkin.storage import packs
-from fedkin.user_code import bytecode, opened_files
+from fedkin.user_code import bytecode, opened_files, variables
 from fedkin.user_code.code_origin import is_users
 from fedkin.user_code.snapshot import SHARED_GENERATORS
 
@@ -87,9 +87,19 @@ def of_value(value: Any, package: str | None = None) -> str:
     """
     try:
         hasher = _ContentHasher(package)
-        return hash_of(hasher.hash(value), hasher.environment(), hasher.named_files())
+        content = hasher.hash(value)
+        settings = [pair for pair in hasher.environment() if not variables.is_secret(pair[0])]
+        return hash_of(content, settings, hasher.named_files())
     except RecursionError as error:
         raise Unhashable("a value that is nested too deeply") from error
+
+
+def variables_read(value: Any, package: str | None = None) -> dict[str, str]:
+    """Return the environment variables that the code which a value reaches may read."""
+    hasher = _ContentHasher(package)
+    with suppress(Unhashable, RecursionError):
+        hasher.hash(value)
+    return dict(hasher.environment())
 
 
 def _does_nothing(statement: ast.stmt) -> bool:
@@ -183,14 +193,15 @@ class _ContentHasher:
             return []
         words = {text.upper().strip("_") for text in self._texts} - {""}
 
-        def is_hub_name(variable: str) -> bool:
+        def is_named(variable: str) -> bool:
             return any(
                 f"{variable}_".startswith(f"{word}_") or variable.endswith(f"_{word}")
                 for word in words
             )
 
-        variables = sorted(os.environ.items())
-        return [(name, value) for name, value in variables if is_hub_name(name.upper())]
+        return [
+            (name, value) for name, value in sorted(os.environ.items()) if is_named(name.upper())
+        ]
 
     def _is_users(self, namespace: Any) -> bool:
         """Return whether a module, or a module's globals, is code that has to be hashed."""
@@ -290,7 +301,7 @@ class _ContentHasher:
 
         names = bytecode.names(code)
         texts = bytecode.operands(code, "LOAD_CONST")
-        self._texts |= texts
+        self._texts |= bytecode.texts(code)
         self._code_folders.add(os.path.dirname(code.co_filename))
         if names & {"environ", "getenv"}:
             self._reads_environment = True

@@ -81,6 +81,14 @@ class BuildContext:
             opened_files.merge(record, self.memo.get(("files", part.code), dict))
         return record
 
+    def variables_read(self, parts: Sequence[Component]) -> dict[str, str]:
+        """Return the environment variables that users' code may read."""
+        variables: dict[str, str] = {}
+        for part in parts:
+            find = partial(fingerprint.variables_read, part.target, part.package)
+            variables |= self.memo.get(("variables", part.code), find)
+        return variables
+
     @contextmanager
     def recording(self, parts: Sequence[Component]) -> Iterator[None]:
         """Record what users' code reads while it is planned, since it may keep that for the run."""
@@ -171,6 +179,7 @@ def _build(request: RunRequest, provide_data: DataProvider, context: BuildContex
         newcomer_rounds=data.config.split.newcomer_rounds,
         state_bytes=int(data.config.cluster.state_mb * 2**20),
         users_packages=frozenset(part.package for part in users_parts),
+        variables=context.variables_read(users_parts),
         people_to_hide=data.federated.people() if hides_people else None,
     )
     spec = RunSpec(

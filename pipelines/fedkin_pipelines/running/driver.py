@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -24,7 +25,14 @@ CHECKPOINT_SHARE = 0.05
 CHECKPOINT_SECONDS = 2.0
 """The least time between two such checkpoints."""
 
+WORTH_MOVING_SECONDS = 10.0
+"""A run that will end sooner than this stays on the actors that it has."""
+
 Result = TypeVar("Result")
+
+
+class _Move(Exception):
+    """The run has just taken a checkpoint, and goes on from it with another number of hosts."""
 
 
 @dataclass
@@ -84,6 +92,7 @@ class Driver:
         """Do some work from the newest checkpoint, and again whenever an actor is lost."""
         losses = 0
         round_at_last_loss = -1
+        is_moving = False
         while True:
             checkpoints = self._checkpoints()
             manifest = checkpoints.newest(self.say, up_to=self.last_round)
@@ -92,11 +101,14 @@ class Driver:
             self.saved_round = manifest.round if manifest else -1
             hosts_before = manifest.hosts if manifest else self.hosts
             try:
-                with self.session.lease(self.spec, hosts_before) as lease:
+                with self.session.lease(self.spec, None if is_moving else hosts_before) as lease:
                     self.hosts = lease.hosts
                     self._begin_or_resume(lease.server, checkpoints, manifest)
-                    return work(lease, checkpoints)
+                    with suppress(_Move):
+                        return work(lease, checkpoints)
+                is_moving = True
             except WorkerLost as error:
+                is_moving = False
                 has_progressed = self.saved_round > round_at_last_loss
                 losses = 1 if has_progressed else losses + 1
                 round_at_last_loss = self.saved_round
@@ -157,6 +169,8 @@ class Driver:
         interval = self.spec.config.train.checkpoint_every
         reached = max(self.saved_round, 0)
         due_at = time.monotonic() + CHECKPOINT_SECONDS
+        first = reached
+        began = time.monotonic()
         while reached < last:
             target = min(last, (reached // interval + 1) * interval) if interval else last
             progress = lease.server.advance(target, REPORT_SECONDS)
@@ -168,6 +182,9 @@ class Driver:
                 self._keep_checkpoint_before(progress.best, checkpoints)
                 due_at = self._save(lease, checkpoints, reached)
             self.progress(reached, progress.rows)
+            seconds_left = (time.monotonic() - began) / (reached - first) * (last - reached)
+            if is_due and seconds_left > WORTH_MOVING_SECONDS and lease.should_move():
+                raise _Move
         if self.saved_round < last:
             self._save(lease, checkpoints, last)
 

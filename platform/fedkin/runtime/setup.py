@@ -1,6 +1,6 @@
 """Everything that fixes one run, as the server and every host receive it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedkin.api.fitting import Learner
 from fedkin.api.method import Method, Sizes
@@ -25,6 +25,7 @@ class RunSetup(Scenario):
             is evaluated too, and has a history of its own.
         users_packages: The packages and files that the method and the models come from, unless
             they are built in.
+        variables: The environment variables that their code may read, as the driver has them.
     """
 
     method: Method
@@ -33,6 +34,7 @@ class RunSetup(Scenario):
     sizes: Sizes | None = None
     variants: tuple[Method, ...] = ()
     users_packages: frozenset[str] = frozenset()
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def layouts(self) -> dict[str, Layout]:

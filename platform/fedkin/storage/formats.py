@@ -34,6 +34,8 @@ PREDICTORS = Format(2)
 VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)
+JOB = Format(1)
+"""What a results folder remembers of its submitted job."""
 RECEIPT = Format(1)
 SEAL = Format(1)
 """The record of the files in a cache's entry."""

@@ -49,6 +49,20 @@ def operands(code: CodeType, *operations: str) -> frozenset[str]:
 
 
 @functools.cache
+def texts(code: CodeType) -> frozenset[str]:
+    """Return the texts that are written in the code, also inside tuples and sets."""
+    found = set()
+    constants = [step.argval for step in _instructions(code) if step.opname == "LOAD_CONST"]
+    while constants:
+        constant = constants.pop()
+        if isinstance(constant, tuple | frozenset):
+            constants += constant
+        elif isinstance(constant, str):
+            found.add(constant)
+    return frozenset(found)
+
+
+@functools.cache
 def imports(code: CodeType) -> list[str]:
     """Return the modules that the code may import. A relative name begins with its dots."""
     modules = []
