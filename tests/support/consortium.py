@@ -75,7 +75,7 @@ class Consortium:
         for kit in self.kits.values():
             kit.write()
         for name in files:
-            self.rule(name, **{"approval": "automatic", "methods": "all", "min_rows": 10} | rules)
+            self.rule(name, **{"approval": "automatic", "methods": "all", "min_rows": 10, "min_scored": 5} | rules)
             self.start(name)
         self.keys = {"cluster": {"backend": "sites", "address": "consortium/admin", "deadline": 0.01, "wait": 0.01}}
         monkeypatch.setattr("fedkin_pipelines.network.transport.FlareTransport", lambda *_: self)

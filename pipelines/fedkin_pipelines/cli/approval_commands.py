@@ -43,10 +43,15 @@ def _show(lines: Iterable[str]) -> None:
 
 
 def _describe(kit: "Kit", proposal: "Proposal") -> None:
+    from fedkin.sites.local import budget
     from fedkin_pipelines.site_agent import policy, review
     from fedkin_pipelines.site_agent.approvals import Approvals
 
-    _show(review.describe(proposal, kit.name, policy.read(kit.folder), Approvals(kit.folder)))
+    rules = policy.read(kit.folder)
+    spent = 0.0
+    if rules.epsilon is not None:
+        spent = budget.epsilon(budget.Budget(kit.folder / budget.FILE).spent(), rules.delta)
+    _show(review.describe(proposal, kit.name, rules, Approvals(kit.folder), spent))
 
 
 def _record(kit: "Kit", proposal: "Proposal", decision: Literal["approved", "refused"]) -> None:
@@ -129,9 +134,12 @@ def approve(
 def refuse(folder: Folder, study: StudyName = None) -> None:
     """Keep a site out of a study, or take its approval back. The other sites may go on."""
     from fedkin_pipelines.network import kits
+    from fedkin_pipelines.site_agent import review
     from fedkin_pipelines.site_agent.approvals import Approvals
 
     kit = kits.read(folder, "site")
-    proposal = Approvals(kit.folder).named(study)
+    approvals = Approvals(kit.folder)
+    proposal = approvals.named(study)
     _record(kit, proposal, "refused")
     _show([f"The study {proposal.title} is refused."])
+    _show(review.opposite_decisions(proposal, "approved", approvals))

@@ -12,22 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedkin.data.settings import ENOUGH
+from fedkin.sites.local.site_metrics import blurred, told_score
 from fedkin.sites.protocol import sums, wire
 from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.sites.protocol.sums import Vector
 from fedkin.storage import packs
 from fedkin.tasks.measure import Measure
-from fedkin.tasks.scores import ClientMetrics, defined
+from fedkin.tasks.scores import ClientMetrics
 from fedkin.tasks.task import Task
 from fedkin_pipelines.results.predictions import Predictions
 from fedkin_pipelines.site_agent.journal import Journal
 from fedkin_pipelines.site_agent.runtime import SiteRuntime
 from fedkin_pipelines.verdict import evidence, merged
 from fedkin_pipelines.verdict.intervals import Sample
-from fedkin_pipelines.verdict.merged import Inquiry, Subject
+from fedkin_pipelines.verdict.merged import WIDEST_STEP, Inquiry, Subject
 
-WIDEST_STEP = 0.5
-"""The furthest that one row can move a measure such as AUROC."""
+SPREAD_DIGITS = {2: 3, 4: 2}
+"""The significant digits that are told of the sums of the 2nd and 4th powers of influence."""
 
 
 def keep_predictions(
@@ -85,9 +86,8 @@ class SiteEvidence:
             if site not in subject.roster:
                 continue
             pack = journal.get("held", wire.name_of(inquiry.token, subject.run))
-            tested = _load(subject, pack) if pack else None
-            if tested:
-                self._tested[subject.name] = tested
+            if pack:
+                self._tested[subject.name] = _load(subject, pack)
 
     def totals(self) -> Vector:
         """Return the site's part of each subject's score over all sites."""
@@ -107,11 +107,17 @@ class SiteEvidence:
         for one, other, influence in self._influence_on_gaps(samples):
             centred = influence - influence.mean()
             key = merged.key(one.name, other.name if other else None)
-            spreads[key] = [float((centred**power).sum()) for power in (2, 4)]
+            spreads[key] = [
+                blurred((centred**power).sum(), digits) for power, digits in SPREAD_DIGITS.items()
+            ]
         shared, distinct = self._people_tested()
         return {
             "samples": {
-                name: [defined(sample.value), sample.step, len(sample.units)]
+                name: [
+                    told_score(self._tested[name].measure, sample.value),
+                    sample.step,
+                    len(sample.units),
+                ]
                 for name, sample in samples.items()
             },
             "spreads": spreads,
@@ -169,15 +175,13 @@ class SiteEvidence:
         return shared, distinct
 
 
-def _load(subject: Subject, pack: bytes) -> _TestedSubject | None:
-    """Read what `keep_predictions` stored. Return None if it has too few rows to report on."""
+def _load(subject: Subject, pack: bytes) -> _TestedSubject:
+    """Read what `keep_predictions` stored."""
     stored = packs.Unpacker({})(pack)
     task = evidence.task_of(stored["about"])
     test = Predictions(*stored["held"])
     if subject.guessed:
         test = test._replace(predictions=task.constant(stored["trivial"], test.predictions))
-    if len(test.rows) < merged.MIN_TEST_ROWS:
-        return None
     return _TestedSubject(subject, _discreet_measure(task, test.labels), test)
 
 

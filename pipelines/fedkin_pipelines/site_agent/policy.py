@@ -57,6 +57,9 @@ class Policy:
     min_rows: int = option(
         20, "The fewest training rows; with split.by, the fewest people.", least=ENOUGH
     )
+    min_scored: int = option(
+        10, "The fewest test or validation rows, or people, whose score is told.", least=ENOUGH
+    )
     min_batch: int = option(ENOUGH, "The fewest rows in a batch.", least=1)
     min_steps: int = option(1, "The fewest steps of training behind an upload.", least=1)
     max_epochs: int = option(20, "The most passes through the rows behind an upload.", least=1)

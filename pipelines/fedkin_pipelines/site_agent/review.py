@@ -11,11 +11,12 @@ from fedkin.data.settings import ENOUGH
 from fedkin.sites.protocol.study import Arm, Study, fingerprint
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.run_spec import changed_fields
-from fedkin_pipelines.site_agent.approvals import Approvals, Proposal, key_changes
+from fedkin_pipelines.site_agent.approvals import Approvals, Proposal, Standing, key_changes
 from fedkin_pipelines.site_agent.policy import Policy
 
 ALWAYS_SHOWN = ("rounds", "epochs", "batch", "lr")
 """The keys of `train` that are shown even where the study leaves them at their defaults."""
+SMALL_SHARE = 0.1
 SHOWN_ELSEWHERE = ("name", "method.name", "data.label", "data.time", "data.recode", "data.drop")
 
 Section = tuple[str, Iterable[str]]
@@ -34,7 +35,7 @@ def settings_of(study: Study) -> dict[str, list[Any]]:
 def _choices(arm: Arm) -> dict[str, list[Any]]:
     train = {name: getattr(Training(), name) for name in ALWAYS_SHOWN}
     split = changed_fields(arm.split, "public", "blocks")
-    if not arm.split.folds:
+    if not arm.split.folds and not arm.split.column:
         split["test"] = arm.split.test
     shown = {"data": changed_fields(arm.data, "source"), "split": split, "train": train}
     settings = schema.flatten(schema.plain(shown)) | {"seed": arm.seed}
@@ -44,8 +45,13 @@ def _choices(arm: Arm) -> dict[str, list[Any]]:
     return choices | {key: x if isinstance(x, list) else [x] for key, x in arm.tuned.items()}
 
 
-def describe(proposal: Proposal, site: str, policy: Policy, approvals: Approvals) -> list[str]:
-    """Return the lines that show a study. They quote the analyst's text as it is."""
+def describe(
+    proposal: Proposal, site: str, policy: Policy, approvals: Approvals, spent: float
+) -> list[str]:
+    """Return the lines that show a study, at a site that has `spent` so much of its budget.
+
+    They quote the analyst's text as it is.
+    """
     study = proposal.study
     settings = settings_of(study)
     sections: list[Section] = [
@@ -55,10 +61,16 @@ def describe(proposal: Proposal, site: str, policy: Policy, approvals: Approvals
         ("Its methods", _methods(study, settings)),
         ("Its settings", _other_settings(study, settings)),
         ("The other sites", [", ".join(name for name in study.keys if name != site)]),
-        ("What will leave this site", _what_leaves(policy)),
+        (
+            "What will leave this site, for the analyst and the server's operator to see",
+            _what_leaves(policy, spent),
+        ),
         ("What stays here", [_what_stays(policy)]),
         ("The fingerprint of the sites' keys", _keys(study, approvals)),
-        ("Take care", _cautions(proposal, approvals)),
+        (
+            "Take care",
+            [*_small_test_sets(study, policy), *opposite_decisions(proposal, "refused", approvals)],
+        ),
     ]
     lines = [f"The study {proposal.title}, received {proposal.received[:16].replace('T', ' ')} UTC"]
     for heading, items in sections:
@@ -85,9 +97,9 @@ def _outcomes(settings: dict[str, list[Any]]) -> Iterator[str]:
 def _columns(proposal: Proposal) -> list[str]:
     if proposal.problem:
         return [
-            f"It cannot read your file: {proposal.problem}. If you approve, the analyst is told."
+            f"It cannot run on your file: {proposal.problem}. If you approve, the analyst is told."
         ]
-    return [", ".join(proposal.columns)]
+    return ["; ".join(proposal.columns)]
 
 
 def _recodes(settings: dict[str, list[Any]]) -> Iterator[str]:
@@ -114,12 +126,14 @@ def _other_settings(study: Study, settings: dict[str, list[Any]]) -> Iterator[st
     for key, values in settings.items():
         if key not in SHOWN_ELSEWHERE:
             yield f"{key.removesuffix('.name')}: {' or '.join(map(_shown, values))}"
+    if study.pool:
+        yield "It needs a public table from the analyst, which you give to `join` as --pool."
     splits = {(repr(arm.split), arm.seed) for arm in study.arms}
     tuning = ", besides the trials that tune them" if any(arm.tuned for arm in study.arms) else ""
     yield f"That makes {len(study.arms):,} run(s) on {len(splits):,} split(s) of your rows{tuning}."
 
 
-def _what_leaves(policy: Policy) -> Iterator[str]:
+def _what_leaves(policy: Policy, spent: float) -> Iterator[str]:
     if policy.sums == "open":
         yield (
             "- Your model's weights after each round. Your policy says `sums: open`, so the server"
@@ -135,13 +149,13 @@ def _what_leaves(policy: Policy) -> Iterator[str]:
     if policy.epsilon is not None:
         yield (
             f"- Nothing else. The weights have noise, within your budget of ε = {policy.epsilon:g}"
-            " over all studies."
+            f" over all studies, of which {spent:.3g} is spent. Each run that joins adds to that."
         )
         return
     yield "- The columns' names and kinds, and whether they have gaps or unusual units."
     yield f"- The classes and categories that at least {ENOUGH} of your people have."
     yield f"- Your number of people with the outcome, if {ENOUGH} or more have it and lack it."
-    yield "- Your own scores and training loss, and how much the scores vary."
+    yield f"- Your own scores, each of at least {policy.min_scored} people, and your training loss."
     yield "- Masked, for a sum over all sites: rounded means and deviations, and counts by class."
 
 
@@ -164,13 +178,26 @@ def _keys(study: Study, approvals: Approvals) -> Iterator[str]:
         yield f"{compare} Then give it to `approve` as --fingerprint."
 
 
-def _cautions(proposal: Proposal, approvals: Approvals) -> Iterator[str]:
-    """Point out an earlier study with the same outcome and the opposite decision."""
+def _small_test_sets(study: Study, policy: Policy) -> Iterator[str]:
+    shares = [1 / arm.split.folds if arm.split.folds else arm.split.test for arm in study.arms]
+    shares += [arm.split.validation or 0 for arm in study.arms]
+    smallest = min(filter(None, shares), default=1.0)
+    if smallest < SMALL_SHARE and policy.epsilon is None:
+        yield (
+            f"It scores as few as {smallest:.1%} of your people at a time. Many scores of a few"
+            " people can be solved for their values."
+        )
+
+
+def opposite_decisions(
+    proposal: Proposal, standing: Standing, approvals: Approvals
+) -> Iterator[str]:
+    """Point out each other study that has the same outcome, and this standing."""
     labels = {arm.data.labels for arm in proposal.study.arms}
     for other in approvals.all():
         has_same_outcome = labels & {arm.data.labels for arm in other.study.arms}
-        if other.id != proposal.id and other.decision == "refused" and has_same_outcome:
+        if other.id != proposal.id and other.decision == standing and has_same_outcome:
             yield (
-                f"You have refused {other.title}, which has the same outcome. If the other sites"
-                " ran that, its difference from this study shows your own sums."
+                f"You have {standing} {other.title}, which has the same outcome. If the other sites"
+                " run both, the difference between the two shows your own sums."
             )

@@ -54,12 +54,11 @@ def _has_budget(policy: Policy) -> str:
 
 def _check_under_budget(policy: Policy, config: Config) -> None:
     has_budget = _has_budget(policy)
-    if not config.privacy:
-        raise Declined(f"{has_budget} every run must have privacy.unit=row")
-    if not config.data.pool:
+    if not config.privacy or not config.data.pool:
         raise Declined(
-            f"{has_budget} it tells no mean and no category. Those must come from data.pool, a"
-            " public or made-up table with the inputs and the label"
+            f"{has_budget} every run must have privacy.unit=row, and its means and categories must"
+            " come from data.pool. That is a public or made-up table with the inputs and the label,"
+            " which every site must be given for `join --pool`"
         )
     if config.split.stratify or config.train.class_weights == "balanced":
         raise Declined(f"{has_budget} split.stratify and balanced class_weights cannot be had")

@@ -8,7 +8,7 @@ from typing import Any
 from fedkin.core.weights import Weights
 from fedkin.privacy import accounting
 from fedkin.rounds.messages import OWN_PASSES, HostReply
-from fedkin.sites.local import site_metrics
+from fedkin.sites.local import budget, site_metrics
 from fedkin.sites.local.budget import Budget
 from fedkin.sites.local.masking import SiteKey
 from fedkin.sites.protocol import uploads, wire
@@ -27,7 +27,6 @@ from fedkin_pipelines.site_agent.runtime import SiteRuntime
 from fedkin_pipelines.site_agent.site_files import SiteFiles
 from fedkin_pipelines.site_agent.site_sums import SiteSums, Summands
 
-BUDGET_FILE = "budget.json"
 PROGRESS_LINES = 5
 """The console shows about so many of a run's rounds."""
 FROM_NO_ROW = ("client_steps", OWN_PASSES)
@@ -60,7 +59,7 @@ class RunOrders:
         self._say = say
         self._journal = Journal(folder)
         self._sums = SiteSums(folder, key, self._journal)
-        self._budget = Budget(folder / BUDGET_FILE)
+        self._budget = Budget(folder / budget.FILE)
 
     def prepare(self, order: ApprovedOrder) -> Answer:
         """Build a run, and hold its expected steps against the budget before any site has spent."""
@@ -140,7 +139,7 @@ class RunOrders:
             )
 
     def score(self, order: ApprovedOrder) -> Answer:
-        """Score the site's predictor. Under a budget, no score leaves."""
+        """Score the site's predictor. No score leaves of a few people, or under a budget."""
         request, run = self._request_and_run(order)
         args, shared_model = _arguments(order, run, 2)
         if not isinstance(shared_model, Weights | None):
@@ -149,11 +148,8 @@ class RunOrders:
         if request.run is not None:
             self._keep_results(request, run, metrics, self._final_figures(order, run, result))
 
-        values = site_metrics.OwnScores()
-        vector = Vector()
+        values, vector = site_metrics.to_report(run.setup.task, metrics, run.rows.scored)
         notes = {}
-        if not run.rows.is_under_budget:
-            values, vector = site_metrics.to_report(run.setup.task, metrics)
         if "test" in values:
             self._show_notices(result)
             notes = _notes(run, result)
@@ -190,7 +186,7 @@ class RunOrders:
     ) -> None:
         """Store a run's last scoring, for the verdict and in the site's own results folder."""
         assert request.run is not None
-        if not run.rows.is_under_budget:
+        if "test" in run.rows.scored:
             evidence.keep_predictions(self._journal, request.brief.token, request.run, run, metrics)
         site_results.write(self._folder, run, request.run, request.round, metrics, figures)
         results = site_results.folder_of(self._folder, run.spec.config.name)
@@ -276,7 +272,10 @@ def _arguments(order: ApprovedOrder, run: SiteRuntime, length: int) -> list[Any]
 
 def _notes(run: SiteRuntime, result: HostReply) -> dict[str, float]:
     """Return the finite figures that the method has recorded for this site."""
-    figures = {name: defined(by_client[run.client]) for name, by_client in result.notes.items()}
-    if run.rows.is_under_budget:
-        figures = {name: value for name, value in figures.items() if name in FROM_NO_ROW}
+    figures = {}
+    for name, by_client in result.notes.items():
+        if name in FROM_NO_ROW:
+            figures[name] = defined(by_client[run.client])
+        elif not run.rows.is_under_budget:
+            figures[name] = site_metrics.blurred(by_client[run.client])
     return {name: value for name, value in figures.items() if value is not None}

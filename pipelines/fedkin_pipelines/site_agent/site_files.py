@@ -20,6 +20,7 @@ from fedkin.sites.local.table import LabelledTable, SavedTable
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.agreement import Agreement, LocalRows, Member
 from fedkin.sites.protocol.refusal import Declined, SiteRefusal
+from fedkin.sites.protocol.score_terms import HELD_OUT
 from fedkin.sites.protocol.study import Study
 from fedkin.sites.quoting import listed
 from fedkin_pipelines.site_agent import rules
@@ -79,6 +80,8 @@ class SiteFiles:
         def find() -> tuple[list[str], str]:
             try:
                 tables = [self._saved(data, split, policy) for data, split in _readings(study)]
+                for table in tables:
+                    _require_no_identifier(table, policy)
             except (SiteRefusal, InputError) as error:
                 return [], str(error).rstrip(".")
             return list(
@@ -110,7 +113,10 @@ class SiteFiles:
         recodes = ServedRecodes(self._folder)
         recodes.admit(dataset.table.saved)
         recodes.save()
-        return replace(rows, is_under_budget=policy.epsilon is not None)
+        if policy.epsilon is not None:
+            return replace(rows, is_under_budget=True)
+        scored = [x for x in HELD_OUT if dataset.people(rows.parts[x]) >= policy.min_scored]
+        return replace(rows, scored=tuple(scored))
 
     def _saved(self, data: Data, split: Split, policy: Policy) -> SavedTable:
         read = partial(SavedTable, self._data, data, split, policy.columns)
@@ -122,11 +128,7 @@ class SiteFiles:
             raise SiteRefusal(
                 f"its file has the rows of several clients, by the column {data.client!r}"
             )
-        if policy.columns is None and (found := list(identifiers.among(saved))):
-            raise Declined(
-                f"its column {listed(found)} looks like an identifier. Name it in data.drop, or"
-                " have the site list it under `columns` in its policy"
-            )
+        _require_no_identifier(saved, policy)
         table = LabelledTable(saved)
         site = self._key.site
         block_of_row = site_blocks.of_rows(table, self._folder, site, self._key.digest)
@@ -136,6 +138,15 @@ class SiteFiles:
             self._say(f"Note: {notice}")
         rules.check_people(policy, dataset.people())
         return dataset
+
+
+def _require_no_identifier(table: SavedTable, policy: Policy) -> None:
+    found = list(identifiers.among(table)) if policy.columns is None else []
+    if found:
+        raise Declined(
+            f"its column {listed(found)} looks like an identifier. Name it in data.drop, or have"
+            " the site list it under `columns` in its policy"
+        )
 
 
 def _check_training_rows(dataset: LocalDataset, train: np.ndarray, policy: Policy) -> None:

@@ -11,13 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fedkin.data.settings import ENOUGH
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 
 FILE = "evidence.json"
-MIN_TEST_ROWS = ENOUGH
-"""A site with fewer test rows gives no evidence."""
+WIDEST_STEP = 0.5
+"""The furthest that one row can move a measure such as AUROC."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,13 @@ class InputError(ValueError):
     """A config, file or request cannot be used. The command line prints it and exits with 2."""
 
 
+class UnfitColumn(InputError):
+    """A column cannot serve in its role.
+
+    The message quotes no cell, so a real site may pass it on to the coordinator.
+    """
+
+
 class RunError(RuntimeError):
     """A run has begun and cannot go on. The command line prints it and exits with 1."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.core.errors import InputError, unknown
+from fedkin.core.errors import InputError, UnfitColumn, unknown
 from fedkin.core.names import FLAGS, NUMBER, fold, place_of
 from fedkin.data import sentinels
 from fedkin.tasks.task import Task
@@ -44,7 +44,7 @@ def check_classes(what: str, codes: np.ndarray, names: Sequence[str]) -> list[st
     has_fractions = (values != values.round()).any()
     many_are_rare = (counts < FEW_ROWS).mean() >= 0.1
     if has_fractions or (many_are_rare and not are_consecutive):
-        raise InputError(
+        raise UnfitColumn(
             f"{what} looks like a measurement: it has {len(names):,} different numbers."
             f" {CHOOSE_TASK}"
         )

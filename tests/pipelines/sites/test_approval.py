@@ -58,7 +58,7 @@ def test_the_review_shows_the_study_in_words(clinics):
     shown = " ".join(sites("review", clinics, "north").out.split())
     for words in (
         "It predicts: ill",
-        "It reads these columns: age, dose, ward, ill ",
+        "It reads these columns: age; dose; ward; ill ",
         "In ward, c becomes b.",
         "fedper: ",
         "Also local and ridge",
@@ -177,6 +177,22 @@ def test_an_identifier_is_refused_unless_the_policy_lists_it(monkeypatch, name, 
     plan(CLINIC, {"data.drop": [name, *CLINIC["data"]["drop"]]}, clinics.keys)
     clinics.rule_all(columns=[name, "age", "ill"])
     plan(CLINIC, clinics.keys)
+
+
+def test_the_review_warns_of_an_identifier_and_of_a_small_test_set(monkeypatch):
+    clinics = with_columns(monkeypatch, mrn=lambda x: x.index)
+    clinics.rule_all(approval="each-study")
+    propose(clinics, {"split.test": 0.015})
+    shown = " ".join(sites("review", clinics, "north").out.split())
+    assert "'mrn' looks like an identifier" in shown and "as few as 1.5% of your people" in shown
+
+
+def test_a_column_that_one_policy_does_not_list_is_used_nowhere(clinics):
+    clinics.rule_all(approval="automatic")
+    clinics.rule("west", columns=["age", "ill"])
+    (spec,) = plan(CLINIC, clinics.keys).specs
+    assert [column["name"] for column in spec.federated.preprocessing.columns] == ["age"]
+    assert "The policy of 'west' does not list 'dose', 'ward', so no site uses them." in spec.notices
 
 
 def test_measurements_that_all_differ_are_no_identifiers(monkeypatch):

@@ -32,8 +32,19 @@ def numbers(row):
     return {key: x for key, x in row.items() if type(x) in (int, float) and not key.startswith(skipped)}
 
 
+def tolerance(key, figures):
+    """A difference of two rounded scores keeps their error, however small it is."""
+    is_difference = key in ("gain", "low", "high", "interval", "fairness") or key.startswith(("zeta", "forget"))
+    scores = [abs(x) for name, x in figures.items() if name in ("alone", "score", "rmse", "accuracy") and x]
+    return 5e-3 * max([1, *scores]) if is_difference else 1e-6
+
+
 def assert_same(found, expected):
-    near = {key: pytest.approx(x, rel=1e-4, abs=1e-6) if isinstance(x, float) else x for key, x in expected.items()}
+    """Sites round their scores to four digits, and what their intervals come from to three."""
+    near = {
+        key: pytest.approx(x, rel=2e-3, abs=tolerance(key, expected)) if isinstance(x, float) else x
+        for key, x in expected.items()
+    }
     assert {key: found.get(key) for key in expected} == near
 
 

@@ -20,7 +20,7 @@ BOTH = {"sweep.method": ["local", "fedavg"]}
     ("settings", "refusal"),
     [
         ({}, "every run must have privacy.unit=row"),
-        ({"privacy.epsilon": 2}, "Those must come from data.pool"),
+        ({"privacy.epsilon": 2}, "must come from data.pool"),
         (PRIVATE | {"split.stratify": True}, "split.stratify and balanced class_weights cannot"),
         (PRIVATE | {"train.class_weights": "balanced"}, "split.stratify and balanced class_weights cannot"),
         (PRIVATE | {"tune.train.lr": [0.1, 1]}, "nothing can be tuned"),

@@ -1,6 +1,7 @@
 """A curious analyst, all of whose studies are approved, tries to single out one person."""
 
 import itertools
+import json
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import curious
 from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin.core.errors import InputError, RunError
 from fedkin_pipelines import Results
+from fedkin_pipelines.site_agent.policy import Policy
 from helpers import plan, run
 
 ONE_ROUND = CLINIC, SHORT, {"train.rounds": 1}
@@ -183,6 +185,22 @@ def test_no_unit_of_a_network_gives_a_patients_row(monkeypatch, settings):
     assert curious.people_found(clinics)[0] > 0
 
 
+def test_no_score_of_a_few_people_leaves_and_no_score_has_all_its_digits(clinics):
+    clinics.rule_all(min_scored=Policy().min_scored)
+    measured = {"data": {"label": "level", "task": "regression", "drop": ["ill", "days"]}, "split.validation": 0}
+    few = run(*ONE_ROUND, measured, {"split.test": 0.015}, clinics.keys, out="few")
+    assert max(few.clients()["n_test"].to_pylist()) < 10
+    assert few.runs[0]["mae"] is None and few.clients()["mae"].to_pylist() == [None] * 3
+    assert json.loads((few.path(None, "clients").parent / "evidence.json").read_text())["sites"] == {}
+    assert any("tells no test score" in notice for notice in few.runs[0]["notices"])
+
+    usual = run(*ONE_ROUND, measured, clinics.keys, out="usual")
+    evidence = json.loads((usual.path(None, "clients").parent / "evidence.json").read_text())["sites"]["north"]
+    told = [usual.clients()[name][0].as_py() for name in ("mae", "rmse", "r2", "loss")]
+    told += [evidence["value"], *itertools.chain(*evidence["spreads"].values())]
+    assert told == [float(f"{value:.4g}") for value in told]
+
+
 def test_training_alone_has_no_floors_since_it_uploads_nothing(clinics):
     assert run(*ONE_ROUND, {"method": "local", "train.batch": 1}, clinics.keys).ok
 
@@ -190,4 +208,4 @@ def test_training_alone_has_no_floors_since_it_uploads_nothing(clinics):
 def test_other_units_at_one_site_are_named(monkeypatch):
     clinics = clinics_with(monkeypatch, chol=lambda x: (200 + x.index % 83) / np.where(x.clinic == "west", 38.67, 1))
     (notice,) = (x for x in plan(CLINIC, clinics.keys).specs[0].notices if "disagree" in x)
-    assert "column 'chol'" in notice and "far lower at 'west'" in notice
+    assert "column 'chol'" in notice and "are far lower at 'west' than" in notice

@@ -7,6 +7,7 @@ import pytest
 import consortium
 from consortium import CLINIC, SHORT, SIMULATED, Consortium
 from fedkin.core.errors import InputError, RunError
+from fedkin.sites.tables import surveys
 from helpers import run
 
 
@@ -19,6 +20,7 @@ def clinics(monkeypatch, **columns):
     ("columns", "data", "cause"),
     [
         ({"since": lambda x: np.where(x.ill == "yes", "2020-01-05", "")}, {}, "'since' gives the outcome away"),
+        ({}, {"label": "level", "drop": ["days", "tired", "ill"]}, "looks like a measurement"),
         ({"part": lambda x: np.where(x.index % 4, "train", "test")}, {}, "'part' says which rows"),
         (
             {"alive": lambda x: x.tired},
@@ -48,3 +50,12 @@ def test_classes_that_differ_in_case_stay_apart_also_where_one_is_rare(monkeypat
     (simulated,) = run(*settings, SIMULATED, out="simulated").runs
     assert real["labels"] == simulated["labels"] == ["A", "a", "b"]
     assert real["loss"] == pytest.approx(simulated["loss"], rel=1e-4)
+
+
+def test_categories_that_one_site_has_side_by_side_are_not_taken_for_spellings():
+    notices = []
+    by_site = {"north": ["fixed", "normal"], "south": ["reversible"]}
+    surveys.note_other_spellings("thal", by_site | {"west": ["fixed", "normal", "reversible"]}, notices.append)
+    assert not notices
+    surveys.note_other_spellings("thal", by_site, notices.append)
+    assert len(notices) == 1

@@ -133,19 +133,20 @@ class SitesBackend:
         manifest = RunManifest(manifests.settings_of(spec.raw), self._agreements[spec.federated])
         setup = SitesSetup(**trees.fields_of(spec.setup), manifest=manifest, run=spec.id)
         notices = list(spec.condition_notices)
-        if len(enrolled.with_budget) == len(enrolled.members):
-            notices = [notice for notice in notices if notice != OUTSIDE_EPSILON_ON_SITES]
         if enrolled.with_budget:
+            notices = [notice for notice in notices if notice != OUTSIDE_EPSILON_ON_SITES]
             notices.append(UNDER_BUDGET)
+        if 0 < len(enrolled.with_budget) < len(enrolled.members):
+            notices.append("At the sites without a budget, scores and diagnostics are outside ε.")
         return replace(spec, setup=setup, condition_notices=notices)
 
     @contextmanager
     def session(self, context: CommandContext) -> Iterator[SitesSession]:
         """Open a session over the connection that planning has made, and close that at the end."""
-        assert self._sites and self._negotiation, "a run is planned before it is carried out"
+        assert self._sites, "a run is planned before it is carried out"
         sites = self._sites
         try:
-            yield SitesSession(sites, context.out, self._negotiation.enrolment.with_budget)
+            yield SitesSession(sites, context.out)
         finally:
             sites.transport.close()
 

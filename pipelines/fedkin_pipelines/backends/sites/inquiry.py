@@ -4,7 +4,7 @@ It takes two exchanges. The first gives each run's score over all sites. With th
 work out its rows' influence on the score, whose sums the second exchange brings.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fedkin.core.errors import RunError
@@ -13,15 +13,20 @@ from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.protocol import wire
 from fedkin.sites.protocol.messages import SiteReply
 from fedkin.sites.protocol.sums import FEWEST_SITES
+from fedkin.sites.quoting import listed
 from fedkin.storage import files, formats
 from fedkin.storage.stores import Place
 from fedkin_pipelines.planning.run_spec import RunSpec
 from fedkin_pipelines.results.folder import Summary
 from fedkin_pipelines.results.runs import variant
 from fedkin_pipelines.verdict import merged, sums
-from fedkin_pipelines.verdict.merged import Inquiry, ReportedRun, Subject
+from fedkin_pipelines.verdict.merged import WIDEST_STEP, Inquiry, ReportedRun, Subject
 from fedkin_pipelines.verdict.sums import EvidenceReply, Powers
 
+WIDENED = (
+    "At {}, fewer than five test rows have one of the outcomes. So as not to tell how few, its"
+    " interval is the widest possible, and that widens the overall one. A larger split.test helps."
+)
 INCOMPLETE = (
     "Not every site gave its sums, so some intervals are missing. The same command asks again."
 )
@@ -33,7 +38,6 @@ def write_evidence(
     token: str,
     specs: Sequence[RunSpec],
     summaries: Mapping[str, Summary],
-    silent: Collection[str],
     note: Callable[[str], None],
 ) -> None:
     """Write each run's evidence, unless it is already complete and is of these very runs.
@@ -44,10 +48,9 @@ def write_evidence(
         token: The name by which the sites know that folder.
         specs: The finished runs that the command reports.
         summaries: Each run's summary, by its id.
-        silent: The sites that tell no score, since they have a privacy budget.
         note: Shows a notice to the user.
     """
-    subjects_of = {spec.id: _subjects(spec, summaries[spec.id], silent) for spec in specs}
+    subjects_of = {spec.id: _subjects(spec, summaries[spec.id]) for spec in specs}
     by_name = {subject.name: subject for pair in subjects_of.values() for subject in pair}
     subjects = list(by_name.values())
     reported = {subjects_of[spec.id][0].run: _reported(spec, summaries[spec.id]) for spec in specs}
@@ -78,19 +81,22 @@ def write_evidence(
         is_complete = evidence["overall"] or is_too_few_for_a_sum
         if not is_complete:
             note(INCOMPLETE)
+        widened = [site for site, part in evidence["sites"].items() if part["step"] == WIDEST_STEP]
+        if widened:
+            note(WIDENED.format(listed(widened)))
         evidence["inquiry"] = inquiry_id if is_complete else None
         files.write_versioned(paths[spec.id], formats.EVIDENCE, evidence)
 
 
-def _subjects(spec: RunSpec, summary: Summary, silent: Collection[str]) -> tuple[Subject, Subject]:
+def _subjects(spec: RunSpec, summary: Summary) -> tuple[Subject, Subject]:
     """Return the subject for a run, and the one for the trivial predictor on that run's rows."""
     setup = spec.setup
     assert isinstance(setup, SitesSetup)
     agreement = setup.manifest.agreement
     roster = [
         site
-        for site, (_, _, test_rows) in zip(agreement.names, agreement.sizes)
-        if test_rows >= merged.MIN_TEST_ROWS and site not in (*summary["unscored_sites"], *silent)
+        for site, scored in zip(agreement.names, agreement.scored)
+        if "test" in scored and site not in summary["unscored_sites"]
     ]
     subject = Subject(
         name=merged.name_of(summary),

@@ -21,8 +21,7 @@ TOKEN_FILE = "sites.json"
 class SitesSession:
     """The `BackendSession` of a study on real sites, whose results go to the folder `out`."""
 
-    def __init__(self, sites: SitePool, out: Place, with_budget: Sequence[str]) -> None:
-        self._with_budget = with_budget
+    def __init__(self, sites: SitePool, out: Place) -> None:
         self._sites = sites
         self._out = out
         self._token = _folder_token(out)
@@ -50,9 +49,7 @@ class SitesSession:
     ) -> None:
         """Ask the sites for the sums from which the verdict's intervals come, and store those."""
         finished = [spec for spec in specs if summaries[spec.id]["status"] == "finished"]
-        inquiry.write_evidence(
-            self._sites, self._out, self._token, finished, summaries, self._with_budget, note
-        )
+        inquiry.write_evidence(self._sites, self._out, self._token, finished, summaries, note)
 
 
 def _folder_token(out: Place) -> str:

@@ -115,6 +115,8 @@ def compare_with_others(values: np.ndarray, mean: float, deviation: float) -> in
     others = mean + deviation * NORMAL_QUARTILES
     # Where the others disagree among themselves, their deviation is too wide for `_lie_apart`.
     is_dwarfed = 0 < 4 * own[2] < mean and 0 < 4 * values.std() < deviation and own[2] < others[0]
+    if direction > 0 and deviation > 2 * values.std() > 0:
+        return 0  # Smaller units at another site have pulled the others' mean down.
     return direction if is_dwarfed or _lie_apart(own, others) else 0
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedkin.core.errors import UnfitColumn
 from fedkin.core.seeding import rng
 from fedkin.data.settings import ENOUGH, Data
 from fedkin.data.tabular.columns import Column
-from fedkin.data.tabular.survey import UnfitColumn
 from fedkin.tasks.task import Task
 
 MOST_CELLS = 5_000_000

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from fedkin.core.errors import InputError
+from fedkin.core.errors import InputError, UnfitColumn
 from fedkin.core.names import FLAGS, fold
 from fedkin.data import labels, sentinels
 from fedkin.data.settings import Data
@@ -21,7 +21,6 @@ from fedkin.data.tabular.column_kinds import field_of
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.readings import MAYBE_FINDINGS, MISSING
 from fedkin.data.tabular.sheets import Sheet
-from fedkin.data.tabular.survey import UnfitColumn
 from fedkin.tasks.next_token import NEXT
 
 NO_LABEL = MISSING - MAYBE_FINDINGS

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedkin.core.errors import InputError
+from fedkin.core.errors import UnfitColumn
 from fedkin.data import folders, sentinels
 from fedkin.data.settings import Data
 from fedkin.data.tabular.columns import Column
@@ -22,13 +22,6 @@ PERSON_ID = re.compile(
 ANY_ID = re.compile(rf"(?i:{PERSON_ID.pattern}|(.*[ _.-])?id)|.*[a-z]I[dD]")
 """The names of columns that identify anything."""
 LEAK = "rows of one person fall on both sides of the split, which flatters every score"
-
-
-class UnfitColumn(InputError):
-    """A column cannot serve in its role.
-
-    The message quotes no cell, so a real site may pass it on to the coordinator.
-    """
 
 
 def refuse_unused_split(columns: Sequence[Column], settings: Data) -> None:

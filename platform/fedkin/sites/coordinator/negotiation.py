@@ -1,19 +1,18 @@
 """The coordinator's side of the agreement: it asks the sites, and has their summaries merged."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
 from fedkin.core.errors import InputError, RunError
-from fedkin.data.settings import ENOUGH, Data, Split
+from fedkin.data.settings import Data, Split
 from fedkin.sites.coordinator.enrolment import Enrolment
 from fedkin.sites.coordinator.site_pool import SitePool
 from fedkin.sites.coordinator.stored_replies import StoredReplies
 from fedkin.sites.protocol.agreement import MOST_ROWS, Agreement, Oddities, Outline, Survey
-from fedkin.sites.protocol.placeholder_data import PARTS
 from fedkin.sites.protocol.wire import Kind
 from fedkin.sites.quoting import listed, sorted_as_values
 from fedkin.sites.site_data import SiteData
@@ -79,6 +78,7 @@ class Negotiation:
         agreement = replace(
             agreement,
             sizes=[outline.sizes for outline in outlines.values()],
+            scored=[outline.scored for outline in outlines.values()],
             events=[outline.events for outline in outlines.values()],
         )
         if sum(map(sum, agreement.sizes)) > MOST_ROWS:
@@ -96,7 +96,7 @@ class Negotiation:
         """Yield what the analyst should know of a complete agreement."""
         yield from self.enrolment.notices
         yield from self._notices
-        yield from _small_part_notices(agreement)
+        yield from _small_part_notices(agreement, self.enrolment.with_budget)
         yield from self.site_data.notices(agreement)
         if self.enrolment.with_budget:
             yield (
@@ -150,14 +150,16 @@ def _check_survey(site: str, survey: Survey, pool: str | None) -> None:
         )
 
 
-def _small_part_notices(agreement: Agreement) -> Iterator[str]:
-    shares = {"validation": agreement.split.validation, "test": agreement.split.test}
-    for place, part in enumerate(PARTS):
-        small = [
-            site for site, sizes in zip(agreement.names, agreement.sizes) if sizes[place] < ENOUGH
-        ]
-        if shares.get(part) and small:
+def _small_part_notices(agreement: Agreement, with_budget: Collection[str]) -> Iterator[str]:
+    split = agreement.split
+    shares = {"validation": split.validation, "test": split.folds or split.test}
+    for part, share in shares.items():
+        silent = {
+            site for site, parts in zip(agreement.names, agreement.scored) if part not in parts
+        }
+        small = silent.difference(with_budget)
+        if share and small:
             yield (
-                f"With under {ENOUGH} {part} rows, {listed(small)} tells no {part} score, and is"
-                " in no total."
+                f"With fewer {part} rows than its policy's `min_scored`, {listed(small)} tells no"
+                f" {part} score, and is in no total. A larger share of {part} rows helps."
             )

@@ -9,6 +9,7 @@ from fedkin.privacy import accounting
 from fedkin.sites.protocol.refusal import SiteRefusal
 from fedkin.storage import files, formats
 
+FILE = "budget.json"
 Releases = Counter[tuple[float, float]]
 """Numbers of steps, by their noise multiplier and a row's chance of being in one."""
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedkin.core.errors import UnfitColumn
 from fedkin.core.names import fold, place_of
 from fedkin.data.federating import blocks
 from fedkin.data.population import Part
@@ -44,6 +45,7 @@ class LocalDataset:
             *screening,
         ]
         """What the site's administrator should know. They may quote cells, so they stay here."""
+        self._has_notes_on_file = len(self.notices) > table.has_unlabelled_rows
         if not self._is_used.all():
             self.notices.append(
                 f"{(~self._is_used).sum():,} labelled row(s) are left out, since they are in no"
@@ -63,7 +65,7 @@ class LocalDataset:
                 *leaks.check_leaks(leaking, data),
                 *survey.suspicions(table.inputs, replace(data, drop=()), table.groups),
             ]
-        except survey.UnfitColumn as error:
+        except UnfitColumn as error:
             raise misfit(error) from error
 
     def people(self, rows: np.ndarray | slice = slice(None)) -> int:
@@ -122,7 +124,8 @@ class LocalDataset:
             classes=self._common_classes(),
             unlabelled=table.has_unlabelled_rows,
             unblocked=not self._is_used.all(),
-            noted=bool(self.notices),
+            withholds=table.saved.is_restricted,
+            noted=self._has_notes_on_file,
         )
 
     def _common_classes(self) -> list[str]:

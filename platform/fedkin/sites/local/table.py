@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fedkin.core.errors import UnfitColumn
 from fedkin.core.names import fold
 from fedkin.data.folders import TRAIN
 from fedkin.data.settings import Data, Split
 from fedkin.data.tables import roles_of
-from fedkin.data.tabular import containers, names, outcomes, survey
+from fedkin.data.tabular import containers, names, outcomes
 from fedkin.data.tabular.column_kinds import field_of
 from fedkin.data.tabular.columns import Column, Field
 from fedkin.data.tabular.schema import Schema
@@ -37,6 +38,7 @@ class SavedTable:
     ) -> None:
         self.data = data
         self.split = split
+        self.is_restricted = allowed is not None
         # No name is asked for. A study could otherwise have a patient's row taken for the header.
         request = SheetRequest(replace(data, drop=()), needed=())
         self.sheet = containers.read(file, request)
@@ -128,7 +130,7 @@ class LabelledTable:
         one_owner = np.zeros(len(self.sheet), np.int64)
         try:
             return outcomes.read([self.sheet], self.data, self._measured, self.notices, one_owner)
-        except survey.UnfitColumn as error:
+        except UnfitColumn as error:
             raise misfit(error) from error
 
     def columns(self, fields: list[Field]) -> list[Column]:
@@ -145,6 +147,6 @@ class LabelledTable:
         return columns[: len(fields)], columns[len(fields) :]
 
 
-def misfit(error: survey.UnfitColumn) -> SiteRefusal:
+def misfit(error: UnfitColumn) -> SiteRefusal:
     """Return the refusal that passes the cause on to the analyst, since it quotes no cell."""
     return SiteRefusal(f"its file does not fit the config. {error}".removesuffix("."))

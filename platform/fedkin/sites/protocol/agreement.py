@@ -72,6 +72,8 @@ class Agreement:
     """The number of the class that is the outcome, if there are two."""
     sizes: list[PartSizes] = field(default_factory=list)
     """Each member's rows in each part."""
+    scored: list[list[Part]] = field(default_factory=list)
+    """The parts whose scores each member tells."""
     events: list[int | None] = field(default_factory=list)
     """Each member's rows with the outcome, or None if those or the other rows are few."""
     columns: list[Fitted] = field(default_factory=list)
@@ -153,6 +155,8 @@ class Survey:
     """Whether rows were left out for want of a label."""
     unblocked: bool = False
     """Whether labelled rows were left out, since they are in no whole block."""
+    withholds: bool = False
+    """Whether the site's policy lists its columns, so that it may have others."""
     noted: bool = False
     """Whether the site's own console has notices about the file."""
 
@@ -161,10 +165,12 @@ class Survey:
 class Outline:
     """A site's summary of its rows under one split. The lists have an entry for each field.
 
-    Under `Agreement.from_pool` it has only the sizes.
+    Under `Agreement.from_pool` it has only the first two fields.
     """
 
     sizes: PartSizes
+    scored: list[Part]
+    """The parts whose scores the site tells."""
     events: int | None = None
     """The rows with the outcome, or None if those or the other rows are few."""
     categories: list[list[str]] = field(default_factory=list)
@@ -194,6 +200,8 @@ class LocalRows:
     """Each row's person, under `split.by`."""
     origins: np.ndarray
     """Each row's place in the file."""
+    scored: tuple[Part, ...] = ()
+    """The parts that have enough people for their scores to be told."""
     is_under_budget: bool = False
     """Whether the site has a privacy budget."""
 

@@ -17,10 +17,11 @@ from fedkin.sites.protocol.agreement import Agreement, LocalRows, Oddities, Outl
 def outline(rows: LocalRows, agreement: Agreement) -> Outline:
     """Describe a site's rows under one split, with no count below `ENOUGH`."""
     if agreement.from_pool:
-        return Outline(rows.sizes)
+        return Outline(rows.sizes, list(rows.scored))
     train = rows.parts["train"]
     return Outline(
         sizes=rows.sizes,
+        scored=list(rows.scored),
         events=_events(rows, agreement),
         categories=[_common_categories(rows, column) for column in rows.columns],
         gaps=[not column.known[train].all() for column in rows.columns],

@@ -34,7 +34,7 @@ def merge(
     """
     data = draft.data
     _require_named_columns(data, surveys.values())
-    agreement = replace(draft, fields=_fields(surveys))
+    agreement = replace(draft, fields=_fields(surveys, note))
     agreement = replace(agreement, labels=_labels(agreement, surveys.values()))
 
     classes = {site: survey.classes for site, survey in surveys.items()}
@@ -68,7 +68,12 @@ def note_other_spellings(
     for one, other in itertools.combinations(reported, 2):
         only_at_one = _missing_from(reported[other], reported[one])
         only_at_other = _missing_from(reported[one], reported[other])
-        if only_at_one and only_at_other:
+        # Two values that any site has side by side are not spellings of one thing.
+        are_different_things = all(
+            any(not _missing_from(values, pair) for values in reported.values())
+            for pair in itertools.product(only_at_one, only_at_other)
+        )
+        if not are_different_things:
             note(
                 f"The sites disagree in column {column!r}: {one!r} has {listed(only_at_one)}, and"
                 f" {other!r} has {listed(only_at_other)}. If they are spellings of the same"
@@ -89,12 +94,18 @@ def _require_named_columns(data: Data, surveys: Iterable[Survey]) -> None:
                 raise InputError(f"data.{key} names the column {name!r}, which no site has.")
 
 
-def _fields(surveys: Mapping[str, Survey]) -> list[Field]:
+def _fields(surveys: Mapping[str, Survey], note: Callable[[str], None]) -> list[Field]:
     """Return the input columns, in the order of their folded names."""
     by_column: dict[str, dict[str, Field]] = {}
     for site, survey in surveys.items():
         for field in survey.fields:
             by_column.setdefault(fold(field.name), {})[site] = field
+    for site, survey in surveys.items():
+        offered = {*(fold(field.name) for field in survey.fields), *map(fold, survey.empty)}
+        withheld = by_column.keys() - offered if survey.withholds else set()
+        if withheld:
+            names = [next(iter(by_column.pop(key).values())).name for key in withheld]
+            note(f"The policy of {site!r} does not list {listed(names)}, so no site uses them.")
     if not by_column:
         raise InputError("The sites have no column left to predict from.")
     return [_merged_field(key, by_column[key], surveys) for key in sorted(by_column)]
