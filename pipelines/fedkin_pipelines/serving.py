@@ -20,7 +20,7 @@ from fedkin.core.errors import InputError
 from fedkin.exports.manifest import MANIFEST, WEIGHTS, has_pretrained_model, input_type, task_of
 from fedkin_pipelines.results.prediction_files import PROBABILITY_PREFIX
 from fedkin_pipelines.tracking.mlflow_sync import tracking_uri
-from fedkin_pipelines.tracking.store import import_mlflow
+from fedkin_pipelines.tracking.store import experiment_name_at, import_mlflow
 
 MLFLOW_TYPES = {"float32": "float", "float64": "double", "bool": "boolean"}
 
@@ -144,7 +144,7 @@ def log_model(folder: Path, uri: str | None) -> str:
     package = "fedkin[pretrained]" if has_pretrained_model(about) else "fedkin"
     try:
         mlflow.set_tracking_uri(tracking_uri(uri))
-        mlflow.set_experiment("fedkin-exports")
+        mlflow.set_experiment(experiment_name_at(tracking_uri(uri), "fedkin-exports"))
         with (
             tempfile.TemporaryDirectory() as scratch,
             warnings.catch_warnings(),

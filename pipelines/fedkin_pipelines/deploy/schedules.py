@@ -18,7 +18,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import platformdirs
 from cronsim import CronSim, CronSimError
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, Timeout
 
 from fedkin.core.errors import InputError, RunError, unknown
 from fedkin.storage import files, formats
@@ -123,7 +123,7 @@ class ScheduleStore:
         self._existing_path(name).unlink()
         self._path(name, "last.json").unlink(missing_ok=True)
 
-    def lock(self, name: str) -> FileLock:
+    def lock(self, name: str) -> BaseFileLock:
         """Return the lock that a firing's own process holds, also while the service restarts."""
         return files.lock(self._path(name, "lock"))
 

@@ -42,6 +42,8 @@ INCIDENTAL = {
     "__weakref__",
     "__firstlineno__",
     "__annotations__",
+    "__annotate_func__",  # Python 3.14 keeps annotations in this and the next.
+    "__annotations_cache__",
     "__dataclass_fields__",
     "__dataclass_params__",
     "__slotnames__",  # pickling adds it

@@ -51,6 +51,20 @@ def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
 
 
+def experiment_name_at(uri: str, name: str) -> str:
+    """Return the name that an experiment has at a tracking URI.
+
+    Databricks takes only absolute paths, so there a plain name goes into the user's own folder.
+    """
+    scheme, _, profile = uri.partition("://")
+    if scheme != "databricks" or name.startswith("/"):
+        return name
+    from databricks.sdk import WorkspaceClient  # MLflow depends on it.
+
+    user = WorkspaceClient(profile=profile or None).current_user.me()
+    return f"/Users/{user.user_name}/{name}"
+
+
 class MlflowRun(NamedTuple):
     """A run as MLflow holds it."""
 
@@ -72,6 +86,7 @@ class MlflowStore:
         if uri.startswith("sqlite:///"):
             self._create_database(uri)
         self._client = self._mlflow.MlflowClient(uri)
+        experiment_name = experiment_name_at(uri, experiment_name)
         experiment = self._client.get_experiment_by_name(experiment_name)
         while experiment and experiment.lifecycle_stage != "active":
             experiment_name += "+"  # A deleted experiment keeps its name.

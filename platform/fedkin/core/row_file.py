@@ -6,6 +6,7 @@ under a map kills the process.
 
 from __future__ import annotations
 
+import io
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -106,14 +107,14 @@ class RowFile:
             open(self.path, "rb", buffering=0) as file,
         ):
             if _stamp(os.fstat(file.fileno())) == self.stamp:
-                return self._read_from(file.fileno(), rows)
+                return self._read_from(file, rows)
         if self.elsewhere is None:
             raise RunError(
                 f"{self.path} has changed or gone since the command began. Run it again."
             )
         return self.elsewhere(replace(self, index=None, elsewhere=None), rows)
 
-    def _read_from(self, descriptor: int, rows: np.ndarray) -> np.ndarray:
+    def _read_from(self, file: io.FileIO, rows: np.ndarray) -> np.ndarray:
         """Read some of the file's rows, with one read for each run of neighbours."""
         result = np.empty((len(rows), *self.saved_shape), self.saved)
         buffer = result.reshape(-1).view(np.uint8).data
@@ -123,12 +124,12 @@ class RowFile:
         ends = [*starts[1:], len(buffer)]
         file_offsets = (self.offset + rows[run_starts].astype(np.int64) * row_bytes).tolist()
         for start, end, file_offset in zip(starts, ends, file_offsets):
+            file.seek(file_offset)
             while start < end:
-                count = os.preadv(descriptor, [buffer[start:end]], file_offset)
+                count = file.readinto(buffer[start:end])
                 if not count:
                     raise RunError(f"{self.path} ends early.")
                 start += count
-                file_offset += count
         return result
 
     def blocks(self) -> Iterator[np.ndarray]:

@@ -75,7 +75,8 @@ class _Claim:
         self._lost = False
         self._lock = threading.Lock()
         try:
-            self.path.write_bytes(socket.gethostname().encode())
+            # It is written in place, since a draft beside it would pass for another claim.
+            self.path.change(lambda: self.path.put(socket.gethostname().encode()))
         except StoreLost as error:
             raise InputError(f"Cannot write results to {prefix}: {error.__cause__}") from error
 

@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from fedkin.core.errors import InputError, RunError
+from fedkin.storage import leases
 from fedkin.storage.formats import Format
 from fedkin.storage.stores import Place, StorePath
 
@@ -77,14 +78,14 @@ def require_regular(path: Place) -> None:
     )
 
 
-def lock(path: Path) -> FileLock:
-    """Return a lock on a file. Locking empties the file, so one that has content is refused."""
+def lock(path: Path) -> BaseFileLock:
+    """Return a lock on a file. Locking overwrites the file, so one of the user's is refused."""
     require_regular(path)
-    if path.exists() and path.stat().st_size:
+    if not leases.is_lock_file(path):
         raise InputError(
             f"{path} is not fedkin's, and would be lost. Move it, or choose another place."
         )
-    return FileLock(path)
+    return FileLock(path) if leases.has_flock(path) else leases.Lease(path)
 
 
 def write(path: Place, content: bytes | str) -> None:

@@ -11,6 +11,7 @@ import os
 import re
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -31,10 +32,22 @@ REFUSED = re.compile(
 OUTAGE_SECONDS = 300.0
 """For how long a store that has stopped answering is tried again."""
 LONGEST_PAUSE = 5.0
+GCS_RETRY_SECONDS = 15
+"""For how long pyarrow itself repeats a call to Google's store. Its default is 15 minutes."""
+WHOLE_UPLOADS = ("s3", "gcs")
+"""The stores that have no real folders, and in which an upload appears whole or not at all."""
 
 
 class StoreLost(RunError):
     """A store has failed for good. This is no `OSError`, which would pass for a damaged file."""
+
+
+def _store_uri(base: str, query: str) -> str:
+    """Return the URI by which pyarrow opens a store, with options that make its calls fail soon."""
+    if base.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in query:
+        options = [query.removeprefix("?"), f"retry_limit_seconds={GCS_RETRY_SECONDS}"]
+        query = "?" + "&".join(filter(None, options))
+    return f"{base}/{query}"
 
 
 class ObjectStore:
@@ -50,7 +63,7 @@ class ObjectStore:
         self.fences: dict[PurePosixPath, Callable[[], None]] = {}
         """For each claimed prefix, a check that raises unless this process may still write."""
         try:
-            self.fs, self.root = pyarrow.fs.FileSystem.from_uri(f"{base}/{query}")
+            self.fs, self.root = pyarrow.fs.FileSystem.from_uri(_store_uri(base, query))
         except (OSError, ValueError, NotImplementedError, ImportError) as error:
             raise InputError(f"Cannot open {base}: {error}") from error
 
@@ -154,6 +167,8 @@ class StorePath:
     @property
     def inner(self) -> str:
         """Its path as the store's file system takes it."""
+        if not self.store.root:  # The key begins with the container, as it may on Azure.
+            return str(self.key).strip("/")
         return f"{self.store.root.rstrip('/')}{self.key}".rstrip("/")
 
     def info(self) -> Any:
@@ -199,11 +214,26 @@ class StorePath:
         return io.BytesIO(self.read_bytes())
 
     def put(self, content: bytes) -> None:
-        """Upload the object in one try. It appears whole or not at all, so it needs no rename."""
-        if self.store.fs.type_name not in ("s3", "gcs"):  # others have real folders
+        """Upload the object in one try. Some stores show it empty or in part until that ends."""
+        if self.store.fs.type_name not in WHOLE_UPLOADS:
             self.store.fs.create_dir(self.parent.inner)
         with self.store.fs.open_output_stream(self.inner, compression=None) as file:
             file.write(content)
+
+    def _put_whole(self, content: bytes) -> None:
+        """Upload the object in one try, so that a kill leaves the old one or the whole new one."""
+        fs = self.store.fs
+        if fs.type_name in WHOLE_UPLOADS:
+            self.put(content)
+            return
+        draft = self.with_name(f".{uuid.uuid4().hex}.part")
+        draft.put(content)
+        try:
+            fs.move(draft.inner, self.inner)
+        except NotImplementedError:
+            # Azure's flat accounts cannot rename, but finish a copy even if its caller dies.
+            fs.copy_file(draft.inner, self.inner)
+            fs.delete_file(draft.inner)
 
     def change(self, change: Callable[[], None]) -> None:
         """Make a change to this object, provided that this process still holds its prefix."""
@@ -217,8 +247,8 @@ class StorePath:
         self.store.attempt(fenced)
 
     def write_bytes(self, content: bytes) -> None:
-        """Upload the object, and wait out any outage."""
-        self.change(lambda: self.put(content))
+        """Upload the object whole or not at all, and wait out any outage."""
+        self.change(lambda: self._put_whole(content))
 
     def copy_to(self, target: StorePath) -> None:
         """Copy the object within its store, without downloading it."""
@@ -263,7 +293,7 @@ def place(location: PlaceLike) -> Place:
     base = uri["base"]
     key = PurePosixPath("/", uri["key"].lstrip("/"))
     query = uri["query"] or ""
-    if re.match(r"\w+://([^/@]*:[^@]*@)", text) or re.search(r"[?&]sig=", query):
+    if re.match(r"\w+://([^/@]*:[^@]*@)", text) or re.search(r"[?&](sig|client_secret)=", query):
         raise InputError(
             "A URI must hold no password, since results show it."
             " Give it in the store's own variables."

@@ -208,3 +208,9 @@ def test_a_release_changes_ids_only_with_its_numerics(monkeypatch):
     assert replace(spec, config=replace(spec.config, train=later(rounds=3, new_setting=1))).id != spec.id
     monkeypatch.setattr(simulated_data, "NUMERICS", simulated_data.NUMERICS + 1)
     assert ids({"method": "fedavg"}) != [spec.id]
+
+
+def test_where_python_3_14_keeps_annotations_does_not_count():
+    plain = type("Method", (), {"rate": 1})
+    annotated = type("Method", (), {"rate": 1, "__annotate_func__": lambda _: {}, "__annotations_cache__": {}})
+    assert fingerprint._attributes(annotated) == fingerprint._attributes(plain) == {"rate": 1}

@@ -1,7 +1,7 @@
 """Each column's kind, and the value of each cell."""
 
 import datetime
-import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -193,7 +193,10 @@ def test_results_beside_the_data_are_not_clients():
     assert load(Data(".", "y")).client_names == ["a", "b"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's address space")
 def test_what_would_not_fit_is_refused_before_it_is_allocated():
+    import resource
+
     rows = np.arange(40_000)
     table = pa.table({name: np.char.add("k", (rows * step % 1901).astype(str)) for name, step in zip("ab", (1, 2))})
     before = resource.getrlimit(resource.RLIMIT_AS)
