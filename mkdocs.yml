@@ -79,6 +79,7 @@ nav:
       - Pretrained models and text: pretrained.md
       - Your own code: extending.md
       - Clusters: cluster.md
+      - Slurm: slurm.md
       - Running real sites: sites.md
       - Real sites in a hospital's network: sites-network.md
       - What real sites reveal: sites-privacy.md

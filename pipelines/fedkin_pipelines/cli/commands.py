@@ -256,27 +256,38 @@ def _prediction_file(to: str | None) -> Path | None:
 @app.command()
 def submit(
     address: Annotated[
-        str, typer.Option(help="The URL of Ray's dashboard, such as http://127.0.0.1:8265.")
+        str,
+        typer.Option(help="The URL of Ray's dashboard, such as http://127.0.0.1:8265, or `slurm`."),
     ],
     arguments: Arguments = None,
     out: Out = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Do not resume from what the head has kept.")
     ] = False,
+    sbatch: Annotated[
+        str,
+        typer.Option(metavar="OPTIONS", help='For Slurm, such as "--nodes=2 --time=4:00:00".'),
+    ] = "",
 ) -> None:
-    """Run an experiment as a Ray job, and bring its results back."""
+    """Run an experiment as a Ray job or a Slurm job, and wait for its results."""
     from fedkin_pipelines.cli.run_command import results_text
+    from fedkin_pipelines.deploy import slurm
     from fedkin_pipelines.deploy.submit import submit as submit_job
     from fedkin_pipelines.running import command
 
     def show_log(text: str) -> None:
         print(text, end="", file=sys.stderr)
 
+    if sbatch and address != "slurm":
+        raise typer.BadParameter("it needs --address slurm.", param_hint="--sbatch")
     raw = _read_config(arguments)
     experiment = _plan(raw)
     folder = _results_place(out, experiment)
     with command.sigterm_interrupts():
-        status, results = submit_job(raw, experiment, address, folder, fresh, show_log)
+        if address == "slurm":
+            status, results = slurm.submit(raw, experiment, sbatch, folder, fresh, show_log)
+        else:
+            status, results = submit_job(raw, experiment, address, folder, fresh, show_log)
     if results:
         print(results_text(results, experiment), end="")
     raise typer.Exit(status)

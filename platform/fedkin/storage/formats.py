@@ -34,6 +34,7 @@ PREDICTORS = Format(2)
 VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)
+SLURM_JOB = Format(1)
 RECEIPT = Format(1)
 SEAL = Format(1)
 """The record of the files in a cache's entry."""
