@@ -174,12 +174,18 @@ def report(
         str | None, typer.Option(help="A folder for the table, and figures as PDF and SVG.")
     ] = None,
 ) -> None:
-    """Print the comparison of one folder or of several.
+    """Print the comparison of one folder or of several, or the history of a schedule's folder.
     One folder's report.html and verdict.json are rewritten.
     """
     from fedkin_pipelines.report import command
+    from fedkin_pipelines.report.schedule import command as schedule_report
 
     places = [_place(folder) for folder in folders]
+    if len(places) == 1 and schedule_report.is_schedule(places[0]):
+        if by or figures:
+            raise typer.BadParameter("--by and --figures take the folders of single firings.")
+        print(schedule_report.report(places[0], format.value, _note))
+        return
     figure_folder = _place(figures) if figures else None
     print(command.report(places, format.value, by or [], figure_folder, _note))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,6 +38,16 @@ def add(
     out: Annotated[
         str | None, typer.Option(help="Each firing gets a folder here; results/NAME by default.")
     ] = None,
+    register: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Put each firing's predictors in MLflow's registry."),
+    ] = None,
+    keep_days: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=100_000, help="Remove the runs of older firings; never by default."
+        ),
+    ] = None,
     store: StoreOption = None,
 ) -> None:
     """Add a schedule. Its config and data are read anew at each firing."""
@@ -44,6 +55,7 @@ def add(
 
     from fedkin.storage.stores import place
     from fedkin_pipelines import backends
+    from fedkin_pipelines.cli import registering
     from fedkin_pipelines.config import loading
     from fedkin_pipelines.deploy import schedules
 
@@ -56,9 +68,20 @@ def add(
         workdir=str(Path.cwd()),
         added=schedules.now().isoformat(),
         address=address,
+        register=register,
+        keep_days=keep_days,
     )
+    if keep_days and not isinstance(place(schedule.out), Path):
+        raise typer.BadParameter(
+            "fedkin removes nothing from a store. Use its lifecycle rules.",
+            param_hint="--keep-days",
+        )
     first = schedule.after(schedules.now())
-    backends.plan(loading.read(config))  # A bad config is refused now, not at the first firing.
+    # A bad config is refused now, not at the first firing.
+    experiment = backends.plan(loading.read(config))
+    if register is not None:
+        registering.require_name(register)
+        registering.require_registrable(experiment)
     schedules.ScheduleStore(store).add(schedule)
     print(f"{name} first fires at {first:{TIME_FORMAT}}, if `fedkin schedule serve` is running.")
 
@@ -126,9 +149,12 @@ def fire(context: typer.Context, name: str, store: StoreOption = None) -> None:
 
     schedule_store = schedules.ScheduleStore(store)
     with schedule_store.lock(name):
+        # This import takes seconds, for which the firing must already count as running.
+        from fedkin_pipelines.cli.firing import fire as carry_out
+
         firing = schedule_store.last(name)
         assert firing
-        arguments = schedule_store.get(name).command(firing["out"])
-        status = exit_status(context.find_root().command, arguments)
+        run_command = partial(exit_status, context.find_root().command)
+        status = carry_out(schedule_store.get(name), firing["out"], run_command)
         schedule_store.record(name, schedules.conclude(firing, status))
     raise typer.Exit(status)

@@ -25,9 +25,11 @@ from fedkin.storage import files, formats
 from fedkin.storage.stores import Place, place
 
 TICK_SECONDS = 1.0
+PRIVATE = 0o700
+"""The mode of a folder that only its owner can read."""
 
 Firing = dict[str, Any]
-"""The record of a firing: when it `started`, its `out` folder, its `status` and its `exit`."""
+"""A firing's record: its `schedule`, when it `started`, its `out` folder, `status` and `exit`."""
 Say = Callable[[str], None]
 
 
@@ -44,6 +46,8 @@ class CronSchedule:
         workdir: The working folder of each firing.
         added: When the schedule was added, in ISO format.
         address: A Ray head's host:port, or its dashboard's URL. With None, the config decides.
+        register: The name in MLflow's model registry for each firing's predictors, if any.
+        keep_days: For how long a firing keeps its runs. With None, it keeps them for ever.
     """
 
     name: str
@@ -54,6 +58,13 @@ class CronSchedule:
     workdir: str
     added: str
     address: str | None = None
+    register: str | None = None
+    keep_days: int | None = None
+
+    @property
+    def identity(self) -> str:
+        """What tells this schedule from an earlier one of the same name."""
+        return f"{self.name} {self.added}"
 
     def after(self, moment: datetime) -> datetime:
         """Return the time of the first firing after `moment`. Clock changes follow Debian's cron.
@@ -116,6 +127,7 @@ class ScheduleStore:
         out = place(schedule.out)
         files.require_folder(out)
         out.exists()  # A store must answer.
+        self.folder.mkdir(PRIVATE, parents=True, exist_ok=True)
         files.write_versioned(self._path(schedule.name), formats.SCHEDULE, asdict(schedule))
 
     def remove(self, name: str) -> None:
@@ -206,7 +218,7 @@ def serve(store: ScheduleStore, say: Say) -> None:
     Raises:
         InputError: If another service has this folder.
     """
-    store.folder.mkdir(parents=True, exist_ok=True)
+    store.folder.mkdir(PRIVATE, parents=True, exist_ok=True)
     try:
         service_lock = files.lock(store.folder / "serve.lock.only").acquire(timeout=0)
     except Timeout as error:
@@ -248,9 +260,16 @@ def _tend(store: ScheduleStore, name: str, running: dict[str, _RunningFiring], s
 def _launch(store: ScheduleStore, schedule: CronSchedule, say: Say) -> _RunningFiring:
     started = now()
     out = place(schedule.out) / started.strftime("%Y-%m-%dT%H%M%SZ")
-    record = {"started": started.isoformat(), "out": str(out), "status": "running", "exit": None}
+    record = {
+        "schedule": schedule.identity,
+        "started": started.isoformat(),
+        "out": str(out),
+        "status": "running",
+        "exit": None,
+    }
     if isinstance(out, Path):
-        out.mkdir(parents=True)  # The folder must be new, so that nothing in it is replaced.
+        out.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
+        out.mkdir(PRIVATE)  # The folder must be new, so that nothing in it is replaced.
     store.record(schedule.name, record)
     arguments = ["schedule", "fire", schedule.name, "--store", str(store.folder)]
     with store.log(schedule.name, out).open("wb") as log:

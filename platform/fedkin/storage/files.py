@@ -88,8 +88,10 @@ def lock(path: Path) -> BaseFileLock:
     return FileLock(path) if leases.has_flock(path) else leases.Lease(path)
 
 
-def write(path: Place, content: bytes | str) -> None:
+def write(path: Place, content: bytes | str, private: bool = False) -> None:
     """Write a file atomically, and make any folders above it.
+
+    A `private` file on disk can be read by this user alone.
 
     Raises:
         InputError: Something other than a regular file is in its place.
@@ -103,6 +105,8 @@ def write(path: Place, content: bytes | str) -> None:
     scratch = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if private:
+            scratch.touch(0o600)
         with scratch.open("wb") as file:
             file.write(content)
             file.flush()

@@ -28,6 +28,8 @@ EXPORT = Format(2)
 """Version 2 has the task, more settings for reading files, and in the preprocessing also dates,
 units, limits and unused columns.
 """
+FEDERATION = Format(1)
+"""The index of the clients' exports in one MLflow model."""
 RESULTS = Format(1)
 PREDICTORS = Format(2)
 """Version 2 holds what an export of version 2 needs."""

@@ -1,0 +1,1 @@
+"""The report over the firings of a schedule."""
