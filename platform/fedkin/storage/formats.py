@@ -36,6 +36,8 @@ PREDICTORS = Format(2)
 VERDICT = Format(1)
 TRACKING = Format(1)
 SCHEDULE = Format(1)
+JOB = Format(1)
+"""What a results folder remembers of its submitted job."""
 SLURM_JOB = Format(1)
 RECEIPT = Format(1)
 SEAL = Format(1)
