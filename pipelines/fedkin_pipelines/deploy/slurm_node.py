@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,26 +22,23 @@ import psutil
 from fedkin.core.errors import RunError
 from fedkin.storage import memory
 from fedkin_actors.startup import LAUNCHER_FILE
+from fedkin_actors.this_machine import SMALLEST_STORE_BYTES, STORE_SHARE, ray_folder
 
 READY = "fedkin: this node has joined"
 """The line that a worker prints for the job's first node."""
 START_SECONDS = 600.0
 """Importing Ray from a network file system can take minutes."""
-LONGEST_TEMPORARY_ROOT = 22
-"""A socket's path may have 107 bytes. Ray needs 68 of them, and the node's own folders 15."""
-STORE_SHARE = 0.3
-"""The share of the granted memory that the object store gets, as in Ray's own default."""
-SMALLEST_STORE_BYTES = 80 << 20
 
 
 @contextmanager
 def head(ip: str, cores: int) -> Iterator[str]:
     """Run Ray's head on this machine's address `ip`, and give its host:port once it is up."""
-    with _private_folder() as folder:
+    with ray_folder() as folder:
+        home = Path(folder).parent
         # A head whose home lacks this file asks three clouds' metadata addresses who it is.
-        (folder / LAUNCHER_FILE).write_text("{}")
+        (home / LAUNCHER_FILE).write_text("{}")
         user_packages = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
-        variables = {"HOME": str(folder), "PYTHONUSERBASE": user_packages}
+        variables = {"HOME": str(home), "PYTHONUSERBASE": user_packages}
         port, client_port = _free_ports(2)
         options = [
             "--head",
@@ -57,7 +53,7 @@ def head(ip: str, cores: int) -> Iterator[str]:
 
 def worker(address: str, cores: int) -> None:
     """Be a worker of the head at `address`, until this process's input is closed."""
-    with _private_folder() as folder, _node(folder, cores, [f"--address={address}"], {}):
+    with ray_folder() as folder, _node(folder, cores, [f"--address={address}"], {}):
         print(READY, flush=True)
         sys.stdin.read()
 
@@ -66,16 +62,6 @@ def exit_once(number: int, _: Any) -> None:
     """Handle a signal by unwinding the process. A second one does not cut its clean-up short."""
     signal.signal(number, signal.SIG_IGN)
     raise SystemExit(128 + number)
-
-
-@contextmanager
-def _private_folder() -> Iterator[Path]:
-    """Give a folder that only this user can read, with a path short enough for Ray's sockets."""
-    root = tempfile.gettempdir()
-    if len(os.fsencode(root)) > LONGEST_TEMPORARY_ROOT:
-        root = "/tmp"
-    with tempfile.TemporaryDirectory(prefix="ray-", dir=root, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -99,13 +85,12 @@ def _granted_resources(cores: int) -> list[str]:
 
 
 @contextmanager
-def _node(folder: Path, cores: int, options: list[str], variables: dict[str, str]) -> Iterator[str]:
+def _node(folder: str, cores: int, options: list[str], variables: dict[str, str]) -> Iterator[str]:
     """Run `ray start` as a child of this process, and give the head's address once it is up."""
     any_ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     start = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
-    rays_folder = folder / "r"  # Ray opens its folder to all users, so it lies in a private one.
-    own = [*_granted_resources(cores), f"--temp-dir={rays_folder}"]
-    log = folder / "start.log"
+    own = [*_granted_resources(cores), f"--temp-dir={folder}"]
+    log = Path(folder).with_name("start.log")
     with log.open("wb") as file:
         process = subprocess.Popen(
             [*start, *options, *any_ports, *own],
@@ -115,7 +100,7 @@ def _node(folder: Path, cores: int, options: list[str], variables: dict[str, str
             stderr=file,
         )
     try:
-        yield _await_address(process, rays_folder / "ray_current_cluster", log)
+        yield _await_address(process, Path(folder, "ray_current_cluster"), log)
     finally:
         _kill_with_descendants(process)
 

@@ -39,9 +39,10 @@ class Net(nn.Linear):
     def forward(self, x):
         ray = sys.modules.get("ray")
         if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-            seen = {name: os.environ.get(name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH_MODE")}
+            # What is read through os.environ would be given the driver's value.
+            seen = {name: os.path.expandvars("$" + name) for name in ("HOME", "RAY_AUTH_TOKEN", "RAY_AUTH_MODE")}
             seen |= {"cores": len(os.sched_getaffinity(0)), "cluster": ray.cluster_resources()}
-            with open(os.path.join(SEEN, os.environ["SLURMD_NODENAME"]), "w") as file:
+            with open(os.path.join(SEEN, os.path.expandvars("$SLURMD_NODENAME")), "w") as file:
                 json.dump(seen, file)
         return super().forward(x)
 
@@ -125,7 +126,7 @@ def test_ray_across_two_nodes_keeps_to_its_grant_and_leaves_nothing(slurm):
         assert (seen["cluster"]["CPU"], seen["cluster"]["GPU"]) == (2, 2)
         assert seen["cluster"]["object_store_memory"] <= 2 * 0.3 * (3000 << 20)
     token = first["RAY_AUTH_TOKEN"]
-    assert token not in " ".join(words)
+    assert len(token) == 64 and token not in " ".join(words)
     assert not any(token.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
     assert modes == [0o700, 0o700]
     assert stat.S_IMODE(next(out.glob("slurm/*/log.txt")).parent.stat().st_mode) == 0o700
