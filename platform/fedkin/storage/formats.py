@@ -28,6 +28,8 @@ EXPORT = Format(2)
 """Version 2 has the task, more settings for reading files, and in the preprocessing also dates,
 units, limits and unused columns.
 """
+FEDERATION = Format(1)
+"""The index of the clients' exports in one MLflow model."""
 RESULTS = Format(1)
 PREDICTORS = Format(2)
 """Version 2 holds what an export of version 2 needs."""
@@ -36,6 +38,7 @@ TRACKING = Format(1)
 SCHEDULE = Format(1)
 JOB = Format(1)
 """What a results folder remembers of its submitted job."""
+SLURM_JOB = Format(1)
 RECEIPT = Format(1)
 SEAL = Format(1)
 """The record of the files in a cache's entry."""
