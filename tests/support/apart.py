@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import cloudpickle
 import pytest
@@ -50,7 +51,11 @@ def on_stand_in(test):
     @functools.wraps(test)
     def in_other_process(**parameters):
         message = cloudpickle.dumps(functools.partial(test, **parameters))
-        failure = _process().submit(_call, message, os.getcwd(), dict(os.environ)).result()
+        try:
+            failure = _process().submit(_call, message, os.getcwd(), dict(os.environ)).result()
+        except BrokenProcessPool:
+            _process.cache_clear()
+            failure = "The process ended, as it does on any exception in a backward pass on the stand-in."
         if failure:
             pytest.fail(failure, pytrace=False)
 

@@ -16,8 +16,15 @@ from functools import partial
 import torch
 from torch.utils import backend_registration
 
+
+class _DeviceModule(backend_registration._DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        """torch asks this even of an autocast that is switched off."""
+        return [torch.bfloat16]
+
+
 NAME = "standin"
-backend_registration._setup_privateuseone_for_python_backend(NAME)
+backend_registration._setup_privateuseone_for_python_backend(NAME, _DeviceModule())
 DEVICE = torch.device(NAME, 0)
 CPU = torch.device("cpu")
 

@@ -54,11 +54,8 @@ def _against_row_privacy(setup: RunSetup) -> Iterator[str]:
                 f"privacy.unit=row cannot take {model.name}, whose pass keeps state from one row"
                 " to the next"
             )
-    if setup.train.engine == "stacked" or setup.train.precision != "float32":
-        yield (
-            "DP-SGD has a path of its own, in float32. Leave train.engine and train.precision as"
-            " they are"
-        )
+    if setup.train.precision != "float32":
+        yield "DP-SGD clips in float32. Leave train.precision as it is"
 
 
 def _against_privacy(setup: RunSetup) -> Iterator[str]:

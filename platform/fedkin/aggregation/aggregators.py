@@ -11,6 +11,7 @@ from torch import Tensor
 from fedkin.aggregation.update import Update, masks_of
 from fedkin.core import trees
 from fedkin.core.errors import RunError
+from fedkin.core.rows import CPU
 from fedkin.core.weights import Weights
 from fedkin.engine.stacked.results import SlotSum
 
@@ -56,11 +57,15 @@ class RunningSum:
     """Adds each update to its sum as it arrives, so that no process holds a model for each client.
 
     The updates of clients who trained in one stack are added up inside that stack.
+
+    Args:
+        device: Where the updates are added up. The sums leave it when they are settled.
     """
 
     needs_single_updates = False
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
         self.sums: dict[Hashable, SlotSum] = {}
 
     def __bool__(self) -> bool:
@@ -69,11 +74,12 @@ class RunningSum:
     def add(self, update: Update) -> None:
         """Add one update to the sum for its mean."""
         if update.to not in self.sums:
-            self.sums[update.to] = SlotSum(update.values.layout)
+            self.sums[update.to] = SlotSum(update.values.layout, self._device)
         self.sums[update.to].add(update.values, update.weight)
 
     def settle(self) -> None:
-        """Add the updates that are still waiting in a stack."""
+        """Add the updates that are still waiting in a stack, and bring the sums to the CPU."""
+        self._device = CPU
         for total in self.sums.values():
             total.settle()
 
@@ -126,7 +132,7 @@ class Gathered:
 
     def add(self, update: Update) -> None:
         """Keep a copy of the update, since its client may go on writing to what it has sent."""
-        values = trees.map_tensors(_compact_copy, update.values)
+        values = trees.map_tensors(_compact_copy, trees.on_cpu(update.values))
         self.updates.append(update._replace(values=values))
 
     def settle(self) -> None:

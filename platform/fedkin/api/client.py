@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fedkin.api import training_requests
 from fedkin.api.scenario import Scenario
 from fedkin.core import lending, seeding
+from fedkin.core.devices import to_cpu
 from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine.context import NO_CONTEXT, Context, require_keys, require_known
@@ -188,7 +189,7 @@ class Trainer:
         return len(request.carry[0]) != whole_size
 
     def _protect(self, request: Train) -> Train:
-        """Return the request as privacy needs it served. The server has no rows to protect."""
+        """Return the request as privacy and conditions need it served. The server has neither."""
         return request
 
     def _before_training(self, request: Train) -> None:
@@ -265,9 +266,7 @@ def _gradient(
     tensors = tensors_of(module)
     loss = task.criterion(module(x), labels.to(x.device)).mean()
     gradients = torch.autograd.grad(loss, [tensors[key] for key in weights], materialize_grads=True)
-    return Weights(
-        {key: gradient.cpu() for key, gradient in zip(weights, gradients)}, weights.layout
-    )
+    return Weights(to_cpu(dict(zip(weights, gradients))), weights.layout)
 
 
 class Client(Trainer):
@@ -381,6 +380,7 @@ class Client(Trainer):
             self._call.log(name, float(value))
 
     def _protect(self, request: Train) -> Train:
+        request.stays_on_device = self._call.keeps_weights_on_device
         draw = (self._call.serial, self._call.work.private_steps)
         return self._scenario.privacy_rules.protect_training(request, self._name, draw)
 

@@ -417,7 +417,7 @@ class Federation:
         with (
             threads(self._threads),
             seeding.seeded(*key, device=space.device),
-            space.repeatable(),
+            space.computing(),
             space.on_device(),
         ):
             return fitting.fit(module, start, losses, optimizer, clip, schedule)

@@ -1,17 +1,18 @@
-"""Whether a GPU can be used, how much of it, and how results come back from it."""
+"""Whether a GPU can be used, how much of it, and how tensors cross to it and back."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 CONTEXT_BYTES = 512 << 20
 """What CUDA itself takes of a card for each process, outside torch's cap."""
-STAND_IN_BYTES = 2 << 30
-"""The room that is assumed on a device that is no GPU, such as the meta device."""
+STAND_IN_BYTES = 16 << 30
+"""The room that is assumed on any device other than CUDA's, since torch cannot tell it."""
+
+Key = TypeVar("Key")
 
 DeviceMap = Callable[[Callable[[str, Any], Any], Iterable[Any]], Iterator[Any]]
 """Like `map`, on some devices. The function takes the name of a device, and then an item."""
@@ -76,22 +77,26 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
-def in_few_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Bring tensors to the CPU by one copy for each type, since each copy waits for the device."""
-    keys_by_type: dict[torch.dtype, list[str]] = defaultdict(list)
-    for key, value in tensors.items():
-        keys_by_type[value.dtype].append(key)
-    on_cpu = {}
-    for keys in keys_by_type.values():
-        joined = torch.cat([tensors[key].flatten() for key in keys]).cpu()
-        parts = joined.split([tensors[key].numel() for key in keys])
-        for key, part in zip(keys, parts):
-            on_cpu[key] = part.view(tensors[key].shape)
-    return {key: on_cpu[key] for key in tensors}
+def staging_buffer(like: Tensor, device: torch.device) -> Tensor:
+    """Return memory on the CPU, shaped like a tensor, that `device` reaches at full speed."""
+    return torch.empty(like.shape, dtype=like.dtype, pin_memory=device.type == "cuda")
 
 
-def to_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the tensors on the CPU. If all are there already, nothing is copied."""
-    if all(value.is_cpu for value in tensors.values()):
-        return tensors
-    return in_few_copies(tensors)
+def in_one_copy(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """Bring tensors of one device to the CPU in one flat copy, since each copy waits for it.
+
+    The results are contiguous, and share their memory.
+    """
+    # With the widest types first, every tensor begins at a multiple of its element's size.
+    keys = sorted(tensors, key=lambda key: -tensors[key].element_size())
+    flat = [tensors[key].detach().contiguous().view(-1) for key in keys]
+    joined = torch.cat([part.as_strided(part.shape, (1,)).view(torch.uint8) for part in flat])
+    arrived = staging_buffer(joined, joined.device).copy_(joined)
+    parts = dict(zip(keys, arrived.split([part.nbytes for part in flat])))
+    return {key: parts[key].view(value.dtype).view(value.shape) for key, value in tensors.items()}
+
+
+def to_cpu(tensors: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    """Return the tensors on the CPU. Those that are there already are not copied."""
+    away = {key: value for key, value in tensors.items() if not value.is_cpu}
+    return tensors | in_one_copy(away) if away else tensors

@@ -4,6 +4,9 @@ Copying a model for each client would cost as much as a short training, and the 
 where it sees that clients start from the very same tensors. So `lend` copies a tensor of some
 `Weights` only when the method's code reads it, and `take_back` gives the original again if the copy
 is unchanged. The method sees what a deep copy would show.
+
+Lent weights may lie on a GPU. They stay there through arithmetic and selection, and a tensor that
+the method's code reads is a copy on the CPU. So a method never meets a device.
 """
 
 # ruff: noqa: SLF001
@@ -12,14 +15,15 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Container, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable, Container, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from fedkin.core import trees
+from fedkin.core import trees, uploads
+from fedkin.core.devices import to_cpu
 from fedkin.core.weights import Scalar, Weights
 
 IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
@@ -41,16 +45,23 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 class _Loan:
     """A tensor that the method's code has been handed. Nobody ever writes to `original`."""
 
-    __slots__ = ("copy", "original")
+    __slots__ = ("as_lent", "copy", "original")
 
-    def __init__(self, original: Tensor | None, copy: Tensor) -> None:
+    def __init__(self, original: Tensor | None, as_lent: Tensor | None, copy: Tensor) -> None:
         self.original = original
+        self.as_lent = as_lent
+        """The original's values on the device of `copy`."""
         self.copy = copy
 
     def settled(self) -> Tensor:
         """Return the present value, as a tensor that the method's code cannot reach."""
-        if self.original is None or not same_values(self.original, self.copy):
+        if (
+            self.original is None
+            or self.as_lent is None
+            or not same_values(self.as_lent, self.copy)
+        ):
             self.original = self.copy.detach().clone()
+            self.as_lent = self.original
         return self.original
 
 
@@ -87,7 +98,24 @@ class LentWeights(Weights):
         return {key: book[key] for key, book in self._books.items() if key in book}
 
     def _handed_out(self) -> dict[str, Tensor]:
+        self._lend(self._source._tensors)
         return {key: self[key] for key in self._source._tensors}
+
+    def _lend(self, keys: Iterable[str]) -> None:
+        """Make the copies of some tensors. Those on a GPU come back together."""
+        books = self._book_of_each()
+        originals = {key: self._source[key] for key in keys if key not in books[key]}
+        for key, on_cpu in to_cpu(originals).items():
+            books[key][key] = _Loan(originals[key], on_cpu, _copy_of(on_cpu))
+
+    def readable(self) -> Weights:
+        """Return the present values where the method's code would find them, without lending."""
+        loans = self._loans()
+        unread = {key: value for key, value in self._source.items() if key not in loans}
+        return Weights(self.current()._tensors | to_cpu(unread), self.layout)
+
+    def _is_held_on_a_device(self) -> bool:
+        return not all(loan.copy.is_cpu for loan in self._loans().values())
 
     def current(self) -> Weights:
         """Return the present values without copying any, for fedkin to read at once."""
@@ -109,8 +137,7 @@ class LentWeights(Weights):
     def __getitem__(self, key: str) -> Tensor:
         book = self._book_of_each()[key]
         if key not in book:
-            original = self._source[key]
-            book[key] = _Loan(original, _copy_of(original))
+            self._lend([key])
         return book[key].copy
 
     def __iter__(self) -> Iterator[str]:
@@ -141,7 +168,7 @@ class LentWeights(Weights):
         """Lend plain weights too. They are the method's own, so their tensors count as read."""
         if type(other) is not Weights:
             return other
-        book = {key: _Loan(None, tensor) for key, tensor in other.items()}
+        book = {key: _Loan(None, None, tensor) for key, tensor in other.items()}
         return LentWeights(other, dict.fromkeys(book, book))
 
     def _overlaid(self, other: Any) -> Weights:
@@ -154,15 +181,18 @@ class LentWeights(Weights):
         return LentWeights(self._source._select(keys), books)
 
     def vector(self) -> Tensor:
-        return self.current().vector()
+        return self.readable().vector()
 
     def _total(self) -> Tensor:
-        return self.current()._total()
+        return self.readable()._total()
 
     def with_vector(self, vector: Tensor) -> Weights:
         return self | self.current().with_vector(vector).parameters()
 
     def _map(self, function: Callable[..., Tensor], *others: Weights) -> Weights:
+        for operand in (self, *others):
+            if isinstance(operand, LentWeights):
+                operand._lend(key for key in self if key not in self.layout.buffers)
         mapped = {
             key: function(self[key], *(other[key] for other in others))
             for key in self
@@ -177,7 +207,14 @@ class LentWeights(Weights):
         if self.layout.buffers:
             buffers = self.only(self.layout.buffers) | self._newer_buffers(others)
             result = result | take_back(buffers)
+        if uploads.are_in_use() and self._comes_from_a_step(others):
+            return LentWeights(result) | result.parameters()
         return LentWeights(result)
+
+    def _comes_from_a_step(self, others: tuple[Weights | Scalar, ...]) -> bool:
+        """Say whether the code holds an operand on a GPU, as a step does, and so its result too."""
+        operands = [self._adopt(other) for other in (self, *others) if isinstance(other, Weights)]
+        return any(isinstance(x, LentWeights) and x._is_held_on_a_device() for x in operands)
 
     def _newer_buffers(self, others: tuple[Weights | Scalar, ...]) -> Weights:
         """Return the buffers of another operand, if its BatchNorm has seen more batches."""

@@ -91,7 +91,7 @@ class Inputs:
 
     def take(self, index: Tensor | np.ndarray) -> Tensor:
         """Return the rows with these numbers as a model sees them, [rows, ...], on `device`."""
-        index = torch.as_tensor(index, device=self.home)
+        index = devices.move(torch.as_tensor(index), self.home)
         if isinstance(self.stored, Tensor):
             x = self.stored.index_select(0, index)
         else:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import in_one_copy
 from fedkin.core.errors import RunError
 from fedkin.core.weights import Weights
 
@@ -104,6 +105,24 @@ def owned(tree: Any) -> Any:
     return map_tensors(_with_own_memory, tree)
 
 
+def on_cpu(tree: Any) -> Any:
+    """Return the tree with all its tensors on the CPU. Those on a GPU come back in one copy."""
+    away = {id(leaf): leaf for leaf in _off_the_cpu(tree)}
+    if not away:
+        return tree
+    arrived = in_one_copy(away)
+    return map_tensors(lambda tensor: arrived.get(id(tensor), tensor), tree)
+
+
+def device_bytes(tree: Any) -> int:
+    """Return the bytes of a tree's tensors that are not on the CPU."""
+    return sum(leaf.nbytes for leaf in _off_the_cpu(tree))
+
+
+def _off_the_cpu(tree: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_cpu)
+
+
 def _with_own_memory(tensor: Tensor) -> Tensor:
     if tensor.untyped_storage().nbytes() == tensor.nbytes and tensor.is_contiguous():
         return tensor
@@ -146,13 +165,21 @@ def nbytes(tree: Any, skip: Container[int] = ()) -> int:
 
 def is_finite(tree: Any, skip: Container[int] = ()) -> bool:
     """Return whether a tree is finite throughout, apart from tensors whose `id` is in `skip`."""
+    on_device = []
     for leaf in leaves(tree, bounded=True):
         if isinstance(leaf, Tensor):
-            if id(leaf) not in skip and not _is_finite_tensor(leaf):
+            if id(leaf) in skip:
+                continue
+            if not leaf.is_cpu:
+                on_device.append(leaf)
+            elif not _is_finite_tensor(leaf):
                 return False
         elif isinstance(leaf, float | np.floating | np.ndarray) and not np.isfinite(leaf).all():
             return False
-    return True
+    # One sum of them all waits for the device only once.
+    if not on_device or _is_finite_tensor(torch.stack([leaf.sum() for leaf in on_device])):
+        return True
+    return all(map(_is_finite_tensor, on_device))
 
 
 def _is_finite_tensor(tensor: Tensor) -> bool:

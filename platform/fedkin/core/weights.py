@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedkin.core import uploads
 from fedkin.core.layout import LOOSE, Layer, LayerChoice, Layout
 
 Scalar = float | Tensor
@@ -37,10 +38,17 @@ def _on_lists(operation: Callable[[Tensor, Any], Tensor]) -> ListOperation:
     return apply
 
 
+def _divide(tensor: Tensor, divisor: Tensor | float) -> Tensor:
+    """Divide with the same rounding everywhere. A GPU would multiply by a number's inverse."""
+    if not tensor.is_cpu and tensor.dtype is torch.float32 and not isinstance(divisor, Tensor):
+        divisor = tensor.new_full((), divisor)
+    return torch.div(tensor, divisor)
+
+
 add_each = _on_lists(torch.add)
 subtract_each = _on_lists(torch.sub)
 multiply_each = _on_lists(torch.mul)
-divide_each = _on_lists(torch.div)
+divide_each = _on_lists(_divide)
 
 
 class Weights(Mapping[str, Tensor]):
@@ -116,6 +124,10 @@ class Weights(Mapping[str, Tensor]):
 
     def current(self) -> Weights:
         """Return these weights for fedkin to read at once. Lent weights then make no copies."""
+        return self
+
+    def readable(self) -> Weights:
+        """Return these weights as a method's code would read them, for fedkin to read at once."""
         return self
 
     def _select(self, keys: Container[str]) -> Weights:
@@ -240,6 +252,8 @@ class Weights(Mapping[str, Tensor]):
         if not keys:
             return self
         operands = [_operand(operand, keys) for operand in (self, *others)]
+        if uploads.are_in_use():
+            operands = _on_one_device(keys, operands)
         buffers = self._newer(others)
         parameters = dict(zip(keys, operation(*operands)))
         return self._with(self._tensors | buffers | parameters)
@@ -263,7 +277,7 @@ class Weights(Mapping[str, Tensor]):
             return {}
 
         def batches_seen(weights: Weights) -> int:
-            return sum(int(weights._tensors.get(key, 0)) for key in counters)
+            return int(sum(weights._tensors.get(key, 0) for key in counters))
 
         newest = max([self, *rivals], key=batches_seen)
         return {key: newest[key] for key in buffers if key in newest}
@@ -273,6 +287,18 @@ def _operand(value: Weights | Scalar, keys: list[str]) -> list[Tensor] | float:
     if isinstance(value, Weights):
         return [value._tensors[key] for key in keys]
     return float(value)
+
+
+def _on_one_device(
+    keys: list[str], operands: list[list[Tensor] | float]
+) -> list[list[Tensor] | float]:
+    """Bring the tensors of each name to the GPU, if one of them is there already."""
+    columns = [operand for operand in operands if isinstance(operand, list)]
+    for position, key in enumerate(keys):
+        away = [column[position].device for column in columns if not column[position].is_cpu]
+        for column in columns if away else ():
+            column[position] = uploads.placed(key, column[position], away[0])
+    return operands
 
 
 def _is_integral(value: Tensor) -> bool:
@@ -384,5 +410,5 @@ def mix(models: Sequence[Weights], shares: Iterable[float]) -> Weights:
     """
     total = WeightedSum(models[0].layout)
     for model, share in zip(models, shares, strict=True):
-        total.add(model.current(), float(share))
+        total.add(model.readable(), float(share))
     return total.mean()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import move
 from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine.batch_order import BatchOrder
@@ -58,7 +59,7 @@ class ClientOps(NetworkOps):
         """Return the batch at some positions of `rows`, augmented if the run asks for that."""
         chosen = rows[positions]
         x = self.space.inputs.take(chosen.index)
-        y = chosen.labels.to(self.space.device)
+        y = move(chosen.labels, self.space.device)
         if self.space.settings.augment:
             x, y = self.space.inputs.augment_pair(x, y, self._augmentation_noise(len(x)))
         return Batch(x, y)

@@ -8,9 +8,10 @@ import functools
 import importlib
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedkin.core.devices import room
+from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
 from fedkin.engine.refusals import MissingTorchInternals, Unstackable, first_line
 from fedkin.inspection.architecture import Architecture
@@ -23,12 +24,18 @@ CPU_WIDTH = 64
 GPU_SHARE = 0.4
 GPU_WIDTH = 512
 
+# The shares of a GPU's room for what stays there between calls.
+GPU_RESIDENT_SHARE = 0.4
+"""For the rows and the clients' private state together."""
+GPU_UPLOADS_SHARE = 0.05
+"""For the weights that the server has sent lately."""
+
 # The bytes of models, and the number of clients, in one wave of coroutines.
 CPU_WAVE_BYTES = 128 << 20
 GPU_WAVE_BYTES = 4 << 30
 WAVE_CLIENTS = 512
 
-# The most clients that share a pretrained base, and the most values that they predict at once.
+# The most clients that share a pretrained base on a CPU, and the most values predicted at once.
 SHARED_BASE_WIDTH = 32
 SHARED_BASE_VALUES = 1 << 24
 
@@ -44,6 +51,9 @@ LARGE_PREDICTION_BATCH = 128
 
 LARGE_MODEL = 6 << 20
 """The bytes from which one client's model keeps a core busy by itself."""
+
+LARGE_ROW_COPY = 256 << 10
+"""The bytes of weights for each row, from which a CPU gains nothing by stacking DP-SGD."""
 
 MANY_ACTIVATIONS = 1 << 20
 """The elements in a pass from which padding costs more than tracing each length of batch."""
@@ -66,13 +76,41 @@ def stack_width(bytes_per_client: int, device: torch.device) -> int:
 def wave_size(model_bytes: int, device: torch.device) -> int:
     """Return how many clients' coroutines may be alive at once.
 
-    No stack is wider than a wave. The results of a wave wait in the CPU's memory.
+    No stack is wider than a wave. The results of a wave wait on the device.
     """
     if device.type == "cpu":
         budget = CPU_WAVE_BYTES
     else:
         budget = min(GPU_WAVE_BYTES, max(CPU_WAVE_BYTES, room(device) // 6))
     return max(2, min(WAVE_CLIENTS, budget // model_bytes))
+
+
+def shared_base_width(model: Architecture, batch_bytes: int, device: torch.device) -> int:
+    """Return how many clients share a pretrained base in one stack.
+
+    On a GPU their adapters, optimisers and inputs get a quarter of a stack's budget, since the
+    passes take that budget too.
+    """
+    if device.type == "cpu":
+        return SHARED_BASE_WIDTH
+    return stack_width(4 * (4 * model.nbytes + batch_bytes), device)
+
+
+def state_budget(inputs: Inputs) -> int:
+    """Return the bytes of clients' private state that may stay on the device of these inputs."""
+    if inputs.device.type == "cpu":
+        return 0
+    rows = (
+        inputs.stored.nbytes
+        if isinstance(inputs.stored, Tensor) and not inputs.stored.is_cpu
+        else 0
+    )
+    return int(GPU_RESIDENT_SHARE * room(inputs.device)) - rows
+
+
+def uploads_budget(device: torch.device) -> int:
+    """Return the bytes of the server's weights that may stay on a device."""
+    return int(GPU_UPLOADS_SHARE * room(device))
 
 
 def pass_size(module: nn.Module, device: torch.device) -> PassSize:
@@ -106,6 +144,17 @@ def require_gain_from_stacking(
     convolution_bytes = sum(value.nbytes for value in model.initial.values() if value.dim() == 4)
     is_convolutional = 2 * convolution_bytes > model.nbytes
     if not (is_convolutional and with_kernels and settings.precision != "bfloat16"):
+        raise Unstackable("it is too large for a CPU to gain from stacking")
+
+
+def require_gain_from_private_stacking(
+    copied_bytes: int, settings: Training, device: torch.device
+) -> None:
+    """Raise `Unstackable` where `train.engine=auto` would run DP-SGD faster one client at a time.
+
+    That is so on a CPU, if each row would need its own copy of too many of the model's bytes.
+    """
+    if device.type == "cpu" and settings.engine == "auto" and copied_bytes > LARGE_ROW_COPY:
         raise Unstackable("it is too large for a CPU to gain from stacking")
 
 

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from fedkin.core import trees
 from fedkin.core.seeding import default_generator, seeded
+from fedkin.core.uploads import all_placed
 from fedkin.core.weights import Weights
 from fedkin.engine import backend_flags
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.client_ops import ClientOps, terms_of
 from fedkin.engine.context import require_keys, require_known
+from fedkin.engine.eager_dropout import EagerDropout
 from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.readout import ReadoutOps
 from fedkin.engine.requests import Batch, Inspect, Predict, Read, Train, Trained, qualified_name
@@ -100,26 +102,30 @@ class _EagerTraining(ClientOps):
             for index in self.parts
         }
         self._layout = request.carry[0].layout
+        self._dropout = EagerDropout(space.device)
         self._losses: list[Tensor] = []
         """For each step, every term of the loss for every row: [terms, rows]."""
         self._batch: Batch
+        self._whole_model: Weights
+        """The tensors that a step's gradient is taken with, where it gives no others."""
         self._batch_is_recorded = False
         self._batch_share = 1.0
         """The factor on the current batch's mean loss, which is below 1 if the batch is short."""
 
     def run(self) -> Trained:
-        """Take every step, and return the result on the CPU."""
-        carry = self._take_custom_steps() if self.request.step else self._take_optimiser_steps()
+        """Take every step, and return the result."""
+        with self._dropout.plain_attention():
+            carry = self._take_custom_steps() if self.request.step else self._take_optimiser_steps()
         final = tuple(self._final_weights(index, part) for index, part in enumerate(carry))
         terms = tuple(torch.cat(self._losses, 1).mean(1).tolist()) if self._losses else ()
         return Trained(final, terms, trees.is_finite([terms, final]))
 
     def _final_weights(self, index: int, part: Weights) -> Weights:
-        """Copy a part to the CPU, with the buffers that its module has now."""
+        """Copy a part, with the buffers that its module has now."""
         module = self._modules[index if index in self.parts else 0]
         current = tensors_of(module)  # They are read anew, since a pass may replace a buffer.
         tensors = dict(part) | {key: current[key] for key in part if key in part.layout.buffers}
-        copies = {key: value.detach().to("cpu", copy=True) for key, value in tensors.items()}
+        copies = {key: value.detach().clone() for key, value in tensors.items()}
         return Weights(copies, part.layout)
 
     def _batches(self) -> Iterator[Batch]:
@@ -133,6 +139,7 @@ class _EagerTraining(ClientOps):
                 for index in self.parts:
                     set_mode(self._modules[index], True, single_row=is_single_row)
             default_generator(self.space.device).manual_seed(order.seed(step))
+            self._dropout.seed(order.seed(step))
             self._batch = self.take(self.request.rows, order.order[step, :length])
             self.batch_length = length
             self._batch_is_recorded = False
@@ -190,9 +197,8 @@ class _EagerTraining(ClientOps):
         request = self.request
         assert request.step
         is_single = isinstance(request.start, Weights)
-        carry = trees.map_tensors(
-            lambda value: value.to(self.space.device, copy=True), request.carry
-        )
+        carry = trees.map_tensors(torch.clone, tuple(map(self._placed, request.carry)))
+        self._whole_model = self._placed(request.networks[0])
         optimiser = None
         if request.descends:
             optimiser = LocalOptimiser([carry[0].parameters()], self.space.optimiser(request))
@@ -205,6 +211,9 @@ class _EagerTraining(ClientOps):
             else:
                 carry = (result,) if is_single else tuple(result)
         return carry
+
+    def _placed(self, weights: Weights) -> Weights:
+        return Weights(all_placed(weights, self.space.device), weights.layout)
 
     def _descend(self, optimiser: LocalOptimiser, gradient: Any) -> None:
         """Take the optimiser's step along a gradient that the method's own code gave."""
@@ -225,7 +234,7 @@ class _EagerTraining(ClientOps):
         # Frozen weights take no gradient, but pass one on to their input.
         with (
             self.space.model_pass(),
-            self.space.plain_dropout(),
+            self._dropout.in_pass((index, view)),
             _frozen(module, index not in self.parts),
         ):
             return self.space.models[weights.layout.model].function(view, module)(x).float()
@@ -241,7 +250,7 @@ class _EagerTraining(ClientOps):
         counts = batch is self._batch and not self._batch_is_recorded
         module = self._modules[0]
         parameters = weights.current().parameters()
-        whole_model = self.request.networks[0]
+        whole_model = self._whole_model
         if fixed is not None:
             whole_model = whole_model | fixed.current()
         tensors = load(module, whole_model.parameters() | parameters)

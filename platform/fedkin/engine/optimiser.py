@@ -17,6 +17,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from fedkin.core.settings import OptimiserSettings
+from fedkin.core.uploads import all_placed
 from fedkin.engine.requests import Train, part_of
 
 
@@ -31,10 +32,8 @@ class ProximalTerm(NamedTuple):
     def of(cls, request: Train, device: torch.device) -> "ProximalTerm":
         """Return one client's term, with the anchors of its trained parameters on `device`."""
         trained = set(request.trained)
-        anchors = {
-            name: anchor.to(device) for name, anchor in request.anchors.items() if name in trained
-        }
-        return cls(request.mu, anchors)
+        anchors = {name: anchor for name, anchor in request.anchors.items() if name in trained}
+        return cls(request.mu, all_placed(anchors, device))
 
     def add_to(self, gradient: Tensor, weight: Tensor, anchor: Tensor, in_place: bool) -> Tensor:
         """Return `gradient` plus the penalty's gradient, μ · (weight − anchor)."""

@@ -177,6 +177,8 @@ class Train(Request):
     private: DpSgdSettings | None = None
     people: np.ndarray | None = None
     """Under DP-SGD, the number of each row's person. Without it, each row is a person."""
+    stays_on_device: bool = False
+    """Whether the trained weights may stay on a GPU. Otherwise they come to the CPU."""
 
     verb = "trains"
 

@@ -104,7 +104,7 @@ class Engine:
         jobs = itertools.starmap(_OwnedJob, work)
         while wave := list(itertools.islice(jobs, wave_size)):
             try:
-                with self.space.repeatable():
+                with self.space.computing():
                     yield from self._run_wave(wave)
             finally:
                 for job in wave:
@@ -152,14 +152,21 @@ class Engine:
         for request, job in group.items():
             answer = self._serve_eagerly(request, job.owner)
             if fault is None or not trees.is_finite(answer):
-                yield job, answer
+                yield job, self._delivered(request, answer)
         if fault:
             raise JobFailure(_first_owner(group), fault) from fault
+
+    def _delivered(self, request: Request, answer: Any) -> Any:
+        """Return an answer with its weights where the request wants them."""
+        must_leave = isinstance(request, Train) and not request.stays_on_device
+        return trees.on_cpu(answer) if must_leave and self.space.device.type != "cpu" else answer
 
     def _may_stack(self, request: Request) -> bool:
         if self.space.settings.engine == "eager":
             return False
-        return isinstance(request, Predict) or (isinstance(request, Train) and not request.private)
+        if isinstance(request, Train) and request.private:
+            return self._noise is None  # A stack draws only the noise that follows from the seed.
+        return isinstance(request, Predict | Train)
 
     def _serve_stacked(self, group: _Group) -> Generator[_Answer, None, RunError | None]:
         """Yield the stacked path's answers, and take their requests out of the group.
@@ -172,7 +179,7 @@ class Engine:
             for request, answer in self.router.serve(list(group)):
                 if isinstance(request, Train):
                     self.used.add("stacked")
-                yield group.pop(request), answer
+                yield group.pop(request), self._delivered(request, answer)
         except Unstackable as reason:
             if self.space.settings.engine == "auto":
                 self._say_why_eager(first, reason)
@@ -205,7 +212,7 @@ class Engine:
     def _say_why_eager(self, request: Train | Predict, reason: Unstackable) -> None:
         if isinstance(reason, MissingTorchInternals):
             self.say(reason.notice)
-        else:
+        elif not getattr(request, "private", None):  # DP-SGD says itself if it is slow.
             self.say(f"{request.model} {request.verb} on the eager engine: {reason}.")
 
     def _say_what_a_step_ignores(self, step: Step, settings: OptimiserSettings) -> None:

@@ -6,7 +6,7 @@ So only the fast paths may import this module, and they are themselves imported 
 """
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -113,16 +113,39 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False  # Otherwise torch would load its compiler, only to tell it to stay out.
 
 
-class UnfusedDropout(_python_dispatch.TorchDispatchMode):
-    """Makes CUDA's fused dropout draw its mask with `bernoulli_`, as a stack does."""
+_saved_tensor_hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class DropoutFrom(DispatchMode):
+    """Makes a pass take its dropout masks from a function, in place of torch's generator.
+
+    A part of the pass that is checkpointed is left to torch, which draws its masks again on the way
+    back.
+
+    Args:
+        draw: Takes a mask's shape and the chance that an element is kept, and gives booleans.
+    """
+
+    def __init__(self, draw: Callable[[Sequence[int], float], Tensor]) -> None:
+        super().__init__()
+        self._draw = draw
+        self._began_with_grad = torch.is_grad_enabled()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.native_dropout.default:
+        aten = torch.ops.aten
+        if func is aten.native_dropout.default and self._may_draw(args[0]):
             x, p, training = args
             if training is not False and 0 < p < 1:
-                mask = torch.empty_like(x).bernoulli_(1 - p)
-                return x * (mask / (1 - p)), mask.bool()
+                mask = self._draw(x.shape, 1 - p)
+                return x * (mask.to(x.dtype) / (1 - p)), mask
+        elif func is aten.bernoulli_.float and not kwargs and self._may_draw(args[0]):
+            keep = args[1] if len(args) > 1 else 0.5
+            return args[0].copy_(self._draw(args[0].shape, keep))
         return func(*args, **(kwargs or {}))
+
+    def _may_draw(self, like: Tensor) -> bool:
+        has_lost_grad = self._began_with_grad and not torch.is_grad_enabled()
+        return not (like.is_cpu or has_lost_grad or _saved_tensor_hooks(True))
 
 
 # The steps of `torch.vmap`, without its checks of the arguments

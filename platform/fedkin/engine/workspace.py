@@ -1,7 +1,7 @@
 """The models, inputs and settings that both paths of the engine work with."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fedkin.core import trees
+from fedkin.core import trees, uploads
 from fedkin.core.devices import move
 from fedkin.core.rows import Inputs
 from fedkin.core.settings import OptimiserSettings, Training
 from fedkin.core.weights import Weights
 from fedkin.engine import backend_flags
-from fedkin.engine.device_policy import has_torch_internals
+from fedkin.engine.device_policy import has_torch_internals, uploads_budget
 from fedkin.engine.requests import Train
 from fedkin.inspection.architecture import Architecture
 from fedkin.inspection.module_tools import load, set_mode
@@ -53,7 +52,7 @@ class Workspace:
             with self.outside_on_device():
                 self._modules[name, index] = self.models[name].copy().to(self.device)
         module = self._modules[name, index]
-        load(module, weights)
+        load(module, uploads.all_placed(weights, self.device))
         if not training:
             set_mode(module, False)
         return module
@@ -62,23 +61,18 @@ class Workspace:
         """Return a request's own optimiser settings, or else the run's."""
         return request.optimiser or self.settings.optimiser()
 
-    def repeatable(self) -> AbstractContextManager[None]:
-        """Return a context in which a GPU gives the same bits each time, in the run's precision."""
-        if self.device.type == "cpu":
-            return nullcontext()
-        return backend_flags.repeatable(tf32=self.settings.precision == "tf32")
-
     @contextmanager
-    def plain_dropout(self) -> Iterator[None]:
-        """Avoid CUDA's fused dropout and attention, whose masks no stack could draw again."""
-        with ExitStack() as contexts:
-            # Without torch's internals there are no stacks to agree with.
-            if self.device.type == "cuda" and has_torch_internals():
-                from fedkin.engine.torch_internals import UnfusedDropout
-
-                contexts.enter_context(sdpa_kernel(SDPBackend.MATH))
-                contexts.enter_context(UnfusedDropout())
+    def computing(self) -> Iterator[None]:
+        """Surround all work on a GPU, so that it repeats and finds the weights that are there."""
+        if self.device.type == "cpu":
             yield
+            return
+        with backend_flags.repeatable(self.settings.precision == "tf32"), self._uploads.in_use():
+            yield
+
+    @cached_property
+    def _uploads(self) -> uploads.Uploads:
+        return uploads.Uploads(self.device, uploads_budget(self.device))
 
     @contextmanager
     def model_pass(self) -> Iterator[None]:
@@ -88,7 +82,7 @@ class Workspace:
 
     def on_device(self) -> AbstractContextManager[Any]:
         """Return a context for a method's loss or step, whose tensors may lie on any device."""
-        return _OnDevice(self.device) if self._has_several_devices else nullcontext()
+        return _moving_to(self.device) if self._has_several_devices else nullcontext()
 
     def outside_on_device(self) -> AbstractContextManager[None]:
         """Return a context for fedkin's own work, in which `on_device` moves no tensor.
@@ -118,8 +112,14 @@ _TENSORS_STAY = ContextVar("tensors stay", default=False)
 
 
 @contextmanager
-def _tensors_stay() -> Iterator[None]:
-    token = _TENSORS_STAY.set(True)
+def _moving_to(device: torch.device) -> Iterator[None]:
+    with _tensors_stay(False), _OnDevice(device):
+        yield
+
+
+@contextmanager
+def _tensors_stay(stay: bool = True) -> Iterator[None]:
+    token = _TENSORS_STAY.set(stay)
     try:
         yield
     finally:

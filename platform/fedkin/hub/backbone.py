@@ -5,13 +5,12 @@ A process holds each one once, frozen, and all clients' adapters act on it throu
 
 import functools
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +20,8 @@ from fedkin.hub import base as hub
 from fedkin.hub import half_precision
 from fedkin.hub.base import PREFIX, Base
 from fedkin.hub.half_precision import is_transposed_dense
+from fedkin.hub.libraries import require
+from fedkin.hub.pixels import pixel_values
 
 Reads = Literal["text", "image", "next-token"]
 """What a network is used for: to classify texts, to classify images, or to continue texts."""
@@ -47,6 +48,33 @@ class _ForwardPass(NamedTuple):
 
 
 _CURRENT_PASS: ContextVar[_ForwardPass] = ContextVar("pass")
+_LONGEST: ContextVar[int | None] = ContextVar("longest", default=None)
+
+
+@contextmanager
+def knowing_longest(tokens: int) -> Iterator[None]:
+    """Tell the passes in a block their longest text's length, so that none waits for a GPU."""
+    _always_build_masks_on_gpus()
+    token = _LONGEST.set(tokens)
+    try:
+        yield
+    finally:
+        _LONGEST.reset(token)
+
+
+@functools.cache
+def _always_build_masks_on_gpus() -> None:
+    """Under `knowing_longest`, keep transformers from reading whether a batch has any padding."""
+    interface = require("transformers").AttentionMaskInterface
+    build_mask = interface()["sdpa"]
+
+    def build_without_reading(*args: Any, **options: Any) -> Any:
+        padding = options.get("attention_mask")
+        if _LONGEST.get() and padding is not None and not padding.is_cpu:
+            options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return build_mask(*args, **options)
+
+    interface.register("sdpa", build_without_reading)
 
 
 def load_network(base: Base, reads: Reads, classes: int = UNUSUAL_CLASSES) -> tuple[Any, set[str]]:
@@ -234,25 +262,10 @@ class Backbone:
             f"The head of {PREFIX}{self.base.name} is not one or two dense layers in a row."
         )
 
-    def _pixel_values(self, x: Tensor) -> Tensor:
-        """Scale images as the network wants them, and resize them unless they have its size."""
-        from PIL import Image
-
-        processor = hub.image_processor(self.base)
-        shades = (x + 1) * 127.5
-        if x.shape[2:] != processor.black.shape[1:]:
-            as_bytes = shades.detach().round().clamp(0, 255).byte()
-            images = as_bytes.permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
-            resized = np.stack([processor(Image.fromarray(image)) for image in images])
-            shades = torch.from_numpy(resized).to(x)
-        black = torch.from_numpy(processor.black).to(x)
-        step = torch.from_numpy(processor.step).to(x)
-        return black + shades * step
-
     def _network_inputs(self, x: Tensor) -> dict[str, Tensor]:
         if self.reads == "image":
-            return {"pixel_values": self._pixel_values(x)}
-        x = x[:, : int(lengths(x).max())]
+            return {"pixel_values": pixel_values(hub.image_processor(self.base), x)}
+        x = x[:, : _LONGEST.get() or int(lengths(x).max())]
         mask = x > 0
         ids = (x - 1).where(mask, self.network.config.pad_token_id)
         mask[:, 0] = True  # so that an empty text has something to attend to

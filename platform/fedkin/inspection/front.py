@@ -7,7 +7,7 @@ such as an augmented one, is computed. So a model gives the same with this cache
 import math
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import attrgetter
@@ -42,6 +42,16 @@ class PassSize(NamedTuple):
 def lengths_of(module: Any, x: Tensor) -> Tensor:
     """Return what each row costs in tokens, as a module tells through its method `lengths(x)`."""
     return module.lengths(x) if hasattr(module, "lengths") else torch.full((len(x),), ROW_TOKENS)
+
+
+def knowing_longest(module: Any, tokens: int) -> AbstractContextManager[None]:
+    """Return a context for passes whose longest row has so many tokens, or an unknown 0.
+
+    A module that has `knowing_longest` then need not wait for a GPU to learn that.
+    """
+    if tokens and hasattr(module, "knowing_longest"):
+        return module.knowing_longest(tokens)
+    return nullcontext()
 
 
 def groups_by_length(unsorted: Tensor, size: PassSize) -> Iterator[Tensor]:

@@ -4,6 +4,7 @@ The module holds only what clients train, under peft's names. The frozen base is
 its process holds once.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -209,6 +210,10 @@ class Adapted(nn.Module):
         if self.body.reads == "image":
             return torch.full((len(x),), IMAGE_TOKENS)
         return hub.lengths(self.body.select(x))
+
+    def knowing_longest(self, tokens: int) -> AbstractContextManager[None]:
+        """Return a context for passes in which the largest of `lengths` is known already."""
+        return hub.knowing_longest(tokens)
 
     def forward(self, x: Tensor) -> Tensor:
         """Map a batch to logits [rows, classes], or to [rows, vocabulary, length] without a head.

@@ -12,6 +12,7 @@ from fedkin.aggregation.uplink import Uplink
 from fedkin.core import trees
 from fedkin.core.conditions import ConditionRefused
 from fedkin.core.errors import NOT_FINITE, RunError
+from fedkin.core.uploads import placed
 from fedkin.core.weights import Weights, averageable
 from fedkin.engine.requests import Train, Trained
 from fedkin.engine.stacked.results import Slot
@@ -73,6 +74,11 @@ class ClientCall:
         """Whether the call is under conditions, which count the client's work and uploads."""
         return self.serial is not None
 
+    @property
+    def keeps_weights_on_device(self) -> bool:
+        """Whether trained weights may stay on a GPU. Conditions work on updates on the CPU."""
+        return self._origins is None
+
     def record_training(
         self, request: Train, result: Trained, steps: int, counts_as_loss: bool
     ) -> None:
@@ -114,6 +120,7 @@ class ClientCall:
         """Upload only the entries of `weights` at which `mask` is 1, as `send` does."""
         if self.uplink:
             raise ConditionRefused("compress", SENDS_SOME_ENTRIES)
+        weights, mask = trees.on_cpu([weights, mask])
         weights = weights * mask.parameters()
         mask = mask.only(weights.parameters())
         entries = weights.vector()[mask.vector() > 0]
@@ -177,5 +184,11 @@ class ClientCall:
         keys = sorted(ends.keys() - start.layout.buffers)
         if not keys:
             return 0.0
-        changes = [(ends[key] - start[key]).flatten() for key in keys]
-        return float(torch.cat(changes).norm())
+        if all(ends[key].is_cpu for key in keys):
+            changes = [(ends[key] - start[key].cpu()).flatten() for key in keys]
+            return float(torch.cat(changes).norm())
+        if isinstance(trained.weights, Slot):
+            return trained.weights.stack_result.distance_moved(trained.weights.slot, keys)
+        device = next(end.device for end in ends.values() if not end.is_cpu)
+        changes = [placed(key, ends[key], device) - placed(key, start[key], device) for key in keys]
+        return float(torch.cat([change.flatten() for change in changes]).norm())

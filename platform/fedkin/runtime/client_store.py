@@ -1,10 +1,10 @@
-"""The private state of a host's clients, in memory up to a budget and on disk beyond it."""
+"""The private state of a host's clients, on its GPU and in memory up to a budget, then on disk."""
 
 import os
 import tempfile
 from typing import Any, NamedTuple, NoReturn
 
-from fedkin.core import trees
+from fedkin.core import trees, uploads
 from fedkin.core.errors import RunError
 from fedkin.storage import packs
 
@@ -63,13 +63,18 @@ class ClientStore:
     Args:
         budget: The bytes of state that may stay in memory.
         unpack: Reads a state back from a pack.
+        device_budget: The bytes of state that may stay on a GPU. Those who come first keep their
+            place there, since taking turns would move every state in every round.
     """
 
-    def __init__(self, budget: int, unpack: packs.Unpacker) -> None:
+    def __init__(self, budget: int, unpack: packs.Unpacker, device_budget: int = 0) -> None:
         self.budget = budget
         self.unpack = unpack
         self._in_memory: dict[int, dict[str, Any]] = {}
         self._sizes: dict[int, int] = {}
+        """The bytes that each state takes of the CPU's memory, if any, with the oldest first."""
+        self._device_sizes: dict[int, int] = {}
+        self._device_room = device_budget
         self._bytes = 0
         self._spilled = ScratchFile()
 
@@ -86,15 +91,24 @@ class ClientStore:
         size = trees.nbytes(state)
         if client in self._in_memory:
             self._remove(client)
+        on_device = trees.device_bytes(state) if uploads.are_in_use() else 0
+        if on_device and on_device > self._device_room:
+            state = trees.on_cpu(state)
+            on_device = 0
         self._in_memory[client] = trees.owned(state)
-        self._sizes[client] = size
-        self._bytes += size
+        if on_device:
+            self._device_sizes[client] = on_device
+            self._device_room -= on_device
+        if size > on_device:
+            self._sizes[client] = size - on_device
+            self._bytes += size - on_device
         while self._bytes > self.budget:
-            oldest = next(iter(self._in_memory))
+            oldest = next(iter(self._sizes))
             self._spilled.put(oldest, packs.pack(state=self._remove(oldest)))
 
     def _remove(self, client: int) -> dict[str, Any]:
-        self._bytes -= self._sizes.pop(client)
+        self._bytes -= self._sizes.pop(client, 0)
+        self._device_room += self._device_sizes.pop(client, 0)
         return self._in_memory.pop(client)
 
 

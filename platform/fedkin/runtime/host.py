@@ -15,9 +15,10 @@ from fedkin.api.method import is_built_in
 from fedkin.api.predictor import Blend, Predictor
 from fedkin.core import lending, trees
 from fedkin.core.errors import RunError
-from fedkin.core.rows import Rows
+from fedkin.core.rows import CPU, Rows
 from fedkin.core.seeding import rng, seeded
 from fedkin.data.population import EVERYONE, Population
+from fedkin.engine import device_policy
 from fedkin.engine.kernels import native
 from fedkin.engine.runner import JobFailure
 from fedkin.rounds.client_call import ClientCall, Diverged
@@ -49,17 +50,23 @@ from fedkin.user_code.outside_state import no_outside_state
 class Host:
     """Serves the server's orders for some of the clients.
 
+    Args:
+        setup: All that fixes the run.
+        device: The torch device on which the clients train.
+        neighbours: The number of hosts in this process, which share that device's room.
+
     Attributes:
         setup: All that fixes the run.
         engine: Trains and applies the clients' models.
         states: The private state of the clients that live here.
     """
 
-    def __init__(self, setup: RunSetup, device: str = "cpu") -> None:
+    def __init__(self, setup: RunSetup, device: str = "cpu", neighbours: int = 1) -> None:
         self.setup = setup
         self._inputs = setup.population.inputs
         self.engine = setup.engine(self._inputs, device)
-        self.states = ClientStore(setup.state_bytes, setup.unpacker())
+        on_device = device_policy.state_budget(self.engine.space.inputs) // neighbours
+        self.states = ClientStore(setup.state_bytes, setup.unpacker(), on_device)
         self._recorder = Recorder(setup.users_packages)
         self._predictor_packs = ScratchFile()
         self._clients_by_pack: list[list[int]] = []
@@ -77,7 +84,8 @@ class Host:
             PredictorsOrder: self._hand_over_predictors,
         }
         recording = self._recorder.listening() if self.setup.users_packages else nullcontext()
-        with usual_torch_modes(), recording:
+        space = self.engine.space
+        with usual_torch_modes(), recording, space.computing(), space.outside_on_device():
             reply = handlers[type(order)](order, payload)
         if isinstance(order, FunctionOrder):
             reply.opened_files = self._recorder.take()
@@ -87,7 +95,8 @@ class Host:
 
     def _call(self, order: CallOrder, clients: Arguments) -> HostReply:
         gathers = order.options.gather or self.setup.train.engine == "eager"
-        reply = HostReply(Gathered() if gathers else RunningSum())
+        device = CPU if self.setup.conditions.compress else self.engine.space.device
+        reply = HostReply(Gathered() if gathers else RunningSum(device))
         may_drop = order.options.gather and self.setup.conditions.drops_diverged_clients
         dropped: set[int] = set()
 
@@ -115,7 +124,7 @@ class Host:
             if (new_state or stored) and not order.options.void:
                 self.states.put(client_id, new_state)
                 reply.stateful.append(client_id)
-            return trees.owned(result)
+            return None if result is None else trees.owned(trees.on_cpu(result))
 
         reply.values = self._run_clients(order, clients, work)
         if dropped:
@@ -303,7 +312,7 @@ class LocalHosts:
     """Hosts in this process, for small federations, debuggers and quick tests."""
 
     def __init__(self, setup: RunSetup, count: int = 1, device: str = "cpu") -> None:
-        self.hosts = [Host(setup, device) for _ in range(count)]
+        self.hosts = [Host(setup, device, count) for _ in range(count)]
 
     def __len__(self) -> int:
         return len(self.hosts)

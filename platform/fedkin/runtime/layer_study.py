@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedkin.api.client import Client
 from fedkin.api.predictor import Predictor
+from fedkin.core import trees
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
 from fedkin.engine.requests import Inspect
@@ -36,7 +37,9 @@ async def study(task: Task, client: Client, predictor: Predictor) -> dict[str, A
         are from the pool's first rows, which all clients share.
     """
     rows = client.some(STUDY_ROWS, "study")
-    function = partial(_measure, task, predictor.weights, rows.labels, client.rng("hessian"))
+    function = partial(
+        _measure, task, trees.on_cpu(predictor.weights), rows.labels, client.rng("hessian")
+    )
     return await Inspect(predictor.weights, (rows, client.public[:STUDY_ROWS]), function)
 
 

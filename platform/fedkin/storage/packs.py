@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core import trees
+from fedkin.core.devices import to_cpu
 from fedkin.core.errors import RunError
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Weights
@@ -94,7 +95,7 @@ def digest(tree: Any) -> str:
     def name(tensor: Tensor) -> str:
         return f"{tensor.dtype}{list(tensor.shape)}{hashlib.sha256(raw_bytes(tensor)).hexdigest()}"
 
-    structure = json.dumps(encode(tree, name, homes=False), sort_keys=True)
+    structure = json.dumps(encode(trees.on_cpu(tree), name, homes=False), sort_keys=True)
     return hashlib.sha256(structure.encode()).hexdigest()
 
 
@@ -121,7 +122,7 @@ class Packer:
 
         tensors = {
             name: tensor.detach().clone(memory_format=torch.contiguous_format)
-            for name, tensor in self._named_by_id.values()
+            for name, tensor in to_cpu(dict(self._named_by_id.values())).items()
         }
         # The structure is a tensor because safetensors caps the size of its header.
         structure = json.dumps({"format": formats.PACK.version, "entries": self.entries}).encode()

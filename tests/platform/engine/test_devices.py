@@ -9,10 +9,8 @@ import torch
 
 from fedkin import models
 from fedkin.core import devices
-from fedkin.core.seeding import seeded
 from fedkin.engine import device_policy
 from fedkin.engine.runner import Engine
-from fedkin.engine.torch_internals import UnfusedDropout
 from fedkin_pipelines import Results
 from helpers import ON_ANY_MODEL, ROOT, TINY, finish, keys, run, spawn, vector
 from zoo import (
@@ -70,20 +68,12 @@ def test_stacks_and_waves_follow_the_actors_share_of_the_card(monkeypatch):
     assert found == [(9, 17), (39, 73)]
 
 
-def test_results_come_back_whole_in_few_copies():
+def test_results_come_back_whole_in_one_copy():
     tensors = {"a": torch.randn(3, 4, 2).movedim(-1, 1), "count": torch.tensor(7), "b": torch.randn(5)}
-    back = devices.in_few_copies(tensors)
+    tensors |= {"flags": torch.ones(3, dtype=torch.bool), "none": torch.zeros(0, 2), "column": torch.randn(1, 3)[:, 1]}
+    back = devices.in_one_copy(tensors)
     assert list(back) == list(tensors) and all(back[key].equal(value) for key, value in tensors.items())
-    assert len({value.untyped_storage().data_ptr() for value in back.values()}) == 2
-
-
-def test_fused_dropout_is_made_to_draw_as_a_stack_does():
-    x = torch.randn(6, 5, requires_grad=True)
-    with seeded(1), UnfusedDropout():
-        y = torch.native_dropout(x, 0.25, True)[0]
-    with seeded(1):
-        kept = torch.empty(6, 5).bernoulli_(0.75) / 0.75
-    assert torch.allclose(y, x * kept) and torch.allclose(torch.autograd.grad(y.sum(), x)[0], kept)
+    assert len({value.untyped_storage().data_ptr() for value in back.values()}) == 1
 
 
 ONLY_TORCH = """

@@ -11,7 +11,7 @@ from torch import nn
 
 from fedkin import InputError, load_export
 from fedkin.core.seeding import rng
-from fedkin.engine.dp_sgd import training as private
+from fedkin.engine.dp_sgd.sampling import PoissonSampler
 from fedkin.methods.fedavg import FedAvg
 from fedkin.participation import sampling
 from fedkin.privacy import accounting
@@ -126,10 +126,8 @@ def test_an_adaptive_clip_finds_the_median_norm():
 
 
 def test_dp_sgd_draws_poisson_batches_and_adds_its_noise_in_every_step(monkeypatch):
-    sizes, add = [], private.add_clipped
-    monkeypatch.setattr(
-        private, "add_clipped", lambda found, *rest: sizes.append(len(found["1.bias"])) or add(found, *rest)
-    )
+    sizes, draw = [], PoissonSampler.draw
+    monkeypatch.setattr(PoissonSampler, "draw", lambda self: sizes.append(len(drawn := draw(self))) or drawn)
     one = {"partition.clients": 1, "train": {"rounds": 1, "batch": 2, "lr": 1e-3}}
     experiment = plan(BASE, one)
     steps = experiment.specs[0].config.train.steps(len(experiment.specs[0].setup.population.index(0, "train")))

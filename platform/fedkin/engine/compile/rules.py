@@ -14,7 +14,7 @@ An operation that has no rule here runs under vmap.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -22,11 +22,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedkin.core.devices import move
 from fedkin.engine.kernels import conv_pool, masks, patches, recurrence, spectral, winograd
 from fedkin.engine.kernels.attention import attend
 from fedkin.engine.kernels.batch_norm import UNLIMITED, normalise
 from fedkin.engine.kernels.dense import Dense, PerClientProduct, product
 from fedkin.engine.kernels.layer_norm import stacked_layer_norm
+from fedkin.engine.kernels.masked_batch_norm import masked_batch_norm
+from fedkin.engine.keyed_masks import KeyedMasks
 from fedkin.engine.torch_internals import safe_softmax
 
 CONV2D = torch.ops.aten.conv2d.default
@@ -41,12 +44,23 @@ class StackStep:
     batch: int
     """The number of rows that each client has, with the padding."""
     generators: list[torch.Generator] = field(default_factory=list)
-    """Each client's generator for its dropout masks."""
+    """Each client's generator for its dropout masks, on a CPU."""
+    masks: KeyedMasks | None = None
+    """What draws the dropout masks of all clients at once, on any other device."""
 
     @property
     def width(self) -> int:
         """The number of clients."""
         return len(self.lengths)
+
+    def lengths_on(self, device: torch.device) -> Tensor:
+        """Return `lengths` as a tensor, [clients]."""
+        return _as_tensor(tuple(self.lengths), device)
+
+
+@lru_cache(4)
+def _as_tensor(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    return move(torch.tensor(numbers), device)
 
 
 def to_maps(x: Tensor) -> Tensor:
@@ -202,8 +216,10 @@ def batch_norm(
 
     if not training or min(step.lengths) == step.batch > 1:
         y = F.batch_norm(x, *tensors, training, momentum, eps)
-    else:
+    elif x.is_cpu:
         y = _ragged_batch_norm(step, x, tensors, momentum, eps)
+    else:
+        y = masked_batch_norm(x, tensors, step.lengths_on(x.device), momentum, eps)
 
     if limits == UNLIMITED:
         return y
@@ -246,9 +262,8 @@ def _ragged_batch_norm(
 
 def count_batch(step: StackStep, counter: Tensor, amount: int, _alpha: int) -> Tensor:
     """Count a batch in BatchNorm's counter, in place. A batch of one row does not count."""
-    for slot, length in enumerate(step.lengths):
-        if length == 1:
-            counter[slot].sub_(amount)
+    if 1 in step.lengths:
+        return counter.add_(step.lengths_on(counter.device) > 1, alpha=amount)
     return counter.add_(amount)
 
 
@@ -300,6 +315,8 @@ def _dropout_masks(
     row_axis: int | None,
 ) -> Tensor:
     """Return scaled masks [clients, *shape]. Each client draws only for its real rows."""
+    if step.masks:
+        return step.masks.draw(shape, 1 - p).to(like.dtype).div_(1 - p or 1)
     width = len(like)
     stacked_order = (0, *(axis + 1 for axis in order))
     stacked = torch.empty_permuted(

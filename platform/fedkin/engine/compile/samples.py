@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fedkin.core import trees
 from fedkin.core.weights import Weights
 from fedkin.inspection.architecture import Architecture
 
@@ -23,4 +24,4 @@ def perturbed(weights: Weights, amount: float = 0.1) -> Weights:
         scale = amount * torch.where(value == 0, 1, value)
         return value + scale * torch.randn(value.shape, generator=generator)
 
-    return weights.map(perturb)
+    return trees.on_cpu(weights).map(perturb)

@@ -38,11 +38,9 @@ def screen_for_batching(model: Architecture, trained: list[str]) -> Screening:
     Raises:
         Unstackable: If the model must be trained one row at a time.
     """
-    stand_in = copy.copy(model)
-    stand_in.recalled = None
     try:
         with seeded("sample"):
-            stand_in.example = _synthetic_rows(model.example, 8)
+            stand_in = with_synthetic_rows(model)
             screening = Screening(stand_in, training=True)
             screening.admit([1])
             _require_agreement(stand_in, trained)
@@ -51,6 +49,15 @@ def screen_for_batching(model: Architecture, trained: list[str]) -> Screening:
     except Exception as error:  # Whatever the batched way cannot do, the oracle does.
         raise Unstackable(f"its layers hide the rows' gradients ({first_line(error)})") from error
     return screening
+
+
+def with_synthetic_rows(model: Architecture) -> Architecture:
+    """Return the same model, with example rows that are drawn from the global generator."""
+    stand_in = copy.copy(model)
+    stand_in.identity = f"{model.identity}/synthetic"
+    stand_in.recalled = None
+    stand_in.example = _synthetic_rows(model.example, 8)
+    return stand_in
 
 
 def _synthetic_rows(like: Tensor, count: int) -> Tensor:
@@ -83,11 +90,12 @@ def _require_agreement(model: Architecture, trained: list[str]) -> None:
         x = _synthetic_rows(model.example, count)
         batched, _ = by_layer(module, parameters, loss, Batch(x, x))
         expected, _ = row_by_row(module, parameters, loss, Batch(x, x))
-        if not _are_close(multiplied_out(batched), multiplied_out(expected)):
+        if not are_close(multiplied_out(batched), multiplied_out(expected)):
             raise Unstackable("its layers hide the rows' gradients")
 
 
-def _are_close(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
+def are_close(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
+    """Say whether two sets of gradients are the same up to rounding."""
     total_norm = float(torch.stack([value.norm() for value in expected.values()]).norm())
     return all(
         (actual[key] - value).norm() <= TOLERANCE * (value.norm() + 1e-3 * total_norm)

@@ -166,7 +166,10 @@ def add_clipped(gradients: Gradients, clip: float, sums: dict[str, Tensor]) -> N
     norms = torch.stack([_squared_norms(value) for value in gradients.values()]).sum(0).sqrt()
     factors = clip / norms.clamp_min(clip)
     finite = norms.isfinite()
-    if not finite.all():
+    if not finite.is_cpu:  # Reading whether all are finite would wait for the device.
+        factors = factors.where(finite, 0)
+        gradients = trees.map_tensors(lambda value: value.nan_to_num(0, 0, 0), gradients)
+    elif not finite.all():
         factors = factors[finite]
         gradients = trees.map_tensors(lambda value: value[finite], gradients)
     for key, gradient in gradients.items():

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from fedkin.core import trees
 from fedkin.core.errors import RunError
 from fedkin.core.lending import same_values
-from fedkin.core.seeding import rng, seeded
+from fedkin.core.seeding import seeded
 from fedkin.core.weights import Weights
 from fedkin.engine import device_policy
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.client_ops import ClientOps
 from fedkin.engine.dp_sgd.gradients import Gradients, add_clipped, by_layer, of_person, row_by_row
-from fedkin.engine.dp_sgd.noise import NoiseSource, SeededNoise
+from fedkin.engine.dp_sgd.noise import BlockNoise, NoiseSource, SeededNoise
+from fedkin.engine.dp_sgd.sampling import PoissonSampler, pass_seed
+from fedkin.engine.eager_dropout import EagerDropout
 from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
 from fedkin.engine.refusals import MissingTorchInternals, Unstackable
 from fedkin.engine.requests import Batch, Train, Trained
@@ -56,7 +58,7 @@ class PrivateTraining:
             RunError: If the model's pass keeps something of the rows, which no noise would cover.
         """
         space = self.space
-        sampler = _PoissonSampler(request, space.settings.batch)
+        sampler = PoissonSampler(request, space.settings.batch)
         screening = None
         if not sampler.is_grouped and space.settings.engine != "eager":
             screening = self._screening(request)
@@ -65,7 +67,7 @@ class PrivateTraining:
             steps = _PrivateSteps(space, request, sampler, screening)
             # A model that has passed its screening is known to write to nothing.
             with nullcontext() if screening else _forbidding_writes(steps.module, request.model):
-                steps.run(noise or SeededNoise(request.stream, space.device))
+                steps.run(noise or steps.seeded_noise())
         return steps.result()
 
     def _screening(self, request: Train) -> Screening | None:
@@ -88,35 +90,6 @@ class PrivateTraining:
         return None
 
 
-class _PoissonSampler:
-    """Draws the people of each step, each with the chance batch/rows that the account assumes."""
-
-    def __init__(self, request: Train, batch_size: int) -> None:
-        count = len(request.rows)
-        self._chance = min(batch_size, count) / count
-        self._rng = rng(*request.stream, "rows")
-        self._person_of_row = np.arange(count)
-        if request.people is not None:
-            people, person_of_row = np.unique(request.people, return_inverse=True)
-            if len(people) < count:
-                self._person_of_row = person_of_row
-        self._people = int(self._person_of_row.max()) + 1
-        self.is_grouped = self._people < count
-        """Whether any person has several rows."""
-        self.expected_people = min(batch_size, count) * self._people / count
-        """The mean number of people in a step."""
-
-    def draw(self) -> np.ndarray:
-        """Return the positions of the next step's rows."""
-        is_drawn = self._rng.random(self._people) < self._chance
-        return np.flatnonzero(is_drawn[self._person_of_row])
-
-    def by_person(self, positions: np.ndarray) -> list[np.ndarray]:
-        """Split some positions into those of each person."""
-        people = self._person_of_row[positions]
-        return [positions[people == person] for person in np.unique(people)]
-
-
 class _PrivateSteps:
     """One call of `train` under DP-SGD."""
 
@@ -124,7 +97,7 @@ class _PrivateSteps:
         self,
         space: Workspace,
         request: Train,
-        sampler: _PoissonSampler,
+        sampler: PoissonSampler,
         screening: Screening | None,
     ) -> None:
         self._space = space
@@ -136,8 +109,19 @@ class _PrivateSteps:
         tensors = tensors_of(self.module)
         self._parameters = {key: tensors[key] for key in request.trained}
         self._losses: list[Tensor] = []
+        self._steps = len(request.epochs) * space.settings.steps(len(request.rows))
+        self._dropout = EagerDropout(space.device)
+        self._passes = 0
         self._ops = ClientOps(space, request, BatchOrder(request, space))
         self._forward = space.models[request.model].function("whole", self.module)
+
+    def seeded_noise(self) -> NoiseSource:
+        """Return the noise that follows from the request's stream."""
+        device = self._space.device
+        if device.type == "cpu":
+            return SeededNoise(self._request.stream, device)
+        per_step = sum(value.numel() for value in self._parameters.values())
+        return BlockNoise(self._request.stream, device, per_step, self._steps)
 
     def run(self, noise: NoiseSource) -> None:
         """Take every step, each with fresh noise from `noise`."""
@@ -150,7 +134,7 @@ class _PrivateSteps:
         )
         sums = {name: torch.empty_like(value) for name, value in self._parameters.items()}
 
-        for _ in range(len(request.epochs) * space.settings.steps(len(request.rows))):
+        for _ in range(self._steps):
             for total in sums.values():
                 noise.fill(total, request.private.noise * clip)
             for gradients, losses in self._gradients(self._sampler.draw()):
@@ -162,16 +146,22 @@ class _PrivateSteps:
         self.module.zero_grad()
 
     def result(self) -> Trained:
-        """Return the trained weights on the CPU, with the mean loss of the rows that were drawn."""
+        """Return the trained weights, with the mean loss of the rows that were drawn."""
         start = self._request.carry[0]
         tensors = tensors_of(self.module)
-        copies = {key: tensors[key].detach().to("cpu", copy=True) for key in start}
+        copies = {key: tensors[key].detach().clone() for key in start}
         weights = Weights(copies, start.layout)
         terms = (float(torch.cat(self._losses).nanmean()),) if self._losses else ()
         return Trained((weights,), terms, trees.is_finite(weights))
 
     def _loss(self, batch: Batch) -> Tensor:
-        return self._ops.criterion(self._forward(batch.x).float(), batch.y)
+        if self._space.device.type == "cpu":
+            return self._ops.criterion(self._forward(batch.x).float(), batch.y)
+        self._dropout.seed(pass_seed(self._request, self._passes))
+        self._passes += 1
+        with self._dropout.plain_attention(), self._dropout.in_pass("whole"):
+            logits = self._forward(batch.x).float()
+        return self._ops.criterion(logits, batch.y)
 
     def _take(self, positions: np.ndarray) -> Batch:
         return self._ops.take(self._request.rows, positions)

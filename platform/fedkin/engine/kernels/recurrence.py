@@ -1,5 +1,6 @@
 """One direction of a recurrent layer for a stack. A sequence is [clients, steps, rows, width]."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ CELLS: dict[str, Callable[[Tensor, Tensor, States], States]] = {
 }
 GATES = {"lstm": 4, "gru": 3}
 """The cells that the kernel knows, each with its number of gates."""
+JOINED_WIDTH = 2048
+"""The most units in an LSTM that stands for several clients'. Its matrices then have 64 MB each."""
 
 
 def run(cell: str, x: Tensor, states: States, layer: RecurrentLayer) -> tuple[Tensor, States]:
@@ -64,8 +67,11 @@ def run(cell: str, x: Tensor, states: States, layer: RecurrentLayer) -> tuple[Te
         if all(kernels):
             y, last_cell = _Recurrence.apply(kernels, x, *layer[:4], *states)
             return y, (y[:, -1], last_cell)[: len(states)]
-    if cell == "lstm" and layer.projection is None and x.is_cpu:
-        return _lstm_client_by_client(x, states, layer)
+    if cell == "lstm" and layer.projection is None:
+        if x.is_cpu:
+            return _lstm_client_by_client(x, states, layer)
+        if len(x) * max(x.shape[-1], states[0].shape[-1]) <= JOINED_WIDTH:
+            return _lstm_of_all_clients(x, states, layer)
     return _step_by_step(cell, x, states, layer)
 
 
@@ -103,6 +109,46 @@ def _lstm_client_by_client(
     ]
     y, *final_states = map(torch.stack, zip(*results))
     return y, [state[:, 0] for state in final_states]
+
+
+def _lstm_of_all_clients(x: Tensor, states: States, layer: RecurrentLayer) -> tuple[Tensor, States]:
+    """Use torch's fused LSTM once, as one wide layer in which no client's units reach another's.
+
+    That multiplies mostly zeros. For a narrow stack on a GPU, it still costs less than launching
+    each position's operations from Python.
+    """
+    clients = len(x)
+    weights = [_block_diagonal(layer.input_weight), _block_diagonal(layer.hidden_weight)]
+    for bias in (layer.input_bias, layer.hidden_bias):
+        if bias is not None:
+            weights.append(bias.unflatten(1, (4, -1)).transpose(0, 1).flatten())
+
+    def joined(value: Tensor) -> Tensor:
+        return value.movedim(0, -2).flatten(-2).contiguous()
+
+    def apart(value: Tensor) -> Tensor:
+        return value.unflatten(-1, (clients, -1)).movedim(-2, 0)
+
+    with warnings.catch_warnings():  # cuDNN warns that it has to copy the weights together.
+        warnings.filterwarnings("ignore", "RNN module weights")
+        y, *final_states = torch.lstm(
+            joined(x),
+            [joined(state)[None] for state in states],
+            weights,
+            has_biases=layer.input_bias is not None,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=False,
+            batch_first=False,
+        )
+    return apart(y), [apart(state[0]) for state in final_states]
+
+
+def _block_diagonal(weight: Tensor) -> Tensor:
+    """Join matrices [clients, 4 × width, in] into [4 × clients × width, clients × in]."""
+    by_gate = weight.unflatten(1, (4, -1)).movedim(0, -1)  # [4, width, in, clients]
+    return torch.diag_embed(by_gate, dim1=1, dim2=3).flatten(0, 2).flatten(1)
 
 
 def _step_by_step(

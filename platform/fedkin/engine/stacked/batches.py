@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import move
 from fedkin.core.rows import Rows
 from fedkin.core.seeding import default_generator
 from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.compile.rules import StackStep
+from fedkin.engine.keyed_masks import KeyedMasks, keys_of
 from fedkin.engine.refusals import UnverifiedStack
 from fedkin.engine.requests import Batch, Train
 from fedkin.engine.workspace import Workspace
@@ -20,8 +22,10 @@ class _JoinedRows:
 
     def __init__(self, clients: Sequence[Rows], device: torch.device) -> None:
         self.starts = np.cumsum([0, *map(len, clients[:-1])])
-        self.index = torch.from_numpy(np.concatenate([rows.index for rows in clients])).to(device)
-        self.targets = torch.cat([rows.labels for rows in clients]).to(device)
+        self.index = move(
+            torch.from_numpy(np.concatenate([rows.index for rows in clients])), device
+        )
+        self.targets = move(torch.cat([rows.labels for rows in clients]), device)
 
 
 class StackBatches:
@@ -58,12 +62,15 @@ class StackBatches:
 
         positions, self._lengths, divisors = _side_by_side(self.batch_orders, size)
         positions = positions + self._rows.starts[:, None]
-        self._positions = torch.from_numpy(positions).flatten(1).to(space.inputs.home)
+        self._positions = move(torch.from_numpy(positions).flatten(1), space.inputs.home)
         self._is_real = np.arange(size) < self._lengths[..., None]
         row_weights = (self._is_real / divisors[..., None]).astype(np.float32)
-        self._row_weights = torch.from_numpy(row_weights).flatten(1).to(space.device)
+        self._row_weights = move(torch.from_numpy(row_weights).flatten(1), space.device)
 
         self._generators = []
+        self._mask_keys: Tensor | None = None
+        if with_generators and space.device.type != "cpu":
+            self._mask_keys = keys_of(self._seeds(), space.device)
         if with_generators:
             device = default_generator(space.device).device
             self._generators = [torch.Generator(device) for _ in requests]
@@ -78,10 +85,19 @@ class StackBatches:
                 generator.manual_seed(order.seed(number))
             self._step_number = number
             self.step = StackStep(lengths, self.size, self._generators)
+            if self._mask_keys is not None:
+                self.step.masks = KeyedMasks(self._mask_keys[number, : len(lengths)])
             rows = len(lengths) * self.size
             self.row_weights = self._row_weights[number, :rows]
             self.batch = self._take(self._rows, self._positions[number, :rows])
             yield self.batch
+
+    def _seeds(self) -> np.ndarray:
+        """Return each client's seed in each step, [steps, clients]."""
+        seeds = np.zeros_like(self._lengths)
+        for number, slot in zip(*self._lengths.nonzero()):
+            seeds[number, slot] = self.batch_orders[slot].seed(int(number))
+        return seeds
 
     def augmentation_noise(self) -> np.ndarray:
         """Draw the noise for augmenting one batch, each client's from its own stream."""

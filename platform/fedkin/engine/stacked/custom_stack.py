@@ -1,6 +1,7 @@
 """A stack that is trained by a method's own step, or by the optimiser on a method's gradient."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from fedkin.engine.optimiser import StackedOptimiser
 from fedkin.engine.requests import Batch, Train, Trained
 from fedkin.engine.stacked.custom import row_wise
 from fedkin.engine.stacked.custom.lazy_weights import StackedWeights
+from fedkin.engine.stacked.results import surely_finite
 from fedkin.engine.stacked.stack import Stack, StackRecipe
 from fedkin.engine.stacked.stacking import stack_tensors
 
@@ -104,15 +106,22 @@ class CustomStack(Stack):
         return stacked | StackedWeights(gradients, self.layout, width, self.space.device)
 
     def results(self) -> Iterator[Trained]:
-        """Yield each client's result, on the CPU. Its tensors may be slices of the stack."""
+        """Yield each client's result. Its tensors are slices of the stack."""
+        parts: list[Weights] = []
+        stacked_parts = None
         for slot, terms in enumerate(self.batches.mean_losses()):
-            stacked_parts = self._finished.get(slot, self._carry)
-            carry = tuple(self._weights_of(slot, part) for part in stacked_parts)
-            yield Trained(carry, terms, trees.is_finite([terms, carry]))
+            if stacked_parts is not self._finished.get(slot, self._carry):
+                stacked_parts = self._finished.get(slot, self._carry)
+                parts = [self._with_buffers(part) for part in stacked_parts]
+                are_finite = surely_finite(trees.leaves(parts, bounded=True))
+            carry = trees.map_tensors(itemgetter(slot), tuple(parts))
+            yield Trained(
+                carry, terms, trees.is_finite([terms, None if are_finite[slot] else carry])
+            )
 
-    def _weights_of(self, slot: int, part: StackedWeights) -> Weights:
-        """Return one client's tensors of a part, with the buffers that the passes have kept."""
+    def _with_buffers(self, part: StackedWeights) -> Weights:
+        """Return a part's stacked tensors, with the buffers that the passes have kept."""
         tensors = {
-            key: self._buffers.get(key, value)[slot].cpu() for key, value in part.tensors.items()
+            key: self._buffers.get(key, value)[: len(value)] for key, value in part.tensors.items()
         }
         return Weights(tensors, part.layout)

@@ -10,8 +10,8 @@ from fedkin.core.weights import Weights
 from fedkin.engine.compile.planner import Planner
 from fedkin.engine.kernels.dense import Dense, EmbeddingTable, LowRank
 from fedkin.engine.optimiser import ProximalTerm, StackedOptimiser
-from fedkin.engine.requests import Batch, Train, Trained, qualified_name
-from fedkin.engine.stacked.results import Slot, StackResult
+from fedkin.engine.requests import Batch, Train, Trained, part_of, qualified_name
+from fedkin.engine.stacked.results import Slot, StackResult, surely_finite
 from fedkin.engine.stacked.stack import Stack, StackRecipe
 from fedkin.engine.stacked.stacking import stack_tensors
 
@@ -100,14 +100,16 @@ class OptimisedStack(Stack):
                 self._optimiser.step_fused(name, matrix, output_gradients, width)
 
     def results(self) -> Iterator[Trained]:
-        """Yield each client's result, on the CPU. Its first part stays in the stack."""
+        """Yield each client's result. Its weights stay in the stack."""
         result = self._first_parts()
-        outcomes = zip(self.batches.mean_losses(), result.surely_finite())
-        for slot, (terms, surely_finite) in enumerate(outcomes):
-            first_part = Slot(result, slot)
-            other_parts = [self._part_of(slot, index) for index in self.parts[1:]]
-            unchecked = [terms, other_parts, None if surely_finite else first_part]
-            yield Trained((first_part, *other_parts), terms, trees.is_finite(unchecked))
+        are_finite = result.surely_finite()
+        of_other_parts = [x for name, x in self.tensors.items() if part_of(name)]
+        if of_other_parts:
+            are_finite = list(map(all, zip(are_finite, surely_finite(of_other_parts))))
+        for slot, terms in enumerate(self.batches.mean_losses()):
+            carry = (Slot(result, slot), *(self._part_of(slot, index) for index in self.parts[1:]))
+            unchecked = [terms, None if are_finite[slot] else carry]
+            yield Trained(carry, terms, trees.is_finite(unchecked))
 
     def _first_parts(self) -> StackResult:
         first = self.requests[0]
@@ -124,5 +126,5 @@ class OptimisedStack(Stack):
 
     def _part_of(self, slot: int, index: int) -> Weights:
         start = self.requests[0].carry[index]
-        tensors = {key: self.tensors[qualified_name(index, key)][slot].cpu() for key in start}
+        tensors = {key: self.tensors[qualified_name(index, key)][slot] for key in start}
         return Weights(tensors, start.layout)

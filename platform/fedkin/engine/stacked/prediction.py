@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import move
 from fedkin.core.rows import Rows
 from fedkin.core.weights import Weights
 from fedkin.engine import device_policy
@@ -116,7 +117,7 @@ class PredictionPath:
 
         plan = self._plan
         weights = {key: stack_tensors(plan, key, models, space.device) for key in plan.keys}
-        rows = torch.from_numpy(_padded_rows(groups, plan.batch)).to(space.inputs.home)
+        rows = move(torch.from_numpy(_padded_rows(groups, plan.batch)), space.inputs.home)
         outputs = torch.empty(*rows.shape, *self._model.output_shape, device=space.device)
         for start in range(0, rows.shape[1], plan.batch):
             width = sum(len(group.rows) > start for group in groups)

@@ -8,6 +8,7 @@ from fedkin.engine.compile.planner import Planner
 from fedkin.engine.refusals import NotRowWise, Unstackable, UnverifiedStack, out_of_memory
 from fedkin.engine.requests import Predict, Train
 from fedkin.engine.stacked.prediction import PredictionPath
+from fedkin.engine.stacked.private.path import PrivatePath
 from fedkin.engine.stacked.route import Route
 from fedkin.engine.stacked.shared_base import SharedBasePath
 from fedkin.engine.stacked.training import TrainingPath
@@ -35,9 +36,11 @@ class Router:
         self._mismatches: dict[Hashable, str | None] = {}
         """For each form of stack that has been verified, how it went wrong, or None."""
 
-    def path(self, requests: Sequence[Any], route: Route) -> StackedPath:
+    def path(self, requests: Sequence[Any], route: Route) -> StackedPath | PrivatePath:
         """Return the path for requests of one kind on this route, without verifying it."""
         model = self.space.models[requests[0].model]
+        if getattr(requests[0], "private", None):
+            return PrivatePath(self.space, requests, route)
         if model.rows_apart:
             return SharedBasePath(self.space, requests, route)
         if model.recalled:
@@ -94,10 +97,13 @@ class Router:
                 " wider ones ran out of memory."
             )
 
-    def _verify_once(self, path: StackedPath, form: Hashable) -> None:
+    def _verify_once(self, path: StackedPath | PrivatePath, form: Hashable) -> None:
         if form not in self._mismatches:
             try:
-                verify(self.space, path)
+                if isinstance(path, PrivatePath):
+                    path.verify()
+                else:
+                    verify(self.space, path)
                 self._mismatches[form] = None
             except Mismatch as reason:
                 self._mismatches[form] = str(reason)

@@ -1,8 +1,8 @@
 """The stacked path for a frozen base with a few trained layers, such as LoRA's.
 
 All clients' rows of a step are sorted by length, and pass the base in groups that need little
-padding. A trained layer applies to each row its own client's weights. Each client has a
-`LocalOptimiser`, as on the eager path.
+padding. A trained layer applies to each row its own client's weights. The lengths are read before
+the first step, so that no step waits for the device.
 """
 
 import math
@@ -17,22 +17,26 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedkin.core import trees
-from fedkin.core.weights import Weights
+from fedkin.core.devices import move
+from fedkin.core.uploads import each_placed
 from fedkin.engine import device_policy
-from fedkin.engine.batch_order import BatchOrder
-from fedkin.engine.client_ops import ClientOps
+from fedkin.engine.batch_order import real_rows
 from fedkin.engine.compile.samples import perturbed
-from fedkin.engine.device_policy import SHARED_BASE_VALUES, SHARED_BASE_WIDTH
-from fedkin.engine.optimiser import LocalOptimiser, ProximalTerm
+from fedkin.engine.device_policy import SHARED_BASE_VALUES
+from fedkin.engine.kernels.owned_rows import OwnedRows
+from fedkin.engine.optimiser import ProximalTerm, StackedOptimiser
 from fedkin.engine.refusals import Unstackable
-from fedkin.engine.requests import Batch, Predict, Train, Trained
+from fedkin.engine.requests import Predict, Train, Trained
+from fedkin.engine.stacked.batches import StackBatches
+from fedkin.engine.stacked.results import Slot, StackResult
 from fedkin.engine.stacked.route import Route
+from fedkin.engine.stacked.stacking import stack_plainly
 from fedkin.engine.workspace import Workspace
 from fedkin.inspection import front
 from fedkin.inspection.module_tools import set_mode
 
 LARGE_MATRIX = 1 << 15
-"""The size of a matrix from which a copy for each row costs more than a loop over the clients."""
+"""The size of a matrix from which a copy for each row costs more than sorting rows by client."""
 
 
 class _SharedModule:
@@ -41,10 +45,10 @@ class _SharedModule:
     Attributes:
         tensors: The trained layers' tensors, each [clients, ...], or [1, ...] where all clients
             have the very same one.
-        owners: The slot of the client of each row in the next pass.
     """
 
     def __init__(self, space: Workspace, name: str, training: bool) -> None:
+        self._space = space
         self.model = space.models[name]
         self.module = self.model.copy().to(space.device)
         set_mode(self.module, training)
@@ -52,29 +56,50 @@ class _SharedModule:
             layer = self.module.get_submodule(entry.name)
             layer.forward = partial(self._forward, entry.name, layer)
         self.tensors: dict[str, Tensor] = {}
-        self.owners = torch.zeros(0)
+        self._rows: OwnedRows
+        """The owners of the rows in the current pass."""
 
-    def load(self, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> None:
+    def load(self, models: Sequence[Mapping[str, Tensor]]) -> None:
         """Put these clients' weights into `tensors`."""
         self.tensors = {}
-        for key, first in models[0].items():
-            column = [model[key] for model in models]
-            is_shared = all(tensor is first for tensor in column)
-            stacked = first[None] if is_shared else torch.stack(column)
-            self.tensors[key] = stacked.to(device)
+        for key in models[0]:
+            column = each_placed(key, [model[key] for model in models], self._space.device)
+            is_shared = all(tensor is column[0] for tensor in column)
+            self.tensors[key] = column[0][None] if is_shared else torch.stack(list(column))
 
-    def groups(self, x: Tensor) -> Iterator[Tensor]:
-        """Return the positions in `x` of each group of rows that should pass the base together."""
+    def blocks(self, count: int) -> list[slice]:
+        """Cut so many rows into blocks whose inputs fit in memory."""
+        size = max(1, SHARED_BASE_VALUES // math.prod(self._space.inputs.stored.shape[1:]))
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the tokens of the rows with these numbers. It waits for the device once."""
         if self.model.recalled:  # The rows are looked up, so their lengths do not matter.
-            return iter([torch.arange(len(x))])
-        return front.groups_by_length(
-            front.lengths_of(self.module, x).cpu(), device_policy.pass_size(self.module, x.device)
-        )
+            return np.zeros(len(rows), np.int64)
+        inputs = (self._space.inputs.take(rows[block]) for block in self.blocks(len(rows)))
+        return torch.cat([front.lengths_of(self.module, x) for x in inputs]).cpu().numpy()
+
+    def passes(self, lengths: np.ndarray, owners: np.ndarray, width: int) -> Iterator[np.ndarray]:
+        """Yield the positions of each group of rows that should pass the base together.
+
+        Until the next group is asked for, the module is set for this one.
+
+        Args:
+            lengths: The tokens of each row.
+            owners: The slot of each row's client.
+            width: The number of clients.
+        """
+        size = device_policy.pass_size(self.module, self._space.device)
+        for positions in front.groups_by_length(torch.from_numpy(lengths), size):
+            group = positions.numpy()
+            self._rows = OwnedRows(owners[group], width, self._space.device)
+            with front.knowing_longest(self.module, int(lengths[group].max())):
+                yield group
 
     def _forward(self, name: str, layer: nn.Module, x: Tensor) -> Tensor:
         weight = self.tensors[f"{name}.weight"]
         bias = self.tensors.get(f"{name}.bias")
-        if len(x) != len(self.owners):
+        if len(x) != len(self._rows):
             raise Unstackable(
                 f"its layer {name} is given something else than one entry for each row"
             )
@@ -84,7 +109,7 @@ class _SharedModule:
         if bias is None:
             return y
         if len(bias) > 1:
-            bias = bias.index_select(0, self.owners)
+            bias = self._rows.for_each_row(bias)
         middle_axes = [1] * (y.dim() - 2)
         return y + bias.view(-1, *middle_axes, y.shape[-1])
 
@@ -93,58 +118,89 @@ class _SharedModule:
         if len(weight) == 1:
             return convolve(x, weight[0])
         # Each row becomes one group of a single grouped convolution.
-        weight_by_row = weight.index_select(0, self.owners).flatten(0, 1)
+        weight_by_row = self._rows.for_each_row(weight).flatten(0, 1)
         y = convolve(x.flatten(0, 1)[None], weight_by_row, groups=len(x))
         return y.view(len(x), -1, *y.shape[2:])
 
     def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         if len(weight) == 1:
             return F.linear(x, weight[0])
-        if x.dim() == 2 and weight[0].numel() > LARGE_MATRIX:
-            y = x.new_zeros(len(x), weight.shape[1])
-            for owner in self.owners.unique().tolist():
-                is_owned = self.owners == owner
-                y[is_owned] = F.linear(x[is_owned], weight[owner]).to(y.dtype)
-            return y
-        y = x.reshape(len(x), -1, x.shape[-1]) @ weight.index_select(0, self.owners).mT
+        if weight[0].numel() > LARGE_MATRIX:
+            return self._rows.multiply(x, weight)
+        y = x.reshape(len(x), -1, x.shape[-1]) @ self._rows.for_each_row(weight).mT
         return y.view(*x.shape[:-1], -1)
 
 
-class _AdapterClient:
-    """One client's batches, trained parameters and optimiser."""
+class AdapterStack:
+    """The training of some clients that share a base. They come with the longest first."""
 
-    def __init__(self, space: Workspace, request: Train) -> None:
-        self.order = BatchOrder(request, space)
-        self._ops = ClientOps(space, request, self.order)
-        self._start = request.carry[0]
-        self.parameters = {
-            key: self._start[key].to(space.device, copy=True).requires_grad_()
-            for key in request.trained
+    def __init__(self, space: Workspace, shared: _SharedModule, requests: Sequence[Train]) -> None:
+        first = requests[0]
+        self._space = space
+        self._shared = shared
+        self._starts = [request.carry[0] for request in requests]
+        most_rows = max(len(request.rows) for request in requests)
+        self._batches = StackBatches(space, min(space.settings.batch, most_rows), requests, False)
+
+        all_rows = np.concatenate([request.rows.index for request in requests])
+        ends = np.cumsum([len(request.rows) for request in requests])
+        self._lengths = np.split(shared.lengths(all_rows), ends[:-1])
+
+        frozen = [start.without(first.trained) for start in self._starts]
+        shared.load(frozen)
+        self._frozen = shared.tensors
+        self._trained = {
+            key: stack_plainly(key, self._starts, space.device) for key in first.trained
         }
-        self.tensors = dict(self._start) | self.parameters
-        self._optimiser = LocalOptimiser(
-            [self.parameters], space.optimiser(request), ProximalTerm.of(request, space.device)
-        )
-        self._total_loss = 0.0
+        anchors = [request.anchors for request in requests]
+        stacked_anchors = {
+            key: stack_plainly(key, anchors, space.device)
+            for key in first.trained
+            if key in anchors[0]
+        }
+        proximal = ProximalTerm(first.mu, stacked_anchors)
+        self._optimiser = StackedOptimiser(space.optimiser(first), proximal)
 
-    def batch(self, step: int) -> Batch:
-        """Return the real rows of one step."""
-        positions = self.order.order[step, : self.order.lengths[step]]
-        return self._ops.take(self._ops.request.rows, positions)
+    def train(self) -> None:
+        """Take every step, without once waiting for the device."""
+        for number, _ in enumerate(self._batches):
+            width = self._batches.step.width
+            leaves = {key: x[:width].detach().requires_grad_() for key, x in self._trained.items()}
+            self._shared.tensors = {key: x[:width] for key, x in self._frozen.items()} | leaves
+            self._batches.record([self._losses_and_gradients(number)])
+            gradients = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
+            with torch.no_grad():
+                self._optimiser.step(leaves, gradients)
 
-    def descend(self, gradients: Mapping[str, Tensor], summed_loss: float) -> None:
-        """Take one step of the optimiser, which may change `gradients`."""
-        for key, parameter in self.parameters.items():
-            parameter.grad = gradients[key]
-        self._optimiser.step()
-        self._total_loss += summed_loss
+    def _losses_and_gradients(self, number: int) -> Tensor:
+        """Return the loss of each row of a step's padded batch, and leave the gradients behind."""
+        space = self._space
+        batches = self._batches
+        step = batches.step
+        real = np.flatnonzero(real_rows(step.lengths, step.batch))
+        lengths = [
+            of_client[order.order[number, :length]]
+            for of_client, order, length in zip(self._lengths, batches.batch_orders, step.lengths)
+        ]
 
-    def result(self) -> Trained:
-        """Return the trained weights on the CPU, with the mean loss."""
-        trained = {key: value.detach().cpu() for key, value in self.parameters.items()}
-        weights = self._start | Weights(trained, self._start.layout)
-        terms = (self._total_loss / sum(self.order.lengths),)
-        return Trained((weights,), terms, trees.is_finite([terms, weights]))
+        all_losses = torch.zeros_like(batches.row_weights)
+        for group in self._shared.passes(np.concatenate(lengths), real // step.batch, step.width):
+            rows = move(torch.from_numpy(real[group]), space.device)
+            with space.model_pass():
+                logits = self._shared.module(batches.batch.x[rows])
+            losses = space.task.criterion(logits.float(), batches.batch.y[rows])
+            (losses * batches.row_weights[rows]).sum().backward()
+            all_losses.index_copy_(0, rows, losses.detach().float())
+        return all_losses
+
+    def results(self) -> Iterator[Trained]:
+        """Yield each client's result. Its weights stay in the stack."""
+        result = StackResult(self._starts, self._trained, {})
+        outcomes = zip(self._batches.mean_losses(), result.surely_finite())
+        for slot, (terms, surely_finite) in enumerate(outcomes):
+            weights = Slot(result, slot)
+            unchecked = [terms, None if surely_finite else weights]
+            yield Trained((weights,), terms, trees.is_finite(unchecked))
 
 
 class SharedBasePath:
@@ -160,8 +216,18 @@ class SharedBasePath:
             raise Unstackable(f"the loss of {space.task.name} needs each client's batch by itself")
         self._space = space
         self._row_size = math.prod(space.inputs.stored.shape[1:])
-        self.requests = requests
-        self.width = min(SHARED_BASE_WIDTH, route.max_width, len(requests))
+        self.requests = self._longest_first(requests)
+        batch_bytes = 4 * self._row_size * space.settings.batch
+        width = device_policy.shared_base_width(
+            space.models[first.model], batch_bytes, space.device
+        )
+        self.width = min(width, route.max_width, len(requests))
+
+    def _longest_first(self, requests: Sequence[Any]) -> Sequence[Any]:
+        if not isinstance(requests[0], Train):
+            return requests
+        steps = self._space.settings.steps
+        return sorted(requests, key=lambda request: -len(request.epochs) * steps(len(request.rows)))
 
     def traits(self) -> Hashable:
         """Return all that sends requests of one kind through other code."""
@@ -177,7 +243,7 @@ class SharedBasePath:
             else:
                 start = perturbed(request.carry[0])
                 sample.append(replace(request, rows=rows, start=start, epochs=range(2)))
-        return sample
+        return list(self._longest_first(sample))
 
     def serve(self, requests: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Yield each request with its answer, one stack after another."""
@@ -198,55 +264,22 @@ class SharedBasePath:
         space = self._space
         view = requests[0].view
         sizes = [len(request.rows) for request in requests]
-        rows = torch.from_numpy(np.concatenate([request.rows.index for request in requests]))
-        owners = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-        shared.load([request.weights for request in requests], space.device)
+        rows = np.concatenate([request.rows.index for request in requests])
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        lengths = shared.lengths(rows)
+        shared.load([request.weights for request in requests])
         network = shared.model.function(view, shared.module)
 
-        outputs = torch.empty(len(rows), *shared.model.view(view).output_shape)
-        rows_at_once = max(1, SHARED_BASE_VALUES // self._row_size)
+        shape = shared.model.view(view).output_shape
+        outputs = torch.empty(len(rows), *shape, device=space.device)
         with torch.no_grad():
-            for block in torch.arange(len(rows)).split(rows_at_once):
-                x = space.inputs.take(rows[block])
-                for group in shared.groups(x):
-                    shared.owners = owners[block[group]].to(space.device)
-                    outputs[block[group]] = network(x[group]).cpu()
-        return outputs.split(sizes)
+            for block in shared.blocks(len(rows)):
+                for group in shared.passes(lengths[block], owners[block], len(requests)):
+                    positions = move(torch.from_numpy(group), space.device)
+                    outputs[block][positions] = network(space.inputs.take(rows[block][group]))
+        return outputs.cpu().split(sizes)
 
     def _train(self, shared: _SharedModule, requests: Sequence[Train]) -> list[Trained]:
-        clients = [_AdapterClient(self._space, request) for request in requests]
-        for step in range(max(len(client.order.lengths) for client in clients)):
-            active = [client for client in clients if step < len(client.order.lengths)]
-            gradients, losses = self._gradients(shared, active, step)
-            for slot, (client, loss) in enumerate(zip(active, losses)):
-                client.descend({key: value[slot] for key, value in gradients.items()}, loss)
-        return [client.result() for client in clients]
-
-    def _gradients(
-        self, shared: _SharedModule, clients: Sequence[_AdapterClient], step: int
-    ) -> tuple[dict[str, Any], list[float]]:
-        """Return one step's gradients, each [clients, ...], and each client's summed loss."""
-        space = self._space
-        device = space.device
-        batches = [client.batch(step) for client in clients]
-        x = torch.cat([batch.x for batch in batches])
-        y = torch.cat([batch.y for batch in batches])
-        lengths = torch.tensor([client.order.lengths[step] for client in clients], device=device)
-        divisors = torch.tensor([client.order.divisors[step] for client in clients], device=device)
-        owners = torch.arange(len(clients), device=device).repeat_interleave(lengths)
-
-        with torch.no_grad():
-            shared.load([client.tensors for client in clients], device)
-        trained = clients[0].parameters
-        leaves = {key: shared.tensors[key].detach().requires_grad_() for key in trained}
-        shared.tensors |= leaves
-
-        summed_losses = torch.zeros(len(clients), device=device)
-        for group in shared.groups(x):
-            shared.owners = owners[group]
-            with space.model_pass():
-                logits = shared.module(x[group])
-            losses = space.task.criterion(logits.float(), y[group])
-            (losses / divisors[shared.owners]).sum().backward()
-            summed_losses.index_add_(0, shared.owners, losses.detach())
-        return {key: leaf.grad for key, leaf in leaves.items()}, summed_losses.tolist()
+        stack = AdapterStack(self._space, shared, requests)
+        stack.train()
+        return list(stack.results())

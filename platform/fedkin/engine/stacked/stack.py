@@ -1,7 +1,7 @@
 """What every stack that trains through a plan does: its passes, its loss and its gradients."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class Stack(NetworkOps):
         raise NotImplementedError
 
     def results(self) -> Iterator[Trained]:
-        """Yield each client's result, on the CPU. Its tensors may be slices of the stack."""
+        """Yield each client's result. Its tensors may be slices of the stack."""
         raise NotImplementedError
 
     # What a custom loss or step calls
@@ -136,7 +136,7 @@ class Stack(NetworkOps):
             weights = self.model
             if (self.recipe.fused & plan.used) - plan.dense_rows.keys() - plan.embeddings:
                 raise UnverifiedStack("its graph changes with the batch's length")
-        step = StackStep(lengths, plan.batch, self.batches.step.generators)
+        step = replace(self.batches.step, lengths=lengths, batch=plan.batch)
         return self._run_plan(plan, step, x, weights)
 
     def _run_plan(self, plan: Plan, step: StackStep, x: Tensor, weights: dict[str, Any]) -> Tensor:

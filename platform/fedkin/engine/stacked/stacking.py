@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from fedkin.core.uploads import each_placed
 from fedkin.core.weights import Weights
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.refusals import Unstackable
@@ -34,13 +35,17 @@ def stack_tensors(
 
     The weights of the plan's 2D convolutions are laid out with their input channels last.
     """
-    tensors = [model[key] for model in models]
-    if all(tensor is tensors[0] for tensor in tensors):  # Only one copy crosses to the device.
-        tensors = [tensors[0].to(device)] * len(tensors)
-    if key in plan.convolution_weights and tensors[0].dim() == 4:
-        channels_last = [tensor.movedim(1, -1) for tensor in tensors]
-        return torch.stack(channels_last).to(device).movedim(-1, 2)
-    return torch.stack(tensors).to(device)
+    if key not in plan.convolution_weights or models[0][key].dim() != 4:
+        return stack_plainly(key, models, device)
+    if device.type == "cpu":
+        return torch.stack([model[key].movedim(1, -1) for model in models]).movedim(-1, 2)
+    # A GPU joins tensors in one launch only if they are contiguous.
+    return stack_plainly(key, models, device).movedim(2, -1).contiguous().movedim(-1, 2)
+
+
+def stack_plainly(key: str, models: Sequence[Mapping[str, Tensor]], device: torch.device) -> Tensor:
+    """Return a new tensor [clients, ...] on `device`, of the tensor `key` in each model."""
+    return torch.stack(list(each_placed(key, [model[key] for model in models], device)))
 
 
 def require_types(model: Architecture, all_weights: Iterable[Weights]) -> None:

@@ -99,7 +99,7 @@ def verify(space: Workspace, path: StackedPath) -> None:
     state = Snapshot(code for request in trainings for code in (request.loss, request.step))
     precision = _precision_of(space, is_training=bool(trainings))
     try:
-        actual = _effects_of(sample, [answer for _, answer in path.serve(sample)])
+        actual = _effects_of(space, sample, [answer for _, answer in path.serve(sample)])
         state.restore()
         expected = _eager_effects(space, sample)
         errors = _gaps(actual, expected)
@@ -165,10 +165,12 @@ def _eager_effects(space: Workspace, requests: Sequence[Train | Predict]) -> Eff
         raise UnverifiedStack(f"a sample of it fails ({first_line(error)})") from error
     if isinstance(requests[0], Train) and not trees.is_finite(answers):
         raise UnverifiedStack("a sample of it diverges")
-    return _effects_of(requests, answers)
+    return _effects_of(space, requests, answers)
 
 
-def _effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> Effects:
+def _effects_of(
+    space: Workspace, requests: Sequence[Train | Predict], answers: Sequence[Any]
+) -> Effects:
     """Return what each request did. The updates are also summed, as those that are sent will be."""
     effects: Effects = {}
     for client, (request, answer) in enumerate(zip(requests, answers)):
@@ -182,11 +184,13 @@ def _effects_of(requests: Sequence[Train | Predict], answers: Sequence[Any]) -> 
     starts = [request.carry[0] for request in requests if isinstance(request, Train)]
     if starts:
         ends = [answer.weights for answer in answers]
-        effects |= _weight_effects("sum", _uneven_mean(ends), _uneven_mean(starts))
+        means = (_uneven_mean(models, space.device) for models in (ends, starts))
+        effects |= _weight_effects("sum", *means)
     return effects
 
 
 def _weight_effects(owner: object, end: Weights, start: Weights) -> Effects:
+    end, start = trees.on_cpu([end, start])
     effects: Effects = {}
     parameters = list(end.parameters())
     buffers = [key for key in end if key in end.layout.buffers]
@@ -211,9 +215,9 @@ def _comparable(value: Tensor) -> Tensor:
     return value.double().nan_to_num(HUGE, HUGE, -HUGE)
 
 
-def _uneven_mean(models: Sequence[Weights]) -> Weights:
+def _uneven_mean(models: Sequence[Weights], device: torch.device) -> Weights:
     """Return the mean with the shares 1, 2, 3, ..., which would show clients that were swapped."""
-    total = SlotSum(models[0].layout)
+    total = SlotSum(models[0].layout, device)
     for share, model in enumerate(models, 1):
         total.add(model, share)
     total.settle()
@@ -225,7 +229,7 @@ def _nudged(requests: Sequence[Train | Predict], amount: float, seed: int) -> li
     generator = torch.Generator().manual_seed(seed)
 
     def nudge(value: Tensor) -> Tensor:
-        return value * (1 + amount * torch.randn(value.shape, generator=generator))
+        return value.cpu() * (1 + amount * torch.randn(value.shape, generator=generator))
 
     nudged: list[Train | Predict] = []
     for request in requests:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import move
 from fedkin.core.layout import Layout
 from fedkin.core.weights import Scalar, Weights, add_each, divide_each, multiply_each, subtract_each
 from fedkin.engine.kernels.formula import sweep
@@ -158,7 +159,7 @@ class StackedWeights(Weights):
     def _for_each_client(self, x: Tensor) -> Tensor:
         """Return a tensor with a first axis of clients."""
         if not isinstance(x, RowWise):
-            return x.to(self._device).expand(self._width, *x.shape)
+            return move(x, self._device).expand(self._width, *x.shape)
         numbers = unguarded(x)
         if numbers.shape != (self._width,):
             raise NotRowWise("weights that are made from a batch's rows")

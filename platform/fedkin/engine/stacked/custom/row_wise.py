@@ -17,7 +17,16 @@ from fedkin.engine.torch_internals import without_tensor_subclasses
 
 BATCH_LENGTH = "the batch's length"
 
-PROPERTIES = {"dtype", "device", "ndim", "dim", "is_floating_point", "is_cuda", "requires_grad"}
+PROPERTIES = {
+    "dtype",
+    "device",
+    "ndim",
+    "dim",
+    "is_floating_point",
+    "is_cpu",
+    "is_cuda",
+    "requires_grad",
+}
 
 # fmt: off
 ELEMENTWISE = {

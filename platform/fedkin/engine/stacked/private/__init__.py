@@ -1,0 +1,1 @@
+"""DP-SGD for a stack of clients."""
