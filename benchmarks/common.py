@@ -16,6 +16,7 @@ from fedkin_pipelines import Results
 
 SAMPLE_SECONDS, TURNS = 1.0, 3
 DRIVERS = Path(__file__).with_name("drivers")
+Meter = Callable[[psutil.Process], int]
 
 
 def medians(turn: Callable[[], Sequence[float]], turns: int = TURNS) -> list[float]:
@@ -23,8 +24,8 @@ def medians(turn: Callable[[], Sequence[float]], turns: int = TURNS) -> list[flo
     return list(map(statistics.median, zip(*(turn() for _ in range(turns)))))
 
 
-def _memory(process: psutil.Process) -> int:
-    """Every process's own pages, and the shared ones once. Walking page tables for more would slow what is timed."""
+def resident_memory(process: psutil.Process) -> int:
+    """Every process's own and inherited pages, and mapped files once. Walking page tables would slow what is timed."""
     found = []
     for member in [process, *process.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
@@ -33,13 +34,13 @@ def _memory(process: psutil.Process) -> int:
     return sum(info.rss for info in found) - sum(shared) + max(shared, default=0)
 
 
-def measured(command: list[str], folder: Path) -> tuple[str, list[int]]:
+def measured(command: list[str], folder: Path, meter: Meter = resident_memory) -> tuple[str, list[int]]:
     """The command's output, and its processes' memory each second."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         process, samples = psutil.Popen(command, cwd=folder, stdout=out, stderr=log), []
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                samples.append(_memory(process))
+                samples.append(meter(process))
             time.sleep(SAMPLE_SECONDS)
         out.seek(0)
         log.seek(0)
@@ -68,12 +69,12 @@ def settings_for(work) -> dict[str, object]:
     }
 
 
-def fedkin(settings: dict[str, object]) -> tuple[list[dict], list[int]]:
+def fedkin(settings: dict[str, object], meter: Meter = resident_memory) -> tuple[list[dict], list[int]]:
     """The runs of `fedkin run` as a user gets it, on Ray and with tracking on, and its memory."""
     with tempfile.TemporaryDirectory() as scratch:
         overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
         command = [sys.executable, "-m", "fedkin_pipelines", "run", *overrides, "--out", "out"]
-        began, (_, memory) = time.time(), measured(command, Path(scratch))
+        began, (_, memory) = time.time(), measured(command, Path(scratch), meter)
         results = Results(Path(scratch) / "out")
         times = {"began": began, "ended": time.time()}
         return [run | times | {"history": results.rounds(run["id"]).to_pylist()} for run in results.runs], memory

@@ -3,15 +3,22 @@
 import statistics
 import sys
 import tempfile
+import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from unittest import mock
 
 import torch
 
 import fedkin_pipelines
-from common import fedkin, medians, settings_for
+from common import medians, settings_for
 from drivers.workloads import WORKLOADS, fedavg, network, rows_of
+from fedkin.core.threads import keep_freed_memory
+from fedkin.runtime.host import LocalHosts
+from fedkin.runtime.server import Server
+from fedkin_pipelines import backends
+from fedkin_pipelines.config import loading
 from fedkin_pipelines.report import page
 
 BASE = {"model.widths": [64], "sweep.seed": [0, 1, 2], "cluster.backend": "inprocess", "tracking.enabled": False}
@@ -78,8 +85,8 @@ def clock() -> None:
         row(way, mean(found), *seconds, mean(found, "wasted_share", form=".0f"), mean(found, "slowest_score"))
 
 
-def _opacus_round(model: torch.nn.Module, work, mode: str) -> float:
-    """On all cores, with the rows in memory and Poisson batches."""
+def _opacus_round(model: torch.nn.Module, work, mode: str) -> Callable[[], object]:
+    """Return a function that runs one round, with the rows in memory and Poisson batches."""
     import opacus
 
     kinds = {"hooks": (opacus.GradSampleModule, opacus.optimizers.DPOptimizer)}
@@ -101,20 +108,37 @@ def _opacus_round(model: torch.nn.Module, work, mode: str) -> float:
                 loss(wrapped(x[taken]), y[taken]).backward()
                 optimizer.step()
 
-    return fedavg(model, work, train).seconds(work.rounds)
+    return partial(fedavg, model, work._replace(rounds=1), train)
 
 
-def _private_rounds(work) -> list[float]:
-    theirs = [_opacus_round(network(work.model), work, mode) for mode in ("hooks", "ghost")]
-    (run,), _ = fedkin(settings_for(work) | {"privacy": {"unit": "row", "noise": 1.0}})
-    return [*theirs, run["seconds_per_round"]]
+def _fedkin_round(work) -> Callable[[], object]:
+    """Return a function that runs the next round in this process."""
+    settings = settings_for(work._replace(rounds=1000)) | {"method": "fedavg", "privacy": {"unit": "row", "noise": 1.0}}
+    setup = backends.plan(loading.read({}, list(settings.items()))).specs[0].setup
+    server = Server(setup, LocalHosts(setup))
+    server.begin()
+    return lambda: server.advance(server.fed.round + 1, 0)
+
+
+def _processor_seconds(rounds: list[Callable[[], object]]) -> list[float]:
+    seconds = []
+    for one_round in rounds:
+        began = time.process_time()
+        one_round()
+        seconds.append(time.process_time() - began)
+    return seconds
 
 
 def speed() -> None:
+    """All take turns on one core, and each first round is left out."""
     row("model", "Opacus, s a round", "Opacus with ghost clipping", "fedkin", "against the faster")
     warnings.simplefilter("ignore")
-    for work in (WORKLOADS[name]._replace(rounds=4, per_round=20) for name in ("device-mlp", "device-lenet")):
-        *theirs, ours = medians(partial(_private_rounds, work))
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    for work in (WORKLOADS[name]._replace(per_round=20) for name in ("device-mlp", "device-lenet")):
+        rounds = [*(_opacus_round(network(work.model), work, mode) for mode in ("hooks", "ghost")), _fedkin_round(work)]
+        _processor_seconds(rounds)
+        *theirs, ours = medians(partial(_processor_seconds, rounds))
         row(f"`{work.model}`", *(f"{x:.2f}" for x in (*theirs, ours)), f"{min(theirs) / ours:.1f}×")
 
 

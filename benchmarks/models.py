@@ -1,16 +1,18 @@
-"""Time a FedAvg round of every built-in model, stacked against eager, on one core, with a GPU if there is one.
+"""Time a FedAvg round of every built-in model, against eager and a plain loop, on one core, with a GPU if there is one.
 
-Usage: models.py [--batch ROWS] [--repeats TURNS] [MODEL ...]
+Usage: models.py [--batch ROWS] [--batches COUNT] [--clients COUNT] [--repeats TURNS] [MODEL ...]
 """
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from drivers.workloads import Workload, epoch, fedavg
 from fedkin import models
 from fedkin.core.settings import Training
 from fedkin.core.threads import keep_freed_memory
@@ -29,14 +31,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLOCK = time.process_time if DEVICE == "cpu" else time.perf_counter
 
 
-def server(model: str, engine: str, batch: int) -> Server:
+def server(model: str, engine: str, batch: int, batches: int, clients: int) -> Server:
     """Random rows do as well as real ones for timing. Clients differ in size, so batches are ragged."""
-    rng, rows = np.random.default_rng(0), BATCHES * batch
+    rng, rows = np.random.default_rng(0), batches * batch
     tokens, masks = model in ("transformer", "lstm"), model == "unet"
     x = rng.integers(0, 256, (rows, 48) if tokens else (rows, 1, 28, 28), np.uint8)
     x = rng.integers(0, CHARACTERS, (rows, 80)) if model == "lstm" else x
     dataset = from_arrays(x, rng.integers(0, 10, (rows, 28, 28) if masks else rows), tokens=tokens)
-    partition = Partition("quantity", CLIENTS, alpha=5.0)
+    partition = Partition("quantity", clients, alpha=5.0)
     federated = federate(dataset, Data(), partition, Split(test=0, public=0), 0)
     population, task = federated.population, federated.task
     if model == "lstm":
@@ -53,25 +55,44 @@ def server(model: str, engine: str, batch: int) -> Server:
     return started
 
 
+def plain_loop(setup: RunSetup) -> Callable[[], None]:
+    """Return a function that runs one round of the same work in plain PyTorch."""
+    population, (architecture,) = setup.population, setup.models.values()
+    model = architecture.copy().to(DEVICE)
+    rows = [population.labelled(population.index(client, "train")) for client in population.members]
+    shards = [(population.inputs.take(part.index).to(DEVICE), part.labels.to(DEVICE)) for part in rows]
+    work = Workload(architecture.name, len(shards), len(shards), setup.train.batch, setup.train.lr, 1)
+
+    def one_round() -> None:
+        fedavg(model, work, lambda client: epoch(model, work, *shards[client]))
+
+    return one_round
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--batch", type=int, default=10)
+    parser.add_argument("--batches", type=int, default=BATCHES, help="in a round, over all clients")
+    parser.add_argument("--clients", type=int, default=CLIENTS)
     parser.add_argument("--repeats", type=int, default=3, help=f"turns of {ROUNDS} rounds; the median is reported")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
-    print("| model | eager, s | auto, s | speed-up |\n|---|---|---|---|")
+    print("| model | plain loop, s | eager, s | auto, s | against the loop | against eager |\n" + "|---" * 6 + "|")
+    sizes = (arguments.batch, arguments.batches, arguments.clients)
     for model in arguments.models or models.BUILT_IN:
-        servers = {engine: server(model, engine, arguments.batch) for engine in ("eager", "auto")}
-        seconds = {engine: [] for engine in servers}
+        servers = {engine: server(model, engine, *sizes) for engine in ("eager", "auto")}
+        plain_round = plain_loop(servers["eager"].setup)
+        seconds = {name: [] for name in ("plain", *servers)}
         for round in range(1, ROUNDS * arguments.repeats + 2):
-            for engine, running in servers.items():
+            for name, times in seconds.items():
                 began = CLOCK()
-                notices = running.advance(round, 0).notices
-                seconds[engine].append(CLOCK() - began)
-        eager, auto = (statistics.median(times[1:]) for times in seconds.values())
-        print(f"| `{model}` | {eager:.3f} | {auto:.3f} | {eager / auto:.2f}× |", *notices, flush=True)
+                servers[name].advance(round, 0) if name in servers else plain_round()
+                times.append(CLOCK() - began)
+        plain, eager, auto = (statistics.median(times[1:]) for times in seconds.values())
+        cells = f"{plain:.3f} | {eager:.3f} | {auto:.3f} | {plain / auto:.2f}× | {eager / auto:.2f}×"
+        print(f"| `{model}` | {cells} |", *servers["auto"].ledger.notices, flush=True)
 
 
 if __name__ == "__main__":

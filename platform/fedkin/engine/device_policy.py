@@ -6,6 +6,8 @@ change a run's bits from one day to the next.
 
 import functools
 import importlib
+import os
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,7 @@ from fedkin.inspection.front import PassSize
 # The bytes that one step of a stack may touch, and the most clients in a stack. A CPU's stack
 # should stay in the cache, and a GPU's should fill the card.
 CPU_BUDGET = 18 << 20
+CPU_PRIVATE_BUDGET = 40 << 20
 CPU_WIDTH = 64
 GPU_SHARE = 0.4
 GPU_WIDTH = 512
@@ -52,6 +55,9 @@ LARGE_PREDICTION_BATCH = 128
 LARGE_MODEL = 6 << 20
 """The bytes from which one client's model keeps a core busy by itself."""
 
+WIDE_LSTM = 256
+"""The units from which an LSTM's time goes into its products, and not into Python."""
+
 LARGE_ROW_COPY = 256 << 10
 """The bytes of weights for each row, from which a CPU gains nothing by stacking DP-SGD."""
 
@@ -71,6 +77,13 @@ def stack_width(bytes_per_client: int, device: torch.device) -> int:
         budget = int(GPU_SHARE * room(device))
         max_width = GPU_WIDTH
     return max(1, min(max_width, budget // max(bytes_per_client, 1)))
+
+
+def private_stack_width(bytes_per_client: int, device: torch.device) -> int:
+    """Return `stack_width` under DP-SGD, whose many small operations outweigh a CPU's cache."""
+    if device.type == "cpu":
+        return max(1, min(CPU_WIDTH, CPU_PRIVATE_BUDGET // bytes_per_client))
+    return stack_width(bytes_per_client, device)
 
 
 def wave_size(model_bytes: int, device: torch.device) -> int:
@@ -145,6 +158,30 @@ def require_gain_from_stacking(
     is_convolutional = 2 * convolution_bytes > model.nbytes
     if not (is_convolutional and with_kernels and settings.precision != "bfloat16"):
         raise Unstackable("it is too large for a CPU to gain from stacking")
+
+
+def require_gain_from_stacking_lstms(
+    width: int, settings: Training, device: torch.device, with_kernels: bool
+) -> None:
+    """Raise `Unstackable` where `train.engine=auto` would train an LSTM this wide faster eagerly.
+
+    torch's own LSTM is one call of oneDNN. A stack beats it only with the C kernel, and with half
+    of its time in MKL's matrix products.
+    """
+    if width < WIDE_LSTM or device.type != "cpu" or settings.engine != "auto":
+        return
+    if not (with_kernels and _has_fast_products()):
+        raise Unstackable("on this processor, torch's own LSTM is as fast as a stack")
+
+
+@functools.cache
+def _has_fast_products() -> bool:
+    """Say whether MKL takes its fastest way, which it does only on Intel's processors."""
+    if not os.environ.get("MKL_ENABLE_INSTRUCTIONS", "AVX512").startswith("AVX512"):
+        return False
+    with suppress(OSError), open("/proc/cpuinfo") as description:
+        return "GenuineIntel" in description.read(256)
+    return False
 
 
 def require_gain_from_private_stacking(

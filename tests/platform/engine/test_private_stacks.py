@@ -93,9 +93,13 @@ def test_people_with_several_rows_are_never_stacked():
 def test_the_kernel_draws_torchs_noise():
     assert normals._agrees_with_torch(native.kernel("normals", []))
     sizes = [300_001, 5, 16, 1, 1040]
-    generators = [torch.Generator().manual_seed(7) for _ in range(2)]
-    found = torch.empty(sum(sizes))
-    normals.fill(found, sizes, 0.5, generators[0])
-    expected = torch.cat([torch.empty(size).normal_(0, 0.5, generator=generators[1]) for size in sizes])
-    assert torch.allclose(found, expected, rtol=0, atol=3e-6)
-    assert generators[0].get_state().equal(generators[1].get_state())
+    found = torch.ones(1, sum(sizes))
+    normals.NormalStreams([torch.Generator().manual_seed(7)]).add_to(found.split(sizes, 1), torch.tensor([0.5]))
+    generator = torch.Generator().manual_seed(7)
+    expected = torch.cat([torch.empty(size).normal_(1, 0.5, generator=generator) for size in sizes])
+    assert torch.allclose(found[0], expected, rtol=0, atol=3e-6)
+
+
+def test_without_a_compiler_the_noise_is_the_same(monkeypatch):
+    monkeypatch.setenv("FEDKIN_CC", "")
+    assert_stacks_agree(*ZOO["dense"])

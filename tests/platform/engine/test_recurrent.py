@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from fedkin.engine import device_policy
+from fedkin.engine.kernels import native
 from fedkin.engine.runner import Engine
 from fedkin.engine.stacked import routing
 from grammar import Block
-from zoo import RAGGED, SERIES, answers, assert_engines_agree, requests, seq, workspace
+from zoo import RAGGED, SERIES, Net, answers, assert_engines_agree, recur, requests, seq, workspace
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(6, 20, 2, batch_first=True, bidirectional=True, dropout=0.3),
@@ -47,3 +49,16 @@ def test_a_layer_that_takes_the_rows_for_its_steps_is_refused_for_that():
     engine = Engine(workspace(SERIES, lambda: seq(Block(lambda m, x: m.layer(x)[0], layer=nn.LSTM(6, 4))), "auto"))
     answers(engine, requests(engine.space, RAGGED))
     assert ["depends on the other rows of the batch, through lstm" in notice for notice in engine.notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("width", "has_fast_products", "path"), [(256, False, "eager"), (16, False, "stacked"), (256, True, "stacked")]
+)
+@pytest.mark.skipif(not native.serves(), reason="needs a C compiler")
+def test_auto_leaves_a_wide_lstm_to_torch_where_products_are_slow(width, has_fast_products, path, monkeypatch):
+    monkeypatch.setattr(device_policy, "_has_fast_products", lambda: has_fast_products)
+    engine = Engine(
+        workspace(SERIES, lambda: Net(recur, nn.LSTM(6, width, batch_first=True), nn.Linear(width, 3)), "auto")
+    )
+    answers(engine, requests(engine.space, [5, 5]))
+    assert engine.used == {path}

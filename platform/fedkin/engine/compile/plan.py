@@ -64,6 +64,7 @@ class Plan:
         embeddings: The large matrices whose only use is to look entries up.
         convolution_weights: The tensors that 2D convolutions read.
         is_random: Whether the pass draws dropout masks.
+        lstm_width: The units of its widest LSTM, or 0 if it has none.
         activations: The number of elements that one client's forward pass produces.
         chain_layers: The layers for the chain kernel, or none if the model is not a plain chain.
     """
@@ -81,6 +82,8 @@ class Plan:
             key for key, node in weights.items() if patterns.is_convolution_weight(node)
         }
         self.is_random = bool(mask_axes)
+        lstms = graph.find_nodes(op="call_function", target=aten.lstm.input)
+        self.lstm_width = max((node.meta["val"][2].shape[-1] for node in lstms), default=0)
         self.activations = sum(map(_elements_produced, graph.nodes))
         self.chain_layers = chains.chain_layers(graph)
         self._program = fx.GraphModule(traced, _Translator(graph, mask_axes).translate()).forward

@@ -1,11 +1,10 @@
-"""Gaussian noise as torch's generator for the CPU gives it, up to rounding and many times as fast.
+"""Gaussian noise as torch's generator for the CPU gives it, up to rounding and much faster.
 
 Under DP-SGD, torch takes longer to draw a small model's noise than to train it.
 """
 
 import functools
 from collections.abc import Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -13,66 +12,67 @@ from torch import Tensor
 from fedkin.engine.kernels import native
 from fedkin.engine.kernels.masks import GENERATOR_STATE_BYTES
 
-BLOCK = 16
-"""torch draws a tensor of at least this size in blocks, and a smaller one in another way."""
 
-
-def fill(flat: Tensor, sizes: Sequence[int], deviation: float, generator: torch.Generator) -> None:
-    """Fill the parts of a flat tensor in turn, as `normal_` would fill each of them.
+class NormalStreams:
+    """The noise of some clients on the CPU.
 
     Args:
-        flat: A contiguous tensor, which is overwritten.
-        sizes: The sizes of its parts.
-        deviation: The standard deviation.
-        generator: The generator, which is left as torch would leave it.
+        generators: Each client's generator, which nobody else may use afterwards.
     """
-    kernel = native.kernel("normals", [flat])
-    if kernel and _agrees_with_torch(kernel):
-        _in_kernel(kernel, flat, sizes, deviation, generator)
-    else:
-        _in_torch(flat, sizes, deviation, generator)
+
+    def __init__(self, generators: Sequence[torch.Generator]) -> None:
+        self._generators = generators
+        self._states = _states_of(generators)
+
+    def add_to(self, tensors: Sequence[Tensor], deviations: Tensor) -> None:
+        """Add noise in place, as `normal_` would draw it for a client's tensors in turn.
+
+        Args:
+            tensors: The same kinds of tensor in every call, [clients, ...], for the first clients.
+            deviations: The factor on each of those clients' standard normal numbers, [clients].
+        """
+        kernel = native.kernel("normals", tensors)
+        if kernel and _agrees_with_torch(kernel):
+            _in_kernel(kernel, self._states, tensors, deviations)
+        else:
+            _in_torch(self._generators, tensors, deviations)
+
+
+def _states_of(generators: Sequence[torch.Generator]) -> Tensor:
+    return torch.stack([generator.get_state() for generator in generators])
 
 
 def _in_torch(
-    flat: Tensor, sizes: Sequence[int], deviation: float, generator: torch.Generator
+    generators: Sequence[torch.Generator], tensors: Sequence[Tensor], deviations: Tensor
 ) -> None:
-    for part in flat.split(list(sizes)):
-        part.normal_(0, deviation, generator=generator)
+    for slot, deviation in enumerate(deviations.tolist()):
+        for tensor in tensors:
+            noise = torch.empty_like(tensor[slot]).normal_(generator=generators[slot])
+            tensor[slot].add_(noise, alpha=deviation)
 
 
 def _in_kernel(
-    kernel: native.Kernel,
-    flat: Tensor,
-    sizes: Sequence[int],
-    deviation: float,
-    generator: torch.Generator,
+    kernel: native.Kernel, states: Tensor, tensors: Sequence[Tensor], deviations: Tensor
 ) -> None:
-    start = 0
-    for are_large, run in groupby(sizes, lambda size: size >= BLOCK):
-        run_sizes = list(run)
-        parts = flat[start : start + sum(run_sizes)]
-        start += len(parts)
-        if not are_large:
-            _in_torch(parts, run_sizes, deviation, generator)
-            continue
-        state = generator.get_state()
-        counts = (native.Indices(torch.tensor(run_sizes)), len(run_sizes))
-        kernel(
-            native.Indices(state.view(torch.int64)), parts, flat.new_tensor([deviation]), *counts
-        )
-        generator.set_state(state)
+    clients = len(deviations)
+    if clients > len(states) or any(len(tensor) != clients for tensor in tensors):
+        raise ValueError("Each client needs a generator, a deviation and a part of each tensor.")
+    targets = [(native.address_of(x[0]), x.stride(0), x.numel() // clients) for x in tensors]
+    table = native.Indices(torch.tensor(targets))
+    kernel(native.Indices(states.view(torch.int64)), deviations, clients, table, len(targets))
 
 
 @functools.cache
 def _agrees_with_torch(kernel: native.Kernel) -> bool:
     """Try the kernel on a few tensors, since some builds of torch draw in another way."""
-    torch_generator = torch.Generator().manual_seed(1)
-    kernel_generator = torch.Generator().manual_seed(1)
-    if len(torch_generator.get_state()) != GENERATOR_STATE_BYTES:
+    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    states = _states_of(generators)
+    if states.shape[1] != GENERATOR_STATE_BYTES:
         return False
-    sizes = (4096, 3, 37, BLOCK)
-    expected, actual = torch.empty(2, sum(sizes))
-    _in_torch(expected, sizes, 2.0, torch_generator)
-    _in_kernel(kernel, actual, sizes, 2.0, kernel_generator)
-    same_state = torch_generator.get_state().equal(kernel_generator.get_state())
-    return same_state and torch.allclose(actual, expected, rtol=0, atol=2e-5)
+    sizes = [4096, 3, 37, 16, 2]
+    expected, actual = torch.zeros(2, len(generators), sum(sizes))
+    deviations = torch.tensor([2.0, -1.0])
+    for _ in range(2):
+        _in_torch(generators, expected.split(sizes, 1), deviations)
+        _in_kernel(kernel, states, actual.split(sizes, 1), deviations)
+    return torch.allclose(actual, expected, rtol=0, atol=2e-5)

@@ -62,6 +62,9 @@ class TrainingPath:
         self.requests = sorted(requests, key=lambda request: -self._steps(request))
         batch = _padded_batch_size(space.settings.batch, max(sizes), batch_norm)
         plan = planner.plan(first.model, True, batch, sorted(self._lengths))
+        device_policy.require_gain_from_stacking_lstms(
+            plan.lstm_width, space.settings, space.device, with_kernels
+        )
 
         may_fuse = route.fast and space.optimiser(first).plain and not first.step
         self.chain = self._chain(plan) if may_fuse else None

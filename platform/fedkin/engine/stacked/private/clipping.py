@@ -135,7 +135,7 @@ def _joined(calls: list[Tensor]) -> Tensor:
 def _squared_norms(at_outputs: Tensor, inputs: Tensor) -> Tensor:
     """Return ‖Σ_t g_t·x_tᵀ‖² for each row, without forming that matrix."""
     if inputs.shape[1] == 1:
-        return at_outputs.square().sum((1, 2)) * inputs.square().sum((1, 2))
+        return (at_outputs.norm(dim=2) * inputs.norm(dim=2)).square_()[:, 0]
     # Terms may cancel here, and a norm that came out too small would clip too little.
     at_outputs = at_outputs.double()
     inputs = inputs.double()

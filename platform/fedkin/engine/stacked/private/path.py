@@ -78,7 +78,7 @@ class PrivatePath:
         bytes_per_client = 2 * model.nbytes + rows * (3 * copied_bytes + 4 * self._plan.activations)
         if space.device.type != "cpu":
             bytes_per_client += 2 * model.nbytes + 4 * BLOCK_NUMBERS
-        width = device_policy.stack_width(bytes_per_client, space.device)
+        width = device_policy.private_stack_width(bytes_per_client, space.device)
         self.width = min(width, route.max_width, len(requests))
 
     def traits(self) -> Hashable:

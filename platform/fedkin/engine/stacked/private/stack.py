@@ -12,7 +12,7 @@ from fedkin.engine.batch_order import BatchOrder
 from fedkin.engine.compile.plan import Plan
 from fedkin.engine.dp_sgd.noise import BlockNoise, SeededNoise
 from fedkin.engine.dp_sgd.sampling import PoissonSampler, pass_seed
-from fedkin.engine.kernels import normals
+from fedkin.engine.kernels.normals import NormalStreams
 from fedkin.engine.kernels.owned_rows import OwnedRows
 from fedkin.engine.keyed_masks import KeyedMasks, keys_of
 from fedkin.engine.optimiser import ProximalTerm, StackedOptimiser
@@ -68,7 +68,9 @@ class PrivateStack:
 
         self._per_step = sum(self._sizes.values())
         if device.type == "cpu":
-            self._generators = [SeededNoise(x.stream, device).generator for x in requests]
+            self._streams = NormalStreams(
+                [SeededNoise(x.stream, device).generator for x in requests]
+            )
         else:
             pairs = zip(requests, self._steps)
             self._blocks = [
@@ -87,7 +89,7 @@ class PrivateStack:
             drawn = [sampler.draw() for sampler in self._samplers[:width]]
             gradients = self._row_gradients(weights, drawn)
             if self._is_fused:
-                self._descend_fused(weights, gradients)
+                self._descend_fused(weights, gradients, width)
             else:
                 self._descend(weights, gradients, width)
 
@@ -96,9 +98,9 @@ class PrivateStack:
     ) -> None:
         """Take the optimiser's step along each client's noisy mean of clipped gradients."""
         if self._space.device.type == "cpu":
-            noise = torch.empty(width, self._per_step)
-            for slot, of_client in enumerate(noise):
-                self._fill_with_noise(of_client, slot)
+            noise = torch.zeros(width, self._per_step)
+            parts = noise.split(list(self._sizes.values()), 1)
+            self._streams.add_to(parts, self._deviation * self._scales[:width])
         else:
             noise = torch.stack([block.take(self._per_step) for block in self._blocks[:width]])
             noise.mul_(self._deviation * self._scales[:width, None])
@@ -108,24 +110,14 @@ class PrivateStack:
             gradients.add_clipped(self._clip, self._scales, means)
         self._optimiser.step(weights, means)
 
-    def _descend_fused(self, weights: dict[str, Tensor], gradients: RowGradients | None) -> None:
-        """Take the same step under plain SGD, by adding both parts straight to the weights.
-
-        One client's noise then stays in the CPU's cache.
-        """
+    def _descend_fused(
+        self, weights: dict[str, Tensor], gradients: RowGradients | None, width: int
+    ) -> None:
+        """Take the same step under plain SGD, by adding both parts straight to the weights."""
+        rates = -self._lr * self._scales[:width]
         if gradients:
-            gradients.add_clipped(self._clip, -self._lr * self._scales, weights)
-        noise = torch.empty(self._per_step)
-        parts = noise.split(list(self._sizes.values()))
-        for slot, tensors in enumerate(zip(*(weights[key].unbind() for key in self._sizes))):
-            self._fill_with_noise(noise, slot)
-            for tensor, part in zip(tensors, parts):
-                tensor.view(-1).sub_(part, alpha=self._lr)
-
-    def _fill_with_noise(self, flat: Tensor, slot: int) -> None:
-        """Draw a client's noise for one step on the CPU, scaled as its mean gradient is."""
-        deviation = self._deviation / self._samplers[slot].expected_people
-        normals.fill(flat, list(self._sizes.values()), deviation, self._generators[slot])
+            gradients.add_clipped(self._clip, rates, weights)
+        self._streams.add_to([weights[key] for key in self._sizes], self._deviation * rates)
 
     def _row_gradients(
         self, weights: dict[str, Tensor], drawn: list[np.ndarray]
