@@ -156,10 +156,10 @@ def _start_embedded(stack: ExitStack) -> None:
     real_home = str(Path.home())
     scratch_home = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkin-"))
     options = this_machine.ray_options() | {
-        "_temp_dir": stack.enter_context(this_machine.ray_folder()),
         "include_dashboard": False,
         "logging_level": logging.ERROR,
     }
+    stack.enter_context(environment(RAY_TMPDIR=stack.enter_context(this_machine.ray_folder())))
     stack.callback(ray.shutdown)
     with _without_cloud_probes(Path(scratch_home)), _sigterm_handler_restored():
         if server:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def ray_options() -> dict[str, Any]:
         options["num_cpus"] = granted_cores()
     if "SLURM_JOB_ID" in os.environ and "CUDA_VISIBLE_DEVICES" not in os.environ:
         options["num_gpus"] = 0  # Slurm sets that variable whenever it grants a GPU.
-    if memory.available() < psutil.virtual_memory().available / 2:
+    if memory.granted() < psutil.virtual_memory().total:
         store_bytes = int(STORE_SHARE * memory.available())
         options["object_store_memory"] = max(SMALLEST_STORE_BYTES, store_bytes)
     return options
@@ -54,7 +55,7 @@ def ray_folder() -> Iterator[str]:
     """
     chosen = os.environ.get("RAY_TMPDIR")
     parent = Path(chosen or tempfile.gettempdir())
-    name_length = len(f"/{FOLDER_PREFIX}12345678/r")
+    name_length = len(f"/{FOLDER_PREFIX}12345678/r/ray")
     if os.name == "posix" and len(os.fsencode(parent)) + name_length > LONGEST_FOLDER:
         chosen = None
         parent = Path("/tmp")
@@ -62,7 +63,7 @@ def ray_folder() -> Iterator[str]:
         _remove_abandoned(parent)
     parent.mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=parent)
-    Path(folder, "driver").write_text(str(os.getpid()))
+    Path(folder, "driver").write_text(f"{socket.gethostname()} {os.getpid()}")
     try:
         yield os.path.join(folder, "r")  # Ray lets everyone into the folder that it is given.
     finally:
@@ -75,5 +76,6 @@ def _remove_abandoned(parent: Path) -> None:
     for marker in parent.glob(f"{FOLDER_PREFIX}*/driver"):
         with suppress(OSError, ValueError):
             is_old = marker.stat().st_mtime < time.time() - ABANDONED_SECONDS
-            if is_old and not psutil.pid_exists(int(marker.read_text())):
+            host, process = marker.read_text().split()
+            if is_old and host == socket.gethostname() and not psutil.pid_exists(int(process)):
                 shutil.rmtree(marker.parent, ignore_errors=True)

@@ -169,7 +169,7 @@ def test_a_secret_is_in_no_id_and_a_machines_variable_does_not_travel(monkeypatc
 def test_the_embedded_ray_keeps_to_a_slurm_allocation(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setattr("fedkin.storage.memory.available", lambda: 1 << 20)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     assert this_machine.ray_options() == {"num_cpus": 8, "num_gpus": 0, "object_store_memory": 80 << 20}
@@ -186,8 +186,8 @@ settings = json.loads(sys.argv[1])
 ended = []
 def run(out, more):
     ended.append(fedkin_pipelines.run(settings | more, out, quiet=True).ok)
-first = threading.Thread(target=run, args=("first", {"train.rounds": 1}))
-second = threading.Thread(target=run, args=("second", {"train.rounds": 8}))
+first = threading.Thread(target=run, args=("first", {"train": {"rounds": 1}}))
+second = threading.Thread(target=run, args=("second", {"train": {"rounds": 6}}))
 for step in (first.start, second.start, first.join, second.join):
     step()
 sys.exit(ended != [True, True])
@@ -203,7 +203,7 @@ def test_two_threads_share_one_ray_under_a_long_tmpdir_and_leave_no_folder(paced
 
     def own_folders():
         markers = Path("/tmp").glob("fedkin-ray-*/driver")
-        return [path.parent for path in markers if path.exists() and path.read_text() == str(process.pid)]
+        return [path.parent for path in markers if path.exists() and path.read_text().endswith(f" {process.pid}")]
 
     (folder,) = wait_for(own_folders, "Ray's folder")
     assert folder.stat().st_mode & 0o777 == 0o700

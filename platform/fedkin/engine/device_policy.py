@@ -6,11 +6,14 @@ change a run's bits from one day to the next.
 
 import functools
 import importlib
+import os
+from contextlib import suppress
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedkin.core.devices import room
+from fedkin.core.rows import Inputs
 from fedkin.core.settings import Training
 from fedkin.engine.refusals import MissingTorchInternals, Unstackable, first_line
 from fedkin.inspection.architecture import Architecture
@@ -19,16 +22,23 @@ from fedkin.inspection.front import PassSize
 # The bytes that one step of a stack may touch, and the most clients in a stack. A CPU's stack
 # should stay in the cache, and a GPU's should fill the card.
 CPU_BUDGET = 18 << 20
+CPU_PRIVATE_BUDGET = 40 << 20
 CPU_WIDTH = 64
 GPU_SHARE = 0.4
 GPU_WIDTH = 512
+
+# The shares of a GPU's room for what stays there between calls.
+GPU_RESIDENT_SHARE = 0.4
+"""For the rows and the clients' private state together."""
+GPU_UPLOADS_SHARE = 0.05
+"""For the weights that the server has sent lately."""
 
 # The bytes of models, and the number of clients, in one wave of coroutines.
 CPU_WAVE_BYTES = 128 << 20
 GPU_WAVE_BYTES = 4 << 30
 WAVE_CLIENTS = 512
 
-# The most clients that share a pretrained base, and the most values that they predict at once.
+# The most clients that share a pretrained base on a CPU, and the most values predicted at once.
 SHARED_BASE_WIDTH = 32
 SHARED_BASE_VALUES = 1 << 24
 
@@ -44,6 +54,12 @@ LARGE_PREDICTION_BATCH = 128
 
 LARGE_MODEL = 6 << 20
 """The bytes from which one client's model keeps a core busy by itself."""
+
+WIDE_LSTM = 256
+"""The units from which an LSTM's time goes into its products, and not into Python."""
+
+LARGE_ROW_COPY = 256 << 10
+"""The bytes of weights for each row, from which a CPU gains nothing by stacking DP-SGD."""
 
 MANY_ACTIVATIONS = 1 << 20
 """The elements in a pass from which padding costs more than tracing each length of batch."""
@@ -63,16 +79,51 @@ def stack_width(bytes_per_client: int, device: torch.device) -> int:
     return max(1, min(max_width, budget // max(bytes_per_client, 1)))
 
 
+def private_stack_width(bytes_per_client: int, device: torch.device) -> int:
+    """Return `stack_width` under DP-SGD, whose many small operations outweigh a CPU's cache."""
+    if device.type == "cpu":
+        return max(1, min(CPU_WIDTH, CPU_PRIVATE_BUDGET // bytes_per_client))
+    return stack_width(bytes_per_client, device)
+
+
 def wave_size(model_bytes: int, device: torch.device) -> int:
     """Return how many clients' coroutines may be alive at once.
 
-    No stack is wider than a wave. The results of a wave wait in the CPU's memory.
+    No stack is wider than a wave. The results of a wave wait on the device.
     """
     if device.type == "cpu":
         budget = CPU_WAVE_BYTES
     else:
         budget = min(GPU_WAVE_BYTES, max(CPU_WAVE_BYTES, room(device) // 6))
     return max(2, min(WAVE_CLIENTS, budget // model_bytes))
+
+
+def shared_base_width(model: Architecture, batch_bytes: int, device: torch.device) -> int:
+    """Return how many clients share a pretrained base in one stack.
+
+    On a GPU their adapters, optimisers and inputs get a quarter of a stack's budget, since the
+    passes take that budget too.
+    """
+    if device.type == "cpu":
+        return SHARED_BASE_WIDTH
+    return stack_width(4 * (4 * model.nbytes + batch_bytes), device)
+
+
+def state_budget(inputs: Inputs) -> int:
+    """Return the bytes of clients' private state that may stay on the device of these inputs."""
+    if inputs.device.type == "cpu":
+        return 0
+    rows = (
+        inputs.stored.nbytes
+        if isinstance(inputs.stored, Tensor) and not inputs.stored.is_cpu
+        else 0
+    )
+    return int(GPU_RESIDENT_SHARE * room(inputs.device)) - rows
+
+
+def uploads_budget(device: torch.device) -> int:
+    """Return the bytes of the server's weights that may stay on a device."""
+    return int(GPU_UPLOADS_SHARE * room(device))
 
 
 def pass_size(module: nn.Module, device: torch.device) -> PassSize:
@@ -106,6 +157,41 @@ def require_gain_from_stacking(
     convolution_bytes = sum(value.nbytes for value in model.initial.values() if value.dim() == 4)
     is_convolutional = 2 * convolution_bytes > model.nbytes
     if not (is_convolutional and with_kernels and settings.precision != "bfloat16"):
+        raise Unstackable("it is too large for a CPU to gain from stacking")
+
+
+def require_gain_from_stacking_lstms(
+    width: int, settings: Training, device: torch.device, with_kernels: bool
+) -> None:
+    """Raise `Unstackable` where `train.engine=auto` would train an LSTM this wide faster eagerly.
+
+    torch's own LSTM is one call of oneDNN. A stack beats it only with the C kernel, and with half
+    of its time in MKL's matrix products.
+    """
+    if width < WIDE_LSTM or device.type != "cpu" or settings.engine != "auto":
+        return
+    if not (with_kernels and _has_fast_products()):
+        raise Unstackable("on this processor, torch's own LSTM is as fast as a stack")
+
+
+@functools.cache
+def _has_fast_products() -> bool:
+    """Say whether MKL takes its fastest way, which it does only on Intel's processors."""
+    if not os.environ.get("MKL_ENABLE_INSTRUCTIONS", "AVX512").startswith("AVX512"):
+        return False
+    with suppress(OSError), open("/proc/cpuinfo") as description:
+        return "GenuineIntel" in description.read(256)
+    return False
+
+
+def require_gain_from_private_stacking(
+    copied_bytes: int, settings: Training, device: torch.device
+) -> None:
+    """Raise `Unstackable` where `train.engine=auto` would run DP-SGD faster one client at a time.
+
+    That is so on a CPU, if each row would need its own copy of too many of the model's bytes.
+    """
+    if device.type == "cpu" and settings.engine == "auto" and copied_bytes > LARGE_ROW_COPY:
         raise Unstackable("it is too large for a CPU to gain from stacking")
 
 
