@@ -14,7 +14,7 @@ from fedkin import InputError, load_export
 from fedkin.engine import frozen_front
 from fedkin.engine.runner import Engine
 from fedkin.tasks import TASKS
-from grids import EVERY, IN_GRIDS
+from grids import EVERY, IN_GRIDS, IN_GRIDS_ON_ANY_MODEL
 from helpers import NARROW, TINY, light, model_for, plan, run, vector
 from zoo import FLAT, answers, assert_engines_agree, requests, workspace
 
@@ -73,6 +73,18 @@ def test_every_method(name):
 def test_every_method_on_the_eager_engine(name):
     model = {"model": model_for(name)} if model_for(name) else NARROW
     assert_as_on_the_cpu(BRIEF, model, {"method": light(name), "train.engine": "eager"}, engine="eager")
+
+
+def with_batch_norm(shape, classes):
+    layers = [nn.Flatten(), nn.Linear(64, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, classes))
+
+
+@pytest.mark.parametrize("name", IN_GRIDS_ON_ANY_MODEL if EVERY else ["fedavg", "fedbn", "apfl"])
+@on_stand_in
+def test_every_method_with_running_statistics(name):
+    settings = (BRIEF, {"model": with_batch_norm, "method": light(name)})
+    assert_as_on_the_cpu(*settings, engine=run(*settings, out="auto").runs[0]["engine"])
 
 
 BY_TASK = {
