@@ -50,7 +50,7 @@ class _SharedModule:
     def __init__(self, space: Workspace, name: str, training: bool) -> None:
         self._space = space
         self.model = space.models[name]
-        self.module = self.model.copy().to(space.device)
+        self.module = self.model.copy().to(space.device, non_blocking=True)
         set_mode(self.module, training)
         for entry in self.model.layout.modules:
             layer = self.module.get_submodule(entry.name)
