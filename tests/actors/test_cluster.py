@@ -156,7 +156,7 @@ def test_what_a_fixed_cluster_can_never_give_exits_2(head):
 
 
 def test_waiting_is_visible_and_has_a_deadline(head):
-    promise = {"cluster.file": ROOT / "cluster.yaml", "cluster.wait": 2}
+    promise = {"cluster.file": ROOT / "cluster.yaml", "cluster.wait": 2, "cluster.gpus_per_actor": 0.25}
     log = finish(on(head, TINY, UNTRACKED, promise), 1)
     assert "Waiting for 4 client actor(s)" in log
     assert "After cluster.wait = 2 s" in log
