@@ -63,7 +63,10 @@ def _setup_message(settings: Cluster, setup: RunSetup) -> bytes:
     """Return a run's setup without its population, and the environment variables that go along."""
     unset = [name for name in settings.secrets if name not in os.environ]
     if unset:
-        raise InputError(f"cluster.secrets names {unset[0]}, which is not set on this machine.")
+        raise InputError(
+            f"cluster.secrets names {unset[0]}, which is not set where the command runs. For"
+            " `fedkin submit` that is the cluster's head, since a job is sent no secrets."
+        )
     sent = variables.portable(setup.variables) | {
         name: os.environ[name] for name in settings.secrets
     }
@@ -140,7 +143,7 @@ class ActorPool:
             yield server, group.hosts, partial(self._should_move, group, settings, setup)
 
     def _note_secrets(self, settings: Cluster, setup: RunSetup) -> None:
-        kept = [x for x in setup.variables if variables.is_secret(x) and x not in settings.secrets]
+        kept = [x for x in variables.secret_names(setup.variables) if x not in settings.secrets]
         if kept and self._origin != "embedded":
             self._remark(
                 f"Your code may read {', '.join(kept)}, which the actors do not get unless"

@@ -9,8 +9,8 @@ import importlib
 import os
 import secrets
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+
+from fedkin.user_code.variables import environment
 
 ALLOW_OTHER_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Despite its name, a 0 in this variable puts every listener on 127.0.0.1 on Linux too."""
@@ -26,21 +26,6 @@ FOR_EMBEDDED_RAY = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
-
-
-@contextmanager
-def environment(**variables: str) -> Iterator[None]:
-    """Set environment variables, and give them their earlier values back afterwards."""
-    earlier = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 @functools.cache

@@ -18,9 +18,9 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from fedkin.core.errors import InputError
+from fedkin.user_code.variables import environment
 from fedkin_actors import node_code, ray_environment, this_machine
 from fedkin_actors.fast_start import fork_server, lean_ray, ray_internals
-from fedkin_actors.ray_environment import environment
 
 LAUNCHER_FILE = "ray_bootstrap_config.yaml"
 """The copy of the cluster file that Ray's launcher leaves in the head's home folder."""

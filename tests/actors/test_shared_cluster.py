@@ -16,7 +16,7 @@ from fedkin_actors import this_machine
 from fedkin_pipelines import Results
 from fedkin_pipelines.deploy import archive
 from fedkin_pipelines.planning import fingerprint
-from helpers import ROOT, TINY, keys, run
+from helpers import ROOT, TINY, finish, keys, run, spawn
 
 UNTRACKED = {"tracking.enabled": False}
 PACED = """
@@ -24,12 +24,15 @@ import os, time
 from dataclasses import dataclass
 from fedkin.methods.fedavg import FedAvg
 
+AT_IMPORT = os.environ.get("STUDY_ARM", "unset")
+
 @dataclass(frozen=True)
 class Paced(FedAvg):
     def round(self, fed, shared):
         if not os.path.exists(FOLDER + "/hurry"):
             time.sleep(0.5)
         fed.log(seen=[os.environ.get(name, "unset")[:5] for name in ("STUDY_RATE", "MY_TOKEN", "OUR_TOKEN")])
+        fed.log(arm=[AT_IMPORT])
         return super().round(fed, shared)
 """
 COLLEAGUE = """
@@ -123,19 +126,37 @@ def test_a_run_starts_on_what_is_free_grows_and_shares_with_a_second_user(cluste
 
 
 @pytest.mark.full
+def test_a_sweep_grows_an_empty_cluster_and_gives_its_nodes_back(paced):
+    sweep = LONG | UNTRACKED | {"sweep.seed": [0, 1, 2], "train": LONG["train"] | {"rounds": 30}}
+    with Cluster() as cluster:
+        file = cluster.start_autoscaling({"CPU": 1}, most=2)
+        head = cluster.nodes[0]
+        placement = {"cluster": {"address": cluster.address, "file": file}}
+        command = spawn("run", *keys(sweep, placement), "--out", "out", env=cluster.env)
+        wait_for(lambda: len(named(head, "ray::ClientActor")) == 2 or command.poll() is not None, "two actors", 240)
+        assert len(named(head, "raylet")) == 3, Path("log").read_text()
+        Path("hurry").touch()
+        finish(command)
+        wait_for(lambda: len(named(head, "raylet")) == 1, "the workers to go")
+    assert [x["digest"] for x in Results("out").runs] == [x["digest"] for x in run(sweep, out="here").runs]
+
+
+@pytest.mark.full
 def test_submit_attaches_again_and_each_folder_has_its_own_on_the_head(cluster, start, paced):
     settings = LONG | {"cluster.backend": "inprocess"}
     line = "-m", "fedkin_pipelines", "submit", *keys(UNTRACKED, settings), "--address", cluster.url, "--out", "out"
-    dropped = start("dropped", *line, STUDY_RATE="0.3")
+    dropped = start("dropped", *line, STUDY_RATE="0.3", STUDY_ARM="b", MY_TOKEN="mine-secret")
     on_head = cluster.folder / "fedkin-results"
     wait_for(lambda: [*on_head.glob("*/runs/*/checkpoint/round-*")] or dropped.poll() is not None, "a round")
     assert dropped.poll() is None, log("dropped")
     dropped.kill()
-    again = start("again", *line, STUDY_RATE="0.3")
+    again = start("again", *line, STUDY_RATE="0.3", STUDY_ARM="b", MY_TOKEN="mine-secret")
     until_logged("again", "Attaching to the job", again)
     Path("hurry").touch()
     assert again.wait(240) == 0, log("again")
-    assert Results("out").rounds()["seen"][-1].as_py()[0] == "0.3"
+    assert Results("out").rounds()["seen"][-1].as_py()[:2] == ["0.3", "unset"]
+    assert Results("out").rounds()["arm"][-1].as_py() == ["b"]
+    assert "Your code may read MY_TOKEN. A job is sent no secrets" in log("again")
     assert Results("out").runs[0]["loss"] == pytest.approx(run(settings, out="here").runs[0]["loss"])
     (folder,) = on_head.iterdir()
     assert folder.stat().st_mode & 0o777 == 0o700 and re.fullmatch("demo-[0-9a-f]{32}", folder.name)
@@ -164,6 +185,28 @@ def test_a_secret_is_in_no_id_and_a_machines_variable_does_not_travel(monkeypatc
         hashes.append(fingerprint.of_value(reads))
     assert hashes[0] == hashes[1] != hashes[2]
     assert variables.portable(fingerprint.variables_read(reads)) == {"MAX_TOKENS": "6"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "travels"),
+    [
+        ("TOKEN_SCALE", "0.05", True),
+        ("PAD_TOKEN", "<pad>", True),
+        ("TOKENIZER", "sentence-transformers/all-MiniLM-L6-v2", True),
+        ("MIRROR", "https://example.org:8080/a@b", True),
+        ("TOKEN_HF", "made-up-and-long-enough", False),
+        ("HF_TOKEN", "a", False),
+        ("PASSWORD_DB", "1234", False),
+        ("VENDOR_KEY", "abc", False),
+        ("DATABASE_URL", "postgresql://anna:made-up@127.0.0.1/heart", False),
+    ],
+)
+def test_a_setting_travels_and_a_secret_does_not(name, value, travels):
+    assert (variables.portable({name: value}) == {name: value}) == travels
+
+
+def test_a_url_is_in_an_id_without_its_password():
+    assert variables.for_ids([("DB", "pg://anna:made-up@host/heart")]) == [("DB", "pg://anna@host/heart")]
 
 
 def test_the_embedded_ray_keeps_to_a_slurm_allocation(monkeypatch):

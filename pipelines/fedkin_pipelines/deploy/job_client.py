@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from fedkin.core.errors import InputError, RunError
+from fedkin.user_code.variables import environment
 from fedkin_actors import node_code, startup
-from fedkin_actors.ray_environment import environment
 from fedkin_pipelines.deploy import archive
 
 POLL_SECONDS = 0.5

@@ -19,6 +19,7 @@ import yaml
 
 from fedkin.core.errors import InputError, RunError
 from fedkin.storage.stores import Place, place
+from fedkin.user_code.variables import environment
 from fedkin_actors import ray_environment
 from fedkin_pipelines.deploy import slurm_commands, slurm_node
 from fedkin_pipelines.deploy.slurm_commands import SlurmError
@@ -91,7 +92,7 @@ def _ray_across(cores: dict[str, int]) -> Iterator[dict[str, str]]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     own_ip = _own_ip_towards(slurm_commands.host_of(next(iter(workers))))
-    with ray_environment.environment(**shared), ExitStack() as stack:
+    with environment(**shared), ExitStack() as stack:
         address = stack.enter_context(slurm_node.head(own_ip, own_cores))
         steps = {
             node: stack.enter_context(_worker_step(node, count, address))

@@ -206,7 +206,7 @@ class _Submission:
         """
         with tempfile.TemporaryDirectory() as folder:
             self._origins = bundle(self._raw, self._experiment, Path(folder))
-            settings = self._variables()
+            settings = self._variables(Path(folder))
             inputs = _digest_of_inputs(Path(folder), settings)
             client = JobClient(self._address, self._experiment.config.cluster.wait)
             with self._reporting_a_lost_job():
@@ -222,11 +222,16 @@ class _Submission:
                 status, _ = client.follow(job, self._show)
         return client, status
 
-    def _variables(self) -> dict[str, str]:
+    def _variables(self, folder: Path) -> dict[str, str]:
         """Return the variables that users' code reads. No secret goes, since Ray logs them all."""
-        read: dict[str, str] = {}
+        read = variables.quoted_in(folder.rglob("*.py"))  # The head runs their top level again.
         for spec in self._experiment.specs:
             read |= spec.setup.variables
+        if secrets := variables.secret_names(read):
+            self._show(
+                f"Your code may read {', '.join(secrets)}. A job is sent no secrets, so it has"
+                " only those that are set on the cluster's head.\n"
+            )
         return variables.portable(read)
 
     def _require_same_job(self, record: JobRecord, inputs: str, out: Place) -> None:

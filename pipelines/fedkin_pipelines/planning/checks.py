@@ -5,7 +5,7 @@ Each check raises `InputError`.
 
 from fedkin import methods
 from fedkin.api.method import traits_of
-from fedkin.core.devices import why_unusable
+from fedkin.core.devices import why_no_gpu, why_unusable
 from fedkin.core.errors import InputError
 from fedkin.engine.refusals import Unstackable
 from fedkin.inspection.architecture import Architecture
@@ -139,7 +139,19 @@ def check_device(spec: RunSpec) -> None:
         )
     reason = why_unusable(cluster.device)
     if reason:
-        raise InputError(f"cluster.device is {cluster.device}, which torch cannot use: {reason}.")
+        raise InputError(
+            f"cluster.device is {cluster.device}, which torch cannot use: {reason}."
+            " Name one such as cpu or cuda:0, or remove the setting."
+        )
+
+
+def device_notices(spec: RunSpec) -> list[str]:
+    """Say so if a run in this process has asked for a GPU, and will train without one."""
+    cluster = spec.config.cluster
+    if cluster.backend != "inprocess" or cluster.device or cluster.gpus_per_actor in ("auto", 0):
+        return []
+    reason = why_no_gpu()
+    return [f"cluster.gpus_per_actor is set, but the CPU trains: {reason}."] if reason else []
 
 
 def _check_selection(spec: RunSpec) -> None:

@@ -55,7 +55,7 @@ def _against_row_privacy(setup: RunSetup) -> Iterator[str]:
                 " to the next"
             )
     if setup.train.precision != "float32":
-        yield "DP-SGD clips in float32. Leave train.precision as it is"
+        yield "DP-SGD clips in float32. Set train.precision=float32"
 
 
 def _against_privacy(setup: RunSetup) -> Iterator[str]:

@@ -90,8 +90,7 @@ def of_value(value: Any, package: str | None = None) -> str:
     try:
         hasher = _ContentHasher(package)
         content = hasher.hash(value)
-        settings = [pair for pair in hasher.environment() if not variables.is_secret(pair[0])]
-        return hash_of(content, settings, hasher.named_files())
+        return hash_of(content, variables.for_ids(hasher.environment()), hasher.named_files())
     except RecursionError as error:
         raise Unhashable("a value that is nested too deeply") from error
 

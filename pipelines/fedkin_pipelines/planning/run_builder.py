@@ -196,7 +196,7 @@ def _build(request: RunRequest, provide_data: DataProvider, context: BuildContex
     )
     with context.recording(users_parts):
         spec = _check_and_complete(spec, context.memo)
-    context.notices |= dict.fromkeys(spec.notices)
+    context.notices |= dict.fromkeys([*spec.notices, *checks.device_notices(spec)])
     return replace(spec, opened_files=context.files_read(users_parts))
 
 

@@ -17,7 +17,7 @@ from fedkin.inspection.model import Model
 from fedkin.storage import files, formats, mirror, packs
 from fedkin.storage.checkpoints import NAMES, is_intact, store_pack
 from fedkin.storage.stores import Place
-from fedkin.user_code import imports, user_files
+from fedkin.user_code import imports, user_files, variables
 from fedkin_pipelines.config import schema
 from fedkin_pipelines.planning.components import Component
 from fedkin_pipelines.planning.run_spec import RunSpec
@@ -93,24 +93,30 @@ class PredictorWriter:
 
     def _recipe(self, component: Component) -> Recipe:
         """Return how to make a model or a method again. A live one has no name in its recipe."""
-        source = None
+        recipe = {"name": None, "options": schema.plain(component.options | component.implied)}
         if isinstance(component.source, str) and schema.is_plain(component.options):
-            source = component.source
-            reference = user_files.split_reference(source)
+            recipe["name"] = component.source
+            reference = user_files.split_reference(component.source)
             if reference:
-                file, name = reference
-                source = f"{self._copy_code(file, component)}:{name}"
-        return {"name": source, "options": schema.plain(component.options | component.implied)}
+                recipe |= self._copy_code(*reference, component)
+        return recipe
 
-    def _copy_code(self, file: Path, component: Component) -> str:
-        """Copy a user's file and what it imports, and return the path of the file's copy."""
+    def _copy_code(self, file: Path, name: str, component: Component) -> Recipe:
+        """Copy a user's file and what it imports.
+
+        Returns:
+            The copy's `name`, and the environment `variables` under which the code was trained.
+        """
         home = Path("code") / str(component.code)[:8]
         sources = user_files.code_of(file, _strings_in(schema.plain(component.options)))
         for relative, source in sources.items():
             content = source.read_bytes()
             files.write(self.folder / home / relative, content)
             self._code_digests[(home / relative).as_posix()] = files.digest(content)
-        return (home / file.name).as_posix()
+        return {
+            "name": f"{(home / file.name).as_posix()}:{name}",
+            "variables": variables.for_exports(variables.quoted_in(sources.values())),
+        }
 
     def _about(self) -> dict[str, Any]:
         """Return the part of an export's manifest that all clients share."""

@@ -43,6 +43,9 @@ def why_unusable(name: str) -> str | None:
     """Return what keeps torch from training on the device of this name, or None if nothing does."""
     try:
         device = torch.device(name)
+    except RuntimeError:
+        return "it knows no such device"
+    try:
         if device.type == "cuda" and (reason := why_no_gpu()):
             return reason
         torch.ones(1, device=device).item()

@@ -14,6 +14,7 @@ from types import ModuleType
 from torch import Tensor, nn
 
 from fedkin.user_code.code_origin import is_users
+from fedkin.user_code.variables import environment
 
 _SWAPPING = threading.RLock()
 
@@ -72,14 +73,15 @@ def scope_of(file: Path) -> ImportScope:
 
 
 class ScopedModule(nn.Module):
-    """Wraps a module whose forward pass may import its neighbours."""
+    """Wraps a module whose forward pass may import its neighbours, and read these variables."""
 
-    def __init__(self, module: nn.Module, scope: ImportScope) -> None:
+    def __init__(self, module: nn.Module, scope: ImportScope, variables: dict[str, str]) -> None:
         super().__init__()
         self.module = module
         self._scope = scope
+        self._variables = variables
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the module inside its scope."""
-        with self._scope.entered():
+        with self._scope.entered(), environment(**self._variables):
             return self.module(x)

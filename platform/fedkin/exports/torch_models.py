@@ -24,6 +24,7 @@ from fedkin.inspection.head_split import HeadSplit, View, Viewed
 from fedkin.inspection.module_tools import load, materialise
 from fedkin.inspection.outputs import BARE, Logits, parts_of
 from fedkin.user_code import user_files
+from fedkin.user_code.variables import environment
 
 
 @dataclass(frozen=True)
@@ -136,5 +137,6 @@ class TorchModelBuilder:
         if not reference:
             return build()
         scope = scope_of(self.folder / reference[0])
-        with scope.entered():
-            return ScopedModule(build(), scope).eval()
+        variables = recipe.get("variables", {})
+        with scope.entered(), environment(**variables):
+            return ScopedModule(build(), scope, variables).eval()

@@ -221,6 +221,12 @@ def test_a_device_that_cannot_serve_is_refused(settings, words):
         plan(TINY, settings)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it has a GPU")
+def test_asking_for_a_gpu_that_is_absent_gives_a_notice():
+    notices = plan(TINY, {"cluster.gpus_per_actor": 0.25}).notices
+    assert [x for x in notices if x.startswith("cluster.gpus_per_actor is set, but the CPU trains")]
+
+
 def test_tf32_changes_nothing_on_a_cpu():
     plain, tf32 = (run(BRIEF, {"method": "fedavg", "train.precision": name}, out=name) for name in ("float32", "tf32"))
     assert plain.runs[0]["digest"] == tf32.runs[0]["digest"]

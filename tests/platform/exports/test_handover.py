@@ -234,3 +234,34 @@ def test_a_served_model_answers_csv_json_and_a_frame_as_predict_does():
 def test_the_signature_takes_arrays(x):
     run(QUICK, {"data.source": (x, *QUICK["data.source"][1:])}).export("model", client="0")
     assert saved("model").predict(x).iloc[:, 1:3].to_numpy() == pytest.approx(load_export("model").probabilities(x))
+
+
+FROM_THE_ENVIRONMENT = """
+import os
+from torch import nn
+
+WIDTH = int(os.environ.get("NET_WIDTH", 2))
+UNUSED = os.environ.get("NET_TOKEN"), os.environ.get("NET_NOTES")
+
+class Scaled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * float(os.environ.get("NET_SCALE", 1))
+
+def net(shape, classes):
+    return Scaled(nn.Linear(shape[0], WIDTH), nn.Linear(WIDTH, classes))
+"""
+
+
+def test_an_export_keeps_the_settings_that_its_code_read_from_the_environment(monkeypatch):
+    Path("scaled.py").write_text(FROM_THE_ENVIRONMENT)
+    with monkeypatch.context() as training:
+        for name, value in {"WIDTH": "5", "SCALE": "3", "TOKEN": "made-up", "NOTES": "/home/anna"}.items():
+            training.setenv(f"NET_{name}", value)
+        results = run(QUICK, {"model": "scaled.py:net", "method": "fedavg"})
+        results.export(to="exported", client="0")
+        shutil.copytree("exported", "handed over")
+        expected = load_export("exported").probabilities(X)
+    export = load_export("handed over")
+    assert np.array_equal(export.probabilities(X), expected)
+    assert [x["variables"] for x in export.about["models"].values()] == [{"NET_SCALE": "3", "NET_WIDTH": "5"}]
+    assert "NET_SCALE" not in os.environ

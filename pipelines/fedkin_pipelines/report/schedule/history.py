@@ -81,7 +81,7 @@ class History:
 
     def shift_table(self) -> Rows:
         """Return a row for each figure that has shifted."""
-        rows = [["client", "what", "since (UTC)", "was", "is"]]
+        rows = [["client", "what", "compared with (UTC)", "was", "is"]]
         for shift in self.shifts:
             names = [one_line(shift.client), one_line(shift.what), shift.since.label]
             rows.append([*names, f"{shift.before:.4g}", f"{shift.after:.4g}"])
