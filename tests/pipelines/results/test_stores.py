@@ -155,7 +155,8 @@ def test_an_outage_is_waited_for_but_not_for_ever(bucket, monkeypatch):
 
 def test_a_job_whose_head_is_lost_resumes_on_a_fresh_cluster(bucket, head):
     long = TINY | NARROW | {"method": "ditto", "train": {"rounds": 60, "checkpoint_every": 2, "eval_every": 0}}
-    line, out = ["submit", *keys(long, {"cluster.actors": 1}), "--out", bucket, "--address"], place(bucket)
+    placement = {"cluster.actors": 1, "cluster.wait": 20}  # So long does `submit` try to reach a lost head.
+    line, out = ["submit", *keys(long, placement), "--out", bucket, "--address"], place(bucket)
     with Cluster() as doomed:
         doomed.start_head(cpus=1, dashboard=True)
         process = spawn(*line, doomed.url, env=doomed.env)

@@ -142,12 +142,12 @@ def test_a_server_that_never_answers_does_not_hold_the_run(monkeypatch):
     monkeypatch.setattr(mlflow_sync, "PATIENCE_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         tracking = {
-            "tracking.uri": f"http://me:secret@127.0.0.1:{silent.getsockname()[1]}",
+            "tracking.uri": f"http://me:hunter2@127.0.0.1:{silent.getsockname()[1]}",
             "cluster.backend": "inprocess",
         }
         ended = fedkin("run", *keys(TINY, NARROW, tracking), "--out", "out")
     assert (ended.status, Results("out").runs[0]["mlflow_run_id"]) == (0, None)
-    assert "secret" not in ended.out + ended.err + Path("out/summary.json").read_text()
+    assert "hunter2" not in ended.out + ended.err + Path("out/summary.json").read_text()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lowers the priority of one thread")
@@ -177,7 +177,8 @@ def test_the_documented_query_rebuilds_the_table_of_a_widened_sweep(mlflow_serve
     results = Results(tracked(mlflow_server, "paper", tuned, {"sweep.method": ["mine.py:Mine", "ditto"]}).folder)
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.uri)
-    (query,) = re.findall(r"```py\n(import mlflow.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
+    (query,) = [block for block in blocks if "search_runs" in block]
     exec(query, found := {})
     own = results.table.to_pandas().pivot_table("accuracy", "variant", "federation")
     assert found["table"].to_dict() == own.to_dict()
