@@ -19,7 +19,8 @@ SWEEP = {
     "data.source": "fashion-mnist",
     "partition": {"kind": "iid", "clients": 100},
     "model": "lenet",
-    "train": {"rounds": 4, "eval_every": 0, "keep_predictors": False},
+    "train.eval_every": 0,
+    "train.keep_predictors": False,
     "sweep.train.lr": [step / 200 for step in range(1, 17)],
     "tracking.enabled": False,
 }
@@ -28,12 +29,13 @@ SWEEP = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=2, help="the most worker nodes, of one core each")
-    nodes = parser.parse_args().nodes
+    parser.add_argument("--rounds", type=int, default=20, help="the rounds of each run")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Cluster() as cluster:
         os.chdir(folder)
-        file = cluster.start_autoscaling({"CPU": 1}, most=nodes)
+        file = cluster.start_autoscaling({"CPU": 1}, most=arguments.nodes)
         head = cluster.nodes[0]
-        settings = SWEEP | {"cluster": {"address": cluster.address, "file": file}}
+        settings = SWEEP | {"train.rounds": arguments.rounds, "cluster": {"address": cluster.address, "file": file}}
         command = spawn("run", *keys(settings), "--out", "out", env=cluster.env)
 
         granted = 0.0
