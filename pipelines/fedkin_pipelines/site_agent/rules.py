@@ -38,8 +38,10 @@ def check_config(policy: Policy, config: Config, sites: int) -> None:
     """Check one run's config, in a study of so many sites."""
     if policy.epsilon is not None:
         _check_under_budget(policy, config)
-    method = methods.find(components.method_entry(config.method)["name"])
-    if traits_of(method).role == "alone":
+    name = components.method_entry(config.method)["name"]
+    if name not in methods.names():
+        raise Declined(f"it has no method {name!r:.80} installed")
+    if traits_of(methods.find(name)).role == "alone":
         return  # it uploads nothing
     train = config.train
     if train.batch < policy.min_batch:
