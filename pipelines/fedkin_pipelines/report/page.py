@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jinja2
 import matplotlib
 
 from fedkin.storage import files, formats
@@ -10,6 +9,7 @@ from fedkin.storage.stores import Place
 from fedkin_pipelines.report import words
 from fedkin_pipelines.report.plots import drawing, for_sites, method_views, overview, tradeoffs
 from fedkin_pipelines.report.tables import summary_tables
+from fedkin_pipelines.report.templates import template
 from fedkin_pipelines.results import ownership
 from fedkin_pipelines.results.folder import ResultsFolder
 from fedkin_pipelines.verdict.comparison import Comparison, federations
@@ -53,10 +53,7 @@ def _render(results: ResultsFolder, verdicts: list[JoiningVerdict]) -> str:
             for index, verdict in enumerate(verdicts)
         ]
         tradeoff_pictures = list(tradeoffs.pictures(comparisons))
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
-    )
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         name=results.summary["name"],
         sections=sections,
         tradeoffs=tradeoff_pictures,

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from datetime import datetime
 
-import jinja2
 import matplotlib
 import matplotlib.dates
 import numpy as np
@@ -15,6 +14,7 @@ from fedkin_pipelines.report.schedule.firings import firings_in
 from fedkin_pipelines.report.schedule.history import History
 from fedkin_pipelines.report.schedule.shifts import score_estimate
 from fedkin_pipelines.report.tables import markup
+from fedkin_pipelines.report.templates import template
 from fedkin_pipelines.results import ownership
 
 DRAWN_CLIENTS = 24
@@ -58,10 +58,7 @@ def _page(history: History) -> str:
     clients = history.clients
     with matplotlib.rc_context(drawing.STYLE):
         pictures = [_picture(history, client) for client in clients[:DRAWN_CLIENTS]]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
-    )
-    return environment.get_template("page.html").render(
+    return template("schedule/page.html").render(
         history=history, pictures=pictures, undrawn=len(clients) - len(pictures)
     )
 

@@ -88,23 +88,30 @@ def _kernels(
     return kernels
 
 
+def _fused_lstm(
+    x: Tensor, states: States, weights: Sequence[Tensor], layer: RecurrentLayer
+) -> tuple[Tensor, ...]:
+    """Apply torch's LSTM to [steps, rows, width]. Return its output and its two final states."""
+    return torch.lstm(
+        x,
+        list(states),
+        list(weights),
+        has_biases=layer.input_bias is not None,
+        num_layers=1,
+        dropout=0.0,
+        train=torch.is_grad_enabled(),
+        bidirectional=False,
+        batch_first=False,
+    )
+
+
 def _lstm_client_by_client(
     x: Tensor, states: States, layer: RecurrentLayer
 ) -> tuple[Tensor, States]:
     """Use torch's fused LSTM, which takes one client at a time."""
     weights = [tensor for tensor in layer if tensor is not None]
     results = [
-        torch.lstm(
-            sequence,
-            (hidden[None], cell[None]),
-            client_weights,
-            has_biases=layer.input_bias is not None,
-            num_layers=1,
-            dropout=0.0,
-            train=torch.is_grad_enabled(),
-            bidirectional=False,
-            batch_first=False,
-        )
+        _fused_lstm(sequence, [hidden[None], cell[None]], client_weights, layer)
         for sequence, hidden, cell, *client_weights in zip(x, *states, *weights)
     ]
     y, *final_states = map(torch.stack, zip(*results))
@@ -131,16 +138,8 @@ def _lstm_of_all_clients(x: Tensor, states: States, layer: RecurrentLayer) -> tu
 
     with warnings.catch_warnings():  # cuDNN warns that it has to copy the weights together.
         warnings.filterwarnings("ignore", "RNN module weights")
-        y, *final_states = torch.lstm(
-            joined(x),
-            [joined(state)[None] for state in states],
-            weights,
-            has_biases=layer.input_bias is not None,
-            num_layers=1,
-            dropout=0.0,
-            train=torch.is_grad_enabled(),
-            bidirectional=False,
-            batch_first=False,
+        y, *final_states = _fused_lstm(
+            joined(x), [joined(state)[None] for state in states], weights, layer
         )
     return apart(y), [apart(state[0]) for state in final_states]
 
